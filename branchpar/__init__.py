@@ -1,0 +1,20 @@
+"""Run independent PyTorch work at the same time, with the results of a plain loop."""
+
+from .each import Args, Each
+from .fallback import FallbackWarning
+from .modules.branches import ParallelBranches
+from .report.describe import describe
+from .report.placement_report import PlacementReport
+from .training.captured_step import CapturedStep
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Args",
+    "CapturedStep",
+    "Each",
+    "FallbackWarning",
+    "ParallelBranches",
+    "PlacementReport",
+    "describe",
+]

@@ -1,0 +1,159 @@
+"""``Each`` and ``Args``: the arguments that differ between branches."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from . import trees
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Args:
+    """Several arguments for one branch. Inside ``Each``, they are spliced into its call.
+
+    >>> Each({"image": Args(1, scale=2), "text": Args(mask=None)})["image"]
+    Args(1, scale=2)
+    """
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args = args
+        self.kwargs = kwargs
+
+    def __repr__(self) -> str:
+        keywords = (f"{name}={value!r}" for name, value in self.kwargs.items())
+        return f"Args({', '.join([*map(repr, self.args), *keywords])})"
+
+
+class Each:
+    """One value for each branch. Any other argument goes to all of them.
+
+    >>> import torch
+    >>> list(Each(torch.tensor([[1, 2], [3, 4]]), dim=1))
+    [tensor([1, 3]), tensor([2, 4])]
+
+    Args:
+        values: A sequence, a mapping by branch name, or a tensor or array to split.
+        dim: The axis of a tensor or array to split along.
+    """
+
+    def __init__(self, values: Any, dim: int = 0) -> None:
+        if isinstance(values, Tensor | np.ndarray):
+            if not isinstance(dim, int) or not -values.ndim <= dim < values.ndim:
+                raise ValueError(
+                    f"Each cannot split shape {tuple(values.shape)} along dim={dim!r}.\n"
+                    "Name the axis that has one entry for each branch."
+                )
+        elif isinstance(values, Mapping | nn.ModuleDict):
+            values = dict(values.items())
+        elif isinstance(values, Sequence | nn.ModuleList) and not isinstance(values, str | bytes):
+            values = list(values)
+        else:
+            raise TypeError(
+                f"Each takes a sequence, a mapping, a tensor or an array, not "
+                f"{type(values).__name__}.\nTo give every branch the same value, pass it as it is."
+            )
+        if dim != 0 and isinstance(values, list | dict):
+            raise ValueError(f"dim={dim!r} applies only when Each splits a tensor or an array.")
+        self.values = values
+        self.dim = dim
+
+    def __len__(self) -> int:
+        if isinstance(self.values, list | dict):
+            return len(self.values)
+        return int(self.values.shape[self.dim])
+
+    def __getitem__(self, key: int | str) -> Any:
+        values: Any = self.values
+        if isinstance(values, dict):
+            by_position = isinstance(key, int) and key not in values
+            return values[list(values)[int(key)] if by_position else key]
+        if isinstance(values, list):
+            return values[key]  # type: ignore[index]
+        return values[(slice(None),) * (self.dim % values.ndim) + (key,)]
+
+    def __iter__(self) -> Iterator[Any]:
+        if isinstance(self.values, dict):
+            return iter(self.values.values())
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Each({self.values!r}{f', dim={self.dim}' if self.dim else ''})"
+
+
+def split_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str]
+) -> tuple[list[Call], set[int] | None]:
+    """Return each branch's arguments, in containers of its own.
+
+    Also return the ids of the tensors that were given to all, or None if there is no ``Each``.
+    """
+    found = trees.leaves((args, kwargs))
+    marked = [leaf for leaf in found if isinstance(leaf, Each | Args)]
+    if not marked:
+        if len(found) == len(args) + len(kwargs) and all(map(_is_leaf, (*args, *kwargs.values()))):
+            return [(args, kwargs)] * len(names), None
+        return [trees.substitute((args, kwargs), {}, always_copy=True) for _ in names], None
+
+    common: set[int] = set()
+    calls = []
+    for index in range(len(names)):
+        select = partial(_select, names, index, common)
+        calls.append(_splice(*trees.map_leaves(select, (args, kwargs), always_copy=True)))
+    return calls, common
+
+
+def _is_leaf(value: Any) -> bool:
+    return trees.unpack(value) is None
+
+
+def _select(names: Sequence[str], index: int, common: set[int], leaf: Any) -> Any:
+    if isinstance(leaf, Each):
+        _check_fit(leaf, names)
+        own = leaf[names[index] if isinstance(leaf.values, dict) else index]
+        return trees.map_leaves(partial(_select, names, index, set()), own)
+    if isinstance(leaf, Args):
+        select = partial(_select, names, index, common)
+        args, kwargs = trees.map_leaves(select, (leaf.args, leaf.kwargs), always_copy=True)
+        return Args(*args, **kwargs)
+    if isinstance(leaf, Tensor):
+        common.add(id(leaf))
+    return leaf
+
+
+def _check_fit(each: Each, names: Sequence[str]) -> None:
+    if isinstance(each.values, dict):
+        if each.values.keys() != set(names):
+            raise ValueError(
+                f"Each has the names {list(each.values)}, but the branches are {list(names)}.\n"
+                "Give one value under each branch's name, or a sequence in their order."
+            )
+    elif len(each) != len(names):
+        source = ""
+        if not isinstance(each.values, list):
+            source = f" (shape {tuple(each.values.shape)}, dim={each.dim})"
+        raise ValueError(
+            f"Each holds {len(each)} values{source}, but there are {len(names)} branches.\n"
+            "Give one value for each branch."
+        )
+
+
+def _splice(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    positional: list[Any] = []
+    for value in args:
+        if not isinstance(value, Args):
+            positional.append(value)
+            continue
+        if repeated := sorted(kwargs.keys() & value.kwargs.keys()):
+            raise TypeError(f"the keywords {repeated} are given twice, once inside Args.")
+        positional += value.args
+        kwargs = {**kwargs, **value.kwargs}
+    if any(isinstance(leaf, Args) for leaf in trees.leaves((positional, kwargs))):
+        raise TypeError(
+            "Args stands for whole arguments, so it cannot be a keyword or sit in a container.\n"
+            "Pass it by position: module(Each([Args(...), Args(...)]))."
+        )
+    return tuple(positional), kwargs

@@ -1,0 +1,263 @@
+"""Every use of torch's private API, other than the attributes of modules and optimizers.
+
+tests/test_internals.py exercises each one, so that a change in torch fails there first.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.nn.modules import module as _module
+from torch.optim import optimizer as _optimizer
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.hooks import RemovableHandle
+
+__all__ = ["OpOverload", "TorchDispatchMode"]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd")
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+# What surrounds the current call
+
+
+def under_transform() -> bool:
+    """Tell whether tensors may be wrappers of ``torch.func``, dual numbers or traced values."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
+def under_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes()
+
+
+def under_function_mode() -> bool:
+    return torch._C._len_torch_function_stack() > 0
+
+
+def saved_tensor_hooks() -> Any:
+    """Return the innermost pair of saved-tensor hooks, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def under_users_saved_tensor_hooks() -> bool:
+    hooks = saved_tensor_hooks()
+    return hooks is not None and not _is_ours(hooks[0])
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", None)).startswith(f"{__package__}.")
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_custom_function() -> bool:
+    """Tell whether this is the forward of an ``autograd.Function``, as in reentrant checkpoints."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def kernel_choices() -> tuple[Any, ...]:
+    """Return the global switches that decide which kernel an operation runs."""
+    return (
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        torch._C._get_fp32_precision_getter("cuda", "conv"),
+        torch._C._get_fp32_precision_getter("cuda", "rnn"),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_cudnn_deterministic(),
+        torch._C._get_deterministic_algorithms(),
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch.get_default_dtype(),
+    )
+
+
+# Hooks
+
+
+def hooks_registered() -> int:
+    """Return a number that grows whenever any hook is registered."""
+    return RemovableHandle.next_id
+
+
+def module_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """Return the live tables of the hooks that a call of the module fires."""
+    return [getattr(module, name) for name in _MODULE_HOOKS]
+
+
+def has_global_module_hooks() -> bool:
+    """Tell whether there are hooks on all modules, other than this library's."""
+    return bool(
+        _module._global_forward_hooks
+        or not all(map(_is_ours, list(_module._global_forward_pre_hooks.values())))
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
+    return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+
+
+def has_global_optimizer_hooks() -> bool:
+    before = list(_optimizer._global_optimizer_pre_hooks.values())
+    return bool(_optimizer._global_optimizer_post_hooks) or not all(map(_is_ours, before))
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    return tensor._backward_hooks
+
+
+def any_has_hooks(tensors: list[Tensor]) -> bool:
+    return any([t._backward_hooks or t._post_accumulate_grad_hooks for t in tensors])
+
+
+def node_hooks(node: Any) -> dict[int, Any]:
+    """Return the live table of an autograd node's post-hooks."""
+    handle = node.register_hook(lambda *_: None)
+    handle.remove()
+    return handle.hooks_dict_ref()
+
+
+# Tensors and autograd
+
+
+def version(tensor: Tensor) -> int:
+    """Return the count of in-place writes to the tensor and its views."""
+    return tensor._version
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Tell whether this is a gradient of ``autograd.grad(is_grads_batched=True)``."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def next_node_number() -> int:
+    """Return the number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def is_python_node(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+@contextmanager
+def no_stream_mismatch_warning() -> Iterator[None]:
+    previous = torch._C._warn_on_accumulate_grad_stream_mismatch()  # type: ignore[attr-defined]
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+    try:
+        yield
+    finally:
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(previous)
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """Return the ordinary tensors that hold a tensor's memory."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    if tensor.is_nested:
+        return [tensor.detach().values()]
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [tensor]
+
+
+# Operators
+
+
+def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
+    """Return the kernel that expresses the operator through others, if that is how it runs."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    if not torch._C._dispatch_has_kernel(name) or not has_kernel(name, _COMPOSITE):
+        return None
+    if any(has_kernel(name, key) for key in _OWN_KERNELS):
+        return None
+    return lambda *args, **kwargs: operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def written_parameters(operator: OpOverload) -> list[tuple[int, str]]:
+    """Return the position and name of each argument that the operator writes to."""
+    arguments = operator._schema.arguments
+    # Batch normalisation updates its statistics without saying so in its schema.
+    undeclared = ("running_mean", "running_var") if "backward" not in operator.name() else ()
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared
+    ]
+
+
+def parameter_names(operator: OpOverload) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+# Operations on lists of tensors, a few kernels for the whole list
+
+foreach_add = torch._foreach_add
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_div = torch._foreach_div
+foreach_div_ = torch._foreach_div_
+foreach_maximum_ = torch._foreach_maximum_
+foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
+foreach_neg = torch._foreach_neg
+foreach_sqrt = torch._foreach_sqrt
+
+
+def fused_subtract_(tensors: list[Tensor], others: list[Tensor], scale: Tensor) -> None:
+    """Do ``tensor -= scale * other`` in one pass, with a float32 scale read on the device."""
+    torch._fused_sgd_(
+        tensors,
+        others,
+        [],
+        weight_decay=0.0,
+        momentum=0.0,
+        lr=scale,
+        dampening=0.0,
+        nesterov=False,
+        maximize=False,
+        is_first_step=False,
+    )
+
+
+# Containers and memory pools
+
+
+def registered_pytree(kind: type) -> Any:
+    """Return an object with ``flatten_fn`` and ``unflatten_fn``, if the type is registered."""
+    return _pytree.SUPPORTED_NODES.get(kind)
+
+
+def abandon_pool(device: torch.device, pool: Any) -> None:
+    """Give back the memory pool of a capture that could not be ended."""
+    try:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    except RuntimeError:
+        return  # This version of torch has done it already.
+    torch._C._cuda_releasePool(device.index, pool)

@@ -1,0 +1,1 @@
+"""The modules that users put in their models."""

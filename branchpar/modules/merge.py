@@ -1,0 +1,85 @@
+"""Combine the outputs of several branches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import trees
+
+_DEFAULT_DIMS = {"cat": 1, "stack": 0, "sum": None, "mean": None}
+
+
+@dataclass(frozen=True)
+class Merge:
+    """No merge, a built-in one by name, or a function of the tuple or dict of outputs."""
+
+    how: str | Callable[[Any], Any] | None
+    dim: int | None
+
+    @classmethod
+    def checked(cls, how: Any, dim: Any) -> "Merge":
+        if not (how is None or callable(how) or (isinstance(how, str) and how in _DEFAULT_DIMS)):
+            raise ValueError(
+                f"merge={how!r} is unknown.\n"
+                f"Choose one of {', '.join(map(repr, _DEFAULT_DIMS))}, a function, or None."
+            )
+        if isinstance(how, nn.Module) and (names := list(how.state_dict())):
+            raise ValueError(
+                f"merge is a {type(how).__name__} with parameters or buffers ({names[0]}, ...), "
+                "which would be neither trained nor saved.\nMake it the next layer of the model."
+            )
+        default = _DEFAULT_DIMS[how] if isinstance(how, str) else None
+        if dim is not None and (default is None or not isinstance(dim, int)):
+            raise ValueError(
+                f"dim={dim!r} does not fit merge={how!r}.\n"
+                'Give an integer dim with merge="cat" or "stack", and none otherwise.'
+            )
+        return cls(how, default if dim is None else dim)
+
+    @property
+    def is_built_in(self) -> bool:
+        return isinstance(self.how, str)
+
+    def __call__(self, outputs: Sequence[Any], names: Sequence[str], *, named: bool) -> Any:
+        if isinstance(self.how, str):
+            return self._leaf_by_leaf(outputs, names)
+        gathered = dict(zip(names, outputs, strict=True)) if named else tuple(outputs)
+        return gathered if self.how is None else self.how(gathered)
+
+    def _leaf_by_leaf(self, values: Sequence[Any], names: Sequence[str]) -> Any:
+        if all(isinstance(value, Tensor) for value in values):
+            try:
+                return self._tensors(values)
+            except (RuntimeError, IndexError) as error:
+                shapes = ", ".join(
+                    f"{n!r}: {tuple(v.shape)}" for n, v in zip(names, values, strict=True)
+                )
+                error.add_note(f"Raised by merge={self.how!r}, on the branches' outputs {shapes}.")
+                raise
+        if all(value is None for value in values):
+            return None
+        opened = [found for found in map(trees.unpack, values) if found is not None]
+        forms = {(len(children), repr(context)) for children, context in opened}
+        if len(opened) < len(values) or len(forms) > 1:
+            kinds = ", ".join(
+                f"{n!r}: {type(v).__name__}" for n, v in zip(names, values, strict=True)
+            )
+            raise TypeError(
+                f"merge={self.how!r} needs tensors, or containers of the same form, but the "
+                f"branches returned {kinds}.\nPass a function as merge."
+            )
+        columns = zip(*(children for children, _ in opened), strict=True)
+        return trees.repack(
+            values[0], opened[0][1], [self._leaf_by_leaf(c, names) for c in columns]
+        )
+
+    def _tensors(self, tensors: Sequence[Tensor]) -> Tensor:
+        if self.dim is not None:
+            return (torch.cat if self.how == "cat" else torch.stack)(list(tensors), self.dim)
+        total = reduce(add, tensors)
+        return total if self.how == "sum" else total / len(tensors)

@@ -1,0 +1,237 @@
+"""Split static branches into recordings, and run those as the tasks of a plan."""
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import fallback
+from ..each import Call, split_call
+from ..observe import Obstacle
+from ..replay import keys
+from ..replay.graph import can_capture
+from ..replay.recording import ModuleReplayer
+from ..runtime import streams
+from ..runtime.executor import execute
+from ..runtime.habits import Habits, leaves_of
+from ..runtime.plan import Plan, Task
+from .census import Census
+from .layout import Layout
+from .merge import Merge
+
+
+class _Group:
+    """Branches on one device that take the same arguments: in line, or forked in a capture."""
+
+    def __init__(
+        self, census: Census, layout: Layout, members: Sequence[int], merge: Merge | None
+    ) -> None:
+        branches = [census.branches[member] for member in members]
+        self._census = census
+        self._names = [census.names[member] for member in members]
+        self._merge = merge
+        self._habits = Habits()
+        own = layout.only(members)
+        self._plans = [replace(own, capturing=forked).plan(branches) for forked in (False, True)]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        calls, _ = split_call(args, kwargs, self._names)
+        habit = self._habits.of(leaves_of(calls), self._census.switches())
+        outputs = execute(self._plans[streams.is_capturing()], calls, habit, home=None)
+        return outputs if self._merge is None else self._merge(outputs, self._names, named=False)
+
+
+@dataclass
+class _Unit:
+    """The branches of one task. If ``is_group``, it returns a list of their outputs."""
+
+    members: tuple[int, ...]
+    is_group: bool
+    replayer: ModuleReplayer | None
+
+
+def _replay_or_run(replayer: ModuleReplayer, /, *args: Any, **kwargs: Any) -> Any:
+    return (replayer.function if keys.must_run_eagerly() else replayer)(*args, **kwargs)
+
+
+class StaticBranches:
+    """The recordings for one layout.
+
+    With a built-in merge and shared inputs, all outputs get their gradients at once, so a device's
+    branches make one recording. A branch that cannot be replayed leaves that group. In other
+    cases each branch has a recording and a stream of its own.
+    """
+
+    def __init__(
+        self,
+        census: Census,
+        layout: Layout,
+        merge: Merge,
+        home: torch.device | None,
+        grouped: bool,
+        findings: "Findings",
+    ) -> None:
+        self._census = census
+        self._layout = layout
+        self._merge = merge
+        self._home = home
+        self.grouped = grouped
+        self._findings = findings
+        self._apart: set[int] = set()
+        self._blocking: set[int] = set()
+        self._replayers: dict[Hashable, ModuleReplayer] = {}
+        self._arrange()
+
+    def _arrange(self) -> None:
+        layout, census = self._layout, self._census
+        groups: dict[Hashable, list[int]] = {}
+        for team in layout.teams:
+            joins = self.grouped and all(
+                can_capture(layout.seats[index].device)
+                and layout.seats[index].stream is None
+                and index not in self._apart
+                and census.names[index] not in self._findings.broken
+                for index in team
+            )
+            for index in team:
+                groups.setdefault(layout.seats[index].device if joins else index, []).append(index)
+        listed = sorted((tuple(sorted(m)), not isinstance(key, int)) for key, m in groups.items())
+        self._merges = len(listed) == 1 and listed[0][1] and layout.seats[0].device == self._home
+
+        previous, self._replayers, self._units = self._replayers, {}, []
+        for position, (members, is_group) in enumerate(listed):
+            replayer = None
+            if can_capture(layout.seats[members[0]].device):
+                first_stream = position * max(1, streams.RING_SIZE // len(listed))
+                key = members, is_group
+                replayer = previous.get(key) or self._new_replayer(*key, first_stream)
+                self._replayers[key] = replayer
+            self._units.append(_Unit(members, is_group, replayer))
+        self._habits = Habits()
+        self.plan = self._make_plan()
+
+    def _new_replayer(
+        self, members: tuple[int, ...], is_group: bool, first_stream: int
+    ) -> ModuleReplayer:
+        census, device = self._census, self._layout.seats[members[0]].device
+        assert device is not None
+        modules: dict[str, nn.Module] = {census.names[i]: census.branches[i] for i in members}
+        function: Any = census.branches[members[0]]
+        if is_group:
+            function = _Group(census, self._layout, members, self._merge if self._merges else None)
+        replayer = ModuleReplayer(function, modules, device, first_stream)
+        if not is_group and (broken := self._findings.broken.get(census.names[members[0]])):
+            replayer.stop([broken])
+        return replayer
+
+    def _make_plan(self) -> Plan:
+        layout = self._layout
+        position = {member: i for i, unit in enumerate(self._units) for member in unit.members}
+        teams = dict.fromkeys(
+            tuple(dict.fromkeys(map(position.get, team))) for team in layout.teams
+        )
+        # Replays launch fast enough for streams to pay on one device too.
+        forks = layout.strategy == "auto" and not self.grouped and len(teams) > 1
+        outer = Layout(
+            tuple(layout.seats[unit.members[0]] for unit in self._units),
+            tuple(teams),  # type: ignore[arg-type]
+            "streams" if forks else layout.strategy,
+        )
+        plan = outer.plan(
+            [
+                partial(_replay_or_run, unit.replayer)
+                if unit.replayer
+                else self._census.branches[unit.members[0]]
+                for unit in self._units
+            ]
+        )
+        pairs = zip(plan.tasks, self._units, strict=True)
+        return replace(plan, tasks=tuple(self._adapt(task, unit) for task, unit in pairs))
+
+    def _adapt(self, task: Task, unit: _Unit) -> Task:
+        team = next(team for team in self._layout.teams if unit.members[0] in team)
+        leads = (
+            unit.replayer is not None
+            and self._layout.strategy == "threads"
+            and self._blocking.isdisjoint(team)
+        )
+        return replace(task, name=None if unit.is_group else task.name, leads=leads)
+
+    def __call__(
+        self, calls: Sequence[Call], common: Collection[int] | None, *, named: bool
+    ) -> Any:
+        units, merges, plan = self._units, self._merges, self.plan
+        calls = [calls[unit.members[0]] for unit in units]
+        # A group keeps its branches from changing shared inputs, and so needs no watching.
+        switches = None if merges else self._census.switches()
+        habit = self._habits.of(leaves_of(calls), switches)
+        results = execute(plan, calls, habit, home=self._home, common=() if merges else common)
+        if any(unit.replayer and unit.replayer.obstacles for unit in units):
+            self._heed_obstacles()
+        if merges:
+            return results[0]
+        outputs: dict[int, Any] = {}
+        for unit, result in zip(units, results, strict=True):
+            outputs.update(zip(unit.members, result if unit.is_group else [result], strict=True))
+        return self._merge(
+            [outputs[i] for i in range(len(outputs))], self._census.names, named=named
+        )
+
+    def _heed_obstacles(self) -> None:
+        names, before = self._census.names, (len(self._apart), len(self._blocking))
+        found: list[tuple[str | None, Obstacle]] = []
+        for unit in self._units:
+            for obstacle in unit.replayer.obstacles if unit.replayer else ():
+                culprits = [i for i in unit.members if names[i] == obstacle.branch]
+                culprits = culprits or list(unit.members)
+                if obstacle.general:
+                    found.append((None, obstacle))
+                    continue
+                self._apart.update(culprits)
+                # Without a name, each branch is left to find out on its own whether it is the one.
+                if len(culprits) == 1 or obstacle.lasting:
+                    self._blocking.update(culprits)
+                    found.append((names[culprits[0]] if len(culprits) == 1 else None, obstacle))
+                if obstacle.lasting:
+                    self._findings.broken.update({names[i]: obstacle for i in culprits})
+        if before != (len(self._apart), len(self._blocking)):
+            self._arrange()
+        for name, obstacle in found:
+            self._findings.warn(name, obstacle)
+
+    def state_of(self, index: int) -> tuple[str, str | None, Task]:
+        """Return how the branch runs, the reason if that is eagerly, and its task."""
+        position = next(i for i, unit in enumerate(self._units) if index in unit.members)
+        replayer, task = self._units[position].replayer, self.plan.tasks[position]
+        if replayer is None:
+            return "eager", None, task
+        if replayer.obstacles:
+            return "eager", replayer.obstacles[0].reason, task
+        if replayer.unsettled:
+            return "eager", "its shapes or settings change too often for a recording", task
+        if replayer.recordings:
+            return "replay", None, task
+        if index in self._blocking and not replayer.has_run:
+            return "eager", self._findings.latest.get(self._census.names[index]), task
+        return "warm-up", None, task
+
+
+class Findings:
+    """What has been found about each branch, by name. It outlasts a change of layout."""
+
+    def __init__(self) -> None:
+        self.broken: dict[str, Obstacle] = {}
+        self.latest: dict[str | None, str] = {}
+        self._warned: set[str] = set()
+
+    def warn(self, name: str | None, obstacle: Obstacle) -> None:
+        self.latest[name] = obstacle.reason
+        # A finding about a whole group comes back from each of its branches.
+        key = obstacle.reason if obstacle.lasting or name is None else f"{name} {obstacle.reason}"
+        if key not in self._warned:
+            self._warned.add(key)
+            subject = "the branches run" if name is None else f"branch {name!r} runs"
+            fallback.warn(f"{subject} eagerly: {obstacle.reason}.")

@@ -1,0 +1,380 @@
+"""One dispatch mode that watches real calls: what they run, read, write and draw.
+
+It finds the work that a CUDA graph cannot hold, and gives each call a signature, so that two
+calls which should be the same can be compared.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import internals, trees
+from .fallback import users_line
+from .placement import is_accelerator, is_plain
+
+Address = tuple[torch.device, int]
+
+_WAITS = {
+    "_local_scalar_dense": "Tensor.item()",  # Also float(x), int(x) and `if x`.
+    "_linalg_check_errors": "a torch.linalg error check",
+}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+# They launch nothing, and autograd and the allocator add them as they see fit.
+_BOOKKEEPING = {"detach", "alias", "record_stream"}
+
+
+class Obstacle(NamedTuple):
+    """Why some work cannot be replayed, and in which branch if that is known.
+
+    A *general* one is no branch's doing. A *lasting* one holds for all later calls.
+    """
+
+    branch: str | None
+    reason: str
+    general: bool = False
+    lasting: bool = False
+
+
+class Unreplayable(Exception):
+    """Stops a capture before it reaches work that would break it."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        super().__init__(obstacle.reason)
+        self.obstacle = obstacle
+
+
+@dataclass
+class Step:
+    """One entry of a signature."""
+
+    name: str
+    details: Any
+    branch: str | None
+    line: str = field(compare=False, default="")
+
+
+@dataclass
+class Trace:
+    """What one call did. Tensors are *external* if they existed before it and are no inputs."""
+
+    steps: list[Step] = field(default_factory=list)
+    obstacles: list[Obstacle] = field(default_factory=list)
+    devices: set[torch.device] = field(default_factory=set)
+    # Holding these keeps their addresses from being given to other tensors.
+    external: dict[Address, Tensor] = field(default_factory=dict)
+    trainable: dict[int, Tensor] = field(default_factory=dict)
+    written: dict[Address, Tensor] = field(default_factory=dict)
+    statistics: dict[Address, Tensor] = field(default_factory=dict)  # Written, but not counted.
+    used_inputs: set[int] = field(default_factory=set)
+    written_inputs: set[int] = field(default_factory=set)
+    draws: bool = False
+    ran_backward: bool = False
+
+    def sign(self, name: str, details: Any) -> None:
+        """Add something to the signature that belongs to no branch and no line."""
+        self.steps.append(Step(name, details, None))
+
+    def confirm(self, expected: "Trace") -> None:
+        """Raise unless a capture that was set up for the expected call can serve for this one."""
+        if self.obstacles:  # The user's code caught the exception.
+            raise Unreplayable(self.obstacles[0])
+        if (self.draws, self.written_inputs) != (expected.draws, expected.written_inputs):
+            changed = Obstacle(None, "its work changes between calls", lasting=True)
+            raise Unreplayable(self.difference_from(expected) or changed)
+
+    def difference_from(self, earlier: "Trace") -> Obstacle | None:
+        """Name the first place where this call departs from an earlier one."""
+        for now, before in zip_longest(self.steps, earlier.steps):
+            if now == before:
+                continue
+            if now is not None and before is not None and now.name == before.name:
+                what = f"{now.name}{now.line} got other arguments than before"
+            else:
+                found, expected = (f"{s.name}{s.line}" if s else "nothing" for s in (now, before))
+                what = f"it ran {found} where it used to run {expected}"
+            # Of two branches, the one that has not ended yet has the extra work.
+            order = [step.branch for step in earlier.steps]
+            branches = [step.branch for step in (now, before) if step is not None]
+            branch = min(branches, key=lambda name: order.index(name) if name in order else -1)
+            return Obstacle(branch, f"its work changes between calls: {what}", lasting=True)
+        return None
+
+
+class _Facts(NamedTuple):
+    name: str
+    composite: Callable[..., Any] | None
+    parameters: list[str]
+    written: list[tuple[int, str]]
+    waits: bool
+    seeded: bool
+
+
+@cache
+def _facts_of(operator: internals.OpOverload) -> _Facts:
+    name = operator.overloadpacket.__name__
+    blocking = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return _Facts(
+        name,
+        internals.composite_kernel(operator),
+        internals.parameter_names(operator),
+        internals.written_parameters(operator),
+        name in _WAITS or (name not in _INDEXING and not blocking.isdisjoint(operator.tags)),
+        torch.Tag.nondeterministic_seeded in operator.tags,
+    )
+
+
+def failure(error: BaseException, line: str) -> str:
+    message = (str(error).splitlines() or [type(error).__name__])[0]
+    return f"recording failed{line} ({message})"
+
+
+def address_of(tensor: Tensor) -> Address:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+_local = threading.local()
+
+
+def current() -> "Observer | None":
+    """Return the observer that is watching this thread."""
+    return getattr(_local, "observer", None)
+
+
+class Observer(internals.TorchDispatchMode):
+    """Fills a ``Trace``. With ``strict``, the first obstacle raises before it can run."""
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self, inputs: Sequence[Tensor] = (), *, strict: bool = False, backward_only: bool = False
+    ) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self.branch: str | None = None
+        self.unsigned = False  # Set around the library's own copies, which vary between calls.
+        self._strict = strict
+        self._origins: dict[Address, Any] = {
+            address_of(tensor): ("input", index) for index, tensor in enumerate(inputs)
+        }
+        self._inputs = {address: origin[1] for address, origin in self._origins.items()}
+        self._made: set[int] = set()  # Views of external tensors share their address.
+        self._saved_tensor_hooks = internals.saved_tensor_hooks()
+        self._hooks_registered = internals.hooks_registered()
+        self._backward_only = backward_only  # What its forward saved has been checked already.
+
+    @contextmanager
+    def watching(self) -> Iterator["Observer"]:
+        previous, _local.observer = current(), self
+        try:
+            with self:
+                yield self
+        finally:
+            _local.observer = previous
+        self._notice_hooks()
+
+    def switch_to(self, branch: str | None) -> None:
+        """Put what follows down to this branch."""
+        self._notice_hooks()
+        self.branch = branch
+
+    def sign(self, name: str, details: Any) -> None:
+        self.trace.steps.append(Step(name, details, self.branch, users_line()))
+
+    def refuse(self, reason: str) -> None:
+        obstacle = Obstacle(self.branch, reason)
+        if all(known.branch != self.branch for known in self.trace.obstacles):
+            self.trace.obstacles.append(obstacle)
+        if self._strict:
+            raise Unreplayable(obstacle)
+
+    def _notice_hooks(self) -> None:
+        before, self._hooks_registered = self._hooks_registered, internals.hooks_registered()
+        if before != self._hooks_registered:
+            self.refuse("it registers a hook as it runs, and a replay cannot fire hooks")
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, internals.OpOverload) or "c10d" in func.namespace:
+            self.refuse(f"{func}{users_line()} cannot be recorded")
+            return func(*args, **kwargs)
+        facts = _facts_of(func)
+        if facts.composite is not None:
+            # Inference mode hands these over whole, which would hide a sync inside them.
+            with self:
+                return facts.composite(*args, **kwargs)
+        if facts.name in _BOOKKEEPING or func.namespace == "profiler":
+            result = func(*args, **kwargs)
+            self._made.add(id(result))
+            return result
+
+        tensors = trees.tensors_in((args, kwargs))
+        if not all(map(is_plain, tensors)):
+            self.refuse(f"{facts.name}{users_line()} takes a sparse, nested or subclassed tensor")
+            return func(*args, **kwargs)
+        if facts.name == "lift_fresh" and not is_accelerator(args[0].device):
+            self._origins[address_of(args[0])] = ("constant", repr(args[0].tolist()))
+            return func(*args, **kwargs)
+        named = dict(zip(facts.parameters, args, strict=False)) | kwargs
+        self._inspect(facts, named, tensors)
+        details = self.describe(tuple(named.items()))
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if self._strict:
+                # It may only have failed for being captured. An eager call will tell.
+                self.refuse(failure(error, users_line()))
+            raise
+        self._note_writes(facts, named)
+        self._note_results(func, facts, details, named, tensors, trees.tensors_in(result))
+        return result
+
+    def _inspect(self, facts: _Facts, named: dict[str, Any], tensors: list[Tensor]) -> None:
+        """Refuse the operation if a graph cannot hold it."""
+        target = named.get("device")
+        devices = {tensor.device for tensor in tensors} | ({target} if target else set())
+        accelerators = set(filter(is_accelerator, devices))
+        self.trace.devices |= {device for device in accelerators if device.index is not None}
+        on_host = [t for t in tensors if not is_accelerator(t.device) and t.numel()]
+        draws = facts.seeded and not _is_switched_off(named)
+
+        if problem := self._problem(facts, named, bool(accelerators), on_host, draws):
+            self.refuse(f"{_WAITS.get(facts.name, facts.name)}{users_line()} {problem}")
+        elif len(self.trace.devices) > 1:
+            self.refuse(f"it spans {' and '.join(sorted(map(str, self.trace.devices)))}")
+        self.trace.draws |= draws
+
+    def _problem(
+        self,
+        facts: _Facts,
+        named: dict[str, Any],
+        accelerated: bool,
+        on_host: list[Tensor],
+        draws: bool,
+    ) -> str | None:
+        # Numbers that the call wraps as CPU tensors are constants like any other.
+        changing = any(
+            address_of(tensor) in self._inputs
+            or (address_of(tensor) not in self._origins and not self._backward_only)
+            for tensor in on_host
+        )
+        if not accelerated:
+            return "works on the CPU" if changing or draws else None
+        if facts.waits and named.get("output_size") is None:
+            return "waits for the GPU"
+        if facts.name in _INDEXING and any(
+            index is not None and index.dtype in (torch.bool, torch.uint8)
+            for index in named["indices"]
+        ):
+            return "with a mask waits for the GPU"
+        target = named.get("device")
+        if (
+            changing
+            or any(tensor.dim() for tensor in on_host)
+            or facts.name == "lift_fresh"
+            or (facts.name in ("_to_copy", "copy_") and on_host)
+            or (target is not None and not is_accelerator(target) and facts.name == "_to_copy")
+        ):
+            return "moves data between the CPU and the GPU"
+        if draws and named.get("generator") is not None:
+            return "draws from a generator of its own"
+        if draws and (
+            internals.in_backward() or internals.saved_tensor_hooks() != self._saved_tensor_hooks
+        ):
+            return "draws under activation checkpointing, which rewinds the generator"
+        return None
+
+    def describe(self, value: Any) -> Any:
+        """Return the value as it stands in a signature, where a tensor is known by its origin."""
+        if isinstance(value, Tensor):
+            return self._origin_of(value), value.shape, value.dtype
+        if isinstance(value, list | tuple):
+            return tuple(map(self.describe, value))
+        # As text, NaN equals itself, and 1 differs from 1.0.
+        return repr(value) if isinstance(value, float | complex) else value
+
+    def _origin_of(self, tensor: Tensor) -> Any:
+        address = address_of(tensor)
+        if not address[1]:
+            return None
+        if address in self._inputs:
+            self.trace.used_inputs.add(self._inputs[address])
+        if address in self._origins:
+            return self._origins[address]
+        self.trace.external.setdefault(address, tensor)
+        if tensor.requires_grad and id(tensor) not in self._made and not internals.in_backward():
+            self.trace.trainable[id(tensor)] = tensor
+        return "external", address, tensor.storage_offset()
+
+    def _note_writes(self, facts: _Facts, named: dict[str, Any]) -> None:
+        for _, name in facts.written:
+            is_statistic = name.startswith("running_")
+            if is_statistic and not named.get("training", True):
+                continue
+            for tensor in trees.tensors_in(named.get(name)):
+                address = address_of(tensor)
+                if address in self._inputs and address[1]:
+                    self.trace.written_inputs.add(self._inputs[address])
+                elif address in self.trace.external:
+                    table = self.trace.statistics if is_statistic else self.trace.written
+                    table[address] = tensor
+
+    def _note_results(
+        self,
+        func: Any,
+        facts: _Facts,
+        details: Any,
+        named: dict[str, Any],
+        tensors: list[Tensor],
+        results: list[Tensor],
+    ) -> None:
+        origin: Any = ("step", len(self.trace.steps))
+        if internals.in_backward():
+            # Backward follows from forward, except for numbers that a custom Function brings in.
+            # Its sums depend on the streams in use, so only those numbers are compared.
+            self.trace.ran_backward = True
+            origin = "backward"
+            numbers = [repr(value) for value in named.values() if type(value) in (int, float)]
+            if numbers and not func.is_view:
+                self.sign(facts.name, numbers)
+        elif self.unsigned:
+            origin = self._origin_of(tensors[0]) if tensors else None
+        else:
+            self.sign(facts.name, details)
+
+        self._made.update(map(id, results))
+        known = {address_of(tensor) for tensor in tensors}
+        for position, result in enumerate(results):
+            if not is_plain(result):
+                self.refuse(f"{facts.name}{users_line()} makes a sparse or nested tensor")
+            elif address_of(result) not in known:
+                self._origins[address_of(result)] = origin if self.unsigned else (origin, position)
+
+
+def _is_switched_off(named: dict[str, Any]) -> bool:
+    """Tell whether an operation that can apply dropout, such as attention, applies none."""
+    if "dropout_p" in named or "query" in named:
+        return not named.get("dropout_p")
+    return named.get("train") is False or named.get("dropout") == 0
+
+
+@contextmanager
+def unsigned() -> Iterator[None]:
+    """Leave the library's own copies out of the signature, if the call is being observed."""
+    observer = current()
+    if observer is None or observer.unsigned:
+        yield
+        return
+    observer.unsigned = True
+    try:
+        yield
+    finally:
+        observer.unsigned = False

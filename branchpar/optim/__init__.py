@@ -1,0 +1,1 @@
+"""Optimizer updates that can be part of a CUDA graph."""

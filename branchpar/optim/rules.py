@@ -1,0 +1,155 @@
+"""SGD, Adam and AdamW on lists of tensors, with every setting read from the device.
+
+Torch's own steps freeze their settings into a graph. Each rule here has two halves: the numbers
+that the host works out in double precision before a replay, and the kernels that read them.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..internals import (
+    foreach_add_,
+    foreach_div,
+    foreach_div_,
+    foreach_maximum_,
+    foreach_mul,
+    foreach_mul_,
+    foreach_neg,
+    foreach_sqrt,
+    fused_subtract_,
+)
+
+Group = Mapping[str, Any]
+Scalars = Mapping[str, Tensor]
+State = Mapping[str, list[Tensor]]
+
+
+class Form(NamedTuple):
+    """The settings that change which kernels run, and so need a recording of their own."""
+
+    maximize: bool
+    decays: bool
+    decoupled: bool
+    momentum: bool
+    nesterov: bool
+    amsgrad: bool
+
+    @classmethod
+    def of(cls, group: Group) -> "Form":
+        return cls(
+            bool(group["maximize"]),
+            bool(group["weight_decay"]),
+            bool(group.get("decoupled_weight_decay")),
+            bool(group.get("momentum")),
+            bool(group.get("nesterov")),
+            bool(group.get("amsgrad")),
+        )
+
+
+class Sgd:
+    @staticmethod
+    def state_names(form: Form) -> tuple[str, ...]:
+        return ("momentum_buffer",) if form.momentum else ()
+
+    @staticmethod
+    def scalars(group: Group, count: float) -> dict[str, float]:
+        momentum = float(group["momentum"])
+        return {
+            "lr": float(group["lr"]),
+            "decay": float(group["weight_decay"]),
+            "momentum": momentum,
+            "-gain": float(group["dampening"]) - 1,
+        }
+
+    @staticmethod
+    def apply(
+        form: Form, parameters: list[Tensor], gradients: list[Tensor], state: State, at: Scalars
+    ) -> None:
+        gradients = _effective(form, parameters, gradients, at)
+        if form.momentum:
+            buffers = state["momentum_buffer"]
+            foreach_mul_(buffers, at["momentum"])
+            _subtract_(buffers, gradients, at["-gain"])
+            gradients = _plus(gradients, buffers, at["momentum"]) if form.nesterov else buffers
+        _subtract_(parameters, gradients, at["lr"])
+
+
+class Adam:
+    @staticmethod
+    def state_names(form: Form) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if form.amsgrad else []))
+
+    @staticmethod
+    def scalars(group: Group, count: float) -> dict[str, float]:
+        lr, decay = float(group["lr"]), float(group["weight_decay"])
+        first, second = map(float, group["betas"])
+        return {
+            "step_size": lr / (1 - first**count),
+            "decay": decay,
+            "shrink": 1 - lr * decay,
+            "first": first,
+            "-first_gain": first - 1,
+            "second": second,
+            "-second_gain": second - 1,
+            "correction": (1 - second**count) ** 0.5,
+            "eps": float(group["eps"]),
+        }
+
+    @staticmethod
+    def apply(
+        form: Form, parameters: list[Tensor], gradients: list[Tensor], state: State, at: Scalars
+    ) -> None:
+        gradients = _effective(form, parameters, gradients, at)
+        if form.decays and form.decoupled:
+            foreach_mul_(parameters, at["shrink"])
+        means, squares = state["exp_avg"], state["exp_avg_sq"]
+        foreach_mul_(means, at["first"])
+        _subtract_(means, gradients, at["-first_gain"])
+        foreach_mul_(squares, at["second"])
+        _subtract_(squares, list(foreach_mul(gradients, gradients)), at["-second_gain"])
+        if form.amsgrad:
+            foreach_maximum_(state["max_exp_avg_sq"], squares)
+            squares = state["max_exp_avg_sq"]
+        roots = foreach_sqrt(squares)
+        foreach_div_(roots, at["correction"])
+        foreach_add_(roots, at["eps"], alpha=1.0)  # Without alpha, torch reads eps on the host.
+        _subtract_(parameters, list(foreach_div(means, roots)), at["step_size"])
+
+
+Rule = type[Sgd] | type[Adam]
+
+# By exact type, since a subclass may step in its own way.
+RULES: dict[type, Rule] = {torch.optim.SGD: Sgd, torch.optim.Adam: Adam, torch.optim.AdamW: Adam}
+
+
+def _effective(
+    form: Form, parameters: list[Tensor], gradients: list[Tensor], at: Scalars
+) -> list[Tensor]:
+    if form.maximize:
+        gradients = list(foreach_neg(gradients))
+    if form.decays and not form.decoupled:
+        gradients = _plus(gradients, parameters, at["decay"])
+    return gradients
+
+
+def _plus(tensors: list[Tensor], others: list[Tensor], scale: Tensor) -> list[Tensor]:
+    sums = list(foreach_mul(others, scale))
+    foreach_add_(sums, tensors)
+    return sums
+
+
+def _subtract_(tensors: list[Tensor], others: list[Tensor], scale: Tensor) -> None:
+    pairs = zip(tensors, others, strict=True)
+    if scale.dtype is torch.float32 and all(_lie_alike(*pair) for pair in pairs):
+        fused_subtract_(tensors, others, scale)
+    else:
+        foreach_add_(tensors, foreach_mul(others, scale), alpha=-1)
+
+
+def _lie_alike(first: Tensor, second: Tensor) -> bool:
+    """The fused kernel walks through memory, so both must be dense and in the same order."""
+    is_dense = first.is_contiguous() or first.is_contiguous(memory_format=torch.channels_last)
+    return is_dense and first.stride() == second.stride()

@@ -1,0 +1,159 @@
+"""One step of a stock optimizer, as part of a graph. The optimizer's settings are only read."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .. import internals
+from ..placement import is_accelerator, is_plain
+from .rules import RULES, Form, Rule
+
+# In half precision, a setting such as 0.999 would round to 1.
+_DTYPES = (torch.float32, torch.float64)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def why_eager(optimizer: Optimizer) -> str | None:
+    """Say why the optimizer's own ``step`` has to run, or return None if an ``Update`` will do."""
+    if type(optimizer) not in RULES:
+        return "only SGD, Adam and AdamW are recorded"
+    if any(internals.optimizer_hooks(optimizer)) or internals.has_global_optimizer_hooks():
+        return "it has a hook"
+    for group in optimizer.param_groups:
+        settings = (group["lr"], group["weight_decay"], *group.get("betas", ()))
+        if any(isinstance(value, Tensor) and is_accelerator(value.device) for value in settings):
+            return "a setting is a tensor on the GPU"
+        if group["differentiable"]:
+            return "it is differentiable"
+    return None
+
+
+def form_of(optimizer: Optimizer) -> Hashable:
+    """Return what a recorded step depends on, other than tensors."""
+    tables = id(optimizer.state), *(id(group["params"]) for group in optimizer.param_groups)
+    if why_eager(optimizer):
+        return tables
+    return tables, *map(Form.of, optimizer.param_groups)
+
+
+def fits(optimizer: Optimizer, stepped: Collection[int], device: torch.device) -> bool:
+    """Tell whether the parameters with these ids, and their state, suit the rules."""
+    for group in optimizer.param_groups:
+        names = RULES[type(optimizer)].state_names(Form.of(group))
+        for parameter in group["params"]:
+            if id(parameter) in stepped:
+                state = optimizer.state.get(parameter, {})
+                for tensor in (parameter, *map(state.get, names)):
+                    if tensor is None or not is_plain(tensor) or tensor.device != device:
+                        return False
+                    if tensor.dtype not in _DTYPES or tensor.dtype != parameter.dtype:
+                        return False
+    return True
+
+
+class _Counters:
+    """Adam's step counts for some parameters, which the host has to know without waiting."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.on_device = [tensor for tensor in tensors if is_accelerator(tensor.device)]
+        self._on_host = [t.numpy() for t in tensors if not is_accelerator(t.device)]
+        self._versions: list[int] = []
+        self._known: set[float] = set()
+
+    def read(self) -> set[float]:
+        if self._versions != list(map(internals.version, self.on_device)):  # An eager step ran.
+            self._known = set(torch.stack(self.on_device).tolist())
+            self._versions = list(map(internals.version, self.on_device))
+        return self._known | {array.item() for array in self._on_host}
+
+    def advance_to(self, count: float) -> None:
+        for array in self._on_host:
+            array[()] = count
+        if self.on_device:  # The graph adds to these.
+            torch.autograd.graph.increment_version(self.on_device)
+            self._known, self._versions = {count}, list(map(internals.version, self.on_device))
+
+
+@dataclass
+class _Bucket:
+    """Parameters of one group, dtype and step count, which share all their settings."""
+
+    group: int
+    parameters: list[Tensor]
+    counters: _Counters
+    scalars: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Update:
+    """Made before a capture, applied once inside it, and prepared before each replay."""
+
+    def __init__(self, optimizer: Optimizer, stepped: Collection[int]) -> None:
+        self._optimizer = optimizer
+        self._rule: Rule = RULES[type(optimizer)]
+        members: dict[tuple[int, torch.dtype, float], list[Tensor]] = {}
+        for index, group in enumerate(optimizer.param_groups):
+            for parameter in group["params"]:
+                if id(parameter) in stepped:
+                    count = float(self._state(parameter).get("step", 0))
+                    members.setdefault((index, parameter.dtype, count), []).append(parameter)
+
+        self._buckets: dict[torch.dtype, list[_Bucket]] = {}
+        for (index, dtype, _), parameters in members.items():
+            counts = [state["step"] for state in map(self._state, parameters) if "step" in state]
+            self._buckets.setdefault(dtype, []).append(
+                _Bucket(index, parameters, _Counters(counts))
+            )
+        self._settings: dict[torch.dtype, Tensor] = {}
+        self._sent: dict[torch.dtype, list[list[float]]] = {}
+        self.written: list[Tensor] = []
+        for dtype, buckets in self._buckets.items():
+            names = list(self._rule.scalars(optimizer.param_groups[0], 1))
+            self._settings[dtype] = buckets[0].parameters[0].new_empty(len(buckets), len(names))
+            for bucket, row in zip(buckets, self._settings[dtype], strict=True):
+                bucket.scalars = dict(zip(names, row, strict=True))
+
+    def _state(self, parameter: Tensor) -> dict[str, Any]:
+        return self._optimizer.state.get(parameter, {})  # Indexing would add an entry.
+
+    def _all_buckets(self) -> list[_Bucket]:
+        return [bucket for buckets in self._buckets.values() for bucket in buckets]
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        for bucket in self._all_buckets():
+            form = Form.of(self._optimizer.param_groups[bucket.group])
+            state = {
+                name: [self._state(parameter)[name] for parameter in bucket.parameters]
+                for name in self._rule.state_names(form)
+            }
+            gradients: list[Any] = [parameter.grad for parameter in bucket.parameters]
+            self._rule.apply(form, bucket.parameters, gradients, state, bucket.scalars)
+            if bucket.counters.on_device:
+                internals.foreach_add_(bucket.counters.on_device, 1)
+            self.written += bucket.parameters
+
+    def is_current(self) -> bool:
+        """Tell whether each bucket still has one step count. Other steps can split it."""
+        self._counts = [bucket.counters.read() for bucket in self._all_buckets()]
+        return all(len(counts) <= 1 for counts in self._counts)
+
+    def prepare(self) -> None:
+        """Count the step, and send the settings if they changed. Call ``is_current`` first."""
+        groups, counts = self._optimizer.param_groups, iter(self._counts)
+        for dtype, buckets in self._buckets.items():
+            rows = []
+            for bucket in buckets:
+                count = max(next(counts), default=0) + 1
+                bucket.counters.advance_to(count)
+                rows.append(list(self._rule.scalars(groups[bucket.group], count).values()))
+            if rows != self._sent.get(dtype):
+                values = torch.tensor(rows, dtype=dtype, device="cpu")
+                self._settings[dtype].copy_(values, non_blocking=True)
+                self._sent[dtype] = rows

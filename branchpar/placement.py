@@ -1,0 +1,219 @@
+"""Decide which device each branch gets. Nothing here moves a tensor."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+CPU = torch.device("cpu")
+Slot = TypeVar("Slot")
+DeviceLike = torch.device | str | int
+Devices = DeviceLike | torch.Stream | Sequence[Any] | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Tie:
+    """A parameter or buffer that two branches share, with its name in the second."""
+
+    first: int
+    second: int
+    kind: str
+    path: str
+
+
+def is_accelerator(device: torch.device | None) -> bool:
+    return device is not None and device.type not in ("cpu", "meta")
+
+
+def visible_accelerators() -> list[torch.device]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return []
+    return [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())]
+
+
+def count_of(devices: Sequence[torch.device]) -> str:
+    """Return words such as "2 GPUs" for some accelerators of one type."""
+    noun = "GPU" if not devices or devices[0].type == "cuda" else f"{devices[0].type} device"
+    return f"{len(devices) or 'no'} {noun}{'' if len(devices) == 1 else 's'}"
+
+
+def parse_device(value: Any, subject: str) -> torch.device:
+    """Return the device with its index filled in, or raise if this machine lacks it."""
+    if not isinstance(value, DeviceLike) or isinstance(value, bool):
+        raise TypeError(f'{subject} {value!r}, which is no device.\nPass one such as "cuda:0".')
+    if isinstance(value, int):
+        accelerator = torch.accelerator.current_accelerator()
+        value = f"{accelerator.type if accelerator else 'cuda'}:{value}"
+    device: torch.device | None
+    try:
+        device = torch.device(value)
+    except RuntimeError:
+        device = None
+    if device is not None and not is_accelerator(device):
+        return torch.device(device.type)
+    visible = visible_accelerators()
+    if device is not None and device.index is None and visible and visible[0].type == device.type:
+        device = visible[torch.accelerator.current_device_index()]
+    if device is None or device not in visible:
+        seen = f"{count_of(visible)} {'is' if len(visible) == 1 else 'are'} visible"
+        remedy = '.\nChoose "cpu"'
+        if visible:
+            remedy = f" ({', '.join(map(str, visible))}).\nChoose one of them"
+        shown = f"{device}, but" if device else f"{value!r}, which is no device;"
+        raise ValueError(f'{subject} {shown} {seen}{remedy}, or pass devices="auto".')
+    return device
+
+
+def plan_placement(
+    devices: Devices, branches: Mapping[str, nn.Module]
+) -> tuple[list[torch.device | None], list[torch.Stream | None]]:
+    """Return a device and a stream for each branch. None leaves that choice open."""
+    names, modules = list(branches), list(branches.values())
+    ties = find_ties(modules)
+    entries: Sequence[Any]
+    if isinstance(devices, str) and devices == "auto":
+        entries = _spread(modules, ties)
+    else:
+        entries = _one_each(devices, names)
+
+    streams = [entry if isinstance(entry, torch.Stream) else None for entry in entries]
+    chosen = [
+        None
+        if entry is None
+        else parse_device(stream.device if stream else entry, f"branch {name!r} is assigned to")
+        for name, entry, stream in zip(names, entries, streams, strict=True)
+    ]
+    for tie in ties:
+        pair = (tie.first, tie.second)
+        places: list[Any] = [chosen[i] or location_of(weights_of(modules[i])) for i in pair]
+        if places[0] == places[1] and all(streams[i] for i in pair):
+            places = [f"stream {s.stream_id}" for s in (streams[i] for i in pair) if s]
+        if places[0] != places[1]:
+            raise ValueError(
+                f"branches {names[tie.first]!r} and {names[tie.second]!r} share the {tie.kind} "
+                f"'{names[tie.second]}.{tie.path}', but are assigned to {places[0]} and "
+                f'{places[1]}.\nGive them the same place, or pass devices="auto".'
+            )
+    return chosen, streams
+
+
+def _one_each(devices: Devices, names: list[str]) -> Sequence[Any]:
+    if isinstance(devices, Mapping):
+        if devices.keys() != set(names):
+            raise ValueError(
+                f"devices has the names {list(devices)}, but the branches are {names}.\n"
+                "Give a device under each branch's name."
+            )
+        return [devices[name] for name in names]
+    if isinstance(devices, Sequence) and not isinstance(devices, str):
+        if len(devices) != len(names):
+            raise ValueError(
+                f"devices has {len(devices)} entries ({', '.join(map(str, devices))}), but there "
+                f'are {len(names)} branches.\nGive one for each, a single device, or "auto".'
+            )
+        return devices
+    return [devices] * len(names)
+
+
+def _spread(modules: Sequence[nn.Module], ties: Sequence[Tie]) -> list[torch.device]:
+    groups = connected(len(modules), [(tie.first, tie.second) for tie in ties])
+    sizes = [
+        size_in_bytes(p for index in group for p in modules[index].parameters()) for group in groups
+    ]
+    slots = balance(sizes, _usable_devices())
+    placed = {index: slot for group, slot in zip(groups, slots, strict=True) for index in group}
+    return [placed[index] for index in range(len(modules))]
+
+
+def _usable_devices() -> list[torch.device]:
+    visible = visible_accelerators()
+    if visible and torch.distributed.is_available() and torch.distributed.is_initialized():
+        # The other devices belong to other ranks. Index 0 may only mean that none was set yet.
+        index = torch.accelerator.current_device_index() or int(os.environ.get("LOCAL_RANK", 0))
+        return [visible[index % len(visible)]]
+    return visible or [CPU]
+
+
+def balance(sizes: Sequence[int], slots: Sequence[Slot]) -> list[Slot]:
+    """Give each item a slot: the largest item first, always to the emptiest slot.
+
+    >>> balance([3, 5, 2], ["a", "b"])
+    ['b', 'a', 'b']
+    """
+    loads = [(0, 0)] * len(slots)  # The count spreads items of size zero too.
+    chosen = {}
+    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
+        slot = loads.index(min(loads))
+        loads[slot] = (loads[slot][0] + sizes[item], loads[slot][1] + 1)
+        chosen[item] = slots[slot]
+    return [chosen[item] for item in range(len(sizes))]
+
+
+def connected(count: int, pairs: Iterable[tuple[int, int]]) -> list[list[int]]:
+    """Split ``range(count)`` into the groups that the pairs link, all in ascending order."""
+    parents = list(range(count))
+
+    def root(item: int) -> int:
+        while parents[item] != item:
+            parents[item] = parents[parents[item]]
+            item = parents[item]
+        return item
+
+    for first, second in pairs:
+        parents[root(second)] = root(first)
+    groups: dict[int, list[int]] = {}
+    for item in range(count):
+        groups.setdefault(root(item), []).append(item)
+    return list(groups.values())
+
+
+def find_ties(modules: Sequence[nn.Module]) -> list[Tie]:
+    """Return one tie for each pair of a tensor's first owner and a later one."""
+    owners: dict[Any, int] = {}
+    ties: dict[tuple[int, int], Tie] = {}
+    for index, module in enumerate(modules):
+        kinds = {"parameter": module.named_parameters(), "buffer": module.named_buffers()}
+        for kind, tensors in kinds.items():
+            for path, tensor in tensors:
+                first = owners.setdefault(_identity(tensor), index)
+                if first != index:
+                    ties.setdefault((first, index), Tie(first, index, kind, path))
+    return list(ties.values())
+
+
+def _identity(tensor: Tensor) -> Any:
+    # Loading with assign=True turns one tied parameter into two objects over the same memory.
+    address = tensor.data_ptr() if is_plain(tensor) else 0
+    return (tensor.device, address) if address else id(tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Tell whether this is an ordinary dense tensor, whose memory has an address."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
+
+
+def weights_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def location_of(tensors: Iterable[Tensor]) -> torch.device | None:
+    """Return the device of the tensors, or None unless they have exactly one."""
+    devices = {tensor.device for tensor in tensors}
+    return devices.pop() if len(devices) == 1 else None
+
+
+def size_in_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in distinct(tensors))
+
+
+def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return tied tensors once, and leave out those of lazy modules, which have no size yet."""
+    return list({_identity(t): t for t in tensors if not nn.parameter.is_lazy(t)}.values())

@@ -1,0 +1,73 @@
+"""One CUDA graph. This is the only place where replay uses ``torch.cuda``."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import internals
+from ..runtime.streams import on_streams
+
+
+class CudaGraph:
+    """Captures the current stream, and can always be brought to an end."""
+
+    def __init__(self, device: torch.device, pool: Any, *, draws: bool) -> None:
+        self._device = device
+        self._pool = pool
+        self._draws = draws
+        self._graph = torch.cuda.CUDAGraph()
+        self._default = torch.cuda.default_generators[device.index]
+        # Graphs of one generator state share an offset tensor, which would race between replays
+        # on different streams, and a failed capture leaves its state unusable.
+        self._generator = self._default.clone_state()
+
+    @staticmethod
+    def new_pool() -> Any:
+        torch.cuda.empty_cache()  # During a capture, the allocator cannot free what it caches.
+        return torch.cuda.graph_pool_handle()
+
+    def begin(self) -> None:
+        self._users_state = self._default.graphsafe_get_state()
+        self._default.graphsafe_set_state(self._generator)
+        try:
+            # Other threads, such as a data loader's, may go on using the GPU.
+            self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        except BaseException:
+            self._default.graphsafe_set_state(self._users_state)
+            raise
+
+    def end(self, forks: Sequence[torch.Stream]) -> None:
+        """Join the streams that took part, and end the capture. It is over even if this raises."""
+        origin = torch.accelerator.current_stream(self._device.index)
+        try:
+            try:
+                for stream in forks:
+                    with on_streams(stream):
+                        took_part = torch.cuda.is_current_stream_capturing()
+                    if took_part:
+                        origin.wait_stream(stream)
+            finally:
+                self._end_capture()
+        finally:
+            self._default.graphsafe_set_state(self._users_state)
+
+    def _end_capture(self) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                self._graph.capture_end()
+        except RuntimeError:
+            internals.abandon_pool(self._device, self._pool)
+            raise
+
+    def replay(self) -> None:
+        if not self._draws:
+            self._graph.replay()
+            return
+        # Draw from where the user's generator stands, and move it on as eager work would.
+        self._generator.manual_seed(self._default.initial_seed())
+        self._generator.set_offset(self._default.get_offset())
+        self._graph.replay()
+        self._default.set_offset(self._generator.get_offset())

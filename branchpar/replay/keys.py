@@ -1,0 +1,84 @@
+"""Describe a call, so that it meets only a recording that was made for its like."""
+
+import enum
+from collections.abc import Hashable
+from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import internals, trees
+from ..observe import Obstacle, Unreplayable
+from ..placement import is_plain
+from ..runtime import streams, workers
+
+_CONSTANTS = (
+    *(NoneType, EllipsisType, bool, int, str, bytes, range, frozenset, enum.Enum, type),
+    *(FunctionType, BuiltinFunctionType),
+    *(torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout),
+)
+
+
+def must_run_eagerly() -> bool:
+    """Tell whether something around this call needs to see its operations one by one."""
+    return (
+        internals.under_dispatch_mode()
+        or internals.under_transform()
+        or internals.saved_tensor_hooks() is not None
+        or internals.in_custom_function()
+        or internals.in_backward()
+        or torch.is_anomaly_enabled()
+        or streams.is_capturing()
+        or workers.is_beside_other_threads()
+    )
+
+
+def current_modes() -> Hashable:
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        internals.under_function_mode() and torch.get_default_device(),
+        internals.kernel_choices(),
+    )
+
+
+def describe_tree(
+    tree: Any, *, by_identity: tuple[type, ...] = (), role: str = "an argument"
+) -> tuple[Hashable, list[Tensor]]:
+    """Return everything about the tree but its tensors' values, and its distinct tensors."""
+    found: dict[int, tuple[int, Tensor]] = {}
+    key = _describe(tree, found, by_identity, role)
+    return key, [tensor for _, tensor in found.values()]
+
+
+def _describe(
+    value: Any, found: dict[int, tuple[int, Tensor]], by_identity: tuple[type, ...], role: str
+) -> tuple[Any, ...]:
+    if isinstance(value, Tensor):
+        if not is_plain(value):
+            reason = f"{role} is a sparse, nested or subclassed tensor"
+            raise Unreplayable(Obstacle(None, reason, general=True))
+        index = found.setdefault(id(value), (len(found), value))[0]
+        return index, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    if (opened := trees.unpack(value)) is not None:
+        children = [_describe(child, found, by_identity, role) for child in opened[0]]
+        return type(value), _frozen(opened[1]), *children
+    if isinstance(value, float | complex | np.generic):
+        return type(value), repr(value)  # NaN equals itself, and -0.0 differs from 0.0.
+    if isinstance(value, slice):
+        return slice, _describe((value.start, value.stop, value.step), {}, by_identity, role)
+    if isinstance(value, _CONSTANTS + by_identity):
+        return type(value), value
+    reason = f"{role} is a {type(value).__name__}, whose contents a replay cannot follow"
+    raise Unreplayable(Obstacle(None, reason, general=True))
+
+
+def _frozen(context: Any) -> Hashable:
+    if isinstance(context, Tensor):
+        context = context.tolist()
+    if isinstance(context, list | tuple):
+        return tuple(map(_frozen, context))
+    return context if isinstance(context, Hashable) else repr(context)

@@ -1,0 +1,107 @@
+"""Repeat a replayed forward eagerly, for a backward that must itself be differentiable."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..each import Call
+from ..observe import Trace
+from .backward import gradients_of
+from .graph import copy_into
+from .guards import Snapshot
+from .replayer import with_tensors
+
+_REMEDY = "Use static=False for branches that are differentiated twice."
+
+
+class Recomputation:
+    """Remembers the buffers, random state and modes that the latest forward started from."""
+
+    def __init__(
+        self, function: Callable[..., Any], snapshot: Snapshot, trace: Trace, device: torch.device
+    ) -> None:
+        self._function = function
+        self._snapshot = snapshot
+        self._device = device
+        self._draws = trace.draws
+        self._written_inputs = sorted(trace.written_inputs)
+        self._written = [_bytes_of(tensor) for tensor in trace.written.values()]
+        self._statistics = [_bytes_of(tensor) for tensor in trace.statistics.values()]
+        self._before: list[Tensor] = []
+        self._autocast = (
+            torch.get_autocast_dtype(device.type),
+            torch.is_autocast_enabled(device.type),
+        )
+
+    def save_state(self) -> None:
+        """Copy what the forward is about to overwrite. This becomes part of its graph."""
+        self._before = [torch.empty_like(memory) for memory in self._written]
+        copy_into(self._before, self._written)
+
+    def random_state(self) -> Tensor | None:
+        if not self._draws:
+            return None
+        return torch.get_device_module(self._device).get_rng_state(self._device)
+
+    def _set_random_state(self, state: Tensor | None) -> None:
+        if state is not None:
+            torch.get_device_module(self._device).set_rng_state(state, self._device)
+
+    def run(
+        self,
+        recorded: tuple[Call, list[Tensor]],
+        inputs: list[Tensor],
+        random_state: Tensor | None,
+        replayed: list[Tensor],
+    ) -> list[Tensor]:
+        """Return the forward's outputs with a history, and leave all state as it was."""
+        if not self._snapshot.holds():
+            raise RuntimeError(
+                "a static branch changed between its forward and a backward with "
+                f"create_graph=True, which has to repeat that forward.\n{_REMEDY}"
+            )
+        # Copies, so that the gradient of one input leaves out what reaches it through another.
+        self._inputs = [tensor.clone() for tensor in inputs]
+        fed = [x.clone() if i in self._written_inputs else x for i, x in enumerate(self._inputs)]
+        args, kwargs = with_tensors(*recorded, fed)
+        state = self._written + self._statistics
+        present, present_random = [memory.clone() for memory in state], self.random_state()
+        try:
+            copy_into(self._written, self._before)
+            self._set_random_state(random_state)
+            with torch.autocast(self._device.type, *self._autocast):
+                outputs = trees.tensors_in(self._function(*args, **kwargs))
+        finally:
+            copy_into(state, present)
+            self._set_random_state(present_random)
+        outputs += [fed[index] for index in self._written_inputs]
+        if len(outputs) != len(replayed) or not all(map(_agree, outputs, replayed)):
+            raise RuntimeError(
+                "a backward with create_graph=True has to repeat the forward of a static branch, "
+                f"but that gave other values, so its draws cannot be reproduced.\n{_REMEDY}"
+            )
+        return outputs
+
+    def differentiate(
+        self, outputs: list[Tensor], incoming: list[Tensor], parameters: list[Tensor]
+    ) -> list[Tensor | None]:
+        inputs, self._inputs = self._inputs, []
+        return gradients_of(outputs, inputs + parameters, incoming, create_graph=True)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """Return the tensor's whole storage, as bytes whose writes autograd does not count."""
+    empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return empty.set_(tensor.untyped_storage())
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    if not first.is_floating_point() or not first.numel():
+        return torch.equal(first, second)
+    # Kernels that add with atomics differ in rounding from run to run.
+    tolerance = torch.finfo(first.dtype).eps ** 0.5
+    scale = float(second.detach().nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(first, second, tolerance, tolerance * scale, equal_nan=True)

@@ -1,0 +1,250 @@
+"""The life of work under the ``static`` promise: warm up, record, replay, and check."""
+
+import abc
+import random
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from .. import internals, trees
+from ..each import Call
+from ..observe import Observer, Obstacle, Trace, Unreplayable
+from ..runtime.habits import memory_of
+from . import keys
+from .cache import Action, Cache, Entry
+from .graph import on_this_thread
+from .guards import Snapshot
+
+_MOST_SNAPSHOTS = 4  # Enough for training and evaluation, each with a part frozen or not.
+_MOST_SELF_CHANGES = 3  # The first calls may fill caches and create state.
+_MOST_MISSES = 8
+
+
+class Outdated(Exception):
+    """A recording no longer fits, but a new one may."""
+
+
+class Replayable(Protocol):
+    trace: Trace
+
+    def is_ready(self) -> bool:
+        """Tell whether it can be replayed now. May raise ``Outdated`` or ``Unreplayable``."""
+
+    def __call__(self, tensors: list[Tensor]) -> Any: ...
+
+
+class Replayer(abc.ABC):
+    """Runs a function, from a recording whenever that gives the same results.
+
+    Attributes:
+        obstacles: Why the latest call could not be replayed.
+        replaying: Whether the latest call had a recording.
+        unsettled: Whether calls differ too often for any to be recorded.
+    """
+
+    by_identity: tuple[type, ...] = ()
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.obstacles: Sequence[Obstacle] = ()
+        self.replaying = False
+        self._stopped = False
+        self._cache = Cache()
+        self._snapshots: list[Snapshot] = []
+        self._self_changes = 0
+        self._misses = 0
+        self._calls_without_replay = 0
+
+    @abc.abstractmethod
+    def take_snapshot(self) -> Snapshot: ...
+
+    @abc.abstractmethod
+    def observe(self, call: Call, inputs: list[Tensor]) -> tuple[Any, Trace]:
+        """Run the function eagerly, under an ``Observer``."""
+
+    @abc.abstractmethod
+    def record(
+        self, call: Call, inputs: list[Tensor], snapshot: Snapshot, trace: Trace
+    ) -> Replayable:
+        """Capture the function. Raise ``Unreplayable``, with nothing changed, if that fails."""
+
+    def run_with_new_state(self, call: Call) -> Any:
+        """Make the first call after a change to the snapshot."""
+        return self.function(*call[0], **call[1])
+
+    def other_state(self) -> Hashable:
+        """Return what else a recording depends on, beside arguments, modes and the snapshot."""
+        return None
+
+    @property
+    def recordings(self) -> int:
+        return len(self._cache.recorded)
+
+    @property
+    def has_run(self) -> bool:
+        return self._cache.calls > 0
+
+    @property
+    def unsettled(self) -> bool:
+        return self._calls_without_replay > 2 * _MOST_MISSES
+
+    def stop(self, obstacles: Sequence[Obstacle]) -> None:
+        """Run plainly from now on."""
+        self.obstacles, self._stopped, self.replaying = obstacles, True, False
+        self.forget_snapshots()
+
+    def forget_snapshots(self) -> None:
+        self._snapshots.clear()
+        self._cache.forget(lambda key: True)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = args, kwargs
+        if self._stopped:
+            return self.function(*args, **kwargs)
+        self.obstacles, self.replaying = (), False
+        self._calls_without_replay += 1
+        try:
+            arguments, tensors = keys.describe_tree(call, by_identity=self.by_identity)
+        except Unreplayable as error:
+            self.obstacles = [error.obstacle]
+        if internals.has_global_module_hooks():
+            reason = "all modules have a hook, and a replay cannot fire hooks"
+            self.obstacles = [Obstacle(None, reason, general=True)]
+        snapshot = None if self.obstacles else self._find_snapshot()
+        if snapshot is None or snapshot.obstacles:
+            self.obstacles = snapshot.obstacles if snapshot else self.obstacles
+            return self.function(*args, **kwargs)
+
+        key = snapshot, arguments, keys.current_modes(), self.other_state()
+        entry, action = self._cache.decide(key)
+        if action is not Action.PLAIN and entry.writes_inputs and _overlap(tensors):
+            reason = "it writes to an argument, and its arguments share memory"
+            self.obstacles = [Obstacle(None, reason, general=True)]
+            return self.function(*args, **kwargs)
+        if action is Action.REPLAY:
+            return self._replay(key, entry, call, tensors)
+        if action is Action.OBSERVE:
+            return self._observe(key, entry, call, tensors, snapshot)
+        if action is Action.RECORD:
+            return self._record(key, entry, call, tensors, snapshot)
+        self.obstacles = entry.obstacles
+        versions, is_new = _versions(tensors), self._misses and not entry.obstacles
+        result = self.run_with_new_state(call) if is_new else self.function(*args, **kwargs)
+        entry.writes_inputs |= versions != _versions(tensors)
+        if is_new:
+            self._changed_itself(snapshot)
+        return result
+
+    def _find_snapshot(self) -> Snapshot | None:
+        for position, snapshot in enumerate(self._snapshots):
+            if snapshot.holds():
+                self._misses = 0
+                if position:
+                    self._snapshots.insert(0, self._snapshots.pop(position))
+                return snapshot
+        self._misses += 1
+        if self._misses > _MOST_MISSES and self._misses % _MOST_MISSES**2:
+            return None  # Something changes on every call, so a new snapshot is seldom worth it.
+        kept = [s for s in self._snapshots[: _MOST_SNAPSHOTS - 1] if not s.is_obsolete()]
+        self._cache.forget(lambda key: key[0] not in kept)
+        self._snapshots = [self.take_snapshot().seal(), *kept]
+        return self._snapshots[0]
+
+    def _changed_itself(self, snapshot: Snapshot, *, fatal: bool = False) -> bool:
+        if snapshot.holds():
+            self._self_changes = 0
+            return False
+        self._self_changes += 1
+        if fatal or self._self_changes >= _MOST_SELF_CHANGES:
+            self.stop([snapshot.change()])
+        return True
+
+    def _block(self, key: Hashable, obstacles: list[Obstacle]) -> None:
+        self.obstacles = obstacles
+        if any(obstacle.lasting for obstacle in obstacles):
+            self.stop(obstacles)
+        else:
+            self._cache.block(key, obstacles)
+
+    def _replay(self, key: Hashable, entry: Entry, call: Call, tensors: list[Tensor]) -> Any:
+        is_ready = False
+        try:
+            is_ready = entry.recording.is_ready()
+            self.replaying, self._calls_without_replay, self._self_changes = True, 0, 0
+        except Unreplayable as error:
+            self._block(key, [error.obstacle])
+        except Outdated:
+            self._cache.forget(lambda other: other == key)
+        return entry.recording(tensors) if is_ready else self.function(*call[0], **call[1])
+
+    def _observe(
+        self, key: Hashable, entry: Entry, call: Call, tensors: list[Tensor], snapshot: Snapshot
+    ) -> Any:
+        # A recording works on copies of its inputs. So does this call, to run the same operations.
+        copies = [tensor.clone() for tensor in tensors]
+        with on_this_thread():
+            result, trace = self.observe(with_tensors(call, tensors, copies), copies)
+        for index in trace.written_inputs.intersection(range(len(tensors))):
+            tensors[index].copy_(copies[index])
+            entry.writes_inputs = True
+
+        is_check = entry.recording is not None
+        if snapshot not in self._snapshots or self._changed_itself(snapshot, fatal=is_check):
+            return result
+        if trace.obstacles:
+            self._block(key, [o._replace(lasting=o.lasting or is_check) for o in trace.obstacles])
+        elif entry.trace is not None and (difference := trace.difference_from(entry.trace)):
+            self.stop([difference])
+        else:
+            entry.trace = trace
+            entry.observations += 1
+            self.replaying = is_check
+        return result
+
+    def _record(
+        self, key: Hashable, entry: Entry, call: Call, tensors: list[Tensor], snapshot: Snapshot
+    ) -> Any:
+        assert entry.trace is not None
+        recording, python_random = None, random.getstate()
+        try:
+            recording = self.record(call, tensors, snapshot, entry.trace)
+        except Unreplayable as error:
+            self._block(key, [error.obstacle])
+        if recording is None:
+            random.setstate(python_random)  # The call is about to be made again.
+            return self.function(*call[0], **call[1])
+
+        # Whatever the recording differs in, it is what the function did on this call.
+        if difference := recording.trace.difference_from(entry.trace):
+            self.stop([difference])
+        elif not self._changed_itself(snapshot, fatal=True):
+            self._cache.keep(key, recording)
+            self.replaying, self._calls_without_replay = True, 0
+        return recording(tensors)
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else internals.version(tensor) for tensor in tensors]
+
+
+def _overlap(tensors: list[Tensor]) -> bool:
+    """Tell whether copying the tensors apart could hide a write to one from another."""
+    return len(set(map(memory_of, tensors))) < len(tensors)
+
+
+def with_tensors(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
+    """Return a copy of the tree with other tensors in it."""
+    by_id = {id(tensor): other for tensor, other in zip(old, new, strict=True)}
+    return trees.substitute(tree, by_id, always_copy=True)
+
+
+def sign_result(observer: Observer, result: Any) -> list[Tensor]:
+    """Add what a call returns to its signature, and return the tensors in it."""
+    try:
+        key, tensors = keys.describe_tree(result, role="a result")
+    except Unreplayable as error:
+        observer.refuse(error.obstacle.reason)
+        return []
+    observer.trace.sign("its result", (key, observer.describe(tensors)))
+    return tensors

@@ -1,0 +1,1 @@
+"""Reports about where and how work runs."""

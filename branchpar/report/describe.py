@@ -1,0 +1,37 @@
+"""``describe``: where each branch is, how it runs and why."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ..modules.branches import ParallelBranches
+from ..summary import Summary
+from ..training.captured_step import CapturedStep
+from .placement_report import PlacementReport
+
+
+def describe(obj: Any) -> PlacementReport:
+    """Report on a ``ParallelBranches``, a module that contains some, or a ``CapturedStep``.
+
+    The model is not run. Print the report, show it in a notebook, or take its ``to_dict()``.
+
+    >>> report = describe(ParallelBranches([nn.Linear(4, 2), nn.ReLU()], "cpu"))
+    >>> report.to_dict()["sections"][0]["headline"]
+    '2 branches on the CPU'
+    """
+    if isinstance(obj, CapturedStep):
+        inside = [found for module in obj._modules_used() for found in _sections_of(module)]
+        return PlacementReport((obj._summary(), *inside))
+    if not isinstance(obj, nn.Module):
+        raise TypeError(f"describe takes a module or a CapturedStep, not {type(obj).__name__}.")
+    nothing = Summary(type(obj).__name__, "contains no ParallelBranches")
+    return PlacementReport(tuple(_sections_of(obj)) or (nothing,))
+
+
+def _sections_of(root: nn.Module) -> list[Summary]:
+    return [
+        replace(module._summary(), name=path or type(module).__name__)
+        for path, module in root.named_modules()
+        if isinstance(module, ParallelBranches)
+    ]

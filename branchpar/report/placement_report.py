@@ -1,0 +1,120 @@
+"""A placement as data, and as text for the terminal, rich and Jupyter."""
+
+import html
+import io
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from ..summary import BranchSummary, Summary
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+
+_WIDTH = 80
+_SHORTEST_RUN = 4  # Fewer like branches are easier to read one by one.
+
+
+@dataclass(frozen=True, repr=False)
+class PlacementReport:
+    """One section for each object that was found."""
+
+    sections: tuple[Summary, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as dicts, lists, strings and numbers."""
+        return asdict(self, dict_factory=lambda items: {k: _listed(v) for k, v in items})
+
+    def __rich_console__(self, console: "Console", options: Any) -> Iterator["RenderableType"]:
+        # rich is imported on first use, to keep `import branchpar` quick.
+        from rich.text import Text
+
+        for position, section in enumerate(self.sections):
+            if position:
+                yield Text()
+            yield Text.assemble((_printable(section.name), "bold"), f": {section.headline}")
+            if section.branches:
+                yield from (Text(), _table(section, min(options.max_width, _WIDTH)), Text())
+            yield from (Text(_printable(note)) for note in section.notes)
+
+    def __str__(self) -> str:
+        from rich.console import Console
+
+        text = io.StringIO()
+        Console(file=text, width=_WIDTH, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="line-height: 1.3">{html.escape(str(self))}</pre>'
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _printable(text: str) -> str:
+    """Show control characters in a user's text, rather than let the terminal obey them."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _table(section: Summary, width: int) -> "RenderableType":
+    from rich import box
+    from rich.cells import cell_len
+    from rich.table import Table
+    from rich.text import Text
+
+    header = ["Branch", "Module", "Device", "Lane", "Runs as", "Params", "Weights"]
+    rows = [
+        [*map(_printable, cells), _count(parameters), _bytes(size)]
+        for *cells, parameters, size in _folded(section.branches)
+    ]
+    totals = [
+        ["", "", d.device, "", "", _count(d.parameters), _bytes(d.bytes)] for d in section.devices
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(header, *rows, *totals, strict=True)]
+    # Names and classes give way, so that numbers never have to.
+    while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[:2]) > len("Branch"):
+        widths[widths[1] >= widths[0]] -= 1
+
+    rules = box.Box("    \n    \n ── \n    \n ── \n ── \n    \n    \n")
+    table = Table(box=rules, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for index, (title, size) in enumerate(zip(header, widths, strict=True)):
+        table.add_column(
+            title, width=size, overflow="fold", justify="right" if index > 4 else "left"
+        )
+    for row in rows:
+        table.add_row(*map(Text, row), end_section=row is rows[-1])
+    for row in totals:
+        table.add_row(*map(Text, row))
+    return table
+
+
+def _folded(branches: tuple[BranchSummary, ...]) -> Iterator[tuple[Any, ...]]:
+    """Yield the table's rows, with one for a run of like branches."""
+    for _, like in groupby(branches, lambda b: replace(b, name="", lane=b.lane.split()[0])):
+        run = list(like)
+        if len(run) >= _SHORTEST_RUN:
+            first, last, count = run[0], run[-1], len(run)
+            lane = (
+                first.lane if first.lane == last.lane else f"{first.lane}-{last.lane.split()[-1]}"
+            )
+            names, module = f"{first.name}..{last.name}", f"{count} x {first.module}"
+            run = [replace(first, name=names, module=module, lane=lane)]
+        for b in run:
+            yield b.name, b.module, b.device or "-", b.lane, b.runs_as, b.parameters, b.bytes
+
+
+def _count(number: int) -> str:
+    return _scaled(number, 1000, ("", " k", " M", " G"))
+
+
+def _bytes(number: int) -> str:
+    return _scaled(number, 1024, (" B", " KiB", " MiB", " GiB"))
+
+
+def _scaled(number: int, base: int, units: tuple[str, ...]) -> str:
+    power = sum(number >= base**power for power in range(1, len(units)))
+    return f"{number / base**power:.{1 if power else 0}f}{units[power]}"

@@ -1,0 +1,1 @@
+"""One executor for a graph of tasks, with its lanes and transfers."""

@@ -1,0 +1,66 @@
+"""Name the branch in errors that its backward raises.
+
+Nothing of ours surrounds the user's ``backward()``, so the Python code that autograd will call is
+wrapped instead: custom Functions, backward hooks of modules, and hooks on a branch's outputs.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from .. import internals, observe
+
+
+def add_note(error: BaseException, note: str) -> None:
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+
+
+def nodes_between(
+    outputs: Iterable[Tensor], inputs: Iterable[Tensor] = (), first_number: int = 0
+) -> Iterator[Any]:
+    """Yield the autograd nodes that lead from the inputs to the outputs, in a repeatable order."""
+    seen: set[Any] = {None, *(tensor.grad_fn for tensor in inputs)}
+    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
+    while pending:
+        node = pending.pop()
+        if node not in seen and internals.node_number(node) >= first_number:
+            seen.add(node)
+            yield node
+            pending += [earlier for earlier, _ in node.next_functions]
+
+
+def mark_backward(
+    outputs: list[Tensor], inputs: list[Tensor], first_number: int, note: str
+) -> bool:
+    """Have the Python code in a branch's backward add the note. Return whether there is any."""
+    nodes = list(filter(internals.is_python_node, nodes_between(outputs, inputs, first_number)))
+    tables = [internals.tensor_hooks(tensor) for tensor in outputs if tensor.grad_fn is not None]
+    for node in nodes:
+        for method in ("apply", "apply_boxed"):
+            if hasattr(node, method):
+                setattr(node, method, _noting(vars(node).get(method) or _weak(node, method), note))
+        if observe.current() is None:  # It would take the look-up for a new hook.
+            tables.append(internals.node_hooks(node))
+    for table in filter(None, tables):
+        table.update({key: _noting(hook, note) for key, hook in table.items()})
+    return bool(nodes)
+
+
+def _weak(node: Any, method: str) -> Callable[..., Any]:
+    # A bound method would tie the node into a cycle, and keep its saved tensors alive.
+    reference, function = weakref.ref(node), getattr(type(node), method)
+    return lambda *args: function(reference(), *args)
+
+
+def _noting(function: Callable[..., Any], note: str) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except BaseException as error:
+            add_note(error, note)
+            raise
+
+    return call

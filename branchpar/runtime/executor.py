@@ -1,0 +1,300 @@
+"""Run a graph of tasks so that none waits for another, except for its own inputs.
+
+The timeline of one call:
+
+1. Copy the inputs to their devices. A copy is a barrier for both devices, so all come first.
+2. Fork: each side stream waits for the caller's stream on its own device.
+3. Run the tasks. One that others need sends its result on as soon as it has been issued.
+4. Join: on each device, the caller's stream waits for the side streams.
+5. Bring the outputs home. These copies are barriers too, so they come last.
+
+Autograd runs each node on its forward stream, so backward is this timeline in reverse.
+"""
+
+import threading
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import fallback, internals, observe, trees
+from ..each import Call
+from ..placement import connected, is_accelerator
+from . import blame, habits, streams, workers
+from .habits import Habit
+from .inputs import Inputs
+from .plan import Plan, Result
+from .transfer import anchor
+
+_MOST_THREADS = 32
+
+
+def execute(
+    plan: Plan,
+    calls: Sequence[Call],
+    habit: Habit,
+    *,
+    home: torch.device | None,
+    common: Collection[int] | None = None,
+) -> list[Any]:
+    """Call each task with its arguments, and return the plan's outputs on the home device.
+
+    ``common`` has the ids of the tensors that count as shared even if only one task uses them.
+    With None, all do. Tasks may not change shared tensors for one another or for the caller.
+    """
+    if not plan.orders_streams:
+        return _Run(plan, calls, habit).complete(home, common)
+    with streams.dealing(streams.current_dealer() or streams.Dealer()):
+        return _Run(plan, calls, habit).complete(home, common)
+
+
+class _Run:
+    """The state of one call."""
+
+    def __init__(self, plan: Plan, calls: Sequence[Call], habit: Habit) -> None:
+        self.plan = plan
+        self.calls = calls
+        self.habit = habit
+        self.under_hooks = internals.under_users_saved_tensor_hooks()
+        self.first_call = habit.writers is None
+        self.inputs = Inputs(plan, habit)
+        self.results: dict[int, Any] = {}
+        self.kept = set(plan.outputs)
+        self.errors: dict[int, BaseException] = {}
+        self.last_allowed = len(plan.tasks)
+        self.callers: dict[torch.device, torch.Stream] = {}
+        self.streams: list[torch.Stream | None] = [None] * len(plan.tasks)
+        self.sides: list[torch.Stream] = []
+        self.arrived: list[dict[int, Any]] = [{} for _ in plan.tasks]
+        self.events: list[list[torch.Event]] = [[] for _ in plan.tasks]
+        self.issued = {i: threading.Event() for i, later in enumerate(plan.dependents) if later}
+        if plan.orders_streams:
+            self.choose_streams()
+
+    def choose_streams(self) -> None:
+        dealer = streams.current_dealer()
+        assert dealer is not None
+        dealt: dict[Hashable, torch.Stream] = {}
+        for index, task in enumerate(self.plan.tasks):
+            device = task.device
+            if device is None or not is_accelerator(device):
+                continue
+            if device not in self.callers:
+                self.callers[device] = torch.accelerator.current_stream(device.index)
+            if isinstance(task.lane, int) and self.under_hooks:
+                # A checkpoint repeats this call inside backward, where nothing would order the
+                # streams of the repeat with those of the nodes that read its tensors.
+                stream = self.callers[device]
+            elif isinstance(task.lane, int):
+                if (device, task.lane) not in dealt:
+                    dealt[device, task.lane] = dealer.deal(device)
+                stream = dealt[device, task.lane]
+            else:
+                stream = task.lane or self.callers[device]
+            self.streams[index] = stream
+            if stream != self.callers[device] and stream not in self.sides:
+                self.sides.append(stream)
+
+    def complete(self, home: torch.device | None, common: Collection[int] | None) -> list[Any]:
+        found = {
+            id(call): trees.tensors_in(call) for call in {id(c): c for c in self.calls}.values()
+        }
+        self.inputs.deliver({i: found[id(call)] for i, call in enumerate(self.calls)}, common)
+        self.fork()
+        try:
+            self.run_all()
+        finally:
+            self.join()  # Also after an error, since the caller may go on to change the weights.
+        self.raise_first_error()
+        outputs = [self.bring_home(index, home) for index in self.plan.outputs]
+        self.inputs.conclude()
+        if self.under_hooks and len({task.device for task in self.plan.tasks}) > 1:
+            anchored = {id(tensor): anchor(tensor) for tensor in trees.tensors_in(outputs)}
+            return trees.substitute(outputs, anchored)
+        return outputs
+
+    def fork(self) -> None:
+        """Without this, a task could read an input or a weight that is still being written."""
+        ready = {device: caller.record_event() for device, caller in self.callers.items()}
+        for stream in self.sides:
+            stream.wait_event(ready[stream.device])
+
+    def join(self) -> None:
+        """Without this, the caller could read an output that is still being written."""
+        for stream in self.sides:
+            self.callers[stream.device].wait_stream(stream)
+
+    def bring_home(self, index: int, home: torch.device | None) -> Any:
+        result, stream = self.results[index], self.streams[index]
+        if stream is not None and stream in self.sides:
+            # The side stream would reuse an output's memory while the caller's still reads it.
+            streams.record_use(result, self.callers[stream.device])
+        away = [t for t in trees.tensors_in(result) if home is not None and t.device != home]
+        return trees.substitute(result, {id(t): t.to(home) for t in away}) if away else result
+
+    # The host's order
+
+    def run_all(self) -> None:
+        listed = range(len(self.plan.tasks))
+        if self.plan.host == "listed" or not workers.can_reorder():
+            self.run_in_order(listed)
+        elif self.habit.draws is None:
+            self.learn_draws()
+        else:
+            self.run_reordered(self.habit.draws)
+
+    def generator_states(self) -> dict[Hashable, Hashable]:
+        return habits.generator_states(task.device for task in self.plan.tasks)
+
+    def learn_draws(self) -> None:
+        draws, after = {}, self.generator_states()
+        for index, task in enumerate(self.plan.tasks):
+            self.run_in_order([index])
+            before, after = after, self.generator_states()
+            draws[index] = set() if task.leads else habits.advanced(before, after)
+        if not self.errors:
+            self.habit.draws = draws
+
+    def run_reordered(self, draws: dict[int, set[Hashable]]) -> None:
+        tasks = self.plan.tasks
+        self.run_in_order([index for index, task in enumerate(tasks) if task.leads])
+        # Tasks that share state, a stream or a random generator keep their listed order.
+        links = [(task.follows, i) for i, task in enumerate(tasks) if task.follows is not None]
+        first_users: dict[Hashable, int] = {}
+        for index, stream in enumerate(self.streams):
+            lanes = [stream] if self.plan.host == "threads" and stream is not None else []
+            links += [
+                (first_users.setdefault(key, index), index) for key in (*draws[index], *lanes)
+            ]
+        groups = [
+            [i for i in group if not tasks[i].leads] for group in connected(len(tasks), links)
+        ]
+        groups = [group for group in groups if group] or [[]]
+
+        before = self.generator_states()
+        if self.plan.host == "threads":
+            shares = [groups[start::_MOST_THREADS] for start in range(_MOST_THREADS)]
+            jobs = [partial(self.run_in_order, sorted(sum(s, []))) for s in shares if s]  # noqa: RUF017
+            workers.run_together(jobs, self.cancel)
+        else:
+            self.run_in_order(self.cpu_last(groups))
+        if habits.advanced(before, self.generator_states()) - first_users.keys():
+            self.habit.draws = None
+            fallback.warn(
+                "a branch drew random numbers, which it did not do on its first call in this "
+                "mode, so this call's draws may not be in the plain loop's order. Later ones are."
+            )
+
+    def cpu_last(self, groups: list[list[int]]) -> list[int]:
+        """Put off the CPU's tasks, which block the host, until the accelerators have work."""
+        tasks = self.plan.tasks
+        late = {
+            index
+            for group in groups
+            if not any(is_accelerator(tasks[i].device) or self.plan.dependents[i] for i in group)
+            for index in group
+        }
+        return sorted((i for group in groups for i in group), key=lambda i: (i in late, i))
+
+    def cancel(self) -> None:
+        self.last_allowed = -1
+        for event in self.issued.values():
+            event.set()
+
+    def run_in_order(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            task = self.plan.tasks[index]
+            try:
+                for need in task.needs:
+                    self.issued[need].wait()
+                # After an error, earlier tasks still run: the loop would have raised theirs.
+                if index < self.last_allowed:
+                    self.run_task(index)
+            except BaseException as error:
+                if task.name is not None:
+                    blame.add_note(error, task.note)
+                self.errors[index] = error
+                self.last_allowed = min(self.errors) if self.last_allowed >= 0 else -1
+                if not isinstance(error, Exception):
+                    self.cancel()
+            if index in self.issued:
+                self.issued[index].set()
+
+    def raise_first_error(self) -> None:
+        if self.errors:
+            index = min(self.errors, key=lambda i: (isinstance(self.errors[i], Exception), i))
+            try:
+                raise self.errors[index]
+            finally:
+                self.errors.clear()  # Their tracebacks lead back here, and hold tensors.
+
+    # One task
+
+    def run_task(self, index: int) -> None:
+        task, stream, call = self.plan.tasks[index], self.streams[index], self.calls[index]
+        if task.needs:
+            call, self.arrived[index] = trees.substitute(call, self.arrived[index]), {}
+        call, tensors = self.inputs.take(index, call)
+        if task.needs or stream in self.sides:
+            for user in self.callers.values() if stream is None else [stream]:
+                for event in self.events[index]:
+                    user.wait_event(event)  # Or it could read a result that is still being written.
+                # An input that is saved for backward is read on this stream long after the join.
+                streams.record_use(tensors, user)
+        if stream is None:
+            result = self.call(index, call, tensors)
+        else:
+            with streams.on_streams(stream):
+                result = self.call(index, call, tensors)
+        self.inputs.check(index, result)
+        if index in self.kept:
+            self.results[index] = result
+        if self.plan.dependents[index]:
+            self.send_on(index, result)
+
+    def call(self, index: int, call: Call, tensors: list[Tensor]) -> Any:
+        task, observer = self.plan.tasks[index], observe.current()
+        first_node, hooks = internals.next_node_number(), internals.hooks_registered()
+        if observer is not None and observer.branch is None and task.name is not None:
+            observer.switch_to(task.name)
+            result = task.run(*call[0], **call[1])
+            observer.switch_to(None)
+        else:
+            result = task.run(*call[0], **call[1])
+
+        # Walking the graph is too slow to do on every call without a reason.
+        suspect = index in self.habit.python_backward or hooks != internals.hooks_registered()
+        if (self.first_call or suspect) and task.name is not None and torch.is_grad_enabled():
+            outputs = trees.tensors_in(result)
+            if blame.mark_backward(outputs, tensors, first_node, task.note):
+                self.habit.python_backward.add(index)
+        return result
+
+    def send_on(self, index: int, result: Any) -> None:
+        """Deliver a result to the tasks that need it, once for each device."""
+        wanted: dict[int, list[Tensor]] = {}
+        source = self.streams[index]
+        # Copies run on the lanes at their two ends, and so hold up no other task.
+        ends = {source.device: source} if source is not None else {}
+        for later in self.plan.dependents[index]:
+            parts = {
+                id(leaf): trees.substitute(leaf.select(result), {}, always_copy=True)
+                for leaf in trees.leaves(self.calls[later])
+                if isinstance(leaf, Result) and leaf.task == index
+            }
+            self.arrived[later].update(parts)
+            wanted[later] = trees.tensors_in(parts)
+            if (stream := self.streams[later]) is not None and wanted[later]:
+                ends.setdefault(stream.device, stream)
+        kept = [id(tensor) for tensor in trees.tensors_in(self.results.get(index))]
+        with streams.on_streams(*ends.values()):
+            self.inputs.deliver(wanted, kept)
+        events = {device: stream.record_event() for device, stream in ends.items()}
+        for later in wanted:
+            stream = self.streams[later]
+            if stream is not None and wanted[later]:
+                self.events[later].append(events[stream.device])
+            elif source is not None:
+                self.events[later].append(events[source.device])

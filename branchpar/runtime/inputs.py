@@ -1,0 +1,116 @@
+"""Give each task its tensors, as if it had a copy of its own of the shared ones.
+
+Copying for everyone would cost time and memory. So only the first call in a mode does, and sees
+who writes. Later calls copy for the writers, and watch that the others still only read.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import internals, observe, trees
+from . import habits, streams
+from .habits import Habit
+from .plan import Plan
+from .transfer import Order, is_sole_copy, share, visible_copy
+
+
+class _Loan(NamedTuple):
+    """A shared tensor as one task got it."""
+
+    given: Tensor
+    version: int
+    pristine: Tensor | None  # On a first call, what it should still be afterwards.
+
+
+class Inputs:
+    """The tensors of one call, from their delivery until their task has run."""
+
+    def __init__(self, plan: Plan, habit: Habit) -> None:
+        self._plan = plan
+        self._habit = habit
+        self._probing = habit.writers is None
+        self._writers = set(habit.writers or ())
+        self._given: list[dict[int, Tensor]] = [{} for _ in plan.tasks]
+        self._loans: list[list[_Loan]] = [[] for _ in plan.tasks]
+
+    def deliver(self, wanted: Mapping[int, list[Tensor]], common: Collection[int] | None) -> None:
+        """Copy tensors to the tasks that want them. ``common`` None means that all are shared."""
+        users: dict[int, tuple[Tensor, list[int]]] = {}
+        for index, tensors in wanted.items():
+            for tensor in tensors:
+                users.setdefault(id(tensor), (tensor, []))[1].append(index)
+        shared = users.keys() if common is None else _overlapping(wanted).union(common)
+        with observe.unsigned():
+            for key, (tensor, indices) in users.items():
+                self._deliver_one(tensor, indices, key in shared)
+
+    def _deliver_one(self, tensor: Tensor, indices: list[int], is_shared: bool) -> None:
+        tasks, source = [self._plan.tasks[index] for index in indices], tensor.device
+        orders = [
+            Order(task.destination or source, is_shared and (self._probing or i in self._writers))
+            for i, task in zip(indices, tasks, strict=True)
+        ]
+        crosses = any(order.device != source for order in orders)
+        # A leaf used directly on a side stream would have its gradient and its autocast cache
+        # entry tied to that stream. Between threads, gradients would add up in any order.
+        one_node = (len(tasks) > 1 and (crosses or self._plan.host == "threads")) or (
+            tensor.is_leaf and any(task.lane is not None for task in tasks)
+        )
+        hides_writes = is_shared and tensor.is_inference() and Order(source, False) in orders
+        copies = share(visible_copy(tensor) if hides_writes else tensor, orders, one_node=one_node)
+        pristine = {source: tensor}
+        for index, order, given in zip(indices, orders, copies, strict=True):
+            self._given[index][id(tensor)] = given
+            if not is_shared or is_sole_copy(order, orders, source):
+                continue
+            if self._probing and order.device not in pristine:
+                pristine[order.device] = given.detach().clone()
+            if self._probing or not order.private:
+                loan = _Loan(given, internals.version(given), pristine.get(order.device))
+                self._loans[index].append(loan)
+
+    def take(self, index: int, call: Any) -> tuple[Any, list[Tensor]]:
+        """Return the task's arguments with its own tensors in them, and those tensors."""
+        given, self._given[index] = self._given[index], {}
+        return trees.substitute(call, given), list(given.values())
+
+    def check(self, index: int, result: Any) -> None:
+        """See whether the task that just ran wrote to a shared tensor."""
+        loans = self._loans[index]
+        wrote = any(internals.version(loan.given) != loan.version for loan in loans)
+        if self._probing:
+            # An input that comes back as an output may be written to by the caller.
+            returned = {habits.memory_of(tensor) for tensor in trees.tensors_in(result)}
+            if wrote or any(habits.memory_of(loan.given) in returned for loan in loans):
+                self._writers.add(index)
+            return
+        self._loans[index] = []
+        if wrote:
+            self._habit.writers = None
+            raise RuntimeError(
+                "a branch wrote in place to an input that it shares, which it did not do on its "
+                "first call in this mode, so that tensor is changed for the caller too.\n"
+                "Clone the input before writing to it, or make the write on every call."
+            )
+
+    def conclude(self) -> None:
+        """Keep what a complete first call showed. All streams must have been joined."""
+        if not self._probing:
+            return
+        if not streams.is_capturing():
+            with torch.no_grad():
+                for index, loans in enumerate(self._loans):
+                    if any(habits.was_changed(loan.given, loan.pristine) for loan in loans):
+                        self._writers.add(index)
+        self._habit.writers = self._writers
+
+
+def _overlapping(wanted: Mapping[int, list[Tensor]]) -> set[int]:
+    """Return the ids of the tensors whose memory more than one task can reach."""
+    memory = {id(t): habits.memory_of(t) for tensors in wanted.values() for t in tensors}
+    reach = Counter(m for tensors in wanted.values() for m in {memory[id(t)] for t in tensors})
+    return {key for key, place in memory.items() if reach[place] > 1}

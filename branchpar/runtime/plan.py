@@ -1,0 +1,72 @@
+"""What the executor runs: a graph of tasks, each with a device and a lane."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+HostOrder = Literal["listed", "cpu last", "threads"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One piece of work.
+
+    Attributes:
+        name: How errors refer to it. None if it names its own parts.
+        device: Where it runs. None if it spans devices.
+        moves_inputs: Whether its tensor arguments are copied to that device.
+        lane: A stream, or the number of a side stream. None runs on the caller's stream.
+        needs: The earlier tasks that must finish first, such as those whose results it takes.
+        follows: An earlier task that shares its state, and so its lane and its thread.
+        leads: Whether it only launches a graph, and so runs before any thread starts.
+    """
+
+    run: Callable[..., Any]
+    name: str | None
+    device: torch.device | None
+    moves_inputs: bool = True
+    lane: torch.Stream | int | None = None
+    needs: tuple[int, ...] = ()
+    follows: int | None = None
+    leads: bool = False
+
+    @property
+    def destination(self) -> torch.device | None:
+        return self.device if self.moves_inputs else None
+
+    @property
+    def note(self) -> str:
+        return f"Raised in branch {self.name!r}" + (f" on {self.device}." if self.device else ".")
+
+
+class Result:
+    """Stands in a task's arguments for what an earlier task returns, or for a part of it."""
+
+    def __init__(self, task: int, select: Callable[[Any], Any] = lambda value: value) -> None:
+        self.task = task
+        self.select = select
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Tasks in the order of their plain loop, and those whose results are brought home."""
+
+    tasks: tuple[Task, ...]
+    outputs: tuple[int, ...]
+    host: HostOrder = "listed"
+
+    @cached_property
+    def dependents(self) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in self.tasks]
+        for index, task in enumerate(self.tasks):
+            for need in task.needs:
+                found[need].append(index)
+        return found
+
+    @cached_property
+    def orders_streams(self) -> bool:
+        """Whether any task may have to wait for another stream."""
+        return any(task.lane is not None or task.needs for task in self.tasks)

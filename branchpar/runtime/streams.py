@@ -1,0 +1,103 @@
+"""Side streams: which lane gets which, and how work is ordered between them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals, trees
+
+# Torch has 32 streams per device and priority. One is left for the start of a capture.
+RING_SIZE = 31
+
+_local = threading.local()
+
+
+@cache
+def ring(device: torch.device, priority: int) -> tuple[torch.Stream, ...]:
+    """Return the side streams that all plans share, since each stream caches memory of its own."""
+    return tuple(torch.Stream(device, priority=priority) for _ in range(RING_SIZE))
+
+
+class Dealer:
+    """Hands out the side streams of one outermost call, so that nested calls get other ones.
+
+    Recordings use a priority of their own, and so never share a stream's cuBLAS workspace with
+    eager work that runs beside a replay.
+    """
+
+    def __init__(self, priority: int = 0, start: int = 0) -> None:
+        self.priority = priority
+        self.dealt: list[torch.Stream] = []
+        self._start = start
+        self._counts: dict[torch.device, int] = {}
+
+    def deal(self, device: torch.device) -> torch.Stream:
+        count = self._counts.get(device, self._start)
+        self._counts[device] = count + 1
+        self.dealt.append(ring(device, self.priority)[count % RING_SIZE])
+        return self.dealt[-1]
+
+
+def current_dealer() -> Dealer | None:
+    return getattr(_local, "dealer", None)
+
+
+@contextmanager
+def dealing(dealer: Dealer | None) -> Iterator[None]:
+    previous, _local.dealer = current_dealer(), dealer
+    try:
+        yield
+    finally:
+        _local.dealer = previous
+
+
+@contextmanager
+def on_streams(*streams: torch.Stream) -> Iterator[None]:
+    """Make the streams current, and the last one's device too.
+
+    ``with stream:`` keeps its state on the stream object, which threads and nested calls share.
+    """
+    if not streams:
+        yield
+        return
+    device = torch.accelerator.current_device_index()
+    previous = [torch.accelerator.current_stream(stream.device_index) for stream in streams]
+    try:
+        for stream in streams:
+            torch.accelerator.set_stream(stream)
+        yield
+    finally:
+        for stream in reversed(previous):
+            torch.accelerator.set_stream(stream)
+        torch.accelerator.set_device_index(device)
+
+
+def generic(stream: torch.Stream) -> torch.Stream:
+    """Return the same stream as a plain ``torch.Stream``, which mixes with ``torch.Event``."""
+    return torch.Stream(
+        stream_id=stream.stream_id,
+        device_index=stream.device_index,
+        device_type=stream.device_type,  # type: ignore[attr-defined]
+    )
+
+
+def is_capturing() -> bool:
+    """Tell whether the current stream is being recorded into a CUDA graph, by anyone."""
+    dealer = current_dealer()
+    if dealer is not None and dealer.priority:
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def record_use(tree: Any, stream: torch.Stream) -> None:
+    """Keep the allocator from reusing these tensors' memory until the stream is done with it."""
+    tensor: Tensor
+    for tensor in trees.tensors_in(tree):
+        if tensor.device == stream.device and not internals.is_batched(tensor):
+            for part in internals.dense_parts(tensor):
+                part.record_stream(stream)

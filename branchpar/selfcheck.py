@@ -1,0 +1,172 @@
+"""Train a branched network on every device, and compare results and speed with the plain loop."""
+
+import copy
+import statistics
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import pairwise, permutations
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import Tensor, nn
+
+from . import CapturedStep, ParallelBranches, __version__, describe
+from .placement import CPU, visible_accelerators
+from .replay.graph import can_capture
+
+_STEPS = 12
+_TOLERANCE = 1e-4  # Relative. Gradients may be summed in another order.
+_OVERLAPPING = 0.75  # The share of the possible gain that counts as overlap.
+
+
+class _PlainLoop(nn.ModuleList):
+    """The code that ``ParallelBranches`` replaces."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = [branch(x.to(next(branch.parameters()).device)).to(x.device) for branch in self]
+        return torch.cat(outputs, 1)
+
+
+def run() -> bool:
+    """Print the findings, and return whether all results were right."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    accelerators = visible_accelerators()
+    console.print(f"branchpar {__version__}, torch {torch.__version__}\n")
+    console.print("Devices", style="bold")
+    console.print(f"  cpu: {torch.get_num_threads()} threads")
+    for device in accelerators:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "accelerator"
+        console.print(f"  {device}: {name}")
+
+    torch.manual_seed(0)
+    right = _check_copies(console, [CPU, *accelerators])
+    right &= _check_training(console, accelerators or [CPU])
+    if len(accelerators) > 1:
+        right &= _check_overlap(console, accelerators)
+    verdict = "All results match the plain loop." if right else "MISMATCH: see above."
+    console.print(f"\n{verdict}", style="bold")
+    return right
+
+
+def _check_copies(console: Console, devices: Sequence[torch.device]) -> bool:
+    """Faulty peer-to-peer links can deliver zeros or noise, without any error."""
+    right = True
+    if len(devices) > 1:
+        console.print("\nCopies", style="bold")
+    for source, target in permutations(devices, 2):
+        values = torch.randn(1 << 20)
+        sent = values.to(source)
+        arrived = torch.equal(sent.to(target).cpu(), values)
+        speed = values.nbytes / _seconds([partial(sent.to, target)])[0] / 1e9
+        console.print(f"  {source} to {target}: {'ok' if arrived else 'WRONG'}, {speed:.1f} GB/s")
+        right &= arrived
+    return right
+
+
+def _tower(widths: Sequence[int]) -> nn.Sequential:
+    pairs = pairwise(widths)
+    return nn.Sequential(*(layer for pair in pairs for layer in (nn.Linear(*pair), nn.Tanh())))
+
+
+def _train(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor) -> Tensor:
+    optimizer.zero_grad()
+    output = model(x)
+    (output - x[:, :1].sin()).pow(2).mean().backward()
+    optimizer.step()
+    return output
+
+
+def _check_training(console: Console, devices: Sequence[torch.device]) -> bool:
+    home, count = devices[0], max(8, len(devices))
+    trunk, head = nn.Linear(128, 128).to(home), nn.Linear(32 * count, 1).to(home)
+    towers = [_tower([128, *[64 + 16 * (i % 8)] * (2 + i % 3), 32]) for i in range(count)]
+    placed = ParallelBranches(towers, "auto", merge="cat")
+    middles: dict[str, nn.Module] = {"plain loop": _PlainLoop(towers), "ParallelBranches": placed}
+    if can_capture(home):
+        middles["static=True"] = ParallelBranches(towers, placed.devices, merge="cat", static=True)
+        if len(devices) == 1:
+            middles["CapturedStep"] = placed
+
+    batches = torch.randn(_STEPS, 128, 128).to(home)
+    models, steps, results = {}, {}, {}
+    for name, middle in middles.items():
+        model = nn.Sequential(OrderedDict(trunk=trunk, towers=middle, head=head))
+        model = models[name] = copy.deepcopy(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        step: Callable[[Tensor], Tensor] = partial(_train, model, optimizer)
+        steps[name] = CapturedStep(step, optimizer) if name == "CapturedStep" else step
+        results[name] = [[steps[name](x).detach(), *_gradients(model)] for x in batches]
+    times = _seconds([partial(step, batches[0]) for step in steps.values()], repeats=5)
+    errors = [max(map(_largest_error, found, results["plain loop"])) for found in results.values()]
+
+    console.print()
+    console.print(describe(models.get("static=True", models["ParallelBranches"])))
+    console.print(f"\nTraining: outputs and gradients of {_STEPS} steps", style="bold")
+    for name, seconds, error in zip(middles, times, errors, strict=True):
+        console.print(f"{_timing(name, seconds, times[0])}   {_judged(error)}")
+    return max(errors) <= _TOLERANCE
+
+
+def _timing(name: str, seconds: float, baseline: float) -> str:
+    return f"  {name:<17}{seconds * 1e3:8.2f} ms {baseline / seconds:6.2f}x"
+
+
+def _judged(error: float) -> str:
+    return f"largest error {error:.0e}, {'ok' if error <= _TOLERANCE else 'WRONG'}"
+
+
+def _check_overlap(console: Console, devices: Sequence[torch.device]) -> bool:
+    """Time one branch for each device, heavy enough that the host is not what holds them up."""
+    width = 4096 if devices[0].type == "cuda" else 16
+    branches = [_tower([256, *[width] * 5, 16]).to(device) for device in devices]
+    x = torch.randn(width, 256, device=devices[0], requires_grad=True)
+
+    def step(model: nn.Module) -> list[Tensor]:
+        model.zero_grad()
+        output = model(x)
+        output.pow(2).mean().backward()
+        return [output.detach()]
+
+    loop, parallel = _PlainLoop(branches), ParallelBranches(branches, merge="cat")
+    error = _largest_error(step(parallel) + _gradients(parallel), step(loop) + _gradients(loop))
+    models = [loop, parallel, *(_PlainLoop([branch]) for branch in branches)]
+    in_loop, together, *alone = _seconds(partial(step, model) for model in models)
+    reached = (sum(alone) - together) / (sum(alone) - max(alone))
+
+    console.print("\nOverlap: a heavy branch on each device, forward and backward", style="bold")
+    times = {"one by one": sum(alone), "plain loop": in_loop, "ParallelBranches": together}
+    for name, seconds in (times | {"the slowest alone": max(alone)}).items():
+        console.print(_timing(name, seconds, sum(alone)))
+    verdict = "overlap" if reached >= _OVERLAPPING else "do NOT overlap fully"
+    console.print(f"  The devices {verdict}: {max(reached, 0):.0%} of the possible gain")
+    console.print(f"  {_judged(error)}")
+    return error <= _TOLERANCE
+
+
+def _gradients(model: nn.Module) -> list[Tensor]:
+    return [
+        torch.full_like(p, torch.nan) if p.grad is None else p.grad.clone()
+        for p in model.parameters()
+    ]
+
+
+def _largest_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    errors = [((a - e).norm() / e.norm()).cpu() for a, e in zip(actual, expected, strict=True)]
+    return float(torch.stack(errors).nan_to_num(torch.inf).max())
+
+
+def _seconds(works: Iterable[Callable[[], Any]], repeats: int = 2) -> list[float]:
+    """Return the median time of a call of each, with all devices finished. They take turns."""
+    times: dict[Callable[[], Any], list[float]] = {work: [] for work in works}
+    for _ in range(10):
+        for work, taken in times.items():
+            start = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            for device in visible_accelerators():
+                torch.accelerator.synchronize(device)
+            taken.append((time.perf_counter() - start) / repeats)
+    return [statistics.median(taken[1:]) for taken in times.values()]

@@ -1,0 +1,40 @@
+"""The plain data that an object gives about itself, for reports and for its ``repr``."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class BranchSummary:
+    """One branch. ``device`` is None if it has no single one."""
+
+    name: str
+    module: str
+    device: str | None
+    lane: str
+    runs_as: str
+    parameters: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class DeviceSummary:
+    """The weights on one device, with tied ones counted once."""
+
+    device: str
+    parameters: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One object: what it is, and in ``notes`` how it runs, why, and what would be faster."""
+
+    name: str
+    headline: str
+    branches: tuple[BranchSummary, ...] = ()
+    devices: tuple[DeviceSummary, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('h') else 's'}"

@@ -1,0 +1,149 @@
+"""Observe a whole training step, with its optimizers' steps taken out and handled apart."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import internals, observe
+from ..each import Call
+from ..fallback import users_line
+from ..observe import Observer, Trace
+from ..optim.update import parameters_of
+from ..placement import is_accelerator, is_plain
+from ..replay.replayer import sign_result
+from .discovery import scheduler_states
+
+_STEP = "an optimizer's step"
+
+
+class OptimizerStep(NamedTuple):
+    """One call of ``optimizer.step``, with the ids of the parameters that had a gradient."""
+
+    optimizer: Optimizer
+    stepped: frozenset[int]
+
+
+def optimizer_steps(trace: Trace) -> list[OptimizerStep]:
+    return [step.details[0] for step in trace.steps if step.name == _STEP]
+
+
+def gradients_of(leaves: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Return the leaves that have a gradient, with it. Gradients are inputs of a step too."""
+    return [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None and is_plain(leaf.grad)]
+
+
+def observe_step(
+    step: Callable[..., Any],
+    call: Call,
+    inputs: list[Tensor],
+    optimizers: Sequence[Optimizer],
+    instead: Callable[[OptimizerStep], None] | None = None,
+) -> tuple[Any, Trace]:
+    """Run the step under an observer. During a capture, ``instead`` replaces optimizers' steps."""
+    watch = _OptimizerWatch(optimizers, instead)
+    with ExitStack() as stack:
+        for optimizer in optimizers:
+            stack.enter_context(_intercepted(optimizer, watch.step))
+        stack.enter_context(register_optimizer_step_pre_hook(watch.notice_bypass))
+        # A weight may be used inside a branch and outside, on streams that the user never chose.
+        stack.enter_context(internals.no_stream_mismatch_warning())
+        observer = watch.observer = Observer(inputs, strict=instead is not None)
+        observer.trace.devices.update(filter(is_accelerator, (x.device for x in inputs)))
+        with observer.watching():
+            result = step(*call[0], **call[1])
+    watch.notice_settings()
+    watch.notice_schedulers()
+
+    outputs, trace = sign_result(observer, result), observer.trace
+    if any(output.requires_grad for output in outputs) and not trace.ran_backward:
+        observer.refuse("its result needs a backward later; call it under torch.no_grad()")
+    if trace.ran_backward and any(tensor.requires_grad for tensor in inputs) | any(
+        not tensor.is_leaf for tensor in trace.trainable.values()
+    ):
+        observer.refuse("its backward reaches a tensor from outside the step")
+    return result, trace
+
+
+@contextmanager
+def _intercepted(optimizer: Optimizer, replacement: Callable[..., Any]) -> Iterator[None]:
+    attributes = vars(optimizer)
+    own = attributes.get("step")  # A scheduler puts a wrapper here.
+    attributes["step"] = wrapper = partial(replacement, optimizer, optimizer.step)
+    vars(wrapper).update(getattr(own, "__dict__", {}))
+    try:
+        yield
+    finally:
+        del attributes["step"]
+        if own is not None:
+            attributes["step"] = own
+
+
+class _OptimizerWatch:
+    observer: Observer
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], instead: Callable[[OptimizerStep], None] | None
+    ) -> None:
+        self._optimizers = optimizers
+        self._instead = instead
+        self._stepping = False
+        self._settings = self._read_settings()
+        self._schedulers = [
+            (state, state["last_epoch"])
+            for optimizer in (optimizers if instead is None else ())
+            for state in scheduler_states(optimizer)
+        ]
+
+    def _read_settings(self) -> list[Any]:
+        return [
+            (name, id(value) if isinstance(value, Tensor | list) else repr(value))
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for name, value in group.items()
+        ]
+
+    def notice_settings(self) -> None:
+        if self._read_settings() != self._settings:
+            self.observer.refuse("it changes an optimizer's settings; step schedulers outside it")
+
+    def notice_schedulers(self) -> None:
+        if any(state["last_epoch"] != epoch for state, epoch in self._schedulers):
+            self.observer.refuse("it steps a scheduler; do that outside it")
+
+    def notice_bypass(self, optimizer: Optimizer, *_: Any) -> None:
+        if observe.current() is self.observer and not self._stepping:
+            self.observer.refuse(
+                f"it steps an optimizer{users_line()} other than as optimizer.step()"
+            )
+
+    def step(
+        self, optimizer: Optimizer, real: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        observer = self.observer
+        if self._stepping:  # One optimizer wraps another.
+            return real(*args, **kwargs)
+        if any(value is not None for value in (*args, *kwargs.values())):
+            observer.refuse(f"optimizer.step{users_line()} takes a closure")
+        if hasattr(optimizer, "found_inf"):
+            observer.refuse(f"optimizer.step{users_line()} is driven by a GradScaler")
+        self.notice_settings()
+        gradients = {id(p): p.grad for p in parameters_of(optimizer) if p.grad is not None}
+        taken = OptimizerStep(optimizer, frozenset(gradients))
+        origins = observer.describe(list(filter(is_plain, gradients.values())))
+        observer.sign(_STEP, (taken, len(origins)))
+        observer.trace.devices.update(
+            filter(is_accelerator, (g.device for g in gradients.values()))
+        )
+
+        self._stepping = True
+        try:
+            with internals.without_dispatch_modes():
+                return real(*args, **kwargs) if self._instead is None else self._instead(taken)
+        finally:
+            self._stepping = False
+            self._settings = self._read_settings()

@@ -1,0 +1,111 @@
+"""Walk nested arguments and results, keeping each container's type."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from operator import is_
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from . import internals
+
+_ATOMS = frozenset({Tensor, nn.Parameter, type(None), bool, int, float, str, torch.Size})
+
+
+def unpack(value: Any) -> tuple[Sequence[Any], Any] | None:
+    """Return a container's children and whatever else tells it apart, or None for a leaf."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return None
+    if kind is tuple or kind is list:
+        return value, None
+    if isinstance(value, PackedSequence):
+        # batch_sizes is not a child, since it has to stay on the CPU.
+        return (value.data, value.sorted_indices, value.unsorted_indices), value.batch_sizes
+    if isinstance(value, Tensor | nn.Module | type):
+        return None
+    if isinstance(value, Mapping):
+        return list(value.values()), tuple(value)
+    if node := internals.registered_pytree(kind):
+        return node.flatten_fn(value)
+    if isinstance(value, tuple | list):
+        return value, None
+    if dataclasses.is_dataclass(value):
+        names = tuple(f.name for f in dataclasses.fields(value) if hasattr(value, f.name))
+        return [getattr(value, name) for name in names], names
+    return None
+
+
+def repack(original: Any, context: Any, children: list[Any]) -> Any:
+    """Return a container like ``original`` with other children. The original is not touched."""
+    kind = type(original)
+    if kind is tuple or kind is list:
+        return kind(children)
+    if kind is dict:
+        return dict(zip(context, children, strict=True))
+    if isinstance(original, PackedSequence):
+        return tuple.__new__(kind, (children[0], context, *children[1:]))
+    if isinstance(original, Mapping):
+        return _repack_mapping(original, dict(zip(context, children, strict=True)))
+    if node := internals.registered_pytree(kind):
+        return node.unflatten_fn(children, context)
+    if isinstance(original, tuple):
+        return tuple.__new__(kind, children)
+    duplicate = copy.copy(original)
+    if isinstance(original, list):
+        duplicate[:] = children
+    else:
+        for name, child in zip(context, children, strict=True):
+            object.__setattr__(duplicate, name, child)  # Also for frozen dataclasses.
+    return duplicate
+
+
+def _repack_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    if isinstance(original, MappingProxyType):
+        return MappingProxyType(items)
+    if isinstance(original, UserDict):
+        duplicate = copy.copy(original)
+        duplicate.data = items
+        return duplicate
+    # Nothing says where another mapping keeps its values, and a shallow copy might share that
+    # place with the original. A deep copy that believes the values copied already finds them all.
+    with suppress(TypeError, AttributeError, KeyError, copy.Error):
+        rebuilt = copy.deepcopy(original, {id(original[key]): new for key, new in items.items()})
+        if all(rebuilt[key] is new for key, new in items.items()):
+            return rebuilt
+    return type(original)(items)  # type: ignore[call-arg]
+
+
+def leaves(tree: Any) -> list[Any]:
+    opened = unpack(tree)
+    if opened is None:
+        return [tree]
+    return [leaf for child in opened[0] for leaf in leaves(child)]
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Return the distinct tensors in the tree, in order."""
+    return list({id(leaf): leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)}.values())
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, *, always_copy: bool = False) -> Any:
+    """Apply a function to each leaf. A container in which nothing changes is kept as it is."""
+    opened = unpack(tree)
+    if opened is None:
+        return function(tree)
+    children, context = opened
+    mapped = [map_leaves(function, child, always_copy=always_copy) for child in children]
+    if not always_copy and all(map(is_, mapped, children)):
+        return tree
+    return repack(tree, context, mapped)
+
+
+def substitute(tree: Any, by_id: Mapping[int, Any], *, always_copy: bool = False) -> Any:
+    """Replace the leaves whose ``id`` is in the mapping."""
+    return map_leaves(lambda leaf: by_id.get(id(leaf), leaf), tree, always_copy=always_copy)

@@ -1,0 +1,233 @@
+"""Benchmarks of ParallelBranches and CapturedStep. Run `python -m profiles.branches`."""
+
+import argparse
+import copy
+import sys
+import warnings
+from functools import partial
+
+import torch
+from torch import nn
+
+from branchpar import CapturedStep, FallbackWarning, ParallelBranches
+
+from .halves import half_streams
+from .harness import Bar, Contender, bars_table, machine, measure, table
+from .networks import NETWORKS, Forked, Loop, mlp
+
+STATIC_GAINS = {"towers": 3, "inception": 2.5}
+
+
+def train(model, optimizer, x):
+    optimizer.zero_grad()
+    loss = model(x).pow(2).mean()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def set_up(network, block, device):
+    torch.manual_seed(0)
+    model, x = network(block)
+    model.to(device)
+    return model, torch.optim.SGD(model.parameters(), lr=0.01, fused=True), x.to(device)
+
+
+def eager(network, block, device, wrap=lambda model: model):
+    model, optimizer, x = set_up(network, block, device)
+    return partial(train, wrap(model), optimizer, x)
+
+
+def captured(network, device):
+    model, optimizer, x = set_up(network, partial(ParallelBranches, merge="cat"), device)
+    return partial(CapturedStep(partial(train, model, optimizer), [optimizer]), x)
+
+
+def graph_by_hand(network, device, forked):
+    """One CUDA graph of the whole step. It copies neither its input nor its result."""
+    main, *streams = (torch.cuda.Stream() for _ in range(9))
+    block = partial(Forked, streams=streams) if forked else Loop
+    model, optimizer, x = set_up(network, block, device)
+    graph, kept = torch.cuda.CUDAGraph(), []
+
+    def step():
+        if not kept:
+            start = {name: value.cpu() for name, value in model.state_dict().items()}
+            main.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(main):
+                for _ in range(3):
+                    train(model, optimizer, x)
+            torch.cuda.synchronize()
+            model.load_state_dict(start)
+            optimizer.zero_grad()
+            with torch.cuda.graph(graph, stream=main):
+                kept.append(train(model, optimizer, x))
+        graph.replay()
+        return kept[0]
+
+    return step
+
+
+def one_device(name, device, *, with_compile):
+    network, ours = NETWORKS[name], partial(ParallelBranches, merge="cat")
+    contenders = [
+        Contender("plain loop", partial(eager, network, Loop, device)),
+        Contender("ParallelBranches", partial(eager, network, ours, device)),
+    ]
+    if device.type == "cpu":
+        results = measure(contenders, device, warm_up=3, rounds=31, round_seconds=0.2)
+    else:
+        compiled = partial(torch.compile, mode="reduce-overhead")
+        peer = Contender(
+            "torch.compile", partial(eager, network, Loop, device, compiled), alone=True
+        )
+        static = partial(eager, network, partial(ours, static=True), device)
+        contenders += [
+            *([peer] if with_compile else []),
+            Contender("static=True", static, cold=True),
+            Contender("graph, no streams", partial(graph_by_hand, network, device, False)),
+            Contender("by hand", partial(graph_by_hand, network, device, True), cold=True),
+            Contender("CapturedStep", partial(captured, network, device), cold=True),
+        ]
+        results = measure(contenders, device)
+
+    def speed(contender, baseline):
+        return results[baseline].median / results[contender].median
+
+    bars = [
+        Bar(
+            f"{name}: defaults, speed against the loop",
+            speed("ParallelBranches", "plain loop"),
+            0.95,
+        )
+    ]
+    if device.type == "cuda":
+        if name in STATIC_GAINS:
+            gain = speed("static=True", "plain loop")
+            bars.append(Bar(f"{name}: static, speed against the loop", gain, STATIC_GAINS[name]))
+        if with_compile:
+            gain = speed("static=True", "torch.compile")
+            bars.append(Bar(f"{name}: static, speed against torch.compile", gain, 1))
+        memory = results["CapturedStep"].allocated / results["by hand"].allocated
+        bars += [
+            Bar(
+                f"{name}: CapturedStep, time against by hand",
+                speed("by hand", "CapturedStep"),
+                1.2,
+                True,
+            ),
+            Bar(f"{name}: CapturedStep, peak memory against by hand", memory, 1.25, True),
+        ]
+    return results, bars
+
+
+def forward_and_backward(make, x):
+    model = make()
+
+    def step():
+        model.zero_grad()
+        x.grad = None
+        model(x).pow(2).mean().backward()
+        return x.grad.norm()
+
+    return step
+
+
+def halves(device):
+    first, second = half_streams()
+    x = torch.randn(4096, 4096, device=device, requires_grad=True)
+
+    def branches():
+        torch.manual_seed(0)
+        with device:
+            return [mlp(*[4096] * 5) for _ in range(2)]
+
+    makers = {
+        "both on one half": lambda: Forked(branches(), [first, first]),
+        "by hand": lambda: Forked(branches(), [first, second]),
+        "ParallelBranches": lambda: ParallelBranches(branches(), [first, second], merge="cat"),
+    }
+    # Streams by hand take the leaf as it is, which is safe here, but makes torch warn.
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+    contenders = [Contender(n, partial(forward_and_backward, m, x)) for n, m in makers.items()]
+    results = measure(contenders, device, warm_up=2, rounds=7)
+    gain = results["both on one half"].median / results["ParallelBranches"].median
+    return results, [Bar("two halves of one GPU, speed against one half", gain, 1.9)]
+
+
+class Moved(nn.Module):
+    """Branches on devices of their own, with copies one at a time, or all first and all last."""
+
+    def __init__(self, branches, *, reordered=False):
+        super().__init__()
+        self.branches, self.reordered = nn.ModuleList(branches), reordered
+
+    def forward(self, x):
+        devices = [next(branch.parameters()).device for branch in self.branches]
+        pairs = list(zip(self.branches, devices, strict=True))
+        if not self.reordered:
+            return torch.cat([branch(x.to(device)).to(x.device) for branch, device in pairs], 1)
+        inputs = [(branch, x.to(device)) for branch, device in pairs]
+        outputs = [branch(own) for branch, own in reversed(inputs)][::-1]
+        return torch.cat([output.to(x.device) for output in outputs], 1)
+
+
+def cpu_beside_gpu(device):
+    torch.manual_seed(0)
+    x = torch.randn(2048, 256, device=device, requires_grad=True)
+    on_cpu = mlp(256, *[1024] * 5, 16)
+
+    def contender(name, kind, branches, **options):
+        make = partial(forward_and_backward, lambda: kind(copy.deepcopy(branches)), x)
+        return Contender(name, make, **options)
+
+    def alone(on_gpu):
+        pairs = {"the CPU branch alone": on_cpu, "the GPU branch alone": on_gpu}
+        return [contender(name, Moved, [branch], checked=False) for name, branch in pairs.items()]
+
+    def on_gpu(width):
+        with device:
+            return mlp(256, *[width] * 9, 16)
+
+    # Choose the GPU branch's width so that both take equally long.
+    cpu, gpu = measure(alone(on_gpu(4096)), device, warm_up=2, rounds=5).values()
+    branches = [on_cpu, on_gpu(64 * round(64 * (cpu.median / gpu.median) ** 0.5))]
+    contenders = [
+        contender("plain loop", Moved, branches),
+        contender("by hand", partial(Moved, reordered=True), branches),
+        contender("ParallelBranches", partial(ParallelBranches, merge="cat"), branches),
+        *alone(branches[1]),
+    ]
+    results = measure(contenders, device, warm_up=3, rounds=11)
+    slower = max(result.median for name, result in results.items() if name.endswith("alone"))
+    ratio = results["ParallelBranches"].median / slower
+    return results, [Bar("CPU beside GPU, time against the slower alone", ratio, 1.2, True)]
+
+
+def main():
+    extras = {"cpu-beside-gpu": cpu_beside_gpu, "halves": halves}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join([*NETWORKS, *extras])}")
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    options = parser.parse_args()
+    device = torch.device("cuda:0" if torch.cuda.is_available() and not options.cpu else "cpu")
+    known = [*NETWORKS, *(extras if device.type == "cuda" else ())]
+    if unknown := set(options.workloads) - set(known):
+        parser.error(f"cannot run {sorted(unknown)} on {device}; choose from {known}")
+    warnings.simplefilter("error", FallbackWarning)
+
+    command = " ".join(["python -m profiles.branches", *sys.argv[1:]])
+    print(f"# Branches on {'the CPU' if device.type == 'cpu' else 'one GPU'}\n")
+    print(f"`{command}` on {machine(device)}.")
+    bars = []
+    for name in options.workloads or known:
+        run = extras.get(name) or partial(one_device, name, with_compile=not options.no_compile)
+        results, found = run(device)
+        bars += found
+        print(f"\n## {name}\n\n{table(results)}", flush=True)
+    print(f"\n## Bars\n\n{bars_table(bars)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,195 @@
+"""Run contenders on the same work in one process: check that they agree, then time them."""
+
+import gc
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+Step = Callable[[], torch.Tensor]
+
+COLD_STEPS = 1000
+
+
+@dataclass
+class Contender:
+    """One way to do the work.
+
+    Attributes:
+        build: Returns a step, starting from the same state as the other contenders'.
+        checked: Whether its results must be those of the first contender.
+        cold: Whether to time 1,000 steps from the start, with any recording and checking.
+        alone: Whether to time it before the others exist, since it disturbs their CUDA graphs.
+    """
+
+    name: str
+    build: Callable[[], Step]
+    checked: bool = True
+    cold: bool = False
+    alone: bool = False
+
+
+@dataclass
+class Result:
+    """Seconds and bytes. ``times`` has the time of a step in each round."""
+
+    first_call: float
+    cold: float | None
+    allocated: int | None
+    reserved: int | None
+    times: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.times)
+
+
+@dataclass
+class Bar:
+    what: str
+    ratio: float
+    limit: float
+    at_most: bool = False
+
+    @property
+    def met(self) -> bool:
+        return self.ratio <= self.limit if self.at_most else self.ratio >= self.limit
+
+
+def measure(
+    contenders: Sequence[Contender],
+    device: torch.device,
+    *,
+    warm_up: int = 20,
+    rounds: int = 15,
+    round_seconds: float = 0.03,
+    rtol: float = 1e-3,
+) -> dict[str, Result]:
+    """Start each contender alone, for its results and memory. Then time them in turns."""
+    results, expected = {}, None
+    for contender in contenders:
+        _clean(device)
+        step, outputs, results[contender.name] = _start(contender, device, warm_up)
+        if contender.checked:
+            expected = outputs if expected is None else expected
+            torch.testing.assert_close(
+                outputs,
+                expected,
+                rtol=rtol,
+                atol=0,
+                msg=lambda text, c=contender: f"{c.name}: {text}",
+            )
+        if contender.alone:
+            _time_in_turns({contender.name: step}, results, device, rounds, round_seconds)
+        del step
+    _clean(device)
+    steps = {contender.name: contender.build() for contender in contenders if not contender.alone}
+    for step in steps.values():
+        _timed(step, device, warm_up)
+    _time_in_turns(steps, results, device, rounds, round_seconds)
+    return results
+
+
+def _start(contender: Contender, device: torch.device, warm_up: int):
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    step, outputs = contender.build(), []
+
+    def keeping() -> None:
+        outputs.append(step().detach().clone())
+
+    first_call = _timed(keeping, device, 1)
+    total = first_call + _timed(keeping, device, warm_up - 1)
+    cold = total + _timed(step, device, COLD_STEPS - warm_up) if contender.cold else None
+    memory = None, None
+    if on_gpu:
+        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        memory = [peak - base for peak, base in zip(peaks, before, strict=True)]
+    return step, torch.stack(outputs).cpu(), Result(first_call, cold, *memory)
+
+
+def _time_in_turns(steps, results, device, rounds: int, round_seconds: float) -> None:
+    """Taking turns spreads the machine's slow moments over all contenders."""
+    counts = {
+        name: max(1, round(round_seconds / (_timed(step, device, 2) / 2)))
+        for name, step in steps.items()
+    }
+    for _ in range(rounds):
+        for name, step in steps.items():
+            results[name].times.append(_timed(step, device, counts[name]) / counts[name])
+
+
+def _timed(step: Callable[[], object], device: torch.device, count: int) -> float:
+    _wait(device)
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    _wait(device)
+    return time.perf_counter() - start
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _clean(device: torch.device) -> None:
+    torch.compiler.reset()
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        # Each stream keeps a workspace, which must count for the contender that needs it.
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+
+
+def machine(device: torch.device) -> str:
+    gpu = f"one {torch.cuda.get_device_name()}, " if device.type == "cuda" else ""
+    threads = f"{torch.get_num_threads()} threads on {os.cpu_count()} {platform.machine()} cores"
+    return f"{gpu}{threads}, torch {torch.__version__}, Python {platform.python_version()}"
+
+
+def table(results: dict[str, Result]) -> str:
+    """Return Markdown, with speeds relative to the first contender."""
+    header = ["", "ms a step", "quartiles", "speed", "first call, ms", "1,000 steps, s"]
+    rows, baseline = [], next(iter(results.values())).median
+    for name, result in results.items():
+        low, _, high = statistics.quantiles(result.times, n=4)
+        memory = [result.allocated, result.reserved]
+        rows.append(
+            [
+                name,
+                f"{result.median * 1e3:.3f}",
+                f"{low * 1e3:.3f} to {high * 1e3:.3f}",
+                f"{baseline / result.median:.2f}x",
+                f"{result.first_call * 1e3:.0f}",
+                "" if result.cold is None else f"{result.cold:.2f}",
+                *("" if size is None else f"{size / 2**20:.0f}" for size in memory),
+            ]
+        )
+    return _markdown([*header, "peak MiB", "reserved MiB"], rows)
+
+
+def bars_table(bars: Sequence[Bar]) -> str:
+    rows = [
+        [
+            bar.what,
+            f"{bar.ratio:.2f}x",
+            f"at {'most' if bar.at_most else 'least'} {bar.limit}x",
+            "met" if bar.met else "MISSED",
+        ]
+        for bar in bars
+    ]
+    return _markdown(["bar", "measured", "limit", ""], rows)
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    used = [index for index in range(len(header)) if any(row[index] for row in rows)]
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row[i] for i in used)} |" for row in (header, rule, *rows))

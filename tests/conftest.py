@@ -1,0 +1,126 @@
+"""One suite, run on whatever is there: the CPU alone, real GPUs, or simulated devices."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from branchpar.placement import visible_accelerators
+from branchpar.replay.cuda import CudaGraph
+from branchpar.replay.graph import BACKENDS
+from branchpar.runtime.executor import _Run
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulator", action="store_true", help="run on four simulated devices")
+    parser.addoption(
+        "--hold-streams", action="store_true", help="delay CUDA streams, to show a missing wait"
+    )
+    parser.addoption(
+        "--require-gpus", type=int, default=0, help="fail, not skip, tests that need this many"
+    )
+
+
+def pytest_configure(config):
+    # With TF32, the same convolution can round differently from one call to the next.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_warn_always(True)  # Or only the first test could fail on a warning of torch's.
+    if config.getoption("--simulator"):
+        from tests import simulator
+
+        BACKENDS["sim"] = simulator.Graph
+
+
+def pytest_ignore_collect(collection_path, config):
+    # Importing the simulator would replace this process's accelerator.
+    if collection_path.name in ("simulator", "simulated") and not config.getoption("--simulator"):
+        return True
+    return None
+
+
+def pytest_runtest_setup(item):
+    found = visible_accelerators()
+    counts = {"accelerators": len(found), "gpus": sum(d.type == "cuda" for d in found)}
+    for name, count in counts.items():
+        for marker in item.iter_markers(name):
+            if count < marker.args[0]:
+                reason = f"needs {marker.args[0]} {name}, found {count}"
+                if marker.args[0] <= item.config.getoption("--require-gpus"):
+                    pytest.fail(reason)
+                pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_free_of_races(request):
+    torch.manual_seed(0)
+    if not request.config.getoption("--simulator") or request.path.parent.name == "simulator":
+        yield
+        return
+    from tests import simulator
+
+    simulator.reset()
+    yield
+    assert simulator.races() == []
+    assert simulator.reuse_hazards() == 0
+
+
+@pytest.fixture(autouse=True)
+def held_streams(request, monkeypatch):
+    """Stall the current stream, or not, before each fork, each task and each replay."""
+    if not request.config.getoption("--hold-streams"):
+        return
+    generator = random.Random(request.node.name)
+
+    def held(method):
+        def call(*args):
+            torch.cuda._sleep(generator.choice([1, 2_000_000]))
+            return method(*args)
+
+        return call
+
+    for owner, name in [(_Run, "fork"), (_Run, "call"), (CudaGraph, "replay")]:
+        monkeypatch.setattr(owner, name, held(getattr(owner, name)))
+
+
+@pytest.fixture
+def device():
+    """The first accelerator, or else the CPU."""
+    return (visible_accelerators() or [torch.device("cpu")])[0]
+
+
+def _placement(*indices):
+    needed = max((index + 1 for index in indices if index != "cpu"), default=0)
+    return pytest.param(
+        indices, id="-".join(map(str, indices)), marks=pytest.mark.accelerators(needed)
+    )
+
+
+@pytest.fixture(
+    params=[
+        _placement("cpu", "cpu", "cpu"),
+        _placement(0, 0, 0),
+        _placement("cpu", 0, 0),
+        _placement(1, 0, 1),
+        _placement(1, 2, 3),
+    ]
+)
+def placement(request):
+    """Devices for three branches."""
+    found = visible_accelerators()
+    return ["cpu" if index == "cpu" else str(found[index]) for index in request.param]
+
+
+@pytest.fixture(params=["auto", "sequential", "streams", "threads", "static"])
+def options(request):
+    return {"static": True} if request.param == "static" else {"strategy": request.param}

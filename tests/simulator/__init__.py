@@ -1,0 +1,14 @@
+"""Four simulated accelerators, ``sim:0`` to ``sim:3``, that check the order of work on streams.
+
+Importing this package makes them the process's accelerator for good. Import it before the
+first ``backward()``, because the autograd engine counts devices only once.
+"""
+
+from . import device, kernels
+from .graphs import Graph
+from .ordering import Operation, Race, mark, ordered, races, reset, reuse_hazards
+
+__all__ = ["Graph", "Operation", "Race", "mark", "ordered", "races", "reset", "reuse_hazards"]
+
+device.register()
+kernels.register()

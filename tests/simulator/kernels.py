@@ -1,0 +1,211 @@
+"""The kernels: each runs at once on the CPU, and logs what it would do on a real stream."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map
+
+from . import graphs
+from .device import is_simulated
+from .library import backend
+from .ordering import current_lane, launch, record_stream
+
+aten = torch.ops.aten
+
+# Their results decide what the host does next, so the host waits for them.
+_BLOCKS_HOST = (aten._local_scalar_dense.default, aten.nonzero.default)
+_ACCEPTS_CPU_INDICES = ("index.", "index_put", "_index_put")
+# torch has generic kernels for these, which would take precedence over the fallback.
+_BYPASSES_FALLBACK = (
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten.mse_loss.default,
+    aten.native_group_norm.default,
+    aten.native_layer_norm.default,
+)
+
+# A registration lasts only as long as its Library object.
+_aten_library = torch.library.Library("aten", "IMPL")
+_fallback_library = torch.library.Library("_", "IMPL")
+
+
+def register() -> None:
+    _fallback_library.fallback(_run_on_cpu, "PrivateUse1")
+    # Autocast can be entered, but casts nothing.
+    _fallback_library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for operator in _BYPASSES_FALLBACK:
+        _aten_library.impl(operator, partial(_run_on_cpu, operator), "PrivateUse1")
+    _aten_library.impl("_copy_from", _copy_from, "PrivateUse1")
+    _aten_library.impl("record_stream", record_stream, "PrivateUse1")
+    # These have no CPU kernel. Registered above autograd, they need no backward of their own.
+    _aten_library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
+    _aten_library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """Return a CPU tensor over the same bytes. Work done through it is not logged."""
+    return torch.ops.simulator.host_alias(tensor) if is_simulated(tensor) else tensor
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
+    on_devices = is_simulated(source) and is_simulated(destination)
+    if graphs.capturing:
+        if source.device != destination.device:
+            graphs.capturing.forbid()
+        graphs.capturing.protect([destination])
+        kernel = partial(_on_host(destination).copy_, _on_host(source))
+        graphs.capturing.add(kernel, [source], [destination], [])
+    elif on_devices and source.device != destination.device:
+        # As between GPUs: the copy runs at the source, and is a barrier for both streams.
+        source_lane = current_lane(source.device)
+        destination_lane = current_lane(destination.device)
+        backend.sim_lane_wait(source_lane, destination_lane)
+        launch("peer_copy", source_lane, reads=[source], writes=[destination])
+        backend.sim_lane_wait(destination_lane, source_lane)
+    else:
+        lane = current_lane(destination.device if is_simulated(destination) else source.device)
+        launch("copy", lane, reads=[source], writes=[destination])
+        if not on_devices and not non_blocking:
+            backend.sim_host_wait(lane)
+    _on_host(destination).copy_(_on_host(source))
+    return destination
+
+
+def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Run any operator's CPU kernel on aliases of its arguments, and log the launch."""
+    tensors = _tensors_in((args, kwargs))
+    device = _device_of_call(operator, tensors, kwargs.get("device"))
+    mutated, unsized = _mutated_arguments(operator, args, kwargs)
+
+    # An alias cannot grow, so an empty out= tensor is stood in for by one that can.
+    stand_ins = {id(tensor): _on_host(tensor) for tensor in tensors}
+    for tensor in unsized:
+        stand_ins[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    originals = {id(stand_ins[id(tensor)]): tensor for tensor in mutated}
+    created: list[Tensor] = []
+
+    def to_cpu(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return stand_ins[id(value)]
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    def to_device(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) in originals:
+            return originals[id(value)]
+        output = torch.empty_like(value, device=device)
+        _on_host(output).copy_(value)
+        created.append(output)
+        return output
+
+    simulated = list(filter(is_simulated, tensors))
+    if graphs.capturing:
+        if operator in _BLOCKS_HOST:
+            graphs.capturing.forbid()
+        graphs.capturing.protect(simulated)
+    cpu_args, cpu_kwargs = tree_map(to_cpu, (args, kwargs))
+    cpu_result = operator(*cpu_args, **cpu_kwargs)
+    for tensor in unsized:
+        filled = stand_ins[id(tensor)]
+        tensor.resize_(filled.shape)
+        _on_host(tensor).copy_(filled)
+    result = tree_map(to_device, cpu_result)
+    if operator.__name__.startswith("_foreach"):  # These count their own writes, on the aliases.
+        torch.autograd.graph.increment_version(mutated)
+
+    if graphs.capturing:
+        outputs = [_on_host(tensor) for tensor in _tensors_in(result)]
+        kernel = partial(_run_again, partial(operator, *cpu_args, **cpu_kwargs), outputs)
+        graphs.capturing.add(kernel, simulated, mutated, created)
+        return result
+
+    lane = current_lane(device)
+    launch(operator.__name__, lane, reads=tensors, writes=mutated + created)
+    if operator in _BLOCKS_HOST:
+        backend.sim_host_wait(lane)
+    return result
+
+
+def _run_again(kernel: Any, outputs: list[Tensor]) -> None:
+    for output, value in zip(outputs, _tensors_in(kernel()), strict=True):
+        if output is not value:
+            output.copy_(value)
+
+
+def _device_of_call(
+    operator: OpOverload, tensors: list[Tensor], requested: torch.device | None
+) -> torch.device:
+    """Return the device to run on, refusing the mixtures that a GPU refuses."""
+    devices = {tensor.device for tensor in tensors if not _may_stay_on_cpu(operator, tensor)}
+    if len(devices) > 1:
+        names = ", ".join(sorted(map(str, devices)))
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {operator} found {names}"
+        )
+    return requested or devices.pop()
+
+
+def _may_stay_on_cpu(operator: OpOverload, tensor: Tensor) -> bool:
+    if is_simulated(tensor):
+        return False
+    takes_indices = operator.__name__.startswith(_ACCEPTS_CPU_INDICES)
+    return tensor.dim() == 0 or (takes_indices and not tensor.is_floating_point())
+
+
+def _mutated_arguments(
+    operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the tensors that the schema says are written, and the empty out= ones among them."""
+    mutated: list[Tensor] = []
+    unsized: list[Tensor] = []
+    for position, parameter in enumerate(operator._schema.arguments):
+        if parameter.alias_info is None or not parameter.alias_info.is_write:
+            continue
+        value = args[position] if position < len(args) else kwargs.get(parameter.name)
+        for tensor in filter(is_simulated, _tensors_in(value)):
+            mutated.append(tensor)
+            if parameter.is_out and tensor.numel() == 0:
+                unsized.append(tensor)
+    return mutated, unsized
+
+
+def _add_bias(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _gru_cell(
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    input_reset, input_update, input_new = _add_bias(input_gates, input_bias).chunk(3, dim=1)
+    hidden_reset, hidden_update, hidden_new = _add_bias(hidden_gates, hidden_bias).chunk(3, dim=1)
+    reset_gate = (input_reset + hidden_reset).sigmoid()
+    update_gate = (input_update + hidden_update).sigmoid()
+    candidate = (input_new + reset_gate * hidden_new).tanh()
+    unused_workspace = hidden.new_empty(0)
+    return candidate + update_gate * (hidden - candidate), unused_workspace
+
+
+def _lstm_cell(
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _add_bias(input_gates, input_bias) + _add_bias(hidden_gates, hidden_bias)
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=1)
+    next_cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    unused_workspace = cell.new_empty(0)
+    return output_gate.sigmoid() * next_cell.tanh(), next_cell, unused_workspace

@@ -1,0 +1,235 @@
+"""What only real streams and real graphs can show."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from branchpar import CapturedStep, FallbackWarning, ParallelBranches
+from tests.loop import CALLS, Apply, assert_acts_alike, assert_close, mlp, pair, runs_as, training
+
+pytestmark = pytest.mark.gpus(1)
+
+LONG = 100_000_000  # Cycles, for which a stream stays well behind the host.
+
+
+class Held(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        torch.cuda._sleep(LONG // 20)
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        torch.cuda._sleep(LONG // 20)
+        return gradient * 1
+
+
+def held():
+    return Apply(lambda self, x: Held.apply(self.linear(x)))
+
+
+@pytest.mark.parametrize("slow", ["caller", "first", "last"])
+def test_a_stream_that_is_held_back(placement, options, device, slow):
+    def scenario(module):
+        module.zero_grad()
+        leaf = torch.randn(3, 4, device=device, requires_grad=True)
+        outputs = module(Held.apply(leaf) if slow == "caller" else leaf * 1)
+        (Held.apply(outputs) if slow == "caller" else outputs).pow(2).sum().backward()
+        # Take over whatever memory was given back too early.
+        litter = [torch.full((3, 4), torch.nan, device=device) for _ in range(20)]
+        del litter
+        return outputs, leaf.grad
+
+    branches = [mlp(), held() if slow == "first" else mlp(), held() if slow == "last" else mlp()]
+    assert_acts_alike(*pair(branches, placement, "cat", **options), scenario)
+
+
+def test_outputs_on_the_cpu_are_complete(options, device):
+    model = ParallelBranches([held(), held()], device, home="cpu", **options)
+    for _ in range(CALLS):
+        x = torch.randn(3, 4, device=device)
+        assert_close(model(x)[1].detach().clone(), model[1](x).detach().cpu())
+
+
+def test_a_call_does_not_wait_for_the_gpu(options, device):
+    model = ParallelBranches([mlp(nn.Dropout()), mlp()], device, merge="cat", **options)
+    optimizer, x = torch.optim.Adam(model.parameters()), torch.ones(3, 4, device=device)
+
+    def train():
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    for step in (train, CapturedStep(train, optimizer)):
+        for _ in range(CALLS):
+            step()
+        torch.cuda._sleep(10 * LONG)
+        before = torch.cuda.current_stream().record_event()
+        step()
+        assert not before.query()
+
+
+def test_settings_reach_a_gpu_that_lags_behind(device):
+    weights = []
+    for captured in (True, False):
+        weight = torch.zeros(1, device=device, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 1.0)
+
+        def train(weight=weight, optimizer=optimizer):
+            optimizer.zero_grad()
+            weight.sum().backward()
+            optimizer.step()
+
+        step = CapturedStep(train, optimizer) if captured else train
+        for call in range(14):
+            optimizer.param_groups[0]["lr"] = 2.0**call
+            if call == CALLS:
+                torch.cuda._sleep(LONG)
+            step()
+        weights.append(weight.item())
+    assert weights == [1 - 2.0**14] * 2
+
+
+@pytest.mark.parametrize("merge", [None, "cat"])
+def test_a_capture_that_breaks_leaves_cuda_usable(device, merge):
+    def waits(self, x):
+        torch.cuda.synchronize()  # No dispatch mode can see this.
+        return self.linear(x)
+
+    model, loop = pair([mlp(nn.Dropout()), Apply(waits)], device, merge, static=True)
+    with pytest.warns(FallbackWarning, match=r"branch '1' .*failed at test_cuda.py:\d+"):
+        assert_acts_alike(model, loop, training(device), calls=12)
+    assert runs_as(model) == ["replay", "eager"]
+
+    x = torch.ones(3, 4, device=device)
+    step = CapturedStep(lambda: model(x)[0].sum().backward())
+    with pytest.warns(FallbackWarning, match="recording failed"):
+        for _ in range(CALLS):
+            step()
+    assert_acts_alike(model, loop, training(device), calls=2)
+    torch.cuda.empty_cache()
+
+
+def test_branches_fork_in_a_capture_of_the_users(device):
+    seen = []
+    branches = [
+        Apply(lambda s, x: seen.append(torch.cuda.current_stream()) or s.linear(x)) for _ in "ab"
+    ]
+    model, x = ParallelBranches(branches, device, merge="cat"), torch.zeros(3, 4, device=device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(x)
+        with torch.cuda.graph(graph):
+            output = model(x)
+        x.normal_()
+        graph.replay()
+        assert_close(output, model(x))
+    assert seen[0] == seen[1] and len(set(seen[1:4])) == 3
+
+
+def test_recordings_give_their_memory_back(device):
+    def use():
+        model = ParallelBranches(
+            [nn.Linear(512, 512) for _ in "ab"], device, merge="cat", static=True
+        )
+        for _ in range(CALLS):
+            model(torch.ones(4096, 512, device=device)).sum().backward()
+        return model
+
+    def reserved():
+        gc.collect()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    use()  # cuBLAS keeps a workspace for each stream.
+    before, model = reserved(), use()
+    recorded = reserved()
+    model.reset()
+    assert reserved() <= recorded - 2**24
+    del model
+    assert reserved() <= before
+
+
+def test_large_products_with_dropout_replay_side_by_side(device):
+    """Here cuBLAS uses its workspace, and graphs draw at the same time."""
+
+    def branch():
+        return nn.Sequential(nn.Dropout(), nn.Linear(16384, 32), nn.Dropout())
+
+    model, loop = pair([branch() for _ in range(4)], device, static=True)
+    assert_acts_alike(model, loop, training(device, (32, 16384)), calls=12, rtol=1e-3, atol=1e-3)
+
+
+def test_a_step_under_autocast(device):
+    results = []
+    for module in pair([mlp(), mlp()], device, "cat"):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+
+        def train(x, module=module, optimizer=optimizer):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = module(x).float().pow(2).mean()
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        step = CapturedStep(train, optimizer) if isinstance(module, ParallelBranches) else train
+        results.append([step(torch.ones(3, 4, device=device)) for _ in range(10)])
+    assert_close(*results, rtol=1e-2, atol=0)
+
+
+SANITIZED = """
+import sys, torch
+from branchpar.runtime.executor import _Run
+from tests.loop import assert_acts_alike, mlp, pair, training
+
+for devices in (["cuda:0"] * 3, ["cuda:0", "cpu", "cuda:0"]):
+    for strategy in ("auto", "sequential", "streams", "threads"):
+        writer = torch.nn.Sequential(torch.nn.ReLU(inplace=True), mlp())
+        models = pair([mlp(torch.nn.BatchNorm1d(4)), mlp(), writer], devices, strategy=strategy)
+        assert_acts_alike(*models, training("cuda:0", (8, 4)), calls=3)
+print("clean", flush=True)
+
+_Run.join = lambda self: None
+training("cuda:0")(pair([mlp(), mlp()], "cuda:0", strategy="streams")[0])
+"""
+
+
+def test_the_sanitizer_finds_no_race_but_a_planted_one(request):
+    result = subprocess.run(
+        [sys.executable, "-c", SANITIZED],
+        env=os.environ | {"TORCH_CUDA_SANITIZER": "1"},
+        cwd=request.config.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert "clean" in result.stdout, result.stderr[-4000:]
+    assert "CSAN detected a possible data race" in result.stderr
+
+
+@pytest.mark.gpus(2)
+def test_two_gpus_do_not_wait_for_each_other():
+    events = {}
+
+    def slow(self, x):
+        torch.cuda._sleep(10 * LONG)
+        events["slow"] = torch.cuda.current_stream().record_event()
+        return self.linear(x)
+
+    def quick(self, x):
+        output = self.linear(x)
+        events["quick"] = torch.cuda.current_stream().record_event()
+        return output
+
+    model = ParallelBranches([Apply(slow), Apply(quick)], ["cuda:0", "cuda:1"])
+    for _ in range(2):
+        torch.cuda.synchronize(0), torch.cuda.synchronize(1)
+        model(torch.ones(1, 4, device="cuda:0"))
+    events["quick"].synchronize()
+    assert not events["slow"].query()
