@@ -40,6 +40,9 @@ def pytest_configure(config):
         from tests import simulator
 
         BACKENDS["sim"] = simulator.Graph
+    if torch.__version__ < "2.13" and len(visible_accelerators()) > 1:
+        # It warns of any gradient that reaches a leaf from another device, in the plain loop too.
+        config.addinivalue_line("filterwarnings", "ignore:.*AccumulateGrad node's stream")
 
 
 def pytest_ignore_collect(collection_path, config):
