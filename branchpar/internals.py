@@ -5,6 +5,7 @@ tests/test_internals.py exercises each one, so that a change in torch fails ther
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torch.utils.hooks import RemovableHandle
 
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
+_gradient_hooks = attrgetter("_backward_hooks")
+_accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -125,7 +128,7 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
 
 
 def any_has_hooks(tensors: list[Tensor]) -> bool:
-    return any([t._backward_hooks or t._post_accumulate_grad_hooks for t in tensors])
+    return any(map(_gradient_hooks, tensors)) or any(map(_accumulation_hooks, tensors))
 
 
 def node_hooks(node: Any) -> dict[int, Any]:
@@ -138,9 +141,8 @@ def node_hooks(node: Any) -> dict[int, Any]:
 # Tensors and autograd
 
 
-def version(tensor: Tensor) -> int:
-    """Return the count of in-place writes to the tensor and its views."""
-    return tensor._version
+# The count of in-place writes to a tensor and its views.
+version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def is_batched(tensor: Tensor) -> bool:

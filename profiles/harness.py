@@ -65,7 +65,7 @@ def measure(
     device: torch.device,
     *,
     warm_up: int = 20,
-    rounds: int = 15,
+    rounds: int = 25,
     round_seconds: float = 0.03,
     rtol: float = 1e-3,
 ) -> dict[str, Result]:

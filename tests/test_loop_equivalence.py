@@ -116,13 +116,12 @@ def test_threads_run_in_the_callers_mode(mode):
     assert {found for _, found in model(torch.ones(4))} == {(True, False, torch.float32)}
 
 
-@pytest.mark.gpus(1)
 @merges
-def test_autocast_on_a_gpu(options, device, merge):
+def test_autocast(options, device, merge):
     def scenario(module):
         x = torch.randn(3, 4, device=device, requires_grad=True)
         module.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16):
             outputs = module(x)
         loss_of(outputs).backward()
         with torch.no_grad():

@@ -298,7 +298,7 @@ def test_ever_changing_shapes(device):
             x = torch.randn(length, 4).to(device)
             assert_close(model(x)[0], model[0].linear(x))
     assert sum(observed) < 50  # Only these calls are slower than the loop's.
-    assert model._scratch.runner.static._units[0].replayer.recordings <= MOST_RECORDINGS
+    assert model._scratch.runner.latest.static._units[0].replayer.recordings <= MOST_RECORDINGS
 
 
 def replaces_a_buffer(self, x):

@@ -1,8 +1,7 @@
 """Where the branches' weights are and what they share, kept current at little cost per call."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain
-from operator import attrgetter
+from collections.abc import Hashable, Sequence
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -26,30 +25,36 @@ class Census:
     def __init__(self, branches: dict[str, Any]) -> None:
         self.names = tuple(branches)
         self.branches: tuple[nn.Module, ...] = tuple(branches.values())
-        self._modules = [module for branch in self.branches for module in branch.modules()]
-        self._children = [branches.values(), *(m._modules.values() for m in self._modules)]
-        self._child_ids = self._ids(self._children)
-        self._table = branches
-        self._weights = [t.values() for m in self._modules for t in (m._parameters, m._buffers)]
+        modules = [module for branch in self.branches for module in branch.modules()]
+        self._children = [branches, *(module._modules for module in modules)]
+        self._children_seen = list(map(dict, self._children))
+        self._weights = [t.values() for m in modules for t in (m._parameters, m._buffers)]
         self._weights_seen: Any = None
-        self._switches = [
+        self._samples = [found for branch in self.branches for found in _first_weight(branch)]
+        switches = [
             (vars(module), name)
-            for module in self._modules
+            for module in modules
             for name, value in vars(module).items()
-            if type(value) in _NUMBERS and not name.startswith("_")
+            if not name.startswith("_") and type(value) in _NUMBERS and not _is_size(value)
         ]
+        self._switch_places = [list(column) for column in zip(*switches, strict=True)]
+        self._switches: tuple[list[Any], bytes] = [], b""
         self.locations: tuple[torch.device | None, ...] = ()
         self.weightless: tuple[bool, ...] = ()
         self.teams: tuple[tuple[int, ...], ...] = ()
         self.refresh()
 
-    @staticmethod
-    def _ids(tables: Iterable[Iterable[Any]]) -> list[int]:
-        return list(map(id, chain.from_iterable(tables)))
-
     def is_of(self, branches: dict[str, Any]) -> bool:
         """Tell whether these are still the same modules, down to the last layer."""
-        return branches is self._table and self._ids(self._children) == self._child_ids
+        return (
+            branches is self._children[0]
+            and self._children == self._children_seen
+            and tuple(branches) == self.names
+        )
+
+    def sample_devices(self) -> tuple[Any, ...]:
+        """Return the device of one weight of each branch, which shows a branch that was moved."""
+        return tuple([getattr(table.get(name), "device", None) for table, name in self._samples])
 
     def refresh(self) -> None:
         tensors = [tensor for table in self._weights for tensor in table if tensor is not None]
@@ -66,8 +71,19 @@ class Census:
 
     def switches(self) -> Hashable:
         """Return which flags and rates are on, such as ``training``, ``inplace`` and ``p``."""
-        values = [attributes.get(name) for attributes, name in self._switches]
-        return bytes([type(value) in _NUMBERS and value != 0 for value in values])
+        values = list(map(dict.get, *self._switch_places))
+        if len(values) != len(self._switches[0]) or not all(map(is_, values, self._switches[0])):
+            self._switches = values, bytes([type(v) in _NUMBERS and v != 0 for v in values])
+        return self._switches[1]
+
+
+def _is_size(value: float) -> bool:
+    return type(value) is int and value != 0
+
+
+def _first_weight(branch: nn.Module) -> list[tuple[Any, str]]:
+    tables = [t for module in branch.modules() for t in (module._parameters, module._buffers)]
+    return [(table, name) for table in tables for name in table if table[name] is not None][:1]
 
 
 def _sharing_generators(branches: Sequence[nn.Module]) -> list[tuple[int, int]]:

@@ -23,20 +23,20 @@ from .runner import Runner
 def summarize(runner: Runner) -> Summary:
     """Describe the latest call, or before any, the plan for the first. Nothing is run."""
     census, options = runner.census, runner.options
-    layout, home, sources = runner.layout(), options.current_home, None
+    layout, home, sources, static = runner.layout(), options.current_home, None, None
     if runner.latest is not None and all(
         now.device in (None, then.device)
-        for now, then in zip(layout.seats, runner.latest[0].seats, strict=True)
+        for now, then in zip(layout.seats, runner.latest.layout.seats, strict=True)
     ):
-        layout, home, sources = runner.latest
+        layout, home, sources, static = runner.latest
 
     tasks = layout.plan(census.branches).tasks
     states: list[tuple[str, str | None, Task]] = []
     for index, task in enumerate(tasks):
         if layout.capturing:
             states.append(("replay", None, task))
-        elif runner.static is not None and sources is not None:
-            states.append(runner.static.state_of(index))
+        elif static is not None:
+            states.append(static.state_of(index))
         else:
             will_record = options.static and can_capture(task.device)
             states.append(("warm-up" if will_record else "eager", None, task))
@@ -152,11 +152,8 @@ def _advice(runner: Runner, layout: Layout, rows: Sequence[BranchSummary]) -> It
     elif not options.static:
         yield "Faster, if shapes repeat: static=True, or CapturedStep around the whole step."
     elif any(row.runs_as == "replay" for row in rows):
-        if (
-            runner.static is not None
-            and not runner.static.grouped
-            and len(layout.teams) > len(used)
-        ):
+        static = runner.latest and runner.latest.static
+        if static and not static.grouped and len(layout.teams) > len(used):
             yield "Faster: with shared inputs and a built-in merge, each device gets one graph."
         if len(used) == 1 and all(row.runs_as == "replay" for row in rows):
             yield "Faster: CapturedStep around the whole step."

@@ -1,27 +1,43 @@
 """What a ``ParallelBranches`` keeps between calls. None of it is saved or copied."""
 
-import threading
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import trees
+from .. import internals, observe, trees
 from ..each import Call, split_call
 from ..placement import location_of
 from ..replay import keys
 from ..replay.graph import can_capture
 from ..runtime import streams
+from ..runtime.direct import can_run_directly, run_directly
 from ..runtime.executor import execute
-from ..runtime.habits import Habits, leaves_of
+from ..runtime.habits import Habits, leaves_of, mode_of
 from ..runtime.plan import Plan
 from .census import Census
 from .layout import Layout, Seat
 from .options import Options
 from .static import Findings, StaticBranches
 
-_MOST_LAYOUTS = 4
+_MOST_REMEMBERED = 8
+
+
+class Visit(NamedTuple):
+    """How a call ran, for reports."""
+
+    layout: Layout
+    home: torch.device | None
+    sources: set[torch.device]
+    static: StaticBranches | None = None
+
+
+class _Shortcut(NamedTuple):
+    is_open: Callable[[], bool]
+    run: Callable[[tuple[Any, ...], dict[str, Any]], Any]
+    visit: Visit
 
 
 class Runner:
@@ -30,14 +46,13 @@ class Runner:
     def __init__(self, branches: dict[str, Any], options: Options) -> None:
         self.census = Census(branches)
         self.options = options
-        self.latest: tuple[Layout, torch.device | None, set[torch.device]] | None = None
-        self.static: StaticBranches | None = None
+        self.latest: Visit | None = None
+        self._shortcuts: dict[Hashable, _Shortcut] = {}
         self._plans: dict[Layout, Plan] = {}
         self._habits = Habits()
         self._statics: dict[Hashable, StaticBranches] = {}
         self._seats: tuple[Any, tuple[Seat, ...]] = None, ()
         self._findings = Findings()
-        self._lock = threading.RLock()  # A recording serves one thread at a time.
 
     def seats(self) -> tuple[Seat, ...]:
         """Return where each branch is. Its weights decide, since they can be moved directly."""
@@ -67,38 +82,59 @@ class Runner:
         return Layout(seats, self.census.teams, self.options.strategy, streams.is_capturing())
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if internals.under_dispatch_mode() or streams.is_capturing():
+            return self._run(args, kwargs, None)
+        census = self.census
+        key = mode_of((*args, *kwargs.values())), census.switches(), census.sample_devices()
+        shortcut = self._shortcuts.get(key)
+        if shortcut is None or not shortcut.is_open():
+            return self._run(args, kwargs, key)
+        self.latest = shortcut.visit
+        return shortcut.run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable | None) -> Any:
+        """Plan and run a call. If it turns out simple, leave a shortcut for its like."""
         census, options = self.census, self.options
         calls, common = split_call(args, kwargs, census.names)
         layout, leaves = self.layout(calls), leaves_of(calls)
-        sources = [leaf.device for leaf in leaves if isinstance(leaf, Tensor)]
-        home = options.current_home or (sources[0] if sources else layout.seats[0].device)
-        self.latest = layout, home, set(sources)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        home = options.current_home or (tensors[0].device if tensors else layout.seats[0].device)
+        visit = Visit(layout, home, {tensor.device for tensor in tensors})
+        if observe.current() is None or layout.capturing:  # A check is not how it usually runs.
+            self.latest = visit
+        is_simple = key is not None and calls[0][1] is kwargs and visit.sources == {home}
 
-        if (
-            options.static
-            and any(map(can_capture, layout.accelerators))
-            and not keys.must_run_eagerly()
-        ):
+        replays = options.static and any(map(can_capture, layout.accelerators))
+        if replays and not keys.must_run_eagerly():
             grouped = options.merge.is_built_in and common is None
-            with self._lock:
-                key = layout, home, grouped
-                self.static = self._statics.get(key) or _remember(
-                    self._statics,
-                    key,
-                    StaticBranches(census, layout, options.merge, home, grouped, self._findings),
+            static = self._statics.get((layout, home, grouped)) or _remember(
+                self._statics,
+                (layout, home, grouped),
+                StaticBranches(census, layout, options.merge, home, grouped, self._findings),
+            )
+            visit = self.latest = visit._replace(static=static)
+            if is_simple and static.is_one_replay():
+                _remember(
+                    self._shortcuts, key, _Shortcut(static.is_one_replay, static.replay, visit)
                 )
-                return self.static(calls, common, named=options.named)
+            return static(calls, common, named=options.named)
 
         plan = self._plans.get(layout) or _remember(
             self._plans, layout, layout.plan(census.branches)
         )
         habit = self._habits.of(leaves, (census.switches(), layout.seats))
-        outputs = execute(plan, calls, habit, home=home, common=common)
-        return options.merge(outputs, census.names, named=options.named)
+        merge = partial(options.merge, names=census.names, named=options.named)
+        if is_simple and home and not replays and can_run_directly(plan, habit, tensors, home):
+            run = partial(run_directly, plan, habit, home)
+            shortcut = _Shortcut(
+                lambda: habit.writers == set(), lambda *call: merge(run(*call)), visit
+            )
+            _remember(self._shortcuts, key, shortcut)
+        return merge(execute(plan, calls, habit, home=home, common=common))
 
 
 def _remember(table: dict[Any, Any], key: Hashable, value: Any) -> Any:
-    if len(table) >= _MOST_LAYOUTS:
+    if key not in table and len(table) >= _MOST_REMEMBERED:
         table.pop(next(iter(table)), None)
     table[key] = value
     return value

@@ -1,5 +1,6 @@
 """Split static branches into recordings, and run those as the tasks of a plan."""
 
+import threading
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -163,6 +164,10 @@ class StaticBranches:
     def __call__(
         self, calls: Sequence[Call], common: Collection[int] | None, *, named: bool
     ) -> Any:
+        with self._findings.lock:
+            return self._run(calls, common, named=named)
+
+    def _run(self, calls: Sequence[Call], common: Collection[int] | None, *, named: bool) -> Any:
         units, merges, plan = self._units, self._merges, self.plan
         calls = [calls[unit.members[0]] for unit in units]
         # A group keeps its branches from changing shared inputs, and so needs no watching.
@@ -179,6 +184,25 @@ class StaticBranches:
         return self._merge(
             [outputs[i] for i in range(len(outputs))], self._census.names, named=named
         )
+
+    def is_one_replay(self) -> bool:
+        """Tell whether the latest call was just one recording, as the next is likely to be."""
+        replayer = self._units[0].replayer
+        is_alone = self._merges and not self.plan.orders_streams
+        return (
+            is_alone and replayer is not None and replayer.replaying and not keys.must_run_eagerly()
+        )
+
+    def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call that recording, with arguments that are on its device already."""
+        with self._findings.lock:
+            replayer: Any = self._units[0].replayer
+            if not self._merges:  # Another thread has just found an obstacle.
+                return self([(args, kwargs)] * len(self._census.names), None, named=False)
+            result = replayer(*args, **kwargs)
+            if replayer.obstacles:
+                self._heed_obstacles()
+            return result
 
     def _heed_obstacles(self) -> None:
         names, before = self._census.names, (len(self._apart), len(self._blocking))
@@ -223,6 +247,7 @@ class Findings:
     """What has been found about each branch, by name. It outlasts a change of layout."""
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()  # The branches serve one thread at a time.
         self.broken: dict[str, Obstacle] = {}
         self.latest: dict[str | None, str] = {}
         self._warned: set[str] = set()

@@ -18,13 +18,14 @@ from .graph import Graph, Workspace, copy_into, on_this_thread, stand_ins
 Pattern = tuple[int, ...]  # The outputs that have a gradient.
 
 _MOST_PATTERNS = 4
+_ALIGNMENT = 16  # In elements. Optimizers' kernels are slower on memory that is not aligned.
 
 
 @dataclass
 class _Captured:
     graph: Graph
     incoming: list[Tensor]
-    gradients: list[Tensor | None]
+    gradients: "_Packed"
 
 
 class Backward:
@@ -49,7 +50,7 @@ class Backward:
                 return self._observe(pattern, incoming)
             copy_into(captured.incoming, incoming)
             captured.graph.segments[0].replay()
-            return _copy_out(captured.gradients)
+            return captured.gradients.copy_out()
 
     def _differentiate(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         with on_this_thread(), torch.autocast(self._workspace.device.type, enabled=False):
@@ -91,7 +92,8 @@ class Backward:
                 incoming = stand_ins(outputs)
                 with Observer(incoming, strict=True, backward_only=True).watching():
                     gradients = self._differentiate(pattern, incoming)
-        self._captured[pattern] = _Captured(graph, incoming, gradients)
+                packed = _Packed(gradients)
+        self._captured[pattern] = _Captured(graph, incoming, packed)
 
 
 def gradients_of(
@@ -112,10 +114,25 @@ def gradients_of(
     return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
 
-def _copy_out(gradients: list[Tensor | None]) -> list[Tensor | None]:
-    real = [g for g in gradients if g is not None and g.is_floating_point()]
-    # Multiplying by one is exact, and copies the whole list in a few kernels.
-    copies = iter(internals.foreach_mul(real, 1.0) if real else ())
-    return [
-        g if g is None else next(copies) if g.is_floating_point() else g.clone() for g in gradients
-    ]
+class _Packed:
+    """Gradients side by side, a buffer for each dtype, so that they leave a graph as one copy."""
+
+    def __init__(self, gradients: list[Tensor | None]) -> None:
+        present = [gradient for gradient in gradients if gradient is not None]
+        self._is_present = [gradient is not None for gradient in gradients]
+        self._places, ends = [], dict.fromkeys((gradient.dtype for gradient in present), 0)
+        for gradient in present:
+            strides = torch.empty_like(gradient, device="meta").stride()
+            self._places.append((gradient.dtype, (gradient.shape, strides, ends[gradient.dtype])))
+            ends[gradient.dtype] += -(-gradient.numel() // _ALIGNMENT) * _ALIGNMENT
+        self._buffers = {
+            dtype: present[0].new_empty(end, dtype=dtype) for dtype, end in ends.items()
+        }
+        copy_into(self._views(self._buffers), present)
+
+    def _views(self, buffers: dict[torch.dtype, Tensor]) -> list[Tensor]:
+        return [buffers[dtype].as_strided(*geometry) for dtype, geometry in self._places]
+
+    def copy_out(self) -> list[Tensor | None]:
+        views = iter(self._views({dtype: flat.clone() for dtype, flat in self._buffers.items()}))
+        return [next(views) if is_present else None for is_present in self._is_present]

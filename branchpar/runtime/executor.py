@@ -26,7 +26,7 @@ from . import blame, habits, streams, workers
 from .habits import Habit
 from .inputs import Inputs
 from .plan import Plan, Result
-from .transfer import anchor
+from .transfer import anchor, gather
 
 _MOST_THREADS = 32
 
@@ -46,7 +46,8 @@ def execute(
     """
     if not plan.orders_streams:
         return _Run(plan, calls, habit).complete(home, common)
-    with streams.dealing(streams.current_dealer() or streams.Dealer()):
+    dealer = streams.current_dealer() or streams.Dealer()
+    with streams.dealing(dealer), dealer.round():
         return _Run(plan, calls, habit).complete(home, common)
 
 
@@ -131,8 +132,7 @@ class _Run:
         if stream is not None and stream in self.sides:
             # The side stream would reuse an output's memory while the caller's still reads it.
             streams.record_use(result, self.callers[stream.device])
-        away = [t for t in trees.tensors_in(result) if home is not None and t.device != home]
-        return trees.substitute(result, {id(t): t.to(home) for t in away}) if away else result
+        return gather(result, home)
 
     # The host's order
 

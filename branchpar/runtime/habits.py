@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import internals, trees
+from .. import trees
 from ..each import Call
 from ..placement import is_accelerator, is_plain
 
@@ -39,20 +39,24 @@ class Habits:
 
     def of(self, leaves: Iterable[Any], switches: Hashable) -> Habit:
         """Return the habit for a call with these arguments, of tasks with these settings."""
-        mode = (
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            torch.is_autocast_enabled("cpu"),
-            torch.is_autocast_enabled("cuda"),
-            switches,
-            *map(_kind_of, leaves),
-        )
+        mode = mode_of(leaves), switches
         habit = self._by_mode.get(mode)
         if habit is None:
             if len(self._by_mode) >= _MOST_MODES:
                 self._by_mode.clear()
             habit = self._by_mode[mode] = Habit()
         return habit
+
+
+def mode_of(leaves: Iterable[Any]) -> Hashable:
+    """Return what may decide whether a task writes or draws, apart from its own settings."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+        *map(_kind_of, leaves),
+    )
 
 
 def leaves_of(calls: Sequence[Call]) -> list[Any]:
@@ -63,7 +67,8 @@ def leaves_of(calls: Sequence[Call]) -> list[Any]:
 def _kind_of(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, Tensor):
         # These decide whether .float(), .to() or .reshape() copies before a write.
-        return leaf.dtype, leaf.device, leaf.requires_grad, is_plain(leaf) and leaf.is_contiguous()
+        is_contiguous = is_plain(leaf) and leaf.is_contiguous()
+        return leaf.dtype, leaf.device, leaf.requires_grad, leaf.is_leaf, is_contiguous
     return type(leaf), isinstance(leaf, int | float) and bool(leaf)
 
 
@@ -92,8 +97,6 @@ def memory_of(tensor: Tensor) -> Hashable:
 
 def was_changed(copy: Tensor, original: Tensor | None) -> bool:
     """Find a write that was not counted, as through ``.data`` or NumPy. It waits for the device."""
-    if original is None or internals.under_dispatch_mode():
-        return False
-    if not is_plain(copy) or copy.is_meta or copy.is_quantized:
+    if original is None or not is_plain(copy) or copy.is_meta or copy.is_quantized:
         return False
     return not (torch.equal(copy, original) or torch.allclose(copy, original, 0, 0, equal_nan=True))

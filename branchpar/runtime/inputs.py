@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import internals, observe, trees
+from ..placement import is_plain
 from . import habits, streams
 from .habits import Habit
 from .plan import Plan
@@ -55,11 +56,12 @@ class Inputs:
             for i, task in zip(indices, tasks, strict=True)
         ]
         crosses = any(order.device != source for order in orders)
-        # A leaf used directly on a side stream would have its gradient and its autocast cache
-        # entry tied to that stream. Between threads, gradients would add up in any order.
-        one_node = (len(tasks) > 1 and (crosses or self._plan.host == "threads")) or (
-            tensor.is_leaf and any(task.lane is not None for task in tasks)
+        # Between threads, gradients would add up in any order.
+        one_node = len(tasks) > 1 and (
+            crosses or self._plan.host == "threads" or is_cast_once(tensor)
         )
+        # A leaf that is used directly on a side stream has its gradient tied to that stream.
+        one_node |= tensor.is_leaf and any(task.lane is not None for task in tasks)
         hides_writes = is_shared and tensor.is_inference() and Order(source, False) in orders
         copies = share(visible_copy(tensor) if hides_writes else tensor, orders, one_node=one_node)
         pristine = {source: tensor}
@@ -90,23 +92,44 @@ class Inputs:
             return
         self._loans[index] = []
         if wrote:
-            self._habit.writers = None
-            raise RuntimeError(
-                "a branch wrote in place to an input that it shares, which it did not do on its "
-                "first call in this mode, so that tensor is changed for the caller too.\n"
-                "Clone the input before writing to it, or make the write on every call."
-            )
+            raise unforeseen_write(self._habit)
 
     def conclude(self) -> None:
         """Keep what a complete first call showed. All streams must have been joined."""
         if not self._probing:
             return
-        if not streams.is_capturing():
+        if not streams.is_capturing() and not internals.under_dispatch_mode():
             with torch.no_grad():
                 for index, loans in enumerate(self._loans):
                     if any(habits.was_changed(loan.given, loan.pristine) for loan in loans):
                         self._writers.add(index)
+            if not self._plan.orders_streams:
+                self._merge_copies()
         self._habit.writers = self._writers
+
+    def _merge_copies(self) -> None:
+        """Let the readers' copies, which backward may still need, share one piece of memory."""
+        firsts: dict[int, Tensor] = {}
+        for index, loans in enumerate(self._loans):
+            for loan in loans:
+                if index not in self._writers and is_plain(loan.given):
+                    loan.given.data = firsts.setdefault(id(loan.pristine), loan.given).data
+
+
+def unforeseen_write(habit: Habit) -> RuntimeError:
+    habit.writers = None
+    return RuntimeError(
+        "a branch wrote in place to an input that it shares, which it did not do on its first "
+        "call in this mode, so that tensor is changed for the caller too.\n"
+        "Clone the input before writing to it, or make the write on every call."
+    )
+
+
+def is_cast_once(tensor: Tensor) -> bool:
+    """Tell whether autocast would keep one cast for all tasks, and add their gradients in it."""
+    kind = tensor.device.type
+    is_cached = tensor.requires_grad and tensor.is_leaf and torch.amp.is_autocast_available(kind)
+    return is_cached and torch.is_autocast_enabled(kind)
 
 
 def _overlapping(wanted: Mapping[int, list[Tensor]]) -> set[int]:

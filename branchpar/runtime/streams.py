@@ -24,7 +24,7 @@ def ring(device: torch.device, priority: int) -> tuple[torch.Stream, ...]:
 
 
 class Dealer:
-    """Hands out the side streams of one outermost call, so that nested calls get other ones.
+    """Hands out the side streams of a call, so that calls nested in it get other ones.
 
     Recordings use a priority of their own, and so never share a stream's cuBLAS workspace with
     eager work that runs beside a replay.
@@ -33,14 +33,29 @@ class Dealer:
     def __init__(self, priority: int = 0, start: int = 0) -> None:
         self.priority = priority
         self.dealt: list[torch.Stream] = []
+        self._in_round = False
         self._start = start
         self._counts: dict[torch.device, int] = {}
 
     def deal(self, device: torch.device) -> torch.Stream:
         count = self._counts.get(device, self._start)
         self._counts[device] = count + 1
-        self.dealt.append(ring(device, self.priority)[count % RING_SIZE])
-        return self.dealt[-1]
+        stream = ring(device, self.priority)[count % RING_SIZE]
+        if stream not in self.dealt:
+            self.dealt.append(stream)
+        return stream
+
+    @contextmanager
+    def round(self) -> Iterator[None]:
+        """Take back the streams of an outermost call once it has joined them."""
+        if self._in_round:
+            yield
+            return
+        counts, self._in_round = dict(self._counts), True
+        try:
+            yield
+        finally:
+            self._counts, self._in_round = counts, False
 
 
 def current_dealer() -> Dealer | None:

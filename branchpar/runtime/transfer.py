@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import trees
 from ..placement import is_accelerator
 from . import streams
 
@@ -22,6 +23,14 @@ def share(tensor: Tensor, orders: Sequence[Order], *, one_node: bool) -> Sequenc
     if one_node and tensor.requires_grad and torch.is_grad_enabled():
         return _FanOut.apply(tensor, orders)
     return _copies(tensor, orders)
+
+
+def gather(result: Any, home: torch.device | None) -> Any:
+    """Return a task's result with all its tensors at home."""
+    if home is None or (isinstance(result, Tensor) and result.device == home):
+        return result
+    away = {id(t): t.to(home) for t in trees.tensors_in(result) if t.device != home}
+    return trees.substitute(result, away) if away else result
 
 
 def visible_copy(tensor: Tensor, device: torch.device | None = None) -> Tensor:

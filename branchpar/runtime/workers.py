@@ -120,6 +120,7 @@ def _capture_thread_state() -> Callable[[], ExitStack]:
             torch.accelerator.set_device_index(device_index)
             stack.enter_context(streams.on_streams(*current))
             torch.accelerator.set_device_index(device_index)
+            torch.accelerator.current_stream().query()  # Gives a new thread the device's context.
         stack.enter_context(streams.dealing(dealer))
         return stack
 
