@@ -110,7 +110,7 @@ class _FanOut(torch.autograd.Function):
             gradient = gradient.to(ctx.device)
             total = gradient if total is None else total + gradient
         if is_accelerator(ctx.device) and ctx.node_device not in (None, ctx.device):
-            # Torch 2.11 takes the result to be ready once this node's own stream is.
+            # Autograd takes the result to be ready once this node's own stream is.
             node_stream = torch.accelerator.current_stream(ctx.node_device)
             node_stream.wait_stream(torch.accelerator.current_stream(ctx.device))
         return total, None

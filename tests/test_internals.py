@@ -1,0 +1,121 @@
+"""Torch's private API still means what ``branchpar.internals`` takes it to mean."""
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.flop_counter import FlopCounterMode
+
+from branchpar import internals
+
+
+def inside(context, probe):
+    with context:
+        return probe()
+
+
+def inside_vmap(probe):
+    seen = []
+    torch.vmap(lambda x: seen.append(probe()) or x)(torch.ones(1))
+    return seen[0]
+
+
+def inside_function(probe, phase):
+    seen = {}
+
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: seen.update(forward=probe()) or x * 1)
+        backward = staticmethod(lambda ctx, gradient: seen.update(backward=probe()) or gradient)
+
+    Probe.apply(torch.ones((), requires_grad=True)).backward()
+    return seen[phase]
+
+
+@pytest.mark.parametrize(
+    ("probe", "surround"),
+    [
+        (internals.under_transform, inside_vmap),
+        (internals.under_transform, lambda p: inside(torch.autograd.forward_ad.dual_level(), p)),
+        (internals.under_dispatch_mode, lambda p: inside(FlopCounterMode(display=False), p)),
+        (internals.under_function_mode, lambda p: inside(torch.device("meta"), p)),
+        (
+            internals.under_users_saved_tensor_hooks,
+            lambda p: inside(torch.autograd.graph.save_on_cpu(), p),
+        ),
+        (internals.in_custom_function, lambda p: inside_function(p, "forward")),
+        (internals.in_backward, lambda p: inside_function(p, "backward")),
+        (
+            internals.has_global_module_hooks,
+            lambda p: inside(nn.modules.module.register_module_forward_pre_hook(print), p),
+        ),
+        (
+            internals.has_global_optimizer_hooks,
+            lambda p: inside(register_optimizer_step_pre_hook(print), p),
+        ),
+    ],
+)
+def test_surroundings_are_seen(probe, surround):
+    assert (probe(), surround(probe), probe()) == (False, True, False)
+
+
+def test_modes_can_be_set_aside():
+    with FlopCounterMode(display=False), internals.without_dispatch_modes():
+        assert not internals.under_dispatch_mode()
+
+
+def test_kernel_choices_follow_the_switches():
+    before = internals.kernel_choices()
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert internals.kernel_choices() != before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_hooks_are_found():
+    layer, count = nn.Linear(1, 1), internals.hooks_registered()
+    optimizer = torch.optim.SGD(layer.parameters())
+    assert not any(internals.module_hooks(layer) + internals.optimizer_hooks(optimizer))
+    assert not internals.any_has_hooks([layer.weight, layer.bias])
+
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        getattr(layer, f"register_{kind}_hook")(print)
+    optimizer.register_step_pre_hook(print), optimizer.register_step_post_hook(print)
+    layer.weight.register_hook(print), layer.bias.register_post_accumulate_grad_hook(print)
+    node = (layer.weight * 2).grad_fn
+    node.register_hook(print)
+    assert internals.hooks_registered() == count + 9
+    assert all(internals.module_hooks(layer) + internals.optimizer_hooks(optimizer))
+    assert internals.any_has_hooks([layer.weight]) and internals.any_has_hooks([layer.bias])
+    for table in (internals.tensor_hooks(layer.weight), internals.node_hooks(node)):
+        assert list(table.values()) == [print]
+
+
+def test_versions_and_node_numbers():
+    x, number = torch.ones(2, requires_grad=True), internals.next_node_number()
+    y = x * 2
+    assert internals.node_number(y.grad_fn) == number
+    assert not internals.is_python_node(y.grad_fn)
+    y.detach()[0].zero_()
+    assert internals.version(y) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_dense_parts():
+    assert len(internals.dense_parts(torch.eye(2).to_sparse())) == 2
+    assert len(internals.dense_parts(torch.eye(2).to_sparse_csr())) == 3
+
+
+def test_operators():
+    aten = torch.ops.aten
+    assert internals.composite_kernel(aten.item.default)(torch.tensor(3)) == 3
+    assert internals.composite_kernel(aten.add.Tensor) is None
+    assert internals.written_parameters(aten.add_.Tensor) == [(0, "self")]
+    written = internals.written_parameters(aten.native_batch_norm.default)
+    assert [name for _, name in written] == ["running_mean", "running_var"]
+
+
+def test_fused_subtraction():
+    tensors = [torch.full((2,), 7.0)]
+    internals.fused_subtract_(tensors, [torch.full((2,), 2.0)], torch.tensor(3.0))
+    assert tensors[0].tolist() == [1, 1]
