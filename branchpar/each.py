@@ -1,10 +1,12 @@
 """``Each`` and ``Args``: the arguments that differ between branches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from . import trees
@@ -12,12 +14,16 @@ from . import trees
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+@dataclass(init=False, repr=False, eq=False)
 class Args:
     """Several arguments for one branch. Inside ``Each``, they are spliced into its call.
 
     >>> Each({"image": Args(1, scale=2), "text": Args(mask=None)})["image"]
     Args(1, scale=2)
     """
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args = args
@@ -28,6 +34,7 @@ class Args:
         return f"Args({', '.join([*map(repr, self.args), *keywords])})"
 
 
+@dataclass(init=False, repr=False, eq=False)
 class Each:
     """One value for each branch. Any other argument goes to all of them.
 
@@ -40,29 +47,32 @@ class Each:
         dim: The axis of a tensor or array to split along.
     """
 
+    values: Any
+    dim: int
+
     def __init__(self, values: Any, dim: int = 0) -> None:
-        if isinstance(values, Tensor | np.ndarray):
+        if isinstance(values, (Tensor, np.ndarray)):
             if not isinstance(dim, int) or not -values.ndim <= dim < values.ndim:
                 raise ValueError(
                     f"Each cannot split shape {tuple(values.shape)} along dim={dim!r}.\n"
                     "Name the axis that has one entry for each branch."
                 )
-        elif isinstance(values, Mapping | nn.ModuleDict):
+        elif isinstance(values, (Mapping, nn.ModuleDict)):
             values = dict(values.items())
-        elif isinstance(values, Sequence | nn.ModuleList) and not isinstance(values, str | bytes):
+        elif isinstance(values, (Sequence, nn.ModuleList)) and not isinstance(values, (str, bytes)):
             values = list(values)
         else:
             raise TypeError(
                 f"Each takes a sequence, a mapping, a tensor or an array, not "
                 f"{type(values).__name__}.\nTo give every branch the same value, pass it as it is."
             )
-        if dim != 0 and isinstance(values, list | dict):
+        if dim != 0 and isinstance(values, (list, dict)):
             raise ValueError(f"dim={dim!r} applies only when Each splits a tensor or an array.")
         self.values = values
         self.dim = dim
 
     def __len__(self) -> int:
-        if isinstance(self.values, list | dict):
+        if isinstance(self.values, (list, dict)):
             return len(self.values)
         return int(self.values.shape[self.dim])
 
@@ -84,6 +94,9 @@ class Each:
         return f"Each({self.values!r}{f', dim={self.dim}' if self.dim else ''})"
 
 
+_MARKS = (Each, Args)
+
+
 def split_call(
     args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str]
 ) -> tuple[list[Call], set[int] | None]:
@@ -91,42 +104,53 @@ def split_call(
 
     Also return the ids of the tensors that were given to all, or None if there is no ``Each``.
     """
-    found = trees.leaves((args, kwargs))
-    marked = [leaf for leaf in found if isinstance(leaf, Each | Args)]
-    if not marked:
-        if len(found) == len(args) + len(kwargs) and all(map(_is_leaf, (*args, *kwargs.values()))):
-            return [(args, kwargs)] * len(names), None
-        return [trees.substitute((args, kwargs), {}, always_copy=True) for _ in names], None
-
+    if all(trees.unpack(value) is None for value in (*args, *kwargs.values())):
+        return [(args, kwargs)] * len(names), None
     common: set[int] = set()
-    calls = []
-    for index in range(len(names)):
-        select = partial(_select, names, index, common)
-        calls.append(_splice(*trees.map_leaves(select, (args, kwargs), always_copy=True)))
-    return calls, common
+
+    def note(tensor: Tensor) -> Tensor:
+        common.add(id(tensor))
+        return tensor
+
+    calls = [call_for(args, kwargs, names, index, note) for index in range(len(names))]
+    is_marked = any(isinstance(leaf, _MARKS) for leaf in trees.leaves((args, kwargs), _MARKS))
+    return calls, common if is_marked else None
 
 
-def _is_leaf(value: Any) -> bool:
-    return trees.unpack(value) is None
+def call_for(
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    names: Sequence[str],
+    index: int,
+    share: Callable[[Tensor], Tensor],
+) -> Call:
+    """Return one branch's arguments. The tensors that are given to all pass through ``share``."""
+    select = partial(_select, names, index, share)
+    return _splice(*trees.map_leaves(select, (args, kwargs), _MARKS, always_copy=True))
 
 
-def _select(names: Sequence[str], index: int, common: set[int], leaf: Any) -> Any:
+def _select(
+    names: Sequence[str], index: int, share: Callable[[Tensor], Tensor] | None, leaf: Any
+) -> Any:
     if isinstance(leaf, Each):
         _check_fit(leaf, names)
         own = leaf[names[index] if isinstance(leaf.values, dict) else index]
-        return trees.map_leaves(partial(_select, names, index, set()), own)
+        if not any(isinstance(inner, _MARKS) for inner in trees.leaves(own, _MARKS)):
+            return own
+        return trees.map_leaves(partial(_select, names, index, None), own, _MARKS, always_copy=True)
     if isinstance(leaf, Args):
-        select = partial(_select, names, index, common)
-        args, kwargs = trees.map_leaves(select, (leaf.args, leaf.kwargs), always_copy=True)
+        select = partial(_select, names, index, share)
+        parts = leaf.args, leaf.kwargs
+        args, kwargs = trees.map_leaves(
+            select, parts, _MARKS, always_copy=share is not None or torch.compiler.is_compiling()
+        )
         return Args(*args, **kwargs)
-    if isinstance(leaf, Tensor):
-        common.add(id(leaf))
-    return leaf
+    return share(leaf) if share is not None and isinstance(leaf, Tensor) else leaf
 
 
 def _check_fit(each: Each, names: Sequence[str]) -> None:
     if isinstance(each.values, dict):
-        if each.values.keys() != set(names):
+        if set(each.values) != set(names):
             raise ValueError(
                 f"Each has the names {list(each.values)}, but the branches are {list(names)}.\n"
                 "Give one value under each branch's name, or a sequence in their order."
@@ -147,11 +171,11 @@ def _splice(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if not isinstance(value, Args):
             positional.append(value)
             continue
-        if repeated := sorted(kwargs.keys() & value.kwargs.keys()):
+        if repeated := [name for name in value.kwargs if name in kwargs]:
             raise TypeError(f"the keywords {repeated} are given twice, once inside Args.")
         positional += value.args
         kwargs = {**kwargs, **value.kwargs}
-    if any(isinstance(leaf, Args) for leaf in trees.leaves((positional, kwargs))):
+    if any(isinstance(leaf, Args) for leaf in trees.leaves((positional, kwargs), _MARKS)):
         raise TypeError(
             "Args stands for whole arguments, so it cannot be a keyword or sit in a container.\n"
             "Pass it by position: module(Each([Args(...), Args(...)]))."

@@ -143,6 +143,9 @@ def node_hooks(node: Any) -> dict[int, Any]:
 
 # The count of in-place writes to a tensor and its views.
 version: Callable[[Tensor], int] = attrgetter("_version")
+version_and_requires_grad: Callable[[Tensor], tuple[int, bool]] = attrgetter(
+    "_version", "requires_grad"
+)
 
 
 def is_batched(tensor: Tensor) -> bool:
@@ -157,6 +160,22 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def running_node_number() -> int:
+    """During backward, return the number of the node that is running."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+def without_view_tracking() -> AbstractContextManager[Any]:
+    """Inside, views are plain tensors over the same memory, which are quicker to make."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return ``function.apply`` without its pass over the arguments for ``torch.func``."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_python_node(node: Any) -> bool:
@@ -220,7 +239,6 @@ def parameter_names(operator: OpOverload) -> list[str]:
 
 # Operations on lists of tensors, a few kernels for the whole list
 
-foreach_add = torch._foreach_add
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_div = torch._foreach_div

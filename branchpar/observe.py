@@ -7,9 +7,7 @@ calls which should be the same can be compared.
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cache
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +16,7 @@ from torch import Tensor
 from . import internals, trees
 from .fallback import users_line
 from .placement import is_accelerator, is_plain
-
-Address = tuple[torch.device, int]
+from .trace import Address, Obstacle, Step, Trace, Unreplayable, address_of
 
 _WAITS = {
     "_local_scalar_dense": "Tensor.item()",  # Also float(x), int(x) and `if x`.
@@ -28,83 +25,6 @@ _WAITS = {
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # They launch nothing, and autograd and the allocator add them as they see fit.
 _BOOKKEEPING = {"detach", "alias", "record_stream"}
-
-
-class Obstacle(NamedTuple):
-    """Why some work cannot be replayed, and in which branch if that is known.
-
-    A *general* one is no branch's doing. A *lasting* one holds for all later calls.
-    """
-
-    branch: str | None
-    reason: str
-    general: bool = False
-    lasting: bool = False
-
-
-class Unreplayable(Exception):
-    """Stops a capture before it reaches work that would break it."""
-
-    def __init__(self, obstacle: Obstacle) -> None:
-        super().__init__(obstacle.reason)
-        self.obstacle = obstacle
-
-
-@dataclass
-class Step:
-    """One entry of a signature."""
-
-    name: str
-    details: Any
-    branch: str | None
-    line: str = field(compare=False, default="")
-
-
-@dataclass
-class Trace:
-    """What one call did. Tensors are *external* if they existed before it and are no inputs."""
-
-    steps: list[Step] = field(default_factory=list)
-    obstacles: list[Obstacle] = field(default_factory=list)
-    devices: set[torch.device] = field(default_factory=set)
-    # Holding these keeps their addresses from being given to other tensors.
-    external: dict[Address, Tensor] = field(default_factory=dict)
-    trainable: dict[int, Tensor] = field(default_factory=dict)
-    written: dict[Address, Tensor] = field(default_factory=dict)
-    statistics: dict[Address, Tensor] = field(default_factory=dict)  # Written, but not counted.
-    used_inputs: set[int] = field(default_factory=set)
-    written_inputs: set[int] = field(default_factory=set)
-    draws: bool = False
-    ran_backward: bool = False
-
-    def sign(self, name: str, details: Any) -> None:
-        """Add something to the signature that belongs to no branch and no line."""
-        self.steps.append(Step(name, details, None))
-
-    def confirm(self, expected: "Trace") -> None:
-        """Raise unless a capture that was set up for the expected call can serve for this one."""
-        if self.obstacles:  # The user's code caught the exception.
-            raise Unreplayable(self.obstacles[0])
-        if (self.draws, self.written_inputs) != (expected.draws, expected.written_inputs):
-            changed = Obstacle(None, "its work changes between calls", lasting=True)
-            raise Unreplayable(self.difference_from(expected) or changed)
-
-    def difference_from(self, earlier: "Trace") -> Obstacle | None:
-        """Name the first place where this call departs from an earlier one."""
-        for now, before in zip_longest(self.steps, earlier.steps):
-            if now == before:
-                continue
-            if now is not None and before is not None and now.name == before.name:
-                what = f"{now.name}{now.line} got other arguments than before"
-            else:
-                found, expected = (f"{s.name}{s.line}" if s else "nothing" for s in (now, before))
-                what = f"it ran {found} where it used to run {expected}"
-            # Of two branches, the one that has not ended yet has the extra work.
-            order = [step.branch for step in earlier.steps]
-            branches = [step.branch for step in (now, before) if step is not None]
-            branch = min(branches, key=lambda name: order.index(name) if name in order else -1)
-            return Obstacle(branch, f"its work changes between calls: {what}", lasting=True)
-        return None
 
 
 class _Facts(NamedTuple):
@@ -135,8 +55,13 @@ def failure(error: BaseException, line: str) -> str:
     return f"recording failed{line} ({message})"
 
 
-def address_of(tensor: Tensor) -> Address:
-    return tensor.device, tensor.untyped_storage().data_ptr()
+def _bytes_of(tensor: Tensor) -> range:
+    """Return where the tensor lies in its storage."""
+    first, size = int(tensor.storage_offset()), tensor.element_size()
+    last = first + sum(
+        (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return range(first * size, (last + 1) * size)
 
 
 _local = threading.local()
@@ -160,10 +85,12 @@ class Observer(internals.TorchDispatchMode):
         self.branch: str | None = None
         self.unsigned = False  # Set around the library's own copies, which vary between calls.
         self._strict = strict
-        self._origins: dict[Address, Any] = {
-            address_of(tensor): ("input", index) for index, tensor in enumerate(inputs)
-        }
-        self._inputs = {address: origin[1] for address, origin in self._origins.items()}
+        self._origins: dict[Address, Any] = {}
+        # Inputs may share a storage, as the gradients of an RNN do.
+        self._inputs: dict[Address, list[tuple[range, int]]] = {}
+        for index, tensor in enumerate(inputs):
+            if tensor.numel():
+                self._inputs.setdefault(address_of(tensor), []).append((_bytes_of(tensor), index))
         self._made: set[int] = set()  # Views of external tensors share their address.
         self._saved_tensor_hooks = internals.saved_tensor_hooks()
         self._hooks_registered = internals.hooks_registered()
@@ -284,7 +211,7 @@ class Observer(internals.TorchDispatchMode):
             or (target is not None and not is_accelerator(target) and facts.name == "_to_copy")
         ):
             return "moves data between the CPU and the GPU"
-        if draws and named.get("generator") is not None:
+        if draws and (named.get("generator") is not None or facts.name == "_cudnn_rnn"):
             return "draws from a generator of its own"
         if draws and (
             internals.in_backward() or internals.saved_tensor_hooks() != self._saved_tensor_hooks
@@ -301,12 +228,18 @@ class Observer(internals.TorchDispatchMode):
         # As text, NaN equals itself, and 1 differs from 1.0.
         return repr(value) if isinstance(value, float | complex) else value
 
+    def _inputs_under(self, tensor: Tensor) -> list[int]:
+        own = _bytes_of(tensor)
+        spans = self._inputs.get(address_of(tensor), ())
+        return [index for span, index in spans if span.start < own.stop and own.start < span.stop]
+
     def _origin_of(self, tensor: Tensor) -> Any:
         address = address_of(tensor)
-        if not address[1]:
+        if not tensor.numel():
             return None
         if address in self._inputs:
-            self.trace.used_inputs.add(self._inputs[address])
+            self.trace.used_inputs.update(indices := self._inputs_under(tensor))
+            return "input", indices
         if address in self._origins:
             return self._origins[address]
         self.trace.external.setdefault(address, tensor)
@@ -321,8 +254,8 @@ class Observer(internals.TorchDispatchMode):
                 continue
             for tensor in trees.tensors_in(named.get(name)):
                 address = address_of(tensor)
-                if address in self._inputs and address[1]:
-                    self.trace.written_inputs.add(self._inputs[address])
+                if address in self._inputs:
+                    self.trace.written_inputs.update(self._inputs_under(tensor))
                 elif address in self.trace.external:
                     table = self.trace.statistics if is_statistic else self.trace.written
                     table[address] = tensor
@@ -340,7 +273,7 @@ class Observer(internals.TorchDispatchMode):
         if internals.in_backward():
             # Backward follows from forward, except for numbers that a custom Function brings in.
             # Its sums depend on the streams in use, so only those numbers are compared.
-            self.trace.ran_backward = True
+            self.trace.backward_nodes.add(internals.running_node_number())
             origin = "backward"
             numbers = [repr(value) for value in named.values() if type(value) in (int, float)]
             if numbers and not func.is_view:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
 from operator import is_
 from types import MappingProxyType
@@ -28,13 +28,13 @@ def unpack(value: Any) -> tuple[Sequence[Any], Any] | None:
     if isinstance(value, PackedSequence):
         # batch_sizes is not a child, since it has to stay on the CPU.
         return (value.data, value.sorted_indices, value.unsorted_indices), value.batch_sizes
-    if isinstance(value, Tensor | nn.Module | type):
+    if isinstance(value, (Tensor, nn.Module, type)):
         return None
     if isinstance(value, Mapping):
         return list(value.values()), tuple(value)
     if node := internals.registered_pytree(kind):
         return node.flatten_fn(value)
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return value, None
     if dataclasses.is_dataclass(value):
         names = tuple(f.name for f in dataclasses.fields(value) if hasattr(value, f.name))
@@ -82,11 +82,12 @@ def _repack_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     return type(original)(items)  # type: ignore[call-arg]
 
 
-def leaves(tree: Any) -> list[Any]:
-    opened = unpack(tree)
+def leaves(tree: Any, stop: tuple[type, ...] = ()) -> list[Any]:
+    """Return the leaves in order. Containers of the ``stop`` types count as leaves."""
+    opened = None if isinstance(tree, stop) else unpack(tree)
     if opened is None:
         return [tree]
-    return [leaf for child in opened[0] for leaf in leaves(child)]
+    return [leaf for child in opened[0] for leaf in leaves(child, stop)]
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -94,18 +95,59 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return list({id(leaf): leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)}.values())
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, *, always_copy: bool = False) -> Any:
+def map_leaves(
+    function: Callable[[Any], Any],
+    tree: Any,
+    stop: tuple[type, ...] = (),
+    *,
+    always_copy: bool = False,
+    copies: list[tuple[Any, Any, list[Any]]] | None = None,
+) -> Any:
     """Apply a function to each leaf. A container in which nothing changes is kept as it is."""
-    opened = unpack(tree)
+    opened = None if isinstance(tree, stop) else unpack(tree)
     if opened is None:
         return function(tree)
     children, context = opened
-    mapped = [map_leaves(function, child, always_copy=always_copy) for child in children]
+    mapped = [
+        map_leaves(function, c, stop, always_copy=always_copy, copies=copies) for c in children
+    ]
     if not always_copy and all(map(is_, mapped, children)):
         return tree
-    return repack(tree, context, mapped)
+    result = repack(tree, context, mapped)
+    if copies is not None and not isinstance(tree, tuple):
+        copies.append((tree, result, mapped))
+    return result
 
 
 def substitute(tree: Any, by_id: Mapping[int, Any], *, always_copy: bool = False) -> Any:
     """Replace the leaves whose ``id`` is in the mapping."""
     return map_leaves(lambda leaf: by_id.get(id(leaf), leaf), tree, always_copy=always_copy)
+
+
+class Substitution:
+    """A tree with some leaves replaced, for a function that may change its containers."""
+
+    def __init__(self, tree: Any, by_id: Mapping[int, Any]) -> None:
+        self._copies: list[tuple[Any, Any, list[Any]]] = []
+        self.tree = map_leaves(lambda leaf: by_id.get(id(leaf), leaf), tree, copies=self._copies)
+
+    def write_back(self) -> bool:
+        """Make the same changes to the original containers. Tell whether there were any."""
+        changed = False
+        for original, duplicate, given in self._copies:
+            before, context = unpack(original) or ((), ())
+            after, keys = unpack(duplicate) or ((), ())
+            if len(after) == len(given) and all(map(is_, after, given)) and keys == context:
+                continue
+            changed, originals = True, dict(zip(map(id, given), before, strict=False))
+            values = [originals.get(id(child), child) for child in after]
+            if isinstance(original, MutableMapping):
+                original.clear()
+                original.update(zip(keys, values, strict=True))
+            elif isinstance(original, MutableSequence):
+                original.clear()
+                original.extend(values)
+            elif dataclasses.is_dataclass(original):
+                for name, value in zip(keys, values, strict=True):
+                    object.__setattr__(original, name, value)
+        return changed

@@ -205,3 +205,26 @@ def test_a_failed_merge_shows_the_shapes():
     with pytest.raises(RuntimeError) as caught:
         ParallelBranches([nn.Linear(4, 2), nn.Linear(4, 3)], merge="sum")(torch.ones(1, 4))
     assert "'0': (1, 2), '1': (1, 3)" in caught.value.__notes__[0]
+
+
+def test_changes_to_an_own_container_survive_a_move(device):
+    count = Apply(lambda self, cache: cache.update(total=cache["total"] + 1))
+    model, kept = ParallelBranches([count], device), torch.ones(1)
+    cache = {"total": torch.zeros(1), "kept": kept}
+    for _ in range(3):
+        model(Each([cache]))
+    assert cache["total"].item() == 3 and cache["kept"] is kept
+
+
+def test_merging_aligns_mappings_and_keeps_packing():
+    packed = pack_sequence([torch.ones(1), torch.ones(2)], enforce_sorted=False)
+    outputs = [{"a": packed, "b": torch.ones(1)}, {"b": torch.ones(1), "a": packed}]
+    merged = ParallelBranches([nn.Identity(), nn.Identity()], merge="sum")(Each(outputs))
+    assert (merged["a"].data.tolist(), merged["a"].sorted_indices.tolist()) == ([2] * 3, [1, 0])
+    assert merged["b"].item() == 2
+
+
+def test_a_merge_module_follows_eval():
+    merge = nn.Identity()
+    ParallelBranches([nn.Tanh()], merge=merge).eval()
+    assert not merge.training

@@ -3,13 +3,14 @@
 import copy
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
-from branchpar import CapturedStep, FallbackWarning
+from branchpar import CapturedStep, Each, FallbackWarning
 from tests.loop import Apply, assert_close, mlp, pair, runs_as, section, state_of
 
 replays = pytest.mark.accelerators(1)
@@ -306,6 +307,7 @@ def counts(model, optimizer, x):
         (sets_the_rate, "changes an optimizer's settings"),
         (counts, "changes Sequential.calls"),
         (lambda model, _, x: model(x), "needs a backward later"),
+        (lambda model, optimizer, x: (usual(model, optimizer, x), model[0](x)), "backward later"),
     ],
 )
 def test_a_step_that_cannot_be_replayed_runs_eagerly(device, body, message):
@@ -426,3 +428,71 @@ def test_bad_arguments():
         CapturedStep(1)
     with pytest.raises(TypeError, match="StepLR, which is no optimizer"):
         CapturedStep(print, [lr_scheduler.StepLR(optimizer, 1)])
+
+
+@replays
+def test_gradients_that_share_a_storage(device):
+    def update(model, optimizer):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    both = runs(device, body=update, static=True)
+    for run in both:
+        for call in range(12):
+            torch.manual_seed(call)
+            run.model(torch.randn(6, 4).to(device)).pow(2).mean().backward()
+            run.step()
+    assert_close(*(state_of(run.model) for run in both))
+    assert len(both[0].ran) < 6
+
+
+@replays
+def test_a_step_that_was_patched_onto_the_optimizer(device):
+    def clipping(parameters):
+        optimizer = PLAIN_SGD(parameters)
+        optimizer.step = lambda: (nn.utils.clip_grad_value_(parameters, 0.01), SGD.step(optimizer))
+        return optimizer
+
+    both = runs(device, clipping)
+    compare(both, device)
+    assert_replays(both, device)
+
+
+@replays
+@pytest.mark.parametrize("route", ["argument", "attribute"])
+def test_a_module_that_is_never_called_is_guarded(device, route):
+    holder = SimpleNamespace(model=Apply(lambda self, x: x * self.scale, scale=1.0))
+    x = torch.ones(1, device=device)
+    if route == "argument":
+        step = partial(CapturedStep(lambda model, x: model.forward(x)), holder.model)
+    else:
+        step = CapturedStep(lambda x: holder.model.forward(x))
+    assert [step(x).item() for _ in range(7)] == [1] * 7
+    holder.model.scale = 2.0
+    assert step(x).item() == 2
+
+
+@replays
+def test_each_passes_through(device):
+    model, _ = pair([nn.Tanh(), nn.Sigmoid()], device)
+    step = CapturedStep(model)
+    for x in torch.randn(7, 2, 3).to(device):
+        assert_close(step(Each(list(x))), (x[0].tanh(), x[1].sigmoid()))
+    assert section(step)["headline"] == "replay, 1 recording"
+
+
+@replays
+def test_changes_to_arguments_reach_the_caller(device):
+    step = CapturedStep(lambda state: state.update(total=state["total"] + 1))
+    state = {"total": torch.zeros(1, device=device)}
+    with pytest.warns(FallbackWarning, match="changes a container"):
+        for _ in range(9):
+            step(state)
+    assert state["total"].item() == 9
+
+    step = CapturedStep(lambda x: x.pow(2).sum().backward())
+    x = torch.ones(1, device=device, requires_grad=True)
+    with pytest.warns(FallbackWarning, match="an argument needs a gradient"):
+        for _ in range(9):
+            step(x)
+    assert x.grad.item() == 18

@@ -115,6 +115,25 @@ def test_operators():
     assert [name for _, name in written] == ["running_mean", "running_var"]
 
 
+def test_untracked_views_share_memory():
+    base = torch.zeros(2)
+    with internals.without_view_tracking():
+        view = base.as_strided((1,), (1,), 1)
+    view.add_(1)
+    assert (base.tolist(), view._base) == ([0, 1], None)
+
+
+def test_the_running_node_and_direct_application():
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, gradient: gradient * internals.running_node_number())
+
+    x = torch.ones((), dtype=torch.float64, requires_grad=True)
+    y = internals.direct_apply(Probe)(x)
+    y.backward()
+    assert x.grad == internals.node_number(y.grad_fn)
+
+
 def test_fused_subtraction():
     tensors = [torch.full((2,), 7.0)]
     internals.fused_subtract_(tensors, [torch.full((2,), 2.0)], torch.tensor(3.0))

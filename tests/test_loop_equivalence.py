@@ -281,3 +281,30 @@ def test_hooks_fire_once_for_each_call(options, device):
     for _ in range(CALLS):
         training(device)(model)
     assert fired == ["before", "after", "backward"] * CALLS
+
+
+@pytest.mark.parametrize("strategy", ["auto", "streams"])
+def test_an_input_that_comes_back_only_later_is_a_copy(device, strategy):
+    skips = []
+    model = ParallelBranches(
+        [Apply(lambda self, x: x if skips else x + 1)], device, strategy=strategy
+    )
+    x = torch.ones(1, device=device)
+    model(x), model(x)
+    skips.append(True)
+    model(x)[0].zero_()
+    assert x.item() == 1
+
+
+def test_a_branch_that_asks_for_its_inputs_gradient_does_not_change_the_callers():
+    model, x = ParallelBranches([Apply(lambda self, x: x.requires_grad_() * 1)]), torch.ones(1)
+    for _ in range(3):
+        model(x)
+    assert not x.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_it_compiles_to_one_graph():
+    model, loop = pair([nn.Sequential(nn.ReLU(inplace=True), mlp()), mlp()], "cpu", "cat")
+    model.compile(fullgraph=True, backend="eager")
+    assert_acts_alike(model, loop, training("cpu"), calls=2)

@@ -5,6 +5,7 @@ import threading
 import warnings
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -189,9 +190,14 @@ def test_second_derivatives_start_from_the_buffers_of_their_forward(make, device
     assert_acts_alike(*make(branch, mlp()), penalty, rtol=1e-4, atol=1e-5)
 
 
-@dataclass
+@dataclass(slots=True)
 class Config:
     scale: float = 1.0
+
+
+class Settings:
+    def __init__(self):
+        self.scale = 1.0
 
 
 def replace_weight(module):
@@ -216,6 +222,8 @@ CHANGES = {
     "layer": lambda m: m[0].__setitem__(2, nn.Sigmoid()),
     "list": lambda m: m[1].scales.__setitem__(0, 3.0),
     "config": lambda m: setattr(m[1].config, "scale", 3.0),
+    "object": lambda m: setattr(m[1].settings, "scale", 3.0),
+    "array": lambda m: m[1].array.fill(3.0),
     "tensor": lambda m: setattr(m[1], "offset", m[1].offset + 1),
     "equal tensor": lambda m: setattr(m[1], "offset", m[1].offset.clone()),
 }
@@ -224,11 +232,20 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_takes_effect_on_the_next_call(make, device, change):
     def scaled(self, x):
-        return self.linear(x) * self.scales[0] * self.config.scale + self.offset
+        scale = self.scales[0] * self.config.scale * self.settings.scale * self.array[0]
+        return self.linear(x) * float(scale) + self.offset
 
     offset = torch.zeros(1, device=device)
     model, loop = make(
-        mlp(nn.Dropout()), Apply(scaled, scales=[1.0], config=Config(), offset=offset)
+        mlp(nn.Dropout()),
+        Apply(
+            scaled,
+            scales=[1.0],
+            config=Config(),
+            settings=Settings(),
+            array=np.ones(1),
+            offset=offset,
+        ),
     )
 
     def scenario(module):
@@ -329,6 +346,7 @@ OBSTACLES = {
     "to cpu": (lambda self, x: x.cpu().to(x.device), "between the CPU and the GPU"),
     "tolist": (lambda self, x: x * x.tolist()[0][0], "between the CPU and the GPU"),
     "from list": (lambda self, x: x * torch.tensor([2.0], device=x.device), "between the CPU"),
+    "seed": (lambda self, x: torch.manual_seed(9) and x * torch.rand_like(x), "seeds"),
     "cpu draw": (lambda self, x: x * torch.rand(()), here("rand")),
     "buffer": (replaces_a_buffer, "changes Apply.total"),
     "hook": (registers_a_hook, "registers a hook"),
@@ -467,3 +485,46 @@ def test_a_vectorised_jacobian(make, device):
         )
 
     assert_acts_alike(*make(mlp(), mlp()), scenario)
+
+
+def test_a_graph_of_gradients_when_the_input_depends_on_the_weights(device):
+    def scenario(module):
+        output = module(module(torch.randn(3, 4).to(device))[0])[0]
+        return torch.autograd.grad(output.sum(), list(module.parameters()), create_graph=True)
+
+    assert_acts_alike(*pair([mlp()], device, static=True), scenario)
+
+
+def test_a_number_that_only_backward_reads_is_checked(make, device):
+    weight = [1.0]
+
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, gradient: gradient * weight[0])
+
+    model, loop = make(Apply(lambda self, x: Scaled.apply(self.linear(x))))
+    assert_acts_alike(model, loop, training(device), calls=15)
+    weight[0] = 2.0
+    with pytest.warns(FallbackWarning, match="changes between calls"):
+        assert_acts_alike(model, loop, training(device), calls=4)
+
+
+def test_the_gradient_of_an_output_that_feeds_another_is_refused(device):
+    branch = Apply(lambda self, x: ((features := self.linear(x)), features.tanh()))
+    model, loop = pair([branch], device, static=True)
+    assert_acts_alike(model, loop, training(device))
+    ((features, output),) = model(torch.ones(3, 4, device=device, requires_grad=True))
+    features.retain_grad()
+    with pytest.raises(RuntimeError, match="static=False"):
+        output.sum().backward()
+
+
+@pytest.mark.gpus(1)
+def test_the_dropout_of_a_recurrent_layer_has_a_generator_of_its_own(device):
+    model = ParallelBranches([Recurrent(nn.LSTM(4, 4, 2, dropout=0.5))], device, static=True)
+    outputs = []
+    with pytest.warns(FallbackWarning, match="generator of its own"), torch.no_grad():
+        for _ in range(CALLS):
+            torch.manual_seed(0)
+            outputs.append(model(torch.ones(3, 2, 4, device=device)))
+    assert_close(outputs[0], outputs[-1])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import internals, trees
-from ..each import split_call
+from ..each import call_for
 from ..placement import (
     CPU,
     DeviceLike,
@@ -35,8 +35,11 @@ from .runner import Runner
 class _Scratch:
     """What changes as the module runs, out of sight of the guards on its attributes."""
 
-    runner: Runner | None = None
-    assigning = False
+    __slots__ = ("assigning", "runner")
+
+    def __init__(self) -> None:
+        self.runner: Runner | None = None
+        self.assigning = False
 
 
 class ParallelBranches(nn.Module):
@@ -119,23 +122,22 @@ class ParallelBranches(nn.Module):
     def _plain_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The specification, for compilers and transforms, which schedule the work themselves."""
         options, names = self._options, list(self._modules)
-        calls, common = split_call(args, kwargs, names)
-        home, outputs = options.current_home, []
-        for (name, branch), call in zip(self._branches().items(), calls, strict=True):
-            weights, tensors = weights_of(branch), trees.tensors_in(call)
+        given = [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        home, outputs = options.current_home or (given[0].device if given else None), []
+        for index, (name, branch) in enumerate(self._branches().items()):
+            weights = weights_of(branch)
             device = location_of(weights) if weights else options.device_of(name)
-            home = home or (tensors[0].device if tensors else None)
-            own = {
-                id(tensor): tensor.to(
-                    device or tensor.device, copy=common is None or id(tensor) in common
-                )
-                for tensor in tensors
-            }
-            own_args, own_kwargs = trees.substitute(call, own)
+            home = home or device
+            call = call_for(args, kwargs, names, index, torch.clone)
+            own_args, own_kwargs = _moved(call, device)
             outputs.append(branch(*own_args, **own_kwargs))
-        home = home or location_of(trees.tensors_in(outputs[0]))
-        outputs = trees.map_leaves(lambda x: x.to(home) if isinstance(x, Tensor) else x, outputs)
-        return options.merge(outputs, names, named=options.named)
+        return options.merge(_moved(outputs, home), names, named=options.named)
+
+    def train(self, mode: bool = True) -> Self:
+        # A merge that is a module is no submodule, since it must not count as a branch.
+        if isinstance(self._options.merge.how, nn.Module):
+            self._options.merge.how.train(mode)
+        return super().train(mode)
 
     def reset(self) -> None:
         """Free the recordings, and forget what was learnt about the branches."""
@@ -274,6 +276,15 @@ class ParallelBranches(nn.Module):
         return "\n".join(
             [*textwrap.wrap(", ".join(settings), 74), *(f"# {line}" for line in notes)]
         )
+
+
+def _moved(tree: Any, device: torch.device | None) -> Any:
+    tensors = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
+    if device is None or all(tensor.device == device for tensor in tensors):
+        return tree
+    return trees.map_leaves(
+        lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree, always_copy=True
+    )
 
 
 def _by_name(branches: Any, named: bool) -> list[tuple[Any, Any]]:

@@ -1,6 +1,6 @@
 """Combine the outputs of several branches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from .. import trees
 
@@ -63,6 +64,14 @@ class Merge:
                 raise
         if all(value is None for value in values):
             return None
+        first = values[0]
+        if all(isinstance(value, PackedSequence) for value in values):
+            if not all(torch.equal(value.batch_sizes, first.batch_sizes) for value in values):
+                raise ValueError(f"merge={self.how!r} needs packed sequences of the same lengths.")
+            return first._replace(data=self._leaf_by_leaf([value.data for value in values], names))
+        if all(isinstance(value, Mapping) and set(value) == set(first) for value in values):
+            merged = [self._leaf_by_leaf([value[key] for value in values], names) for key in first]
+            return trees.repack(first, tuple(first), merged)
         opened = [found for found in map(trees.unpack, values) if found is not None]
         forms = {(len(children), repr(context)) for children, context in opened}
         if len(opened) < len(values) or len(forms) > 1:

@@ -11,7 +11,6 @@ from torch import nn
 
 from .. import fallback
 from ..each import Call, split_call
-from ..observe import Obstacle
 from ..replay import keys
 from ..replay.graph import can_capture
 from ..replay.recording import ModuleReplayer
@@ -19,6 +18,7 @@ from ..runtime import streams
 from ..runtime.executor import execute
 from ..runtime.habits import Habits, leaves_of
 from ..runtime.plan import Plan, Task
+from ..trace import Obstacle
 from .census import Census
 from .layout import Layout
 from .merge import Merge

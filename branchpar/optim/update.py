@@ -24,6 +24,10 @@ def why_eager(optimizer: Optimizer) -> str | None:
     """Say why the optimizer's own ``step`` has to run, or return None if an ``Update`` will do."""
     if type(optimizer) not in RULES:
         return "only SGD, Adam and AdamW are recorded"
+    own = vars(optimizer).get("step")
+    is_schedulers = getattr(own, "__wrapped__", None) is type(optimizer).step
+    if own is not None and not (is_schedulers and hasattr(own, "_wrapped_by_lr_sched")):
+        return "its step has been replaced"
     if any(internals.optimizer_hooks(optimizer)) or internals.has_global_optimizer_hooks():
         return "it has a hook"
     for group in optimizer.param_groups:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..observe import Observer, Obstacle, Unreplayable
+from ..observe import Observer
 from ..runtime import streams
+from ..trace import Obstacle, Trace, Unreplayable
 from .graph import Graph, Workspace, copy_into, on_this_thread, stand_ins
 
 Pattern = tuple[int, ...]  # The outputs that have a gradient.
@@ -36,6 +37,8 @@ class Backward:
         self._captured: dict[Pattern, _Captured] = {}
         self._next: Pattern | None = None
         self._obstacle: Obstacle | None = None
+        self._traces: dict[Pattern, Trace] = {}
+        self.is_due = False  # Whether the next backward is to be compared with the first.
 
     def __call__(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         """Return the leaves' gradients, in memory that the caller owns."""
@@ -46,7 +49,7 @@ class Backward:
             if is_wrapped:
                 return self._run_eagerly(pattern, incoming)
             captured = self._captured.get(pattern)
-            if captured is None:
+            if captured is None or self.is_due:
                 return self._observe(pattern, incoming)
             copy_into(captured.incoming, incoming)
             captured.graph.segments[0].replay()
@@ -67,12 +70,15 @@ class Backward:
         observer = Observer([g for g in incoming if g.layout is torch.strided], backward_only=True)
         with observer.watching():
             gradients = self._run_eagerly(pattern, incoming)
-        trace = observer.trace
+        trace, self.is_due = observer.trace, False
+        first = self._traces.setdefault(pattern, Trace(trace.steps))
         if trace.obstacles:
             self._obstacle = Obstacle(None, f"in its backward, {trace.obstacles[0].reason}")
         elif trace.draws or trace.written or trace.statistics:
             self._obstacle = Obstacle(None, "its backward draws random numbers or updates state")
-        elif len(self._captured) < _MOST_PATTERNS:
+        elif difference := trace.difference_from(first):
+            self._obstacle = difference
+        elif pattern not in self._captured and len(self._captured) < _MOST_PATTERNS:
             self._next = pattern
         return gradients
 
@@ -128,11 +134,10 @@ class _Packed:
         self._buffers = {
             dtype: present[0].new_empty(end, dtype=dtype) for dtype, end in ends.items()
         }
-        copy_into(self._views(self._buffers), present)
-
-    def _views(self, buffers: dict[torch.dtype, Tensor]) -> list[Tensor]:
-        return [buffers[dtype].as_strided(*geometry) for dtype, geometry in self._places]
+        copy_into([self._buffers[dtype].as_strided(*at) for dtype, at in self._places], present)
 
     def copy_out(self) -> list[Tensor | None]:
-        views = iter(self._views({dtype: flat.clone() for dtype, flat in self._buffers.items()}))
+        buffers = {dtype: buffer.clone() for dtype, buffer in self._buffers.items()}
+        with internals.without_view_tracking():
+            views = iter([buffers[dtype].as_strided(*at) for dtype, at in self._places])
         return [next(views) if is_present else None for is_present in self._is_present]

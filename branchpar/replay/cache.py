@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ..observe import Obstacle, Trace
+from ..trace import Obstacle, Trace
 
 MOST_RECORDINGS = 8
 _MOST_CANDIDATES = 32
@@ -35,6 +35,7 @@ class Entry:
     observations: int = 0
     last_check: int = 0
     writes_inputs: bool = False
+    draws: Any = None  # The generators' states before and after the latest observed call.
     trace: Trace | None = None
     recording: Any = None
     obstacles: tuple[Obstacle, ...] = ()

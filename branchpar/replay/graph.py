@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .. import internals, observe
 from ..fallback import users_line_in
-from ..observe import Obstacle, Unreplayable
 from ..runtime import streams
+from ..trace import Obstacle, Unreplayable
 from .cuda import CudaGraph
 
 # By device type, the class that can capture there.

@@ -3,22 +3,25 @@
 import argparse
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from itertools import chain
 from operator import attrgetter
-from types import NoneType, SimpleNamespace
+from types import ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import internals
-from ..observe import Obstacle
 from ..placement import is_plain
+from ..trace import Obstacle
 
 _BY_VALUE = (NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _TABLES = frozenset(vars(nn.Module())) - {"training"}
 _DEEPEST = 3
+_LARGEST_ARRAY = 1024
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -52,14 +55,17 @@ class Snapshot:
         self.obstacles: list[Obstacle] = []
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
+        self.hookless: list[Tensor] = []  # Tensors whose hooks count too.
         # Containers that must equal their copies.
         self._live: list[Any] = []
         self._copies: list[Any] = []
         self._places: list[_Place] = []
         # Containers that must hold the very same objects.
         self._tables: list[Collection[Any]] = []
+        self._empty_tables: list[Collection[Any]] = []
         self._table_copies: list[tuple[Any, Any, _Place]] = []
         self._hooks: list[Any] = []
+        self._hooks_seen: tuple[int, list[Any]] = -1, []
         self._probes: list[Callable[[], Any]] = []
         self._seen: set[int] = set()
         self._tensor_places: list[_Place] = []
@@ -91,7 +97,10 @@ class Snapshot:
     ) -> None:
         """Watch which tensors and modules a container holds, and those as well."""
         place = place or _Place(None, "the optimizer's state")
-        self._tables.append(table if isinstance(table, list) else table.values())
+        if table:
+            self._tables.append(table if isinstance(table, list) else table.values())
+        else:
+            self._empty_tables.append(table)
         self._table_copies.append((table, dict(items_of(table)), place))
         for key, value in items_of(table):
             if isinstance(value, Tensor | nn.Module):
@@ -111,17 +120,28 @@ class Snapshot:
                 self.tensors.append(value)
                 self._tensor_places.append(place)
         elif depth < _DEEPEST and self._is_new(value):
-            is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
             if isinstance(value, dict | list | set):
                 self._watch_container(value, place, depth + 1)
             elif isinstance(value, tuple):
                 for item in value:
                     self._watch(item, place, depth + 1)
-            elif is_record or isinstance(value, SimpleNamespace | argparse.Namespace):
-                self._watch_container(getattr(value, "__dict__", {}), place, depth + 1)
+            elif isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY:
+                self.watch_value(value.tobytes)
+            elif not callable(value) and not isinstance(value, ModuleType):
+                self._watch_object(value, place, depth)
+
+    def _watch_object(self, value: Any, place: _Place, depth: int) -> None:
+        is_dataclass = dataclasses.is_dataclass(value)
+        if is_dataclass and not hasattr(value, "__dict__"):
+            self.watch_value(partial(_slots_of, value))
+        elif is_dataclass or isinstance(value, SimpleNamespace | argparse.Namespace):
+            self._watch_container(vars(value), place, depth + 1)
+        elif type(getattr(value, "__dict__", None)) is dict:
+            # It may be a configuration, or lead to the whole program. So only its own values.
+            self._watch_container(vars(value), place, None)
 
     def _watch_container(
-        self, container: Any, place: _Place, depth: int, skipped: Collection[str] = ()
+        self, container: Any, place: _Place, depth: int | None, skipped: Collection[str] = ()
     ) -> None:
         self._live.append(container)
         self._places.append(place)
@@ -132,7 +152,7 @@ class Snapshot:
         copy = {k: v if k in skipped or _is_value(v) else _Same(v) for k, v in items}
         self._copies.append(list(copy.values()) if isinstance(container, list) else copy)
         for key, value in items:
-            if isinstance(copy[key], _Same):
+            if depth is not None and isinstance(copy[key], _Same):
                 self._watch(value, _Place(place.branch, f"{place.path}.{key}"), depth)
 
     def seal(self) -> "Snapshot":
@@ -148,14 +168,24 @@ class Snapshot:
             list(map(id, chain.from_iterable(self._tables))),
             list(map(Tensor.data_ptr, self.tensors)),
             list(map(Tensor.numel, self.tensors)),
+            [any(self._empty_tables)],
         )
 
     def _read_settings(self) -> tuple[list[Any], ...]:
         return (
             list(map(_requires_grad, self.tensors)),
-            list(map(id, filter(None, self._hooks))),
+            self._read_hooks(),
             [probe() for probe in self._probes],
         )
+
+    def _read_hooks(self) -> list[Any]:
+        """Return where there are hooks. If there were none, only a new one calls for a look."""
+        count, found = internals.hooks_registered(), self._hooks_seen[1]
+        if found or count != self._hooks_seen[0]:
+            found = list(map(id, filter(None, self._hooks)))
+            found += [True] if internals.any_has_hooks(self.hookless) else []
+            self._hooks_seen = count, found
+        return found
 
     def is_obsolete(self) -> bool:
         """Tell whether tensors were replaced or moved, which, unlike a mode, is seldom undone."""
@@ -198,6 +228,11 @@ class Snapshot:
 
 def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(container) if isinstance(container, list) else container.items()
+
+
+def _slots_of(record: Any) -> list[Any]:
+    values = [getattr(record, field.name, None) for field in dataclasses.fields(record)]
+    return [value if _is_value(value) else id(value) for value in values]
 
 
 def _is_value(value: Any) -> bool:

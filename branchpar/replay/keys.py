@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import internals, trees
-from ..observe import Obstacle, Unreplayable
 from ..placement import is_plain
 from ..runtime import streams, workers
+from ..trace import Obstacle, Unreplayable
 
 _CONSTANTS = (
     *(NoneType, EllipsisType, bool, int, str, bytes, range, frozenset, enum.Enum, type),

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .. import trees
 from ..each import Call
-from ..observe import Trace
-from .backward import gradients_of
+from ..trace import Trace
+from .aliases import swapped
 from .graph import copy_into
 from .guards import Snapshot
 from .replayer import with_tensors
@@ -54,25 +54,33 @@ class Recomputation:
         self,
         recorded: tuple[Call, list[Tensor]],
         inputs: list[Tensor],
+        parameters: list[Tensor],
         random_state: Tensor | None,
         replayed: list[Tensor],
-    ) -> list[Tensor]:
-        """Return the forward's outputs with a history, and leave all state as it was."""
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the outputs with a history, and what stands in it for inputs and parameters.
+
+        All state is left as it was.
+        """
         if not self._snapshot.holds():
             raise RuntimeError(
                 "a static branch changed between its forward and a backward with "
                 f"create_graph=True, which has to repeat that forward.\n{_REMEDY}"
             )
-        # Copies, so that the gradient of one input leaves out what reaches it through another.
-        self._inputs = [tensor.clone() for tensor in inputs]
-        fed = [x.clone() if i in self._written_inputs else x for i, x in enumerate(self._inputs)]
+        # Stand-ins, so that no gradient includes what arrives through the history of an input.
+        inputs = [tensor.clone() for tensor in inputs]
+        aliases = [parameter.view_as(parameter) for parameter in parameters]
+        fed = [x.clone() if i in self._written_inputs else x for i, x in enumerate(inputs)]
         args, kwargs = with_tensors(*recorded, fed)
         state = self._written + self._statistics
         present, present_random = [memory.clone() for memory in state], self.random_state()
         try:
             copy_into(self._written, self._before)
             self._set_random_state(random_state)
-            with torch.autocast(self._device.type, *self._autocast):
+            with (
+                swapped(self._snapshot, parameters, aliases),
+                torch.autocast(self._device.type, *self._autocast),
+            ):
                 outputs = trees.tensors_in(self._function(*args, **kwargs))
         finally:
             copy_into(state, present)
@@ -83,13 +91,7 @@ class Recomputation:
                 "a backward with create_graph=True has to repeat the forward of a static branch, "
                 f"but that gave other values, so its draws cannot be reproduced.\n{_REMEDY}"
             )
-        return outputs
-
-    def differentiate(
-        self, outputs: list[Tensor], incoming: list[Tensor], parameters: list[Tensor]
-    ) -> list[Tensor | None]:
-        inputs, self._inputs = self._inputs, []
-        return gradients_of(outputs, inputs + parameters, incoming, create_graph=True)
+        return outputs, inputs + aliases
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
 """A recording that autograd can differentiate: graphs for forward and backward, as one node."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +9,14 @@ from torch import Tensor, nn
 
 from .. import internals, trees
 from ..each import Call
-from ..observe import Address, Observer, Obstacle, Trace, Unreplayable, address_of
+from ..observe import Observer
 from ..placement import is_plain
 from ..runtime import blame
-from .backward import Backward, Pattern
+from ..trace import Address, Obstacle, Trace, Unreplayable, address_of
+from .aliases import swapped
+from .backward import Backward, Pattern, gradients_of
 from .graph import Graph, Workspace, copy_into, stand_ins
-from .guards import Snapshot, items_of
+from .guards import Snapshot
 from .recompute import Recomputation
 from .replayer import Replayer, sign_result, with_tensors
 
@@ -97,7 +98,7 @@ class Recording:
         saved: set[Address] = set()
         self.recomputation = Recomputation(function, snapshot, expected, workspace.device)
 
-        with _swapped(snapshot, parameters, aliases), self._graph.capture(), _noting_saved(saved):
+        with swapped(snapshot, parameters, aliases), self._graph.capture(), _noting_saved(saved):
             self._inputs = stand_ins(tensors)
             inputs = [
                 stand_in.detach().requires_grad_(tensor.requires_grad and differentiable)
@@ -122,6 +123,7 @@ class Recording:
         used = [index for index, alias in enumerate(aliases) if id(alias) in reached]
         self._parameters = [parameters[index] for index in used]
         self._unused_inputs = [i for i, leaf in enumerate(inputs) if id(leaf) not in reached]
+        self._feeding = _feeding_others(self._returned)
         self._differentiable = bool(reached)
         self._backward = Backward(workspace, self.outputs, inputs + [aliases[i] for i in used])
         self._saved = [t for t in snapshot.tensors if address_of(t) in saved]
@@ -133,6 +135,9 @@ class Recording:
         self._backward.capture_next()
         return True
 
+    def recheck(self) -> None:
+        self._backward.is_due = True
+
     def __call__(self, tensors: list[Tensor]) -> Any:
         if not self._differentiable:
             with torch.no_grad():
@@ -143,7 +148,7 @@ class Recording:
                 inputs[index] = inputs[index].clone()  # Autograd keeps the value before the write.
             for index in self._unused_inputs:
                 inputs[index] = inputs[index].detach()
-            outputs = _Replay.apply(self, len(inputs), *inputs, *self._parameters)
+            outputs = _apply_replay(self, len(inputs), *inputs, *self._parameters)
         count = len(self._returned)
         for index, value in zip(self._written_inputs, outputs[count:], strict=True):
             tensors[index].copy_(value)
@@ -158,12 +163,13 @@ class Recording:
                 torch.autograd.graph.increment_version(self._written)
             return tuple(output.clone() for output in self.outputs)
 
-    def begin_use(self, ctx: Any, inputs: Sequence[Tensor]) -> None:
+    def begin_use(self, ctx: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Stay busy for as long as autograd may come back to this node."""
         sentinel = torch.empty(0, device="cpu")
         ctx.save_for_backward(sentinel, *inputs)
         ctx.pending = self._pending = weakref.ref(sentinel)
         ctx.recording, ctx.generation, ctx.spent = self, self.generation, set()
+        ctx.feeding = [weakref.ref(outputs[index]) for index in self._feeding]
         ctx.versions = list(map(internals.version, self._saved))
 
     def run_backward(self, ctx: Any, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -182,6 +188,13 @@ class Recording:
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation: a weight of a static branch changed after its forward."
             )
+        for output in (reference() for reference in ctx.feeding):
+            if output is not None and (output.retains_grad or internals.tensor_hooks(output)):
+                raise RuntimeError(
+                    "an output of a static branch has a hook or retains its gradient, but another "
+                    "output is computed from it, and a replay cannot show that part of its "
+                    "gradient.\nUse static=False to look at it."
+                )
         present = [gradient for gradient in gradients if gradient is not None]
         if not torch.is_grad_enabled():
             return self._backward(pattern, present)
@@ -189,10 +202,10 @@ class Recording:
         # With create_graph=True, gradients need a history that leads to the real tensors.
         inputs = list(ctx.saved_tensors[1:])
         with self._workspace.turn():
-            outputs = self.recomputation.run(self._call, inputs, ctx.random_state, self.outputs)
-        return self.recomputation.differentiate(
-            [outputs[i] for i in pattern], present, self._parameters
-        )
+            outputs, leaves = self.recomputation.run(
+                self._call, inputs, self._parameters, ctx.random_state, self.outputs
+            )
+        return gradients_of([outputs[i] for i in pattern], leaves, present, create_graph=True)
 
 
 class _Replay(torch.autograd.Function):
@@ -203,12 +216,21 @@ class _Replay(torch.autograd.Function):
         outputs = recording.run_forward(tensors[:count])
         pairs = zip(outputs, recording.outputs, strict=True)
         ctx.mark_non_differentiable(*(new for new, old in pairs if not old.requires_grad))
-        recording.begin_use(ctx, tensors[:count])
+        recording.begin_use(ctx, tensors[:count], outputs)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         return None, None, *ctx.recording.run_backward(ctx, gradients)
+
+
+_apply_replay = internals.direct_apply(_Replay)
+
+
+def _feeding_others(outputs: list[Tensor]) -> list[int]:
+    """Return the indices of the outputs from which another output is computed."""
+    below = {earlier for node in blame.nodes_between(outputs) for earlier in node.next_functions}
+    return [i for i, t in enumerate(outputs) if t.grad_fn and (t.grad_fn, t.output_nr) in below]
 
 
 def _leaves_of(outputs: list[Tensor]) -> set[int]:
@@ -231,25 +253,3 @@ def _noting_saved(saved: set[Address]) -> Any:
         return tensor.detach()
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
-
-
-@contextmanager
-def _swapped(snapshot: Snapshot, old: list[Tensor], new: Sequence[Tensor]) -> Iterator[None]:
-    """Put other tensors in the modules for a while, and in their lists, as RNNs have them."""
-    by_id = {id(tensor): other for tensor, other in zip(old, new, strict=True)}
-    swaps: list[tuple[Any, Any, Any]] = []
-    for module in snapshot.modules:
-        tables: list[Any] = [value for value in vars(module).values() if type(value) is list]
-        tables.append(module._parameters)
-        for table in tables:
-            for key, value in items_of(table):
-                is_weak = isinstance(value, weakref.ref)
-                other = by_id.get(id(value() if is_weak else value))
-                if other is not None:
-                    swaps.append((table, key, value))
-                    table[key] = weakref.ref(other) if is_weak else other
-    try:
-        yield
-    finally:
-        for table, key, value in swaps:
-            table[key] = value

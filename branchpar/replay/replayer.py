@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .. import internals, trees
 from ..each import Call
-from ..observe import Observer, Obstacle, Trace, Unreplayable
-from ..runtime.habits import memory_of
+from ..observe import Observer
+from ..runtime.habits import generator_states, memory_of
+from ..trace import Obstacle, Trace, Unreplayable, address_of
 from . import keys
 from .cache import Action, Cache, Entry
 from .graph import on_this_thread
@@ -19,6 +20,7 @@ from .guards import Snapshot
 _MOST_SNAPSHOTS = 4  # Enough for training and evaluation, each with a part frozen or not.
 _MOST_SELF_CHANGES = 3  # The first calls may fill caches and create state.
 _MOST_MISSES = 8
+_CHANGES_ARGUMENTS = Obstacle(None, "it changes a container or a flag of its arguments")
 
 
 class Outdated(Exception):
@@ -31,6 +33,9 @@ class Replayable(Protocol):
     def is_ready(self) -> bool:
         """Tell whether it can be replayed now. May raise ``Outdated`` or ``Unreplayable``."""
 
+    def recheck(self) -> None:
+        """Check whatever an observed call of the function leaves out."""
+
     def __call__(self, tensors: list[Tensor]) -> Any: ...
 
 
@@ -42,8 +47,6 @@ class Replayer(abc.ABC):
         replaying: Whether the latest call had a recording.
         unsettled: Whether calls differ too often for any to be recorded.
     """
-
-    by_identity: tuple[type, ...] = ()
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -72,6 +75,9 @@ class Replayer(abc.ABC):
     def run_with_new_state(self, call: Call) -> Any:
         """Make the first call after a change to the snapshot."""
         return self.function(*call[0], **call[1])
+
+    def describe_call(self, call: Call) -> tuple[Hashable, list[Tensor]]:
+        return keys.describe_tree(call)
 
     def other_state(self) -> Hashable:
         """Return what else a recording depends on, beside arguments, modes and the snapshot."""
@@ -105,7 +111,7 @@ class Replayer(abc.ABC):
         self.obstacles, self.replaying = (), False
         self._calls_without_replay += 1
         try:
-            arguments, tensors = keys.describe_tree(call, by_identity=self.by_identity)
+            arguments, tensors = self.describe_call(call)
         except Unreplayable as error:
             self.obstacles = [error.obstacle]
         if internals.has_global_module_hooks():
@@ -118,8 +124,8 @@ class Replayer(abc.ABC):
 
         key = snapshot, arguments, keys.current_modes(), self.other_state()
         entry, action = self._cache.decide(key)
-        if action is not Action.PLAIN and entry.writes_inputs and _overlap(tensors):
-            reason = "it writes to an argument, and its arguments share memory"
+        if action is not Action.PLAIN and entry.writes_inputs and _overlap(tensors, snapshot):
+            reason = "it writes to an argument, and arguments share memory with other tensors"
             self.obstacles = [Obstacle(None, reason, general=True)]
             return self.function(*args, **kwargs)
         if action is Action.REPLAY:
@@ -129,9 +135,12 @@ class Replayer(abc.ABC):
         if action is Action.RECORD:
             return self._record(key, entry, call, tensors, snapshot)
         self.obstacles = entry.obstacles
+        needs_grad = [tensor.requires_grad for tensor in tensors]
         versions, is_new = _versions(tensors), self._misses and not entry.obstacles
         result = self.run_with_new_state(call) if is_new else self.function(*args, **kwargs)
         entry.writes_inputs |= versions != _versions(tensors)
+        if entry.calls == 1 and needs_grad != [tensor.requires_grad for tensor in tensors]:
+            self._block(key, [_CHANGES_ARGUMENTS])
         if is_new:
             self._changed_itself(snapshot)
         return result
@@ -183,8 +192,19 @@ class Replayer(abc.ABC):
     ) -> Any:
         # A recording works on copies of its inputs. So does this call, to run the same operations.
         copies = [tensor.clone() for tensor in tensors]
+        own = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
+        form, _ = self.describe_call(own.tree)
+        devices = entry.trace.devices if entry.trace else {tensor.device for tensor in tensors}
+        start = generator_states(devices)
         with on_this_thread():
-            result, trace = self.observe(with_tensors(call, tensors, copies), copies)
+            result, trace = self.observe(own.tree, copies)
+        earlier, entry.draws = entry.draws, (start, generator_states(devices))
+        if trace.draws and entry.trace and _is_reseeded(earlier, entry.draws):
+            trace.obstacles.append(Obstacle(None, "it seeds the random generator"))
+        if own.write_back() or not self._has_form(own.tree, form):
+            trace.obstacles.append(_CHANGES_ARGUMENTS)
+        if not trace.written.keys().isdisjoint(map(address_of, tensors)):
+            trace.obstacles.append(Obstacle(None, "it writes to an argument under another name"))
         for index in trace.written_inputs.intersection(range(len(tensors))):
             tensors[index].copy_(copies[index])
             entry.writes_inputs = True
@@ -200,7 +220,15 @@ class Replayer(abc.ABC):
             entry.trace = trace
             entry.observations += 1
             self.replaying = is_check
+            if is_check:
+                entry.recording.recheck()
         return result
+
+    def _has_form(self, call: Call, form: Hashable) -> bool:
+        try:
+            return self.describe_call(call)[0] == form
+        except Unreplayable:
+            return False
 
     def _record(
         self, key: Hashable, entry: Entry, call: Call, tensors: list[Tensor], snapshot: Snapshot
@@ -224,17 +252,25 @@ class Replayer(abc.ABC):
         return recording(tensors)
 
 
+def _is_reseeded(earlier: Any, now: Any) -> bool:
+    """Given generator states before and after two calls that draw, tell whether they set them."""
+    return now[0] == now[1] or (earlier[0] != now[0] and earlier[1] == now[1])
+
+
 def _versions(tensors: list[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else internals.version(tensor) for tensor in tensors]
 
 
-def _overlap(tensors: list[Tensor]) -> bool:
+def _overlap(tensors: list[Tensor], snapshot: Snapshot) -> bool:
     """Tell whether copying the tensors apart could hide a write to one from another."""
-    return len(set(map(memory_of, tensors))) < len(tensors)
+    memory = set(map(memory_of, tensors))
+    return len(memory) < len(tensors) or not memory.isdisjoint(map(memory_of, snapshot.tensors))
 
 
 def with_tensors(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
     """Return a copy of the tree with other tensors in it."""
+    if len(old) == 1 and tree is old[0]:
+        return new[0]
     by_id = {id(tensor): other for tensor, other in zip(old, new, strict=True)}
     return trees.substitute(tree, by_id, always_copy=True)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import internals, trees
 from . import blame
-from .habits import Habit
-from .inputs import is_cast_once, unforeseen_write
+from .habits import Habit, memory_of
+from .inputs import apart_from, is_cast_once, state_of, unforeseen_write
 from .plan import Plan
 from .transfer import gather, visible_copy
 
@@ -38,17 +38,18 @@ def run_directly(
         copies = {id(tensor): visible_copy(tensor) for tensor in tensors}
         args, kwargs = trees.substitute((args, kwargs), copies)
         tensors = list(copies.values())
-    versions, outputs = list(map(internals.version, tensors)), []
+    states, outputs = list(map(state_of, tensors)), []
+    lent = set(map(memory_of, tensors))
     for task in plan.tasks:
         hooks = internals.hooks_registered()
         try:
             output = task.run(*args, **kwargs)
-            if versions != list(map(internals.version, tensors)):
+            if states != list(map(state_of, tensors)):
                 raise unforeseen_write(habit)
         except BaseException as error:
             blame.add_note(error, task.note)
             raise
         if hooks != internals.hooks_registered():
             blame.mark_backward(trees.tensors_in(output), tensors, 0, task.note)
-        outputs.append(gather(output, home))
+        outputs.append(gather(apart_from(lent, output), home))
     return outputs

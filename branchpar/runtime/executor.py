@@ -236,19 +236,16 @@ class _Run:
         task, stream, call = self.plan.tasks[index], self.streams[index], self.calls[index]
         if task.needs:
             call, self.arrived[index] = trees.substitute(call, self.arrived[index]), {}
-        call, tensors = self.inputs.take(index, call)
+        own, tensors = self.inputs.take(index, call)
         if task.needs or stream in self.sides:
             for user in self.callers.values() if stream is None else [stream]:
                 for event in self.events[index]:
                     user.wait_event(event)  # Or it could read a result that is still being written.
                 # An input that is saved for backward is read on this stream long after the join.
                 streams.record_use(tensors, user)
-        if stream is None:
-            result = self.call(index, call, tensors)
-        else:
-            with streams.on_streams(stream):
-                result = self.call(index, call, tensors)
-        self.inputs.check(index, result)
+        with streams.on_streams(*filter(None, [stream])):
+            result = self.inputs.check(index, self.call(index, own.tree, tensors))
+        own.write_back()
         if index in self.kept:
             self.results[index] = result
         if self.plan.dependents[index]:

@@ -5,7 +5,7 @@ who writes. Later calls copy for the writers, and watch that the others still on
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +18,14 @@ from .habits import Habit
 from .plan import Plan
 from .transfer import Order, is_sole_copy, share, visible_copy
 
+state_of = internals.version_and_requires_grad
+
 
 class _Loan(NamedTuple):
     """A shared tensor as one task got it."""
 
     given: Tensor
-    version: int
+    state: tuple[int, bool]
     pristine: Tensor | None  # On a first call, what it should still be afterwards.
 
 
@@ -72,27 +74,27 @@ class Inputs:
             if self._probing and order.device not in pristine:
                 pristine[order.device] = given.detach().clone()
             if self._probing or not order.private:
-                loan = _Loan(given, internals.version(given), pristine.get(order.device))
+                loan = _Loan(given, state_of(given), pristine.get(order.device))
                 self._loans[index].append(loan)
 
-    def take(self, index: int, call: Any) -> tuple[Any, list[Tensor]]:
+    def take(self, index: int, call: Any) -> tuple[trees.Substitution, list[Tensor]]:
         """Return the task's arguments with its own tensors in them, and those tensors."""
         given, self._given[index] = self._given[index], {}
-        return trees.substitute(call, given), list(given.values())
+        return trees.Substitution(call, given), list(given.values())
 
-    def check(self, index: int, result: Any) -> None:
-        """See whether the task that just ran wrote to a shared tensor."""
+    def check(self, index: int, result: Any) -> Any:
+        """See whether the task that just ran wrote to a shared tensor, and return its result."""
         loans = self._loans[index]
-        wrote = any(internals.version(loan.given) != loan.version for loan in loans)
+        wrote = any(state_of(loan.given) != loan.state for loan in loans)
+        lent = {habits.memory_of(loan.given) for loan in loans}
         if self._probing:
-            # An input that comes back as an output may be written to by the caller.
-            returned = {habits.memory_of(tensor) for tensor in trees.tensors_in(result)}
-            if wrote or any(habits.memory_of(loan.given) in returned for loan in loans):
+            if wrote or _over(lent, result):
                 self._writers.add(index)
-            return
+            return result
         self._loans[index] = []
         if wrote:
             raise unforeseen_write(self._habit)
+        return apart_from(lent, result)
 
     def conclude(self) -> None:
         """Keep what a complete first call showed. All streams must have been joined."""
@@ -114,6 +116,19 @@ class Inputs:
             for loan in loans:
                 if index not in self._writers and is_plain(loan.given):
                     loan.given.data = firsts.setdefault(id(loan.pristine), loan.given).data
+
+
+def _over(memory: Collection[Hashable], result: Any) -> list[Tensor]:
+    tensors = [result] if isinstance(result, Tensor) else trees.tensors_in(result)
+    return [tensor for tensor in tensors if habits.memory_of(tensor) in memory]
+
+
+def apart_from(memory: Collection[Hashable], result: Any) -> Any:
+    """Copy the parts of a result that are shared inputs, since the caller may write to them."""
+    if not (aliases := _over(memory, result)):
+        return result
+    with observe.unsigned():
+        return trees.substitute(result, {id(tensor): tensor.clone() for tensor in aliases})
 
 
 def unforeseen_write(habit: Habit) -> RuntimeError:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .. import fallback, internals
+from .. import fallback, internals, trees
 from ..each import Call
-from ..observe import Obstacle, Trace
 from ..optim.update import form_of, why_eager
 from ..placement import visible_accelerators
 from ..replay import keys
@@ -19,6 +19,7 @@ from ..replay.graph import can_capture
 from ..replay.guards import Snapshot
 from ..replay.replayer import Replayer
 from ..summary import Summary, plural
+from ..trace import Obstacle, Trace, Unreplayable
 from .discovery import modules_named_by, noting_use
 from .step_observer import gradients_of, observe_step
 from .step_recording import StepRecording
@@ -136,10 +137,12 @@ def _explain(obstacle: Obstacle) -> str:
     return f"in branch {obstacle.branch!r}, {obstacle.reason}"
 
 
+def _modules_among(call: Call) -> list[Any]:
+    return [leaf for leaf in trees.leaves(call) if isinstance(leaf, nn.Module)]
+
+
 class _StepReplayer(Replayer):
     """Learns during the warm-up what the step uses, and guards all of it."""
-
-    by_identity = (nn.Module, Optimizer)
 
     def __init__(self, step: Callable[..., Any], optimizers: Iterable[Optimizer]) -> None:
         super().__init__(step)
@@ -188,7 +191,7 @@ class _StepReplayer(Replayer):
                 for table in (optimizer.state, *optimizer.state.values()):
                     snapshot.watch_table(table)
 
-        snapshot.watch_value(partial(internals.any_has_hooks, leaves))
+        snapshot.hookless = leaves
         if internals.any_has_hooks(leaves):
             reason = "a parameter has a hook, and a replay cannot fire hooks"
             snapshot.obstacles.append(Obstacle(None, reason))
@@ -196,19 +199,25 @@ class _StepReplayer(Replayer):
             snapshot.obstacles.append(Obstacle(None, "DistributedDataParallel works through hooks"))
         return snapshot
 
+    def describe_call(self, call: Call) -> tuple[Hashable, list[Tensor]]:
+        key, tensors = keys.describe_tree(call, by_identity=(nn.Module, Optimizer))
+        if any(t.requires_grad and (t.is_leaf or torch.is_grad_enabled()) for t in tensors):
+            raise Unreplayable(Obstacle(None, "an argument needs a gradient"))
+        return key, tensors
+
     def other_state(self) -> Hashable:
         # Backward adds to a gradient that is there, and creates one that is not.
         return tuple([leaf.grad is None for leaf in self._leaves])
 
     def run_with_new_state(self, call: Call) -> Any:
-        used: list[Any] = []
+        used = _modules_among(call)
         with noting_use(used):
             result = self.function(*call[0], **call[1])
         self._learn(used)
         return result
 
     def observe(self, call: Call, inputs: list[Tensor]) -> tuple[Any, Trace]:
-        used: list[Any] = []
+        used = _modules_among(call)
         gradients = [gradient for _, gradient in gradients_of(self._leaves)]
         with noting_use(used):
             result, trace = observe_step(self.function, call, inputs + gradients, self._optimizers)

@@ -4,9 +4,9 @@ import functools
 import gc
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -15,36 +15,51 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_DEEPEST = 3
+_DEEPEST = 5
 _LONGEST = 1024  # A longer list is data.
 
 
-def modules_named_by(value: Any, depth: int = 0) -> Iterator[nn.Module]:
-    """Yield the modules that a function refers to. It may use them without calling them."""
-    if isinstance(value, nn.Module):
-        yield value
-    elif depth <= _DEEPEST:
-        for child in _referents(value, is_step=depth == 0):
-            yield from modules_named_by(child, depth + 1)
+def modules_named_by(step: Callable[..., Any]) -> list[nn.Module]:
+    """Return the modules that a function refers to. It may use them without calling them."""
+    found, seen = [], set()
+    level: list[tuple[Any, tuple[str, ...]]] = [(step, ()), (getattr(step, "__call__", None), ())]  # noqa: B004
+    for _ in range(_DEEPEST):
+        current, level = level, []
+        for value, names in current:
+            if (id(value), names) not in seen:
+                seen.add((id(value), names))
+                if isinstance(value, nn.Module):
+                    found.append(value)
+                else:
+                    level += _referents(value, names)
+    return found
 
 
-def _referents(value: Any, *, is_step: bool) -> list[Any]:
+def _referents(value: Any, names: tuple[str, ...]) -> list[tuple[Any, tuple[str, ...]]]:
+    """Return what the value leads to, for code that uses these names."""
+    children: list[Any] = []
     if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, MethodType):
-        owner, names = value.__self__, getattr(value.__func__, "__code__", None)
-        attributes = getattr(owner, "__dict__", {})
-        named = [attributes[name] for name in getattr(names, "co_names", ()) if name in attributes]
-        return [owner, value.__func__, *named]
-    if isinstance(value, FunctionType):
-        found = [value.__globals__.get(name) for name in value.__code__.co_names]
+        names = _names_in(value.func)
+        children = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, MethodType):
+        names, children = _names_in(value), [value.__self__, value.__func__]
+    elif isinstance(value, FunctionType):
+        names = _names_in(value)
+        children = [value.__globals__.get(name) for name in names]
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # The cell is empty.
-                found.append(cell.cell_contents)
-        return found
-    if type(value) in (list, tuple, dict) and len(value) <= _LONGEST:
-        return list(value.values() if isinstance(value, dict) else value)
-    return [value.__call__] if is_step and callable(value) else []
+                children.append(cell.cell_contents)
+    elif type(value) in (list, tuple, dict):
+        if len(value) <= _LONGEST:
+            children = list(value.values() if isinstance(value, dict) else value)
+    elif not isinstance(value, ModuleType | type):
+        attributes = getattr(value, "__dict__", {})
+        children = [attributes[name] for name in names if name in attributes]
+    return [(child, names) for child in children]
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    return getattr(getattr(function, "__code__", None), "co_names", ())
 
 
 @contextmanager

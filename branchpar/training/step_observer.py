@@ -12,10 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .. import internals, observe
 from ..each import Call
 from ..fallback import users_line
-from ..observe import Observer, Trace
+from ..observe import Observer
 from ..optim.update import parameters_of
 from ..placement import is_accelerator, is_plain
 from ..replay.replayer import sign_result
+from ..trace import Trace
 from .discovery import scheduler_states
 
 _STEP = "an optimizer's step"
@@ -60,13 +61,25 @@ def observe_step(
     watch.notice_schedulers()
 
     outputs, trace = sign_result(observer, result), observer.trace
-    if any(output.requires_grad for output in outputs) and not trace.ran_backward:
-        observer.refuse("its result needs a backward later; call it under torch.no_grad()")
-    if trace.ran_backward and any(tensor.requires_grad for tensor in inputs) | any(
-        not tensor.is_leaf for tensor in trace.trainable.values()
-    ):
+    if _awaits_backward(outputs, trace):
+        observer.refuse("its result needs a backward later; detach it, or use torch.no_grad()")
+    if trace.ran_backward and not all(tensor.is_leaf for tensor in trace.trainable.values()):
         observer.refuse("its backward reaches a tensor from outside the step")
     return result, trace
+
+
+def _awaits_backward(outputs: list[Tensor], trace: Trace) -> bool:
+    """Tell whether a result leads to a leaf along a path that the step's backward did not take."""
+    seen: set[Any] = {None}
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                return True
+            if internals.node_number(node) not in trace.backward_nodes:
+                pending += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 @contextmanager

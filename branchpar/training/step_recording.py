@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from .. import trees
 from ..each import Call
-from ..observe import Obstacle, Trace, Unreplayable
 from ..optim.update import Update, fits, parameters_of, why_eager
 from ..replay.graph import Graph, Workspace, copy_into, stand_ins
 from ..replay.replayer import Outdated, with_tensors
+from ..trace import Obstacle, Trace, Unreplayable
 from .step_observer import OptimizerStep, gradients_of, observe_step, optimizer_steps
 
 Gradients = list[tuple[Tensor, Tensor | None]]
@@ -109,6 +109,9 @@ class StepRecording:
         if not all(update.is_current() for update in self._updates.values()):
             raise Outdated
         return True
+
+    def recheck(self) -> None:
+        """An observed step includes its backward, so nothing is left to check."""
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         with self._workspace.turn(), torch.no_grad():

@@ -1,0 +1,32 @@
+"""Run modules on stand-ins for their parameters."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from .guards import Snapshot, items_of
+
+
+@contextmanager
+def swapped(snapshot: Snapshot, old: list[Tensor], new: Sequence[Tensor]) -> Iterator[None]:
+    """Put other tensors in the modules for a while, and in their lists, as RNNs have them."""
+    by_id = {id(tensor): other for tensor, other in zip(old, new, strict=True)}
+    swaps: list[tuple[Any, Any, Any]] = []
+    for module in snapshot.modules:
+        tables: list[Any] = [value for value in vars(module).values() if type(value) is list]
+        tables.append(module._parameters)
+        for table in tables:
+            for key, value in items_of(table):
+                is_weak = isinstance(value, weakref.ref)
+                other = by_id.get(id(value() if is_weak else value))
+                if other is not None:
+                    swaps.append((table, key, value))
+                    table[key] = weakref.ref(other) if is_weak else other
+    try:
+        yield
+    finally:
+        for table, key, value in swaps:
+            table[key] = value
