@@ -38,6 +38,32 @@ def eager(network, block, device, wrap=lambda model: model):
     return partial(train, wrap(model), optimizer, x)
 
 
+def on_one_thread(build):
+    step = build()
+
+    def call():
+        with torch.autograd.set_multithreading_enabled(False):
+            return step()
+
+    return call
+
+
+def branches_by_hand(network, device):
+    """What static=True replays, without any guard, and without copying results out."""
+    streams = [torch.cuda.Stream() for _ in range(8)]
+    model, optimizer, x = set_up(network, partial(Forked, streams=streams), device)
+    sample = x
+    for layer in model:
+        with torch.no_grad():
+            output = layer(sample)
+        if isinstance(layer, Forked):
+            torch.cuda.make_graphed_callables(
+                layer, (sample.clone().requires_grad_(sample is not x),)
+            )
+        sample = output
+    return partial(train, model, optimizer, x)
+
+
 def captured(network, device):
     model, optimizer, x = set_up(network, partial(ParallelBranches, merge="cat"), device)
     return partial(CapturedStep(partial(train, model, optimizer), [optimizer]), x)
@@ -68,7 +94,7 @@ def graph_by_hand(network, device, forked):
     return step
 
 
-def one_device(name, device, *, with_compile):
+def one_device(name, device, *, with_peers):
     network, ours = NETWORKS[name], partial(ParallelBranches, merge="cat")
     contenders = [
         Contender("plain loop", partial(eager, network, Loop, device)),
@@ -78,13 +104,20 @@ def one_device(name, device, *, with_compile):
         results = measure(contenders, device, warm_up=3, rounds=31, round_seconds=0.2)
     else:
         compiled = partial(torch.compile, mode="reduce-overhead")
-        peer = Contender(
-            "torch.compile", partial(eager, network, Loop, device, compiled), alone=True
+        loop, static = (
+            contenders[0].build,
+            partial(eager, network, partial(ours, static=True), device),
         )
-        static = partial(eager, network, partial(ours, static=True), device)
+        peers = [
+            # It goes before any other graph is built, since it frees their cuBLAS workspaces.
+            Contender("torch.compile", partial(eager, network, Loop, device, compiled)),
+            Contender("branches graphed by hand", partial(branches_by_hand, network, device)),
+        ]
         contenders += [
-            *([peer] if with_compile else []),
+            *(peers if with_peers else []),
             Contender("static=True", static, cold=True),
+            Contender("plain loop, one thread", partial(on_one_thread, loop)),
+            Contender("static=True, one thread", partial(on_one_thread, static)),
             Contender("graph, no streams", partial(graph_by_hand, network, device, False)),
             Contender("by hand", partial(graph_by_hand, network, device, True), cold=True),
             Contender("CapturedStep", partial(captured, network, device), cold=True),
@@ -105,7 +138,7 @@ def one_device(name, device, *, with_compile):
         if name in STATIC_GAINS:
             gain = speed("static=True", "plain loop")
             bars.append(Bar(f"{name}: static, speed against the loop", gain, STATIC_GAINS[name]))
-        if with_compile:
+        if with_peers:
             gain = speed("static=True", "torch.compile")
             bars.append(Bar(f"{name}: static, speed against torch.compile", gain, 1))
         memory = results["CapturedStep"].allocated / results["by hand"].allocated
@@ -147,8 +180,6 @@ def halves(device):
         "by hand": lambda: Forked(branches(), [first, second]),
         "ParallelBranches": lambda: ParallelBranches(branches(), [first, second], merge="cat"),
     }
-    # Streams by hand take the leaf as it is, which is safe here, but makes torch warn.
-    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
     contenders = [Contender(n, partial(forward_and_backward, m, x)) for n, m in makers.items()]
     results = measure(contenders, device, warm_up=2, rounds=7)
     gain = results["both on one half"].median / results["ParallelBranches"].median
@@ -209,20 +240,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join([*NETWORKS, *extras])}")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--no-peers", action="store_true", help="leave out torch's own tools")
     options = parser.parse_args()
     device = torch.device("cuda:0" if torch.cuda.is_available() and not options.cpu else "cpu")
     known = [*NETWORKS, *(extras if device.type == "cuda" else ())]
     if unknown := set(options.workloads) - set(known):
         parser.error(f"cannot run {sorted(unknown)} on {device}; choose from {known}")
     warnings.simplefilter("error", FallbackWarning)
+    # The contenders by hand use leaves on several streams, which is safe here.
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
 
     command = " ".join(["python -m profiles.branches", *sys.argv[1:]])
     print(f"# Branches on {'the CPU' if device.type == 'cpu' else 'one GPU'}\n")
     print(f"`{command}` on {machine(device)}.")
     bars = []
     for name in options.workloads or known:
-        run = extras.get(name) or partial(one_device, name, with_compile=not options.no_compile)
+        run = extras.get(name) or partial(one_device, name, with_peers=not options.no_peers)
         results, found = run(device)
         bars += found
         print(f"\n## {name}\n\n{table(results)}", flush=True)

@@ -3,6 +3,7 @@
 import gc
 import os
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -23,14 +24,12 @@ class Contender:
         build: Returns a step, starting from the same state as the other contenders'.
         checked: Whether its results must be those of the first contender.
         cold: Whether to time 1,000 steps from the start, with any recording and checking.
-        alone: Whether to time it before the others exist, since it disturbs their CUDA graphs.
     """
 
     name: str
     build: Callable[[], Step]
     checked: bool = True
     cold: bool = False
-    alone: bool = False
 
 
 @dataclass
@@ -65,15 +64,15 @@ def measure(
     device: torch.device,
     *,
     warm_up: int = 20,
-    rounds: int = 25,
-    round_seconds: float = 0.03,
+    rounds: int = 21,
+    round_seconds: float = 0.1,
     rtol: float = 1e-3,
 ) -> dict[str, Result]:
     """Start each contender alone, for its results and memory. Then time them in turns."""
     results, expected = {}, None
     for contender in contenders:
         _clean(device)
-        step, outputs, results[contender.name] = _start(contender, device, warm_up)
+        outputs, results[contender.name] = _start(contender, device, warm_up)
         if contender.checked:
             expected = outputs if expected is None else expected
             torch.testing.assert_close(
@@ -83,13 +82,11 @@ def measure(
                 atol=0,
                 msg=lambda text, c=contender: f"{c.name}: {text}",
             )
-        if contender.alone:
-            _time_in_turns({contender.name: step}, results, device, rounds, round_seconds)
-        del step
     _clean(device)
-    steps = {contender.name: contender.build() for contender in contenders if not contender.alone}
-    for step in steps.values():
-        _timed(step, device, warm_up)
+    steps = {}
+    for contender in contenders:
+        steps[contender.name] = contender.build()
+        _timed(steps[contender.name], device, warm_up)
     _time_in_turns(steps, results, device, rounds, round_seconds)
     return results
 
@@ -111,7 +108,7 @@ def _start(contender: Contender, device: torch.device, warm_up: int):
     if on_gpu:
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         memory = [peak - base for peak, base in zip(peaks, before, strict=True)]
-    return step, torch.stack(outputs).cpu(), Result(first_call, cold, *memory)
+    return torch.stack(outputs).cpu(), Result(first_call, cold, *memory)
 
 
 def _time_in_turns(steps, results, device, rounds: int, round_seconds: float) -> None:
@@ -120,9 +117,10 @@ def _time_in_turns(steps, results, device, rounds: int, round_seconds: float) ->
         name: max(1, round(round_seconds / (_timed(step, device, 2) / 2)))
         for name, step in steps.items()
     }
+    generator = random.Random(0)
     for _ in range(rounds):
-        for name, step in steps.items():
-            results[name].times.append(_timed(step, device, counts[name]) / counts[name])
+        for name in generator.sample(list(steps), len(steps)):
+            results[name].times.append(_timed(steps[name], device, counts[name]) / counts[name])
 
 
 def _timed(step: Callable[[], object], device: torch.device, count: int) -> float:

@@ -189,6 +189,8 @@ import sys, torch
 from branchpar.runtime.executor import _Run
 from tests.loop import assert_acts_alike, mlp, pair, training
 
+# The sanitizer numbers operations with one unguarded counter, so two threads can confuse it.
+torch.autograd.set_multithreading_enabled(False)
 for devices in (["cuda:0"] * 3, ["cuda:0", "cpu", "cuda:0"]):
     for strategy in ("auto", "sequential", "streams", "threads"):
         writer = torch.nn.Sequential(torch.nn.ReLU(inplace=True), mlp())

@@ -78,12 +78,13 @@ def test_a_layer_that_starts_to_write_is_noticed_beforehand():
 def test_a_write_that_depends_on_the_data_is_an_error_once():
     writer = Apply(lambda self, x: x.zero_() + 0 if x.sum() > 9 else x + 0)
     model = ParallelBranches({"writer": writer, "reader": nn.Tanh()})
-    model(torch.ones(2))
+    model(torch.ones(2)), model(torch.ones(2))
     with pytest.raises(RuntimeError, match="wrote in place") as caught:
         model(torch.full((2,), 9.0))
     assert "'writer'" in caught.value.__notes__[0]
     x = torch.full((2,), 9.0)
-    assert_close(model(x)["reader"], torch.full((2,), 9.0).tanh())
+    for _ in range(3):
+        assert_close(model(x)["reader"], torch.full((2,), 9.0).tanh())
 
 
 def test_a_write_to_a_branchs_own_input_reaches_the_caller(options, device):

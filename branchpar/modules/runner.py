@@ -84,8 +84,7 @@ class Runner:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if internals.under_dispatch_mode() or streams.is_capturing():
             return self._run(args, kwargs, None)
-        census = self.census
-        key = mode_of((*args, *kwargs.values())), census.switches(), census.sample_devices()
+        key = mode_of((*args, *kwargs.values())), self.census.sample_devices()
         shortcut = self._shortcuts.get(key)
         if shortcut is None or not shortcut.is_open():
             return self._run(args, kwargs, key)
@@ -122,12 +121,15 @@ class Runner:
         plan = self._plans.get(layout) or _remember(
             self._plans, layout, layout.plan(census.branches)
         )
-        habit = self._habits.of(leaves, (census.switches(), layout.seats))
+        switches = census.switches()
+        habit = self._habits.of(leaves, (switches, layout.seats))
         merge = partial(options.merge, names=census.names, named=options.named)
         if is_simple and home and not replays and can_run_directly(plan, habit, tensors, home):
             run = partial(run_directly, plan, habit, home)
             shortcut = _Shortcut(
-                lambda: habit.writers == set(), lambda *call: merge(run(*call)), visit
+                lambda: habit.writers == set() and census.switches() == switches,
+                lambda *call: merge(run(*call)),
+                visit,
             )
             _remember(self._shortcuts, key, shortcut)
         return merge(execute(plan, calls, habit, home=home, common=common))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import internals, trees
+from ..each import Call
 from ..placement import is_plain
 from ..runtime import streams, workers
 from ..trace import Obstacle, Unreplayable
@@ -45,13 +46,19 @@ def current_modes() -> Hashable:
     )
 
 
-def describe_tree(
-    tree: Any, *, by_identity: tuple[type, ...] = (), role: str = "an argument"
-) -> tuple[Hashable, list[Tensor]]:
+def describe_result(tree: Any) -> tuple[Hashable, list[Tensor]]:
     """Return everything about the tree but its tensors' values, and its distinct tensors."""
     found: dict[int, tuple[int, Tensor]] = {}
-    key = _describe(tree, found, by_identity, role)
+    key = _describe(tree, found, (), "a result")
     return key, [tensor for _, tensor in found.values()]
+
+
+def describe_call(call: Call, by_identity: tuple[type, ...] = ()) -> tuple[Hashable, list[Tensor]]:
+    """Do the same for a call, with less work where it has no keywords."""
+    found: dict[int, tuple[int, Tensor]] = {}
+    values = call[0] if not call[1] else call
+    key = [_describe(value, found, by_identity, "an argument") for value in values]
+    return (bool(call[1]), *key), [tensor for _, tensor in found.values()]
 
 
 def _describe(

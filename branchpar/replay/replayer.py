@@ -77,7 +77,7 @@ class Replayer(abc.ABC):
         return self.function(*call[0], **call[1])
 
     def describe_call(self, call: Call) -> tuple[Hashable, list[Tensor]]:
-        return keys.describe_tree(call)
+        return keys.describe_call(call)
 
     def other_state(self) -> Hashable:
         """Return what else a recording depends on, beside arguments, modes and the snapshot."""
@@ -278,7 +278,7 @@ def with_tensors(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any
 def sign_result(observer: Observer, result: Any) -> list[Tensor]:
     """Add what a call returns to its signature, and return the tensors in it."""
     try:
-        key, tensors = keys.describe_tree(result, role="a result")
+        key, tensors = keys.describe_result(result)
     except Unreplayable as error:
         observer.refuse(error.obstacle.reason)
         return []

@@ -51,5 +51,8 @@ def run_directly(
             raise
         if hooks != internals.hooks_registered():
             blame.mark_backward(trees.tensors_in(output), tensors, 0, task.note)
-        outputs.append(gather(apart_from(lent, output), home))
+        is_in_order = (
+            type(output) is Tensor and output.device == home and memory_of(output) not in lent
+        )
+        outputs.append(output if is_in_order else gather(apart_from(lent, output), home))
     return outputs

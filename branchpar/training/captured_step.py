@@ -200,7 +200,7 @@ class _StepReplayer(Replayer):
         return snapshot
 
     def describe_call(self, call: Call) -> tuple[Hashable, list[Tensor]]:
-        key, tensors = keys.describe_tree(call, by_identity=(nn.Module, Optimizer))
+        key, tensors = keys.describe_call(call, by_identity=(nn.Module, Optimizer))
         if any(t.requires_grad and (t.is_leaf or torch.is_grad_enabled()) for t in tensors):
             raise Unreplayable(Obstacle(None, "an argument needs a gradient"))
         return key, tensors
