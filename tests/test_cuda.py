@@ -112,6 +112,7 @@ def test_a_capture_that_breaks_leaves_cuda_usable(device, merge):
         for _ in range(CALLS):
             step()
     assert_acts_alike(model, loop, training(device), calls=2)
+    assert torch.ones(1).pin_memory().to(device, non_blocking=True).item() == 1
     torch.cuda.empty_cache()
 
 

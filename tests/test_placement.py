@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -251,3 +252,11 @@ def test_saved_on_gpus_and_opened_on_the_cpu(devices):
     assert_close(tuple(branch(x) for branch in plain), model(x))
     assert_close(loaded["module"](x), model(x))
     assert loaded["module"].cuda().devices == devices
+
+
+def test_a_module_saved_in_format_1_opens():
+    path = Path(__file__).parent / "data/branches-format-1.pt"
+    model = torch.load(path, weights_only=False)
+    assert model(torch.ones(1, 2)).tolist() == [[[2.5], [4.5]]]
+    assert model.devices == {"a": "cpu", "b": "cpu"}
+    assert "strategy='threads', home='cpu'" in repr(model) and "static=True" in repr(model)
