@@ -126,7 +126,7 @@ def _check_overlap(console: Console, devices: Sequence[torch.device]) -> bool:
 
     def step(model: nn.Module) -> list[Tensor]:
         model.zero_grad()
-        output = model(x)
+        output = model(x * 1)  # As from a trunk. Torch 2.11 warns if a leaf changes device.
         output.pow(2).mean().backward()
         return [output.detach()]
 
