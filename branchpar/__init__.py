@@ -6,6 +6,8 @@ from .modules.branches import ParallelBranches
 from .report.describe import describe
 from .report.placement_report import PlacementReport
 from .training.captured_step import CapturedStep
+from .training.fit import History
+from .training.trainer import ParallelTrainer
 
 __version__ = "0.1.0"
 
@@ -14,7 +16,9 @@ __all__ = [
     "CapturedStep",
     "Each",
     "FallbackWarning",
+    "History",
     "ParallelBranches",
+    "ParallelTrainer",
     "PlacementReport",
     "describe",
 ]

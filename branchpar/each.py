@@ -1,4 +1,4 @@
-"""``Each`` and ``Args``: the arguments that differ between branches."""
+"""``Each`` and ``Args``: the arguments that differ between branches or models."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from . import trees
+from .summary import plural_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(init=False, repr=False, eq=False)
 class Args:
-    """Several arguments for one branch. Inside ``Each``, they are spliced into its call.
+    """Several arguments for one branch or model. Inside ``Each``, they are spliced into its call.
 
     >>> Each({"image": Args(1, scale=2), "text": Args(mask=None)})["image"]
     Args(1, scale=2)
@@ -36,14 +37,14 @@ class Args:
 
 @dataclass(init=False, repr=False, eq=False)
 class Each:
-    """One value for each branch. Any other argument goes to all of them.
+    """One value for each branch or model. Any other argument goes to all of them.
 
     >>> import torch
     >>> list(Each(torch.tensor([[1, 2], [3, 4]]), dim=1))
     [tensor([1, 3]), tensor([2, 4])]
 
     Args:
-        values: A sequence, a mapping by branch name, or a tensor or array to split.
+        values: A sequence, a mapping by name, or a tensor or array to split.
         dim: The axis of a tensor or array to split along.
     """
 
@@ -55,7 +56,7 @@ class Each:
             if not isinstance(dim, int) or not -values.ndim <= dim < values.ndim:
                 raise ValueError(
                     f"Each cannot split shape {tuple(values.shape)} along dim={dim!r}.\n"
-                    "Name the axis that has one entry for each branch."
+                    "Name the axis that has one entry for each branch or model."
                 )
         elif isinstance(values, (Mapping, nn.ModuleDict)):
             values = dict(values.items())
@@ -64,7 +65,7 @@ class Each:
         else:
             raise TypeError(
                 f"Each takes a sequence, a mapping, a tensor or an array, not "
-                f"{type(values).__name__}.\nTo give every branch the same value, pass it as it is."
+                f"{type(values).__name__}.\nTo give all the same value, pass it as it is."
             )
         if dim != 0 and isinstance(values, (list, dict)):
             raise ValueError(f"dim={dim!r} applies only when Each splits a tensor or an array.")
@@ -133,7 +134,7 @@ def _select(
     names: Sequence[str], index: int, share: Callable[[Tensor], Tensor] | None, leaf: Any
 ) -> Any:
     if isinstance(leaf, Each):
-        _check_fit(leaf, names)
+        check_fit(leaf, names)
         own = leaf[names[index] if isinstance(leaf.values, dict) else index]
         if not any(isinstance(inner, _MARKS) for inner in trees.leaves(own, _MARKS)):
             return own
@@ -148,20 +149,22 @@ def _select(
     return share(leaf) if share is not None and isinstance(leaf, Tensor) else leaf
 
 
-def _check_fit(each: Each, names: Sequence[str]) -> None:
+def check_fit(each: Each, names: Sequence[str], noun: str = "branch", what: str = "Each") -> None:
+    """Raise unless there is one value for each name."""
     if isinstance(each.values, dict):
         if set(each.values) != set(names):
             raise ValueError(
-                f"Each has the names {list(each.values)}, but the branches are {list(names)}.\n"
-                "Give one value under each branch's name, or a sequence in their order."
+                f"{what} has the names {list(each.values)}, but the {plural_of(noun)} are "
+                f"{list(names)}.\nGive one value under each {noun}'s name, or a sequence in their "
+                "order."
             )
     elif len(each) != len(names):
         source = ""
         if not isinstance(each.values, list):
             source = f" (shape {tuple(each.values.shape)}, dim={each.dim})"
         raise ValueError(
-            f"Each holds {len(each)} values{source}, but there are {len(names)} branches.\n"
-            "Give one value for each branch."
+            f"{what} holds {len(each)} values{source}, but there are {len(names)} "
+            f"{plural_of(noun)}.\nGive one value for each {noun}."
         )
 
 

@@ -3,8 +3,10 @@
 tests/test_internals.py exercises each one, so that a change in torch fails there first.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -118,6 +120,12 @@ def optimizer_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
     return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
 
 
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Let the optimizer's scheduler, if it has one, know that it has stepped."""
+    if "step" in vars(optimizer):
+        vars(optimizer)["_opt_called"] = True
+
+
 def has_global_optimizer_hooks() -> bool:
     before = list(_optimizer._global_optimizer_pre_hooks.values())
     return bool(_optimizer._global_optimizer_post_hooks) or not all(map(_is_ours, before))
@@ -146,6 +154,16 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 version_and_requires_grad: Callable[[Tensor], tuple[int, bool]] = attrgetter(
     "_version", "requires_grad"
 )
+
+
+# Some derivatives, such as that of sgn, are zeros without any memory.
+is_symbolic_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
+
+
+def is_sole_user(tensor: Tensor) -> bool:
+    """Tell whether no other tensor lies in the same storage."""
+    storage = tensor.untyped_storage()  # This object is the second user.
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 def is_batched(tensor: Tensor) -> bool:
@@ -237,6 +255,30 @@ def parameter_names(operator: OpOverload) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
+@cache
+def default_arguments(operator: OpOverload) -> dict[str, Any]:
+    """Return all arguments in order, with their defaults or None. Do not change the result."""
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+
+def has_out_argument(operator: OpOverload) -> bool:
+    return any(argument.is_out for argument in operator._schema.arguments)
+
+
+@cache
+def cpu_out_variant(operator: OpOverload) -> tuple[OpOverload, str] | None:
+    """Return the overload whose CPU kernel fills a given tensor, and that argument's name."""
+    own = [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
+    for name in operator.overloadpacket.overloads():
+        other = getattr(operator.overloadpacket, name)
+        *given, last = other._schema.arguments
+        fits = last.is_out and [(argument.name, str(argument.type)) for argument in given] == own
+        if fits and torch._C._dispatch_has_kernel(other.name()):
+            has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(other.name(), "CPU")
+            return (other, last.name) if has_kernel else None
+    return None
+
+
 # Operations on lists of tensors, a few kernels for the whole list
 
 foreach_add_ = torch._foreach_add_
@@ -264,6 +306,45 @@ def fused_subtract_(tensors: list[Tensor], others: list[Tensor], scale: Tensor) 
         maximize=False,
         is_first_step=False,
     )
+
+
+# Writes to dicts
+
+_dict_version = torch._C._dynamo.guards.dict_version
+_probe = {"reads": 0}
+_probe_lock = threading.Lock()
+
+
+def dict_stamp(tables: list[dict[Any, Any]]) -> Callable[[], Any] | None:
+    """Return a quick function whose result changes with any write to the dicts, if there is one.
+
+    Torch has a version for each dict. From Python 3.12 on, it takes them from one counter for all
+    the dicts that it was asked about, and then a write of ours shows where that counter stands.
+    """
+    is_seen, is_counted = _how_writes_show()
+    _versions_of(tables)
+    return _read_counter if is_counted else partial(_versions_of, tables) if is_seen else None
+
+
+def _versions_of(tables: list[dict[Any, Any]]) -> list[int]:
+    return list(map(_dict_version, tables))
+
+
+def _read_counter() -> int:
+    with _probe_lock:
+        _probe["reads"] += 1
+        return _dict_version(_probe) - _probe["reads"]
+
+
+@cache
+def _how_writes_show() -> tuple[bool, bool]:
+    watched, other = nn.Identity(), nn.Identity()
+    before, _ = _versions_of([vars(watched), _probe])
+    counts = [_read_counter()]
+    for module in (other, watched):
+        module.training = False
+        counts.append(_read_counter())
+    return _dict_version(vars(watched)) != before, counts[0] == counts[1] < counts[2]
 
 
 # Containers and memory pools

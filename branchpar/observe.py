@@ -27,7 +27,7 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _BOOKKEEPING = {"detach", "alias", "record_stream"}
 
 
-class _Facts(NamedTuple):
+class Facts(NamedTuple):
     name: str
     composite: Callable[..., Any] | None
     parameters: list[str]
@@ -35,12 +35,16 @@ class _Facts(NamedTuple):
     waits: bool
     seeded: bool
 
+    @property
+    def label(self) -> str:
+        return _WAITS.get(self.name, self.name)
+
 
 @cache
-def _facts_of(operator: internals.OpOverload) -> _Facts:
+def facts_of(operator: internals.OpOverload) -> Facts:
     name = operator.overloadpacket.__name__
     blocking = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return _Facts(
+    return Facts(
         name,
         internals.composite_kernel(operator),
         internals.parameter_names(operator),
@@ -133,7 +137,7 @@ class Observer(internals.TorchDispatchMode):
         if not isinstance(func, internals.OpOverload) or "c10d" in func.namespace:
             self.refuse(f"{func}{users_line()} cannot be recorded")
             return func(*args, **kwargs)
-        facts = _facts_of(func)
+        facts = facts_of(func)
         if facts.composite is not None:
             # Inference mode hands these over whole, which would hide a sync inside them.
             with self:
@@ -164,24 +168,24 @@ class Observer(internals.TorchDispatchMode):
         self._note_results(func, facts, details, named, tensors, trees.tensors_in(result))
         return result
 
-    def _inspect(self, facts: _Facts, named: dict[str, Any], tensors: list[Tensor]) -> None:
+    def _inspect(self, facts: Facts, named: dict[str, Any], tensors: list[Tensor]) -> None:
         """Refuse the operation if a graph cannot hold it."""
         target = named.get("device")
         devices = {tensor.device for tensor in tensors} | ({target} if target else set())
         accelerators = set(filter(is_accelerator, devices))
         self.trace.devices |= {device for device in accelerators if device.index is not None}
         on_host = [t for t in tensors if not is_accelerator(t.device) and t.numel()]
-        draws = facts.seeded and not _is_switched_off(named)
+        draws = facts.seeded and not is_switched_off(named)
 
         if problem := self._problem(facts, named, bool(accelerators), on_host, draws):
-            self.refuse(f"{_WAITS.get(facts.name, facts.name)}{users_line()} {problem}")
+            self.refuse(f"{facts.label}{users_line()} {problem}")
         elif len(self.trace.devices) > 1:
             self.refuse(f"it spans {' and '.join(sorted(map(str, self.trace.devices)))}")
         self.trace.draws |= draws
 
     def _problem(
         self,
-        facts: _Facts,
+        facts: Facts,
         named: dict[str, Any],
         accelerated: bool,
         on_host: list[Tensor],
@@ -197,10 +201,7 @@ class Observer(internals.TorchDispatchMode):
             return "works on the CPU" if changing or draws else None
         if facts.waits and named.get("output_size") is None:
             return "waits for the GPU"
-        if facts.name in _INDEXING and any(
-            index is not None and index.dtype in (torch.bool, torch.uint8)
-            for index in named["indices"]
-        ):
+        if indexes_with_mask(facts, named):
             return "with a mask waits for the GPU"
         target = named.get("device")
         if (
@@ -247,7 +248,7 @@ class Observer(internals.TorchDispatchMode):
             self.trace.trainable[id(tensor)] = tensor
         return "external", address, tensor.storage_offset()
 
-    def _note_writes(self, facts: _Facts, named: dict[str, Any]) -> None:
+    def _note_writes(self, facts: Facts, named: dict[str, Any]) -> None:
         for _, name in facts.written:
             is_statistic = name.startswith("running_")
             if is_statistic and not named.get("training", True):
@@ -263,7 +264,7 @@ class Observer(internals.TorchDispatchMode):
     def _note_results(
         self,
         func: Any,
-        facts: _Facts,
+        facts: Facts,
         details: Any,
         named: dict[str, Any],
         tensors: list[Tensor],
@@ -292,7 +293,13 @@ class Observer(internals.TorchDispatchMode):
                 self._origins[address_of(result)] = origin if self.unsigned else (origin, position)
 
 
-def _is_switched_off(named: dict[str, Any]) -> bool:
+def indexes_with_mask(facts: Facts, named: dict[str, Any]) -> bool:
+    return facts.name in _INDEXING and any(
+        index is not None and index.dtype in (torch.bool, torch.uint8) for index in named["indices"]
+    )
+
+
+def is_switched_off(named: dict[str, Any]) -> bool:
     """Tell whether an operation that can apply dropout, such as attention, applies none."""
     if "dropout_p" in named or "query" in named:
         return not named.get("dropout_p")

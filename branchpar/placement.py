@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from . import internals
+from .summary import DeviceSummary, plural_of
+
 CPU = torch.device("cpu")
 Slot = TypeVar("Slot")
 DeviceLike = torch.device | str | int
@@ -41,6 +44,15 @@ def count_of(devices: Sequence[torch.device]) -> str:
     return f"{len(devices) or 'no'} {noun}{'' if len(devices) == 1 else 's'}"
 
 
+def words_for(devices: Sequence[torch.device]) -> str:
+    """Return words such as "2 GPUs and the CPU" for some distinct devices."""
+    accelerators = list(filter(is_accelerator, devices))
+    others = {device.type for device in devices if not is_accelerator(device)}
+    parts = [count_of(accelerators)] if len(accelerators) > 1 else list(map(str, accelerators))
+    parts += ["the CPU" if kind == "cpu" else "the meta device" for kind in sorted(others)]
+    return " and ".join(parts) or "the devices of their inputs and weights"
+
+
 def parse_device(value: Any, subject: str) -> torch.device:
     """Return the device with its index filled in, or raise if this machine lacks it."""
     if not isinstance(value, DeviceLike) or isinstance(value, bool):
@@ -69,7 +81,7 @@ def parse_device(value: Any, subject: str) -> torch.device:
 
 
 def plan_placement(
-    devices: Devices, branches: Mapping[str, nn.Module]
+    devices: Devices, branches: Mapping[str, nn.Module], noun: str = "branch"
 ) -> tuple[list[torch.device | None], list[torch.Stream | None]]:
     """Return a device and a stream for each branch. None leaves that choice open."""
     names, modules = list(branches), list(branches.values())
@@ -78,13 +90,13 @@ def plan_placement(
     if isinstance(devices, str) and devices == "auto":
         entries = _spread(modules, ties)
     else:
-        entries = _one_each(devices, names)
+        entries = _one_each(devices, names, noun)
 
     streams = [entry if isinstance(entry, torch.Stream) else None for entry in entries]
     chosen = [
         None
         if entry is None
-        else parse_device(stream.device if stream else entry, f"branch {name!r} is assigned to")
+        else parse_device(stream.device if stream else entry, f"{noun} {name!r} is assigned to")
         for name, entry, stream in zip(names, entries, streams, strict=True)
     ]
     for tie in ties:
@@ -94,26 +106,27 @@ def plan_placement(
             places = [f"stream {s.stream_id}" for s in (streams[i] for i in pair) if s]
         if places[0] != places[1]:
             raise ValueError(
-                f"branches {names[tie.first]!r} and {names[tie.second]!r} share the {tie.kind} "
-                f"'{names[tie.second]}.{tie.path}', but are assigned to {places[0]} and "
+                f"{plural_of(noun)} {names[tie.first]!r} and {names[tie.second]!r} share the "
+                f"{tie.kind} '{names[tie.second]}.{tie.path}', but are assigned to {places[0]} and "
                 f'{places[1]}.\nGive them the same place, or pass devices="auto".'
             )
     return chosen, streams
 
 
-def _one_each(devices: Devices, names: list[str]) -> Sequence[Any]:
+def _one_each(devices: Devices, names: list[str], noun: str) -> Sequence[Any]:
     if isinstance(devices, Mapping):
         if devices.keys() != set(names):
             raise ValueError(
-                f"devices has the names {list(devices)}, but the branches are {names}.\n"
-                "Give a device under each branch's name."
+                f"devices has the names {list(devices)}, but the {plural_of(noun)} are {names}.\n"
+                f"Give a device under each {noun}'s name."
             )
         return [devices[name] for name in names]
     if isinstance(devices, Sequence) and not isinstance(devices, str):
         if len(devices) != len(names):
             raise ValueError(
                 f"devices has {len(devices)} entries ({', '.join(map(str, devices))}), but there "
-                f'are {len(names)} branches.\nGive one for each, a single device, or "auto".'
+                f"are {len(names)} {plural_of(noun)}.\n"
+                'Give one for each, a single device, or "auto".'
             )
         return devices
     return [devices] * len(names)
@@ -197,6 +210,7 @@ def is_plain(tensor: Tensor) -> bool:
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout is torch.strided
         and not tensor.is_nested
+        and not internals.is_symbolic_zero(tensor)
     )
 
 
@@ -212,6 +226,19 @@ def location_of(tensors: Iterable[Tensor]) -> torch.device | None:
 
 def size_in_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in distinct(tensors))
+
+
+def size_of(weights: Iterable[Tensor]) -> tuple[int, int]:
+    """Return the number of parameters, and the bytes of parameters and buffers."""
+    weights = distinct(weights)
+    return sum(t.numel() for t in weights if isinstance(t, nn.Parameter)), size_in_bytes(weights)
+
+
+def device_totals(weights: Sequence[Tensor]) -> tuple[DeviceSummary, ...]:
+    return tuple(
+        DeviceSummary(str(device), *size_of(t for t in weights if t.device == device))
+        for device in sorted({tensor.device for tensor in weights}, key=str)
+    )
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:

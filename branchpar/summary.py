@@ -1,11 +1,12 @@
 """The plain data that an object gives about itself, for reports and for its ``repr``."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class BranchSummary:
-    """One branch. ``device`` is None if it has no single one."""
+    """One branch or model. ``device`` is None if it has no single one."""
 
     name: str
     module: str
@@ -34,7 +35,17 @@ class Summary:
     branches: tuple[BranchSummary, ...] = ()
     devices: tuple[DeviceSummary, ...] = ()
     notes: tuple[str, ...] = ()
+    noun: str = "branch"  # What a row is.
+
+
+def plural_of(noun: str) -> str:
+    return noun + ("es" if noun.endswith("h") else "s")
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('h') else 's'}"
+    return f"{count} {noun if count == 1 else plural_of(noun)}"
+
+
+def listed(words: Sequence[object]) -> str:
+    *most, last = map(str, words)
+    return f"{', '.join(most)} and {last}" if most else last

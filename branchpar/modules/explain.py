@@ -1,21 +1,22 @@
 """Put into words where a ``ParallelBranches`` runs, how and why, and what would be faster."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..placement import (
     count_of,
-    distinct,
+    device_totals,
     is_accelerator,
-    size_in_bytes,
+    size_of,
     visible_accelerators,
     weights_of,
+    words_for,
 )
 from ..replay.graph import can_capture
 from ..runtime.plan import Task
-from ..summary import BranchSummary, DeviceSummary, Summary, plural
+from ..summary import BranchSummary, Summary, listed, plural
 from .layout import Layout
 from .runner import Runner
 
@@ -50,16 +51,10 @@ def summarize(runner: Runner) -> Summary:
         weights = weights_of(branch)
         lane = _lane(task, layout, index)
         rows.append(
-            BranchSummary(name, type(branch).__name__, device, lane, runs_as, *_size(weights))
+            BranchSummary(name, type(branch).__name__, device, lane, runs_as, *size_of(weights))
         )
 
     weights = [tensor for branch in census.branches for tensor in weights_of(branch)]
-    totals = [
-        DeviceSummary(
-            str(device), *_size([tensor for tensor in weights if tensor.device == device])
-        )
-        for device in sorted({tensor.device for tensor in weights}, key=str)
-    ]
     notes = [
         *_copies(layout, sources),
         *_schedule(layout, rows),
@@ -70,19 +65,15 @@ def summarize(runner: Runner) -> Summary:
         ),
         *_advice(runner, layout, rows),
     ]
-    headline = f"{plural(len(rows), 'branch')} on {_places(layout)}"
+    places = words_for(list(dict.fromkeys(seat.device for seat in layout.seats if seat.device)))
+    headline = f"{plural(len(rows), 'branch')} on {places}"
     headline += f", gathered on {home}" if home else ""
-    return Summary("ParallelBranches", headline, tuple(rows), tuple(totals), tuple(notes))
+    return Summary("ParallelBranches", headline, tuple(rows), device_totals(weights), tuple(notes))
 
 
 def _in_graph(layout: Layout, index: int, branches: Sequence[nn.Module]) -> Task:
     strategy = "sequential" if layout.strategy == "sequential" else "streams"
     return Layout(layout.seats, layout.teams, strategy).plan(branches).tasks[index]  # type: ignore[arg-type]
-
-
-def _size(weights: Iterable[Tensor]) -> tuple[int, int]:
-    weights = distinct(weights)
-    return sum(t.numel() for t in weights if isinstance(t, nn.Parameter)), size_in_bytes(weights)
 
 
 def _lane(task: Task, layout: Layout, index: int) -> str:
@@ -93,25 +84,12 @@ def _lane(task: Task, layout: Layout, index: int) -> str:
     return "in line" if task.lane is None else f"stream {task.lane}"
 
 
-def _places(layout: Layout) -> str:
-    accelerators = layout.accelerators
-    others = {s.device.type for s in layout.seats if s.device and not is_accelerator(s.device)}
-    parts = [count_of(accelerators)] if len(accelerators) > 1 else list(map(str, accelerators))
-    parts += ["the CPU" if kind == "cpu" else "the meta device" for kind in sorted(others)]
-    return " and ".join(parts) or "the devices of their inputs and weights"
-
-
-def _listed(words: Sequence[object]) -> str:
-    *most, last = map(str, words)
-    return f"{', '.join(most)} and {last}" if most else last
-
-
 def _copies(layout: Layout, sources: set[torch.device] | None) -> Iterator[str]:
     targets = list(dict.fromkeys(seat.device for seat in layout.seats if seat.moves_inputs))
     if sources is None and len(targets) > 1:
         yield "Inputs are copied once to each other device, before any branch starts."
     elif away := [device for device in targets if (sources or set()) - {device}]:
-        yield f"Inputs are copied once to {_listed(away)}, before any branch starts."
+        yield f"Inputs are copied once to {listed(away)}, before any branch starts."
 
 
 def _schedule(layout: Layout, rows: Sequence[BranchSummary]) -> Iterator[str]:
@@ -136,13 +114,13 @@ def _schedule(layout: Layout, rows: Sequence[BranchSummary]) -> Iterator[str]:
         yield "The CPU's branches start once the others are launched, and overlap them."
     for team in layout.teams:
         if len(team) > 1:
-            yield f"{_listed([rows[i].name for i in team])} share state, so they share a lane."
+            yield f"{listed([rows[i].name for i in team])} share state, so they share a lane."
 
 
 def _advice(runner: Runner, layout: Layout, rows: Sequence[BranchSummary]) -> Iterator[str]:
     options, used, visible = runner.options, layout.accelerators, visible_accelerators()
     if options.parked is not None and any(map(is_accelerator, options.devices.values())):
-        placed = _listed(sorted(set(map(str, options.devices.values()))))
+        placed = listed(sorted(set(map(str, options.devices.values()))))
         yield f"The branches are parked. A move to an accelerator puts them back on {placed}."
     elif len(used) < min(len(visible), len(layout.teams)) and not options.devices:
         yield f'Faster: devices="auto" would use the {count_of(visible)} of this machine.'

@@ -2,8 +2,11 @@
 
 Torch's own steps freeze their settings into a graph. Each rule here has two halves: the numbers
 that the host works out in double precision before a replay, and the kernels that read them.
+``apply`` launches few kernels for many tensors. ``apply_dense`` makes fewer passes over a single
+large one, and its settings may differ from row to row.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -25,6 +28,8 @@ from ..internals import (
 Group = Mapping[str, Any]
 Scalars = Mapping[str, Tensor]
 State = Mapping[str, list[Tensor]]
+
+_SMALLEST_STEP = 1e-30  # The inverse of a smaller one could overflow in float32.
 
 
 class Form(NamedTuple):
@@ -76,6 +81,17 @@ class Sgd:
             gradients = _plus(gradients, buffers, at["momentum"]) if form.nesterov else buffers
         _subtract_(parameters, gradients, at["lr"])
 
+    @staticmethod
+    def apply_dense(
+        form: Form, parameter: Tensor, gradient: Tensor, state: Scalars, at: Scalars
+    ) -> None:
+        gradient = _effective_dense(form, parameter, gradient, at)
+        if form.momentum:
+            buffer = state["momentum_buffer"].mul_(at["momentum"])
+            buffer.addcmul_(gradient, at["-gain"], value=-1)
+            gradient = gradient.addcmul(buffer, at["momentum"]) if form.nesterov else buffer
+        parameter.addcmul_(gradient, at["lr"], value=-1)
+
 
 class Adam:
     @staticmethod
@@ -86,16 +102,22 @@ class Adam:
     def scalars(group: Group, count: float) -> dict[str, float]:
         lr, decay = float(group["lr"]), float(group["weight_decay"])
         first, second = map(float, group["betas"])
+        step_size, correction = lr / (1 - first**count), (1 - second**count) ** 0.5
+        eps, moves = float(group["eps"]), abs(step_size) > _SMALLEST_STEP
         return {
-            "step_size": lr / (1 - first**count),
+            "step_size": step_size,
             "decay": decay,
             "shrink": 1 - lr * decay,
             "first": first,
+            "first_gain": 1 - first,
             "-first_gain": first - 1,
             "second": second,
             "-second_gain": second - 1,
-            "correction": (1 - second**count) ** 0.5,
-            "eps": float(group["eps"]),
+            "correction": correction,
+            "eps": eps,
+            # The step is mean / (root * root_scale + root_shift).
+            "root_scale": 1 / (correction * step_size) if moves else 0.0,
+            "root_shift": eps / step_size if moves else math.inf,
         }
 
     @staticmethod
@@ -118,6 +140,23 @@ class Adam:
         foreach_add_(roots, at["eps"], alpha=1.0)  # Without alpha, torch reads eps on the host.
         _subtract_(parameters, list(foreach_div(means, roots)), at["step_size"])
 
+    @staticmethod
+    def apply_dense(
+        form: Form, parameter: Tensor, gradient: Tensor, state: Scalars, at: Scalars
+    ) -> None:
+        gradient = _effective_dense(form, parameter, gradient, at)
+        if form.decays and form.decoupled:
+            parameter.mul_(at["shrink"])
+        mean = state["exp_avg"].lerp_(gradient, at["first_gain"])
+        scratch = torch.mul(gradient, gradient, out=state.get("scratch"))
+        square = state["exp_avg_sq"].mul_(at["second"])
+        square.addcmul_(scratch, at["-second_gain"], value=-1)
+        if form.amsgrad:
+            square = torch.maximum(state["max_exp_avg_sq"], square, out=state["max_exp_avg_sq"])
+        torch.sqrt(square, out=scratch)
+        torch.addcmul(at["root_shift"], scratch, at["root_scale"], out=scratch)
+        parameter.addcdiv_(mean, scratch, value=-1)
+
 
 Rule = type[Sgd] | type[Adam]
 
@@ -133,6 +172,14 @@ def _effective(
     if form.decays and not form.decoupled:
         gradients = _plus(gradients, parameters, at["decay"])
     return gradients
+
+
+def _effective_dense(form: Form, parameter: Tensor, gradient: Tensor, at: Scalars) -> Tensor:
+    if form.maximize:
+        gradient = -gradient
+    if form.decays and not form.decoupled:
+        gradient = gradient.addcmul(parameter, at["decay"])
+    return gradient
 
 
 def _plus(tensors: list[Tensor], others: list[Tensor], scale: Tensor) -> list[Tensor]:

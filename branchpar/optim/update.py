@@ -1,5 +1,6 @@
 """One step of a stock optimizer, as part of a graph. The optimizer's settings are only read."""
 
+import math
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from .rules import RULES, Form, Rule
 
 # In half precision, a setting such as 0.999 would round to 1.
 _DTYPES = (torch.float32, torch.float64)
+_LARGE = 2**19  # From this many elements on, passes over memory cost more than kernels do.
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -45,6 +47,16 @@ def form_of(optimizer: Optimizer) -> Hashable:
     if why_eager(optimizer):
         return tables
     return tables, *map(Form.of, optimizer.param_groups)
+
+
+def lacks_state(optimizer: Optimizer, stepped: Collection[int]) -> bool:
+    """Tell whether the optimizer's own step has yet to create state for these parameters."""
+    for group in optimizer.param_groups:
+        names = set(RULES[type(optimizer)].state_names(Form.of(group)))
+        for parameter in group["params"]:
+            if id(parameter) in stepped and not names <= optimizer.state.get(parameter, {}).keys():
+                return True
+    return False
 
 
 def fits(optimizer: Optimizer, stepped: Collection[int], device: torch.device) -> bool:
@@ -96,10 +108,16 @@ class _Bucket:
 
 
 class Update:
-    """Made before a capture, applied once inside it, and prepared before each replay."""
+    """Made before a capture, applied once inside it, and prepared before each replay.
 
-    def __init__(self, optimizer: Optimizer, stepped: Collection[int]) -> None:
+    With ``large_apart``, large parameters get kernels of their own.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, stepped: Collection[int], *, large_apart: bool = False
+    ) -> None:
         self._optimizer = optimizer
+        self._large = _LARGE if large_apart else math.inf
         self._rule: Rule = RULES[type(optimizer)]
         members: dict[tuple[int, torch.dtype, float], list[Tensor]] = {}
         for index, group in enumerate(optimizer.param_groups):
@@ -133,12 +151,17 @@ class Update:
     def apply(self) -> None:
         for bucket in self._all_buckets():
             form = Form.of(self._optimizer.param_groups[bucket.group])
+            small: list[Any] = [p for p in bucket.parameters if p.numel() < self._large]
+            large: list[Any] = [p for p in bucket.parameters if p.numel() >= self._large]
             state = {
-                name: [self._state(parameter)[name] for parameter in bucket.parameters]
+                name: [self._state(parameter)[name] for parameter in small]
                 for name in self._rule.state_names(form)
             }
-            gradients: list[Any] = [parameter.grad for parameter in bucket.parameters]
-            self._rule.apply(form, bucket.parameters, gradients, state, bucket.scalars)
+            if small:
+                self._rule.apply(form, small, [p.grad for p in small], state, bucket.scalars)
+            for parameter in large:
+                own = self._state(parameter)
+                self._rule.apply_dense(form, parameter, parameter.grad, own, bucket.scalars)
             if bucket.counters.on_device:
                 internals.foreach_add_(bucket.counters.on_device, 1)
             self.written += bucket.parameters

@@ -46,6 +46,10 @@ def _checks_until(call: int) -> int:
     return (call.bit_length() - 1) // 4
 
 
+def is_checked(call: int) -> bool:
+    return call > 1 and _checks_until(call) > _checks_until(call - 1)
+
+
 class Cache:
     """A bounded set of recordings, and of the kinds of call that may become one."""
 

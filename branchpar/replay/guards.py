@@ -157,11 +157,15 @@ class Snapshot:
 
     def seal(self) -> "Snapshot":
         """Note the present state of all that is watched."""
+        self.follow_tensors()
+        self._settings = self._read_settings()
+        return self
+
+    def follow_tensors(self) -> None:
+        """Take the tensors' present memory as the right one."""
         # Holding the memory keeps a moved tensor from coming back at its old address.
         self._storages = [tensor.untyped_storage() for tensor in self.tensors]
         self._structure = self._read_structure()
-        self._settings = self._read_settings()
-        return self
 
     def _read_structure(self) -> tuple[list[Any], ...]:
         return (
@@ -193,7 +197,7 @@ class Snapshot:
 
     def holds(self) -> bool:
         return (
-            _equal(self._copies, self._live)
+            are_equal(self._copies, self._live)
             and self._read_settings() == self._settings
             and not self.is_obsolete()
         )
@@ -207,9 +211,9 @@ class Snapshot:
 
     def _changes(self) -> Any:
         for live, copy, place in zip(self._live, self._copies, self._places, strict=True):
-            if not _equal(copy, live):
+            if not are_equal(copy, live):
                 keys = (
-                    [k for k in live if k not in copy or not _equal([copy[k]], [live[k]])]
+                    [k for k in live if k not in copy or not are_equal([copy[k]], [live[k]])]
                     if isinstance(live, dict)
                     else []
                 )
@@ -241,7 +245,7 @@ def _is_value(value: Any) -> bool:
     return isinstance(value, _BY_VALUE)
 
 
-def _equal(copy: Any, live: Any) -> bool:
+def are_equal(copy: Any, live: Any) -> bool:
     try:
         return bool(copy == live)
     except (RuntimeError, ValueError):  # A number has become a tensor or an array.

@@ -199,7 +199,7 @@ class Replayer(abc.ABC):
         with on_this_thread():
             result, trace = self.observe(own.tree, copies)
         earlier, entry.draws = entry.draws, (start, generator_states(devices))
-        if trace.draws and entry.trace and _is_reseeded(earlier, entry.draws):
+        if trace.draws and entry.trace and is_reseeded(earlier, entry.draws):
             trace.obstacles.append(Obstacle(None, "it seeds the random generator"))
         if own.write_back() or not self._has_form(own.tree, form):
             trace.obstacles.append(_CHANGES_ARGUMENTS)
@@ -252,7 +252,7 @@ class Replayer(abc.ABC):
         return recording(tensors)
 
 
-def _is_reseeded(earlier: Any, now: Any) -> bool:
+def is_reseeded(earlier: Any, now: Any) -> bool:
     """Given generator states before and after two calls that draw, tell whether they set them."""
     return now[0] == now[1] or (earlier[0] != now[0] and earlier[1] == now[1])
 

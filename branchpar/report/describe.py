@@ -8,11 +8,12 @@ from torch import nn
 from ..modules.branches import ParallelBranches
 from ..summary import Summary
 from ..training.captured_step import CapturedStep
+from ..training.trainer import ParallelTrainer
 from .placement_report import PlacementReport
 
 
 def describe(obj: Any) -> PlacementReport:
-    """Report on a ``ParallelBranches``, a module that contains some, or a ``CapturedStep``.
+    """Report on a ``ParallelBranches``, a module with some, a trainer or a ``CapturedStep``.
 
     The model is not run. Print the report, show it in a notebook, or take its ``to_dict()``.
 
@@ -23,8 +24,13 @@ def describe(obj: Any) -> PlacementReport:
     if isinstance(obj, CapturedStep):
         inside = [found for module in obj._modules_used() for found in _sections_of(module)]
         return PlacementReport((obj._summary(), *inside))
+    if isinstance(obj, ParallelTrainer):
+        return PlacementReport((obj._summary(),))
     if not isinstance(obj, nn.Module):
-        raise TypeError(f"describe takes a module or a CapturedStep, not {type(obj).__name__}.")
+        raise TypeError(
+            "describe takes a module, a ParallelTrainer or a CapturedStep, "
+            f"not {type(obj).__name__}."
+        )
     nothing = Summary(type(obj).__name__, "contains no ParallelBranches")
     return PlacementReport(tuple(_sections_of(obj)) or (nothing,))
 

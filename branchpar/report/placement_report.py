@@ -66,7 +66,7 @@ def _table(section: Summary, width: int) -> "RenderableType":
     from rich.table import Table
     from rich.text import Text
 
-    header = ["Branch", "Module", "Device", "Lane", "Runs as", "Params", "Weights"]
+    header = [section.noun.capitalize(), "Module", "Device", "Lane", "Runs as", "Params", "Weights"]
     rows = [
         [*map(_printable, cells), _count(parameters), _bytes(size)]
         for *cells, parameters, size in _folded(section.branches)
@@ -94,7 +94,7 @@ def _table(section: Summary, width: int) -> "RenderableType":
 
 def _folded(branches: tuple[BranchSummary, ...]) -> Iterator[tuple[Any, ...]]:
     """Yield the table's rows, with one for a run of like branches."""
-    for _, like in groupby(branches, lambda b: replace(b, name="", lane=b.lane.split()[0])):
+    for _, like in groupby(branches, lambda b: replace(b, name="", lane=_sort_of(b.lane))):
         run = list(like)
         if len(run) >= _SHORTEST_RUN:
             first, last, count = run[0], run[-1], len(run)
@@ -105,6 +105,11 @@ def _folded(branches: tuple[BranchSummary, ...]) -> Iterator[tuple[Any, ...]]:
             run = [replace(first, name=names, module=module, lane=lane)]
         for b in run:
             yield b.name, b.module, b.device or "-", b.lane, b.runs_as, b.parameters, b.bytes
+
+
+def _sort_of(lane: str) -> str:
+    """Neighbouring streams or threads make one row, but each fused group has its own."""
+    return lane if lane.startswith("group") else lane.split()[0]
 
 
 def _count(number: int) -> str:

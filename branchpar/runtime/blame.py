@@ -8,9 +8,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import internals, observe
+
+
+def note_for(noun: str, name: str | None, device: torch.device | None) -> str:
+    return f"Raised in {noun} {name!r}" + (f" on {device}." if device else ".")
 
 
 def add_note(error: BaseException, note: str) -> None:

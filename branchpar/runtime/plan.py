@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import torch
 
+from .blame import note_for
+
 HostOrder = Literal["listed", "cpu last", "threads"]
 
 
@@ -32,6 +34,7 @@ class Task:
     needs: tuple[int, ...] = ()
     follows: int | None = None
     leads: bool = False
+    noun: str = "branch"
 
     @property
     def destination(self) -> torch.device | None:
@@ -39,7 +42,7 @@ class Task:
 
     @property
     def note(self) -> str:
-        return f"Raised in branch {self.name!r}" + (f" on {self.device}." if self.device else ".")
+        return note_for(self.noun, self.name, self.device)
 
 
 class Result:

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .. import fallback, internals, trees
+from .. import fallback, trees
 from ..each import Call
 from ..optim.update import form_of, why_eager
 from ..placement import visible_accelerators
@@ -21,6 +20,7 @@ from ..replay.replayer import Replayer
 from ..summary import Summary, plural
 from ..trace import Obstacle, Trace, Unreplayable
 from .discovery import modules_named_by, noting_use
+from .gradients import guard_leaves
 from .step_observer import gradients_of, observe_step
 from .step_recording import StepRecording
 
@@ -180,23 +180,12 @@ class _StepReplayer(Replayer):
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 snapshot.watch_table(group["params"])
-        leaves = self._leaves = [
-            t
-            for t in snapshot.tensors
-            if t.is_leaf and (t.requires_grad or isinstance(t, nn.Parameter))
-        ]
+        self._leaves = guard_leaves(snapshot)
         for optimizer in self._optimizers:
             snapshot.watch_value(partial(form_of, optimizer))
             if why_eager(optimizer) is None:
                 for table in (optimizer.state, *optimizer.state.values()):
                     snapshot.watch_table(table)
-
-        snapshot.hookless = leaves
-        if internals.any_has_hooks(leaves):
-            reason = "a parameter has a hook, and a replay cannot fire hooks"
-            snapshot.obstacles.append(Obstacle(None, reason))
-        if any(isinstance(module, DistributedDataParallel) for module in snapshot.modules):
-            snapshot.obstacles.append(Obstacle(None, "DistributedDataParallel works through hooks"))
         return snapshot
 
     def describe_call(self, call: Call) -> tuple[Hashable, list[Tensor]]:

@@ -14,9 +14,8 @@ from ..optim.update import Update, fits, parameters_of, why_eager
 from ..replay.graph import Graph, Workspace, copy_into, stand_ins
 from ..replay.replayer import Outdated, with_tensors
 from ..trace import Obstacle, Trace, Unreplayable
+from .gradients import Gradients, forget_streams, set_gradients
 from .step_observer import OptimizerStep, gradients_of, observe_step, optimizer_steps
-
-Gradients = list[tuple[Tensor, Tensor | None]]
 
 _OTHER_STEPS = Obstacle(None, "its optimizers' steps change between calls", lasting=True)
 
@@ -44,7 +43,7 @@ class StepRecording:
         before: Gradients = [(leaf, leaf.grad) for leaf in leaves]
         incoming = gradients_of(leaves)
         trained = [leaf for leaf in leaves if leaf.requires_grad and expected.ran_backward]
-        _forget_streams(trained)
+        forget_streams(trained)
         try:
             with self._graph.capture():
                 self._inputs = stand_ins(tensors)
@@ -57,8 +56,8 @@ class StepRecording:
                 )
             after = [leaf.grad for leaf in leaves]
         finally:
-            _set_gradients(before)  # Nothing has run yet.
-            _forget_streams(trained)
+            set_gradients(before)  # Nothing has run yet.
+            forget_streams(trained)
         self.trace.confirm(expected)
         if self._expected_steps:
             raise Unreplayable(_OTHER_STEPS)
@@ -124,34 +123,13 @@ class StepRecording:
             segments = iter(self._graph.segments)
             next(segments).replay()
             for (optimizer, gradients), segment in zip(self._pauses, segments, strict=True):
-                _set_gradients(gradients)
+                set_gradients(gradients)
                 optimizer.step()
                 segment.replay()
             outputs = [output.clone() for output in self._outputs]
             for index in self._written_inputs:
                 tensors[index].copy_(self._inputs[index])
-        _set_gradients(self._outgoing)
+        set_gradients(self._outgoing)
         if self._written:
             torch.autograd.graph.increment_version(self._written)
         return with_tensors(self._result, self._outputs, outputs)
-
-
-def _set_gradients(gradients: Gradients) -> None:
-    for leaf, gradient in gradients:
-        if leaf.grad is not gradient:
-            leaf.grad = gradient
-
-
-def _forget_streams(leaves: list[Tensor]) -> None:
-    """Give the leaves new nodes to accumulate their gradients.
-
-    Such a node keeps the stream of its first use for as long as any old loss refers to it, and
-    that stream would break a capture. Torch drops the node when a leaf's dtype changes.
-    """
-    for leaf in leaves:
-        data = leaf.data
-        other = torch.float64 if data.dtype is torch.float32 else torch.float32
-        try:
-            leaf.data = data.new_empty(0, dtype=other)
-        finally:
-            leaf.data = data

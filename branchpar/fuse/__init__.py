@@ -1,0 +1,1 @@
+"""Run like models as one, on batched kernels."""

@@ -1,0 +1,218 @@
+"""Batched forms of layers and losses. Most fold the models into a dimension that is there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tape import Operation, map_arguments
+
+_NONE, _MEAN = 0, 1  # Reductions, as torch numbers them.
+_FACTORS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "mv": ("self", "vec"),
+    "dot": ("self", "tensor"),
+    "addmm": ("self", "mat1", "mat2"),
+    "baddbmm": ("self", "batch1", "batch2"),
+}
+Arguments = dict[str, Any]
+
+
+def aligned(rows: Tensor, rank: int) -> Tensor:
+    """Add dimensions after the first, so that rows broadcast as single tensors did."""
+    return rows if rows.dim() == rank else rows[(slice(None), *[None] * (rank - rows.dim()))]
+
+
+def _spread(rows: Tensor, rank: int) -> Tensor:
+    """Add dimensions at the end, to scale whole rows."""
+    return rows.reshape(*rows.shape, *[1] * (rank - rows.dim()))
+
+
+def _split(rows: Tensor, count: int, dim: int = 0) -> Tensor:
+    return rows.unflatten(dim, (count, rows.shape[dim] // count))
+
+
+def product(operation: Operation, count: int, arguments: Arguments) -> Tensor:
+    out = arguments.pop("out", None)
+    *added, left, right = (arguments[name] for name in _FACTORS[operation.name])
+    if "out_dtype" in arguments:
+        raise RuntimeError("a product with out_dtype has no batched form")
+    if left.dim() == right.dim() == 3:
+        return _matrices(arguments, added, left, right, out)
+    shape = (*left.shape[:-1], *(right.shape[-1:] if right.dim() > 2 else ()))
+    added = [aligned(rows, 4).expand(shape).flatten(0, 1) for rows in added]
+    left = left.flatten(0, 1) if left.dim() == 4 else aligned(left, 3)
+    right = right.flatten(0, 1) if right.dim() == 4 else _spread(right, 3)
+    return _matrices(arguments, added, left, right, None).view(shape)
+
+
+def _matrices(
+    arguments: Arguments, added: list[Tensor], left: Tensor, right: Tensor, out: Tensor | None
+) -> Tensor:
+    if added:
+        factors = {"beta": arguments["beta"], "alpha": arguments["alpha"]}
+        return torch.baddbmm(aligned(added[0], 3), left, right, **factors, out=out)
+    # Matrix kernels are slow at an outer product.
+    return (torch.mul if left.shape[2] == 1 else torch.bmm)(left, right, out=out)
+
+
+def total(operation: Operation, count: int, arguments: Arguments) -> Tensor:
+    rows, dims = arguments["self"], arguments.get("dim")
+    if rows.dim() == 1:
+        rows, dims, arguments["keepdim"] = rows[:, None], None, False
+    dims = [dim % (rows.dim() - 1) + 1 for dim in dims or range(rows.dim() - 1)]
+    keeps = arguments.get("keepdim", False)
+    return getattr(rows, operation.name)(dims, keeps, dtype=arguments["dtype"])
+
+
+def folded(operation: Operation, count: int, arguments: Arguments) -> Any:
+    """For operations without weights, whose tensors all have the batch first."""
+    if arguments.get("attn_mask") is not None:
+        mask = aligned(arguments["attn_mask"], 5)
+        arguments["attn_mask"] = mask.expand(*arguments["query"].shape[:2], -1, -1, -1)
+    made = operation.operator(**map_arguments(lambda rows: rows.flatten(0, 1), Tensor, arguments))
+    return [_split(rows, count) for rows in (made if isinstance(made, tuple) else [made])]
+
+
+# Losses
+
+
+def _reduced(losses: Tensor, how: int) -> Tensor:
+    if how == _NONE:
+        return losses
+    rows = losses.reshape(len(losses), -1)
+    return rows.mean(1) if how == _MEAN else rows.sum(1)
+
+
+def _unreduced(arguments: Arguments) -> Arguments:
+    rank = max(value.dim() for value in arguments.values() if isinstance(value, Tensor))
+    return map_arguments(lambda rows: aligned(rows, rank), Tensor, arguments) | {"reduction": _NONE}
+
+
+def loss(operation: Operation, count: int, arguments: Arguments) -> Tensor:
+    return _reduced(operation.operator(**_unreduced(arguments)), arguments["reduction"])
+
+
+def loss_backward(operation: Operation, count: int, arguments: Arguments) -> Tensor:
+    gradient, rows = arguments["grad_output"], arguments["self"]
+    if arguments["reduction"] == _MEAN:
+        gradient = gradient / (rows.numel() // count)
+    arguments["grad_output"] = aligned(gradient, rows.dim()).expand_as(rows)
+    return operation.operator(**_unreduced(arguments))
+
+
+def _sample_weights(arguments: Arguments) -> Tensor:
+    target, weight = arguments["target"], arguments["weight"]
+    counted = target != arguments["ignore_index"]
+    if weight is None:
+        return counted.to(arguments["self"].dtype)
+    found = weight.gather(1, (target * counted).long().reshape(len(target), -1))
+    return found.view(target.shape).masked_fill(~counted, 0)
+
+
+def _by_sample(arguments: Arguments) -> Arguments:
+    flat = {"self": arguments["self"].flatten(0, -2), "target": arguments["target"].flatten()}
+    return arguments | flat | {"weight": None, "reduction": _NONE}
+
+
+def nll_loss(operation: Operation, count: int, arguments: Arguments) -> Any:
+    weights, reduction = _sample_weights(arguments), arguments["reduction"]
+    losses = operation.operator(**_by_sample(arguments))[0].view(weights.shape) * weights
+    weight = weights.reshape(count, -1).sum(1)
+    if reduction == _NONE:
+        return losses, weight
+    summed = losses.reshape(count, -1).sum(1)
+    return summed / weight if reduction == _MEAN else summed, weight
+
+
+def nll_loss_backward(operation: Operation, count: int, arguments: Arguments) -> Tensor:
+    gradient, weight = arguments["grad_output"], arguments["total_weight"]
+    weights = _sample_weights(arguments)
+    gradient = gradient / weight if arguments["reduction"] == _MEAN else gradient
+    own = {"grad_output": (_spread(gradient, weights.dim()) * weights).flatten()}
+    found = operation.operator(**_by_sample(arguments) | own | {"total_weight": weight[0]})
+    return found.view(arguments["self"].shape)
+
+
+# Embeddings
+
+
+def embedding(operation: Operation, count: int, arguments: Arguments) -> Tensor:
+    # In one long table, an index past the end would find the next model's row. This checks it.
+    weight, indices = arguments["weight"], arguments["indices"]
+    wanted = indices.long().reshape(count, -1, 1).expand(-1, -1, weight.shape[-1])
+    return weight.gather(1, wanted).view(*indices.shape, -1)
+
+
+def embedding_backward(operation: Operation, count: int, arguments: Arguments) -> Tensor:
+    size, padding, indices = (arguments[name] for name in ("num_weights", "padding_idx", "indices"))
+    starts = torch.arange(0, count * size, size, device=indices.device)
+    own = {"indices": indices + _spread(starts, indices.dim()), "num_weights": count * size}
+    gradient = _split(operation.operator(**arguments | own | {"padding_idx": -1}), count)
+    if padding >= 0:
+        gradient[:, padding].zero_()
+    return gradient
+
+
+# Normalisation
+
+
+def batch_norm(operation: Operation, count: int, arguments: Arguments) -> Any:
+    """Forward and backward. Each model's channels are further channels."""
+
+    def as_channels(rows: Tensor) -> Tensor:
+        return (
+            rows.flatten() if rows.dim() == 2 else rows.movedim(0, 1).flatten(1, 2)
+        ).contiguous()
+
+    joined = map_arguments(as_channels, Tensor, arguments)
+    first, *by_channel = operation.operator(**joined)
+    for name in ("running_mean", "running_var"):
+        if arguments.get("training") and arguments[name] is not None:
+            arguments[name].copy_(_split(joined[name], count))
+    first = None if first is None else _split(first, count, 1).movedim(1, 0)
+    return first, *(None if rows is None else _split(rows, count) for rows in by_channel)
+
+
+def layer_norm(operation: Operation, count: int, arguments: Arguments) -> Any:
+    weight, bias = arguments["weight"], arguments["bias"]
+    rows, mean, scale = operation.operator(**arguments | {"weight": None, "bias": None})
+    if weight is not None:
+        rows = rows * aligned(weight, rows.dim())
+    return rows if bias is None else rows + aligned(bias, rows.dim()), mean, scale
+
+
+def layer_norm_backward(operation: Operation, count: int, arguments: Arguments) -> Any:
+    gradient, weight, wanted = (arguments[name] for name in ("grad_out", "weight", "output_mask"))
+    scaled = gradient if weight is None else gradient * aligned(weight, gradient.dim())
+    plain = {"grad_out": scaled, "weight": None, "bias": None, "output_mask": [True, False, False]}
+    normalized = (arguments["input"] - arguments["mean"]) * arguments["rstd"]
+
+    def summed(rows: Tensor) -> Tensor:
+        return rows.reshape(count, -1, *arguments["normalized_shape"]).sum(1)
+
+    return (
+        operation.operator(**arguments | plain)[0] if wanted[0] else None,
+        summed(gradient * normalized) if wanted[1] else None,
+        summed(gradient) if wanted[2] else None,
+    )
+
+
+# The gates of GRUCell and LSTMCell on CUDA
+
+
+def cell(operation: Operation, count: int, arguments: Arguments) -> Any:
+    for side in ("input", "hidden"):
+        if (bias := arguments[f"{side}_bias"]) is not None:
+            arguments[f"{side}_gates"] = arguments[f"{side}_gates"] + bias[:, None]
+    return folded(operation, count, arguments | {"input_bias": None, "hidden_bias": None})
+
+
+def cell_backward(operation: Operation, count: int, arguments: Arguments) -> Any:
+    flat = map_arguments(lambda rows: rows.flatten(0, 1), Tensor, arguments)
+    made = operation.operator(**flat | {"has_bias": False})
+    # The results are the gates' gradients, the state's, and one for each bias.
+    gates = len(made) // 2
+    found = [_split(rows, count) for rows in made[: gates + 1]]
+    return *found, *(rows.sum(1) if arguments["has_bias"] else None for rows in found[:gates])

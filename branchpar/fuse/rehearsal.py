@@ -1,0 +1,78 @@
+"""Check that a tape is all that a model does.
+
+A kernel that is launched past torch's dispatcher, or a generator that is seeded along the way,
+leaves no mark on a tape. So the tape is run once, on copies, and has to repeat a real call.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..observe import failure
+from ..placement import is_accelerator
+from ..runtime.habits import advanced, generator_states
+from . import program
+from .tape import Tape
+
+# Work that is missing shows at full size. Rounding can flip a ReLU, which shows at 1 / batch.
+_TOLERANCE = 0.05
+_NOISE = {torch.float16: 0.02, torch.bfloat16: 0.02}  # Of the largest gradient.
+
+
+class Rehearsal:
+    """Made just before the real call, and asked just after it. It changes nothing."""
+
+    def __init__(self, tape: Tape, inputs: Sequence[Tensor], externals: Sequence[Tensor]) -> None:
+        self._tape, self._inputs = tape, inputs
+        self._externals = [
+            tensor.detach().clone() if view.buffer in tape.written else tensor
+            for view, tensor in zip(tape.externals, externals, strict=True)
+        ]
+        self._others = generator_states([])
+        self._start = self._random_state()
+
+    def _random_state(self) -> list[Tensor]:
+        device, states = self._tape.device, [torch.get_rng_state()]
+        if is_accelerator(device):
+            states.append(torch.get_device_module(device).get_rng_state(device))
+        return states
+
+    def _set_random_state(self, states: list[Tensor]) -> None:
+        torch.set_rng_state(states[0])
+        for state in states[1:]:
+            torch.get_device_module(self._tape.device).set_rng_state(state, self._tape.device)
+
+    def uses_other_generators(self) -> bool:
+        return bool(advanced(self._others, generator_states([])) - {"cpu"})
+
+    @torch.no_grad()
+    def objection(self, outputs: list[Tensor], gradients: list[Tensor | None]) -> str | None:
+        """Say how the tape departs from the real call's results, or return None."""
+        end = self._random_state()
+        self._set_random_state(self._start)
+        try:
+            inputs = [tensor.detach()[None] for tensor in self._inputs]
+            externals = [tensor.detach()[None] for tensor in self._externals]
+            rows = program.Program(self._tape, 1)(inputs, externals)
+            if not all(map(torch.equal, self._random_state(), end)):
+                return "it seeds or rewinds the random generator"
+        except program.FAILURES as error:
+            return failure(error, "").replace("recording", "its batched form", 1)
+        finally:
+            self._set_random_state(end)
+
+        dtypes = {view.dtype for view in self._tape.buffers}
+        noise = max((_NOISE.get(dtype, 1e-4) for dtype in dtypes), default=0)
+        is_alike = _agree(rows.gradients, gradients, noise) and all(
+            _agree([ours], [real], noise) for ours, real in zip(rows.outputs, outputs, strict=True)
+        )
+        return None if is_alike else "its operations do not account for its results"
+
+
+def _agree(rows: Sequence[Tensor | None], real: Sequence[Tensor | None], noise: float) -> bool:
+    pairs = [(a[0], b) for a, b in zip(rows, real, strict=True) if a is not None and b is not None]
+    sizes = [expected.double().norm().item() for _, expected in pairs]
+    errors = [(found.double() - expected.double()).norm().item() for found, expected in pairs]
+    floor = noise * max(sizes, default=0)
+    return all(e <= _TOLERANCE * size + floor for e, size in zip(errors, sizes, strict=True))

@@ -1,0 +1,171 @@
+"""The operations that may be fused, each with its batched form.
+
+tests/test_fusion.py compares every one of them with the plain loop, and fails if one is left out.
+A rule gets the operation, the number of models, and the arguments with a row for each model.
+"""
+
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from . import layers
+from .tape import Operation, map_arguments
+
+Rule = Callable[[Operation, int, dict[str, Any]], Any]
+
+
+def _pointwise(operation: Operation, count: int, arguments: dict[str, Any]) -> Any:
+    out = arguments.pop("out", None)
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    if "memory_format" in arguments:
+        arguments["memory_format"] = None  # The result is laid out afterwards.
+    rank = max(tensor.dim() for tensor in tensors.values())
+    for name, tensor in tensors.items():
+        if tensor.dim() == 1 < rank and tensor.dtype is not torch.bool:
+            tensor = tensor.to(_type_beside(tensor, list(tensors.values())))
+        arguments[name] = layers.aligned(tensor, rank)
+    if out is None:
+        return operation.operator(**arguments)
+    if operation.name == "relu":
+        return torch.clamp_min(arguments["self"], 0, out=out)
+    variant: Any = internals.cpu_out_variant(operation.operator)
+    return variant[0](**arguments, **{variant[1]: out})
+
+
+def _type_beside(scalar: Tensor, operands: list[Tensor]) -> torch.dtype:
+    """A tensor without dimensions does not widen the others, but a row of them would."""
+    widest = reduce(torch.promote_types, [rows.dtype for rows in operands if rows.dim() > 1])
+    stand_ins = torch.empty(1, dtype=widest, device="meta"), scalar.new_empty((), device="meta")
+    return torch.result_type(*stand_ins)
+
+
+def _fill(operation: Operation, count: int, arguments: dict[str, Any]) -> Any:
+    rows, value = arguments["self"], arguments["value"]
+    is_tensor = isinstance(value, Tensor)
+    return rows.copy_(layers.aligned(value, rows.dim())) if is_tensor else rows.fill_(value)
+
+
+def _mask(operation: Operation, count: int, arguments: dict[str, Any]) -> Any:
+    rows, value = arguments["self"], arguments["value"]
+    if not isinstance(value, Tensor):
+        return _pointwise(operation, count, arguments)
+    rank = max(rows.dim(), arguments["mask"].dim())
+    operands = arguments["mask"], value.to(rows.dtype), rows
+    filled = torch.where(*(layers.aligned(operand, rank) for operand in operands))
+    return rows.copy_(filled) if operation.name.endswith("_") else filled
+
+
+def _sized(operation: Operation, count: int, arguments: dict[str, Any]) -> Any:
+    """For operations that make a tensor of a given size."""
+    size = arguments["size"]
+    arguments["size"] = [count, *size]
+    if "stride" in arguments:
+        arguments["stride"] = [torch.Size(size).numel(), *arguments["stride"]]
+    if "memory_format" in arguments:
+        arguments["memory_format"] = None
+    return operation.operator(**arguments)
+
+
+def _same_for_all(operation: Operation, count: int, arguments: dict[str, Any]) -> Tensor:
+    if operation.name == "lift_fresh":
+        one = torch.tensor(**arguments, device="cpu")
+    else:
+        one = operation.operator(**arguments)
+    return one.repeat(count, *[1] * one.dim())
+
+
+def _mapped(operation: Operation, count: int, arguments: dict[str, Any]) -> Any:
+    """Use torch's own batching rule."""
+    tensors: list[Tensor] = []
+    map_arguments(tensors.append, Tensor, arguments)
+    present: list[bool] = []
+
+    def for_one(*own: Tensor) -> list[Tensor]:
+        given = iter(own)
+        made = operation.operator(**map_arguments(lambda _: next(given), Tensor, arguments))
+        results = made if isinstance(made, tuple) else [made]
+        present.extend(result is not None for result in results)
+        return [result for result in results if result is not None]
+
+    found = iter(torch.vmap(for_one)(*tensors))
+    return [next(found) if is_present else None for is_present in present]
+
+
+def _table(*entries: tuple[Rule, str]) -> dict[str, Rule]:
+    return {name: rule for rule, names in entries for name in names.split()}
+
+
+ANYWHERE = _table(
+    (_pointwise, "add add_ sub sub_ rsub mul mul_ div div_ neg pow reciprocal addcmul lerp"),
+    (_pointwise, "abs sgn sqrt rsqrt exp expm1 log log1p sin cos erf floor nan_to_num"),
+    (_pointwise, "eq ne lt le gt ge isnan logical_and logical_and_ logical_not logical_or_"),
+    (_pointwise, "bitwise_and bitwise_or bitwise_not where clamp clamp_min maximum minimum"),
+    (_pointwise, "relu relu_ threshold_backward sigmoid sigmoid_ sigmoid_backward"),
+    (_pointwise, "tanh tanh_ tanh_backward gelu gelu_backward silu silu_ silu_backward"),
+    (_pointwise, "elu elu_ elu_backward leaky_relu leaky_relu_ leaky_relu_backward"),
+    (_pointwise, "softplus softplus_backward hardtanh hardtanh_backward mish mish_backward"),
+    (_pointwise, "log_sigmoid_forward log_sigmoid_backward"),
+    (_pointwise, "clone _to_copy copy_ zero_ empty_like zeros_like ones_like full_like"),
+    (_pointwise, "bernoulli_ normal_ uniform_ rand_like randn_like"),
+    (_pointwise, "native_dropout native_dropout_backward"),
+    (_fill, "fill_"),
+    (_mask, "masked_fill masked_fill_"),
+    (_sized, "empty zeros ones full rand randn new_empty new_empty_strided new_zeros new_ones"),
+    (_same_for_all, "arange scalar_tensor"),
+    (layers.total, "sum mean"),
+    (_mapped, "var std amax max min argmax logsumexp linalg_vector_norm cumsum"),
+    (_mapped, "_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data"),
+    (_mapped, "cat stack flip repeat tril triu constant_pad_nd slice_backward select_backward"),
+    (_mapped, "diagonal_backward gather scatter scatter_add index index_put"),
+    (layers.product, "mm addmm bmm baddbmm mv dot"),
+    (layers.loss, "mse_loss smooth_l1_loss huber_loss"),
+    (layers.loss, "binary_cross_entropy binary_cross_entropy_with_logits"),
+    (layers.loss_backward, "mse_loss_backward smooth_l1_loss_backward huber_loss_backward"),
+    (layers.loss_backward, "binary_cross_entropy_backward"),
+    (layers.nll_loss, "nll_loss_forward"),
+    (layers.nll_loss_backward, "nll_loss_backward"),
+    (layers.embedding, "embedding"),
+    (layers.embedding_backward, "embedding_dense_backward"),
+    (layers.batch_norm, "native_batch_norm native_batch_norm_backward"),
+    (layers.layer_norm, "native_layer_norm"),
+    (layers.layer_norm_backward, "native_layer_norm_backward"),
+)
+
+# A batch of convolutions is a grouped one. cuDNN may compute several groups as one product with
+# zeros between them, through which one model's NaN would reach another.
+ON_THE_CPU = _table(
+    (_same_for_all, "lift_fresh"),
+    (_mapped, "convolution convolution_backward"),
+    (layers.folded, "avg_pool2d avg_pool2d_backward"),
+    (layers.folded, "max_pool2d_with_indices max_pool2d_with_indices_backward"),
+    (layers.folded, "_scaled_dot_product_flash_attention_for_cpu"),
+    (layers.folded, "_scaled_dot_product_flash_attention_for_cpu_backward"),
+)
+
+ON_CUDA = _table(
+    (layers.cell, "_thnn_fused_gru_cell _thnn_fused_lstm_cell"),
+    (layers.cell_backward, "_thnn_fused_gru_cell_backward _thnn_fused_lstm_cell_backward_impl"),
+)
+
+
+def takes_out(operation: Operation, device: torch.device) -> bool:
+    """Tell whether the rule can fill the tensor that it finds as the argument ``out``."""
+    rule, result = rule_for(operation.operator, device), operation.results[0]
+    if device.type != "cpu" or len(operation.results) > 1 or result is None:
+        return False
+    if rule is _pointwise:
+        return operation.name == "relu" or internals.cpu_out_variant(operation.operator) is not None
+    return operation.name in ("mm", "addmm")
+
+
+@cache
+def rule_for(operator: internals.OpOverload, device: torch.device) -> Rule | None:
+    if operator.namespace != "aten" or internals.has_out_argument(operator):
+        return None
+    own = {"cpu": ON_THE_CPU, "cuda": ON_CUDA}.get(device.type, {})
+    name = operator.overloadpacket.__name__
+    return own.get(name) or ANYWHERE.get(name)

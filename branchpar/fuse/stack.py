@@ -1,0 +1,98 @@
+"""Like tensors of many models, side by side in one piece of memory."""
+
+import weakref
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from .program import laid_out
+from .tape import View
+
+
+class Selection:
+    """Some rows of a stack. A run of neighbours is a view, and any other choice a copy."""
+
+    def __init__(self, rows: Sequence[int], device: torch.device) -> None:
+        self.rows = list(rows)
+        self._index: Tensor | None = None
+        if self.rows != list(range(rows[0], rows[0] + len(rows))):
+            self._index = torch.tensor(self.rows, device="cpu").to(device, non_blocking=True)
+
+    def take(self, block: Tensor) -> Tensor:
+        if self._index is not None:
+            return block.index_select(0, self._index)
+        return block.narrow(0, self.rows[0], len(self.rows))
+
+    def put(self, block: Tensor, part: Tensor) -> None:
+        """Keep what was written to a part that ``take`` gave."""
+        if self._index is not None:
+            block.index_copy_(0, self._index, part)
+
+
+class Stack:
+    """Blocks of one form, each with a row for each model and a column for each of its tensors.
+
+    A *resident* tensor has been moved into its place. One that shares memory with another cannot
+    move without losing that tie, so it stays a *guest*, to be copied in and out.
+
+    Attributes:
+        starts: Where each column begins in a row, and last the width of a row.
+        guests: By row, each guest's place and the guest.
+    """
+
+    def __init__(self, like: Sequence[Tensor], count: int, alignment: int = 1) -> None:
+        self._forms = [(tensor.shape, tensor.stride()) for tensor in like]
+        self._options = {"dtype": like[0].dtype, "device": like[0].device}
+        self.sizes = [tensor.numel() for tensor in like]
+        self.starts = [0, *accumulate(-(-size // alignment) * alignment for size in self.sizes)]
+        self.blocks: dict[str, Tensor] = {}
+        self.guests: list[list[tuple[Tensor, Tensor]]] = [[] for _ in range(count)]
+        self._watched: list[weakref.ref[torch.UntypedStorage]] = []
+        self._lost: list[weakref.ref[torch.UntypedStorage]] = []
+
+    @property
+    def is_intact(self) -> bool:
+        """Tell, without a look at each, that no tensor has been given other memory."""
+        return not self._lost
+
+    def add_block(self, name: str) -> None:
+        self.blocks[name] = torch.zeros(len(self.guests), self.starts[-1], **self._options)  # type: ignore[call-overload]
+
+    def column(self, block: Tensor, index: int) -> Tensor:
+        shape, stride = self._forms[index]
+        offset = block.storage_offset() + self.starts[index]
+        return block.as_strided((len(block), *shape), (block.stride(0), *stride), offset)
+
+    def flattened(self, rows: Tensor, index: int) -> Tensor:
+        """Return rows that fit a column as they would lie in it."""
+        shape, stride = self._forms[index]
+        rows = laid_out(rows, View(0, tuple(shape), stride, 0, rows.dtype))
+        return rows.as_strided((len(rows), self.sizes[index]), (rows.stride(0), 1))
+
+    def place(self, name: str, row: int, index: int) -> Tensor:
+        """Return one tensor of a block, with a storage that covers nothing else.
+
+        A view would make ``torch.save`` write the whole block.
+        """
+        block, (shape, stride) = self.blocks[name], self._forms[index]
+        start = (row * self.starts[-1] + self.starts[index]) * block.element_size()
+        storage = block.untyped_storage()[start : start + self.sizes[index] * block.element_size()]
+        self._watched.append(weakref.ref(storage, self._lost.append))
+        return block.new_empty(0).set_(storage, 0, shape, stride)
+
+    @torch.no_grad()
+    def move_in(
+        self, name: str, index: int, tensors: Sequence[Tensor], *, all_of_them: bool = False
+    ) -> None:
+        """Fill a column with one tensor for each row."""
+        self.column(self.blocks[name], index).copy_(torch.stack(list(tensors)))
+        for row, tensor in enumerate(tensors):
+            place = self.place(name, row, index)
+            is_free = internals.is_sole_user(tensor) and not (tensor.is_cpu and tensor.is_shared())
+            if is_free or all_of_them:
+                tensor.data = place
+            else:
+                self.guests[row].append((place, tensor))

@@ -1,0 +1,179 @@
+"""A trainer's state as plain data, which loads whole or not at all."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..optim.update import parameters_of
+from ..runtime import blame
+from .learner import Learner
+
+FORMAT = 1
+
+# They choose kernels, and so belong to the machine rather than to the run.
+_KERNEL_SETTINGS = ("capturable", "foreach", "fused")
+_PARTS = ("name", "model", "loss", "optimizer_class", "optimizer", "window")
+
+
+def save(learners: Sequence[Learner], active: np.ndarray) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "accumulate": learners[0].recipe.accumulate,
+        "active": active.tolist(),
+        "models": [_copied(_state_of(learner)) for learner in learners],
+    }
+
+
+def _state_of(learner: Learner) -> dict[str, Any]:
+    model, *criterion = learner.modules
+    return {
+        "name": learner.name,
+        "model": model.state_dict(),
+        "loss": criterion[0].state_dict() if criterion else {},
+        "optimizer_class": type(learner.optimizer).__name__,
+        "optimizer": learner.optimizer.state_dict(),
+        "window": window_of(learner),
+    }
+
+
+def window_of(learner: Learner) -> dict[str, Any]:
+    """Return what a model carries from one call to the next, outside its optimizer."""
+    parameters = parameters_of(learner.optimizer) if learner.pending else []
+    return {
+        "pending": learner.pending,
+        "gradients": [parameter.grad for parameter in parameters],
+        "scaler": learner.scaler.state_dict() if learner.scaler else None,
+    }
+
+
+def restore_window(learner: Learner, window: Mapping[str, Any]) -> None:
+    learner.pending = window["pending"]
+    for parameter, saved in zip(
+        parameters_of(learner.optimizer), window["gradients"], strict=False
+    ):
+        parameter.grad = None if saved is None else saved.to(parameter, copy=True)
+    if learner.scaler and window["scaler"]:
+        learner.scaler.load_state_dict(window["scaler"])
+
+
+def _copied(tree: Any) -> Any:
+    """Return a deep copy with its tensors on the CPU. NumPy's numbers become Python's."""
+    own: dict[int, Any] = {}
+    for leaf in trees.leaves(tree):
+        if isinstance(leaf, Tensor) and not torch.nn.parameter.is_lazy(leaf):
+            own[id(leaf)] = leaf.detach().to("cpu", copy=True)
+        elif isinstance(leaf, np.generic):
+            own[id(leaf)] = leaf.item()
+    return copy.deepcopy(tree, own)
+
+
+def check_format(state: Any) -> None:
+    if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
+        raise ValueError(
+            "this is not the state of a ParallelTrainer.\n"
+            "Pass what trainer.state_dict() returned. Load one model's state into that model."
+        )
+    if state["format"] > FORMAT:
+        raise ValueError(
+            f"this trainer was saved in format {state['format']}, but this version reads formats "
+            f"up to {FORMAT}.\nUpgrade branchpar."
+        )
+
+
+def load(learners: Sequence[Learner], active: np.ndarray, state: Mapping[str, Any]) -> None:
+    check_format(state)
+    try:
+        saved = _matched(learners, state)
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"the state is damaged ({error!r}). Nothing was changed.") from error
+    backups: list[dict[str, Any]] = []
+    try:
+        for learner, (own, _) in zip(learners, saved, strict=True):
+            # A module's own loading code may refuse what looked right.
+            backups.append(_copied(_state_of(learner)))
+            _restore(learner, _copied(own))
+    except BaseException as error:
+        blame.add_note(error, learner.note)
+        for learner, backup in reversed(list(zip(learners, backups, strict=False))):
+            _restore(learner, backup)
+        raise
+    active[:] = [is_active for _, is_active in saved]
+
+
+def _matched(learners: Sequence[Learner], state: Mapping[str, Any]) -> list[tuple[Any, bool]]:
+    """Return each model's part of the state and whether it is active, or raise."""
+    if len(state["active"]) != len(state["models"]):
+        raise IndexError("active")
+    pairs = zip(state["models"], state["active"], strict=True)
+    by_name = {own["name"]: (own, bool(is_active)) for own, is_active in pairs}
+    names = [learner.name for learner in learners]
+    if by_name.keys() != set(names):
+        raise ValueError(
+            f"the state has {len(by_name)} models ({_some(list(by_name))}), but this trainer has "
+            f"{len(names)} ({_some(names)}). Nothing was changed."
+        )
+    for learner in learners:
+        own = by_name[learner.name][0]
+        for misfit in _misfits(learner, {part: own[part] for part in _PARTS}, state["accumulate"]):
+            raise ValueError(
+                f"the state does not fit model {learner.name!r}: {misfit}. Nothing was changed."
+            )
+    return [by_name[name] for name in names]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join([*map(repr, names[:5]), *["..."] * (len(names) > 5)])
+
+
+def _misfits(learner: Learner, saved: Mapping[str, Any], accumulate: int) -> Iterator[str]:
+    now = _state_of(learner)
+    for part in ("model", "loss"):
+        if lacking := [key for key in now[part] if key not in saved[part]]:
+            yield f"it lacks {_some(lacking)}"
+        if extra := [key for key in saved[part] if key not in now[part]]:
+            yield f"the {part} has no {_some(extra)}"
+        for key, value in now[part].items():
+            yield from _other_shape(repr(key), saved[part][key], value)
+    if saved["optimizer_class"] != now["optimizer_class"]:
+        yield f"it was trained by {saved['optimizer_class']}, not {now['optimizer_class']}"
+    sizes = [[len(g["params"]) for g in own["optimizer"]["param_groups"]] for own in (saved, now)]
+    if sizes[0] != sizes[1]:
+        yield f"its optimizer's groups have {sizes[0]} parameters, not {sizes[1]}"
+
+    parameters, window = parameters_of(learner.optimizer), saved["window"]
+    for index, values in saved["optimizer"]["state"].items():
+        for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"):
+            if isinstance(index, int) and values.get(key) is not None:
+                like = now["optimizer"]["state"].get(index, {}).get(key, parameters[index])
+                yield from _other_shape(f"the {key} of parameter {index}", values[key], like)
+    if window["pending"] and accumulate != learner.recipe.accumulate:
+        yield f"it was saved between two updates, with accumulate={accumulate}"
+    for index, gradient in enumerate(window["gradients"]):
+        if gradient is not None:
+            yield from _other_shape(
+                f"the gradient of parameter {index}", gradient, parameters[index]
+            )
+
+
+def _other_shape(what: str, saved: Any, live: Any) -> Iterator[str]:
+    if not isinstance(live, Tensor) or torch.nn.parameter.is_lazy(live):
+        return
+    if not isinstance(saved, Tensor):
+        yield f"{what} is a {type(saved).__name__}, not a tensor"
+    elif saved.shape != live.shape:
+        yield f"{what} has the shape {tuple(saved.shape)}, not {tuple(live.shape)}"
+
+
+def _restore(learner: Learner, saved: dict[str, Any]) -> None:
+    for module, part in zip(learner.modules, ("model", "loss"), strict=False):
+        module.load_state_dict(saved[part])
+    pairs = zip(saved["optimizer"]["param_groups"], learner.optimizer.param_groups, strict=True)
+    for old, live in pairs:
+        old.update({name: live[name] for name in _KERNEL_SETTINGS if name in live})
+    learner.optimizer.load_state_dict(saved["optimizer"])
+    restore_window(learner, saved["window"])

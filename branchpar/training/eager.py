@@ -1,0 +1,135 @@
+"""Run models one by one, each on its own device, with one copy of the shared data on each."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..each import Call, Each, call_for, check_fit
+from ..modules.census import Census
+from ..placement import is_accelerator
+from ..runtime.executor import execute
+from ..runtime.habits import Habit, Habits
+from ..runtime.inputs import state_of
+from ..runtime.plan import Plan, Task
+from ..runtime.transfer import visible_copy
+from .learner import Job, Learner, Outcome
+
+Work = Mapping[int, Callable[[Call], Outcome]]
+
+
+class Eager:
+    """A model's whole step is launched without a wait, so devices overlap with no side streams."""
+
+    def __init__(self, learners: Sequence[Learner]) -> None:
+        self._learners = learners
+        self._models = {learner.name: learner.model for learner in learners}
+        self.names = tuple(self._models)
+        self.census = Census(self._models)
+        self._habits = Habits()
+        self.locate()
+
+    def locate(self) -> None:
+        """Find the models, which the user may have moved or changed."""
+        if not self.census.is_of(self._models):
+            self.census = Census(self._models)
+        self.census.refresh()
+        for learner, device in zip(self._learners, self.census.locations, strict=True):
+            learner.device = device
+        devices = [device for device in self.census.locations if device is not None]
+        devices = devices or [next(self._learners[0].model.parameters()).device]
+        # Losses that were gathered on the CPU would make every step wait for the GPU.
+        self.home = next(filter(is_accelerator, devices), devices[0])
+
+    def split(self, call: Call, indices: Sequence[int]) -> tuple[dict[int, Call], set[int]]:
+        """Return some models' own arguments, and the ids of the tensors that were given to all."""
+        for leaf in trees.leaves(call, (Each,)):
+            if isinstance(leaf, Each):
+                check_fit(leaf, self.names, "model")
+        common: set[int] = set()
+
+        def note(tensor: Tensor) -> Tensor:
+            common.add(id(tensor))
+            return tensor
+
+        return {index: call_for(*call, self.names, index, note) for index in indices}, common
+
+    def run_plainly(self, job: Job, call: Call, chosen: Iterable[int]) -> dict[int, Outcome]:
+        self.locate()
+        return self.run({i: partial(self._learners[i].run, job) for i in chosen}, call, job)
+
+    def run(self, work: Work, call: Call, kind: Hashable) -> dict[int, Outcome]:
+        """Do each model's work in order. ``kind`` tells apart work that may draw differently."""
+        learners = [self._learners[index] for index in sorted(work)]
+        if len(devices := {learner.device for learner in learners}) == 1:
+            call = _with_stacks_on(devices.pop(), call)
+        calls, common = self.split(call, [learner.index for learner in learners])
+        supply = _Supply(learners, calls, common)
+        firsts: dict[int, int] = {}
+        team_of = {index: team[0] for team in self.census.teams for index in team}
+        tasks = []
+        for position, learner in enumerate(learners):
+            first = firsts.setdefault(team_of[learner.index], position)
+            run = partial(supply.lend, learner, work[learner.index])
+            follows = None if first == position else first
+            tasks.append(Task(run, learner.name, learner.device, follows=follows, noun="model"))
+
+        is_mixed = len({is_accelerator(task.device) for task in tasks if task.device}) > 1
+        plan = Plan(tuple(tasks), tuple(range(len(tasks))), "cpu last" if is_mixed else "listed")
+        habit = Habit(writers=set())
+        if is_mixed:
+            habit = self._habits.of((), (kind, *work, self.census.switches()))
+        outcomes = execute(plan, [((), {})] * len(tasks), habit, home=None)
+        return {learner.index: found for learner, found in zip(learners, outcomes, strict=True)}
+
+
+def _with_stacks_on(device: torch.device | None, call: Call) -> Call:
+    """Move each tensor that ``Each`` splits as a whole, rather than slice by slice."""
+    stacks = [leaf.values for leaf in trees.leaves(call, (Each,)) if isinstance(leaf, Each)]
+    away = [stack for stack in stacks if isinstance(stack, Tensor) and stack.device != device]
+    if device is None or not away:
+        return call
+    return trees.substitute(call, {id(stack): stack.to(device) for stack in away})
+
+
+class _Supply:
+    """The arguments of one call, on the models' devices.
+
+    Models run one after another, backward included. So on each device they take turns with a
+    single spare copy of a shared tensor, which is renewed after a model has written to it.
+    """
+
+    def __init__(
+        self, learners: Sequence[Learner], calls: Mapping[int, Call], common: set[int]
+    ) -> None:
+        self._calls = calls
+        self._tensors = {index: trees.tensors_in(call) for index, call in calls.items()}
+        users = Counter(id(tensor) for found in self._tensors.values() for tensor in found)
+        self._shared = common | {key for key, count in users.items() if count > 1}
+        self._spares: dict[Hashable, tuple[Tensor, tuple[int, bool]]] = {}
+        # A copy between devices is a barrier for both, so all come before any model starts.
+        self._moved: dict[Hashable, Tensor] = {}
+        for learner in learners:
+            for tensor in self._tensors[learner.index]:
+                if (key := (id(tensor), learner.device)) not in self._moved:
+                    self._moved[key] = tensor.to(learner.device or tensor.device)
+
+    def lend(self, learner: Learner, work: Callable[[Call], Outcome]) -> Outcome:
+        given = {id(t): self._tensor_for(t, learner.device) for t in self._tensors[learner.index]}
+        own = trees.Substitution(self._calls[learner.index], given)
+        outcome = work(own.tree)
+        own.write_back()
+        return outcome
+
+    def _tensor_for(self, tensor: Tensor, device: torch.device | None) -> Tensor:
+        key = id(tensor), device
+        if id(tensor) not in self._shared:
+            return self._moved[key]
+        spare, state = self._spares.get(key, (None, None))
+        if spare is None or state_of(spare) != state:
+            spare = visible_copy(self._moved[key])
+            self._spares[key] = spare, state_of(spare)
+        return spare

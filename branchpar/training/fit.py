@@ -1,0 +1,166 @@
+"""Epochs of a trainer: batches, validation, schedulers and early stopping."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ..progress import Bar
+from . import roster
+from .learner import Job
+from .loaders import Loaders
+from .stopping import Stopping
+
+if TYPE_CHECKING:
+    from .trainer import ParallelTrainer
+
+_MOST_UNREAD = 512
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """What ``ParallelTrainer.fit`` saw, as tensors on the CPU with a column for each model.
+
+    Attributes:
+        train: Of shape (epochs, models): the mean loss of a sample. NaN once a model has stopped.
+        validation: The same for the validation batches. All NaN if there were none.
+        best_epoch: For each model, the row of its last improvement, or -1 if it had none.
+    """
+
+    train: Tensor
+    validation: Tensor
+    best_epoch: Tensor
+
+
+class _Mean:
+    """Each model's mean loss over some batches. It waits for the GPU only now and then."""
+
+    def __init__(self, count: int) -> None:
+        self._totals, self._samples = np.zeros(count), np.zeros(count)
+        self._unread: list[tuple[Tensor, np.ndarray]] = []
+
+    def add(self, losses: Tensor, samples: np.ndarray) -> None:
+        self._unread.append((losses, samples))
+        if len(self._unread) >= _MOST_UNREAD:
+            self._read()
+
+    def _read(self) -> None:
+        if self._unread:
+            losses, samples = zip(*self._unread, strict=True)
+            values, weights = torch.stack(losses).cpu().double().numpy(), np.stack(samples)
+            self._totals += (np.where(weights > 0, values, 0) * weights).sum(0)
+            self._samples += weights.sum(0)
+            self._unread.clear()
+
+    def value(self) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            self._read()
+            return self._totals / self._samples
+
+
+class Fit:
+    """One call of ``fit``. Every argument is checked before the first step."""
+
+    def __init__(
+        self,
+        trainer: "ParallelTrainer",
+        batches: Any,
+        validation: Any,
+        prepare: Callable[..., Any] | None,
+    ) -> None:
+        if prepare is not None and not callable(prepare):
+            raise TypeError(f"prepare must be a function, not {type(prepare).__name__}.")
+        self._trainer, self._learners = trainer, trainer._learners
+        self._names = [learner.name for learner in self._learners]
+        self._batches = Loaders("batches", batches, self._names, prepare)
+        self._validation: Loaders | None = None
+        if validation is not None:
+            self._validation = Loaders("validation", validation, self._names, prepare)
+        self._schedulers: dict[int, Any] = {}
+        self._by_step = False
+
+    def stop_early(self, patience: int | None, min_delta: float, *, restore_best: bool) -> None:
+        self._stopping = Stopping(self._learners, patience, min_delta, keeps_best=restore_best)
+
+    def check_loaders(self, epochs: int) -> None:
+        for loaders in filter(None, (self._batches, self._validation)):
+            loaders.check_reusable(epochs)
+
+    def schedule(self, schedulers: Any, interval: str) -> None:
+        if interval not in ("epoch", "step"):
+            raise ValueError(f'scheduler_interval must be "epoch" or "step", not {interval!r}.')
+        self._by_step = interval == "step"
+        if schedulers is None:
+            return
+        if callable(schedulers):
+            schedulers = [schedulers(learner.optimizer) for learner in self._learners]
+        given = roster.one_each(schedulers, self._names, "schedulers")
+        self._schedulers = {index: own for index, own in enumerate(given) if own is not None}
+        for index, scheduler in self._schedulers.items():
+            learner = self._learners[index]
+            subject = f"the scheduler of model {learner.name!r}"
+            if not callable(getattr(scheduler, "step", None)):
+                raise TypeError(f"{subject} is a {type(scheduler).__name__}, which has no step().")
+            if getattr(scheduler, "optimizer", learner.optimizer) is not learner.optimizer:
+                raise ValueError(
+                    f"{subject} belongs to another optimizer.\n"
+                    "Build them from trainer.optimizers, in that order."
+                )
+            if self._by_step and isinstance(scheduler, ReduceLROnPlateau):
+                raise ValueError(
+                    f"{subject} is a ReduceLROnPlateau, which needs an epoch's loss.\n"
+                    'Pass scheduler_interval="epoch".'
+                )
+
+    def __call__(self, epochs: int, progress: bool | None) -> History:
+        trainer, active = self._trainer, self._trainer._mask
+        train, validation = np.full((2, epochs, len(trainer)), np.nan)
+        with Bar("Training", epochs, progress) as bar:
+            for epoch in range(epochs):
+                if not active.any():
+                    break
+                mean = _Mean(len(trainer))
+                for share in self._train(mean):
+                    bar.show(epoch + share)
+                train[epoch] = watched = mean.value()
+                if self._validation is not None:
+                    validation[epoch] = watched = self._validate(self._validation)
+                if not self._by_step:
+                    self._step_schedulers(active, watched)
+                active &= ~self._stopping.after(epoch, watched, active)
+                bar.show(epoch + 1, _status(watched, active))
+        self._stopping.restore_best()
+        return History(*map(torch.from_numpy, (train, validation, self._stopping.best_epoch)))
+
+    def _train(self, mean: _Mean) -> Iterator[float]:
+        """Run an epoch, and yield the share of it that is done, as far as that is known."""
+        trainer = self._trainer
+        length = self._batches.length()
+        for done, (args, mask, samples) in enumerate(self._batches.epoch(trainer._mask), 1):
+            mean.add(trainer._losses(Job.TRAIN, (args, {}), mask), samples)
+            if self._by_step:
+                self._step_schedulers(mask & [not x.pending for x in self._learners], None)
+            yield min(1, done / length) if length else 0
+
+    def _validate(self, loaders: Loaders) -> np.ndarray:
+        trainer, mean = self._trainer, _Mean(len(self._learners))
+        with trainer._evaluating():
+            for args, mask, samples in loaders.epoch(trainer._mask):
+                mean.add(trainer._losses(Job.EVALUATE, (args, {}), mask), samples)
+        return mean.value()
+
+    def _step_schedulers(self, mask: np.ndarray, losses: Any) -> None:
+        for index, scheduler in self._schedulers.items():
+            if mask[index]:
+                wants_loss = isinstance(scheduler, ReduceLROnPlateau)
+                scheduler.step(*[float(losses[index])] if wants_loss else [])
+
+
+def _status(losses: np.ndarray, active: np.ndarray) -> str:
+    finite = losses[np.isfinite(losses)]
+    lowest = f"lowest loss {finite.min():.4g}, " if len(finite) else ""
+    return f"{lowest}{active.sum()} of {len(active)} active"

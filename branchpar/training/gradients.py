@@ -1,0 +1,96 @@
+"""Keep the parameters' ``.grad`` in step with gradients that a recording computes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter, is_
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import internals
+from ..replay.guards import Snapshot
+from ..trace import Obstacle
+
+Gradients = list[tuple[Tensor, Tensor | None]]
+
+_gradient_of = attrgetter("grad")
+
+
+def set_gradients(gradients: Gradients) -> None:
+    for leaf, gradient in gradients:
+        if leaf.grad is not gradient:
+            leaf.grad = gradient
+
+
+class KeptGradients:
+    """The gradients that some recorded work writes or adds to."""
+
+    def __init__(self, pairs: Gradients) -> None:
+        self._pairs = pairs
+        self._leaves = [leaf for leaf, _ in pairs]
+        self._gradients = [gradient for _, gradient in pairs]
+
+    def _are_attached(self) -> bool:
+        return all(map(is_, map(_gradient_of, self._leaves), self._gradients))
+
+    def can_be_filled(self) -> bool:
+        """Tell whether the same leaves have a gradient now."""
+        return self._are_attached() or all(
+            (leaf.grad is None) == (kept is None) for leaf, kept in self._pairs
+        )
+
+    def fill(self) -> None:
+        """Take over the gradients that other work has left, to add to them."""
+        if not self._are_attached():
+            for leaf, kept in self._pairs:
+                if leaf.grad is not kept and leaf.grad is not None and kept is not None:
+                    kept.copy_(leaf.grad.detach())
+
+    def attach(self) -> None:
+        if not self._are_attached():
+            set_gradients(self._pairs)
+
+
+def guard_leaves(snapshot: Snapshot) -> list[Tensor]:
+    """Return the tensors that may get a gradient. Hooks on them become obstacles."""
+    leaves = snapshot.hookless = [
+        t
+        for t in snapshot.tensors
+        if t.is_leaf and (t.requires_grad or isinstance(t, nn.Parameter))
+    ]
+    if internals.any_has_hooks(leaves):
+        reason = "a parameter has a hook, and a replay cannot fire hooks"
+        snapshot.obstacles.append(Obstacle(None, reason))
+    if any(isinstance(module, DistributedDataParallel) for module in snapshot.modules):
+        snapshot.obstacles.append(Obstacle(None, "DistributedDataParallel works through hooks"))
+    return leaves
+
+
+@contextmanager
+def set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Inside, the leaves start without gradients. Afterwards they have the sums of both."""
+    before: Gradients = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
+    set_gradients([(leaf, None) for leaf, _ in before])
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for leaf, old in before:
+                assert old is not None
+                leaf.grad = old if leaf.grad is None else old + leaf.grad
+
+
+def forget_streams(leaves: Sequence[Tensor]) -> None:
+    """Give the leaves new nodes to accumulate their gradients.
+
+    Such a node keeps the stream of its first use for as long as any old loss refers to it, and
+    that stream would break a capture. Torch drops the node when a leaf's dtype changes.
+    """
+    for leaf in leaves:
+        data = leaf.data
+        other = torch.float64 if data.dtype is torch.float32 else torch.float32
+        try:
+            leaf.data = data.new_empty(0, dtype=other)
+        finally:
+            leaf.data = data

@@ -1,0 +1,179 @@
+"""Check a trainer's models, optimizers and losses, and only then place them."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..each import Each, check_fit
+from ..modules.moving import move
+from ..optim.update import parameters_of
+from ..placement import Devices, location_of, plan_placement, weights_of
+from .learner import Learner, Recipe, needs_closure
+
+
+def checked_recipe(clip_grad_norm: Any, autocast: Any, accumulate: Any) -> Recipe:
+    if clip_grad_norm is not None and not (is_number(clip_grad_norm) and clip_grad_norm > 0):
+        raise ValueError(f"clip_grad_norm must be positive or None, not {clip_grad_norm!r}.")
+    if autocast not in (None, torch.float16, torch.bfloat16):
+        raise ValueError(
+            f"autocast must be torch.float16, torch.bfloat16 or None, not {autocast!r}."
+        )
+    clip = None if clip_grad_norm is None else float(clip_grad_norm)
+    return Recipe(clip, autocast, checked_count("accumulate", accumulate, 1))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    if not (is_number(value) and hasattr(value, "__index__") and value >= least):
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def by_name(models: Any) -> dict[str, nn.Module]:
+    if isinstance(models, Mapping | nn.ModuleDict):
+        named = dict(models.items())
+    elif isinstance(models, Iterable) and not isinstance(models, nn.Sequential | str):
+        named = {str(index): model for index, model in enumerate(models)}
+    else:
+        raise TypeError(
+            f"models must be a sequence or a mapping of modules, not a {type(models).__name__}.\n"
+            "Put a single model in a list."
+        )
+    if not named:
+        raise ValueError("there are no models.\nPass a list or a dict of at least one module.")
+    for name, model in named.items():
+        if not isinstance(name, str):
+            raise TypeError(f"the name {name!r} is not a string.\nUse strings, or pass a list.")
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model {name!r} is a {type(model).__name__}, not a module.")
+    return named
+
+
+def one_each(values: Any, names: list[str], what: str) -> list[Any]:
+    """Return a sequence, a mapping or an ``Each`` as a list in the models' order."""
+    if not isinstance(values, Each | Iterable) or isinstance(values, str):
+        raise TypeError(
+            f"{what} must hold one value for each model, but is a {type(values).__name__}.\n"
+            "Pass a list or a dict."
+        )
+    if not isinstance(values, Each):
+        values = Each(values if isinstance(values, Mapping) else list(values))
+    check_fit(values, names, "model", what)
+    return [values[name] for name in names] if isinstance(values.values, dict) else list(values)
+
+
+def enlist(
+    models: dict[str, nn.Module], optimizers: Any, loss: Any, devices: Devices, recipe: Recipe
+) -> list[Learner]:
+    names = list(models)
+    losses = one_each(loss, names, "loss") if isinstance(loss, Each) else [loss] * len(names)
+    for name, own in zip(names, losses, strict=True):
+        if not callable(own) or isinstance(own, type):
+            raise TypeError(
+                f"the loss of model {name!r} is {own!r}.\nPass a function loss(model, *args), a "
+                "criterion such as nn.MSELoss(), or Each of those."
+            )
+    # A criterion with parameters is trained, and so tied to its models and moved with them.
+    bundles: dict[str, nn.Module] = {
+        name: nn.ModuleDict({"model": models[name], "loss": own}) if _learns(own) else models[name]
+        for name, own in zip(names, losses, strict=True)
+    }
+    chosen, _ = plan_placement(devices, bundles, "model")
+    if callable(optimizers):
+        optimizers = [optimizers(list(bundle.parameters())) for bundle in bundles.values()]
+    optimizers = one_each(optimizers, names, "optimizers")
+    _check_optimizers(bundles, optimizers, recipe)
+
+    pairs = zip(names, chosen, strict=True)
+    _place(bundles, optimizers, {name: device for name, device in pairs if device is not None})
+    copies: dict[Any, Any] = {}
+    return [
+        Learner(index, name, model, optimizer, _beside(model, own, copies), recipe)
+        for index, ((name, model), optimizer, own) in enumerate(
+            zip(models.items(), optimizers, losses, strict=True)
+        )
+    ]
+
+
+def _learns(loss: Callable[..., Any]) -> bool:
+    return isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters())
+
+
+def _beside(model: nn.Module, loss: Any, copies: dict[Any, Any]) -> Any:
+    """Return the loss, or a copy on the model's device of a criterion with tensors elsewhere."""
+    device = location_of(weights_of(model))
+    if not isinstance(loss, nn.Module) or _learns(loss) or device is None:
+        return loss
+    if all(tensor.device == device for tensor in weights_of(loss)):
+        return loss
+    if (id(loss), device) not in copies:
+        copies[id(loss), device] = copy.deepcopy(loss).to(device)
+    return copies[id(loss), device]
+
+
+def _check_optimizers(models: dict[str, nn.Module], optimizers: list[Any], recipe: Recipe) -> None:
+    owners = {id(p): (n, path) for n, m in models.items() for path, p in m.named_parameters()}
+    users: dict[int, str] = {}
+    for (name, model), optimizer in zip(models.items(), optimizers, strict=True):
+        subject = f"the optimizer of model {name!r}"
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"{subject} is a {type(optimizer).__name__}, which is no optimizer.")
+        own, stepped = set(map(id, model.parameters())), list(map(id, parameters_of(optimizer)))
+        for other, path in (owners[key] for key in stepped if key in owners and key not in own):
+            raise ValueError(
+                f"{subject} has the parameter {path!r} of model {other!r}.\n"
+                "Give the optimizers in the models' order, each over its own model's parameters."
+            )
+        if own.isdisjoint(stepped):
+            raise ValueError(
+                f"{subject} has none of that model's parameters.\nBuild it from "
+                "model.parameters(), after any copy of the model has been made."
+            )
+        if users.setdefault(id(optimizer), name) != name:
+            raise ValueError(
+                f"models {users[id(optimizer)]!r} and {name!r} have the same optimizer.\n"
+                "Give each its own."
+            )
+        if needs_closure(optimizer) and (recipe.accumulate > 1 or recipe.autocast is torch.float16):
+            raise ValueError(
+                f"{subject} is {type(optimizer).__name__}, which evaluates the loss by itself.\n"
+                "Use it without accumulate and without float16."
+            )
+
+
+def _place(
+    models: dict[str, nn.Module], optimizers: list[Optimizer], devices: dict[str, torch.device]
+) -> None:
+    """Move the models, and have their optimizers follow."""
+    before = {name: dict(model.named_parameters()) for name, model in models.items()}
+    origins = {id(p): p.device for found in before.values() for p in found.values()}
+    move(models, devices)
+    for (name, model), optimizer in zip(models.items(), optimizers, strict=True):
+        # Between some devices, torch replaces a parameter rather than its data.
+        now = {id(old): model.get_parameter(path) for path, old in before[name].items()}
+        for group in optimizer.param_groups:
+            for position, old in enumerate(group["params"]):
+                new = now.get(id(old), old)
+                if new.device == origins.get(id(old), new.device):
+                    continue
+                group["params"][position] = new
+                if old in optimizer.state:
+                    counts_there = group.get("capturable") or group.get("fused")
+                    optimizer.state[new] = {
+                        key: value if key == "step" and not counts_there else _to(value, new.device)
+                        for key, value in optimizer.state.pop(old).items()
+                    }
+
+
+def _to(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list):
+        return [_to(item, device) for item in value]
+    return value.to(device) if isinstance(value, torch.Tensor) else value

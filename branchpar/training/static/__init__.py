@@ -1,0 +1,1 @@
+"""The fast path of ``ParallelTrainer``: fused groups, and models on forked streams."""

@@ -1,0 +1,107 @@
+"""Turn members that have their roles into units, and those into each device's shift."""
+
+import random
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...replay.graph import can_capture
+from ...trace import Obstacle, Unreplayable
+from ..learner import Job
+from .fused import Failed, FusedUnit
+from .housing import Estate, Housing, stack_form
+from .lineup import Lineup
+from .members import Member, Role
+from .shift import RecordedShift, Shift
+from .solo import SoloUnit
+from .study import Study
+from .unit import Unit
+
+
+class Assembly:
+    def __init__(self, studies: Sequence[Study]) -> None:
+        self._estate = Estate(studies)
+
+    def line_up(
+        self,
+        job: Job,
+        members: Sequence[Member],
+        tensors: Sequence[Tensor] | None,
+        before_moving: Callable[[], None],
+    ) -> Lineup | None:
+        """With a call's tensors, record graphs. If that fails, note why and return None."""
+        groups: dict[Hashable, list[Member]] = {}
+        teams: dict[int, list[Member]] = {}
+        for member in members:
+            if member.role is Role.FUSED:
+                learner = member.learner
+                how = (learner.phase, stack_form(learner)) if job is Job.TRAIN else None
+                groups.setdefault((member.record.kind, how), []).append(member)
+            elif member.role is Role.SOLO:
+                teams.setdefault(member.team, []).append(member)
+        homes = self._house(list(groups.values()), before_moving) if job is Job.TRAIN else None
+
+        units: dict[Any, list[Unit]] = {}
+        for position, group in enumerate(groups.values()):
+            unit = FusedUnit(job, group, homes[position] if homes else None)
+            units.setdefault(group[0].learner.device, []).append(unit)
+        kinds = [group[0].record.kind for group in groups.values()]
+        if tensors is None or not all(kind.has_run for kind in kinds):
+            shifts = [Shift(device, own) for device, own in units.items()]
+            is_complete = not teams and not any(map(can_capture, units))
+            return Lineup(job, shifts, members, is_complete=is_complete)
+
+        for team in teams.values():
+            units.setdefault(team[0].learner.device, []).append(SoloUnit(job, team))
+        shifts = []
+        # The CPU's work blocks the host, so it starts once the others have theirs.
+        for device in sorted(units, key=lambda device: not can_capture(device)):
+            own = [member for member in members if member.learner.device == device]
+            shift = _recorded(device, units[device], own, tensors)
+            if shift is None:
+                return None
+            shifts.append(shift)
+        return Lineup(job, shifts, members, is_complete=True)
+
+    def _house(
+        self, groups: list[list[Member]], before_moving: Callable[[], None]
+    ) -> list[Housing]:
+        wishes: list[Any] = [([m.learner for m in g], stack_form(g[0].learner)) for g in groups]
+        while True:  # A move may take tensors from a stack that another group had found.
+            homes = [self._estate.find(*wish) for wish in wishes]
+            if None not in homes:
+                return [home for home in homes if home]
+            before_moving()
+            for wish in wishes:
+                if self._estate.find(*wish) is None:
+                    self._estate.build(*wish)
+
+
+def _recorded(
+    device: torch.device, units: list[Unit], members: list[Member], tensors: Sequence[Tensor]
+) -> Shift | None:
+    fast = [member for member in members if member.role in (Role.FUSED, Role.SOLO)]
+    if not can_capture(device):
+        return Shift(device, units)
+    draws = any(member.record.kind.tape.draws for member in fast)
+    python_random = random.getstate()
+    try:
+        return RecordedShift(device, sorted(units, key=lambda u: u.indices), tensors, draws=draws)
+    except Failed as failure:
+        failure.kind.refusal = f"its batched form cannot be recorded ({failure})"
+    except Unreplayable as error:
+        _blame(error.obstacle, fast)
+    random.setstate(python_random)  # The models' code is about to be run again.
+    return None
+
+
+def _blame(obstacle: Obstacle, members: list[Member]) -> None:
+    """Without a name, suspect the models' own code first, and then the batched forms."""
+    solos = [member for member in members if member.role is Role.SOLO]
+    named = [member for member in solos if member.learner.name == obstacle.branch]
+    for member in named or solos:
+        member.study.block(member.record, obstacle)
+    for member in () if solos else members:
+        member.record.kind.refusal = obstacle.reason

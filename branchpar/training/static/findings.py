@@ -1,0 +1,47 @@
+"""What the fast path has to tell: how each model last ran, and one warning for each fallback."""
+
+from collections.abc import Sequence
+
+from ... import fallback
+from ...replay.graph import can_capture
+from ...summary import listed
+from ..learner import Job, Learner
+from .lineup import Standing
+from .members import Member
+
+_MOST_NAMED = 3
+
+
+class Findings:
+    def __init__(self, learners: Sequence[Learner]) -> None:
+        self.latest: dict[Job, dict[int, Standing]] = {}
+        self._learners = learners
+        self._warned: set[tuple[int, str]] = set()
+
+    def about_all(self, job: Job, chosen: Sequence[int], reason: str, *, warns: bool) -> None:
+        self.latest[job] = dict.fromkeys(chosen, Standing("eager", reason=reason))
+        if warns:
+            self._warn(chosen, reason)
+
+    def warn_of(self, members: Sequence[Member]) -> None:
+        by_reason: dict[str, list[int]] = {}
+        for member in members:
+            if member.obstacle is not None:
+                by_reason.setdefault(member.obstacle.reason, []).append(member.learner.index)
+        for reason, indices in by_reason.items():
+            self._warn(indices, reason)
+
+    def _warn(self, indices: Sequence[int], reason: str) -> None:
+        new = [self._learners[index] for index in indices if (index, reason) not in self._warned]
+        self._warned.update((learner.index, reason) for learner in new)
+        # A single model on the CPU had no fast path to lose.
+        if new and (len(self._learners) > 1 or can_capture(new[0].device)):
+            names = named([repr(learner.name) for learner in new])
+            subject = f"model {names} runs" if len(new) == 1 else f"models {names} run"
+            fallback.warn(f"{subject} eagerly: {reason}.")
+
+
+def named(names: list[str]) -> str:
+    if len(names) > 2 * _MOST_NAMED:
+        names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
+    return listed(names)

@@ -1,0 +1,249 @@
+"""Like models as one: their tape on batched kernels, and one update for all their optimizers."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import trees
+from ...fuse import program
+from ...fuse.stack import Selection
+from ...fuse.tape import View
+from ...optim.stacked import Run, StackedUpdate
+from ...optim.update import parameters_of
+from ...replay.graph import copy_into
+from ...replay.replayer import with_tensors
+from ...replay.tripwire import Tripwire
+from ..gradients import KeptGradients
+from ..learner import Job
+from .housing import Housing, is_updated
+from .members import Member, Source
+from .study import trained_by
+from .unit import Issued, Unit
+
+
+class Failed(Exception):
+    """The batched work raised, with nothing changed yet. The models' own code will tell why."""
+
+    def __init__(self, unit: "FusedUnit", message: str) -> None:
+        super().__init__(message)
+        self.kind = unit.kind
+
+
+class FusedUnit(Unit):
+    """Only training has a housing. Other tensors are gathered from the models on each call."""
+
+    def __init__(self, job: Job, members: Sequence[Member], housing: Housing | None) -> None:
+        super().__init__(job, members)
+        self.kind = kind = members[0].record.kind
+        device = kind.tape.device
+        sources = zip(*(member.sources for member in members), strict=True)
+        self._feeds = [_Feed(column, device) for column in sources]
+        self._externals = [
+            own[:1] if view.buffer not in kind.tape.written and _are_one(own) else own
+            for view, own in zip(
+                kind.tape.externals,
+                zip(*(member.record.externals for member in members), strict=True),
+                strict=True,
+            )
+        ]
+        self._written = [tensor for member in members for tensor in member.record.written]
+        self._program = program.Program(kind.tape, len(members))
+        self._training = housing and _Training(members, housing)
+        if self._training and self._training.update:
+            self.updated = self.learners
+            self._written += self._training.stepped
+
+    def is_current(self) -> bool:
+        return not self._training or self._training.is_current()
+
+    def note_new_settings(self) -> None:
+        if self._training and self._training.update:
+            self._training.update.is_stale = True
+
+    def add_guards(self, tripwire: Tripwire) -> None:
+        super().add_guards(tripwire)
+        for guest in self._training.guests if self._training else ():
+            tripwire.watch_tensor(guest)
+
+    def prepare(self) -> None:
+        if self._training:
+            self._training.prepare()
+
+    @torch.no_grad()
+    def issue(self, tensors: Mapping[int, Tensor]) -> Issued:
+        tape, count, training = self.kind.tape, len(self.learners), self._training
+        try:
+            weights = training.weights() if training else None
+            externals = [
+                training.stack.column(weights, column)
+                if training and weights is not None and column is not None
+                else _gathered(own, view, count, is_written=view.buffer in tape.written)
+                for view, column, own in zip(
+                    tape.externals, self.kind.columns, self._externals, strict=True
+                )
+            ]
+            rows = self._program([feed(tensors) for feed in self._feeds], externals)
+            losses = None if self.job is Job.PREDICT else rows.outputs.pop(0).clone()
+        except program.FAILURES as error:
+            raise Failed(self, str(error).partition("\n")[0]) from None
+
+        for view, own, stacked in zip(tape.externals, self._externals, externals, strict=True):
+            if view.buffer in tape.written:
+                copy_into(list(own), stacked.unbind())
+        if training and weights is not None:
+            training.issue(weights, rows.gradients)
+        return Issued(losses, rows.outputs)
+
+    def conclude(self, tensors: list[Tensor]) -> dict[int, Any]:
+        if self._training:
+            self._training.conclude()
+        if len(self.kind.result) == 1:
+            return {}
+        template, columns = self.kind.result[1], [rows.unbind() for rows in tensors]
+        old = trees.tensors_in(template)
+        return {
+            index: with_tensors(template, old, [column[row] for column in columns])
+            for row, index in enumerate(self.indices)
+        }
+
+
+def _are_one(tensors: Sequence[Tensor]) -> bool:
+    return len(set(map(Tensor.data_ptr, tensors))) == 1
+
+
+def _gathered(own: Sequence[Tensor], view: View, count: int, *, is_written: bool) -> Tensor:
+    if len(own) == 1 and not is_written:
+        return own[0].expand(count, *view.shape)
+    return program.laid_out(torch.stack(list(own)), view)
+
+
+class _Feed:
+    """Makes the rows of one input, from wherever the call has them."""
+
+    def __init__(self, sources: Sequence[Source], device: torch.device) -> None:
+        self._sources, self._slices = sources, None
+        self._is_shared = len(set(sources)) == 1
+        if not self._is_shared and len({source[:2] for source in sources}) == 1:
+            self._slices = Selection([source.slice for source in sources], device)
+
+    def __call__(self, tensors: Mapping[int, Tensor]) -> Tensor:
+        first = self._sources[0]
+        if self._is_shared:
+            tensor = first.pick(tensors)
+            return tensor.expand(len(self._sources), *tensor.shape)
+        if self._slices is not None:
+            return self._slices.take(tensors[first.position].movedim(first.dim or 0, 0))
+        return torch.stack([source.pick(tensors) for source in self._sources])
+
+
+class _Training:
+    """Where a group's gradients go, and what is done with them."""
+
+    def __init__(self, members: Sequence[Member], housing: Housing) -> None:
+        learners, first = [member.learner for member in members], members[0]
+        self._housing, self.stack = housing, housing.stack
+        self._phase, self._most = first.learner.phase, first.learner.recipe.clip_grad_norm
+        rows, like = (
+            [housing.rows[learner.index] for learner in learners],
+            self.stack.blocks["weights"],
+        )
+        self._rows = Selection(rows, like.device)
+        guests = [pair for row in rows for pair in self.stack.guests[row]]
+        self._places, self.guests = [place for place, _ in guests], [guest for _, guest in guests]
+
+        is_graded = [view is not None for view in first.record.kind.tape.gradients]
+        self._runs = self._find_runs(is_graded)
+        starts, sizes = self.stack.starts, self.stack.sizes
+        gaps = [
+            stop - start - size
+            for start, stop, size in zip(starts, starts[1:], sizes, strict=False)
+        ]
+        self._paddings = [[like.new_zeros(len(rows), gap)] if gap else [] for gap in gaps]
+        kept = {
+            id(parameter): housing.gradients[row][column]
+            for learner, row in zip(learners, rows, strict=True)
+            for column, parameter in enumerate(trained_by(learner))
+            if is_graded[column]
+        }
+        everyone = [p for learner in learners for p in parameters_of(learner.optimizer)]
+        self._gradients = KeptGradients([(p, kept.get(id(p))) for p in everyone])
+        self.stepped = [parameter for parameter in everyone if id(parameter) in kept]
+
+        self.update: StackedUpdate | None = None
+        has_rule = housing.form.rule and is_updated(first.learner, first.record.graded)
+        if self._phase.is_last and has_rule and self._runs:
+            counts = housing.counts.blocks["step"] if housing.counts else None
+            optimizers = [learner.optimizer for learner in learners]
+            self.update = StackedUpdate(optimizers, self._runs, like, counts, rows)
+
+    def _find_runs(self, is_graded: list[bool]) -> list[Run]:
+        runs, starts, groups = [], self.stack.starts, self._housing.form.groups
+        for (group, graded), found in groupby(
+            range(len(groups)), lambda i: (groups[i], is_graded[i])
+        ):
+            columns = list(found)
+            first, stop = columns[0], columns[-1] + 1
+            widths = tuple(starts[column + 1] - starts[column] for column in columns)
+            if graded:
+                runs.append(
+                    Run(group, slice(first, stop), slice(starts[first], starts[stop]), widths)
+                )
+        return runs
+
+    def is_current(self) -> bool:
+        return (
+            self._housing.is_intact
+            and (self.update is None or self.update.is_current())
+            and (self._phase.is_first or self._gradients.can_be_filled())
+        )
+
+    def prepare(self) -> None:
+        if not self._phase.is_first:
+            self._gradients.fill()
+        if self.update is not None:
+            self.update.prepare()
+
+    def weights(self) -> Tensor:
+        copy_into(self._places, self.guests)
+        return self._rows.take(self.stack.blocks["weights"])
+
+    def issue(self, weights: Tensor, gradients: list[Any]) -> None:
+        blocks = self.stack.blocks
+        names = [name for name in blocks if name != "weights"] if self.update else ["gradients"]
+        parts = {name: self._rows.take(blocks[name]) for name in names}
+        sums = [parts["gradients"][:, run.elements] for run in self._runs]
+        for run, total in zip(self._runs, sums, strict=True):
+            pieces = []
+            for column in range(run.columns.start, run.columns.stop):
+                pieces += [self.stack.flattened(gradients[column], column), *self._paddings[column]]
+            if self._phase.is_first:
+                torch.cat(pieces, 1, out=total)
+            else:
+                total.add_(torch.cat(pieces, 1))
+        if self.update is not None:
+            self._clip(sums)
+            parts["weights"] = weights
+            self.update.apply(parts)
+        for name, part in parts.items():
+            self._rows.put(blocks[name], part)
+        if self.update is not None:
+            copy_into(self.guests, self._places)
+
+    def _clip(self, sums: list[Tensor]) -> None:
+        """Do for each row what ``clip_grad_norm_`` does."""
+        if self._most is None:
+            return
+        norms = [torch.linalg.vector_norm(total, dim=1, keepdim=True) for total in sums]
+        if len(norms) > 1:
+            norms = [torch.linalg.vector_norm(torch.cat(norms, 1), dim=1, keepdim=True)]
+        factor = (self._most / (norms[0] + 1e-6)).clamp_(max=1)
+        for total in sums:
+            total.mul_(factor)
+
+    def conclude(self) -> None:
+        self._gradients.attach()
+        if self.update is not None:
+            self.update.conclude()

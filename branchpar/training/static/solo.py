@@ -1,0 +1,115 @@
+"""Models that are not fused, captured from their own code. Those that share state go together."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import trees
+from ...fuse.program import laid_out
+from ...optim.update import Update, parameters_of
+from ...replay.replayer import with_tensors
+from ...replay.tripwire import Tripwire
+from ...trace import Obstacle, Unreplayable
+from ..gradients import Gradients, KeptGradients, forget_streams, set_gradients
+from ..learner import Job, Outcome
+from .housing import is_updated
+from .members import Member
+from .unit import Issued, Unit
+from .watching import observe_call
+
+
+class SoloUnit(Unit):
+    """It is issued once, inside a capture."""
+
+    def __init__(self, job: Job, members: Sequence[Member]) -> None:
+        super().__init__(job, members)
+        self._members = members
+        self._updates: dict[int, Update] = {}
+        for member in members if job is Job.TRAIN else ():
+            learner, graded = member.learner, member.record.graded
+            if learner.phase.is_last and is_updated(learner, graded):
+                self._updates[learner.index] = Update(learner.optimizer, graded, large_apart=True)
+                self.updated.append(learner)
+                self._updates[learner.index].is_current()  # It reads the step counts.
+        self._incoming = self._outgoing = KeptGradients([])
+        self._templates: dict[int, tuple[Any, list[Tensor]]] = {}
+
+    def is_current(self) -> bool:
+        return self._incoming.can_be_filled() and all(
+            map(Update.is_current, self._updates.values())
+        )
+
+    def add_guards(self, tripwire: Tripwire) -> None:
+        super().add_guards(tripwire)
+        for learner in self.updated:
+            for state in learner.optimizer.state.values():
+                for value in state.values():
+                    if isinstance(value, Tensor):
+                        tripwire.watch_tensor(value)
+
+    def prepare(self) -> None:
+        self._incoming.fill()
+        for update in self._updates.values():
+            update.prepare()
+
+    def issue(self, tensors: Mapping[int, Tensor]) -> Issued:
+        members, self._members = self._members, ()  # They hold a call's arguments.
+        trains = self.learners if self.job is Job.TRAIN else []
+        leaves = [p for learner in trains for p in parameters_of(learner.optimizer)]
+        adding = [p for x in trains if not x.phase.is_first for p in parameters_of(x.optimizer)]
+        before: Gradients = [(leaf, leaf.grad) for leaf in leaves]
+        self._incoming = KeptGradients([(leaf, leaf.grad) for leaf in adding])
+        trained = [leaf for leaf in leaves if leaf.requires_grad]
+        forget_streams(trained)
+        try:
+            outcomes = [self._capture(member, tensors) for member in members]
+            self._outgoing = KeptGradients([(leaf, leaf.grad) for leaf in leaves])
+        finally:
+            set_gradients(before)  # Nothing has run yet.
+            forget_streams(trained)
+
+        for index, (_, *extra) in zip(self.indices, outcomes, strict=True):
+            if extra:
+                self._templates[index] = extra[0], trees.tensors_in(extra[0])
+        losses = None if self.job is Job.PREDICT else torch.stack([found[0] for found in outcomes])
+        return Issued(losses, [t for _, own in self._templates.values() for t in own])
+
+    def _capture(self, member: Member, tensors: Mapping[int, Tensor]) -> Outcome:
+        learner, record = member.learner, member.record
+        inputs = [
+            laid_out(source.pick(tensors)[None], view)[0].detach()
+            for source, view in zip(member.sources, record.kind.tape.inputs, strict=True)
+        ]
+        call = with_tensors(member.call, trees.tensors_in(member.call), inputs)
+        parameters = parameters_of(learner.optimizer) if self.job is Job.TRAIN else []
+        if learner.phase.is_first:
+            set_gradients([(parameter, None) for parameter in parameters])
+        try:
+            outcome, trace = observe_call(learner, self.job, call, inputs, strict=True)
+            trace.confirm(record.trace)
+        except Unreplayable as error:
+            raise Unreplayable(error.obstacle._replace(branch=learner.name)) from None
+        obstacle = trace.difference_from(record.trace)
+        if obstacle is None and not record.snapshot.holds():
+            obstacle = record.snapshot.change()
+        if obstacle is None and record.graded != {id(p) for p in parameters if p.grad is not None}:
+            obstacle = Obstacle(None, "other parameters get a gradient than before")
+        if obstacle is not None:
+            raise Unreplayable(obstacle._replace(branch=learner.name))
+
+        self._written += record.written
+        if (update := self._updates.get(learner.index)) is not None:
+            learner.clip()
+            update.apply()
+            self._written += update.written
+        return outcome
+
+    def conclude(self, tensors: list[Tensor]) -> dict[int, Any]:
+        self._outgoing.attach()
+        given = iter(tensors)
+        return {
+            index: with_tensors(template, old, [next(given) for _ in old])
+            for index, (template, old) in self._templates.items()
+        }

@@ -1,0 +1,168 @@
+"""What is known about each model, and about each kind of work that several may share."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...fuse.tape import Tape
+from ...optim.update import parameters_of
+from ...replay.guards import Snapshot
+from ...trace import Obstacle, Trace
+from ..gradients import guard_leaves
+from ..learner import Learner
+
+_MOST_SNAPSHOTS = 4
+_MOST_RECORDS = 32
+_MOST_SELF_CHANGES = 3  # The first calls may fill caches and create state.
+_MOST_MISSES = 8
+_RESTLESS = Obstacle(None, "its attributes or weights are replaced between nearly all calls")
+
+
+@dataclass(eq=False)
+class Kind:
+    """A tape, and all that the models which gave it have in common.
+
+    Attributes:
+        columns: For each external, its place among the trained parameters, or None.
+        result: One model's outcome, for the containers in it.
+        refusal: Why these models are not fused.
+        broken: How one of them was seen to break the promise.
+        is_verified: Whether the tape was seen to give what a model gives.
+        has_run: Whether it has run for a whole group, which loads the kernels for a capture.
+    """
+
+    tape: Tape
+    columns: tuple[int | None, ...]
+    result: Any
+    refusal: str | None
+    broken: Obstacle | None = None
+    is_verified: bool = False
+    has_run: bool = False
+    attempts: int = 0
+
+    @property
+    def is_fusable(self) -> bool:
+        return self.refusal is None and self.broken is None
+
+
+@dataclass(eq=False)
+class Record:
+    """One model, in one state, doing one job on one form of arguments.
+
+    Attributes:
+        externals: The model's own tensors for the tape's externals.
+        written: Those of them that the call writes to.
+        graded: The ids of the parameters that get a gradient.
+        trace: The signature to hold a capture of the model's own code to.
+    """
+
+    snapshot: Snapshot
+    obstacle: Obstacle | None
+    calls: int = 0
+    kind: Kind | None = None
+    externals: list[Tensor] = field(default_factory=list)
+    written: list[Tensor] = field(default_factory=list)
+    graded: frozenset[int] = frozenset()
+    trace: Trace | None = None
+    observations: int = 0
+    draws: Any = None  # The generators' states before and after the latest observed call.
+
+
+class Study:
+    """The records of one model. A change to it starts new ones, and leaves other models alone."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        self.stopped: Obstacle | None = None
+        self._snapshots: list[Snapshot] = []
+        self._records: dict[tuple[Snapshot, Hashable], Record] = {}
+        self._parameters: list[Tensor] = []
+        self._misses = 0
+        self._self_changes = 0
+        if learner.needs_closure:
+            name = type(learner.optimizer).__name__
+            self.stopped = Obstacle(None, f"{name} decides on the host how often to call the loss")
+
+    @property
+    def why_unguarded(self) -> Obstacle:
+        known = self._snapshots[0].obstacles if self._snapshots else ()
+        return self.stopped or next(iter(known), _RESTLESS)
+
+    def record_for(
+        self, key: Hashable, helpers: Callable[[], Sequence[nn.Module]]
+    ) -> Record | None:
+        """``helpers`` gives the other modules that the loss refers to."""
+        snapshot = None if self.stopped else self._find_snapshot(helpers)
+        if snapshot is None:
+            return None
+        record = self._records.pop((snapshot, key), None)
+        record = record or Record(snapshot, next(iter(snapshot.obstacles), None))
+        self._records[snapshot, key] = record
+        if len(self._records) > _MOST_RECORDS:
+            del self._records[next(iter(self._records))]
+        return record
+
+    def _find_snapshot(self, helpers: Callable[[], Sequence[nn.Module]]) -> Snapshot | None:
+        parameters = parameters_of(self.learner.optimizer)
+        if list(map(id, parameters)) != list(map(id, self._parameters)):
+            self._parameters = parameters
+            self._keep([])
+        for position, snapshot in enumerate(self._snapshots):
+            if snapshot.holds():
+                self._misses = 0
+                self._snapshots.insert(0, self._snapshots.pop(position))
+                return snapshot
+        self._misses += 1
+        if self._misses > _MOST_MISSES and self._misses % _MOST_MISSES:
+            return None
+        snapshot = Snapshot((None, module) for module in (*self.learner.modules, *helpers()))
+        for parameter in parameters:
+            snapshot.watch_tensor(parameter)
+        guard_leaves(snapshot)
+        self._keep([snapshot.seal(), *self._recent()[: _MOST_SNAPSHOTS - 1]])
+        return snapshot
+
+    def _recent(self) -> list[Snapshot]:
+        return [snapshot for snapshot in self._snapshots if not snapshot.is_obsolete()]
+
+    def _keep(self, snapshots: list[Snapshot]) -> None:
+        self._snapshots = snapshots
+        self._records = {key: found for key, found in self._records.items() if key[0] in snapshots}
+
+    def stop(self, obstacle: Obstacle) -> None:
+        """Run plainly from now on."""
+        self.stopped = obstacle
+        self._keep([])
+
+    def block(self, record: Record, obstacle: Obstacle) -> None:
+        record.obstacle = obstacle
+        if obstacle.lasting:
+            self.stop(obstacle)
+
+    def after_call(self, record: Record, *, is_check: bool) -> bool:
+        """Count an eager call. Tell whether it left the model's Python state as it was."""
+        record.calls += 1
+        if record.snapshot.holds():
+            self._self_changes = 0
+            return True
+        self._self_changes += 1
+        if not record.snapshot.obstacles and (is_check or self._self_changes >= _MOST_SELF_CHANGES):
+            self.stop(record.snapshot.change())
+        return False
+
+    @contextmanager
+    def moving(self) -> Iterator[None]:
+        """Keep what is known while the weights get other memory. A trace knows their addresses."""
+        self._keep(self._recent())
+        for record in self._records.values():
+            record.trace, record.observations = None, 0
+        yield
+        for snapshot in self._snapshots:
+            snapshot.follow_tensors()
+
+
+def trained_by(learner: Learner) -> list[Tensor]:
+    return [parameter for parameter in parameters_of(learner.optimizer) if parameter.requires_grad]

@@ -1,0 +1,83 @@
+"""What fused groups and single models have in common as parts of a device's work."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import internals
+from ...replay.tripwire import Tripwire
+from ...runtime import blame
+from ..learner import Job, Learner
+from .members import Member
+
+
+class Issued(NamedTuple):
+    """A loss for each model, unless it is a prediction, and the tensors of the other results."""
+
+    losses: Tensor | None
+    tensors: list[Tensor]
+
+
+class Unit(abc.ABC):
+    """On each call: ``is_current``, ``prepare``, ``issue`` or its replay, and ``conclude``.
+
+    Attributes:
+        positions: Which of the call's tensors it reads.
+        updated: The models whose optimizers' steps are part of what it issues.
+    """
+
+    def __init__(self, job: Job, members: Sequence[Member]) -> None:
+        self.job = job
+        self.learners = [member.learner for member in members]
+        self.indices = tuple(learner.index for learner in self.learners)
+        self.positions = {source.position for member in members for source in member.sources}
+        self.updated: list[Learner] = []
+        self._written: list[Tensor] = []
+
+    @abc.abstractmethod
+    def is_current(self) -> bool: ...
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """Do on the host what has to come before the work."""
+
+    @abc.abstractmethod
+    def issue(self, tensors: Mapping[int, Tensor]) -> Issued:
+        """Launch the work, or add it to a capture. It leaves the host's state alone."""
+
+    @abc.abstractmethod
+    def conclude(self, tensors: list[Tensor]) -> dict[int, Any]:
+        """Bring the host's state up to date, and return each model's other result."""
+
+    def note_new_settings(self) -> None:  # noqa: B027
+        """An optimizer's numbers have changed."""
+
+    def add_guards(self, tripwire: Tripwire) -> None:
+        for learner in self.updated:
+            optimizer = learner.optimizer
+            internals.note_step(optimizer)
+            tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.state.values()]
+            for table in tables:
+                tripwire.watch_entries(table)
+            tripwire.watch_hooks(internals.optimizer_hooks(optimizer))
+
+    def count_writes(self) -> None:
+        if self._written:
+            torch.autograd.graph.increment_version(self._written)
+
+    def finish(self) -> None:
+        """Count the call, and take the optimizers' steps that were not part of the work."""
+        if self.job is not Job.TRAIN:
+            return
+        if len(self.updated) == len(self.learners) and self.learners[0].recipe.accumulate == 1:
+            return
+        updated = set(self.updated)
+        for learner in self.learners:
+            try:
+                learner.count_call() if learner in updated else learner.finish()
+            except BaseException as error:
+                blame.add_note(error, learner.note)
+                raise

@@ -1,0 +1,280 @@
+"""``ParallelTrainer``: many models, each with its optimizer, trained at the same time."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..each import Call, Each
+from ..modules.merge import Merge
+from ..placement import Devices
+from ..replay import keys
+from ..runtime.transfer import gather
+from ..summary import Summary
+from . import checkpoint, roster
+from .eager import Eager
+from .explain import summarize
+from .fit import Fit, History
+from .learner import Job
+from .results import Results
+from .static.engine import Engine
+
+
+class ParallelTrainer:
+    """Trains many models at once, and leaves each with the weights that a plain loop would give.
+
+    >>> from torch.optim import Adam
+    >>> models = [nn.Linear(4, 1) for _ in range(3)]
+    >>> trainer = ParallelTrainer(models, Adam, nn.MSELoss(), devices="auto", static=True)
+    >>> trainer.step(torch.randn(8, 4), Each(torch.randn(3, 8, 1))).shape
+    torch.Size([3])
+
+    The models and optimizers stay the live objects. Use, change and save them at any time.
+
+    Args:
+        models: A sequence or a mapping of modules.
+        optimizers: One for each model, or a function from a model's parameters to its optimizer.
+        loss: A function ``loss(model, *args, **kwargs)`` that returns a scalar or
+            ``(scalar, extra)``. Or a criterion, applied as ``criterion(model(x), y)``. Or ``Each``
+            of these.
+        devices: ``None`` leaves each model where it is. ``"auto"`` spreads them over the visible
+            accelerators. Or one device, or one for each model.
+        static: A promise that, for the same shapes, the models and the loss do the same tensor
+            work on every call. Like models are then fused, and a GPU's work is one CUDA graph.
+        clip_grad_norm: The largest norm of each model's gradient.
+        autocast: ``torch.bfloat16``, or ``torch.float16``, for which each model gets a scaler.
+        accumulate: Update on every so many calls of ``step``, on the mean gradient.
+    """
+
+    def __init__(
+        self,
+        models: Iterable[nn.Module] | Mapping[str, nn.Module] | nn.ModuleDict,
+        optimizers: Iterable[Optimizer] | Mapping[str, Optimizer] | Callable[..., Optimizer],
+        loss: Callable[..., Any] | Each,
+        *,
+        devices: Devices = None,
+        static: bool = False,
+        clip_grad_norm: float | None = None,
+        autocast: torch.dtype | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        if not isinstance(static, bool):
+            raise TypeError(f"static must be True or False, not {static!r}.")
+        recipe = roster.checked_recipe(clip_grad_norm, autocast, accumulate)
+        self._named, self._static = isinstance(models, Mapping | nn.ModuleDict), static
+        self._learners = roster.enlist(roster.by_name(models), optimizers, loss, devices, recipe)
+        self._eager = Eager(self._learners)
+        self._everyone = tuple(range(len(self._learners)))
+        self._mask = np.ones(len(self._learners), bool)
+        self._active = torch.from_numpy(self._mask)
+        self._choice = self._mask.tobytes(), self._everyone
+        self._has_extras = False
+        self._lock = threading.RLock()
+        self.reset()
+
+    def reset(self) -> None:
+        """Free the recordings, and warm up again on the next call."""
+        self._engine = Engine(self._learners, self._eager) if self._static else None
+
+    # What it holds
+
+    def _in_order(self, values: Iterable[Any]) -> Any:
+        return dict(zip(self._eager.names, values, strict=True)) if self._named else list(values)
+
+    def _fixed(self, values: Iterable[Any]) -> Any:
+        return MappingProxyType(self._in_order(values)) if self._named else tuple(values)
+
+    @property
+    def models(self) -> Any:
+        """The models: a tuple, or a mapping if they have names."""
+        return self._fixed(learner.model for learner in self._learners)
+
+    @property
+    def optimizers(self) -> Any:
+        """The optimizers, in the form of ``models``."""
+        return self._fixed(learner.optimizer for learner in self._learners)
+
+    @property
+    def devices(self) -> Any:
+        """Each model's device, as a list or dict of strings. None stands for several devices."""
+        self._eager.locate()
+        return self._in_order(learner.device and str(learner.device) for learner in self._learners)
+
+    @property
+    def active(self) -> Tensor:
+        """A writable mask, on the CPU, of the models that ``step`` trains."""
+        return self._active
+
+    @active.setter
+    def active(self, mask: Tensor | Sequence[bool] | np.ndarray) -> None:
+        values = torch.as_tensor(mask, device="cpu")
+        if values.dtype is not torch.bool or values.shape != self._active.shape:
+            raise ValueError(
+                f"active must be {len(self)} booleans, one for each model, but is "
+                f"{values.dtype} of shape {tuple(values.shape)}."
+            )
+        self._mask[:] = values.numpy()
+
+    def __len__(self) -> int:
+        return len(self._learners)
+
+    # One call
+
+    def step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Do ``zero_grad``, loss, ``backward``, clipping and ``optimizer.step`` for each model.
+
+        Returns:
+            The losses as one detached tensor, with NaN for models that are not active. If the
+            loss returns a pair, also an ``Each`` of the extra values, on their models' devices.
+        """
+        results = self._run(Job.TRAIN, (args, kwargs), self._mask)
+        losses = results.losses(self._everyone, self._eager.home)
+        if self._choice[1]:
+            self._has_extras = bool(results.extras)
+        return (losses, self._each(results)) if self._has_extras else losses
+
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Return every model's loss, in eval mode and without gradients."""
+        with self._evaluating():
+            return self._losses(Job.EVALUATE, (args, kwargs), np.ones_like(self._mask))
+
+    def predict(
+        self,
+        /,
+        *args: Any,
+        merge: str | Callable[[Any], Any] | None = None,
+        dim: int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Call every model, in eval mode and without gradients.
+
+        Returns:
+            An ``Each`` of the outputs, on their models' devices. With ``merge`` and ``dim``, which
+            are those of ``ParallelBranches``, their merge on the device of the losses.
+        """
+        how = Merge.checked(merge, dim)
+        with self._evaluating():
+            outputs = self._each(self._run(Job.PREDICT, (args, kwargs), np.ones_like(self._mask)))
+            if merge is None:
+                return outputs
+            at_home = [gather(output, self._eager.home) for output in outputs]
+            return how(at_home, self._eager.names, named=self._named)
+
+    def _each(self, results: Results) -> Each:
+        return Each(self._in_order(map(results.extras.get, self._everyone)))
+
+    def _losses(self, job: Job, call: Call, mask: np.ndarray) -> Tensor:
+        return self._run(job, call, mask).losses(self._everyone, self._eager.home)
+
+    def _run(self, job: Job, call: Call, mask: np.ndarray) -> Results:
+        with self._lock:
+            key = mask.tobytes()
+            if key != self._choice[0]:
+                self._choice = key, tuple(np.flatnonzero(mask).tolist())
+            if self._engine is not None and not keys.must_run_eagerly():
+                return self._engine(job, call, self._choice[1], key)
+            results = Results()
+            results.add(self._eager.run_plainly(job, call, self._choice[1]))
+            return results
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        roots = list(dict.fromkeys(m for learner in self._learners for m in learner.modules))
+        modes = [(root, root.training) for root in roots]
+        flags = [(module, module.training) for root in roots for module in root.modules()]
+        with self._lock, torch.no_grad():
+            try:
+                for root in roots:
+                    root.eval()
+                yield
+            finally:
+                for root, mode in modes:
+                    root.train(mode)  # A module may do more in there than set its flag.
+                for module, flag in flags:
+                    if module.training != flag:
+                        module.training = flag
+
+    # Whole runs
+
+    def fit(
+        self,
+        batches: Iterable[Any] | Each,
+        epochs: int = 1,
+        *,
+        validation: Iterable[Any] | Each | None = None,
+        prepare: Callable[..., Any] | None = None,
+        schedulers: Any = None,
+        scheduler_interval: Literal["epoch", "step"] = "epoch",
+        patience: int | None = None,
+        min_delta: float = 0.0,
+        restore_best: bool = False,
+        progress: bool | None = None,
+    ) -> History:
+        """Train the active models for some epochs.
+
+        Args:
+            batches: A loader whose batches are tuples of ``step``'s arguments. Or ``Each`` of
+                loaders, which may differ in length.
+            validation: The same, to evaluate after each epoch. Its loss, or without it the
+                training loss, decides what is an improvement.
+            prepare: Turns a batch into the arguments, as ``prepare(*batch)``.
+            schedulers: One for each model, or a function from an optimizer to its scheduler.
+            scheduler_interval: ``"epoch"``, or ``"step"`` for after each update.
+            patience: Make a model inactive after this many epochs without an improvement.
+            min_delta: How much lower than the best loss an improvement has to be.
+            restore_best: At the end, give each model the state of its best epoch.
+            progress: Whether to show a bar. By default, on a terminal and in a notebook.
+        """
+        run = Fit(self, batches, validation, prepare)
+        run.stop_early(patience, min_delta, restore_best=restore_best)
+        epochs = roster.checked_count("epochs", epochs, 0)
+        run.check_loaders(epochs)
+        run.schedule(schedulers, scheduler_interval)
+        return run(epochs, progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of all that a run needs to resume, as plain data and CPU tensors."""
+        with self._lock:
+            return checkpoint.save(self._learners, self._mask)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume a run, under any placement. A state that does not fit changes nothing."""
+        with self._lock:
+            checkpoint.load(self._learners, self._mask, state)
+
+    # Showing and copying
+
+    def _summary(self) -> Summary:
+        self._eager.locate()
+        latest = self._engine.findings.latest if self._engine else None
+        return summarize(self._learners, self._eager.home, self._mask.tolist(), latest)
+
+    def __repr__(self) -> str:
+        summary = self._summary()
+        return " ".join([f"<{summary.name}: {summary.headline}.", *summary.notes]) + ">"
+
+    def __getstate__(self) -> dict[str, Any]:
+        learners = self._learners
+        return {
+            "format": checkpoint.FORMAT,
+            "models": self._in_order(learner.model for learner in learners),
+            "optimizers": [learner.optimizer for learner in learners],
+            "losses": [learner.loss for learner in learners],
+            "options": {"static": self._static, **vars(learners[0].recipe)},
+            "active": self._mask.tolist(),
+            "windows": list(map(checkpoint.window_of, learners)),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        checkpoint.check_format(state)
+        arguments = state["models"], state["optimizers"], Each(state["losses"])
+        ParallelTrainer.__init__(self, *arguments, **state["options"])
+        self.active = state["active"]
+        for learner, window in zip(self._learners, state["windows"], strict=True):
+            checkpoint.restore_window(learner, window)

@@ -1,0 +1,517 @@
+"""``ParallelTrainer(static=True)``: what is fused, what stays live, and what falls back."""
+
+import copy
+import gc
+import io
+import random
+import warnings
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.optim import SGD, Adam, AdamW, lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+from branchpar import Each, FallbackWarning, ParallelTrainer
+from tests.ensemble import ADAM, Both, alone, net, nets, squared_error
+from tests.loop import Apply, assert_close, runs_as
+
+
+def applying(function, count=3, **attributes):
+    return [net(Apply(function, **copy.deepcopy(attributes))) for _ in range(count)]
+
+
+def test_models_of_one_class_each_run_as_themselves(device):
+    def forward(self, x):
+        return self.activation(self.linear(x)) * self.scale + self.shift
+
+    def model(activation=torch.tanh, scale=1.0, frozen=False):
+        layer = Apply(forward, activation=activation, scale=scale, shift=torch.randn(4).to(device))
+        layer.linear.requires_grad_(not frozen)
+        return net(layer)
+
+    makers = [
+        model,
+        partial(model, torch.sin),
+        partial(model, scale=2.0),
+        partial(model, frozen=True),
+    ]
+    both = Both([make() for make in makers * 2] + [model(scale=3.0)], device).run()
+    assert both.column("lane")[:8] == [f"group {number}" for number in (1, 2, 3, 4)] * 2
+    assert both.runs_as[8] == alone(device)
+    assert ": no other model does the same operations." in both.notes
+    both.change(lambda side: side.models[0][1].shift.add_(1)).run(2)
+
+
+def test_replays_run_no_python_of_the_models(device):
+    ran = []
+
+    def loss(*args):
+        ran.append(1)
+        return squared_error(*args)
+
+    unlike = [] if device.type == "cpu" else [net(width=2), net(width=3)]
+    both = Both(nets() + unlike, device, loss=loss).run()
+    counts = []
+    for _ in range(10):
+        ran.clear()
+        both.trainer.step(*both.batch())
+        counts.append(len(ran))
+    assert counts == [0] * 8 + [1 + len(unlike), 0]  # Call 16 checks one model of each kind.
+
+
+def embeddings(device):
+    models = [nn.Sequential(nn.Embedding(5, 4, padding_idx=0), net()) for _ in range(3)]
+
+    def batch(call):
+        return Each(torch.randint(5, (3, 12)).to(device)), torch.randn(12, 1).to(device)
+
+    return Both(models, device).run(batch=batch), batch
+
+
+def test_a_padding_row_gets_no_gradient(device):
+    both, _ = embeddings(device)
+    assert both.runs_as == ["fused"] * 3
+    assert not any(model[0].weight.grad[0].any() for model in both.trainer.models)
+
+
+@pytest.mark.parametrize("index", [5, -1])
+def test_an_index_out_of_range_is_the_loops_error(index):
+    both, batch = embeddings(torch.device("cpu"))
+    indices, y = batch(0)
+    indices[1][3] = index
+    for side in both.sides:
+        with pytest.raises(IndexError, match="index out of range") as caught:
+            side.step(indices, y)
+        assert side is both.plain or caught.value.__notes__ == ["Raised in model '1' on cpu."]
+    assert both.run(3, batch).runs_as == ["fused"] * 3
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * -0.5
+
+
+def recurrent(kind):
+    return lambda: Apply(lambda self, x: self.rnn(x[:, None])[0][:, 0], rnn=kind(4, 4))
+
+
+def by_assignment(self, x):
+    self.mean = 0.9 * self.mean + 0.1 * x.mean(0).detach()
+    return x - self.mean
+
+
+def with_buffer(function):
+    layer = Apply(function)
+    layer.register_buffer("mean", torch.zeros(4))
+    return layer
+
+
+def twice():
+    layer = nn.Linear(4, 4)
+    return nn.Sequential(layer, nn.Tanh(), layer)
+
+
+def penalised(self, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(self.linear(x).tanh().sum(), x, create_graph=True)[0]
+
+
+FUSED = {
+    "batch norm": lambda: nn.BatchNorm1d(4),
+    "GRUCell": lambda: Apply(lambda self, x: self.cell(x, self.cell(x)), cell=nn.GRUCell(4, 4)),
+    "custom Function": lambda: Apply(lambda self, x: Reversed.apply(x)),
+    "checkpoint": lambda: Apply(lambda self, x: checkpoint(self.linear, x, use_reentrant=False)),
+    "reentrant": lambda: Apply(lambda self, x: checkpoint(self.linear, x, use_reentrant=True)),
+    "buffer in place": lambda: with_buffer(lambda self, x: x - self.mean.add_(x[0].detach())),
+    "layer used twice": twice,
+    "gradient in forward": lambda: Apply(penalised),
+}
+EITHER_WAY = {
+    "GRU": recurrent(nn.GRU),
+    "LSTM": recurrent(nn.LSTM),
+    "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0),
+    "weight_norm": lambda: parametrizations.weight_norm(nn.Linear(4, 4)),
+    "spectral_norm": lambda: parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "convolution": lambda: nn.Conv1d(5, 5, 3, padding=1),
+    "sgn": lambda: Apply(lambda self, x: x + x.sgn()),
+}
+EAGER = {
+    "reads a tensor's values|waits for the GPU": lambda: nn.BatchNorm1d(4, momentum=None),
+    r"changes Sequential\.1\.mean": lambda: with_buffer(by_assignment),
+    "has a hook": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*sparse, nested")
+@pytest.mark.parametrize("name", FUSED | EITHER_WAY)
+def test_layers(device, name):
+    dtype = torch.float32 if name in ("attention", "sgn") else torch.float64
+    models = [net((FUSED | EITHER_WAY)[name]()).to(dtype) for _ in range(4 if name in FUSED else 2)]
+    both = Both(models, device).run(8)
+    allowed = {"fused"} if name in FUSED else {"fused", "eager" if name == "sgn" else alone(device)}
+    assert set(both.runs_as) <= allowed, both.notes
+
+
+@pytest.mark.parametrize("reason", EAGER)
+def test_layers_that_run_eagerly_leave_the_others_fused(device, reason):
+    both = Both([*nets(2), *nets(2, EAGER[reason])], device)
+    with pytest.warns(
+        FallbackWarning, match=f"models '2' and '3' run eagerly: .*({reason})"
+    ) as seen:
+        both.run(10)
+    assert len(seen) == 1
+    assert both.runs_as == ["fused", "fused", "eager", "eager"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("sizes", [(3, 3, 3, 3), (2, 3, 4)], ids=["like", "unlike"])
+def test_a_hidden_state_goes_straight_back_in(device, sizes, dtype):
+    def loss(cell, sequence, hidden):
+        for x in sequence:
+            hidden = cell(x, hidden)
+        return hidden.pow(2).mean(), hidden
+
+    both = Both([nn.GRUCell(2, size).to(dtype) for size in sizes], device, loss=loss)
+    results = []
+    for side in both.sides:
+        torch.manual_seed(0)
+        hidden = Each([torch.zeros(5, size, dtype=dtype) for size in sizes])
+        for _ in range(8):
+            losses, hidden = side.step(Each(torch.randn(len(sizes), 2, 5, 2, dtype=dtype)), hidden)
+            results.append((losses.cpu(), list(hidden)))
+    assert_close(results[:8], results[8:])
+    assert set(both.runs_as) == {"fused" if len(sizes) == 4 else alone(device)}
+
+
+def in_groups(kind, lr, **settings):
+    return lambda p: kind([{"params": p[:1], "lr": lr * 2}, {"params": p[1:]}], lr, **settings)
+
+
+OPTIMIZERS = {
+    "sgd": lambda i: partial(SGD, lr=0.02 * i),
+    "momentum": lambda i: partial(
+        SGD, lr=0.02, momentum=0.2 * i, dampening=0.1, weight_decay=0.1 * i
+    ),
+    "nesterov": lambda i: in_groups(SGD, 0.002, momentum=0.3 * i, nesterov=True, maximize=True),
+    "adam": lambda i: partial(Adam, lr=0.01 * (i - 1), betas=(0.3 * i, 1 - 0.1**i), eps=0.1**i),
+    "amsgrad": lambda i: in_groups(
+        Adam, 0.01, amsgrad=True, weight_decay=0.1 * i, betas=(0.5, 0.6)
+    ),
+    "adamw": lambda i: in_groups(AdamW, 0.01 * i, weight_decay=0.2 * i, maximize=True),
+    "tensor lr": lambda i: (
+        lambda p: Adam(p, torch.tensor(0.01 * i, dtype=torch.float64), foreach=False)
+    ),
+    "adafactor": lambda i: partial(torch.optim.Adafactor, lr=0.01 * i),
+    "sgd beside adam": lambda i: ADAM if i % 2 else partial(SGD, lr=0.1),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_settings_of_each_model(device, name):
+    models = [model.double() for model in nets()]
+    both = Both(models, device, [OPTIMIZERS[name](i) for i in (1, 2, 3)], clip_grad_norm=0.8)
+    assert both.run(8).runs_as == ["fused"] * 3
+    assert ("steps eagerly" in both.notes) == (name == "adafactor")
+
+
+def test_adam_with_its_counts_on_the_device(device):
+    both = Both(nets(), device, partial(ADAM, fused=True)).run()
+    both.change(lambda side: side.active.__setitem__(1, False)).run(5)
+    assert both.runs_as == ["fused", "inactive", "fused"]
+
+
+def test_large_parameters_of_a_model_on_a_stream(device, monkeypatch):
+    monkeypatch.setattr("branchpar.optim.update._LARGE", 5)
+    makers = [OPTIMIZERS[name](2) for name in ("adam", "amsgrad", "adamw", "momentum")]
+    Both([net(width=width).double() for width in (2, 3, 4, 5)], device, makers).run(8)
+
+
+def test_weights_in_half_precision(device):
+    models = [model.bfloat16() for model in nets()]
+    both = Both(models, device, partial(SGD, lr=0.01)).run(rtol=0.05, atol=0.03)
+    assert both.runs_as == ["fused"] * 3 and "steps eagerly" in both.notes
+
+
+def test_lbfgs(device):
+    makers = [ADAM, ADAM, partial(torch.optim.LBFGS, max_iter=2, lr=0.1)]
+    both = Both([model.double() for model in nets()], device, makers)
+    both.assert_same_state = lambda **_: None  # Its state has None and lists in it.
+    with pytest.warns(FallbackWarning, match="model '2' runs eagerly: LBFGS"):
+        assert both.run().runs_as == ["fused", "fused", "eager"]
+
+
+def test_schedulers_need_no_new_recording(device):
+    both = Both([*nets(3), net(width=2)], device).run()
+    makers = [
+        partial(lr_scheduler.StepLR, step_size=2),
+        partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20),
+        partial(lr_scheduler.ExponentialLR, gamma=0.8),
+        partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20),
+    ]
+    schedulers = {
+        side: [make(optimizer) for make, optimizer in zip(makers, side.optimizers, strict=True)]
+        for side in both.sides
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # A scheduler warns if it thinks that no step was taken.
+        both.run(8, after=lambda side, call: [own.step() for own in schedulers[side]])
+    assert both.runs_as == ["fused"] * 3 + [alone(device)]
+    ADAM(net().parameters()).load_state_dict(both.trainer.optimizers[0].state_dict())
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_shared_trunk(device, frozen):
+    trunk = nn.Linear(4, 4).requires_grad_(not frozen)
+    models = [nn.Sequential(trunk, net()) for _ in range(3)]
+    both = Both(models, device).run(8)
+    assert both.runs_as == ["fused" if frozen else alone(device)] * 3
+    assert models[0][0].weight is models[2][0].weight
+
+
+def test_a_model_that_reads_another_through_a_closure(device):
+    def loss(model, x, y):
+        teacher = next(side for side in both.sides if model in side.models).models[0]
+        with torch.no_grad():
+            target = teacher(x)
+        return squared_error(model, x, y + target)
+
+    both = Both(nets(), device, loss=loss)
+    assert "fused" not in both.run(8).runs_as
+
+
+def test_models_and_optimizers_stay_live(device):
+    models = [net(nn.Tanh(), width=64) for _ in range(8)]
+    both = Both(models, device)
+    parameters = list(models[3].parameters())
+
+    def size():
+        torch.save(
+            models[3].cpu().state_dict() if device.type == "sim" else models[3].state_dict(),
+            file := io.BytesIO(),
+        )
+        return file.tell()
+
+    before = None if device.type == "sim" else size()
+    x = both.run().batch()[0]
+    assert both.runs_as == ["fused"] * 8
+    assert_close(models[3](x), both.plain.models[3](x))
+    assert all(old is new for old, new in zip(parameters, models[3].parameters(), strict=True))
+    output = models[3](x).sum()
+    both.run(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.backward()
+    assert before is None or size() == before
+
+
+def test_views_of_the_weights_stay_views(device):
+    both = Both(nets(), device)
+    held = both.trainer.models[1].state_dict()
+    both.run(2)
+    moments = both.trainer.optimizers[2].state[both.trainer.models[2][0].weight]["exp_avg"].view(-1)
+    assert both.run().runs_as == ["fused"] * 3
+    both.change(lambda side: side.active.__setitem__(1, False)).run(5)
+    assert_close(dict(held), dict(both.trainer.models[1].state_dict()), rtol=0, atol=0)
+    assert_close(moments.view(4, 4), both.trainer.optimizers[2].state_dict()["state"][0]["exp_avg"])
+
+
+def replace_data(side):
+    side.models[1][0].weight.data = side.models[1][0].weight.data * 2
+
+
+def replace_state_data(side):
+    for state in side.optimizers[1].state.values():
+        state["exp_avg"].data = state["exp_avg"] * 0
+
+
+def replace_layer(side):
+    old, new = side.models[1][2], nn.Linear(4, 1).to(side.models[1][0].weight.device)
+    side.models[1][2] = new
+    old.requires_grad_(False)
+    side.optimizers[1].add_param_group({"params": list(new.parameters()), "lr": 0.1})
+
+
+def step_by_hand(side):
+    side.optimizers[1].zero_grad()
+    side.models[1][0].bias.sum().backward()
+    side.optimizers[1].step()
+
+
+def reload_optimizer(side):
+    side.optimizers[1].load_state_dict(copy.deepcopy(side.optimizers[0].state_dict()))
+
+
+def set_group(**settings):
+    return lambda side: side.optimizers[1].param_groups[0].update(settings)
+
+
+CHANGES = {
+    "reloaded": lambda side: side.models[1].load_state_dict(side.models[0].state_dict()),
+    "data replaced": replace_data,
+    "layer replaced": replace_layer,
+    "frozen": lambda side: side.models[1][0].requires_grad_(False),
+    "eval": lambda side: side.models[1].eval(),
+    "attribute": lambda side: setattr(side.models[1][1][1], "negative_slope", 0.5),
+    "learning rate": set_group(lr=0.1),
+    "weight decay": set_group(weight_decay=0.5),
+    "optimizer reloaded": reload_optimizer,
+    "state cleared": lambda side: side.optimizers[1].state.clear(),
+    "state data replaced": replace_state_data,
+    "stepped by hand": step_by_hand,
+    "gradients cleared": lambda side: side.models[1].zero_grad(),
+    "to double and back": lambda side: side.models[1].double().float(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("width", [4, 3], ids=["fused", "alone"])
+def test_a_change_takes_effect_on_the_next_call(device, width, name):
+    def model(width):
+        return net(nn.Sequential(nn.BatchNorm1d(width, affine=False), nn.LeakyReLU()), width=width)
+
+    if width == 3 and (name.endswith("reloaded") or name == "layer replaced"):
+        width = 4
+    both = Both([model(4), model(width), model(4)], device).run(6)
+    both.change(CHANGES[name]).run(1).run(7)
+    assert both.runs_as[::2] == ["fused"] * 2 and "warm-up" not in both.runs_as
+
+
+@pytest.mark.parametrize("where", ["module", "parameter", "optimizer"])
+def test_a_hook_that_is_added_later_fires(device, where):
+    both, fired = Both(nets(), device).run(), []
+    model, optimizer = both.trainer.models[1], both.trainer.optimizers[1]
+    register = {
+        "module": model[0].register_forward_hook,
+        "parameter": model[0].weight.register_hook,
+        "optimizer": optimizer.register_step_post_hook,
+    }[where]
+    with register(lambda *_: fired.append(1)), warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", FallbackWarning)
+        both.run(6)
+    assert (len(fired), len(seen)) == (6, where != "optimizer")
+    assert both.run(3).runs_as == ["fused"] * 3
+
+
+def test_batches_of_other_sizes(device):
+    both = Both(nets(), device)
+    both.run(15, lambda call: both.batch([5, 5, 1][call % 3]))
+    assert both.runs_as == ["fused"] * 3
+
+    def ragged(call):
+        xs = [torch.randn(size, 4).to(device) for size in (2, 3, 2)]
+        return Each(xs), Each([x[:, :1] * 2 for x in xs])
+
+    assert both.run(batch=ragged).runs_as == ["fused", alone(device), "fused"]
+    both.run(2)
+
+
+def test_ever_changing_shapes_are_not_watched(monkeypatch):
+    both = Both(nets(2), "cpu")
+    both.run(40, lambda call: both.batch(call + 1))
+    monkeypatch.setattr("branchpar.training.static.engine.members_of", None)
+    both.run(460, lambda call: both.batch(call + 1), rtol=1e-3)
+    assert "change too often" in both.notes
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_weight_that_is_annealed_in_a_closure(device, count):
+    if count == 1 and device.type == "cpu":
+        pytest.skip("a single model on the CPU is never replayed")
+    weight = [1.0]
+    both = Both(nets(count), device, loss=lambda *args: squared_error(*args) * weight[0]).run(15)
+    weight[0] = 0.5
+    with pytest.warns(
+        FallbackWarning, match="its work changes between calls: mul at test_"
+    ) as seen:
+        both.run(5)
+    assert len(seen) == 1 and both.runs_as == ["eager"] * count
+
+
+def test_a_layer_that_pythons_random_skips(device):
+    models = applying(lambda self, x: self.linear(x) if random.random() < 0.99 else x)
+    both = Both(models, device)
+    with pytest.warns(FallbackWarning, match="Python's or NumPy's random"):
+        both.run(batch=lambda call: random.seed(call) or both.batch())
+
+
+def scaled_by(read):
+    return lambda self, x: self.linear(x) * read(x.detach().abs())
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.sum().item(),
+        lambda x: 2 if x.sum() > 0 else 3,
+        lambda x: x[x > 0.5].sum(),
+        lambda x: 2 if x.tolist()[0][0] < 100 else 3,
+        lambda x: 2 if x.cpu().numpy().max() < 100 else 3,
+    ],
+    ids=["item", "if", "mask", "tolist", "numpy"],
+)
+def test_reading_values_on_the_host(device, read):
+    both = Both([*nets(2), *applying(scaled_by(read), 2)], device)
+    with pytest.warns(FallbackWarning, match="eagerly: .* at test_trainer_static.py:"):
+        both.run(10)
+    assert both.runs_as == ["fused", "fused", "eager", "eager"]
+
+
+def test_work_that_bypasses_the_dispatcher_is_not_fused():
+    def forward(self, x):
+        output = self.linear(x) * 1
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            output.data.mul_(3)
+        return output
+
+    both = Both(applying(forward), "cpu").run()
+    assert "its operations do not account for its results" in both.notes
+
+
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: checkpoint(
+            lambda x: torch.dropout(x, 0.01, True).sin(), x, use_reentrant=False
+        ),
+        lambda self, x: torch.manual_seed(5) and torch.dropout(x, 0.5, True),
+    ],
+    ids=["checkpointed", "seeded"],
+)
+def test_draws_that_are_rewound_are_the_loops(device, forward):
+    assert Both(applying(forward), device).run().runs_as == ["eager"] * 3
+
+
+def test_a_gradient_outside_the_optimizer(device):
+    both = Both(nets(), device, lambda parameters: ADAM(parameters[2:]))
+    with pytest.warns(FallbackWarning, match="not in its optimizer gets a gradient"):
+        both.run()
+
+
+def test_large_models_are_not_fused():
+    both = Both([net(width=256) for _ in range(2)], "cpu", partial(SGD, lr=1e-3))
+    assert "too large to gain" in both.run(batch=lambda call: both.batch(2048)).notes
+
+
+def test_dropping_a_trainer_frees_it_and_another_takes_over(device):
+    both = Both(nets(), device).run()
+    models, optimizers, reference = (
+        both.trainer.models,
+        both.trainer.optimizers,
+        weakref.ref(both.trainer),
+    )
+    both.trainer = ParallelTrainer(models, optimizers, squared_error, static=True)
+    both.sides = both.trainer, both.plain
+    gc.collect()
+    assert reference() is None
+    assert runs_as(both.run().trainer) == ["fused"] * 3
+    both.trainer.reset()
+    assert both.run(1).runs_as == ["warm-up"] * 3
