@@ -157,7 +157,8 @@ def test_layers(device, name):
     dtype = torch.float32 if name in ("attention", "sgn") else torch.float64
     models = [net((FUSED | EITHER_WAY)[name]()).to(dtype) for _ in range(4 if name in FUSED else 2)]
     both = Both(models, device).run(8)
-    allowed = {"fused"} if name in FUSED else {"fused", "eager" if name == "sgn" else alone(device)}
+    allowed = {"fused"} if name in FUSED else {"fused", alone(device)}
+    allowed |= {"eager"} if name == "sgn" else set()  # Its derivative is a tensor without memory.
     assert set(both.runs_as) <= allowed, both.notes
 
 
