@@ -37,6 +37,7 @@ class Result:
     """Seconds and bytes. ``times`` has the time of a step in each round."""
 
     first_call: float
+    warm_up: float
     cold: float | None
     allocated: int | None
     reserved: int | None
@@ -53,6 +54,7 @@ class Bar:
     ratio: float
     limit: float
     at_most: bool = False
+    unit: str = "x"
 
     @property
     def met(self) -> bool:
@@ -67,12 +69,20 @@ def measure(
     rounds: int = 21,
     round_seconds: float = 0.1,
     rtol: float = 1e-3,
+    start_once: bool = False,
 ) -> dict[str, Result]:
-    """Start each contender alone, for its results and memory. Then time them in turns."""
-    results, expected = {}, None
+    """Start each contender alone, for its results and memory. Then time them in turns.
+
+    For the timing they are built anew, unless ``start_once`` says that this takes too long.
+    """
+    results, steps, expected = {}, {}, None
     for contender in contenders:
-        _clean(device)
-        outputs, results[contender.name] = _start(contender, device, warm_up)
+        if not steps:
+            _clean(device)
+        step, outputs, results[contender.name] = _start(contender, device, warm_up)
+        if start_once:
+            steps[contender.name] = step
+        del step
         if contender.checked:
             expected = outputs if expected is None else expected
             torch.testing.assert_close(
@@ -82,11 +92,11 @@ def measure(
                 atol=0,
                 msg=lambda text, c=contender: f"{c.name}: {text}",
             )
-    _clean(device)
-    steps = {}
-    for contender in contenders:
-        steps[contender.name] = contender.build()
-        _timed(steps[contender.name], device, warm_up)
+    if not start_once:
+        _clean(device)
+        for contender in contenders:
+            steps[contender.name] = contender.build()
+            _timed(steps[contender.name], device, warm_up)
     _time_in_turns(steps, results, device, rounds, round_seconds)
     return results
 
@@ -99,7 +109,9 @@ def _start(contender: Contender, device: torch.device, warm_up: int):
     step, outputs = contender.build(), []
 
     def keeping() -> None:
-        outputs.append(step().detach().clone())
+        result = step()
+        is_torchs = isinstance(result, torch.Tensor)
+        outputs.append(result.detach().clone() if is_torchs else torch.tensor(result.tolist()))
 
     first_call = _timed(keeping, device, 1)
     total = first_call + _timed(keeping, device, warm_up - 1)
@@ -108,7 +120,7 @@ def _start(contender: Contender, device: torch.device, warm_up: int):
     if on_gpu:
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         memory = [peak - base for peak, base in zip(peaks, before, strict=True)]
-    return torch.stack(outputs).cpu(), Result(first_call, cold, *memory)
+    return step, torch.stack(outputs).cpu(), Result(first_call, total, cold, *memory)
 
 
 def _time_in_turns(steps, results, device, rounds: int, round_seconds: float) -> None:
@@ -127,7 +139,9 @@ def _timed(step: Callable[[], object], device: torch.device, count: int) -> floa
     _wait(device)
     start = time.perf_counter()
     for _ in range(count):
-        step()
+        result = step()
+    if hasattr(result, "block_until_ready"):  # One of JAX's arrays.
+        result.block_until_ready()
     _wait(device)
     return time.perf_counter() - start
 
@@ -178,8 +192,8 @@ def bars_table(bars: Sequence[Bar]) -> str:
     rows = [
         [
             bar.what,
-            f"{bar.ratio:.2f}x",
-            f"at {'most' if bar.at_most else 'least'} {bar.limit}x",
+            f"{bar.ratio:.2f}{bar.unit}",
+            f"at {'most' if bar.at_most else 'least'} {bar.limit}{bar.unit}",
             "met" if bar.met else "MISSED",
         ]
         for bar in bars

@@ -26,7 +26,8 @@ def python(request, *arguments):
 
 
 def test_the_suite_on_simulated_devices(request, real_devices):
-    summary = python(request, "-m", "pytest", "--simulator", "-q", "-p", "no:cacheprovider")
+    python(request, "-c", "from tests import simulator")  # Compile it once, for both workers.
+    summary = python(request, "-m", "pytest", "--simulator", "-qn2", "-p", "no:cacheprovider")
     assert " passed" in summary.splitlines()[-1]
 
 
@@ -63,6 +64,31 @@ def test_the_digits_example(real_devices):
     modes = {branch["runs_as"] for branch in report.to_dict()["sections"][-1]["branches"]}
     assert modes == {"replay" if torch.cuda.is_available() else "eager"}
     digits.Before().load_state_dict(digits.After().state_dict())
+
+
+def test_the_regressors_example(real_devices):
+    from examples import regressors
+
+    scores, report = regressors.main()
+    torch.testing.assert_close(scores["trainer"], scores["loop"], rtol=0, atol=0.01)
+    assert scores["trainer"].median() > 0.7
+    assert {row["runs_as"] for row in report.to_dict()["sections"][0]["branches"]} == {"fused"}
+
+
+def test_the_recurrent_example(real_devices):
+    from examples import recurrent
+
+    losses = recurrent.main()
+    torch.testing.assert_close(losses["trainer"], losses["loop"], rtol=1e-6, atol=0)
+    assert (losses["trainer"][-10:].mean(0) < losses["trainer"][0] / 10).all()
+
+
+def test_the_sweep_example(real_devices):
+    from examples import sweep
+
+    history, accuracy = sweep.main()
+    stopped = history.validation.isnan().sum(0)
+    assert accuracy >= 0.95 and len(stopped.unique()) > 5
 
 
 def test_the_harness_refuses_a_contender_with_other_results():
