@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "docs/branches.md", ROOT / "docs/static.md"]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / f"docs/{name}.md" for name in ("branches", "static", "trainer")),
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,6 +12,18 @@ from tests.ensemble import SGD, Both, net, squared_error
 from tests.loop import runs_as
 
 MODELS = 4
+ACTIVATIONS = [
+    "relu",
+    "sigmoid",
+    "tanh",
+    "gelu",
+    "silu",
+    "elu",
+    "leaky_relu",
+    "softplus",
+    "mish",
+    "logsigmoid",
+]
 # Where torch.vmap has no rule of its own, it loops over the models and warns.
 pytestmark = pytest.mark.filterwarnings("error:.*performance drop")
 
@@ -85,10 +97,7 @@ ANYWHERE = {
     "writes through views": written_through_views,
     "types": narrow_beside_wide_scalar,
     "made by size": made_by_size,
-    **{
-        name: lambda a, b, i, name=name: getattr(F, name)(a + b)
-        for name in "relu sigmoid tanh gelu silu elu leaky_relu softplus mish logsigmoid".split()
-    },
+    **{name: lambda a, b, i, name=name: getattr(F, name)(a + b) for name in ACTIVATIONS},
     **{
         f"{name} in place": lambda a, b, i, name=name: getattr(F, name)(a + b, inplace=True)
         for name in ("relu", "silu", "elu", "leaky_relu")

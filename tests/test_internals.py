@@ -1,5 +1,7 @@
 """Torch's private API still means what ``branchpar.internals`` takes it to mean."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -138,3 +140,31 @@ def test_fused_subtraction():
     tensors = [torch.full((2,), 7.0)]
     internals.fused_subtract_(tensors, [torch.full((2,), 2.0)], torch.tensor(3.0))
     assert tensors[0].tolist() == [1, 1]
+
+
+def test_writes_to_dicts_show():
+    module = nn.Linear(1, 1)
+    stamp = internals.dict_stamp([vars(module), module._buffers])
+    stamps = [stamp(), stamp()]
+    for write in (module.eval, lambda: module.register_buffer("a", None), module._buffers.clear):
+        write()
+        stamps.append(stamp())
+    assert [old == new for old, new in itertools.pairwise(stamps)] == [True, False, False, False]
+
+
+def test_users_of_a_storage():
+    tensor = torch.ones(2)
+    assert internals.is_sole_user(tensor)
+    view = tensor.detach()
+    assert not internals.is_sole_user(tensor)
+    del view
+    assert internals.is_sole_user(tensor)
+
+
+def test_arguments_and_out_variants():
+    aten = torch.ops.aten
+    assert internals.default_arguments(aten.add.Tensor) == {"self": None, "other": None, "alpha": 1}
+    assert internals.cpu_out_variant(aten.add.Tensor) == (aten.add.out, "out")
+    assert internals.cpu_out_variant(aten.relu.default) is None  # It would allocate all the same.
+    assert internals.has_out_argument(aten.add.out) > internals.has_out_argument(aten.add_.Tensor)
+    assert internals.is_symbolic_zero(torch._efficientzerotensor(1))

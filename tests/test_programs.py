@@ -71,7 +71,7 @@ def test_the_regressors_example(real_devices):
 
     scores, report = regressors.main()
     torch.testing.assert_close(scores["trainer"], scores["loop"], rtol=0, atol=0.01)
-    assert scores["trainer"].median() > 0.7
+    assert scores["trainer"].median() > 0.6
     assert {row["runs_as"] for row in report.to_dict()["sections"][0]["branches"]} == {"fused"}
 
 

@@ -132,6 +132,7 @@ FUSED = {
     "checkpoint": lambda: Apply(lambda self, x: checkpoint(self.linear, x, use_reentrant=False)),
     "reentrant": lambda: Apply(lambda self, x: checkpoint(self.linear, x, use_reentrant=True)),
     "buffer in place": lambda: with_buffer(lambda self, x: x - self.mean.add_(x[0].detach())),
+    "number as a tensor": lambda: Apply(lambda self, x: x * torch.tensor(2.0)),
     "layer used twice": twice,
     "gradient in forward": lambda: Apply(penalised),
 }
@@ -474,6 +475,16 @@ def test_work_that_bypasses_the_dispatcher_is_not_fused():
 
     both = Both(applying(forward), "cpu").run()
     assert "its operations do not account for its results" in both.notes
+
+
+def test_memory_that_no_operation_fills_is_not_fused():
+    def forward(self, x):
+        zeros = torch.empty(4)
+        with torch._C._DisableTorchDispatch():
+            zeros.zero_()
+        return x + zeros
+
+    assert "reads what no operation wrote" in Both(applying(forward), "cpu").run().notes
 
 
 @pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")

@@ -15,7 +15,15 @@ from ..trace import Address, address_of
 from .rules import rule_for
 from .tape import EMPTY, Operation, Tape, View, is_dense, map_arguments
 
-_RESHAPES_IN_PLACE = {"as_strided_", "detach_", "squeeze_", "t_", "transpose_", "unsqueeze_"}
+_RESHAPES_IN_PLACE = {
+    "as_strided_",
+    "detach_",
+    "set_",
+    "squeeze_",
+    "t_",
+    "transpose_",
+    "unsqueeze_",
+}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "record_stream"}
 _LARGEST_CONSTANT = 1024
 
@@ -61,6 +69,8 @@ class Recorder(internals.TorchDispatchMode):
         self.read_back: str | None = None
         self._gradients: list[Any] = []
         self._anchors: dict[Address, list[_Anchor]] = {}
+        self._made: set[Address] = set()
+        self._numbers: dict[Address, Any] = {}
         self._weights: dict[Address, list[Tensor]] = {}
         for weight in weights:
             if weight.numel():
@@ -69,6 +79,19 @@ class Recorder(internals.TorchDispatchMode):
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
+
+    def close(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> Tape:
+        """Note what the call gave, and return the finished tape."""
+        tape = self.tape
+        tape.outputs = list(map(self._locate, outputs))
+        tape.gradients = [None if found is None else self._locate(found) for found in gradients]
+        blank = {op.results[0] for op in tape.operations if "empty" in op.name}
+        blank_buffers = {view.buffer for view in blank if view} - tape.written
+        for operation in tape.operations:
+            reads = not operation.name.endswith("_like") and not operation.name.startswith("new_")
+            if reads and any(view.buffer in blank_buffers for view in operation.operands()):
+                self.refuse(f"{operation.name}{operation.line} reads what no operation wrote")
+        return tape
 
     def graded_externals(self) -> list[Tensor]:
         """Return the externals that the call has given a gradient, or may have passed one on to."""
@@ -88,7 +111,9 @@ class Recorder(internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, internals.OpOverload):
             self.refuse(f"{func}{users_line()} has no batched form")
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self._create_all(result)
+            return result
         facts = observe.facts_of(func)
         if facts.composite is not None:
             with self:  # Inference mode hands these over whole.
@@ -99,23 +124,23 @@ class Recorder(internals.TorchDispatchMode):
             self._add_constant(func, args[0])
             return func(*args, **kwargs)
         if _only_views(func):
-            self.locate(args[0])  # An external is to be seen whole, before any part of it.
+            self._operand(args[0])  # An external is to be seen whole, before any part of it.
             return func(*args, **kwargs)
 
         named = internals.default_arguments(func) | kwargs
         named.update(zip(facts.parameters, args, strict=False))
-        arguments = map_arguments(self.locate, Tensor, named)
+        arguments = map_arguments(self._operand, Tensor, named)
         self._inspect(func, facts, named)
         result = func(*args, **kwargs)
         written = [
-            self.locate(tensor)
+            self._locate(tensor)
             for _, name in facts.written
             if named.get("training", True)
             for tensor in trees.tensors_in(named[name])
         ]
         self.tape.written.update(view.buffer for view in written)
         results = tuple(
-            self._create(value) if self._is_new(value, named) else None
+            self._create_all(value) if all(value is not old for old in named.values()) else None
             for value in (result if isinstance(result, tuple | list) else [result])
         )
         if any(view is not None and view.buffer != EMPTY for view in (*results, *written)):
@@ -129,7 +154,11 @@ class Recorder(internals.TorchDispatchMode):
             self.tape.operations.append(operation)
 
     def _add_constant(self, func: Any, tensor: Tensor) -> None:
-        if tensor.device.type != "cpu" or tensor.numel() > _LARGEST_CONSTANT:
+        if tensor.is_cpu and tensor.dim() == 0 and tensor.device != self.tape.device:
+            # This is how a number gets to an accelerator's kernel, as in x[0] = 1.
+            self._numbers[address_of(tensor)] = tensor.item()
+            return
+        if not tensor.is_cpu or tensor.numel() > _LARGEST_CONSTANT:
             self.refuse(f"it makes a tensor from Python's data{users_line()}")
         view = self._create(tensor)
         if self.refusal is None and tensor.numel():
@@ -145,10 +174,6 @@ class Recorder(internals.TorchDispatchMode):
                 self.refuse(f"{facts.name}{users_line()} draws from a generator of its own")
             if internals.in_backward():
                 self.refuse("it draws in its backward, as under activation checkpointing")
-
-    @staticmethod
-    def _is_new(value: Any, named: dict[str, Any]) -> bool:
-        return isinstance(value, Tensor) and all(value is not given for given in named.values())
 
     def _suits(self, tensor: Tensor) -> bool:
         """Tell whether the tensor has a place in memory, and refuse what a tape cannot hold."""
@@ -173,15 +198,28 @@ class Recorder(internals.TorchDispatchMode):
             return _empty(tensor)
         # Whatever had this address before has been freed.
         self._anchors[address_of(tensor)] = [self._new_buffer(tensor)]
+        self._made.add(address_of(tensor))
         return self.tape.buffers[-1]
 
-    def locate(self, tensor: Tensor) -> View:
+    def _create_all(self, result: Any) -> View | None:
+        """Return the view of a result that is a single tensor."""
+        views = list(map(self._create, trees.tensors_in(result)))
+        return views[0] if isinstance(result, Tensor) else None
+
+    def _operand(self, tensor: Tensor) -> Any:
+        if self._numbers and is_plain(tensor) and address_of(tensor) in self._numbers:
+            return self._numbers[address_of(tensor)]
+        return self._locate(tensor)
+
+    def _locate(self, tensor: Tensor) -> View:
         if not self._suits(tensor):
             return _empty(tensor)
         address, (start, stop) = address_of(tensor), _extent(tensor)
         anchors = self._anchors.setdefault(address, [])
         found = [anchor for anchor in anchors if anchor.start < stop and start < anchor.stop]
-        if not found:
+        if not found and address in self._made:
+            found = anchors
+        elif not found:
             found = [self._add_external(tensor, address, start, stop)]
             anchors += found
         anchor = found[0]
@@ -196,7 +234,7 @@ class Recorder(internals.TorchDispatchMode):
         extents = [(weight, *_extent(weight)) for weight in self._weights.get(address, ())]
         owners = [weight for weight, first, last in extents if first < stop and start < last]
         if len(owners) > 1:
-            self.refuse("two of its weights overlap in memory")
+            self.refuse(f"it uses several weights as one tensor{users_line()}")
         self.externals.append(owners[0] if owners else tensor)
         self._gradients.append(_gradient_state(self.externals[-1]))
         anchor = self._new_buffer(self.externals[-1])

@@ -35,10 +35,13 @@ class Operation(NamedTuple):
     def name(self) -> str:
         return self.operator.overloadpacket.__name__
 
-    def views(self) -> Iterator[View]:
-        for value in (*self.arguments.values(), list(self.results)):
+    def operands(self) -> Iterator[View]:
+        for value in self.arguments.values():
             values = value if isinstance(value, list) else [value]
             yield from (item for item in values if isinstance(item, View))
+
+    def views(self) -> list[View]:
+        return [*self.operands(), *filter(None, self.results)]
 
 
 @dataclass

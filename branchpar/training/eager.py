@@ -11,8 +11,9 @@ from .. import trees
 from ..each import Call, Each, call_for, check_fit
 from ..modules.census import Census
 from ..placement import is_accelerator
+from ..runtime.blame import add_note
 from ..runtime.executor import execute
-from ..runtime.habits import Habit, Habits
+from ..runtime.habits import Habits
 from ..runtime.inputs import state_of
 from ..runtime.plan import Plan, Task
 from ..runtime.transfer import visible_copy
@@ -49,6 +50,8 @@ class Eager:
         for leaf in trees.leaves(call, (Each,)):
             if isinstance(leaf, Each):
                 check_fit(leaf, self.names, "model")
+        if (found := self._split_tensors(call, indices)) is not None:
+            return found, {id(value) for value in call[0]}
         common: set[int] = set()
 
         def note(tensor: Tensor) -> Tensor:
@@ -56,6 +59,13 @@ class Eager:
             return tensor
 
         return {index: call_for(*call, self.names, index, note) for index in indices}, common
+
+    @staticmethod
+    def _split_tensors(call: Call, indices: Sequence[int]) -> dict[int, Call] | None:
+        """Do the same with less work, if the call is just tensors, whole or split."""
+        if call[1] or not all(type(v.values if type(v) is Each else v) is Tensor for v in call[0]):
+            return None
+        return {i: (tuple(v[i] if type(v) is Each else v for v in call[0]), {}) for i in indices}
 
     def run_plainly(self, job: Job, call: Call, chosen: Iterable[int]) -> dict[int, Outcome]:
         self.locate()
@@ -65,25 +75,38 @@ class Eager:
         """Do each model's work in order. ``kind`` tells apart work that may draw differently."""
         learners = [self._learners[index] for index in sorted(work)]
         if len(devices := {learner.device for learner in learners}) == 1:
-            call = _with_stacks_on(devices.pop(), call)
+            call = _with_stacks_on(learners[0].device, call)
         calls, common = self.split(call, [learner.index for learner in learners])
         supply = _Supply(learners, calls, common)
+        runs = [partial(supply.lend, learner, work[learner.index]) for learner in learners]
+        if len({is_accelerator(device) for device in devices if device}) > 1:
+            outcomes = self._run_with_cpu_last(learners, runs, (kind, *work))
+        else:
+            outcomes = list(map(_run_as, learners, runs))
+        return {learner.index: found for learner, found in zip(learners, outcomes, strict=True)}
+
+    def _run_with_cpu_last(
+        self, learners: Sequence[Learner], runs: Sequence[Callable[[], Outcome]], kind: Hashable
+    ) -> list[Outcome]:
+        """Leave the order to the executor, which knows when models may change places."""
+        tasks: list[Task] = []
         firsts: dict[int, int] = {}
         team_of = {index: team[0] for team in self.census.teams for index in team}
-        tasks = []
-        for position, learner in enumerate(learners):
+        for position, (learner, run) in enumerate(zip(learners, runs, strict=True)):
             first = firsts.setdefault(team_of[learner.index], position)
-            run = partial(supply.lend, learner, work[learner.index])
             follows = None if first == position else first
             tasks.append(Task(run, learner.name, learner.device, follows=follows, noun="model"))
+        plan = Plan(tuple(tasks), tuple(range(len(tasks))), "cpu last")
+        habit = self._habits.of((), (kind, self.census.switches()))
+        return execute(plan, [((), {})] * len(tasks), habit, home=None)
 
-        is_mixed = len({is_accelerator(task.device) for task in tasks if task.device}) > 1
-        plan = Plan(tuple(tasks), tuple(range(len(tasks))), "cpu last" if is_mixed else "listed")
-        habit = Habit(writers=set())
-        if is_mixed:
-            habit = self._habits.of((), (kind, *work, self.census.switches()))
-        outcomes = execute(plan, [((), {})] * len(tasks), habit, home=None)
-        return {learner.index: found for learner, found in zip(learners, outcomes, strict=True)}
+
+def _run_as(learner: Learner, run: Callable[[], Outcome]) -> Outcome:
+    try:
+        return run()
+    except BaseException as error:
+        add_note(error, learner.note)
+        raise
 
 
 def _with_stacks_on(device: torch.device | None, call: Call) -> Call:
@@ -119,7 +142,10 @@ class _Supply:
 
     def lend(self, learner: Learner, work: Callable[[Call], Outcome]) -> Outcome:
         given = {id(t): self._tensor_for(t, learner.device) for t in self._tensors[learner.index]}
-        own = trees.Substitution(self._calls[learner.index], given)
+        args, kwargs = self._calls[learner.index]
+        if not kwargs and all(id(value) in given for value in args):
+            return work((tuple(given[id(value)] for value in args), {}))
+        own = trees.Substitution((args, kwargs), given)
         outcome = work(own.tree)
         own.write_back()
         return outcome

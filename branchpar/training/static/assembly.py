@@ -90,18 +90,19 @@ def _recorded(
     try:
         return RecordedShift(device, sorted(units, key=lambda u: u.indices), tensors, draws=draws)
     except Failed as failure:
-        failure.kind.refusal = f"its batched form cannot be recorded ({failure})"
+        _blame(Obstacle(None, f"its batched form cannot be recorded ({failure})"), units, fast)
     except Unreplayable as error:
-        _blame(error.obstacle, fast)
+        _blame(error.obstacle, units, fast)
     random.setstate(python_random)  # The models' code is about to be run again.
     return None
 
 
-def _blame(obstacle: Obstacle, members: list[Member]) -> None:
-    """Without a name, suspect the models' own code first, and then the batched forms."""
-    solos = [member for member in members if member.role is Role.SOLO]
-    named = [member for member in solos if member.learner.name == obstacle.branch]
-    for member in named or solos:
-        member.study.block(member.record, obstacle)
-    for member in () if solos else members:
-        member.record.kind.refusal = obstacle.reason
+def _blame(obstacle: Obstacle, units: list[Unit], members: list[Member]) -> None:
+    """If no unit has raised, suspect the models' own code first, and then the batched forms."""
+    culprits = {index for unit in units if unit.has_broken_capture for index in unit.indices}
+    suspects = [member for member in members if member.learner.index in culprits]
+    for member in suspects or [m for m in members if m.role is Role.SOLO] or members:
+        if member.role is Role.SOLO:
+            member.study.block(member.record, obstacle)
+        else:
+            member.record.kind.refusal = obstacle.reason

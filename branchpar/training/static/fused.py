@@ -27,10 +27,6 @@ from .unit import Issued, Unit
 class Failed(Exception):
     """The batched work raised, with nothing changed yet. The models' own code will tell why."""
 
-    def __init__(self, unit: "FusedUnit", message: str) -> None:
-        super().__init__(message)
-        self.kind = unit.kind
-
 
 class FusedUnit(Unit):
     """Only training has a housing. Other tensors are gathered from the models on each call."""
@@ -88,7 +84,7 @@ class FusedUnit(Unit):
             rows = self._program([feed(tensors) for feed in self._feeds], externals)
             losses = None if self.job is Job.PREDICT else rows.outputs.pop(0).clone()
         except program.FAILURES as error:
-            raise Failed(self, str(error).partition("\n")[0]) from None
+            raise Failed(str(error).partition("\n")[0]) from None
 
         for view, own, stacked in zip(tape.externals, self._externals, externals, strict=True):
             if view.buffer in tape.written:

@@ -72,9 +72,9 @@ class RecordedShift(Shift):
 
     def _fork(self, tensors: Mapping[int, Tensor]) -> list[Issued]:
         if len(self.units) == 1:
-            return [self.units[0].issue(tensors)]
+            return [self.units[0].capture(tensors)]
         tasks = tuple(
-            Task(partial(unit.issue, tensors), None, self.device, lane=lane)
+            Task(partial(unit.capture, tensors), None, self.device, lane=lane)
             for lane, unit in enumerate(self.units)
         )
         plan = Plan(tasks, tuple(range(len(tasks))))

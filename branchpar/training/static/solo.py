@@ -86,18 +86,15 @@ class SoloUnit(Unit):
         parameters = parameters_of(learner.optimizer) if self.job is Job.TRAIN else []
         if learner.phase.is_first:
             set_gradients([(parameter, None) for parameter in parameters])
-        try:
-            outcome, trace = observe_call(learner, self.job, call, inputs, strict=True)
-            trace.confirm(record.trace)
-        except Unreplayable as error:
-            raise Unreplayable(error.obstacle._replace(branch=learner.name)) from None
+        outcome, trace = observe_call(learner, self.job, call, inputs, strict=True)
+        trace.confirm(record.trace)
         obstacle = trace.difference_from(record.trace)
         if obstacle is None and not record.snapshot.holds():
             obstacle = record.snapshot.change()
         if obstacle is None and record.graded != {id(p) for p in parameters if p.grad is not None}:
             obstacle = Obstacle(None, "other parameters get a gradient than before")
         if obstacle is not None:
-            raise Unreplayable(obstacle._replace(branch=learner.name))
+            raise Unreplayable(obstacle)
 
         self._written += record.written
         if (update := self._updates.get(learner.index)) is not None:

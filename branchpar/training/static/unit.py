@@ -35,6 +35,7 @@ class Unit(abc.ABC):
         self.indices = tuple(learner.index for learner in self.learners)
         self.positions = {source.position for member in members for source in member.sources}
         self.updated: list[Learner] = []
+        self.has_broken_capture = False
         self._written: list[Tensor] = []
 
     @abc.abstractmethod
@@ -47,6 +48,13 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def issue(self, tensors: Mapping[int, Tensor]) -> Issued:
         """Launch the work, or add it to a capture. It leaves the host's state alone."""
+
+    def capture(self, tensors: Mapping[int, Tensor]) -> Issued:
+        # Once a capture is broken, later errors take the place of the one that broke it.
+        self.has_broken_capture = True
+        issued = self.issue(tensors)
+        self.has_broken_capture = False
+        return issued
 
     @abc.abstractmethod
     def conclude(self, tensors: list[Tensor]) -> dict[int, Any]:

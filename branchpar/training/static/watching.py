@@ -102,9 +102,7 @@ class Watcher:
         self, recorder: Recorder, outcome: Outcome, trained: list[Tensor], gradients: list[Any]
     ) -> Kind:
         form, outputs = keys.describe_result(outcome)
-        tape = recorder.tape
-        tape.outputs = list(map(recorder.locate, outputs))
-        tape.gradients = [None if g is None else recorder.locate(g) for g in gradients]
+        tape = recorder.close(outputs, gradients)
         places = {id(parameter): column for column, parameter in enumerate(trained)}
         columns = tuple(places.get(id(tensor)) for tensor in recorder.externals)
         for view, column in zip(tape.externals, columns, strict=True):
