@@ -101,9 +101,12 @@ class Both:
             sides.append((own, [make(list(model.parameters())) for make, model in pairs]))
         self.trainer = ParallelTrainer(*sides[0], loss, static=static, **options)
         self.plain = PlainTrainer(*sides[1], loss, **options)
-        self.sides = self.trainer, self.plain
         self.dtype = next(models[0].parameters()).dtype
         self.calls = 0
+
+    @property
+    def sides(self):
+        return self.trainer, self.plain
 
     def batch(self, size=5):
         x, y = torch.randn(size, 4), torch.randn(len(self.devices), size, 1)

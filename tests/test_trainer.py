@@ -50,7 +50,7 @@ def test_accumulation(device, static, kind):
 def test_autocast(device, static, dtype):
     if device.type == "sim":
         pytest.skip("simulated devices do not cast")
-    models = [net(nn.BatchNorm1d(4, affine=False), nn.Tanh()) for _ in range(3)]
+    models = [net(nn.BatchNorm1d(4, affine=False), nn.LayerNorm(4), nn.Tanh()) for _ in range(3)]
     both = Both(models, device, partial(SGD, lr=0.01), static=static, autocast=dtype)
     both.run(12, lambda call: both.batch(32), **({"rtol": 0.05, "atol": 0.01} if static else {}))
     assert set(both.runs_as) == {"fused" if static else "eager"}, both.notes
@@ -79,14 +79,38 @@ def test_a_criterions_weights_go_where_the_models_are(placement):
     expected = torch.stack([criterion(model(x), y) for model in models]).detach()
     trainer = ParallelTrainer(models, Adam, criterion, devices=placement)
     torch.testing.assert_close(trainer.step(x, y).cpu(), expected)
-    assert criterion.weight.device.type == "cpu"
+    assert str(criterion.weight.device) == placement[0]
 
 
 def test_a_functional_criterion():
     models, (x, y) = nets(2), torch.randn(2, 5, 4)
     expected = torch.stack([(model(x) - y[:, :1]).pow(2).mean() for model in models]).detach()
-    trainer = ParallelTrainer(models, Adam, nn.functional.mse_loss)
-    torch.testing.assert_close(trainer.step(x, y[:, :1]), expected)
+    losses = Each([nn.functional.mse_loss, partial(nn.functional.mse_loss, reduction="mean")])
+    torch.testing.assert_close(ParallelTrainer(models, Adam, losses).step(x, y[:, :1]), expected)
+
+
+def test_a_criterion_stays_live(device, static):
+    criterion = nn.CrossEntropyLoss(torch.rand(3))
+    models = [nn.Linear(4, 3) for _ in range(3)]
+    trainer = ParallelTrainer(models, partial(SGD, lr=0), criterion, devices=device, static=static)
+    x, y = torch.randn(5, 4).to(device), torch.randint(3, (5,)).to(device)
+    for call in range(8):
+        criterion.weight[0].add_(1)
+        criterion.reduction = "mean" if call < 7 else "sum"
+        expected = torch.stack([criterion(model(x), y) for model in models])
+        assert_close(trainer.step(x, y), expected.detach())
+
+
+@pytest.mark.filterwarnings("ignore:.*TorchScript", "ignore:.*torch.jit")
+@pytest.mark.parametrize("how", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(2, 4))])
+def test_torchscript_models(static, how):
+    both = Both(nets(4), "cpu")
+    models = [*both.trainer.models[:2], *map(how, both.trainer.models[2:])]
+    both.trainer = ParallelTrainer(models, ADAM, squared_error, static=static)
+    assert both.run().runs_as == ["fused" if static else "eager"] * 2 + ["eager"] * 2
+    branches = ParallelBranches(both.trainer.models[2:], merge="cat")
+    x = torch.randn(3, 4)
+    assert_close(branches(x), torch.cat([model(x) for model in both.plain.models[2:]], 1))
 
 
 def test_named_models_with_arguments_of_their_own(device, static):
@@ -253,7 +277,6 @@ def test_a_copy_is_independent(static, duplicate):
     both = Both(nets(), "cpu", static=static, accumulate=2).run(11)
     original, before = both.trainer, copy.deepcopy(both.trainer.models[0].state_dict())
     both.trainer = duplicate(original)
-    both.sides = both.trainer, both.plain
     both.run(10)
     assert_close(dict(original.models[0].state_dict()), dict(before))
 

@@ -16,7 +16,7 @@ from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 from branchpar import Each, FallbackWarning, ParallelTrainer
-from tests.ensemble import ADAM, Both, alone, net, nets, squared_error
+from tests.ensemble import ADAM, Both, PlainTrainer, alone, net, nets, squared_error
 from tests.loop import Apply, assert_close, runs_as
 
 
@@ -280,14 +280,86 @@ def test_a_shared_trunk(device, frozen):
 
 
 def test_a_model_that_reads_another_through_a_closure(device):
+    both = Both(nets(), device, loss=distilling(lambda: both.sides, lambda side: side.models[0]))
+    assert "fused" not in both.run(8).runs_as
+
+
+def distilling(both, teacher_of):
     def loss(model, x, y):
-        teacher = next(side for side in both.sides if model in side.models).models[0]
+        side = next(side for side in both() if model in side.models)
         with torch.no_grad():
-            target = teacher(x)
+            target = teacher_of(side)(x)
         return squared_error(model, x, y + target)
 
-    both = Both(nets(), device, loss=loss)
-    assert "fused" not in both.run(8).runs_as
+    return loss
+
+
+@pytest.mark.filterwarnings("ignore:.*has a hook")
+def test_a_model_with_a_hook_that_reads_a_later_one(device):
+    first = distilling(lambda: both.sides, lambda side: side.models[1])
+    both = Both(nets(4), device, loss=Each([first, *[squared_error] * 3]))
+    both.change(lambda side: side.models[0].register_forward_hook(lambda *_: None))
+    assert both.run(8).runs_as == ["eager", "eager", "fused", "fused"]
+
+
+def test_a_teacher_among_the_models_is_guarded(device):
+    loss = distilling(lambda: both.sides, lambda side: side.models[0])
+    both = Both(nets(3, nn.LeakyReLU), device, loss=loss)
+    both.change(lambda side: side.active.__setitem__(0, False)).run(9)
+    assert both.runs_as == ["inactive", "fused", "fused"]
+    both.change(lambda side: setattr(side.models[0][1], "negative_slope", 0.9)).run(2)
+
+
+def test_a_teacher_that_shares_a_frozen_trunk_is_guarded(device):
+    trunk = nn.Linear(4, 4).to(device).requires_grad_(False)
+    teacher = nn.Sequential(trunk, net(nn.LeakyReLU()).to(device).requires_grad_(False))
+    models = [nn.Sequential(trunk, net()) for _ in range(2)]
+    both = Both(models, device, loss=lambda model, x, y: squared_error(model, x, teacher(x))).run()
+    assert both.runs_as == ["fused"] * 2
+    teacher[1][1].negative_slope = 0.9
+    both.run(2)
+
+
+class Optimistic(SGD):
+    """It keeps each gradient for the next step, without copying it."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            parameter -= 0.1 * (2 * parameter.grad - state.get("previous", parameter.grad))
+            state["previous"] = parameter.grad
+
+
+def test_an_optimizer_that_keeps_gradients(device):
+    both = Both([*nets(2), net(width=3)], device, Optimistic).run(8)
+    assert both.runs_as == ["fused", "fused", alone(device)]
+
+
+@pytest.mark.parametrize("same_optimizers", [True, False])
+def test_two_trainers_take_turns_with_the_same_models(device, same_optimizers):
+    first, second = Both(nets(), device), Both(nets(), device)
+    sides = [
+        (
+            side.models,
+            side.optimizers if same_optimizers else [ADAM(m.parameters()) for m in side.models],
+        )
+        for side in first.sides
+    ]
+    second.trainer = ParallelTrainer(*sides[0], nn.L1Loss(), static=True)
+    second.plain = PlainTrainer(*sides[1], nn.L1Loss())
+    for turn in range(14):
+        first.run(1), second.run(1)
+        assert turn < 10 or first.runs_as == second.runs_as == ["fused"] * 3
+
+
+def test_a_number_that_changes_once_an_epoch_keeps_the_models_fused():
+    both = Both(
+        nets(2), "cpu", partial(SGD, lr=0.01), lambda m, x, y, k: squared_error(m, x, y) * k
+    )
+    for epoch in range(20):
+        both.run(15, lambda call, k=1 + epoch / 20: (*both.batch(), k))
+        assert both.runs_as == ["fused"] * 2
 
 
 def test_models_and_optimizers_stay_live(device):
@@ -521,7 +593,6 @@ def test_dropping_a_trainer_frees_it_and_another_takes_over(device):
         weakref.ref(both.trainer),
     )
     both.trainer = ParallelTrainer(models, optimizers, squared_error, static=True)
-    both.sides = both.trainer, both.plain
     gc.collect()
     assert reference() is None
     assert runs_as(both.run().trainer) == ["fused"] * 3

@@ -1,5 +1,6 @@
 """Batched forms of layers and losses. Most fold the models into a dimension that is there."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -175,6 +176,22 @@ def batch_norm(operation: Operation, count: int, arguments: Arguments) -> Any:
     return first, *(None if rows is None else _split(rows, count) for rows in by_channel)
 
 
+def in_full_precision(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """For a rule that makes several kernels of one, which would round only its results."""
+
+    def widened(rows: Tensor) -> Tensor:
+        return rows.to(torch.promote_types(rows.dtype, torch.float32))
+
+    def run(operation: Operation, count: int, arguments: Arguments) -> Any:
+        made = rule(operation, count, map_arguments(widened, Tensor, arguments))
+        return [
+            view and rows.to(view.dtype) for rows, view in zip(made, operation.results, strict=True)
+        ]
+
+    return run
+
+
+@in_full_precision
 def layer_norm(operation: Operation, count: int, arguments: Arguments) -> Any:
     weight, bias = arguments["weight"], arguments["bias"]
     rows, mean, scale = operation.operator(**arguments | {"weight": None, "bias": None})
@@ -183,6 +200,7 @@ def layer_norm(operation: Operation, count: int, arguments: Arguments) -> Any:
     return rows if bias is None else rows + aligned(bias, rows.dim()), mean, scale
 
 
+@in_full_precision
 def layer_norm_backward(operation: Operation, count: int, arguments: Arguments) -> Any:
     gradient, weight, wanted = (arguments[name] for name in ("grad_out", "weight", "output_mask"))
     scaled = gradient if weight is None else gradient * aligned(weight, gradient.dim())

@@ -1,13 +1,12 @@
 """Like tensors of many models, side by side in one piece of memory."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from .. import internals
 from .program import laid_out
 from .tape import View
 
@@ -58,6 +57,13 @@ class Stack:
         """Tell, without a look at each, that no tensor has been given other memory."""
         return not self._lost
 
+    def holds(self, tensor: Tensor) -> bool:
+        return any(
+            block.device == tensor.device
+            and 0 <= tensor.data_ptr() - block.data_ptr() < block.nbytes
+            for block in self.blocks.values()
+        )
+
     def add_block(self, name: str) -> None:
         self.blocks[name] = torch.zeros(len(self.guests), self.starts[-1], **self._options)  # type: ignore[call-overload]
 
@@ -85,14 +91,18 @@ class Stack:
 
     @torch.no_grad()
     def move_in(
-        self, name: str, index: int, tensors: Sequence[Tensor], *, all_of_them: bool = False
+        self,
+        name: str,
+        index: int,
+        tensors: Sequence[Tensor],
+        *,
+        may_move: Callable[[Tensor], bool],
     ) -> None:
         """Fill a column with one tensor for each row."""
         self.column(self.blocks[name], index).copy_(torch.stack(list(tensors)))
         for row, tensor in enumerate(tensors):
             place = self.place(name, row, index)
-            is_free = internals.is_sole_user(tensor) and not (tensor.is_cpu and tensor.is_shared())
-            if is_free or all_of_them:
+            if may_move(tensor):
                 tensor.data = place
             else:
                 self.guests[row].append((place, tensor))

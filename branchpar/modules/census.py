@@ -27,7 +27,7 @@ class Census:
         self.branches: tuple[nn.Module, ...] = tuple(branches.values())
         modules = [module for branch in self.branches for module in branch.modules()]
         self._children = [branches, *(module._modules for module in modules)]
-        self._children_seen = list(map(dict, self._children))
+        self._children_seen = [dict(table.items()) for table in self._children]
         self._weights = [t.values() for m in modules for t in (m._parameters, m._buffers)]
         self._weights_seen: Any = None
         self._samples = [found for branch in self.branches for found in _first_weight(branch)]
@@ -37,7 +37,7 @@ class Census:
             for name, value in vars(module).items()
             if not name.startswith("_") and type(value) in _NUMBERS and not _is_size(value)
         ]
-        self._switch_places = [list(column) for column in zip(*switches, strict=True)]
+        self._switch_places = [place for place, _ in switches], [name for _, name in switches]
         self._switches: tuple[list[Any], bytes] = [], b""
         self.locations: tuple[torch.device | None, ...] = ()
         self.weightless: tuple[bool, ...] = ()
@@ -83,7 +83,8 @@ def _is_size(value: float) -> bool:
 
 def _first_weight(branch: nn.Module) -> list[tuple[Any, str]]:
     tables = [t for module in branch.modules() for t in (module._parameters, module._buffers)]
-    return [(table, name) for table in tables for name in table if table[name] is not None][:1]
+    live = [table for table in tables if isinstance(table, dict)]  # TorchScript's are proxies.
+    return [(table, name) for table in live for name in table if table[name] is not None][:1]
 
 
 def _sharing_generators(branches: Sequence[nn.Module]) -> list[tuple[int, int]]:

@@ -73,7 +73,7 @@ class Cache:
             if is_due:
                 entry.last_check = self.calls
                 return entry, Action.OBSERVE
-            self._budget = min(_BUDGET, self._budget + _EARNED_BY_REPLAY)
+            self.earn(_EARNED_BY_REPLAY)
             return entry, Action.REPLAY
 
         entry = self._candidates[key] = self._candidates.pop(key, Entry())
@@ -83,10 +83,13 @@ class Cache:
         entry.last_call = self.calls
         # A first call is plain: it may set things up, and its like may never come again.
         if entry.calls == 1 or entry.obstacles or self._budget < 1 or not self._has_room():
-            self._budget = min(_BUDGET, self._budget + _EARNED_BY_PLAIN_CALL)
+            self.earn(_EARNED_BY_PLAIN_CALL)
             return entry, Action.PLAIN
         self._budget -= 1
         return entry, Action.RECORD if entry.observations >= _OBSERVED_CALLS else Action.OBSERVE
+
+    def earn(self, calls: float) -> None:
+        self._budget = min(_BUDGET, self._budget + calls)
 
     def _least_recent(self) -> Hashable:
         return min(self.recorded, key=lambda key: self.recorded[key].last_call)

@@ -80,6 +80,10 @@ class Snapshot:
     def _watch_module(self, module: nn.Module, place: _Place) -> None:
         if not self._is_new(module):
             return
+        if isinstance(module, torch.jit.ScriptModule):
+            reason = f"{place.path} is TorchScript, whose modes and attributes cannot be guarded"
+            self.obstacles.append(Obstacle(place.branch, reason))
+            return
         self.modules.append(module)
         hooks = internals.module_hooks(module)
         self._hooks += hooks

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import internals, trees
-from ..each import Call
+from ..each import Call, Each
 from ..placement import is_plain
 from ..runtime import streams, workers
 from ..trace import Obstacle, Unreplayable
@@ -70,6 +70,8 @@ def _describe(
             raise Unreplayable(Obstacle(None, reason, general=True))
         index = found.setdefault(id(value), (len(found), value))[0]
         return index, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    if type(value) is Each:  # The same as below, but quicker.
+        return Each, value.dim, _describe(value.values, found, by_identity, role)
     if (opened := trees.unpack(value)) is not None:
         children = [_describe(child, found, by_identity, role) for child in opened[0]]
         return type(value), _frozen(opened[1]), *children

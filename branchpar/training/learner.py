@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,7 @@ class Recipe:
 
 
 def is_criterion(loss: Any) -> bool:
+    loss = loss.func if isinstance(loss, partial) else loss
     home = getattr(loss, "__module__", None)
     return isinstance(loss, nn.Module) or home in ("torch.nn.functional", "torch._C._nn")
 

@@ -94,29 +94,27 @@ def enlist(
 
     pairs = zip(names, chosen, strict=True)
     _place(bundles, optimizers, {name: device for name, device in pairs if device is not None})
-    copies: dict[Any, Any] = {}
-    return [
-        Learner(index, name, model, optimizer, _beside(model, own, copies), recipe)
-        for index, ((name, model), optimizer, own) in enumerate(
-            zip(models.items(), optimizers, losses, strict=True)
-        )
-    ]
+    rows = zip(names, models.values(), optimizers, _beside(models, losses), strict=True)
+    return [Learner(index, *row, recipe) for index, row in enumerate(rows)]
 
 
 def _learns(loss: Callable[..., Any]) -> bool:
     return isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters())
 
 
-def _beside(model: nn.Module, loss: Any, copies: dict[Any, Any]) -> Any:
-    """Return the loss, or a copy on the model's device of a criterion with tensors elsewhere."""
-    device = location_of(weights_of(model))
-    if not isinstance(loss, nn.Module) or _learns(loss) or device is None:
-        return loss
-    if all(tensor.device == device for tensor in weights_of(loss)):
-        return loss
-    if (id(loss), device) not in copies:
-        copies[id(loss), device] = copy.deepcopy(loss).to(device)
-    return copies[id(loss), device]
+def _beside(models: dict[str, nn.Module], losses: list[Any]) -> list[Any]:
+    """Move a criterion with tensors to its first model's device, and copy it to any other."""
+    placed: dict[int, dict[torch.device, nn.Module]] = {}
+    found = []
+    for model, loss in zip(models.values(), losses, strict=True):
+        device = location_of(weights_of(model))
+        if device and isinstance(loss, nn.Module) and weights_of(loss) and not _learns(loss):
+            known = placed.setdefault(id(loss), {})
+            if device not in known:
+                known[device] = (copy.deepcopy(loss) if known else loss).to(device)
+            loss = known[device]
+        found.append(loss)
+    return found
 
 
 def _check_optimizers(models: dict[str, nn.Module], optimizers: list[Any], recipe: Recipe) -> None:
@@ -158,7 +156,8 @@ def _place(
     move(models, devices)
     for (name, model), optimizer in zip(models.items(), optimizers, strict=True):
         # Between some devices, torch replaces a parameter rather than its data.
-        now = {id(old): model.get_parameter(path) for path, old in before[name].items()}
+        after = dict(model.named_parameters())
+        now = {id(old): after[path] for path, old in before[name].items()}
         for group in optimizer.param_groups:
             for position, old in enumerate(group["params"]):
                 new = now.get(id(old), old)

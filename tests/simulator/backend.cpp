@@ -138,6 +138,8 @@ struct SimAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     // Rounds up past zero too: an empty tensor needs an address of its own.
     void* address = std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment);
+    // A capture runs kernels on inputs that nothing has filled yet, and indices must be in range.
+    std::memset(address, 0, bytes);
     track_block(address);
     return {address, address, release_block, Device(kDeviceType, current_device)};
   }

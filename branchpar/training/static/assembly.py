@@ -11,7 +11,7 @@ from ...replay.graph import can_capture
 from ...trace import Obstacle, Unreplayable
 from ..learner import Job
 from .fused import Failed, FusedUnit
-from .housing import Estate, Housing, stack_form
+from .housing import Housing, build_home, find_home, stack_form
 from .lineup import Lineup
 from .members import Member, Role
 from .shift import RecordedShift, Shift
@@ -22,7 +22,7 @@ from .unit import Unit
 
 class Assembly:
     def __init__(self, studies: Sequence[Study]) -> None:
-        self._estate = Estate(studies)
+        self._studies = studies
 
     def line_up(
         self,
@@ -70,13 +70,13 @@ class Assembly:
     ) -> list[Housing]:
         wishes: list[Any] = [([m.learner for m in g], stack_form(g[0].learner)) for g in groups]
         while True:  # A move may take tensors from a stack that another group had found.
-            homes = [self._estate.find(*wish) for wish in wishes]
+            homes = [find_home(*wish) for wish in wishes]
             if None not in homes:
                 return [home for home in homes if home]
             before_moving()
-            for wish in wishes:
-                if self._estate.find(*wish) is None:
-                    self._estate.build(*wish)
+            for learners, form in wishes:
+                if find_home(learners, form) is None:
+                    build_home(learners, form, self._studies)
 
 
 def _recorded(

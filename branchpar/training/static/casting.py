@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...optim.update import lacks_state, why_eager
-from ...placement import connected
+from ...placement import connected, weights_of
 from ...replay.graph import can_capture
 from ...runtime.habits import memory_of
 from ...trace import Obstacle
@@ -25,6 +25,7 @@ _LARGEST_ON_GPU = 2**17
 _FEWEST_IF_LONG = 4
 _LONG = 100
 
+_WATCHED = (Role.SCOUTED, Role.TAPED, Role.VERIFIED, Role.OBSERVED)
 _SPANS = Obstacle(None, "its weights are on several devices")
 
 
@@ -35,7 +36,7 @@ def cast(members: Sequence[Member], job: Job, *, may_watch: bool, is_check: bool
     for team in teams:
         for member in team:
             member.team = team[0].learner.index
-            if kind := _cast_untaped(member):
+            if kind := _cast_untaped(member, job):
                 member.reason = _why_alone(member, team, job)
                 if member.reason is None:
                     like.setdefault(kind, []).append(member)
@@ -55,19 +56,19 @@ def cast(members: Sequence[Member], job: Job, *, may_watch: bool, is_check: bool
     for team in teams:
         _keep_in_order(team, job)
     for member in members:
-        if member.role in (Role.TAPED, Role.VERIFIED, Role.OBSERVED) and not (
-            may_watch or is_check
-        ):
+        if member.role in _WATCHED and not (may_watch or is_check):
             member.role = Role.WAITING
 
 
-def _cast_untaped(member: Member) -> Kind | None:
+def _cast_untaped(member: Member, job: Job) -> Kind | None:
     """Return the member's kind if it has one to go by. Otherwise give it its role."""
     record = member.record
     if record is not None and member.learner.device is None:
         record.obstacle = _SPANS
     if member.obstacle is not None:
-        member.role = Role.EAGER
+        # It runs after the others, which is wrong if its loss reads their weights.
+        is_known = job is not Job.TRAIN or member.study.reads is not None
+        member.role = Role.EAGER if is_known else Role.SCOUTED
         return None
     if record.kind is None and record.calls:
         member.role = Role.TAPED
@@ -159,7 +160,7 @@ def _memory(tensors: Iterable[Tensor]) -> set[Hashable]:
 def _read_by(member: Member) -> Iterable[Tensor]:
     if member.record is not None and member.record.kind is not None:
         return member.record.externals
-    return chain(*(chain(m.parameters(), m.buffers()) for m in member.learner.modules))
+    return chain(member.study.reads or (), *map(weights_of, member.learner.modules))
 
 
 def _written_by(member: Member, job: Job) -> Iterator[Tensor]:

@@ -24,6 +24,8 @@ from .study import Study
 from .watching import Watcher
 
 _MOST_FRUITLESS = 16
+# A fused call saves nearly all of a plain one, so a call that keeps coming pays for a warm-up soon.
+_EARNED = 0.4
 _SETTLED = (Role.EAGER, Role.SOLO, Role.FUSED)
 
 
@@ -63,6 +65,8 @@ class Engine:
         if entry.recording is not None and not entry.recording.holds():
             cache.block(key, [])
             entry, action = Entry(), Action.PLAIN
+        if entry.recording is not None or entry.calls > _MOST_FRUITLESS:
+            cache.earn(_EARNED)
         if action is Action.REPLAY:
             return self._run(job, call, tensors, entry.recording)
         return self._plan_and_run(_Request(job, call, tensors, chosen), key, entry, action)
@@ -89,7 +93,7 @@ class Engine:
         if lineup is not None and not is_check and action is not Action.RECORD:
             return self._run(job, call, tensors, lineup)
         if lineup is None and action is Action.PLAIN and self._fruitless > _MOST_FRUITLESS:
-            reason = "its shapes or settings change too often for a recording"
+            reason = "shapes, settings or numbers among the arguments change too often to record"
             self.findings.about_all(job, chosen, reason, warns=False)
             return self._run_plainly(job, call, Results(), chosen)
 

@@ -143,7 +143,7 @@ class _Training:
         self._housing, self.stack = housing, housing.stack
         self._phase, self._most = first.learner.phase, first.learner.recipe.clip_grad_norm
         rows, like = (
-            [housing.rows[learner.index] for learner in learners],
+            [housing.rows[learner.optimizer] for learner in learners],
             self.stack.blocks["weights"],
         )
         self._rows = Selection(rows, like.device)

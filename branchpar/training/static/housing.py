@@ -1,11 +1,15 @@
 """Keep like models' weights, gradients and optimizer state in stacks, and all of them live."""
 
+import weakref
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 
+from ... import internals
 from ...fuse.stack import Stack
 from ...optim.rules import RULES, Form
 from ...optim.update import fits, why_eager
@@ -81,10 +85,12 @@ def stack_form(learner: Learner) -> StackForm | None:
 class Housing:
     """The stacks of some models. Moving them in keeps every tensor the same object."""
 
-    def __init__(self, studies: Sequence[Study], form: StackForm) -> None:
-        self.form = form
+    def __init__(
+        self, studies: Sequence[Study], form: StackForm, rivals: Collection["Housing"]
+    ) -> None:
+        self.form, is_free = form, partial(_is_free, rivals)
         learners = [study.learner for study in studies]
-        self.rows = {learner.index: row for row, learner in enumerate(learners)}
+        self.rows = weakref.WeakKeyDictionary({x.optimizer: row for row, x in enumerate(learners)})
         trained = list(map(trained_by, learners))
         states = [
             [learner.optimizer.state.get(parameter, {}) for parameter in own]
@@ -103,12 +109,14 @@ class Housing:
             for study in studies:
                 moves.enter_context(study.moving())
             for column, names in enumerate(form.states):
-                stack.move_in("weights", column, [own[column] for own in trained])
+                stack.move_in("weights", column, [own[column] for own in trained], may_move=is_free)
                 for name in names:
-                    stack.move_in(name, column, [own[column][name] for own in states])
+                    stack.move_in(
+                        name, column, [own[column][name] for own in states], may_move=is_free
+                    )
                 if names and self.counts is not None:
                     steps = [own[column]["step"] for own in states]
-                    self.counts.move_in("step", column, steps, all_of_them=True)
+                    self.counts.move_in("step", column, steps, may_move=lambda step: True)
         self.gradients = [
             [stack.place("gradients", row, column) for column in range(len(form.states))]
             for row in range(len(learners))
@@ -129,7 +137,7 @@ class Housing:
 
     def houses(self, learner: Learner) -> bool:
         """Tell whether a model of this form still has its tensors here."""
-        row = self.rows.get(learner.index)
+        row = self.rows.get(learner.optimizer)
         return row is not None and self._places[row] == _places_of(self._tensors_of(learner))
 
 
@@ -137,30 +145,35 @@ def _places_of(tensors: list[Tensor]) -> list[int]:
     return [*map(id, tensors), *map(Tensor.data_ptr, tensors)]
 
 
-class Estate:
-    """Finds a group its housing. Groups that overlap end up in one, so that none moves back."""
+def _is_free(rivals: Collection[Housing], tensor: Tensor) -> bool:
+    is_shared = not internals.is_sole_user(tensor) or (tensor.is_cpu and tensor.is_shared())
+    return not is_shared and not any(rival.stack.holds(tensor) for rival in rivals)
 
-    def __init__(self, studies: Sequence[Study]) -> None:
-        self._studies = studies
-        self._homes: dict[int, Housing] = {}
 
-    def find(self, learners: Sequence[Learner], form: StackForm) -> Housing | None:
-        home = self._homes.get(learners[0].index)
-        is_usable = home is not None and home.form == form and home.is_intact
-        return home if home and is_usable and all(map(home.houses, learners)) else None
+# Trainers with the same optimizers use the same stacks.
+_homes: weakref.WeakKeyDictionary[Optimizer, Housing] = weakref.WeakKeyDictionary()
 
-    def build(self, learners: Sequence[Learner], form: StackForm) -> Housing:
-        indices = {learner.index for learner in learners}
-        taken = {id(parameter) for learner in learners for parameter in trained_by(learner)}
-        homes = {self._homes[index] for index in indices if index in self._homes}
-        for index, home in self._homes.items():
-            other = self._studies[index].learner
-            if home in homes and index not in indices and stack_form(other) == form:
-                own = set(map(id, trained_by(other)))
-                if own.isdisjoint(taken):
-                    indices.add(index)
-                    taken |= own
-        home = Housing([self._studies[index] for index in sorted(indices)], form)
-        self._homes = {i: old for i, old in self._homes.items() if old not in homes}
-        self._homes.update(dict.fromkeys(indices, home))
-        return home
+
+def find_home(learners: Sequence[Learner], form: StackForm) -> Housing | None:
+    home = _homes.get(learners[0].optimizer)
+    is_usable = home is not None and home.form == form and home.is_intact
+    return home if home and is_usable and all(map(home.houses, learners)) else None
+
+
+def build_home(learners: Sequence[Learner], form: StackForm, studies: Sequence[Study]) -> None:
+    """Like models from the group's old homes move along, so that overlapping groups settle."""
+    movers = set(learners)
+    taken = {id(parameter) for learner in learners for parameter in trained_by(learner)}
+    old = {_homes[learner.optimizer] for learner in learners if learner.optimizer in _homes}
+    for other in (study.learner for study in studies):
+        if _homes.get(other.optimizer) in old and other not in movers and stack_form(other) == form:
+            own = set(map(id, trained_by(other)))
+            if own.isdisjoint(taken):
+                movers.add(other)
+                taken |= own
+    # Weights that other optimizers' stacks have taken from these are not taken back.
+    rivals = set(_homes.values()) - old if old else set()
+    home = Housing([study for study in studies if study.learner in movers], form, rivals)
+    for optimizer in [optimizer for optimizer, found in _homes.items() if found in old]:
+        del _homes[optimizer]
+    _homes.update({learner.optimizer: home for learner in movers})

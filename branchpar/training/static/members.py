@@ -3,19 +3,20 @@
 import enum
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ... import trees
 from ...each import Call, Each, check_fit
+from ...placement import weights_of
 from ...replay import keys
 from ...trace import Obstacle
 from ..discovery import modules_named_by
 from ..eager import Eager
 from ..learner import Job, Learner
-from .study import Study
+from .study import Record, Study
 
 
 class Role(enum.Enum):
@@ -23,6 +24,7 @@ class Role(enum.Enum):
 
     EAGER = enum.auto()
     WAITING = enum.auto()
+    SCOUTED = enum.auto()
     TAPED = enum.auto()
     VERIFIED = enum.auto()
     OBSERVED = enum.auto()
@@ -99,7 +101,13 @@ def members_of(
     for index, own in calls.items():
         study = studies[index]
         form, found = keys.describe_call(own)
-        record = study.record_for((job, form, modes), partial(helpers.of, study.learner))
+        find = partial(study.record_for, (job, form, modes), partial(helpers.of, study.learner))
+        record = find()
+        if record is not None and record.kind is not None and not record.is_vetted:
+            record.is_vetted = True
+            if teachers := helpers.models_behind(record):
+                study.guard_too(teachers)
+                record = find()
         members.append(Member(study, record, own, [sources[id(tensor)] for tensor in found]))
     return members
 
@@ -108,7 +116,7 @@ class _Helpers:
     """Finds the modules that a loss function refers to, such as a teacher or a criterion."""
 
     def __init__(self, studies: Sequence[Study]) -> None:
-        self._models = cache(lambda: {id(m) for s in studies for m in s.learner.model.modules()})
+        self._models = {id(study.learner.model): study.learner.model for study in studies}
         self._found: dict[int, list[nn.Module]] = {}
 
     def of(self, learner: Learner) -> list[nn.Module]:
@@ -116,6 +124,15 @@ class _Helpers:
             self._found[id(learner.loss)] = [
                 module
                 for module in modules_named_by(learner.loss)
-                if self._models().isdisjoint(map(id, module.modules()))
+                if self._models.keys().isdisjoint(map(id, module.modules()))
             ]
         return self._found[id(learner.loss)]
+
+    @cached_property
+    def _owners(self) -> dict[int, nn.Module]:
+        return {id(t): model for model in self._models.values() for t in weights_of(model)}
+
+    def models_behind(self, record: Record) -> list[nn.Module]:
+        """A loss may name all the models. Only those whose weights it reads count."""
+        unknown = set(map(id, record.externals)) - set(map(id, record.snapshot.tensors))
+        return list(dict.fromkeys(self._owners[key] for key in unknown if key in self._owners))

@@ -68,6 +68,7 @@ class Record:
     graded: frozenset[int] = frozenset()
     trace: Trace | None = None
     observations: int = 0
+    is_vetted: bool = False  # Whether its externals have been searched for other models' weights.
     draws: Any = None  # The generators' states before and after the latest observed call.
 
 
@@ -77,6 +78,8 @@ class Study:
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         self.stopped: Obstacle | None = None
+        self.reads: list[Tensor] | None = None  # The parameters that its training was seen to use.
+        self._teachers: list[nn.Module] = []
         self._snapshots: list[Snapshot] = []
         self._records: dict[tuple[Snapshot, Hashable], Record] = {}
         self._parameters: list[Tensor] = []
@@ -118,7 +121,8 @@ class Study:
         self._misses += 1
         if self._misses > _MOST_MISSES and self._misses % _MOST_MISSES:
             return None
-        snapshot = Snapshot((None, module) for module in (*self.learner.modules, *helpers()))
+        modules = *self.learner.modules, *helpers(), *self._teachers
+        snapshot = Snapshot((None, module) for module in modules)
         for parameter in parameters:
             snapshot.watch_tensor(parameter)
         guard_leaves(snapshot)
@@ -131,6 +135,11 @@ class Study:
     def _keep(self, snapshots: list[Snapshot]) -> None:
         self._snapshots = snapshots
         self._records = {key: found for key, found in self._records.items() if key[0] in snapshots}
+
+    def guard_too(self, models: Sequence[nn.Module]) -> None:
+        """Start anew, with other models of the trainer that this one's loss turns out to use."""
+        self._teachers += models
+        self._keep([])
 
     def stop(self, obstacle: Obstacle) -> None:
         """Run plainly from now on."""

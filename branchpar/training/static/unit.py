@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ... import internals
+from ...optim.update import parameters_of
 from ...replay.tripwire import Tripwire
 from ...runtime import blame
+from ..gradients import set_gradients
 from ..learner import Job, Learner
 from .members import Member
 
@@ -85,7 +87,13 @@ class Unit(abc.ABC):
         updated = set(self.updated)
         for learner in self.learners:
             try:
-                learner.count_call() if learner in updated else learner.finish()
+                if learner in updated or not learner.phase.is_last:
+                    learner.count_call()
+                    continue
+                # An optimizer may keep a gradient, which the next call must not overwrite.
+                own = parameters_of(learner.optimizer)
+                set_gradients([(p, p.grad.clone()) for p in own if p.grad is not None])
+                learner.finish()
             except BaseException as error:
                 blame.add_note(error, learner.note)
                 raise

@@ -3,15 +3,17 @@
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import internals, trees
 from ...each import Call
 from ...fuse.recorder import ReadWatch, Recorder
 from ...fuse.rehearsal import Rehearsal
 from ...observe import Observer
+from ...placement import CPU
 from ...replay import keys
 from ...replay.graph import on_this_thread
 from ...replay.replayer import is_reseeded, sign_result
@@ -46,6 +48,8 @@ class Watcher:
         elif role is Role.OBSERVED:
             compute, is_check = self._observe, record.observations > 1
         watched = compute and (lambda job, call: _on_copies(member, compute, job, call))
+        if role is Role.SCOUTED:
+            watched = partial(_scout, member)
         outcome = member.learner.run(job, call, watched)
         if record is not None and not member.study.after_call(record, is_check=is_check):
             record.calls = 0
@@ -67,6 +71,8 @@ class Watcher:
             with reads if learner.device.type == "cpu" else nullcontext(), recorder:
                 outcome = learner.compute(job, call)
             gradients = [parameter.grad for parameter in trained]
+        if job is Job.TRAIN:
+            _note_reads(member, recorder)
         obstacle = None
         if job is Job.TRAIN and set(map(id, recorder.graded_externals())) - set(map(id, trained)):
             obstacle = _STRAY_GRADIENT
@@ -126,6 +132,17 @@ class Watcher:
             record.trace = trace
             record.observations += 1
         return outcome
+
+
+def _scout(member: Member, job: Job, call: Call) -> Outcome:
+    with Recorder(member.learner.device or CPU, [], []) as recorder:
+        outcome = member.learner.compute(job, call)
+    _note_reads(member, recorder)
+    return outcome
+
+
+def _note_reads(member: Member, recorder: Recorder) -> None:
+    member.study.reads = [t for t in recorder.externals if isinstance(t, nn.Parameter)]
 
 
 def observe_call(
