@@ -59,7 +59,7 @@ def failure(error: BaseException, line: str) -> str:
     return f"recording failed{line} ({message})"
 
 
-def _bytes_of(tensor: Tensor) -> range:
+def _span_of(tensor: Tensor) -> range:
     """Return where the tensor lies in its storage."""
     first, size = int(tensor.storage_offset()), tensor.element_size()
     last = first + sum(
@@ -94,7 +94,7 @@ class Observer(internals.TorchDispatchMode):
         self._inputs: dict[Address, list[tuple[range, int]]] = {}
         for index, tensor in enumerate(inputs):
             if tensor.numel():
-                self._inputs.setdefault(address_of(tensor), []).append((_bytes_of(tensor), index))
+                self._inputs.setdefault(address_of(tensor), []).append((_span_of(tensor), index))
         self._made: set[int] = set()  # Views of external tensors share their address.
         self._saved_tensor_hooks = internals.saved_tensor_hooks()
         self._hooks_registered = internals.hooks_registered()
@@ -230,7 +230,7 @@ class Observer(internals.TorchDispatchMode):
         return repr(value) if isinstance(value, float | complex) else value
 
     def _inputs_under(self, tensor: Tensor) -> list[int]:
-        own = _bytes_of(tensor)
+        own = _span_of(tensor)
         spans = self._inputs.get(address_of(tensor), ())
         return [index for span, index in spans if span.start < own.stop and own.start < span.stop]
 

@@ -81,14 +81,21 @@ def parse_device(value: Any, subject: str) -> torch.device:
 
 
 def plan_placement(
-    devices: Devices, branches: Mapping[str, nn.Module], noun: str = "branch"
+    devices: Devices,
+    branches: Mapping[str, nn.Module],
+    noun: str = "branch",
+    *,
+    in_runs: bool = False,
 ) -> tuple[list[torch.device | None], list[torch.Stream | None]]:
-    """Return a device and a stream for each branch. None leaves that choice open."""
+    """Return a device and a stream for each branch. None leaves that choice open.
+
+    With ``in_runs``, "auto" gives neighbours of equal size one device, rather than turns.
+    """
     names, modules = list(branches), list(branches.values())
     ties = find_ties(modules)
     entries: Sequence[Any]
     if isinstance(devices, str) and devices == "auto":
-        entries = _spread(modules, ties)
+        entries = _spread(modules, ties, in_runs=in_runs)
     else:
         entries = _one_each(devices, names, noun)
 
@@ -132,12 +139,19 @@ def _one_each(devices: Devices, names: list[str], noun: str) -> Sequence[Any]:
     return [devices] * len(names)
 
 
-def _spread(modules: Sequence[nn.Module], ties: Sequence[Tie]) -> list[torch.device]:
+def _spread(
+    modules: Sequence[nn.Module], ties: Sequence[Tie], *, in_runs: bool
+) -> list[torch.device]:
     groups = connected(len(modules), [(tie.first, tie.second) for tie in ties])
     sizes = [
         size_in_bytes(p for index in group for p in modules[index].parameters()) for group in groups
     ]
     slots = balance(sizes, _usable_devices())
+    for size in set(sizes) if in_runs else ():
+        alike = [index for index, own in enumerate(sizes) if own == size]
+        in_order = sorted((slots[index] for index in alike), key=lambda device: device.index or 0)
+        for index, slot in zip(alike, in_order, strict=True):
+            slots[index] = slot
     placed = {index: slot for group, slot in zip(groups, slots, strict=True) for index in group}
     return [placed[index] for index in range(len(modules))]
 

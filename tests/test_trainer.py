@@ -256,6 +256,7 @@ def test_auto_spreads_the_models_and_their_optimizers_follow():
     stayed = ParallelTrainer(*copy.deepcopy((models, optimizers)), squared_error)
     trainer = ParallelTrainer(models, optimizers, squared_error, devices="auto")
     assert set(trainer.devices) == set(map(str, visible))
+    assert trainer.devices == sorted(trainer.devices)
     for _ in range(2):
         assert_close(trainer.step(x, y).cpu(), stayed.step(x, y))
 

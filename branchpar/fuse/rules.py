@@ -44,7 +44,7 @@ def _type_beside(scalar: Tensor, operands: list[Tensor]) -> torch.dtype:
 
 
 def _fill(operation: Operation, count: int, arguments: dict[str, Any]) -> Any:
-    rows, value = arguments["self"], arguments["value"]
+    rows, value = arguments["self"], arguments["src" if operation.name == "copy_" else "value"]
     is_tensor = isinstance(value, Tensor)
     return rows.copy_(layers.aligned(value, rows.dim())) if is_tensor else rows.fill_(value)
 
@@ -109,10 +109,10 @@ ANYWHERE = _table(
     (_pointwise, "elu elu_ elu_backward leaky_relu leaky_relu_ leaky_relu_backward"),
     (_pointwise, "softplus softplus_backward hardtanh hardtanh_backward mish mish_backward"),
     (_pointwise, "log_sigmoid_forward log_sigmoid_backward"),
-    (_pointwise, "clone _to_copy copy_ zero_ empty_like zeros_like ones_like full_like"),
+    (_pointwise, "clone _to_copy zero_ empty_like zeros_like ones_like full_like"),
     (_pointwise, "bernoulli_ normal_ uniform_ rand_like randn_like"),
     (_pointwise, "native_dropout native_dropout_backward"),
-    (_fill, "fill_"),
+    (_fill, "fill_ copy_"),
     (_mask, "masked_fill masked_fill_"),
     (_sized, "empty zeros ones full rand randn new_empty new_empty_strided new_zeros new_ones"),
     (_same_for_all, "arange scalar_tensor"),

@@ -21,7 +21,7 @@ from ..summary import Summary, plural
 from ..trace import Obstacle, Trace, Unreplayable
 from .discovery import modules_named_by, noting_use
 from .gradients import guard_leaves
-from .step_observer import gradients_of, observe_step
+from .step_observer import observe_step, with_gradients
 from .step_recording import StepRecording
 
 _NO_GPU_WORK = Obstacle(None, "it does no work on a GPU")
@@ -207,7 +207,7 @@ class _StepReplayer(Replayer):
 
     def observe(self, call: Call, inputs: list[Tensor]) -> tuple[Any, Trace]:
         used = _modules_among(call)
-        gradients = [gradient for _, gradient in gradients_of(self._leaves)]
+        gradients = [gradient for _, gradient in with_gradients(self._leaves)]
         with noting_use(used):
             result, trace = observe_step(self.function, call, inputs + gradients, self._optimizers)
         self._learn([*used, *(tensor for tensor in trace.trainable.values() if tensor.is_leaf)])

@@ -86,7 +86,7 @@ def enlist(
         name: nn.ModuleDict({"model": models[name], "loss": own}) if _learns(own) else models[name]
         for name, own in zip(names, losses, strict=True)
     }
-    chosen, _ = plan_placement(devices, bundles, "model")
+    chosen, _ = plan_placement(devices, bundles, "model", in_runs=True)
     if callable(optimizers):
         optimizers = [optimizers(list(bundle.parameters())) for bundle in bundles.values()]
     optimizers = one_each(optimizers, names, "optimizers")

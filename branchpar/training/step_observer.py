@@ -33,7 +33,7 @@ def optimizer_steps(trace: Trace) -> list[OptimizerStep]:
     return [step.details[0] for step in trace.steps if step.name == _STEP]
 
 
-def gradients_of(leaves: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+def with_gradients(leaves: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """Return the leaves that have a gradient, with it. Gradients are inputs of a step too."""
     return [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None and is_plain(leaf.grad)]
 

@@ -15,7 +15,7 @@ from ..replay.graph import Graph, Workspace, copy_into, stand_ins
 from ..replay.replayer import Outdated, with_tensors
 from ..trace import Obstacle, Trace, Unreplayable
 from .gradients import Gradients, forget_streams, set_gradients
-from .step_observer import OptimizerStep, gradients_of, observe_step, optimizer_steps
+from .step_observer import OptimizerStep, observe_step, optimizer_steps, with_gradients
 
 _OTHER_STEPS = Obstacle(None, "its optimizers' steps change between calls", lasting=True)
 
@@ -41,7 +41,7 @@ class StepRecording:
         self._graph = Graph(self._workspace, draws=expected.draws)
 
         before: Gradients = [(leaf, leaf.grad) for leaf in leaves]
-        incoming = gradients_of(leaves)
+        incoming = with_gradients(leaves)
         trained = [leaf for leaf in leaves if leaf.requires_grad and expected.ran_backward]
         forget_streams(trained)
         try:

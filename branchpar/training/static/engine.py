@@ -149,9 +149,8 @@ class Engine:
         if len(fused) < len(rest):
             run_plainly([m.learner.index for m in rest if not m.record.kind.is_fusable])
         self._fruitless = 0 if fused else self._fruitless + 1
-        if not is_check or any(
-            member.obstacle for member in members if member.role is not Role.EAGER
-        ):
+        has_news = any(member.obstacle for member in members if member.role is not Role.EAGER)
+        if has_news or not is_check:  # A check is not how the models usually run.
             self.findings.latest[job] = lineup.standings_with(members)
         return results
 
@@ -172,6 +171,5 @@ def _described(job: Job, call: Call) -> tuple[Hashable, list[Tensor]]:
 
 
 def _modes() -> Hashable:
-    return keys.current_modes(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype(
-        "cpu"
-    )
+    on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return keys.current_modes(), on_cpu

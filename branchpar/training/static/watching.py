@@ -25,6 +25,7 @@ from .members import Member, Role
 from .study import Kind, trained_by
 
 _MOST_ATTEMPTS = 24
+_REGISTERS_HOOK = Obstacle(None, "it registers a hook as it runs, and a replay cannot fire hooks")
 _STRAY_GRADIENT = Obstacle(None, "a tensor that is not in its optimizer gets a gradient")
 _WRITES_ARGUMENT = Obstacle(None, "it writes to an argument")
 
@@ -53,10 +54,11 @@ class Watcher:
         outcome = member.learner.run(job, call, watched)
         if record is not None and not member.study.after_call(record, is_check=is_check):
             record.calls = 0
-        if is_check and (obstacle := member.obstacle):
+        obstacle = member.obstacle
+        if obstacle and role is Role.VERIFIED:
+            record.kind.broken = obstacle  # The others run the same code, as far as anyone knows.
+        if obstacle and is_check:
             member.study.stop(obstacle)
-            if role is Role.VERIFIED:  # The others run the same code, as far as anyone knows.
-                record.kind.broken = obstacle
         return outcome
 
     def _tape(self, member: Member, job: Job, call: Call, inputs: list[Tensor]) -> Outcome:
@@ -77,9 +79,7 @@ class Watcher:
         if job is Job.TRAIN and set(map(id, recorder.graded_externals())) - set(map(id, trained)):
             obstacle = _STRAY_GRADIENT
         if hooks != internals.hooks_registered():
-            obstacle = Obstacle(
-                None, "it registers a hook as it runs, and a replay cannot fire hooks"
-            )
+            obstacle = _REGISTERS_HOOK
         if recorder.read_back and learner.device.type == "cpu":  # A GPU's observer knows better.
             obstacle = Obstacle(None, recorder.read_back)
         try:
