@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from branchpar import Each, FallbackWarning, ParallelTrainer
+from branchpar.replay.cuda import CudaGraph
+from branchpar.training.static.fused import FusedUnit
 from tests.ensemble import ADAM, SGD, Both, net, nets, squared_error
 from tests.loop import Apply, runs_as
 from tests.test_cuda import LONG
@@ -77,6 +79,26 @@ def test_dropout_on_streams(device):
     masks = torch.stack([mask for _ in range(9) for mask in trainer.step()[1]])
     assert runs_as(trainer) == ["replay", "replay", "fused", "fused"]
     assert len(masks.unique(dim=0)) == len(masks)
+
+
+def test_a_first_replay_draws_afresh_when_the_capture_stream_lags(device, monkeypatch):
+    def delayed(function, cycles):
+        def call(*args):
+            torch.cuda._sleep(cycles)
+            return function(*args)
+
+        return call
+
+    def loss(model):
+        return model.weight.sum(), torch.rand(64, device=device)
+
+    # What a capture queues as it begins then runs while the first replay is under way.
+    monkeypatch.setattr(CudaGraph, "begin", delayed(CudaGraph.begin, LONG))
+    monkeypatch.setattr(FusedUnit, "issue", delayed(FusedUnit.issue, 3 * LONG))
+    models = [nn.Linear(1, 1, bias=False) for _ in "ab"]
+    trainer = ParallelTrainer(models, SGD, loss, devices=device, static=True)
+    draws = torch.stack([own.cpu() for _ in range(6) for own in trainer.step()[1]])
+    assert len(draws.unique(dim=0)) == 12
 
 
 def test_a_large_group(device):

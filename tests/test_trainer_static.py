@@ -144,7 +144,7 @@ EAGER = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*sparse, nested")
+@pytest.mark.filterwarnings("ignore:.*_efficientzerotensor")
 @pytest.mark.parametrize("name", FUSED | EITHER_WAY)
 def test_layers(device, name):
     dtype = torch.float32 if name in ("attention", "sgn") else torch.float64

@@ -52,6 +52,10 @@ class CudaGraph:
                 self._end_capture()
         finally:
             self._default.graphsafe_set_state(self._users_state)
+        if self._draws:
+            # As a capture begins, torch resets the graph's random offset on this stream. If that
+            # ran late, the first replay would repeat the draws of offset 0.
+            origin.synchronize()
 
     def _end_capture(self) -> None:
         try:
