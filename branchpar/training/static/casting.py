@@ -18,9 +18,9 @@ from .study import Kind, trained_by
 
 _OBSERVED_CALLS = 2
 # Fusing saves launches. Beyond these mean sizes of an operation, there is little of that to save,
-# and a whole group's activations fall out of the cache.
+# and a whole group's activations fall out of the cache. profiles/results has the measurements.
 _LARGEST_ON_CPU = 2**16
-_LARGEST_ON_GPU = 2**17
+_LARGEST_ON_GPU = 2**20
 # A few long chains of kernels overlap as well on streams, where they keep their best kernels.
 _FEWEST_IF_LONG = 4
 _LONG = 100
