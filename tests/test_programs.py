@@ -27,7 +27,7 @@ def python(request, *arguments):
 
 def test_the_suite_on_simulated_devices(request, real_devices):
     python(request, "-c", "from tests import simulator")  # Compile it once, for both workers.
-    summary = python(request, "-m", "pytest", "--simulator", "-qn2", "-p", "no:cacheprovider")
+    summary = python(request, "-m", "pytest", "--simulator", "-q", "-n2", "-p", "no:cacheprovider")
     assert " passed" in summary.splitlines()[-1]
 
 
