@@ -1,18 +1,15 @@
 """Benchmarks of ParallelBranches and CapturedStep. Run `python -m profiles.branches`."""
 
-import argparse
 import copy
-import sys
-import warnings
 from functools import partial
 
 import torch
 from torch import nn
 
-from branchpar import CapturedStep, FallbackWarning, ParallelBranches
+from branchpar import CapturedStep, ParallelBranches
 
 from .halves import half_streams
-from .harness import Bar, Contender, bars_table, machine, measure, table
+from .harness import Bar, Contender, bars_table, begin, measure, table
 from .networks import NETWORKS, Forked, Loop, mlp
 
 STATIC_GAINS = {"towers": 3, "inception": 2.5}
@@ -237,25 +234,15 @@ def cpu_beside_gpu(device):
 
 def main():
     extras = {"cpu-beside-gpu": cpu_beside_gpu, "halves": halves}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join([*NETWORKS, *extras])}")
-    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
-    parser.add_argument("--no-peers", action="store_true", help="leave out torch's own tools")
-    options = parser.parse_args()
-    device = torch.device("cuda:0" if torch.cuda.is_available() and not options.cpu else "cpu")
-    known = [*NETWORKS, *(extras if device.type == "cuda" else ())]
-    if unknown := set(options.workloads) - set(known):
-        parser.error(f"cannot run {sorted(unknown)} on {device}; choose from {known}")
-    warnings.simplefilter("error", FallbackWarning)
+    device, chosen, with_peers = begin(
+        "branches", "Branches", [*NETWORKS, *extras], [*NETWORKS], "torch's own tools"
+    )
     # The contenders by hand use leaves on several streams, which is safe here.
     torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
 
-    command = " ".join(["python -m profiles.branches", *sys.argv[1:]])
-    print(f"# Branches on {'the CPU' if device.type == 'cpu' else 'one GPU'}\n")
-    print(f"`{command}` on {machine(device)}.")
     bars = []
-    for name in options.workloads or known:
-        run = extras.get(name) or partial(one_device, name, with_peers=not options.no_peers)
+    for name in chosen:
+        run = extras.get(name) or partial(one_device, name, with_peers=with_peers)
         results, found = run(device)
         bars += found
         print(f"\n## {name}\n\n{table(results)}", flush=True)

@@ -1,15 +1,20 @@
 """Run contenders on the same work in one process: check that they agree, then time them."""
 
+import argparse
 import gc
 import os
 import platform
 import random
 import statistics
+import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
+
+from branchpar import FallbackWarning
 
 Step = Callable[[], torch.Tensor]
 
@@ -159,6 +164,28 @@ def _clean(device: torch.device) -> None:
         # Each stream keeps a workspace, which must count for the contender that needs it.
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
+
+
+def begin(
+    module: str, title: str, on_gpu: Sequence[str], on_cpu: Sequence[str], peers: str
+) -> tuple[torch.device, Sequence[str], bool]:
+    """Read the command line and print the heading. Return device, workloads and use of peers."""
+    parser = argparse.ArgumentParser(description=f"Benchmarks: {title.lower()}.")
+    names = ", ".join(dict.fromkeys([*on_gpu, *on_cpu]))
+    parser.add_argument("workloads", nargs="*", help=f"any of {names}")
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    parser.add_argument("--no-peers", action="store_true", help=f"leave out {peers}")
+    options = parser.parse_args()
+    device = torch.device("cuda:0" if torch.cuda.is_available() and not options.cpu else "cpu")
+    known = on_gpu if device.type == "cuda" else on_cpu
+    if unknown := set(options.workloads) - set(known):
+        parser.error(f"cannot run {sorted(unknown)} on {device}; choose from {known}")
+    warnings.simplefilter("error", FallbackWarning)
+
+    command = " ".join([f"python -m profiles.{module}", *sys.argv[1:]])
+    print(f"# {title} on {'the CPU' if device.type == 'cpu' else 'one GPU'}\n")
+    print(f"`{command}` on {machine(device)}.")
+    return device, options.workloads or known, not options.no_peers
 
 
 def machine(device: torch.device) -> str:

@@ -1,20 +1,18 @@
 """Benchmarks of ParallelTrainer. Run `python -m profiles.models`."""
 
-import argparse
 import math
 import sys
-import warnings
 from functools import partial
 from unittest import mock
 
 import torch
 from torch import nn
 
-from branchpar import Each, FallbackWarning, ParallelTrainer
+from branchpar import Each, ParallelTrainer
 from branchpar.training.static import casting
 
 from .ensembles import ensemble, graphed, loop, mapped, on_streams, recurrent, with_jax
-from .harness import Bar, Contender, bars_table, machine, measure, table
+from .harness import Bar, Contender, bars_table, begin, measure, table
 
 OURS = "static=True"
 FUSED_ADAM = partial(torch.optim.Adam, fused=True)
@@ -147,23 +145,13 @@ ON_A_GPU = {
 
 def main():
     workloads = ON_A_GPU | {"ensemble-cpu": ensemble_on_the_cpu}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(workloads)}, crossover")
-    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
-    parser.add_argument("--no-peers", action="store_true", help="leave out JAX and torch.compile")
-    options = parser.parse_args()
-    device = torch.device("cuda:0" if torch.cuda.is_available() and not options.cpu else "cpu")
-    known = [*(ON_A_GPU if device.type == "cuda" else ["ensemble-cpu"]), "crossover"]
-    if unknown := set(options.workloads) - set(known):
-        parser.error(f"cannot run {sorted(unknown)} on {device}; choose from {known}")
-    warnings.simplefilter("error", FallbackWarning)
-
-    command = " ".join(["python -m profiles.models", *sys.argv[1:]])
-    print(f"# Many models on {'the CPU' if device.type == 'cpu' else 'one GPU'}\n")
-    print(f"`{command}` on {machine(device)}.")
-    bars, chosen = [], options.workloads or known
+    on_gpu, on_cpu = [*ON_A_GPU, "crossover"], ["ensemble-cpu", "crossover"]
+    device, chosen, with_peers = begin(
+        "models", "Many models", on_gpu, on_cpu, "JAX and torch.compile"
+    )
+    bars = []
     for name in filter(workloads.__contains__, chosen):
-        results, found = workloads[name](device, not options.no_peers)
+        results, found = workloads[name](device, with_peers)
         bars += found
         print(f"\n## {name}\n\n{table(results)}", flush=True)
     if bars:
