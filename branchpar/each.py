@@ -127,6 +127,8 @@ def call_for(
 ) -> Call:
     """Return one branch's arguments. The tensors that are given to all pass through ``share``."""
     select = partial(_select, names, index, share)
+    if not kwargs and all(type(v.values if type(v) is Each else v) is Tensor for v in args):
+        return tuple(map(select, args)), {}  # Just tensors, whole or split, need no walk.
     return _splice(*trees.map_leaves(select, (args, kwargs), _MARKS, always_copy=True))
 
 

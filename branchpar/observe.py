@@ -16,7 +16,16 @@ from torch import Tensor
 from . import internals, trees
 from .fallback import users_line
 from .placement import is_accelerator, is_plain
-from .trace import Address, Obstacle, Step, Trace, Unreplayable, address_of
+from .trace import (
+    REGISTERS_HOOK,
+    Address,
+    Obstacle,
+    Step,
+    Trace,
+    Unreplayable,
+    address_of,
+    extent_of,
+)
 
 _WAITS = {
     "_local_scalar_dense": "Tensor.item()",  # Also float(x), int(x) and `if x`.
@@ -60,12 +69,8 @@ def failure(error: BaseException, line: str) -> str:
 
 
 def _span_of(tensor: Tensor) -> range:
-    """Return where the tensor lies in its storage."""
-    first, size = int(tensor.storage_offset()), tensor.element_size()
-    last = first + sum(
-        (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return range(first * size, (last + 1) * size)
+    """Return the bytes that the tensor spans in its storage."""
+    return range(*(end * tensor.element_size() for end in extent_of(tensor)))
 
 
 _local = threading.local()
@@ -128,7 +133,7 @@ class Observer(internals.TorchDispatchMode):
     def _notice_hooks(self) -> None:
         before, self._hooks_registered = self._hooks_registered, internals.hooks_registered()
         if before != self._hooks_registered:
-            self.refuse("it registers a hook as it runs, and a replay cannot fire hooks")
+            self.refuse(REGISTERS_HOOK.reason)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -14,6 +14,13 @@ def address_of(tensor: Tensor) -> Address:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
+def extent_of(tensor: Tensor) -> tuple[int, int]:
+    """Return where the tensor starts and stops in its storage, in elements."""
+    start = int(tensor.storage_offset())
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return start, start + 1 + sum((size - 1) * stride for size, stride in pairs)
+
+
 class Obstacle(NamedTuple):
     """Why some work cannot be replayed, and in which branch if that is known.
 
@@ -24,6 +31,10 @@ class Obstacle(NamedTuple):
     reason: str
     general: bool = False
     lasting: bool = False
+
+
+GLOBAL_HOOK = Obstacle(None, "all modules have a hook, and a replay cannot fire hooks", True)
+REGISTERS_HOOK = Obstacle(None, "it registers a hook as it runs, and a replay cannot fire hooks")
 
 
 class Unreplayable(Exception):

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from .. import internals, observe, trees
 from ..fallback import users_line
 from ..placement import is_plain
-from ..trace import Address, address_of
+from ..trace import Address, address_of, extent_of
 from .rules import rule_for
 from .tape import EMPTY, Operation, Tape, View, is_dense, map_arguments
 
@@ -40,12 +40,6 @@ class _Anchor(NamedTuple):
 def _only_views(operator: internals.OpOverload) -> bool:
     name = operator.overloadpacket.__name__
     return operator.is_view or name in _RESHAPES_IN_PLACE or name in _UNDECLARED_VIEWS
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    start = int(tensor.storage_offset())
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return start, start + 1 + sum((size - 1) * stride for size, stride in pairs)
 
 
 class Recorder(internals.TorchDispatchMode):
@@ -191,7 +185,7 @@ class Recorder(internals.TorchDispatchMode):
         if not is_dense(view.shape, view.stride):
             self.refuse(f"it uses a tensor with gaps or overlaps in memory{users_line()}")
         self.tape.buffers.append(view)
-        return _Anchor(view.buffer, *_extent(tensor))
+        return _Anchor(view.buffer, *extent_of(tensor))
 
     def _create(self, tensor: Tensor) -> View:
         if not self._suits(tensor):
@@ -214,7 +208,7 @@ class Recorder(internals.TorchDispatchMode):
     def _locate(self, tensor: Tensor) -> View:
         if not self._suits(tensor):
             return _empty(tensor)
-        address, (start, stop) = address_of(tensor), _extent(tensor)
+        address, (start, stop) = address_of(tensor), extent_of(tensor)
         anchors = self._anchors.setdefault(address, [])
         found = [anchor for anchor in anchors if anchor.start < stop and start < anchor.stop]
         if not found and address in self._made:
@@ -231,7 +225,7 @@ class Recorder(internals.TorchDispatchMode):
 
     def _add_external(self, tensor: Tensor, address: Address, start: int, stop: int) -> _Anchor:
         # A weight may be met through an alias, but its optimizer knows it by its own name.
-        extents = [(weight, *_extent(weight)) for weight in self._weights.get(address, ())]
+        extents = [(weight, *extent_of(weight)) for weight in self._weights.get(address, ())]
         owners = [weight for weight, first, last in extents if first < stop and start < last]
         if len(owners) > 1:
             self.refuse(f"it uses several weights as one tensor{users_line()}")

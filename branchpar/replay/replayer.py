@@ -11,15 +11,13 @@ from .. import internals, trees
 from ..each import Call
 from ..observe import Observer
 from ..runtime.habits import generator_states, memory_of
-from ..trace import Obstacle, Trace, Unreplayable, address_of
+from ..trace import GLOBAL_HOOK, Obstacle, Trace, Unreplayable, address_of
 from . import keys
 from .cache import Action, Cache, Entry
 from .graph import on_this_thread
 from .guards import Snapshot
+from .snapshots import MOST_MISSES, Snapshots
 
-_MOST_SNAPSHOTS = 4  # Enough for training and evaluation, each with a part frozen or not.
-_MOST_SELF_CHANGES = 3  # The first calls may fill caches and create state.
-_MOST_MISSES = 8
 _CHANGES_ARGUMENTS = Obstacle(None, "it changes a container or a flag of its arguments")
 
 
@@ -54,9 +52,7 @@ class Replayer(abc.ABC):
         self.replaying = False
         self._stopped = False
         self._cache = Cache()
-        self._snapshots: list[Snapshot] = []
-        self._self_changes = 0
-        self._misses = 0
+        self._snapshots = Snapshots(retry=MOST_MISSES**2)
         self._calls_without_replay = 0
 
     @abc.abstractmethod
@@ -93,7 +89,7 @@ class Replayer(abc.ABC):
 
     @property
     def unsettled(self) -> bool:
-        return self._calls_without_replay > 2 * _MOST_MISSES
+        return self._calls_without_replay > 2 * MOST_MISSES
 
     def stop(self, obstacles: Sequence[Obstacle]) -> None:
         """Run plainly from now on."""
@@ -101,7 +97,7 @@ class Replayer(abc.ABC):
         self.forget_snapshots()
 
     def forget_snapshots(self) -> None:
-        self._snapshots.clear()
+        self._snapshots.kept.clear()
         self._cache.forget(lambda key: True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,8 +111,7 @@ class Replayer(abc.ABC):
         except Unreplayable as error:
             self.obstacles = [error.obstacle]
         if internals.has_global_module_hooks():
-            reason = "all modules have a hook, and a replay cannot fire hooks"
-            self.obstacles = [Obstacle(None, reason, general=True)]
+            self.obstacles = [GLOBAL_HOOK]
         snapshot = None if self.obstacles else self._find_snapshot()
         if snapshot is None or snapshot.obstacles:
             self.obstacles = snapshot.obstacles if snapshot else self.obstacles
@@ -136,7 +131,7 @@ class Replayer(abc.ABC):
             return self._record(key, entry, call, tensors, snapshot)
         self.obstacles = entry.obstacles
         needs_grad = [tensor.requires_grad for tensor in tensors]
-        versions, is_new = _versions(tensors), self._misses and not entry.obstacles
+        versions, is_new = _versions(tensors), self._snapshots.misses and not entry.obstacles
         result = self.run_with_new_state(call) if is_new else self.function(*args, **kwargs)
         entry.writes_inputs |= versions != _versions(tensors)
         if entry.calls == 1 and needs_grad != [tensor.requires_grad for tensor in tensors]:
@@ -146,26 +141,15 @@ class Replayer(abc.ABC):
         return result
 
     def _find_snapshot(self) -> Snapshot | None:
-        for position, snapshot in enumerate(self._snapshots):
-            if snapshot.holds():
-                self._misses = 0
-                if position:
-                    self._snapshots.insert(0, self._snapshots.pop(position))
-                return snapshot
-        self._misses += 1
-        if self._misses > _MOST_MISSES and self._misses % _MOST_MISSES**2:
-            return None  # Something changes on every call, so a new snapshot is seldom worth it.
-        kept = [s for s in self._snapshots[: _MOST_SNAPSHOTS - 1] if not s.is_obsolete()]
-        self._cache.forget(lambda key: key[0] not in kept)
-        self._snapshots = [self.take_snapshot().seal(), *kept]
-        return self._snapshots[0]
+        snapshot = self._snapshots.find(self.take_snapshot)
+        if snapshot is not None and self._snapshots.misses:
+            self._cache.forget(lambda key: key[0] not in self._snapshots.kept)
+        return snapshot
 
     def _changed_itself(self, snapshot: Snapshot, *, fatal: bool = False) -> bool:
-        if snapshot.holds():
-            self._self_changes = 0
+        if self._snapshots.survived(snapshot):
             return False
-        self._self_changes += 1
-        if fatal or self._self_changes >= _MOST_SELF_CHANGES:
+        if fatal or self._snapshots.keep_changing:
             self.stop([snapshot.change()])
         return True
 
@@ -210,7 +194,7 @@ class Replayer(abc.ABC):
             entry.writes_inputs = True
 
         is_check = entry.recording is not None
-        if snapshot not in self._snapshots or self._changed_itself(snapshot, fatal=is_check):
+        if snapshot not in self._snapshots.kept or self._changed_itself(snapshot, fatal=is_check):
             return result
         if trace.obstacles:
             self._block(key, [o._replace(lasting=o.lasting or is_check) for o in trace.obstacles])

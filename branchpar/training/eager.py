@@ -50,8 +50,6 @@ class Eager:
         for leaf in trees.leaves(call, (Each,)):
             if isinstance(leaf, Each):
                 check_fit(leaf, self.names, "model")
-        if (found := self._split_tensors(call, indices)) is not None:
-            return found, {id(value) for value in call[0]}
         common: set[int] = set()
 
         def note(tensor: Tensor) -> Tensor:
@@ -59,13 +57,6 @@ class Eager:
             return tensor
 
         return {index: call_for(*call, self.names, index, note) for index in indices}, common
-
-    @staticmethod
-    def _split_tensors(call: Call, indices: Sequence[int]) -> dict[int, Call] | None:
-        """Do the same with less work, if the call is just tensors, whole or split."""
-        if call[1] or not all(type(v.values if type(v) is Each else v) is Tensor for v in call[0]):
-            return None
-        return {i: (tuple(v[i] if type(v) is Each else v for v in call[0]), {}) for i in indices}
 
     def run_plainly(self, job: Job, call: Call, chosen: Iterable[int]) -> dict[int, Outcome]:
         self.locate()
@@ -142,10 +133,7 @@ class _Supply:
 
     def lend(self, learner: Learner, work: Callable[[Call], Outcome]) -> Outcome:
         given = {id(t): self._tensor_for(t, learner.device) for t in self._tensors[learner.index]}
-        args, kwargs = self._calls[learner.index]
-        if not kwargs and all(id(value) in given for value in args):
-            return work((tuple(given[id(value)] for value in args), {}))
-        own = trees.Substitution((args, kwargs), given)
+        own = trees.Substitution(self._calls[learner.index], given)
         outcome = work(own.tree)
         own.write_back()
         return outcome

@@ -11,7 +11,7 @@ from ...replay.graph import can_capture
 from ...trace import Obstacle, Unreplayable
 from ..learner import Job
 from .fused import Failed, FusedUnit
-from .housing import Housing, build_home, find_home, stack_form
+from .housing import Housing, build_home, find_home
 from .lineup import Lineup
 from .members import Member, Role
 from .shift import RecordedShift, Shift
@@ -20,63 +20,59 @@ from .study import Study
 from .unit import Unit
 
 
-class Assembly:
-    def __init__(self, studies: Sequence[Study]) -> None:
-        self._studies = studies
+def line_up(
+    job: Job,
+    members: Sequence[Member],
+    tensors: Sequence[Tensor] | None,
+    studies: Sequence[Study],
+    before_moving: Callable[[], None],
+) -> Lineup | None:
+    """With a call's tensors, record graphs. If that fails, note why and return None."""
+    groups: dict[Hashable, list[Member]] = {}
+    teams: dict[int, list[Member]] = {}
+    for member in members:
+        if member.role is Role.FUSED:
+            how = (member.learner.phase, member.stack_form) if job is Job.TRAIN else None
+            groups.setdefault((member.record.kind, how), []).append(member)
+        elif member.role is Role.SOLO:
+            teams.setdefault(member.team, []).append(member)
+    homes = _house(list(groups.values()), studies, before_moving) if job is Job.TRAIN else None
 
-    def line_up(
-        self,
-        job: Job,
-        members: Sequence[Member],
-        tensors: Sequence[Tensor] | None,
-        before_moving: Callable[[], None],
-    ) -> Lineup | None:
-        """With a call's tensors, record graphs. If that fails, note why and return None."""
-        groups: dict[Hashable, list[Member]] = {}
-        teams: dict[int, list[Member]] = {}
-        for member in members:
-            if member.role is Role.FUSED:
-                learner = member.learner
-                how = (learner.phase, stack_form(learner)) if job is Job.TRAIN else None
-                groups.setdefault((member.record.kind, how), []).append(member)
-            elif member.role is Role.SOLO:
-                teams.setdefault(member.team, []).append(member)
-        homes = self._house(list(groups.values()), before_moving) if job is Job.TRAIN else None
+    units: dict[Any, list[Unit]] = {}
+    for position, group in enumerate(groups.values()):
+        unit = FusedUnit(job, group, homes[position] if homes else None)
+        units.setdefault(group[0].learner.device, []).append(unit)
+    kinds = [group[0].record.kind for group in groups.values()]
+    if tensors is None or not all(kind.has_run for kind in kinds):
+        shifts = [Shift(device, own) for device, own in units.items()]
+        is_complete = not teams and not any(map(can_capture, units))
+        return Lineup(job, shifts, members, is_complete=is_complete)
 
-        units: dict[Any, list[Unit]] = {}
-        for position, group in enumerate(groups.values()):
-            unit = FusedUnit(job, group, homes[position] if homes else None)
-            units.setdefault(group[0].learner.device, []).append(unit)
-        kinds = [group[0].record.kind for group in groups.values()]
-        if tensors is None or not all(kind.has_run for kind in kinds):
-            shifts = [Shift(device, own) for device, own in units.items()]
-            is_complete = not teams and not any(map(can_capture, units))
-            return Lineup(job, shifts, members, is_complete=is_complete)
+    for team in teams.values():
+        units.setdefault(team[0].learner.device, []).append(SoloUnit(job, team))
+    shifts = []
+    # The CPU's work blocks the host, so it starts once the others have theirs.
+    for device in sorted(units, key=lambda device: not can_capture(device)):
+        own = [member for member in members if member.learner.device == device]
+        shift = _recorded(device, units[device], own, tensors)
+        if shift is None:
+            return None
+        shifts.append(shift)
+    return Lineup(job, shifts, members, is_complete=True)
 
-        for team in teams.values():
-            units.setdefault(team[0].learner.device, []).append(SoloUnit(job, team))
-        shifts = []
-        # The CPU's work blocks the host, so it starts once the others have theirs.
-        for device in sorted(units, key=lambda device: not can_capture(device)):
-            own = [member for member in members if member.learner.device == device]
-            shift = _recorded(device, units[device], own, tensors)
-            if shift is None:
-                return None
-            shifts.append(shift)
-        return Lineup(job, shifts, members, is_complete=True)
 
-    def _house(
-        self, groups: list[list[Member]], before_moving: Callable[[], None]
-    ) -> list[Housing]:
-        wishes: list[Any] = [([m.learner for m in g], stack_form(g[0].learner)) for g in groups]
-        while True:  # A move may take tensors from a stack that another group had found.
-            homes = [find_home(*wish) for wish in wishes]
-            if None not in homes:
-                return [home for home in homes if home]
-            before_moving()
-            for learners, form in wishes:
-                if find_home(learners, form) is None:
-                    build_home(learners, form, self._studies)
+def _house(
+    groups: list[list[Member]], studies: Sequence[Study], before_moving: Callable[[], None]
+) -> list[Housing]:
+    wishes: list[Any] = [([m.learner for m in g], g[0].stack_form) for g in groups]
+    while True:  # A move may take tensors from a stack that another group had found.
+        homes = [find_home(*wish) for wish in wishes]
+        if None not in homes:
+            return [home for home in homes if home]
+        before_moving()
+        for learners, form in wishes:
+            if find_home(learners, form) is None:
+                build_home(learners, form, studies)
 
 
 def _recorded(

@@ -12,7 +12,7 @@ from ...replay.graph import can_capture
 from ...runtime.habits import memory_of
 from ...trace import Obstacle
 from ..learner import Job
-from .housing import is_updated, stack_form
+from .housing import is_updated
 from .members import Member, Role
 from .study import Kind, trained_by
 
@@ -78,7 +78,7 @@ def _cast_untaped(member: Member, job: Job) -> Kind | None:
 def _why_alone(member: Member, team: list[Member], job: Job) -> str | None:
     if len(team) > 1:
         return "it shares state with another model"
-    if member.record.kind.refusal is None and job is Job.TRAIN and not stack_form(member.learner):
+    if member.record.kind.refusal is None and job is Job.TRAIN and not member.stack_form:
         return "its parameters differ in dtype, are empty, or are listed twice"
     return member.record.kind.refusal
 

@@ -11,11 +11,11 @@ from ... import internals
 from ...each import Call
 from ...replay import keys
 from ...replay.cache import Action, Cache, Entry, is_checked
-from ...trace import Obstacle, Unreplayable
+from ...trace import GLOBAL_HOOK, Obstacle, Unreplayable
 from ..eager import Eager
 from ..learner import Job, Learner
 from ..results import Results
-from .assembly import Assembly
+from .assembly import line_up
 from .casting import cast
 from .findings import Findings
 from .lineup import Lineup
@@ -46,7 +46,7 @@ class Engine:
         self._learners, self._eager = learners, eager
         self._studies = [Study(learner) for learner in learners]
         self._caches = {job: Cache() for job in Job}
-        self._assembly, self._watcher = Assembly(self._studies), Watcher()
+        self._watcher = Watcher()
         self._accumulates = learners[0].recipe.accumulate > 1
         self._fruitless = 0  # Calls in a row that were planned, but gained nothing from it.
         self.findings = Findings(learners)
@@ -122,8 +122,8 @@ class Engine:
         self, request: _Request, key: Hashable, members: list[Member], *, records: bool
     ) -> Lineup | None:
         tensors = request.tensors if records else None
-        return self._assembly.line_up(
-            request.job, members, tensors, partial(self._forget_all_but, key)
+        return line_up(
+            request.job, members, tensors, self._studies, partial(self._forget_all_but, key)
         )
 
     def _warm_up(
@@ -161,9 +161,7 @@ class Engine:
 
 def _described(job: Job, call: Call) -> tuple[Hashable, list[Tensor]]:
     if internals.has_global_module_hooks():
-        raise Unreplayable(
-            Obstacle(None, "all modules have a hook, and a replay cannot fire hooks")
-        )
+        raise Unreplayable(GLOBAL_HOOK)
     form, tensors = keys.describe_call(call)
     if job is Job.TRAIN and any([tensor.requires_grad for tensor in tensors]):
         raise Unreplayable(Obstacle(None, "an argument needs a gradient"))

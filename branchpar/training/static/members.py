@@ -16,6 +16,7 @@ from ...trace import Obstacle
 from ..discovery import modules_named_by
 from ..eager import Eager
 from ..learner import Job, Learner
+from .housing import StackForm, stack_form
 from .study import Record, Study
 
 
@@ -64,6 +65,10 @@ class Member:
     @property
     def learner(self) -> Learner:
         return self.study.learner
+
+    @cached_property
+    def stack_form(self) -> StackForm | None:
+        return stack_form(self.learner)
 
     @property
     def obstacle(self) -> Obstacle | None:

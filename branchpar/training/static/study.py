@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from ...fuse.tape import Tape
 from ...optim.update import parameters_of
 from ...replay.guards import Snapshot
+from ...replay.snapshots import MOST_MISSES, Snapshots
 from ...trace import Obstacle, Trace
 from ..gradients import guard_leaves
 from ..learner import Learner
 
-_MOST_SNAPSHOTS = 4
 _MOST_RECORDS = 32
-_MOST_SELF_CHANGES = 3  # The first calls may fill caches and create state.
-_MOST_MISSES = 8
 _RESTLESS = Obstacle(None, "its attributes or weights are replaced between nearly all calls")
 
 
@@ -80,18 +78,16 @@ class Study:
         self.stopped: Obstacle | None = None
         self.reads: list[Tensor] | None = None  # The parameters that its training was seen to use.
         self._teachers: list[nn.Module] = []
-        self._snapshots: list[Snapshot] = []
+        self._snapshots = Snapshots(retry=MOST_MISSES)
         self._records: dict[tuple[Snapshot, Hashable], Record] = {}
         self._parameters: list[Tensor] = []
-        self._misses = 0
-        self._self_changes = 0
         if learner.needs_closure:
             name = type(learner.optimizer).__name__
             self.stopped = Obstacle(None, f"{name} decides on the host how often to call the loss")
 
     @property
     def why_unguarded(self) -> Obstacle:
-        known = self._snapshots[0].obstacles if self._snapshots else ()
+        known = self._snapshots.kept[0].obstacles if self._snapshots.kept else ()
         return self.stopped or next(iter(known), _RESTLESS)
 
     def record_for(
@@ -112,39 +108,37 @@ class Study:
         parameters = parameters_of(self.learner.optimizer)
         if list(map(id, parameters)) != list(map(id, self._parameters)):
             self._parameters = parameters
-            self._keep([])
-        for position, snapshot in enumerate(self._snapshots):
-            if snapshot.holds():
-                self._misses = 0
-                self._snapshots.insert(0, self._snapshots.pop(position))
-                return snapshot
-        self._misses += 1
-        if self._misses > _MOST_MISSES and self._misses % _MOST_MISSES:
-            return None
-        modules = *self.learner.modules, *helpers(), *self._teachers
-        snapshot = Snapshot((None, module) for module in modules)
-        for parameter in parameters:
-            snapshot.watch_tensor(parameter)
-        guard_leaves(snapshot)
-        self._keep([snapshot.seal(), *self._recent()[: _MOST_SNAPSHOTS - 1]])
+            self._forget()
+        snapshot = self._snapshots.find(lambda: self._take_snapshot(helpers()))
+        if self._snapshots.misses:
+            self._drop_orphans()
         return snapshot
 
-    def _recent(self) -> list[Snapshot]:
-        return [snapshot for snapshot in self._snapshots if not snapshot.is_obsolete()]
+    def _take_snapshot(self, helpers: Sequence[nn.Module]) -> Snapshot:
+        modules = *self.learner.modules, *helpers, *self._teachers
+        snapshot = Snapshot((None, module) for module in modules)
+        for parameter in self._parameters:
+            snapshot.watch_tensor(parameter)
+        guard_leaves(snapshot)
+        return snapshot
 
-    def _keep(self, snapshots: list[Snapshot]) -> None:
-        self._snapshots = snapshots
-        self._records = {key: found for key, found in self._records.items() if key[0] in snapshots}
+    def _drop_orphans(self) -> None:
+        kept = self._snapshots.kept
+        self._records = {key: found for key, found in self._records.items() if key[0] in kept}
+
+    def _forget(self) -> None:
+        self._snapshots.kept.clear()
+        self._records.clear()
 
     def guard_too(self, models: Sequence[nn.Module]) -> None:
         """Start anew, with other models of the trainer that this one's loss turns out to use."""
         self._teachers += models
-        self._keep([])
+        self._forget()
 
     def stop(self, obstacle: Obstacle) -> None:
         """Run plainly from now on."""
         self.stopped = obstacle
-        self._keep([])
+        self._forget()
 
     def block(self, record: Record, obstacle: Obstacle) -> None:
         record.obstacle = obstacle
@@ -154,22 +148,21 @@ class Study:
     def after_call(self, record: Record, *, is_check: bool) -> bool:
         """Count an eager call. Tell whether it left the model's Python state as it was."""
         record.calls += 1
-        if record.snapshot.holds():
-            self._self_changes = 0
+        if self._snapshots.survived(record.snapshot):
             return True
-        self._self_changes += 1
-        if not record.snapshot.obstacles and (is_check or self._self_changes >= _MOST_SELF_CHANGES):
+        if not record.snapshot.obstacles and (is_check or self._snapshots.keep_changing):
             self.stop(record.snapshot.change())
         return False
 
     @contextmanager
     def moving(self) -> Iterator[None]:
         """Keep what is known while the weights get other memory. A trace knows their addresses."""
-        self._keep(self._recent())
+        self._snapshots.drop_obsolete()
+        self._drop_orphans()
         for record in self._records.values():
             record.trace, record.observations = None, 0
         yield
-        for snapshot in self._snapshots:
+        for snapshot in self._snapshots.kept:
             snapshot.follow_tensors()
 
 

@@ -18,14 +18,13 @@ from ...replay import keys
 from ...replay.graph import on_this_thread
 from ...replay.replayer import is_reseeded, sign_result
 from ...runtime.habits import generator_states
-from ...trace import Obstacle, Trace, Unreplayable
+from ...trace import REGISTERS_HOOK, Obstacle, Trace, Unreplayable
 from ..gradients import set_aside
 from ..learner import Job, Learner, Outcome
 from .members import Member, Role
 from .study import Kind, trained_by
 
 _MOST_ATTEMPTS = 24
-_REGISTERS_HOOK = Obstacle(None, "it registers a hook as it runs, and a replay cannot fire hooks")
 _STRAY_GRADIENT = Obstacle(None, "a tensor that is not in its optimizer gets a gradient")
 _WRITES_ARGUMENT = Obstacle(None, "it writes to an argument")
 
@@ -79,7 +78,7 @@ class Watcher:
         if job is Job.TRAIN and set(map(id, recorder.graded_externals())) - set(map(id, trained)):
             obstacle = _STRAY_GRADIENT
         if hooks != internals.hooks_registered():
-            obstacle = _REGISTERS_HOOK
+            obstacle = REGISTERS_HOOK
         if recorder.read_back and learner.device.type == "cpu":  # A GPU's observer knows better.
             obstacle = Obstacle(None, recorder.read_back)
         try:

@@ -1,0 +1,54 @@
+"""The few states of some modules that calls keep coming back to."""
+
+from collections.abc import Callable
+
+from .guards import Snapshot
+
+_MOST_KEPT = 4  # Enough for training and evaluation, each with a part frozen or not.
+_MOST_SELF_CHANGES = 3  # The first calls may fill caches and create state.
+MOST_MISSES = 8
+
+
+class Snapshots:
+    """Finds the snapshot that holds, or takes one.
+
+    Args:
+        retry: When something changes on every call, only every so many calls take a snapshot.
+
+    Attributes:
+        kept: The most recently used comes first.
+        misses: How many calls in a row have found none.
+    """
+
+    def __init__(self, retry: int) -> None:
+        self.kept: list[Snapshot] = []
+        self.misses = 0
+        self._retry = retry
+        self._self_changes = 0
+
+    def find(self, take: Callable[[], Snapshot]) -> Snapshot | None:
+        for position, snapshot in enumerate(self.kept):
+            if snapshot.holds():
+                self.misses = 0
+                if position:
+                    self.kept.insert(0, self.kept.pop(position))
+                return snapshot
+        self.misses += 1
+        if self.misses > MOST_MISSES and self.misses % self._retry:
+            return None
+        self.drop_obsolete()
+        self.kept = [take().seal(), *self.kept[: _MOST_KEPT - 1]]
+        return self.kept[0]
+
+    def drop_obsolete(self) -> None:
+        self.kept = [snapshot for snapshot in self.kept if not snapshot.is_obsolete()]
+
+    def survived(self, snapshot: Snapshot) -> bool:
+        """After a call, tell whether it left the modules as they were."""
+        holds = snapshot.holds()
+        self._self_changes = 0 if holds else self._self_changes + 1
+        return holds
+
+    @property
+    def keep_changing(self) -> bool:
+        return self._self_changes >= _MOST_SELF_CHANGES
