@@ -1,6 +1,7 @@
 """The workloads with many models, and the ways to train them without branchpar."""
 
 import copy
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -124,11 +125,13 @@ def graphed(build: Callable, work):
             torch.cuda.synchronize()
             return kept[0]
         if len(kept) == 1:
+            gc.disable()  # Freeing what another contender has left would break the capture.
             with (
-                torch.cuda.graph(graph, stream=stream),
+                torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
                 torch.autograd.set_multithreading_enabled(False),
             ):
                 kept.append(eager())
+            gc.enable()
         graph.replay()
         return kept[1]
 

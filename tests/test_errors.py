@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import importlib
 import threading
 import weakref
 
@@ -127,6 +128,8 @@ def test_a_weight_that_changes_before_backward_is_refused_as_in_the_loop(options
 
 
 def test_a_module_is_freed_without_the_garbage_collector(options, device):
+    # Torch imports this on demand, which leaves the frames above the import in a cycle.
+    importlib.import_module("torch._dynamo")
     model = ParallelBranches([mlp(), nn.Tanh()], device, merge="cat", **options)
     gc.collect()
     gc.disable()

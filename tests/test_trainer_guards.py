@@ -83,6 +83,13 @@ def test_a_change_takes_effect_on_the_next_call(device, width, name):
     assert both.runs_as[::2] == ["fused"] * 2 and "warm-up" not in both.runs_as
 
 
+def test_a_layer_that_is_thawed_trains(device):
+    both = Both(nets(), device)
+    both.change(lambda side: [model[0].requires_grad_(False) for model in side.models]).run(7)
+    assert both.runs_as == ["fused"] * 3
+    both.change(lambda side: side.models[1][0].requires_grad_(True)).run(1).run(6)
+
+
 @pytest.mark.parametrize("where", ["module", "parameter", "optimizer"])
 def test_a_hook_that_is_added_later_fires(device, where):
     both, fired = Both(nets(), device).run(), []

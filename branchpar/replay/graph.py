@@ -165,7 +165,7 @@ def stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def copy_into(destinations: list[Tensor], sources: Sequence[Tensor]) -> None:
-    if len(destinations) > 2:
+    if len(destinations) > 1:
         internals.foreach_copy_(destinations, list(sources))
     else:
         for destination, source in zip(destinations, sources, strict=True):

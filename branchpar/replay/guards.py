@@ -180,11 +180,10 @@ class Snapshot:
         )
 
     def _read_settings(self) -> tuple[list[Any], ...]:
-        return (
-            list(map(_requires_grad, self.tensors)),
-            self._read_hooks(),
-            [probe() for probe in self._probes],
-        )
+        return list(map(_requires_grad, self.tensors)), *self._read_hooks_and_probes()
+
+    def _read_hooks_and_probes(self) -> tuple[list[Any], ...]:
+        return self._read_hooks(), [probe() for probe in self._probes]
 
     def _read_hooks(self) -> list[Any]:
         """Return where there are hooks. If there were none, only a new one calls for a look."""

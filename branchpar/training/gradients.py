@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import internals
 from ..replay.guards import Snapshot
+from ..replay.tripwire import Tripwire
 from ..trace import Obstacle
 
 Gradients = list[tuple[Tensor, Tensor | None]]
@@ -30,9 +31,29 @@ class KeptGradients:
         self._pairs = pairs
         self._leaves = [leaf for leaf, _ in pairs]
         self._gradients = [gradient for _, gradient in pairs]
+        self._were_surveyed = False
+
+    def join(self, tripwire: Tripwire) -> None:
+        """Look at each leaf once a call, for the tripwire too.
+
+        Thousands of parameters do not fit the CPU's cache, so each look is a wait for memory.
+        """
+        if all(leaf.requires_grad for leaf in self._leaves):
+            self._addresses = [leaf.data_ptr() for leaf in self._leaves]
+            tripwire.rely_on(self._survey, self._leaves)
+
+    def _survey(self) -> bool:
+        pairs = zip(self._leaves, self._gradients, strict=True)
+        found = [
+            leaf.data_ptr() for leaf, kept in pairs if leaf.grad is kept and leaf.requires_grad
+        ]
+        self._were_surveyed = found == self._addresses
+        return self._were_surveyed
 
     def _are_attached(self) -> bool:
-        return all(map(is_, map(_gradient_of, self._leaves), self._gradients))
+        return self._were_surveyed or all(
+            map(is_, map(_gradient_of, self._leaves), self._gradients)
+        )
 
     def can_be_filled(self) -> bool:
         """Tell whether the same leaves have a gradient now."""
@@ -50,6 +71,7 @@ class KeptGradients:
     def attach(self) -> None:
         if not self._are_attached():
             set_gradients(self._pairs)
+        self._were_surveyed = False
 
 
 def guard_leaves(snapshot: Snapshot) -> list[Tensor]:

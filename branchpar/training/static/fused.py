@@ -61,8 +61,8 @@ class FusedUnit(Unit):
 
     def add_guards(self, tripwire: Tripwire) -> None:
         super().add_guards(tripwire)
-        for guest in self._training.guests if self._training else ():
-            tripwire.watch_tensor(guest)
+        if self._training:
+            self._training.add_guards(tripwire)
 
     def prepare(self) -> None:
         if self._training:
@@ -188,6 +188,11 @@ class _Training:
                     Run(group, slice(first, stop), slice(starts[first], starts[stop]), widths)
                 )
         return runs
+
+    def add_guards(self, tripwire: Tripwire) -> None:
+        self._gradients.join(tripwire)
+        for guest in self.guests:
+            tripwire.watch_tensor(guest)
 
     def is_current(self) -> bool:
         return (
