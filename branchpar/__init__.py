@@ -5,6 +5,9 @@ from .fallback import FallbackWarning
 from .modules.branches import ParallelBranches
 from .report.describe import describe
 from .report.placement_report import PlacementReport
+from .solve.api import least_squares, minimize
+from .solve.solution import Solution
+from .solve.status import Status
 from .training.captured_step import CapturedStep
 from .training.fit import History
 from .training.trainer import ParallelTrainer
@@ -20,5 +23,9 @@ __all__ = [
     "ParallelBranches",
     "ParallelTrainer",
     "PlacementReport",
+    "Solution",
+    "Status",
     "describe",
+    "least_squares",
+    "minimize",
 ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class Args:
 
 @dataclass(init=False, repr=False, eq=False)
 class Each:
-    """One value for each branch or model. Any other argument goes to all of them.
+    """One value for each branch, model or problem. Any other argument goes to all of them.
 
     >>> import torch
     >>> list(Each(torch.tensor([[1, 2], [3, 4]]), dim=1))
@@ -45,18 +46,22 @@ class Each:
 
     Args:
         values: A sequence, a mapping by name, or a tensor or array to split.
-        dim: The axis of a tensor or array to split along.
+        dim: The axis of a tensor or array to split along. The solvers also take several.
     """
 
     values: Any
-    dim: int
+    dim: Any
 
-    def __init__(self, values: Any, dim: int = 0) -> None:
+    def __init__(self, values: Any, dim: int | tuple[int, ...] = 0) -> None:
         if isinstance(values, (Tensor, np.ndarray)):
-            if not isinstance(dim, int) or not -values.ndim <= dim < values.ndim:
+            dims = dim if isinstance(dim, tuple) else (dim,)
+            dim = dims[0] if len(dims) == 1 else dim
+            rank = values.ndim
+            valid = {axis % rank for axis in dims if isinstance(axis, int) and -rank <= axis < rank}
+            if not dims or len(valid) < len(dims):
                 raise ValueError(
                     f"Each cannot split shape {tuple(values.shape)} along dim={dim!r}.\n"
-                    "Name the axis that has one entry for each branch or model."
+                    "Name the axis that has one entry for each branch, model or problem."
                 )
         elif isinstance(values, (Mapping, nn.ModuleDict)):
             values = dict(values.items())
@@ -72,10 +77,19 @@ class Each:
         self.values = values
         self.dim = dim
 
-    def __len__(self) -> int:
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.dim if isinstance(self.dim, tuple) else (self.dim,)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The sizes of the axes that it splits along."""
         if isinstance(self.values, (list, dict)):
-            return len(self.values)
-        return int(self.values.shape[self.dim])
+            return (len(self.values),)
+        return tuple([int(self.values.shape[axis]) for axis in self.dims])
+
+    def __len__(self) -> int:
+        return prod(self.shape)
 
     def __getitem__(self, key: int | str) -> Any:
         values: Any = self.values
@@ -84,6 +98,12 @@ class Each:
             return values[list(values)[int(key)] if by_position else key]
         if isinstance(values, list):
             return values[key]  # type: ignore[index]
+        if isinstance(self.dim, tuple):
+            index: list[Any] = [slice(None)] * values.ndim
+            places = np.unravel_index(range(len(self))[int(key)], self.shape)
+            for axis, place in zip(self.dim, places, strict=True):
+                index[axis] = int(place)
+            return values[tuple(index)]
         return values[(slice(None),) * (self.dim % values.ndim) + (key,)]
 
     def __iter__(self) -> Iterator[Any]:
@@ -129,7 +149,7 @@ def call_for(
     select = partial(_select, names, index, share)
     if not kwargs and all(type(v.values if type(v) is Each else v) is Tensor for v in args):
         return tuple(map(select, args)), {}  # Just tensors, whole or split, need no walk.
-    return _splice(*trees.map_leaves(select, (args, kwargs), _MARKS, always_copy=True))
+    return splice(*trees.map_leaves(select, (args, kwargs), _MARKS, always_copy=True))
 
 
 def _select(
@@ -153,6 +173,11 @@ def _select(
 
 def check_fit(each: Each, names: Sequence[str], noun: str = "branch", what: str = "Each") -> None:
     """Raise unless there is one value for each name."""
+    if isinstance(each.dim, tuple):
+        raise ValueError(
+            f"{what} has dim={each.dim}, but {plural_of(noun)} lie along one axis.\n"
+            "Flatten those axes into one."
+        )
     if isinstance(each.values, dict):
         if set(each.values) != set(names):
             raise ValueError(
@@ -170,7 +195,8 @@ def check_fit(each: Each, names: Sequence[str], noun: str = "branch", what: str 
         )
 
 
-def _splice(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def splice(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Put the contents of each ``Args`` into the call."""
     positional: list[Any] = []
     for value in args:
         if not isinstance(value, Args):

@@ -171,6 +171,16 @@ def is_batched(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Tell whether this is a wrapper of ``torch.func``."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """Return what ``torch.compile`` raises before it has run anything."""
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
 def next_node_number() -> int:
     """Return the number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()

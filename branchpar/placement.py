@@ -146,7 +146,7 @@ def _spread(
     sizes = [
         size_in_bytes(p for index in group for p in modules[index].parameters()) for group in groups
     ]
-    slots = balance(sizes, _usable_devices())
+    slots = balance(sizes, usable_devices())
     for size in set(sizes) if in_runs else ():
         alike = [index for index, own in enumerate(sizes) if own == size]
         in_order = sorted((slots[index] for index in alike), key=lambda device: device.index or 0)
@@ -156,7 +156,7 @@ def _spread(
     return [placed[index] for index in range(len(modules))]
 
 
-def _usable_devices() -> list[torch.device]:
+def usable_devices() -> list[torch.device]:
     visible = visible_accelerators()
     if visible and torch.distributed.is_available() and torch.distributed.is_initialized():
         # The other devices belong to other ranks. Index 0 may only mean that none was set yet.

@@ -1,18 +1,27 @@
 """A progress bar that shows on a terminal or in a notebook, and otherwise only when asked."""
 
+import time
 from typing import Any
 
 
 class Bar:
-    def __init__(self, title: str, total: int, wanted: bool | None) -> None:
+    """One that was not asked for stays away for the first ``delay`` seconds."""
+
+    def __init__(self, title: str, total: int, wanted: bool | None, delay: float = 0) -> None:
         if wanted not in (None, True, False):
             raise TypeError(f"progress must be True, False or None, not {wanted!r}.")
         self._title, self._total, self._wanted = title, total, wanted
         self._progress: Any = None
+        self._due = None if wanted is False else time.monotonic() + (0 if wanted else delay)
 
     def __enter__(self) -> "Bar":
-        if self._wanted is False:
-            return self
+        self._start_if_due()
+        return self
+
+    def _start_if_due(self) -> None:
+        if self._due is None or time.monotonic() < self._due:
+            return
+        self._due = None
         # rich is imported on first use, to keep `import branchpar` quick.
         from rich import progress
         from rich.console import Console
@@ -29,11 +38,11 @@ class Bar:
             )
             self._task = self._progress.add_task("", total=self._total)
             self._progress.start()
-        return self
 
     def show(self, done: float, status: str | None = None) -> None:
+        self._start_if_due()
         if self._progress is not None:
-            self._progress.update(self._task, completed=done, description=status)
+            self._progress.update(self._task, completed=min(done, self._total), description=status)
 
     def __exit__(self, *_: object) -> None:
         if self._progress is not None:

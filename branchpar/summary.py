@@ -49,3 +49,8 @@ def plural(count: int, noun: str) -> str:
 def listed(words: Sequence[object]) -> str:
     *most, last = map(str, words)
     return f"{', '.join(most)} and {last}" if most else last
+
+
+def printable(text: str) -> str:
+    """Show control characters in a user's text, rather than let the terminal obey them."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

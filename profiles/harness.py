@@ -194,9 +194,9 @@ def machine(device: torch.device) -> str:
     return f"{gpu}{threads}, torch {torch.__version__}, Python {platform.python_version()}"
 
 
-def table(results: dict[str, Result]) -> str:
+def table(results: dict[str, Result], unit: str = "step") -> str:
     """Return Markdown, with speeds relative to the first contender."""
-    header = ["", "ms a step", "quartiles", "speed", "first call, ms", "1,000 steps, s"]
+    header = ["", f"ms a {unit}", "quartiles", "speed", "first call, ms", "1,000 steps, s"]
     rows, baseline = [], next(iter(results.values())).median
     for name, result in results.items():
         low, _, high = statistics.quantiles(result.times, n=4)
@@ -212,7 +212,7 @@ def table(results: dict[str, Result]) -> str:
                 *("" if size is None else f"{size / 2**20:.0f}" for size in memory),
             ]
         )
-    return _markdown([*header, "peak MiB", "reserved MiB"], rows)
+    return markdown([*header, "peak MiB", "reserved MiB"], rows)
 
 
 def bars_table(bars: Sequence[Bar]) -> str:
@@ -225,10 +225,10 @@ def bars_table(bars: Sequence[Bar]) -> str:
         ]
         for bar in bars
     ]
-    return _markdown(["bar", "measured", "limit", ""], rows)
+    return markdown(["bar", "measured", "limit", ""], rows)
 
 
-def _markdown(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     used = [index for index in range(len(header)) if any(row[index] for row in rows)]
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(row[i] for i in used)} |" for row in (header, rule, *rows))

@@ -53,6 +53,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_devices") and item.config.getoption("--simulator"):
+        pytest.skip("it runs on real devices")
     found = visible_accelerators()
     counts = {"accelerators": len(found), "gpus": sum(d.type == "cuda" for d in found)}
     for name, count in counts.items():

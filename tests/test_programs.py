@@ -12,12 +12,6 @@ from branchpar.placement import visible_accelerators
 from profiles.harness import Contender, measure, table
 
 
-@pytest.fixture
-def real_devices(request):
-    if request.config.getoption("--simulator"):
-        pytest.skip("it runs on real devices")
-
-
 def python(request, *arguments):
     command = [sys.executable, *arguments]
     result = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
@@ -25,13 +19,15 @@ def python(request, *arguments):
     return result.stdout
 
 
-def test_the_suite_on_simulated_devices(request, real_devices):
+@pytest.mark.real_devices
+def test_the_suite_on_simulated_devices(request):
     python(request, "-c", "from tests import simulator")  # Compile it once, for both workers.
     summary = python(request, "-m", "pytest", "--simulator", "-q", "-n2", "-p", "no:cacheprovider")
     assert " passed" in summary.splitlines()[-1]
 
 
-def test_the_self_check(request, real_devices):
+@pytest.mark.real_devices
+def test_the_self_check(request):
     printed = python(request, "-m", "branchpar")
     assert "8 branches on" in printed
     assert printed.endswith("All results match the plain loop.\n")
@@ -56,7 +52,8 @@ def test_the_self_check_on_several_devices(monkeypatch, capsys):
     assert "The devices overlap: 100%" in printed
 
 
-def test_the_digits_example(real_devices):
+@pytest.mark.real_devices
+def test_the_digits_example():
     from examples import digits
 
     accuracies, report = digits.main()
@@ -66,7 +63,8 @@ def test_the_digits_example(real_devices):
     digits.Before().load_state_dict(digits.After().state_dict())
 
 
-def test_the_regressors_example(real_devices):
+@pytest.mark.real_devices
+def test_the_regressors_example():
     from examples import regressors
 
     scores, report = regressors.main()
@@ -75,7 +73,8 @@ def test_the_regressors_example(real_devices):
     assert {row["runs_as"] for row in report.to_dict()["sections"][0]["branches"]} == {"fused"}
 
 
-def test_the_recurrent_example(real_devices):
+@pytest.mark.real_devices
+def test_the_recurrent_example():
     from examples import recurrent
 
     losses = recurrent.main()
@@ -83,12 +82,33 @@ def test_the_recurrent_example(real_devices):
     assert (losses["trainer"][-10:].mean(0) < losses["trainer"][0] / 10).all()
 
 
-def test_the_sweep_example(real_devices):
+@pytest.mark.real_devices
+def test_the_sweep_example():
     from examples import sweep
 
     history, accuracy = sweep.main()
     stopped = history.validation.isnan().sum(0)
     assert accuracy >= 0.95 and len(stopped.unique()) > 5
+
+
+@pytest.mark.real_devices
+def test_the_inversions_example():
+    from examples import inversions
+
+    found, costs = inversions.main()
+    torch.testing.assert_close(found["adam"], found["loop"], rtol=1e-4, atol=1e-5)
+    assert (costs["lbfgs"] < costs["adam"]).all()
+
+
+@pytest.mark.real_devices
+def test_the_pixels_example(tmp_path):
+    from examples import pixels
+
+    fit, truth = pixels.main(tmp_path / "maps.png")
+    assert fit.success.sum() == fit.success.numel() - 1  # One pixel is dead.
+    scores = ((fit.x["lifetime"] - truth["lifetime"]) / fit.stderr["lifetime"])[fit.success]
+    assert 0.9 < scores.std() < 1.1
+    assert (tmp_path / "maps.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_harness_refuses_a_contender_with_other_results():

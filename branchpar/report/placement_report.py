@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from ..summary import BranchSummary, Summary
+from ..summary import BranchSummary, Summary, printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -33,10 +33,10 @@ class PlacementReport:
         for position, section in enumerate(self.sections):
             if position:
                 yield Text()
-            yield Text.assemble((_printable(section.name), "bold"), f": {section.headline}")
+            yield Text.assemble((printable(section.name), "bold"), f": {section.headline}")
             if section.branches:
                 yield from (Text(), _table(section, min(options.max_width, _WIDTH)), Text())
-            yield from (Text(_printable(note)) for note in section.notes)
+            yield from (Text(printable(note)) for note in section.notes)
 
     def __str__(self) -> str:
         from rich.console import Console
@@ -55,11 +55,6 @@ def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _printable(text: str) -> str:
-    """Show control characters in a user's text, rather than let the terminal obey them."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def _table(section: Summary, width: int) -> "RenderableType":
     from rich import box
     from rich.cells import cell_len
@@ -68,7 +63,7 @@ def _table(section: Summary, width: int) -> "RenderableType":
 
     header = [section.noun.capitalize(), "Module", "Device", "Lane", "Runs as", "Params", "Weights"]
     rows = [
-        [*map(_printable, cells), _count(parameters), _bytes(size)]
+        [*map(printable, cells), _count(parameters), _bytes(size)]
         for *cells, parameters, size in _folded(section.branches)
     ]
     totals = [

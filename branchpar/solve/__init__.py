@@ -1,0 +1,1 @@
+"""Many small optimisation problems in one call."""

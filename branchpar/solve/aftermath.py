@@ -1,0 +1,88 @@
+"""Residuals and error bars of a least-squares fit, worked out when they are asked for."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from . import plan
+from .driver import Outcome
+from .methods.levenberg import Levenberg, Linear, linearize
+from .methods.method import choose, over
+from .run import Run
+from .tasks import Residuals
+
+
+class Aftermath:
+    """It reads the caller's data again, and raises if that no longer gives the fit's costs."""
+
+    def __init__(self, run: Run, outcome: Outcome, *, absolute_sigma: bool) -> None:
+        assert isinstance(run.task, Residuals) and isinstance(run.method, Levenberg)
+        self._task, self._method, self._evaluate = run.task, run.method, run.batched.evaluate
+        self._device, self._chunk_size = run.devices[0], run.chunk_size
+        self._x, self._cost, self._is_absolute = outcome.x, outcome.cost, absolute_sigma
+
+    def _chunks(self) -> Iterator[tuple[slice, list[Tensor], Tensor, Linear]]:
+        task, method, device = self._task, self._method, self._device
+        shared = task.load(None, device)
+        for chunk in plan.cut(len(self._x), self._chunk_size):
+            x, inputs = self._x[chunk].to(device), task.merge(task.load(chunk, device), shared)
+            (rows,) = self._evaluate(x, *inputs)
+            linear = linearize(rows, method.loss, method.f_scale, method.eps, 0)
+            size, tiny = (2 * self._cost[chunk].to(device)).sqrt(), torch.finfo(x.dtype).tiny
+            noise = 64 * method.eps * (linear.norms * x.abs()).sum(1) + tiny**0.5
+            is_same = (linear.size - size).abs() <= method.eps**0.5 * size + noise
+            if not (is_same | ~size.isfinite()).all():
+                raise RuntimeError(
+                    "the data or the function has changed since the fit.\nRead fun, stderr and "
+                    "covariance before you overwrite the arrays."
+                )
+            yield chunk, inputs, rows, linear
+
+    def fun(self) -> Tensor:
+        return torch.cat(
+            [rows[:, -1].to(self._x.device, copy=True) for *_, rows, _ in self._chunks()]
+        )
+
+    def stderr(self) -> Tensor:
+        found = [
+            torch.where(is_unknown, torch.inf, torch.linalg.vector_norm(root, dim=2)).to(self._x)
+            for root, is_unknown in self._roots()
+        ]
+        return self._where_fitted(torch.cat(found))
+
+    def covariance(self) -> Tensor:
+        found = [
+            torch.where(is_unknown[:, None] | is_unknown[..., None], torch.inf, root @ root.mT).to(
+                self._x
+            )
+            for root, is_unknown in self._roots()
+        ]
+        return self._where_fitted(torch.cat(found))
+
+    def _where_fitted(self, values: Tensor) -> Tensor:
+        return choose(self._cost.isnan(), values.new_full((), torch.nan), values)
+
+    def _roots(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield a square root of each covariance, and which unknowns the data do not determine."""
+        task, eps = self._task, self._method.eps
+        for chunk, inputs, _, linear in self._chunks():
+            is_fixed = torch.zeros_like(linear.norms, dtype=torch.bool)
+            if task.unknowns.is_bounded:
+                _, lower, upper = task.unknowns.load(chunk, self._device, self._x.dtype)
+                is_fixed = lower == upper
+            factor = (linear.upper.nan_to_num(0, 0, 0) * ~is_fixed[:, None]).double()
+            _, values, directions = torch.linalg.svd(factor)
+            is_seen = values > 16 * eps * task.size**0.5
+            hidden = (directions.square() * ~is_seen[..., None]).sum(1)
+            unit = over(torch.ones_like(values), linear.norms.double()) * ~is_fixed
+            root = directions.mT * torch.where(is_seen, 1 / values, 0)[:, None] * unit[..., None]
+            is_unknown = hidden > eps
+            if not self._is_absolute:
+                freedom = task.counted(inputs) - is_seen.sum(1)
+                root = (
+                    root
+                    * (linear.size.double() / freedom.clamp(min=1).double().sqrt())[:, None, None]
+                )
+                is_unknown = is_unknown | (freedom <= 0)[:, None]
+            yield root, is_unknown & ~is_fixed

@@ -1,0 +1,173 @@
+"""``least_squares`` and ``minimize``: their arguments, and the way from these to a ``Solution``."""
+
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+from ..each import Each
+from .call import Call
+from .methods.adam import Adam
+from .methods.lbfgs import Lbfgs
+from .methods.levenberg import Levenberg
+from .methods.losses import LOSSES
+from .methods.method import Method
+from .problems import Parts
+from .solution import Solution
+from .tasks import Objective, Residuals, Task
+
+
+def least_squares(
+    residual: Callable[..., Any] | Each,
+    x0: Any,
+    args: Any = (),
+    *,
+    bounds: Any = None,
+    sigma: Any = None,
+    absolute_sigma: bool = False,
+    loss: str = "linear",
+    f_scale: float = 1.0,
+    max_steps: int | None = None,
+    xtol: float | None = None,
+    ftol: float | None = None,
+    gtol: float | None = None,
+    devices: Any = "auto",
+    compile: bool = False,
+    progress: bool | None = None,
+    chunk_size: int | None = None,
+) -> Solution:
+    """Fit many problems by Levenberg-Marquardt, each as if it were alone.
+
+    >>> import torch
+    >>> t = torch.linspace(0, 1, 20)
+    >>> curves = torch.stack([2 * torch.exp(-3 * t), torch.exp(-t)])
+    >>> fit = least_squares(lambda p, y: p[0] * torch.exp(-p[1] * t) - y, [1, 2], (Each(curves),))
+    >>> fit.x.round(decimals=3).tolist()
+    [[2.0, 3.0], [1.0, 1.0]]
+
+    Args:
+        residual: ``residual(x, *args)`` for ONE problem, in torch and pure. It, ``x0``, ``args``,
+            ``bounds`` and ``sigma`` may hold ``Each``.
+        x0: An array, a list of numbers, a dict of these, or ``Each`` of modules. For modules the
+            function gets a module, and the results are written back.
+        bounds: The tuple ``(lower, upper)``, an object with ``lb`` and ``ub``, or a dict of pairs.
+        sigma: The samples' standard deviations, or their covariance. Infinity leaves one out.
+        absolute_sigma: Whether error bars take ``sigma`` as it is, and not scaled to the misfit.
+        loss: ``"linear"``, ``"soft_l1"``, ``"huber"``, ``"cauchy"`` or ``"arctan"``, as in SciPy.
+        f_scale: The size of residual at which a robust loss begins to give way.
+        max_steps: The most evaluations after the start. By default 1000.
+        xtol: Stop when a full step changes each unknown by less than this share.
+        ftol: Stop when a full step promises less than this share of the cost.
+        gtol: Stop when the residual's cosine with each column of the Jacobian is less.
+        devices: ``"auto"``, one device, several, or None for the data's.
+        compile: Whether to fuse the step with ``torch.compile``. Later calls reuse that.
+        progress: Whether to show a bar. By default for long runs, on a terminal or in a notebook.
+        chunk_size: The most problems in a device's memory at once. By default, what fits.
+    """
+    if not isinstance(loss, str) or loss not in LOSSES:
+        raise ValueError(f"loss must be one of {list(LOSSES)}, not {loss!r}.")
+    scale = _number("f_scale", f_scale, may_be_zero=False)
+    limits = _limits(
+        1000 if max_steps is None else _count("max_steps", max_steps), xtol, ftol, gtol
+    )
+
+    def method_for(task: Task) -> Method:
+        return Levenberg(*limits, task.function.eps, task.unknowns.is_bounded, loss, scale)
+
+    call = Call("Least squares", "residual", Parts(residual, x0, _tuple(args), sigma, bounds))
+    call.place(devices, _flag("compile", compile), _chunk(chunk_size))
+    return call.solve(Residuals, method_for, progress, _flag("absolute_sigma", absolute_sigma))
+
+
+def minimize(
+    objective: Callable[..., Any] | Each,
+    x0: Any,
+    args: Any = (),
+    *,
+    method: str = "lbfgs",
+    lr: float | None = None,
+    steps: int | None = None,
+    bounds: Any = None,
+    max_steps: int | None = None,
+    xtol: float | None = None,
+    ftol: float | None = None,
+    gtol: float | None = None,
+    devices: Any = "auto",
+    compile: bool = False,
+    progress: bool | None = None,
+    chunk_size: int | None = None,
+) -> Solution:
+    """Minimise many scalar functions, each as if it were alone.
+
+    >>> found = minimize(lambda x, c: ((x - c) ** 2).sum(), [0.0], (Each([1.0, -2.0]),))
+    >>> found.x.round(decimals=3).tolist()
+    [[1.0], [-2.0]]
+
+    Args:
+        objective: ``objective(x, *args)`` for ONE problem, in torch and pure.
+        method: ``"lbfgs"``, or ``"adam"``, which is ``torch.optim.Adam`` step for step.
+        lr: Adam's learning rate. By default 0.001.
+        steps: A fixed budget, whose end is a success. It takes the place of ``max_steps``.
+        max_steps: The most evaluations after the start. By default 10,000.
+        gtol: Stop when no entry of the gradient is larger.
+
+    The other arguments are those of ``least_squares``.
+    """
+    if method not in ("lbfgs", "adam"):
+        raise ValueError(f'method must be "lbfgs" or "adam", not {method!r}.')
+    if lr is not None and method != "adam":
+        raise ValueError('lr is for method="adam". L-BFGS finds the lengths of its steps itself.')
+    if steps is not None and max_steps is not None:
+        raise ValueError(
+            "steps and max_steps are both given.\nKeep steps for a fixed budget, or max_steps "
+            "for a limit on the way to convergence."
+        )
+    most = 10_000 if max_steps is None else _count("max_steps", max_steps)
+    limits = _limits(most if steps is None else _count("steps", steps), xtol, ftol, gtol)
+    rate = 1e-3 if lr is None else _number("lr", lr)
+
+    def method_for(task: Task) -> Method:
+        common = *limits, task.function.eps, task.unknowns.is_bounded, steps is not None
+        return Adam(*common, rate) if method == "adam" else Lbfgs(*common)
+
+    title = "Adam" if method == "adam" else "L-BFGS"
+    call = Call(title, "objective", Parts(objective, x0, _tuple(args), None, bounds))
+    call.place(devices, _flag("compile", compile), _chunk(chunk_size))
+    return call.solve(Objective, method_for, progress, None)
+
+
+def _tuple(args: Any) -> tuple[Any, ...]:
+    return tuple(args) if type(args) in (tuple, list) else (args,)
+
+
+def _limits(most: int, *given: Any) -> tuple[int, float | None, float | None, float | None]:
+    named = zip(("xtol", "ftol", "gtol"), given, strict=True)
+    xtol, ftol, gtol = (None if value is None else _number(name, value) for name, value in named)
+    return most, xtol, ftol, gtol
+
+
+def _number(name: str, value: Any, *, may_be_zero: bool = True) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
+    if not 0 <= float(value) < math.inf or not (value or may_be_zero):
+        least = "0 or more" if may_be_zero else "positive"
+        raise ValueError(f"{name} must be finite and {least}, not {value!r}.")
+    return float(value)
+
+
+def _count(name: str, value: Any, least: int = 0) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def _chunk(size: Any) -> int | None:
+    return None if size is None else _count("chunk_size", size, 1)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)

@@ -1,0 +1,139 @@
+"""Solve one group: cut it into chunks, deal them to the devices, and drop finished problems.
+
+1. Each device takes the next chunk, and steps it in bursts. It looks at the statuses only between
+   bursts, and only after every other device has been given its own burst.
+2. When enough problems have finished, their results go home and the batch shrinks.
+3. The last few of a chunk are parked, and run on together with those of later chunks. So a few
+   hard problems in each chunk cost one long run, not one for each chunk.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..placement import is_accelerator
+from .methods.method import Method
+from .status import RUNNING
+from .stepper import Batch, Stepper
+from .tasks import Task
+
+_LONGEST_BURST = 16
+_PARKED_SHARE = 32
+# A GPU takes as long for this many numbers as for fewer, so a batch need not shrink below it.
+_SMALLEST_ON_GPU = 2**22
+# Roughly how many compiled rows cost as much as one that is not.
+_COMPILED_GAIN_ON_GPU, _COMPILED_GAIN_ON_CPU = 32, 3
+
+
+class Outcome(NamedTuple):
+    x: Tensor
+    cost: Tensor
+    status: Tensor
+    steps: Tensor
+
+    @classmethod
+    def empty(cls, count: int, size: int, dtype: torch.dtype, device: torch.device) -> "Outcome":
+        x = torch.empty(count, size, dtype=dtype, device=device)
+        return cls(x, x.new_empty(count), *(x.new_empty(count, dtype=torch.int64) for _ in "ab"))
+
+
+class Worker:
+    """One device's share. ``report`` is told how many more problems have finished, and the step."""
+
+    def __init__(
+        self,
+        task: Task,
+        method: Method,
+        stepper: Stepper,
+        device: torch.device,
+        elements: int,
+        outcome: Outcome,
+        report: Callable[[int, int], None],
+    ) -> None:
+        self._task, self._method, self._stepper, self._device = task, method, stepper, device
+        self._outcome, self._report = outcome, report
+        self._smallest = 1 << (_SMALLEST_ON_GPU // elements).bit_length()
+        # Without a GPU, a look at the statuses costs nothing. A loop pays for every row.
+        self._is_asynchronous = is_accelerator(device) and stepper.is_batched
+
+    def run(self, chunks: Iterator[slice], total: int) -> Iterator[None]:
+        """Yield whenever the device has work, and the next thing to do is to wait for it."""
+        parked: list[Batch] = []
+        for chunk in chunks:
+            batch = self._load(chunk)
+            size = batch.size
+            keep = 0 if size == total else size // _PARKED_SHARE
+            parked += yield from self._advance(batch, keep)
+            del batch
+            if sum(batch.size for batch in parked) > size // 2:
+                parked = yield from self._advance(_joined(parked), keep)
+        if parked:
+            yield from self._advance(_joined(parked), 0)
+
+    def _load(self, chunk: slice) -> Batch:
+        task, device = self._task, self._device
+        state = self._method.start(*task.unknowns.load(chunk, device, task.function.precision))
+        rows = torch.arange(chunk.start, chunk.stop, device=device)
+        return Batch(rows, state, task.load(chunk, device))
+
+    def _advance(self, batch: Batch, keep: int) -> Generator[None, None, list[Batch]]:
+        """Step until no more than ``keep`` problems run, and return those."""
+        running, steps = batch.size, 0
+        while True:
+            burst = self._burst(steps)
+            batch = self._stepper(batch, burst)
+            steps += burst
+            yield
+            has_ended = batch.state.status != RUNNING
+            left = batch.size - int(has_ended.sum())
+            self._report(running - left, steps - 1)
+            running = left
+            size = left if left <= keep else self._size_for(left, batch.size)
+            if size < batch.size:
+                self._send_home(batch)
+                if not size:
+                    return []
+                order = has_ended.to(torch.uint8).argsort(stable=True)[:size]
+                batch = batch.like([tensor.index_select(0, order) for tensor in batch.tensors()])
+                if left <= keep:
+                    return [batch]
+
+    def _burst(self, steps: int) -> int:
+        if not self._is_asynchronous:
+            return 1
+        wanted = max(2, steps // 4) if steps else 4
+        wanted = _LONGEST_BURST if self._method.runs_in_step else min(wanted, _LONGEST_BURST)
+        return max(1, min(wanted, self._method.max_steps + 1 - steps))
+
+    def _size_for(self, left: int, size: int) -> int:
+        """A recording serves one size, so a GPU's batches come in few, with idle rows in them."""
+        if size == self._stepper.compiled_size:  # Smaller batches are not compiled.
+            is_small = self._is_asynchronous and size < _COMPILED_GAIN_ON_GPU * self._smallest
+            gain = _COMPILED_GAIN_ON_GPU if self._is_asynchronous else _COMPILED_GAIN_ON_CPU
+            if is_small or gain * left > size:
+                return size
+        if self._is_asynchronous:
+            smaller = max(self._smallest, 1 << (left - 1).bit_length())
+            return smaller if 2 * smaller <= size else size
+        return left if 8 * left <= 7 * size or not self._stepper.is_batched else size
+
+    def _send_home(self, batch: Batch) -> None:
+        """Problems that still run are written again later."""
+        home = self._outcome.x.device
+        rows = batch.rows.to(home)
+        for name, found in self._outcome._asdict().items():
+            found.index_copy_(0, rows, getattr(batch.state, name).to(home))
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    columns = zip(*(batch.tensors() for batch in batches), strict=True)
+    return batches[0].like(list(map(torch.cat, columns)))
+
+
+def drive(workers: Sequence[Worker], chunks: Sequence[slice]) -> None:
+    queue = iter(chunks)
+    runs = [worker.run(queue, chunks[-1].stop) for worker in workers]
+    while runs:
+        runs = [run for run in runs if next(run, False) is None]

@@ -1,0 +1,160 @@
+"""The caller's function as a pure one, of a flat vector of unknowns and a list of tensors."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..each import splice
+from .data import Data, precision_of, widened
+from .probe import Probe, Setting, tied
+from .problems import Group
+from .unknowns import Unknowns
+
+_MOST_SAMPLES = 64
+
+
+class Function:
+    """It is called once, on one problem, to find its precision, its results and its externals.
+
+    Attributes:
+        inputs: The data of the arguments, and then the tensors that the function finds by itself.
+        dtypes: The type that the function gets each of them in.
+        shape: That of its result.
+        eps: The rounding error of its result.
+        sample: A problem that it can be called on.
+        has_constants: Whether the latest call used tensors that are not among the inputs.
+    """
+
+    def __init__(self, group: Group, unknowns: Unknowns, home: torch.device, name: str) -> None:
+        self.name, self.unknowns, self.home, self._group = name, unknowns, home, group
+        if not callable(group.parts.function):
+            raise TypeError(
+                f"{name} must be a function, or Each of functions, not "
+                f"{type(group.parts.function).__name__}."
+            )
+        held = unknowns.held
+        self._tree = group.parts.function, group.parts.args, held.fixed if held else {}
+        self._given = [leaf for leaf in trees.leaves(self._tree) if isinstance(leaf, Data)]
+        seen = [data.tensor.dtype for data in (*unknowns.data, *self._given) if not data.is_weak]
+        self.precision = precision_of(seen) or torch.float32
+        unknowns.check_bounds(home, self.precision)
+        result = self._examine()
+        # Python's numbers alone are doubles.
+        seen += [tensor.dtype for tensor in self._externals]
+        seen += [result.dtype] if result.dtype.to_real() is torch.float64 else []
+        if (precision := precision_of(seen) or torch.float64) != self.precision:
+            self.precision = precision
+            unknowns.check_bounds(home, precision)
+            result = self._examine()
+        self.shape, self.has_constants = result.shape, False
+        self.eps = max(torch.finfo(dtype).eps for dtype in (self.precision, result.dtype))
+        self.inputs = [*self._given, *map(Data, self._externals)]
+        self.dtypes += [widened(tensor.dtype, self.precision) for tensor in self._externals]
+
+    def _examine(self) -> Tensor:
+        """A problem whose matrix is singular must not end the others."""
+        for self.sample in range(min(self._group.count, _MOST_SAMPLES) - 1):  # noqa: B020
+            with suppress(torch.linalg.LinAlgError):
+                return self._examine_with_integers()
+        self.sample = min(self._group.count, _MOST_SAMPLES) - 1
+        return self._examine_with_integers()
+
+    def _examine_with_integers(self) -> Tensor:
+        """Integers become floats, unless the function needs them, say as indices."""
+        *choices, last = dict.fromkeys(self._choices_of_types())
+        for dtypes in choices:
+            with suppress(RuntimeError, IndexError, TypeError):
+                return self._probe(dtypes)
+        return self._probe(last)
+
+    def _choices_of_types(self) -> Iterator[tuple[torch.dtype, ...]]:
+        own = [widened(data.tensor.dtype, self.precision) for data in self._given]
+        may_change = [_fits_in(data.tensor, self.precision) for data in self._given]
+        for most_bytes in (8, 2, 0):
+            yield tuple(
+                self.precision if fits and dtype.itemsize <= most_bytes else dtype
+                for dtype, fits in zip(own, may_change, strict=True)
+            )
+
+    def _probe(self, dtypes: Sequence[torch.dtype]) -> Tensor:
+        row = slice(self.sample, self.sample + 1)
+        tensors = [self.unknowns.start(row, self.home, self.precision)[0]]
+        for data, dtype in zip(self._given, dtypes, strict=True):
+            own = data.rows(row)[0] if data.axes else data.tensor
+            tensors.append(own.to(self.home, dtype, copy=True))
+        probe = Probe(self.home, self.precision, tensors)
+        try:
+            result = self._run(probe, tensors[0], tensors[1:])
+        except Exception as error:
+            self.reads = probe.reads
+            self.blame_numpy(error)
+            raise
+        if probe.changed_externals():
+            raise ValueError(
+                f"{self.name} writes to a tensor that is not one of its arguments.\nIt must be "
+                "pure. If it calls a module with batch norm, put that in eval mode."
+            )
+        self.dtypes, self._externals = list(dtypes), probe.externals
+        self.reads, self._writes = probe.reads, probe.writes
+        probe.signature.append(probe.describe(result))
+        self.signature: Hashable = tuple(probe.signature) if probe.is_complete else None
+        return result
+
+    def blame_numpy(self, error: Exception) -> None:
+        """Raise a clearer error, if this one may come from NumPy."""
+        where = next((read for read in self.reads if read.startswith("NumPy")), None)
+        if where is not None:
+            raise TypeError(
+                f"{self.name} calls {where}, which cannot be differentiated.\nWrite it in torch, "
+                "as torch.exp for np.exp. The arrays in args arrive as tensors."
+            ) from error
+
+    def _run(self, setting: Setting, x: Tensor, given: Sequence[Tensor]) -> Tensor:
+        by_id = dict(zip(map(id, self._given), given, strict=True))
+        function, args, fixed = trees.substitute(self._tree, by_id, always_copy=True)
+        args, kwargs = splice(args, {})
+        with setting:
+            unknowns, held = self.unknowns.layout.unflatten(x), self.unknowns.held
+            if held is None:
+                result = function(unknowns, *args, **kwargs)
+            else:
+                result = held.call(lambda m: function(m, *args, **kwargs), unknowns | fixed)
+            return self._joined(result)
+
+    def _joined(self, result: Any) -> Tensor:
+        parts = trees.leaves(result)
+        if not parts or not all(isinstance(part, Tensor) for part in parts):
+            odd = next((part for part in parts if not isinstance(part, Tensor)), result)
+            raise TypeError(
+                f"{self.name} must return tensors, but returns {type(odd).__module__}."
+                f"{type(odd).__name__}.\nCompute it in torch, without NumPy, float() or .item()."
+            )
+        parts = [torch.view_as_real(p.resolve_conj()) if p.is_complex() else p for p in parts]
+        joined = parts[0] if len(parts) == 1 else torch.cat([part.flatten() for part in parts])
+        if not joined.is_floating_point():
+            raise TypeError(f"{self.name} must return floats, but returns {joined.dtype}.")
+        return joined
+
+    def __call__(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        if self._writes:
+            x, inputs = x.clone(), tuple(tied(tensor, x) for tensor in inputs)
+        given, found = inputs[: len(self._given)], inputs[len(self._given) :]
+        stand_ins = dict(zip(map(id, self._externals), found, strict=True))
+        setting = Setting(x.device, self.precision, stand_ins, x if self._writes else None)
+        result = self._run(setting, x, given)
+        self.has_constants = len(setting.used) < len(stand_ins)
+        return result.to(self.precision)
+
+
+def _fits_in(tensor: Tensor, precision: torch.dtype) -> bool:
+    """Tell whether these are integers that the float type holds exactly."""
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
+        return False
+    most = 2 / torch.finfo(precision).eps
+    if torch.iinfo(tensor.dtype).max <= most or not tensor.dtype.is_signed or not tensor.numel():
+        return True
+    return bool(-most <= tensor.min() and tensor.max() <= most)

@@ -1,0 +1,48 @@
+"""Put the groups' rows back into the order and the axes of the problems."""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .unknowns import Layout
+
+
+class Gather:
+    """Where groups differ in a shape, the smaller ones are padded with NaN."""
+
+    def __init__(
+        self, shape: tuple[int, ...], members: Sequence[Tensor | None], layouts: Sequence[Layout]
+    ) -> None:
+        self._shape, self._members, self._layouts = shape, members, layouts
+        if len({layout.names is None for layout in layouts}) > 1:
+            raise ValueError("x0 is a dict for some problems and not for others.\nUse one form.")
+
+    def rows(self, parts: Sequence[Tensor | None]) -> Tensor:
+        """Return a new tensor. None stands for a group that lacks the value."""
+        found = [
+            (own, part) for own, part in zip(self._members, parts, strict=True) if part is not None
+        ]
+        first = found[0][1]
+        if found[0][0] is None:
+            return first.reshape((*self._shape, *first.shape[1:])).clone()
+        rank = max(part.dim() for _, part in found)
+        found = [(own, part[(..., *[None] * (rank - part.dim()))]) for own, part in found]
+        sizes = [max(part.shape[axis] for _, part in found) for axis in range(1, rank)]
+        dtype = reduce(torch.promote_types, [part.dtype for _, part in found])
+        padding = torch.nan if dtype.is_floating_point else 0
+        whole = first.new_full((prod(self._shape), *sizes), padding, dtype=dtype)
+        for own, part in found:
+            whole[(own, *map(slice, part.shape[1:]))] = part.to(dtype)  # type: ignore[index]
+        return whole.reshape((*self._shape, *sizes))
+
+    def unknowns(self, parts: Sequence[Tensor]) -> Any:
+        """Do the same for flat rows with a value for each unknown, in the form of x0."""
+        shaped = [layout.unflatten(part) for layout, part in zip(self._layouts, parts, strict=True)]
+        if self._layouts[0].names is None:
+            return self.rows(shaped)
+        names = dict.fromkeys(name for own in shaped for name in own)
+        return {name: self.rows([own.get(name) for own in shaped]) for name in names}

@@ -1,0 +1,87 @@
+"""``torch.optim.Adam`` with its default settings, for each problem."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..status import RUNNING, Status
+from .method import Evaluate, Method, choose, per_row, unstarted
+
+_BETAS, _EPS = (0.9, 0.999), 1e-8
+
+
+class State(NamedTuple):
+    """``trial`` is where to evaluate next, and ``first`` the size of the first gradient."""
+
+    x: Tensor
+    cost: Tensor
+    status: Tensor
+    steps: Tensor
+    lower: Tensor
+    upper: Tensor
+    trial: Tensor
+    mean: Tensor
+    square: Tensor
+    first: Tensor
+
+
+@dataclass(frozen=True)
+class Adam(Method):
+    """With ``is_budget``, only tolerances that were given end a problem before ``max_steps``."""
+
+    is_budget: bool
+    lr: float
+
+    @property
+    def runs_in_step(self) -> bool:
+        return self.is_budget
+
+    def elements(self, unknowns: int, samples: int) -> int:
+        return 16 * unknowns + 10
+
+    def start(self, x: Tensor, lower: Tensor, upper: Tensor) -> State:
+        moments = {name: torch.zeros_like(x) for name in ("mean", "square")}
+        return State(
+            **unstarted(x) | moments, lower=lower, upper=upper, trial=x.clone(), first=per_row(x, 0)
+        )
+
+    def step(self, state: State, evaluate: Evaluate) -> State:
+        cost, gradient = evaluate(state.trial)
+        is_finite = cost.isfinite() & gradient.abs().amax(1).isfinite()
+        is_taken = is_finite & (state.status == RUNNING)
+        x = choose(is_taken, state.trial, state.x)
+        first, tests = self._tests(state, cost, gradient)
+        limit = Status.BUDGET if self.is_budget else Status.MAX_STEPS
+        ended = self.verdict(state, (~is_finite, Status.NOT_FINITE), *tests, limit=limit)
+
+        count = (ended["steps"] + 1).double()[:, None]
+        rate = (self.lr / (1 - _BETAS[0] ** count)).to(x.dtype)
+        correction = (1 - _BETAS[1] ** count).sqrt().to(x.dtype)
+        mean = state.mean.lerp(gradient, 1 - _BETAS[0])
+        square = (state.square * _BETAS[1]).addcmul(gradient, gradient, value=1 - _BETAS[1])
+        trial = x.addcdiv(mean * rate, square.sqrt() / correction + _EPS, value=-1)
+        trial = self.inside(torch.where(trial.isfinite(), trial, x), state)
+        cost = torch.where(is_taken, cost, state.cost)
+        return state._replace(
+            **ended, x=x, cost=cost, trial=trial, mean=mean, square=square, first=first
+        )
+
+    def _tests(
+        self, state: State, cost: Tensor, gradient: Tensor
+    ) -> tuple[Tensor, list[tuple[Tensor, Status]]]:
+        x, first, tests = state.trial, state.first, []
+        if self.gtol is not None or not self.is_budget:
+            if self.bounded:
+                gradient = gradient * (x != torch.where(gradient > 0, state.lower, state.upper))
+            size = gradient.abs().amax(1)
+            first = torch.where(state.steps < 0, size, first)
+            relative = max(self.eps**0.5, 1e-6) * first
+            tests.append((size <= (relative if self.gtol is None else self.gtol), Status.GTOL))
+        if self.ftol is not None:
+            tests.append(((cost - state.cost).abs() <= self.ftol * cost.abs(), Status.FTOL))
+        if self.xtol is not None:
+            is_short = ((x - state.x).abs() <= self.xtol * x.abs()).all(1)
+            tests.append((is_short & (state.steps >= 0), Status.XTOL))
+        return first, tests

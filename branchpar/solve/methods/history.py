@@ -1,0 +1,59 @@
+"""The memory of L-BFGS: for each problem, a ring of its latest moves and changes of gradient."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .method import choose
+
+PAIRS = 10
+SLOTS = PAIRS + 1  # Every step writes to the spare slot, whether or not its pair is kept.
+
+
+class History(NamedTuple):
+    """``kept`` is the number of pairs ever kept, and ``held`` how many of the latest are used."""
+
+    moves: Tensor
+    changes: Tensor
+    kept: Tensor
+    held: Tensor
+
+    def with_pair(self, move: Tensor, change: Tensor, is_kept: Tensor) -> "History":
+        """The rings are written in place."""
+        slot = (self.kept % SLOTS)[:, None, None].expand(-1, 1, move.shape[1])
+        for ring, new in ((self.moves, move), (self.changes, change)):
+            ring.scatter_(1, slot, choose(is_kept, new, torch.zeros_like(new))[:, None])
+        return self._replace(kept=self.kept + is_kept, held=self.held + is_kept)
+
+    def solve(self, gradient: Tensor, diagonal: Tensor, free: Tensor | None) -> Tensor:
+        """Apply the inverse Hessian of the free unknowns, starting from a diagonal one.
+
+        These are the usual two loops, each written as a triangular solve on the pairs' products.
+        """
+        moves, changes = self.moves, self.changes
+        if free is not None:
+            moves, gradient, diagonal = moves * free[:, None], gradient * free, diagonal * free
+        places = torch.arange(PAIRS, device=gradient.device)
+        order = (self.kept[:, None] + 1 + places) % SLOTS  # The oldest comes first.
+        products = (moves @ changes.mT).gather(1, order[..., None].expand(-1, -1, SLOTS))
+        products = products.gather(2, order[:, None].expand(-1, PAIRS, -1))
+        curvatures = products.diagonal(dim1=1, dim2=2)
+        is_used = (places >= PAIRS - self.held[:, None]) & (curvatures > 0)
+        both = is_used[:, None] & is_used[..., None]
+        upper = torch.where(both, products, (places[:, None] == places).to(products.dtype))
+
+        def project(ring: Tensor, vector: Tensor) -> Tensor:
+            return torch.where(is_used, (vector[:, None] @ ring.mT)[:, 0].gather(1, order), 0)
+
+        def combine(ring: Tensor, weights: Tensor) -> Tensor:
+            by_slot = weights.new_zeros(ring.shape[:2]).scatter(1, order, weights)
+            return (by_slot[:, None] @ ring)[:, 0]
+
+        def solved(matrix: Tensor, right: Tensor, *, upper: bool) -> Tensor:
+            return torch.linalg.solve_triangular(matrix, right[..., None], upper=upper)[..., 0]
+
+        first = solved(upper, project(moves, gradient), upper=True)
+        middle = diagonal * (gradient - combine(changes, first))
+        second = solved(upper.mT, curvatures * first - project(changes, middle), upper=False)
+        return middle + combine(moves, second)

@@ -1,0 +1,282 @@
+"""Levenberg-Marquardt, on a QR factorisation of the Jacobian.
+
+All of it works in units in which the residual and each column of the Jacobian have length 1. So
+the units of the data and of the parameters make no difference, and no square can overflow.
+
+Convergence is judged by what an *undamped* step promises. Damping makes steps small, and a test of
+the step that was taken would mistake a stall for an optimum.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..status import RUNNING, Status
+from .losses import LOSSES
+from .method import Evaluate, Method, choose, over, per_row, unstarted
+from .triangular import damped_solve, factorize
+
+_FIRST_DAMPING = 1e-3
+_MOST_IDLE = 3
+_COLLAPSE = 1e-4
+_MOST_RASH = 6
+_MOST_COMPILED = 12  # The factorisations are unrolled, column by column.
+# An outlier has no curvature under a robust loss. Some is kept, or steps would be far too long.
+_LEAST_CURVATURE = 0.1
+_TOWARDS_BOUND = 0.9
+
+
+class Linear(NamedTuple):
+    """A problem near one point. A step p changes the cost by the factor |upper u + right|² + const,
+    where u = norms * p / size.
+
+    Attributes:
+        size: The root of twice the cost.
+        norms: The lengths of the Jacobian's columns.
+    """
+
+    size: Tensor
+    norms: Tensor
+    upper: Tensor
+    right: Tensor
+
+    @property
+    def is_finite(self) -> Tensor:
+        return (self.size + self.norms.sum(1) + self.right.sum(1)).isfinite()
+
+
+def linearize(rows: Tensor, loss: str, f_scale: float, eps: float, least: float) -> Linear:
+    """``rows`` are the derivatives by each unknown, and then the residual."""
+    terms = LOSSES[loss]
+    counted = rows[:, -1]
+    if terms is not None:
+        share, slope, curvature = terms((counted / f_scale).square())
+        root = torch.maximum(curvature, least * slope).clamp(min=eps**2).sqrt()
+        rows = torch.cat([rows[:, :-1] * root[:, None], (counted * slope / root)[:, None]], 1)
+        counted = counted * share.sqrt()
+    peaks = torch.maximum(rows.amax(2), -rows.amin(2)).clamp(min=torch.finfo(rows.dtype).tiny)
+    found = factorize(rows / peaks[..., None], eps)
+    lengths = found[..., :-1].square().sum(1).sqrt()
+    peak = peaks[:, -1:]
+    size = (counted / peak).square().sum(1, keepdim=True).sqrt()
+    upper, right = over(found[..., :-1], lengths[:, None]), over(found[..., -1], size)
+    return Linear((size * peak)[:, 0], lengths * peaks[:, :-1], upper, right)
+
+
+class State(NamedTuple):
+    """The fields of ``Linear`` are those at x.
+
+    Attributes:
+        reach: The largest magnitude that each unknown has had.
+        longest: The greatest length that each column has had.
+        scale: What each column is damped by: its length, or a fading memory of a greater one.
+        trial: Where to evaluate next.
+        predicted: The share of the cost that the trial should save.
+        best: The lowest share that an undamped step has promised since the last real gain.
+        idle: The steps since then that were too small to judge.
+        rash: How many steps were refused because a column of the Jacobian collapsed.
+        has_failed: Whether a trial was refused since then.
+        closing: The status that the problem gets after the trial, or RUNNING.
+        is_pressing: Which unknowns the last step would have taken across a bound.
+    """
+
+    x: Tensor
+    cost: Tensor
+    status: Tensor
+    steps: Tensor
+    lower: Tensor
+    upper: Tensor
+    size: Tensor
+    norms: Tensor
+    factor: Tensor
+    right: Tensor
+    reach: Tensor
+    longest: Tensor
+    scale: Tensor
+    trial: Tensor
+    predicted: Tensor
+    damping: Tensor
+    growth: Tensor
+    best: Tensor
+    idle: Tensor
+    rash: Tensor
+    has_failed: Tensor
+    closing: Tensor
+    is_pressing: Tensor
+
+
+@dataclass(frozen=True)
+class Levenberg(Method):
+    loss: str
+    f_scale: float
+
+    def elements(self, unknowns: int, samples: int) -> int:
+        return (unknowns + 1) * (4 * samples + 12 * unknowns) + 30
+
+    def why_not_compiled(self, unknowns: int) -> str | None:
+        is_wide = unknowns > _MOST_COMPILED
+        return f"least squares compiles up to {_MOST_COMPILED} unknowns" if is_wide else None
+
+    def start(self, x: Tensor, lower: Tensor, upper: Tensor) -> State:
+        return State(
+            **unstarted(x),
+            lower=lower,
+            upper=upper,
+            size=per_row(x, torch.inf),
+            norms=torch.zeros_like(x),
+            factor=x.new_zeros(*x.shape, x.shape[1]),
+            right=torch.zeros_like(x),
+            reach=x.abs(),
+            longest=torch.zeros_like(x),
+            scale=torch.zeros_like(x),
+            trial=x.clone(),
+            predicted=per_row(x, 1),
+            damping=per_row(x, _FIRST_DAMPING),
+            growth=per_row(x, 2),
+            best=per_row(x, torch.inf),
+            idle=per_row(x, 0, torch.int64),
+            rash=per_row(x, 0, torch.int64),
+            has_failed=per_row(x, False, torch.bool),
+            closing=per_row(x, RUNNING, torch.int64),
+            is_pressing=torch.zeros_like(lower, dtype=torch.bool),
+        )
+
+    def step(self, state: State, evaluate: Evaluate) -> State:
+        (rows,) = evaluate(state.trial)
+        new = linearize(rows, self.loss, self.f_scale, self.eps, _LEAST_CURVATURE)
+        is_first, is_finite = state.size.isinf(), new.is_finite
+        ratio = new.size / state.size
+        actual, noise = (1 - ratio) * (1 + ratio), self._noise(state, state.x.abs())
+        # A change that rounding hides is taken on trust. That gives the last few digits.
+        is_blind = (state.predicted.abs() <= noise) & (actual.abs() <= noise) & ~is_first
+        is_taken = is_finite & ((actual > 0) | is_blind) & (state.status == RUNNING)
+        # A long step may save cost and yet leave a parameter on a plateau, with no way back.
+        is_lost = (new.norms < _COLLAPSE * ratio[:, None] * state.norms).any(1)
+        if self.bounded:
+            is_lost = is_lost & ~state.is_pressing.any(1)
+        is_rash = is_taken & is_lost & (state.rash < _MOST_RASH)
+        is_taken = is_taken & ~is_rash
+        moved = self._moved(state, new, is_taken)._replace(rash=state.rash + is_rash)
+
+        gradient = (moved.factor * moved.right[..., None]).sum(1)
+        factor, promise = moved.factor, moved.right.square().sum(1)
+        if self.bounded:
+            free = self.free(moved.x, gradient, moved)
+            gradient, factor = gradient * free, factor * free[:, None]
+            columns = torch.cat([factor.mT, moved.right[:, None]], 1)
+            promise = factorize(columns, self.eps)[..., -1].square().sum(1)
+
+        moved = self._adapted(moved, actual, promise, is_taken & ~is_blind, is_taken & is_blind)
+        moved = moved._replace(damping=torch.where(is_first, _FIRST_DAMPING, moved.damping))
+        moved = self._with_trial(moved, factor)
+        has_start = ~moved.size.isinf()
+        trial = choose(has_start, moved.trial, self.nudged(state))
+
+        # Where no parameter has any effect, a gradient of 0 proves nothing.
+        has_effect = moved.norms > 0
+        if self.bounded:
+            has_effect = has_effect | (state.lower == state.upper).all(1, keepdim=True)
+        ended = self.verdict(
+            state,
+            self.unborn(state, has_start, trial),
+            (moved.size == 0, Status.FTOL),
+            (~has_effect.any(1), Status.STALLED),
+            (state.closing != RUNNING, state.closing),
+            (gradient.abs().amax(1) <= self.tolerance(self.gtol), Status.GTOL),
+            (moved.idle >= _MOST_IDLE, self._judge_halt(moved, gradient, promise)),
+            limit=Status.MAX_STEPS,
+        )
+        return moved._replace(**ended, trial=trial, closing=self._closing(moved, promise))
+
+    def _noise(self, state: State, magnitudes: Tensor) -> Tensor:
+        """Return the share of the cost that rounding may change."""
+        return 2 * self.eps * (2 + over((state.norms * magnitudes).sum(1), state.size))
+
+    def _moved(self, state: State, new: Linear, is_taken: Tensor) -> State:
+        x, size = choose(is_taken, state.trial, state.x), choose(is_taken, new.size, state.size)
+        norms = choose(is_taken, new.norms, state.norms)
+        return state._replace(
+            x=x,
+            cost=torch.where(is_taken, size.square() / 2, state.cost),
+            size=size,
+            norms=norms,
+            factor=choose(is_taken, new.upper, state.factor),
+            right=choose(is_taken, new.right, state.right),
+            reach=torch.maximum(state.reach, x.abs()),
+            longest=torch.maximum(state.longest, norms),
+            scale=choose(is_taken, torch.maximum(state.scale / 2, norms), state.scale),
+        )
+
+    def _adapted(
+        self, state: State, actual: Tensor, promise: Tensor, has_gained: Tensor, is_blind: Tensor
+    ) -> State:
+        """Change the damping by Nielsen's rule, and count the steps that lead nowhere."""
+        is_refused = ~has_gained & ~is_blind
+        has_progress = has_gained | (is_blind & (promise < 0.9 * state.best))
+        # Damping alone can make a step too small to judge.
+        is_timid = is_blind & ~state.has_failed & (state.predicted < 0.1 * promise)
+        is_timid = is_timid & (state.damping > self.eps**4)
+        quality = over(actual, state.predicted).clamp(0, 1)
+        change = (1 - (2 * quality - 1) ** 3).clamp(min=1 / 3)
+        change = torch.where(is_blind, torch.where(is_timid, 0.01, 1 / 3), change)
+        damping = state.damping * torch.where(is_refused, state.growth, change)
+        is_idle = (is_blind & ~is_timid) | (is_refused & (state.damping >= self.eps**-2))
+        return state._replace(
+            damping=damping.clamp(self.eps**4, self.eps**-2),
+            growth=torch.where(is_refused, (2 * state.growth).clamp(max=1024), 2),
+            best=torch.where(has_progress, promise, state.best),
+            idle=torch.where(has_progress, 0, state.idle + is_idle),
+            has_failed=is_refused | (state.has_failed & ~has_gained),
+        )
+
+    def _with_trial(self, state: State, factor: Tensor) -> State:
+        """``factor`` has zeros for the unknowns that are held."""
+        unit = over(state.size[:, None], state.norms)
+        stiffness = over(state.scale, state.norms).clamp(1, 1 / self.eps)
+        damping = state.damping.sqrt()[:, None] * stiffness
+        move = damped_solve(factor, state.right, damping, self.eps) * unit
+        if self.bounded:
+            wanted = state.x + move
+            allowed = self.inside(wanted, state)
+            is_cut = allowed != wanted
+            # A bound is often degenerate, as an amplitude of 0 is. So it takes two steps to land.
+            lands = state.is_pressing & ~state.has_failed[:, None]
+            short = torch.lerp(state.x, allowed, _TOWARDS_BOUND)
+            target = torch.where(lands, allowed, short)
+            cut = torch.where(is_cut, over(target - state.x, unit), 0)
+            right = state.right + (factor * cut[:, None]).sum(2)
+            move = damped_solve(factor * ~is_cut[:, None], right, damping, self.eps) * unit
+            trial = self.inside(torch.where(is_cut, target, state.x + move), state)
+            state = state._replace(is_pressing=is_cut)
+        else:
+            trial = state.x + move
+        trial = torch.where(trial.isfinite(), trial, state.x)
+        change = (state.factor * over(trial - state.x, unit)[:, None]).sum(2)
+        predicted = -(change * (2 * state.right + change)).sum(1)
+        return state._replace(trial=trial, predicted=predicted)
+
+    def _closing(self, state: State, promise: Tensor) -> Tensor:
+        """The step that is found to be small enough is still taken."""
+        is_short = ((state.trial - state.x).abs() <= self.tolerance(self.xtol) * state.x.abs()).all(
+            1
+        )
+        is_full = state.predicted >= promise / 2
+        status = torch.where(is_short & is_full, int(Status.XTOL), RUNNING)
+        status = torch.where(promise <= self.tolerance(self.ftol), int(Status.FTOL), status)
+        return torch.where(state.size.isinf(), RUNNING, status)
+
+    def _judge_halt(self, state: State, gradient: Tensor, promise: Tensor) -> Tensor:
+        """No step improves. Tell whether that is because this is an optimum."""
+        is_noise = promise.sqrt() <= 8 * self._noise(state, state.reach)
+        # A Jacobian that is singular at the optimum promises gains that no step can have.
+        is_level = (gradient * over(state.norms, state.longest)).abs().amax(1) <= self.eps ** (
+            1 / 3
+        )
+        is_optimum = is_noise | is_level | (promise <= self.eps**0.5)
+        if self.bounded:  # Steps cannot land on a bound where the slope is infinite.
+            room = self.room(state.x, gradient, state) * state.norms / state.size[:, None]
+            gain = torch.where(gradient == 0, 0, gradient.abs() * room).sum(1)
+            is_optimum = is_optimum | (gain <= 8 * self._noise(state, state.x.abs()))
+        return torch.where(is_optimum, int(Status.ROUNDING), int(Status.STALLED))

@@ -1,0 +1,113 @@
+"""What the driver asks of an algorithm, and what the algorithms share."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..status import RUNNING, Status
+
+Evaluate = Callable[[Tensor], tuple[Tensor, ...]]
+# A named tuple of tensors with a row for each problem. It has x, cost, status and steps.
+State = Any
+
+
+@dataclass(frozen=True)
+class Method(abc.ABC):
+    """No row of a state ever depends on another, and a row that has ended stays as it is.
+
+    Attributes:
+        max_steps: How often to evaluate, after the start.
+        eps: The rounding error of the function's values.
+        bounded: If false, ``start`` gets bounds without columns.
+    """
+
+    max_steps: int
+    xtol: float | None
+    ftol: float | None
+    gtol: float | None
+    eps: float
+    bounded: bool
+
+    @abc.abstractmethod
+    def start(self, x: Tensor, lower: Tensor, upper: Tensor) -> State: ...
+
+    @abc.abstractmethod
+    def step(self, state: State, evaluate: Evaluate) -> State:
+        """Evaluate each problem once. The old state may be overwritten."""
+
+    @abc.abstractmethod
+    def elements(self, unknowns: int, samples: int) -> int:
+        """Return how many numbers one problem needs during a step, beside the function's."""
+
+    def why_not_compiled(self, unknowns: int) -> str | None:
+        return None
+
+    @property
+    def runs_in_step(self) -> bool:
+        """Whether nearly all problems will take ``max_steps``."""
+        return False
+
+    def tolerance(self, given: float | None) -> float:
+        return self.eps**0.85 if given is None else given
+
+    def inside(self, x: Tensor, state: State) -> Tensor:
+        return x.clamp(state.lower, state.upper) if self.bounded else x
+
+    def room(self, x: Tensor, gradient: Tensor, state: State) -> Tensor:
+        """Return how far each unknown can go downhill."""
+        return torch.where(gradient > 0, x - state.lower, state.upper - x)
+
+    def free(self, x: Tensor, gradient: Tensor, state: State) -> Tensor:
+        """Tell which unknowns no bound holds back."""
+        has_room = self.room(x, gradient, state) > self.eps**2 * state.reach
+        return has_room | ((gradient == 0) & (state.lower < state.upper))
+
+    def nudged(self, state: State) -> Tensor:
+        """Return the start, moved off any bound. A function such as sqrt has no slope there."""
+        if not self.bounded:
+            return state.x
+        x, lower, upper = state.x, state.lower, state.upper
+        gap = self.eps**0.5 * torch.where(x == 0, (upper - lower).clamp(max=1), x.abs())
+        gap = torch.minimum(gap, (upper - lower) / 2)
+        return torch.where(x == lower, x + gap, torch.where(x == upper, x - gap, x))
+
+    def unborn(self, state: State, has_start: Tensor, trial: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the first case of a verdict. A start that is not finite gets one nudge."""
+        may_retry = (state.steps < min(0, self.max_steps - 1)) & (trial != state.trial).any(1)
+        return ~has_start, torch.where(may_retry, RUNNING, int(Status.NOT_FINITE))
+
+    def verdict(self, state: State, *cases: tuple[Tensor, Any], limit: int) -> dict[str, Tensor]:
+        """Return the new steps, and the status of the first case that applies."""
+        running = state.status == RUNNING
+        steps = state.steps + running
+        status = torch.where(steps >= self.max_steps, int(limit), state.status)
+        for applies, code in reversed(cases):
+            status = torch.where(applies, int(code) if isinstance(code, Status) else code, status)
+        return {"steps": steps, "status": torch.where(running, status, state.status)}
+
+
+def unstarted(x: Tensor) -> dict[str, Tensor]:
+    """Return the fields that every state has."""
+    return {
+        "x": x,
+        "cost": per_row(x, torch.nan),
+        "status": per_row(x, RUNNING, torch.int64),
+        "steps": per_row(x, -1, torch.int64),
+    }
+
+
+def per_row(x: Tensor, value: float, dtype: torch.dtype | None = None) -> Tensor:
+    return x.new_full(x.shape[:1], value, dtype=dtype)
+
+
+def choose(rows: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return torch.where(rows[(..., *[None] * (old.dim() - 1))], new, old)
+
+
+def over(top: Tensor, bottom: Tensor) -> Tensor:
+    """Divide, with 0 wherever there is nothing to divide by."""
+    return torch.where(bottom == 0, 0, top / bottom)

@@ -1,0 +1,63 @@
+"""QR for many small matrices. They are stored by column, so that each column is contiguous."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .method import over
+
+# LAPACK is called once for each matrix, which only pays for wider ones.
+_MOST_BY_HAND_ON_CPU = 12
+
+
+def _suits_lapack(matrices: Tensor, width: int) -> bool:
+    return matrices.is_cpu and width > _MOST_BY_HAND_ON_CPU
+
+
+def factorize(columns: Tensor, eps: float) -> Tensor:
+    """Return R and Q'b side by side, shaped (rows, n, n + 1), for the columns of A and then b.
+
+    This is modified Gram-Schmidt, which is as stable for least squares as Householder's method if
+    b is treated as one more column (Björck, 1967).
+    """
+    width = columns.shape[1] - 1
+    if _suits_lapack(columns, width):
+        found = torch.linalg.qr(columns.mT, mode="r").R[:, :width]
+        return pad(found, (0, 0, 0, width - found.shape[1]))
+    floors = (4 * eps) ** 2 * columns.square().sum(2)
+    rows = []
+    for index in range(width):
+        first, rest = columns[:, :1], columns[:, 1:]
+        products = (first * columns).sum(2)
+        square = products[:, :1]
+        # What is left of a dependent column is rounding, and points nowhere.
+        inverse = torch.where(square > floors[:, index : index + 1], square.rsqrt(), 0)
+        row = products * inverse
+        rows.append(pad(row, (index, 0)))
+        if index + 1 < width:
+            columns = torch.addcmul(rest, first, (row[:, 1:] * inverse)[..., None], value=-1)
+    return torch.stack(rows, 1)
+
+
+def back_substitute(upper: Tensor, right: Tensor) -> Tensor:
+    """Solve with upper triangular matrices. An unknown whose diagonal entry is 0 comes out as 0."""
+    width, diagonal = right.shape[1], upper.diagonal(dim1=1, dim2=2)
+    inverse = over(torch.ones_like(diagonal), diagonal)
+    if _suits_lapack(upper, width):
+        unit = upper * inverse[..., None]
+        scaled = (right * inverse)[..., None]
+        return torch.linalg.solve_triangular(unit, scaled, upper=True, unitriangular=True)[..., 0]
+    found = []
+    for index in reversed(range(width)):
+        found.append(right[:, index] * inverse[:, index])
+        if index:
+            right = torch.addcmul(right[:, :index], upper[:, :index, index], -found[-1][:, None])
+    return torch.stack(found[::-1], 1)
+
+
+def damped_solve(upper: Tensor, right: Tensor, damping: Tensor, eps: float) -> Tensor:
+    """Return the u that minimises |upper u + right|² + |damping * u|²."""
+    below = pad(torch.diag_embed(damping), (0, 0, 0, 1))
+    columns = torch.cat([torch.cat([upper.mT, right[:, None]], 1), below], 2)
+    found = factorize(columns, eps)
+    return back_substitute(found[..., :-1], -found[..., -1])

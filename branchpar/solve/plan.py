@@ -1,0 +1,63 @@
+"""Which devices a group runs on, and how many problems a chunk has."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..placement import parse_device, usable_devices
+
+# On the CPU, a chunk that fits in the caches is quicker than a larger one.
+_BYTES_A_THREAD = 2**24
+_MOST_BYTES = 2**32
+_LEAST_BYTES_A_DEVICE = 2**26  # Less keeps no GPU busy.
+
+
+def chosen_devices(devices: Any, home: torch.device) -> list[torch.device]:
+    """The data's own device comes first, if it is among them."""
+    if devices is None:
+        return [home]
+    if isinstance(devices, str) and devices == "auto":
+        return sorted(usable_devices(), key=lambda device: device != home)
+    entries = (
+        devices if isinstance(devices, Sequence) and not isinstance(devices, str) else [devices]
+    )
+    found = list(dict.fromkeys(parse_device(entry, "devices names") for entry in entries))
+    if not found or any(device.type == "meta" for device in found):
+        raise ValueError(f'devices is {devices!r}, where nothing can run.\nPass "auto".')
+    return found
+
+
+def worth_using(devices: list[torch.device], count: int, size: int) -> list[torch.device]:
+    """``size`` is in bytes, for one problem."""
+    return devices[: max(1, count * size // _LEAST_BYTES_A_DEVICE)]
+
+
+def largest_chunk(devices: Sequence[torch.device], size: int) -> int:
+    return max(1, min(map(_budget, devices)) // size)
+
+
+def _budget(device: torch.device) -> int:
+    if device.type == "cpu":
+        return _BYTES_A_THREAD * max(2, torch.get_num_threads())
+    return _gpu_budget(device)
+
+
+@cache
+def _gpu_budget(device: torch.device) -> int:
+    """It does not depend on what is free, so that repeated calls find their recordings."""
+    is_cuda = device.type == "cuda"
+    total = torch.cuda.get_device_properties(device).total_memory if is_cuda else _MOST_BYTES
+    return min(_MOST_BYTES, total // 8)
+
+
+def cut(count: int, most: int, devices: int = 1) -> list[slice]:
+    """Return chunks of nearly one size, as many for each device.
+
+    >>> [chunk.stop for chunk in cut(10, 4, devices=2)]
+    [3, 6, 9, 10]
+    """
+    chunks = -(-count // (most * devices)) * devices
+    size = -(-count // chunks)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]

@@ -1,0 +1,195 @@
+"""Run the caller's function on one device and at one precision, and see what it does."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import internals
+from ..fallback import users_line
+from .data import widened
+
+_VALUES = (NoneType, EllipsisType, bool, int, str, torch.dtype, torch.device, torch.memory_format)
+_READS = {
+    **dict.fromkeys(["numpy", "__array__"], "NumPy"),
+    **dict.fromkeys(["__float__", "__complex__"], "float() or the math module"),
+    **dict.fromkeys(["__int__", "__index__"], "int()"),
+    **{name: f"Tensor.{name}()" for name in ("item", "tolist", "data_ptr")},
+    "__bool__": "a data-dependent `if`",
+    "__dlpack__": "DLPack",
+}
+_TAKES_NUMBERS = ("tensor", "as_tensor", "new_tensor")
+
+
+class Setting(TorchFunctionMode):
+    """Inside, tensors from a closure or made on the spot are on the device, at the precision.
+
+    Args:
+        stand_ins: By id, what to use for each tensor that the function finds by itself.
+        anchor: For a function that writes in place: any tensor that differs between problems. New
+            tensors are tied to it, since ``vmap`` cannot write a problem's values to a shared one.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        precision: torch.dtype,
+        stand_ins: Mapping[int, Tensor],
+        anchor: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.device, self.precision = device, precision
+        self._stand_ins, self._anchor = stand_ins, anchor
+        self.used: set[int] = set()
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._stand_ins:
+            self.used.add(id(tensor))
+            return self._stand_ins[id(tensor)]
+        is_at_home = tensor.device == self.device or internals.in_custom_function()
+        return tensor if is_at_home else tensor.to(self.device)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        found: list[Tensor] = []
+
+        def adopt(tensor: Tensor) -> Tensor:
+            found.append(self.adopt(tensor))
+            return found[-1]
+
+        args, kwargs = _map_tensors(adopt, args), _map_tensors(adopt, kwargs or {})
+        result = self.run(func, args, kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        name = getattr(func, "__name__", "")
+        if not found:
+            dtype = kwargs.get("dtype") or widened(result.dtype, self.precision)
+            if (result.dtype, result.device) != (dtype, self.device):
+                result = self.run(func, args, kwargs | {"dtype": dtype, "device": self.device})
+        is_new = not found or name == "clone" or name.startswith("new_") or name.endswith("_like")
+        return tied(result, self._anchor) if is_new and self._anchor is not None else result
+
+    def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+
+def tied(tensor: Tensor, anchor: Tensor) -> Tensor:
+    """Return a copy that ``vmap`` holds once for each problem."""
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return tensor + anchor.new_zeros((), dtype=tensor.dtype) if is_float else tensor.clone()
+
+
+def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([_map_tensors(function, item) for item in value])
+    if type(value) is dict:
+        return {name: _map_tensors(function, item) for name, item in value.items()}
+    return value
+
+
+class Probe(Setting):
+    """Watches one real call.
+
+    Attributes:
+        signature: Its operations with all their numbers. Equal signatures mean equal functions of
+            the inputs and externals, so a trace is never reused after a closure has changed.
+        is_complete: Whether the signature tells all.
+        externals: The tensors that the function found by itself.
+        reads: How and where it took values out of torch.
+        writes: Whether it changed any tensor in place.
+    """
+
+    def __init__(
+        self, device: torch.device, precision: torch.dtype, inputs: Sequence[Tensor]
+    ) -> None:
+        super().__init__(device, precision, {})
+        self.signature: list[Hashable] = []
+        self.is_complete = True
+        self.externals: list[Tensor] = []
+        self.reads: list[str] = []
+        self.writes = False
+        self._copies: dict[int, Tensor] = {}
+        self._versions: list[int] = []
+        self._numbers: dict[int, int] = {}
+        self._seen: list[Tensor] = []  # Holding them keeps their ids apart.
+        for tensor in inputs:
+            self._note(tensor)
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        self._numbers[id(tensor)] = len(self._seen)
+        self._seen.append(tensor)
+        self.signature.append((tensor.shape, tensor.dtype))
+        return tensor
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._numbers or internals.is_transformed(tensor):
+            return tensor
+        if internals.in_custom_function():
+            return tensor
+        if id(tensor) not in self._copies:
+            dtype = widened(tensor.dtype, self.precision)
+            self._copies[id(tensor)] = self._note(tensor.detach().to(self.device, dtype, copy=True))
+            self._versions.append(internals.version(self._copies[id(tensor)]))
+            self.externals.append(tensor)
+        return self._copies[id(tensor)]
+
+    def changed_externals(self) -> bool:
+        return list(map(internals.version, self._copies.values())) != self._versions
+
+    def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _READS:
+            self.reads.append(_READS[name] + users_line())
+        elif name in _TAKES_NUMBERS and _lists_tensors(args):
+            self.reads.append(f"torch.{name}() of tensors{users_line()}")
+        self.writes |= "out" in kwargs or bool(kwargs.get("inplace")) or _is_in_place(name)
+        # A custom Function's derivative is its own affair.
+        self.is_complete &= not internals.in_custom_function()
+        self.signature.append((func, self.describe(args), self.describe(list(kwargs.items()))))
+        return _map_results(self._note, func(*args, **kwargs))
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            self.is_complete &= id(value) in self._numbers
+            return Tensor, self._numbers.get(id(value))
+        if isinstance(value, list | tuple):
+            return type(value), *map(self.describe, value)
+        if isinstance(value, slice):
+            return slice, self.describe((value.start, value.stop, value.step))
+        if isinstance(value, float | complex | np.generic):
+            return repr(value)
+        if isinstance(value, np.ndarray):
+            return value.shape, value.dtype, value.tobytes()
+        self.is_complete &= isinstance(value, _VALUES)
+        return type(value), value if isinstance(value, _VALUES) else None
+
+
+def _map_results(note: Callable[[Tensor], Tensor], result: Any) -> Any:
+    for item in result if isinstance(result, tuple | list) else [result]:
+        if isinstance(item, Tensor):
+            note(item)
+        elif isinstance(item, tuple | list):
+            _map_results(note, item)
+    return result
+
+
+def _lists_tensors(args: Any) -> bool:
+    found: list[Tensor] = []
+    _map_tensors(found.append, [value for value in args if isinstance(value, list | tuple)])
+    return bool(found)
+
+
+def _is_in_place(name: str) -> bool:
+    if name.endswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name[3:-2] in _OPERATORS)
+    return name.endswith("_")
+
+
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")

@@ -1,0 +1,186 @@
+"""Sort a call's problems into groups that can share a batch."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import trees
+from ..each import Each
+from ..placement import CPU
+from .data import Data, data_of, is_number
+from .held import Held
+
+
+class Parts(NamedTuple):
+    """The arguments that may hold ``Each``."""
+
+    function: Any
+    x0: Any
+    args: Any
+    sigma: Any
+    bounds: Any
+
+
+@dataclass
+class Group:
+    """Problems with one function and one form. ``parts`` has ``Data`` in place of arrays.
+
+    Attributes:
+        members: Their places among all problems, or None if they are all.
+    """
+
+    parts: Parts
+    count: int
+    members: Tensor | None
+
+    def place_of(self, row: int) -> int:
+        return row if self.members is None else int(self.members[row])
+
+
+class _Uneven:
+    """An ``Each`` whose values have to be looked at one by one."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self.values = values
+
+
+class Problems:
+    """All the problems of a call.
+
+    Attributes:
+        shape: The axes that count them.
+        names: Their names, if an ``Each`` was given a mapping.
+    """
+
+    def __init__(self, given: Parts, function_name: str) -> None:
+        self.names: tuple[Any, ...] | None = None
+        self._seen: tuple[str, tuple[int, ...]] | None = None
+        self._uneven: list[_Uneven] = []
+        labels = function_name, *Parts._fields[1:]
+        parts = Parts(*map(self._convert, given, labels))
+        self.shape = self._seen[1] if self._seen else (1,)
+        self.count = prod(self.shape)
+        if self._uneven and self.count:
+            self.groups = self._sorted(parts)
+        else:
+            self.groups = [
+                Group(_filled(parts, lambda _: Data(torch.empty(0, 0), 1)), self.count, None)
+            ]
+
+    def _convert(self, value: Any, name: str, problem: int | None = None) -> Any:
+        """``problem`` says whose value this is, inside an ``Each``."""
+        if isinstance(value, Each):
+            if problem is None:
+                return self._split(value, name)
+            self._note(value, name)
+            by_name = isinstance(value.values, dict) and self.names
+            value = value[by_name[problem] if by_name else problem]
+            return self._convert(value, name, problem)
+        if name == "bounds" and hasattr(value, "lb") and hasattr(value, "ub"):
+            value = value.lb, value.ub
+        elif name == "bounds" and isinstance(value, list):
+            raise TypeError(
+                "bounds is a list, which could be (lower, upper) or a pair for each unknown.\n"
+                "Pass the tuple (lower, upper), such as tuple(zip(*pairs)), or a dict of pairs."
+            )
+        elif name == "x0" and isinstance(value, nn.Module):
+            return Held.of(value)
+        elif (data := data_of(value, name)) is not None:
+            return data
+        if (opened := trees.unpack(value)) is None:
+            return value.item() if isinstance(value, np.generic) else value
+        children, context = opened
+        labels = _labels(name, value, len(children))
+        converted = [self._convert(*pair, problem) for pair in zip(children, labels, strict=True)]
+        return trees.repack(value, context, converted)
+
+    def _note(self, each: Each, name: str) -> None:
+        if isinstance(each.values, dict):
+            self.names = self.names or tuple(each.values)
+            if set(each.values) != set(self.names):
+                raise ValueError(
+                    f"{name} has the names {list(each.values)}, but the problems are "
+                    f"{list(self.names)}.\nGive every Each the same names."
+                )
+        first, shape = self._seen = self._seen or (name, each.shape)
+        if each.shape != shape:
+            raise ValueError(
+                f"{name} has values for {_counted(each.shape)} problems, but {first} for "
+                f"{_counted(shape)}.\nGive every Each one value for each problem, and check dim."
+            )
+
+    def _split(self, each: Each, name: str) -> Any:
+        self._note(each, name)
+        values = each.values
+        if isinstance(values, dict):
+            values = [values[key] for key in self.names or ()]
+        data = None if name == "bounds" else data_of(values, name)
+        if data is not None:
+            front = tuple(range(len(each.dims)))
+            return Data(data.tensor.movedim(each.dims, front), len(front), is_weak=data.is_weak)
+        self._uneven.append(_Uneven([self._convert(v, name, i) for i, v in enumerate(values)]))
+        return self._uneven[-1]
+
+    def _sorted(self, parts: Parts) -> list[Group]:
+        forms = zip(*(map(_form_of, uneven.values) for uneven in self._uneven), strict=True)
+        members: dict[Hashable, list[int]] = {}
+        for problem, form in enumerate(forms):
+            members.setdefault(form, []).append(problem)
+        return [self._group(parts, own) for own in members.values()]
+
+    def _group(self, parts: Parts, own: list[int]) -> Group:
+        index = None if len(own) == self.count else torch.tensor(own, device=CPU)
+        if index is not None:
+            parts = trees.map_leaves(lambda v: v.subset(index) if isinstance(v, Data) else v, parts)
+        parts = _filled(parts, lambda uneven: _stacked([uneven.values[i] for i in own]))
+        return Group(parts, len(own), index)
+
+
+def _filled(parts: Parts, value_for: Any) -> Parts:
+    return trees.map_leaves(lambda v: value_for(v) if isinstance(v, _Uneven) else v, parts)
+
+
+def _labels(name: str, container: Any, count: int) -> list[str]:
+    keys = container if isinstance(container, dict) else range(count)
+    return [f"{name}[{key!r}]" for key in keys]
+
+
+def _counted(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def _form_of(value: Any) -> Any:
+    """Return what two problems' values need to have in common to be stacked."""
+    if isinstance(value, Data):
+        return value.shape, value.tensor.dtype, value.tensor.device, value.is_weak
+    if isinstance(value, Held):
+        return value.form, _form_of(value.trained), _form_of(value.fixed)
+    if is_number(value):
+        return type(value)
+    if (opened := trees.unpack(value)) is not None:
+        return type(value), repr(opened[1]), *map(_form_of, opened[0])
+    # A method is a new object each time that it is looked up, but the objects are equal.
+    return (type(value), value) if isinstance(value, Hashable) else id(value)
+
+
+def _stacked(values: list[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, Data):
+        tensors = [value.tensor for value in values]
+        if all(tensor.is_set_to(first.tensor) for tensor in tensors):
+            return first
+        return Data(torch.stack(tensors), 1, is_weak=first.is_weak)
+    if isinstance(first, Held):
+        trained, fixed = (_stacked([getattr(v, n) for v in values]) for n in ("trained", "fixed"))
+        return Held([value.modules[0] for value in values], first.form, trained, fixed)
+    if is_number(first) and any(value != first for value in values):
+        return Data(torch.from_numpy(np.array(values)), 1, is_weak=True)
+    if (opened := trees.unpack(first)) is None:
+        return first
+    columns = zip(*((trees.unpack(value) or ((),))[0] for value in values), strict=True)
+    return trees.repack(first, opened[1], [_stacked(list(column)) for column in columns])

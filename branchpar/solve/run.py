@@ -1,0 +1,120 @@
+"""One group from its arguments to its outcome, with a word on each fast path that it leaves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from .. import fallback
+from ..placement import words_for
+from ..progress import Bar
+from ..summary import plural
+from . import plan
+from .audit import audit
+from .batched import batch
+from .driver import Outcome, Worker, drive
+from .methods.method import Method
+from .stepper import Stepper, free_recordings
+from .tasks import Task
+
+_MOST_AUDITED = 3
+
+
+@dataclass
+class Options:
+    """``spreads`` says that the devices were named, so that all are used even for little work."""
+
+    devices: list[torch.device]
+    spreads: bool
+    compiles: bool
+    chunk_size: int | None
+
+
+class Tally:
+    """The progress of all groups, and what there is to say about them."""
+
+    def __init__(self, bar: Bar) -> None:
+        self._bar, self.done = bar, 0
+        self.notes: dict[str, None] = {}
+
+    def report(self, finished: int, step: int) -> None:
+        self.done += finished
+        self._bar.show(self.done, f"step {step}")
+
+    def warn(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes[message] = None
+            fallback.warn(message)
+
+
+class Run:
+    def __init__(self, task: Task, method_for: Callable[[Task], Method], options: Options) -> None:
+        self.task, self.method, self._options = task, method_for(task), options
+        self.devices = options.devices
+        self.batched = batch(task, self.devices[0])
+        if self.batched.unbatched:
+            self.devices = [task.function.home]
+            audit(task, self.batched.evaluate, task.function.sample)
+        self._elements = self.batched.elements + self.method.elements(task.size, task.samples)
+        size = self._elements * task.function.precision.itemsize
+        if not options.spreads:
+            self.devices = plan.worth_using(self.devices, task.group.count, size)
+        self.chunk_size = options.chunk_size or plan.largest_chunk(self.devices, size)
+
+    def __call__(self, tally: Tally) -> Outcome:
+        task, function = self.task, self.task.function
+        untuned = self.batched.untuned or self.method.why_not_compiled(task.size)
+        if self.batched.unbatched:
+            tally.warn(
+                f"{function.name} runs on one problem at a time, which is slow: "
+                f"{self.batched.unbatched}. Use torch.where for a choice."
+            )
+        elif self._options.compiles and untuned:
+            tally.warn(f"{function.name} is not compiled: {untuned}.")
+        outcome = Outcome.empty(task.group.count, task.size, function.precision, function.home)
+        done = tally.done
+        while not self._fits(outcome, tally, compiles=self._options.compiles and not untuned):
+            free_recordings()
+            tally.done = done
+            self.chunk_size = max(1, min(self.chunk_size, task.group.count) // 4)
+        for row in range(min(task.group.count, _MOST_AUDITED) if self.batched.unbatched else 0):
+            if outcome.cost[row].isfinite():
+                audit(task, self.batched.evaluate, row, outcome.x[row])
+        return outcome
+
+    def _fits(self, outcome: Outcome, tally: Tally, *, compiles: bool) -> bool:
+        try:
+            self._solve(outcome, tally, compiles=compiles)
+        except torch.OutOfMemoryError:
+            if min(self.chunk_size, self.task.group.count) == 1:
+                raise
+            return False
+        return True
+
+    def _solve(self, outcome: Outcome, tally: Tally, *, compiles: bool) -> None:
+        task, method = self.task, self.method
+        chunks = plan.cut(task.group.count, self.chunk_size, len(self.devices))
+        size = chunks[0].stop
+        if compiles:  # The last chunk overlaps its neighbour, to have the size that is compiled.
+            chunks[-1] = slice(chunks[-1].stop - size, chunks[-1].stop)
+        devices, steppers, workers = self.devices[: len(chunks)], [], []
+        for device in devices:
+            batched = self.batched if device == devices[0] else batch(task, device)
+            stepper = Stepper(task, method, batched, device, size if compiles else None)
+            steppers.append(stepper)
+            workers.append(
+                Worker(task, method, stepper, device, self._elements, outcome, tally.report)
+            )
+        drive(workers, chunks)
+
+        for stepper in steppers:
+            stepper.close()
+            if stepper.untuned:
+                tally.warn(
+                    f"{task.function.name} runs more slowly than it could: {stepper.untuned}."
+                )
+        ways = ["compiled"] * bool(steppers[0].compiled_size) + ["replayed"] * steppers[
+            0
+        ].has_replayed
+        pieces = f" in {plural(len(chunks), 'chunk')}" if len(chunks) > 1 else ""
+        tally.notes[", ".join([f"Ran on {words_for(devices)}{pieces}", *ways]) + "."] = None

@@ -1,0 +1,34 @@
+"""Why a problem ended."""
+
+import enum
+
+RUNNING = -100
+
+
+class Status(enum.IntEnum):
+    """The codes in ``Solution.status``. A positive one is a success."""
+
+    GTOL = 1
+    FTOL = 2
+    XTOL = 3
+    ROUNDING = 4
+    BUDGET = 5
+    MAX_STEPS = 0
+    STALLED = -1
+    NOT_FINITE = -2
+
+    @property
+    def meaning(self) -> str:
+        return _MEANINGS[self]
+
+
+_MEANINGS = {
+    Status.GTOL: "the gradient is within gtol",
+    Status.FTOL: "the cost cannot fall by more than ftol",
+    Status.XTOL: "x is within xtol of the optimum",
+    Status.ROUNDING: "at the optimum, as far as rounding lets one tell",
+    Status.BUDGET: "took the steps that were asked for",
+    Status.MAX_STEPS: "not converged after max_steps",
+    Status.STALLED: "no step improves, but this is no optimum",
+    Status.NOT_FINITE: "the function or its derivative is NaN or infinite",
+}

@@ -1,0 +1,180 @@
+"""Take steps on one device: eagerly or compiled, and on a GPU as replays of a CUDA graph."""
+
+import threading
+import types
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from ..replay.graph import Graph, Workspace, can_capture, copy_into
+from ..trace import Unreplayable
+from .batched import Batched
+from .methods.method import Method, State
+from .tasks import Places, Task, merged
+
+# Recording costs about as much as this many eager steps.
+_EAGER_STEPS = 4
+_MOST_RECORDINGS = 4
+_MOST_COMPILED = 4
+_MOST_IDLE = 2  # Sets of recordings that are kept for later calls, with their memory.
+
+
+class Batch(NamedTuple):
+    """Some problems: their rows in the group, their states, and their own inputs."""
+
+    rows: Tensor
+    state: State
+    inputs: list[Tensor]
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.rows, *self.state, *self.inputs]
+
+    def like(self, tensors: list[Tensor]) -> "Batch":
+        end = 1 + len(self.state)
+        return Batch(tensors[0], self.state._make(tensors[1:end]), tensors[end:])
+
+
+Advance = Callable[[State, list[Tensor], list[Tensor]], None]
+
+
+def _advance(method: Method, evaluate: Callable[..., Any], places: Places) -> Advance:
+    def advance(state: State, own: list[Tensor], shared: list[Tensor]) -> None:
+        """Take a step, in place."""
+        inputs = merged(places, own, shared)
+        new = method.step(state, lambda x: evaluate(x, *inputs))
+        for old, value in zip(state, new, strict=True):
+            if value is not old:
+                old.copy_(value)
+
+    return advance
+
+
+def _compiled(advance: Any) -> Advance:
+    # Torch counts recompilations by code object, and gives up after a few.
+    own = types.FunctionType(
+        advance.__code__.replace(), advance.__globals__, closure=advance.__closure__
+    )
+    return torch.compile(own, fullgraph=True, dynamic=False)
+
+
+class _Recording:
+    """One step on a batch of one size. It keeps the batch that it was recorded on."""
+
+    def __init__(self, advance: Advance, batch: Batch, shared: list[Tensor]) -> None:
+        self.batch = batch.like([tensor.clone() for tensor in batch.tensors()])
+        self._shared, self._source = [tensor.clone() for tensor in shared], shared
+        self._workspace = Workspace(batch.rows.device)
+        self._graph = Graph(self._workspace, draws=False)
+        with self._graph.capture():
+            advance(self.batch.state, self.batch.inputs, self._shared)
+
+    def __call__(self, batch: Batch, shared: list[Tensor], steps: int) -> Batch:
+        with self._workspace.turn():
+            if shared is not self._source:
+                copy_into(self._shared, shared)
+                self._source = shared
+            if batch is not self.batch:
+                copy_into(self.batch.tensors(), batch.tensors())
+            for _ in range(steps):
+                self._graph.segments[0].replay()
+        return self.batch
+
+    def release(self) -> None:
+        self._source = []
+
+
+_idle: dict[Hashable, dict[int, _Recording]] = {}
+_lock = threading.Lock()
+
+
+def free_recordings() -> None:
+    with _lock:
+        _idle.clear()
+
+
+class Stepper:
+    """Steps a task's batches on one device.
+
+    Attributes:
+        compiled_size: The one size of batch whose step is compiled, if any. Some of ``vmap``'s
+            rules cannot be compiled for all sizes, and each further size would take many seconds.
+        untuned: Why steps are not compiled or recorded, though they were meant to be.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        method: Method,
+        batched: Batched,
+        device: torch.device,
+        compiled_size: int | None,
+    ) -> None:
+        self.compiled_size, self._shared = compiled_size, task.load(None, device)
+        self.is_batched, self.has_replayed = batched.unbatched is None, False
+        self.untuned: str | None = None
+        self._records = can_capture(device) and batched.untuned is None
+        self._eager = self._compiled = _advance(method, batched.evaluate, task.places)
+        self._steps: Counter[int] = Counter()
+        self._key = compiled_size and (batched, method, compiled_size)
+        with _lock:
+            if compiled_size:
+                kept, key = batched.compiled, (method, compiled_size)
+                self._compiled = kept[key] = kept.pop(key, None) or _compiled(self._eager)
+                _trim(kept, _MOST_COMPILED)
+            # Another thread that solves the same function must not share them.
+            self._recordings = _idle.pop(self._key, {})
+
+    def close(self) -> None:
+        if self.compiled_size and self._recordings:
+            for recording in self._recordings.values():
+                recording.release()
+            with _lock:
+                _idle[self._key] = self._recordings
+                _trim(_idle, _MOST_IDLE)
+
+    def __call__(self, batch: Batch, steps: int) -> Batch:
+        """Return the batch after some steps. It is valid until the next call."""
+        size = batch.size
+        while steps and size not in self._recordings:
+            if self._records and self._steps[size] >= (1 if self.compiled_size else _EAGER_STEPS):
+                self._record(batch)
+            else:
+                self._step(batch)
+                self._steps[size] += 1
+                steps -= 1
+        if not steps:
+            return batch
+        self.has_replayed = True
+        recording = self._recordings[size] = self._recordings.pop(size)
+        return recording(batch, self._shared, steps)
+
+    def _step(self, batch: Batch) -> None:
+        if batch.size == self.compiled_size:
+            try:
+                return self._compiled(batch.state, batch.inputs, self._shared)
+            except internals.compile_errors() as error:
+                message = str(error).partition("\n")[0]
+                self.compiled_size, self.untuned = None, f"torch.compile fails ({message})"
+        return self._eager(batch.state, batch.inputs, self._shared)
+
+    def _record(self, batch: Batch) -> None:
+        _trim(self._recordings, _MOST_RECORDINGS - 1)
+        advance = self._compiled if batch.size == self.compiled_size else self._eager
+        try:
+            self._recordings[batch.size] = _Recording(advance, batch, self._shared)
+        except Unreplayable as error:
+            self._records, self.untuned = False, error.obstacle.reason
+
+
+def _trim(table: dict[Any, Any], most: int) -> None:
+    """Drop the entries that were used longest ago."""
+    while len(table) > most:
+        del table[next(iter(table))]

@@ -1,0 +1,197 @@
+"""What a method needs of one problem's function: residuals with a Jacobian, or a gradient."""
+
+import abc
+from collections.abc import Callable, Hashable
+from functools import partial
+from itertools import count
+from math import prod
+
+import torch
+from torch import Tensor
+
+from .data import Data, is_number, number_as_data
+from .function import Function
+from .problems import Group
+from .unknowns import broadcasts, moved
+
+ForOne = Callable[..., tuple[Tensor, ...]]
+# For each input, whether it differs between problems, and its position among its kind.
+Places = list[tuple[bool, int]]
+
+
+def merged(places: Places, own: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
+    return [(own if is_own else shared)[position] for is_own, position in places]
+
+
+class Task(abc.ABC):
+    """Its functions take ``(x, *inputs)``, for one problem.
+
+    Attributes:
+        ways: Functions for ``vmap``, the best first.
+        shapes: Those of their results.
+    """
+
+    ways: list[ForOne]
+    shapes: list[tuple[int, ...]]
+
+    def __init__(self, group: Group, function: Function) -> None:
+        self.group, self.function, self.unknowns = group, function, function.unknowns
+        self.inputs, self.dtypes = list(function.inputs), list(function.dtypes)
+        self.size, self.samples = self.unknowns.layout.size, prod(function.shape)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal keys mean that a trace of one serves for the other. None is equal to none."""
+        forms = [(data.shape, bool(data.axes)) for data in self.inputs]
+        return self.function.signature and (type(self), self.function.signature, *forms)
+
+    def load(self, index: slice | None, device: torch.device) -> list[Tensor]:
+        """Return some problems' own inputs, or without an index those that are shared."""
+        return [
+            moved(data.tensor if index is None else data.rows(index), device, dtype).contiguous()
+            for data, dtype in zip(self.inputs, self.dtypes, strict=True)
+            if bool(data.axes) == (index is not None)
+        ]
+
+    @property
+    def places(self) -> Places:
+        counters = count(), count()
+        return [(bool(data.axes), next(counters[bool(data.axes)])) for data in self.inputs]
+
+    def merge(self, own: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
+        return merged(self.places, own, shared)
+
+    @abc.abstractmethod
+    def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        """Return just the values, as a vector."""
+
+    @abc.abstractmethod
+    def by_autograd(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Do the same without ``torch.func``, which any differentiable code allows."""
+
+    @abc.abstractmethod
+    def slopes_and_values(self, results: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        """Return one problem's results in the shapes (unknowns, values) and (values,)."""
+
+
+class Objective(Task):
+    """The results are the value and the gradient."""
+
+    def __init__(self, group: Group, function: Function) -> None:
+        super().__init__(group, function)
+        if self.samples != 1:
+            raise ValueError(
+                f"objective must return a real scalar, but returns shape {tuple(function.shape)}.\n"
+                "Write it for one problem, and sum it up. For residuals, use least_squares."
+            )
+        self.ways, self.shapes = [self._reverse], [(), (self.size,)]
+
+    def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        return self.function(x, *inputs).reshape(1)
+
+    def _scalar(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        return self.function(x, *inputs).reshape(())
+
+    def _reverse(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return torch.func.grad_and_value(self._scalar)(x, *inputs)[::-1]
+
+    def by_autograd(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.functional.vjp(lambda x: self._scalar(x, *inputs), x)
+
+    def slopes_and_values(self, results: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        return results[1][:, None], results[0][None]
+
+
+class Residuals(Task):
+    """The result has a row for each unknown's derivative, and the residual last, all weighted.
+
+    With ``sigma``, the last input is each sample's, or the matrix that whitens the samples.
+    """
+
+    def __init__(self, group: Group, function: Function) -> None:
+        super().__init__(group, function)
+        if not self.samples:
+            raise ValueError(f"residual returns no values: its shape is {tuple(function.shape)}.")
+        self._sigma_shape: tuple[int, ...] | None = None
+        if group.parts.sigma is not None:
+            self.inputs.append(self._checked(group.parts.sigma))
+            self.dtypes.append(function.precision)
+        self._has_sigma = group.parts.sigma is not None
+        self.ways = [self._forward, self._reverse][:: -1 if self.size > 2 * self.samples else 1]
+        self.shapes = [(self.size + 1, self.samples)]
+
+    @property
+    def key(self) -> Hashable:
+        return super().key and (super().key, self._sigma_shape)
+
+    def _checked(self, sigma: object) -> Data:
+        data = number_as_data(sigma) if is_number(sigma) else sigma
+        shape, size = tuple(self.function.shape), self.samples
+        if not isinstance(data, Data):
+            raise TypeError(
+                f"sigma must be a number, an array or Each, not {type(sigma).__name__}."
+            )
+        fitting = [own for own in (shape, (size,)) if broadcasts(data.shape, own)]
+        if fitting:
+            self._sigma_shape = fitting[0]
+            if not data.axes and not (data.tensor.double() > 0).all():
+                raise ValueError("sigma must be positive. An infinite one leaves its sample out.")
+            return data
+        if data.shape != (size, size):
+            raise ValueError(
+                f"sigma has shape {tuple(data.shape)}, but the residual has shape {shape}.\nGive "
+                "one for each sample, or their covariance matrix. Use Each if it differs."
+            )
+        root, failures = torch.linalg.cholesky_ex(data.tensor.double())
+        if not data.axes and failures.any():
+            raise ValueError("sigma is a covariance matrix, but is not positive definite.")
+        identity = torch.eye(size, dtype=root.dtype, device=root.device)
+        inverse = torch.linalg.solve_triangular(root, identity, upper=False)
+        return Data(inverse.masked_fill(failures[..., None, None] != 0, torch.nan), data.axes)
+
+    def counted(self, inputs: list[Tensor]) -> Tensor | int:
+        """Return how many samples count, for inputs with rows."""
+        if self._sigma_shape is None:
+            return self.samples
+        kept, data = inputs[-1] != torch.inf, self.inputs[-1]
+        rows = kept.reshape(-1, data.shape.numel())
+        return rows.sum(1) * (self.samples // data.shape.numel())
+
+    def _flat(self, inputs: tuple[Tensor, ...], x: Tensor) -> Tensor:
+        return self.function(x, *inputs[: len(self.function.inputs)]).reshape(-1)
+
+    def _weighted(
+        self, slopes: Tensor, values: Tensor, inputs: tuple[Tensor, ...]
+    ) -> tuple[Tensor]:
+        rows = torch.cat([slopes.to(values.dtype), values[None]])
+        if not self._has_sigma:
+            return (rows,)
+        if self._sigma_shape is None:
+            return (rows @ inputs[-1].mT,)
+        sigma = inputs[-1].expand(self._sigma_shape).reshape(-1)
+        return (
+            torch.where(sigma == torch.inf, 0, rows / torch.where(sigma > 0, sigma, torch.nan)),
+        )
+
+    def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        return self._weighted(x.new_empty(0, self.samples), self._flat(inputs, x), inputs)[0][0]
+
+    def _forward(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        def along(direction: Tensor) -> tuple[Tensor, ...]:
+            return torch.func.jvp(partial(self._flat, inputs), (x,), (direction,))
+
+        values, slopes = torch.vmap(along)(torch.eye(self.size, dtype=x.dtype, device=x.device))
+        return self._weighted(slopes, values[0], inputs)
+
+    def _reverse(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        jacobian, values = torch.func.jacrev(lambda x: (self._flat(inputs, x),) * 2, has_aux=True)(
+            x
+        )
+        return self._weighted(jacobian.mT, values, inputs)
+
+    def by_autograd(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        flat = partial(self._flat, inputs)
+        return self._weighted(torch.autograd.functional.jacobian(flat, x).mT, flat(x), inputs)
+
+    def slopes_and_values(self, results: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        return results[0][:-1], results[0][-1]

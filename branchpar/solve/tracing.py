@@ -1,0 +1,91 @@
+"""One problem's function and its derivative as a graph of ATen operations.
+
+Differentiating in Python on every step would cost more than the arithmetic of thousands of
+problems. The graph is for one problem, so ``vmap`` can run it on any number of them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .. import internals, observe
+
+aten = torch.ops.aten
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+    # Imported on first use, to keep `import branchpar` quick.
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    module = make_fx(lambda *tensors: function(*tensors))(*(tensor.clone() for tensor in inputs))
+    graph, device = module.graph, inputs[0].device
+    graph.eliminate_dead_code()
+    is_pure = not any(_facts(node) and _facts(node).written for node in graph.nodes)
+    for node in list(graph.nodes):
+        if node.op == "get_attr" and isinstance(found := getattr(module, node.target), Tensor):
+            setattr(module, node.target, found.to(device))
+        elif node.target is aten._to_copy.default and not isinstance(node.args[0], fx.Node):
+            # Forward differentiation makes tensors of Python's numbers this way, on the host.
+            node.target = aten.scalar_tensor.default
+            node.kwargs = {"dtype": node.meta["val"].dtype, "device": device}
+        elif node.target is aten.linalg_lu_solve.default:
+            node.target = _lu_solve
+        elif is_pure and _changes_nothing(node):
+            node.replace_all_uses_with(node.args[0])
+    graph.eliminate_dead_code()
+    module.recompile()
+    return module
+
+
+def _lu_solve(factors: Tensor, pivots: Tensor, right: Tensor, **options: bool) -> Tensor:
+    """Torch's rule for ``vmap`` mixes up the problems unless the three have one batch shape."""
+    shape = torch.broadcast_shapes(factors.shape[:-2], right.shape[:-2])
+    spread = factors.expand(*shape, -1, -1), pivots.expand(*shape, -1), right.expand(*shape, -1, -1)
+    return torch.linalg.lu_solve(*spread, **options)
+
+
+def _facts(node: fx.Node) -> Any:
+    return isinstance(node.target, internals.OpOverload) and observe.facts_of(node.target)
+
+
+def _changes_nothing(node: fx.Node) -> bool:
+    if node.target not in (aten.alias.default, aten.expand.default, aten._to_copy.default):
+        return False
+    old, new = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
+    if old is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    # A later view may need the layout that the copy has.
+    return node.target is not aten._to_copy.default or old.stride() == new.stride()
+
+
+def why_it_waits(module: fx.GraphModule) -> str | None:
+    """Name an operation that reads from the device, or that may raise on one problem's values."""
+    for node in module.graph.nodes:
+        if not (facts := _facts(node)):
+            continue
+        values = fx.node.map_arg(node.args, lambda argument: argument.meta.get("val"))
+        named = dict(zip(facts.parameters, values, strict=False))
+        is_solver = "linalg" in facts.name and not facts.name.endswith(("norm", "triangular"))
+        if facts.waits or is_solver or observe.indexes_with_mask(facts, named):
+            return f"{facts.name.lstrip('_')} has to be checked on the host"
+    return None
+
+
+def peak_elements(module: fx.GraphModule, are_own: Sequence[bool]) -> int:
+    """Return how many numbers one problem has alive at a time. A view counts like a copy."""
+    nodes = list(module.graph.nodes)
+    inputs = [node for node in nodes if node.op == "placeholder"]
+    own = {node for node, is_own in zip(inputs, are_own, strict=True) if is_own}
+    last = {used: node for node in nodes for used in node.all_input_nodes}
+    alive: dict[fx.Node, int] = {}
+    peak = total = 0
+    for node in nodes:
+        if node in own or not own.isdisjoint(node.all_input_nodes):
+            own.add(node)
+            value = node.meta.get("val")
+            alive[node] = value.numel() if isinstance(value, Tensor) else 0
+            peak = max(peak, total := total + alive[node])
+        total -= sum(alive.pop(used, 0) for used in node.all_input_nodes if last[used] is node)
+    return peak

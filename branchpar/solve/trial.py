@@ -1,0 +1,66 @@
+"""Hold a batched evaluation to plain autograd on a few problems, before it is trusted.
+
+Some rules of ``vmap`` give wrong numbers without an error, as that for ``cdist`` does in backward.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..placement import CPU
+from .tasks import ForOne, Task
+
+_ROWS = 3
+_JITTER = 0.01
+
+
+def select(tensors: Sequence[Tensor], are_own: Sequence[bool], index: Any) -> list[Tensor]:
+    return [t[index] if is_own else t for t, is_own in zip(tensors, are_own, strict=True)]
+
+
+class Trial:
+    """``rows`` are x and the inputs. The points are near the start, which is often degenerate."""
+
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self._task, function = task, task.function
+        self.are_own = [True, *(bool(data.axes) for data in task.inputs)]
+        index = slice(function.sample, min(function.sample + _ROWS, task.group.count))
+        order = torch.arange(_ROWS, device=device) % (index.stop - index.start)
+        x, lower, upper = (t[order] for t in task.unknowns.load(index, device, function.precision))
+        own = [tensor[order] for tensor in task.load(index, device)]
+        self.own_elements = sum(tensor[0].numel() for tensor in own)
+
+        generator = torch.Generator(CPU).manual_seed(0)  # The caller's random stream stays.
+        noise = torch.rand(*x.shape, generator=generator, device=CPU).to(x)
+        self._weights = torch.rand(task.samples, generator=generator, device=CPU).to(x) + 0.5
+        self._sizes = torch.where(x == 0, 1, x.abs())
+        x = x + _JITTER * self._sizes * noise
+        x = x.clamp(lower, upper) if task.unknowns.is_bounded else x
+        self.rows = [x, *task.merge(own, task.load(None, device))]
+
+    @cached_property
+    def _expected(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """By row, the values and the gradient of their weighted sum, where autograd has them."""
+        found = {}
+        for row in range(_ROWS):
+            x, *inputs = map(Tensor.clone, select(self.rows, self.are_own, row))
+            with suppress(RuntimeError), torch.enable_grad():
+                values = self._task.values(x.requires_grad_(), *inputs)
+                (gradient,) = torch.autograd.grad(values, x, self._weights)
+                if values.isfinite().all() and gradient.isfinite().all():
+                    found[row] = values.detach(), gradient
+        return found
+
+    def confirm(self, evaluate: ForOne) -> None:
+        results, tolerance = evaluate(*self.rows), self._task.function.eps ** (1 / 3)
+        for row, (values, gradient) in self._expected.items():
+            slopes, found = self._task.slopes_and_values(tuple(rows[row] for rows in results))
+            error = ((slopes * self._weights).sum(1) - gradient).abs() * self._sizes[row]
+            scale = (slopes.abs().sum(1) * self._sizes[row]).max()
+            is_off = (found - values).abs().max() > tolerance * (values.abs().max() + scale)
+            if is_off or error.max() > tolerance * scale:
+                raise RuntimeError("its batched derivative differs from autograd's")

@@ -1,0 +1,191 @@
+"""The start and the bounds as flat vectors, and the way back to the form that the caller gave."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from .data import Data, is_number, number_as_data
+from .held import Held
+from .problems import Group
+
+
+class _Piece(NamedTuple):
+    """Some data, and the shape that it is broadcast to."""
+
+    data: Data
+    shape: tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """``names`` is None if the unknowns are one tensor."""
+
+    names: tuple[Any, ...] | None
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(prod, self.shapes))
+
+    def unflatten(self, flat: Tensor) -> Any:
+        """The last axis is split up."""
+        if self.names is None:
+            shape = *flat.shape[:-1], *self.shapes[0]
+            return flat if flat.shape == shape else flat.reshape(shape)
+        parts = flat.split(list(map(prod, self.shapes)), -1)
+        shaped = [p.reshape((*p.shape[:-1], *s)) for p, s in zip(parts, self.shapes, strict=True)]
+        return dict(zip(self.names, shaped, strict=True))
+
+    def name_of(self, column: int) -> str:
+        for position, shape in enumerate(self.shapes):
+            if column < prod(shape):
+                key = "" if self.names is None else f"[{self.names[position]!r}]"
+                return f"x0{key}{f'[{column}]' if shape else ''}"
+            column -= prod(shape)
+        raise IndexError(column)
+
+
+class Unknowns:
+    def __init__(self, group: Group) -> None:
+        x0, self._group = group.parts.x0, group
+        self.held = x0 if isinstance(x0, Held) else None
+        x0 = x0.trained if isinstance(x0, Held) else x0
+        names = tuple(x0) if isinstance(x0, Mapping) else None
+        entries = (
+            [_start(x0[n], f"x0[{n!r}]") for n in names]
+            if names is not None
+            else [_start(x0, "x0")]
+        )
+        self._start = [piece for pieces, _ in entries for piece in pieces]
+        self.layout = Layout(names, tuple(shape for _, shape in entries))
+        if not self.layout.size and group.count:
+            what = "no parameter that requires a gradient" if self.held else "no unknowns"
+            raise ValueError(f"x0 has {what}, so there is nothing to solve for.")
+        self.is_bounded = group.parts.bounds is not None and group.count > 0
+        self._sides = [self._side(side) for side in (0, 1)] if self.is_bounded else [[], []]
+
+    @property
+    def data(self) -> list[Data]:
+        return [piece.data for piece in self._start]
+
+    def _side(self, side: int) -> list[_Piece]:
+        bounds, (names, shapes) = self._group.parts.bounds, self.layout
+        label = f"bounds' {('lower', 'upper')[side]} side"
+        if isinstance(bounds, Mapping):
+            limits: Any = {
+                name: _pair(pair, f"bounds[{name!r}]")[side] for name, pair in bounds.items()
+            }
+        else:
+            limits = _pair(bounds, "bounds")[side]
+        if isinstance(limits, Mapping) and (unknown := set(limits) - set(names or ())):
+            known = f"has the names {list(names)}" if names else "has no names"
+            raise ValueError(f"bounds names {sorted(map(str, unknown))}, but x0 {known}.")
+        if not isinstance(limits, Mapping) and names and not (limits is None or is_number(limits)):
+            shapes, names = ((self.layout.size,),), None  # They follow the order of x0's entries.
+        each = [
+            limits.get(name) if isinstance(limits, Mapping) else limits for name in names or [0]
+        ]
+        missing = (-torch.inf, torch.inf)[side]
+        pairs = zip(each, shapes, strict=True)
+        return [piece for limit, shape in pairs for piece in _limit(limit, shape, missing, label)]
+
+    def start(self, index: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return _joined(self._start, index, device, dtype)
+
+    def load(self, index: slice, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        """Return new tensors with some problems' start, lower bounds and upper bounds."""
+        return [_joined(pieces, index, device, dtype) for pieces in (self._start, *self._sides)]
+
+    def check_bounds(self, device: torch.device, dtype: torch.dtype) -> None:
+        if not self.is_bounded:
+            return
+        pieces = *self._start, *self._sides[0], *self._sides[1]
+        count = self._group.count if any(piece.data.axes for piece in pieces) else 1
+        size = max(1, 2**22 // self.layout.size)
+        for first in range(0, count, size):
+            x, lower, upper = self.load(slice(first, min(first + size, count)), device, dtype)
+            is_wrong = ~(lower <= upper) | (x < lower) | (x > upper)
+            if is_wrong.any():
+                row, column = is_wrong.nonzero()[0].tolist()
+                start, low, high = (values[row, column].item() for values in (x, lower, upper))
+                name = self.layout.name_of(column)
+                name += f" of problem {self._group.place_of(first + row)}" if count > 1 else ""
+                if not low <= high:
+                    raise ValueError(
+                        f"bounds for {name} are {low:g} to {high:g}, which leaves no value.\n"
+                        "They are the tuple (lower, upper), with None or infinity for no limit."
+                    )
+                raise ValueError(
+                    f"{name} is {start:g}, outside its bounds of {low:g} to {high:g}.\n"
+                    "Clamp the start, or widen the bounds."
+                )
+
+
+def _joined(pieces: list[_Piece], index: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
+    count, parts = index.stop - index.start, []
+    for data, shape in pieces:
+        own = data.shape if data.shape.numel() != 1 else ()
+        padded = count if data.axes else 1, *[1] * (len(shape) - len(own)), *own
+        rows = moved(data.rows(index), device, dtype).reshape(padded)
+        parts.append(rows.expand(count, *shape).reshape(count, prod(shape)))
+    return torch.cat(parts, 1) if parts else torch.empty(count, 0, dtype=dtype, device=device)
+
+
+def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Copy the narrower of the two types."""
+    if dtype.itemsize < tensor.element_size():
+        return tensor.to(dtype).to(device)
+    return tensor.to(device).to(dtype)
+
+
+def _start(value: Any, name: str) -> tuple[list[_Piece], tuple[int, ...]]:
+    if isinstance(value, list | tuple) and value:
+        entries = [_start(entry, f"{name}[{i}]") for i, entry in enumerate(value)]
+        if len(shapes := {shape for _, shape in entries}) > 1:
+            raise ValueError(
+                f"{name} has entries of the shapes {sorted(shapes)}, which make no array.\n"
+                "Use a dict for unknowns of several shapes, and Each for a start per problem."
+            )
+        return [piece for pieces, _ in entries for piece in pieces], (len(value), *shapes.pop())
+    data = number_as_data(value) if is_number(value) else value
+    if not isinstance(data, Data) or data.tensor.is_complex():
+        seen = "complex" if isinstance(data, Data) else f"a {type(value).__name__}"
+        seen = "empty" if trees.leaves(value) == [] else seen
+        raise TypeError(
+            f"{name} is {seen}.\nPass real numbers as a tensor, an array, a list or a dict of "
+            "these, or Each of modules."
+        )
+    return [_Piece(data, tuple(data.shape))], tuple(data.shape)
+
+
+def _pair(value: Any, name: str) -> Any:
+    if isinstance(value, Data) and name != "bounds" and value.shape == (2,):
+        sides = value.tensor.unbind(-1)
+        return [Data(side, value.axes) for side in sides]
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise TypeError(
+            f"{name} must be the tuple (lower, upper).\nEither may be None, a number, an array "
+            "like x0, or Each. bounds may also have lb and ub, or be a dict of such pairs."
+        )
+    return value
+
+
+def _limit(value: Any, shape: tuple[int, ...], missing: float, name: str) -> list[_Piece]:
+    if value is None or is_number(value):
+        return [_Piece(number_as_data(missing if value is None else value), shape)]
+    if isinstance(value, list | tuple) and shape[:1] == (len(value),):
+        return [piece for entry in value for piece in _limit(entry, shape[1:], missing, name)]
+    if isinstance(value, Data) and (value.shape.numel() == 1 or broadcasts(value.shape, shape)):
+        return [_Piece(value, shape)]
+    seen = f"is a {type(value).__name__}"
+    if isinstance(value, Data | list | tuple):
+        seen = f"has shape {tuple(value.shape) if isinstance(value, Data) else (len(value),)}"
+    raise ValueError(f"{name} {seen}, but x0 has shape {shape}.\nGive one limit for each unknown.")
+
+
+def broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    pairs = zip(own[::-1], shape[::-1], strict=False)
+    return len(own) <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)

@@ -1,0 +1,125 @@
+"""The workloads with many inversions, and the ways to solve them without branchpar."""
+
+import os
+
+import numpy as np
+import scipy.optimize
+import torch
+
+START = (2.0, 0.5, 3.0, 0.1)
+WIDTH, RATE, ADAM_STEPS = 256, 0.05, 20
+
+
+def curve(p, t, y, lib=torch):
+    return p[0] * lib.exp(-p[1] * t) * lib.cos(p[2] * t) + p[3] - y
+
+
+def curves(device, count, seed=0):
+    """Return the times, the curves and their true parameters."""
+    torch.manual_seed(seed)
+    with device:
+        t, truth = torch.linspace(0, 4, 128), torch.tensor(START) * (1 + torch.randn(count, 4) / 10)
+        return t, curve(truth.T[..., None], t, 0) + 0.01 * torch.randn(count, 128), truth
+
+
+def misfit(x, blur, y, lib=torch):
+    return ((lib.tanh(blur @ x) - y) ** 2).sum() + 0.1 * ((x[1:] - x[:-1]) ** 2).sum()
+
+
+def wide(device, count, dtype):
+    torch.manual_seed(0)
+    places = torch.arange(WIDTH, dtype=dtype, device=device)
+    blur = torch.softmax(-(((places - places[:, None]) / 3) ** 2) / 2, 1)
+    return blur, torch.tanh(torch.randn(count, WIDTH, dtype=dtype, device=device) @ blur.T)
+
+
+def scipy_curves(t, ys):
+    t, ys = t.double().cpu().numpy(), ys.double().cpu().numpy()
+    return torch.tensor(
+        np.array([scipy.optimize.least_squares(curve, START, args=(t, y, np)).x for y in ys])
+    )
+
+
+def scipy_wide(blur, ys):
+    """Return L-BFGS-B's costs, with exact gradients and tolerances that it can just meet."""
+    blur, options = blur.cpu().numpy(), {"ftol": 1e-15, "gtol": 1e-10}
+
+    def both(x, y):
+        model, rise = np.tanh(blur @ x), 0.2 * np.diff(x)
+        gradient = blur.T @ (2 * (model - y) * (1 - model**2)) - np.diff(rise, prepend=0, append=0)
+        return misfit(x, blur, y, np), gradient
+
+    found = [
+        scipy.optimize.minimize(both, np.zeros(WIDTH), (y,), "L-BFGS-B", True, options=options)
+        for y in ys.cpu().numpy()
+    ]
+    return torch.tensor([result.fun for result in found], dtype=torch.float64)
+
+
+def adam_loop(blur, ys):
+    found = []
+    for y in ys:
+        x = y.new_zeros(WIDTH, requires_grad=True)
+        optimizer = torch.optim.Adam([x], RATE)
+        for _ in range(ADAM_STEPS):
+            optimizer.zero_grad()
+            misfit(x, blur, y).backward()
+            optimizer.step()
+        found.append(x.detach())
+    return torch.stack(found)
+
+
+def _jax(*, doubles):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_enable_x64", doubles)
+    return jax, lambda tensor: jax.numpy.asarray(tensor.cpu().numpy())
+
+
+def with_optimistix(t, datasets):
+    """Return a function of a dataset's number. It is the peer's quickest form."""
+    jax, array = _jax(doubles=False)
+    import lineax
+    import optimistix
+
+    solver = optimistix.LevenbergMarquardt(
+        1e-4, 1e-4, linear_solver=lineax.Normal(lineax.Cholesky())
+    )
+    t, datasets, start = array(t), list(map(array, datasets)), jax.numpy.array(START)
+
+    def residual(p, y):
+        return curve(p, t, y, jax.numpy)
+
+    def fit(y):
+        return optimistix.least_squares(residual, solver, start, y, throw=False).value
+
+    fit_all = jax.jit(jax.vmap(fit))
+    return lambda number: fit_all(datasets[number]).block_until_ready()
+
+
+def with_optax(blur, ys):
+    """Return a function from a number of L-BFGS's iterations to the costs."""
+    jax, array = _jax(doubles=True)
+    import optax
+
+    blur, ys, lbfgs = array(blur), array(ys), optax.lbfgs()
+
+    def solve(y, iterations):
+        def cost(x):
+            return misfit(x, blur, y, jax.numpy)
+
+        def iterate(_, carried):
+            x, state = carried
+            value, gradient = optax.value_and_grad_from_state(cost)(x, state=state)
+            update, state = lbfgs.update(
+                gradient, state, x, value=value, grad=gradient, value_fn=cost
+            )
+            return x + update, state
+
+        x = jax.numpy.zeros(WIDTH)
+        return cost(jax.lax.fori_loop(0, iterations, iterate, (x, lbfgs.init(x)))[0])
+
+    solve_all = jax.jit(jax.vmap(solve, (0, None)))
+    return lambda iterations: solve_all(ys, iterations).block_until_ready()
