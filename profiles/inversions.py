@@ -137,10 +137,12 @@ def wide_lbfgs(device, with_peers):
         optax = problems.with_optax(blur, ys)
         fewest = next(n for n in range(4, 999) if (on_host(optax(n)) / best).max() < 1 + 1e-6)
         ways[f"optax, {fewest} iterations"] = partial(optax, fewest)
-    ways |= {"defaults": ours, "ftol=1e-8": partial(ours, ftol=1e-8)}
-    ways[f"ftol=1e-8, {COMPILED}"] = partial(ours, ftol=1e-8, compile=True)
+    # Both are stopped as early as the accuracy allows.
+    ftol = next(f for f in (1e-6, 1e-7, 1e-8) if (ours(ftol=f).cpu() / best).max() < 1 + 1e-6)
+    ways |= {"defaults": ours, f"ftol={ftol}": partial(ours, ftol=ftol)}
+    ways[f"ftol={ftol}, {COMPILED}"] = partial(ours, ftol=ftol, compile=True)
     _, time = compare(ways, device, rounds=5)
-    for name in ways.keys() - {"defaults"}:
+    for name in [name for name in ways if name != "defaults"]:
         errors[f"{name} against defaults"] = (on_host(ways[name]()) / best - 1).abs().max()
     assert max(errors.values()) < 1e-6, errors
     shown = "; ".join(f"{name} {error:.1e}" for name, error in errors.items())

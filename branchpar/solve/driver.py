@@ -74,15 +74,15 @@ class Worker:
 
     def _load(self, chunk: slice) -> Batch:
         task, device = self._task, self._device
-        state = self._method.start(*task.unknowns.load(chunk, device, task.function.precision))
+        point = task.unknowns.load(chunk, device, task.function.precision)
         rows = torch.arange(chunk.start, chunk.stop, device=device)
-        return Batch(rows, state, task.load(chunk, device))
+        return self._stepper.start(rows, point, task.load(chunk, device))
 
     def _advance(self, batch: Batch, keep: int) -> Generator[None, None, list[Batch]]:
         """Step until no more than ``keep`` problems run, and return those."""
         running, steps = batch.size, 0
         while True:
-            burst = self._burst(steps)
+            burst = self._burst(steps, batch)
             batch = self._stepper(batch, burst)
             steps += burst
             yield
@@ -94,16 +94,17 @@ class Worker:
             if size < batch.size:
                 self._send_home(batch)
                 if not size:
+                    self._stepper.note_end(batch)
                     return []
                 order = has_ended.to(torch.uint8).argsort(stable=True)[:size]
                 batch = batch.like([tensor.index_select(0, order) for tensor in batch.tensors()])
                 if left <= keep:
                     return [batch]
 
-    def _burst(self, steps: int) -> int:
+    def _burst(self, steps: int, batch: Batch) -> int:
         if not self._is_asynchronous:
             return 1
-        wanted = max(2, steps // 4) if steps else 4
+        wanted = max(2, steps // 4) if steps else self._stepper.usual_steps(batch) or 4
         wanted = _LONGEST_BURST if self._method.runs_in_step else min(wanted, _LONGEST_BURST)
         return max(1, min(wanted, self._method.max_steps + 1 - steps))
 

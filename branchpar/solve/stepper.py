@@ -49,12 +49,15 @@ def _advance(method: Method, evaluate: Callable[..., Any], places: Places) -> Ad
     def advance(state: State, own: list[Tensor], shared: list[Tensor]) -> None:
         """Take a step, in place."""
         inputs = merged(places, own, shared)
-        new = method.step(state, lambda x: evaluate(x, *inputs))
-        for old, value in zip(state, new, strict=True):
-            if value is not old:
-                old.copy_(value)
+        _overwrite(state, method.step(state, lambda x: evaluate(x, *inputs)))
 
     return advance
+
+
+def _overwrite(state: State, new: State) -> None:
+    for old, value in zip(state, new, strict=True):
+        if value is not old:
+            old.copy_(value)
 
 
 def _compiled(advance: Any) -> Advance:
@@ -66,15 +69,32 @@ def _compiled(advance: Any) -> Advance:
 
 
 class _Recording:
-    """One step on a batch of one size. It keeps the batch that it was recorded on."""
+    """A start and a step for batches of one size, on tensors of its own.
 
-    def __init__(self, advance: Advance, batch: Batch, shared: list[Tensor]) -> None:
-        self.batch = batch.like([tensor.clone() for tensor in batch.tensors()])
+    Attributes:
+        needed: How many steps the latest batch took that ran to its end here.
+    """
+
+    def __init__(
+        self, method: Method, advance: Advance, batch: Batch, shared: list[Tensor]
+    ) -> None:
+        self.batch, self.needed = batch.like([tensor.clone() for tensor in batch.tensors()]), 0
         self._shared, self._source = [tensor.clone() for tensor in shared], shared
         self._workspace = Workspace(batch.rows.device)
         self._graph = Graph(self._workspace, draws=False)
+        state = self.batch.state
         with self._graph.capture():
-            advance(self.batch.state, self.batch.inputs, self._shared)
+            _overwrite(state, method.start(state.x, state.lower, state.upper))
+            self._graph.cut()
+            advance(state, self.batch.inputs, self._shared)
+
+    def start(self, rows: Tensor, point: list[Tensor], inputs: list[Tensor]) -> Batch:
+        batch, state = self.batch, self.batch.state
+        with self._workspace.turn():
+            batch.rows.copy_(rows)
+            copy_into([state.x, state.lower, state.upper, *batch.inputs], [*point, *inputs])
+            self._graph.segments[0].replay()
+        return batch
 
     def __call__(self, batch: Batch, shared: list[Tensor], steps: int) -> Batch:
         with self._workspace.turn():
@@ -84,7 +104,7 @@ class _Recording:
             if batch is not self.batch:
                 copy_into(self.batch.tensors(), batch.tensors())
             for _ in range(steps):
-                self._graph.segments[0].replay()
+                self._graph.segments[1].replay()
         return self.batch
 
     def release(self) -> None:
@@ -117,6 +137,7 @@ class Stepper:
         device: torch.device,
         compiled_size: int | None,
     ) -> None:
+        self._method = method
         self.compiled_size, self._shared = compiled_size, task.load(None, device)
         self.is_batched, self.has_replayed = batched.unbatched is None, False
         self.untuned: str | None = None
@@ -139,6 +160,21 @@ class Stepper:
             with _lock:
                 _idle[self._key] = self._recordings
                 _trim(_idle, _MOST_IDLE)
+
+    def start(self, rows: Tensor, point: list[Tensor], inputs: list[Tensor]) -> Batch:
+        """``point`` is the start with its bounds."""
+        if (recording := self._recordings.get(len(rows))) is not None:
+            return recording.start(rows, point, inputs)
+        return Batch(rows, self._method.start(*point), inputs)
+
+    def usual_steps(self, batch: Batch) -> int:
+        recording = self._recordings.get(batch.size)
+        return recording.needed if recording else 0
+
+    def note_end(self, batch: Batch) -> None:
+        """All of a batch has ended without shrinking. The next may well take as long."""
+        if batch.size == self.compiled_size and (recording := self._recordings.get(batch.size)):
+            recording.needed = int(batch.state.steps.max()) + 1
 
     def __call__(self, batch: Batch, steps: int) -> Batch:
         """Return the batch after some steps. It is valid until the next call."""
@@ -169,7 +205,7 @@ class Stepper:
         _trim(self._recordings, _MOST_RECORDINGS - 1)
         advance = self._compiled if batch.size == self.compiled_size else self._eager
         try:
-            self._recordings[batch.size] = _Recording(advance, batch, self._shared)
+            self._recordings[batch.size] = _Recording(self._method, advance, batch, self._shared)
         except Unreplayable as error:
             self._records, self.untuned = False, error.obstacle.reason
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from .data import Data, is_number, number_as_data
+from .data import Data, data_of, is_number, number_as_data
 from .held import Held
 from .problems import Group
 
@@ -142,6 +142,8 @@ def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _start(value: Any, name: str) -> tuple[list[_Piece], tuple[int, ...]]:
+    if isinstance(value, tuple):
+        value = data_of(list(value), name) or value
     if isinstance(value, list | tuple) and value:
         entries = [_start(entry, f"{name}[{i}]") for i, entry in enumerate(value)]
         if len(shapes := {shape for _, shape in entries}) > 1:

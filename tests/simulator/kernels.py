@@ -112,6 +112,8 @@ def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
             graphs.capturing.forbid()
         graphs.capturing.protect(simulated)
     cpu_args, cpu_kwargs = tree_map(to_cpu, (args, kwargs))
+    if operator is aten.remainder.Tensor_out:  # A number arrives unwrapped, which it does not take.
+        cpu_args = cpu_args[0], torch.as_tensor(cpu_args[1])
     cpu_result = operator(*cpu_args, **cpu_kwargs)
     for tensor in unsized:
         filled = stand_ins[id(tensor)]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .method import choose
+from .triangular import back_substitute
 
 PAIRS = 10
 SLOTS = PAIRS + 1  # Every step writes to the spare slot, whether or not its pair is kept.
@@ -40,20 +41,21 @@ class History(NamedTuple):
         products = products.gather(2, order[:, None].expand(-1, PAIRS, -1))
         curvatures = products.diagonal(dim1=1, dim2=2)
         is_used = (places >= PAIRS - self.held[:, None]) & (curvatures > 0)
-        both = is_used[:, None] & is_used[..., None]
-        upper = torch.where(both, products, (places[:, None] == places).to(products.dtype))
+        upper = torch.where(is_used[:, None] & is_used[..., None], products, 0)
+        is_fused = torch.compiler.is_compiling()  # A product would be a call of its own.
 
         def project(ring: Tensor, vector: Tensor) -> Tensor:
-            return torch.where(is_used, (vector[:, None] @ ring.mT)[:, 0].gather(1, order), 0)
+            rows = vector[:, None]
+            return ((ring * rows).sum(2) if is_fused else (rows @ ring.mT)[:, 0]).gather(1, order)
 
         def combine(ring: Tensor, weights: Tensor) -> Tensor:
             by_slot = weights.new_zeros(ring.shape[:2]).scatter(1, order, weights)
-            return (by_slot[:, None] @ ring)[:, 0]
+            return (
+                (by_slot[..., None] * ring).sum(1) if is_fused else (by_slot[:, None] @ ring)[:, 0]
+            )
 
-        def solved(matrix: Tensor, right: Tensor, *, upper: bool) -> Tensor:
-            return torch.linalg.solve_triangular(matrix, right[..., None], upper=upper)[..., 0]
-
-        first = solved(upper, project(moves, gradient), upper=True)
+        first = back_substitute(upper, project(moves, gradient))
         middle = diagonal * (gradient - combine(changes, first))
-        second = solved(upper.mT, curvatures * first - project(changes, middle), upper=False)
+        right = curvatures * first - project(changes, middle)
+        second = back_substitute(upper.mT.flip(1, 2), right.flip(1)).flip(1)
         return middle + combine(moves, second)

@@ -24,7 +24,10 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
     if _suits_lapack(columns, width):
         found = torch.linalg.qr(columns.mT, mode="r").R[:, :width]
         return pad(found, (0, 0, 0, width - found.shape[1]))
-    floors = (4 * eps) ** 2 * columns.square().sum(2)
+    floor = (4 * eps) ** 2
+    if torch.compiler.is_compiling():
+        return _by_single_columns(list(columns.unbind(1)), floor)
+    floors = floor * columns.square().sum(2)
     rows = []
     for index in range(width):
         first, rest = columns[:, :1], columns[:, 1:]
@@ -37,6 +40,21 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
         if index + 1 < width:
             columns = torch.addcmul(rest, first, (row[:, 1:] * inverse)[..., None], value=-1)
     return torch.stack(rows, 1)
+
+
+def _by_single_columns(columns: list[Tensor], floor: float) -> Tensor:
+    """The same in more operations, but all of one shape, which a compiler makes one kernel of."""
+    floors = [floor * column.square().sum(1) for column in columns[:-1]]
+    entries = []
+    for index, least in enumerate(floors):
+        first = columns[index]
+        square = first.square().sum(1)
+        inverse = torch.where(square > least, square.rsqrt(), 0)
+        entries += [*[torch.zeros_like(square)] * index, square * inverse]
+        for other in range(index + 1, len(columns)):
+            entries.append((first * columns[other]).sum(1) * inverse)
+            columns[other] = columns[other] - first * (entries[-1] * inverse)[:, None]
+    return torch.stack(entries, 1).unflatten(1, (len(floors), len(columns)))
 
 
 def back_substitute(upper: Tensor, right: Tensor) -> Tensor:
