@@ -220,6 +220,18 @@ def no_stream_mismatch_warning() -> Iterator[None]:
         torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(previous)
 
 
+@contextmanager
+def unchecked_distributions() -> Iterator[None]:
+    kind = torch.distributions.Distribution
+    was_checked = kind._validate_args
+    kind.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        if was_checked:  # Of two threads, the later one must not turn it off again.
+            kind.set_default_validate_args(True)
+
+
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """Return the ordinary tensors that hold a tensor's memory."""
     if tensor.is_sparse:

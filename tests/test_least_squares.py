@@ -257,3 +257,40 @@ def test_error_bars_are_refused_after_the_data_have_changed():
     ys[1] *= 2
     with pytest.raises(RuntimeError, match="changed since the fit"):
         fit.covariance  # noqa: B018
+
+
+@pytest.mark.parametrize("start", [[1, 1, 0.8, 0], [1, 1, 1, 0]])
+def test_differences_stand_in_for_a_derivative_that_is_nan(start):
+    def stretched(p, t, y):
+        return p[0] * torch.exp(-((t / p[1]) ** p[2])) + p[3] - y
+
+    ys = stretched([2, 1.5, 0.6, 0.1], T, 0.01 * torch.randn(2, len(T)))
+    with pytest.warns(match="Differences stand in"):
+        fit = least_squares(stretched, start, (T, Each(ys)))
+    expected = scipys(ys, x0=start, function=stretched)
+    agrees(fit, expected, rtol=1e-5)
+    close(fit.covariance, [np.linalg.inv(r.jac.T @ r.jac) * r.cost / 10 for r in expected], 1e-3)
+
+
+def brown_dennis(p, t, _):
+    return (p[0] + t * p[1] - t.exp()) ** 2 + (p[2] + p[3] * t.sin() - t.cos()) ** 2
+
+
+def penalty(p, *_):
+    return torch.cat([1e-5**0.5 * (p - 1), p.square().sum()[None] - 0.25])
+
+
+@pytest.mark.parametrize(
+    ("function", "start"), [(brown_dennis, [25, 5, -5, -1]), (penalty, list(range(1, 11)))]
+)
+def test_large_residuals(function, start):
+    t = torch.arange(1, 21).double() / 5
+    fit = least_squares(function, start, (t, None))
+    assert fit.success.all()
+    close(fit.cost, [scipys([None], t, start, function)[0].cost])
+
+
+def test_a_steep_start_does_not_make_a_stall_a_success():
+    i = torch.arange(1, 11).double()
+    fit = least_squares(lambda p: 2 + 2 * i - (i * p[0]).exp() - (i * p[1]).exp(), [3, 4])
+    assert fit.success.item() == (fit.cost.item() < 62.2)  # Jennrich and Sampson's minimum.

@@ -232,3 +232,46 @@ def test_modules_that_share_a_weight_are_refused():
     models[1].bias = models[0].bias
     with pytest.raises(ValueError, match="x0 has modules that share the parameter 'bias'"):
         minimize(lambda model: model.bias.sum(), Each(models))
+
+
+def test_an_unknown_that_starts_at_zero_beside_a_tiny_one():
+    ys, scale = curves(5), torch.tensor([1e3, 1e-9, 1e3]).double()
+    found = minimize(lambda p, y: squares(p / scale, T, y), [1e3, 1e-9, 0], Each(ys))
+    assert found.success.all()
+    close(found.x / scale, [result.x for result in scipys(ys)], 1e-5)
+
+
+def test_a_steep_start_does_not_make_adam_succeed():
+    t = torch.linspace(0, 10, 40)
+
+    def objective(p):
+        return (p[0] * (p[1] * t).exp() - 2 * (0.3 * t).exp()).square().sum()
+
+    assert not minimize(objective, [1, 1], method="adam", lr=0.1, max_steps=50).success.any()
+
+
+@pytest.mark.parametrize("steepness", [1, 2])
+def test_a_derivative_that_overflows_is_named(steepness):
+    t = torch.linspace(0, 100, 200)
+
+    def objective(p):
+        return (
+            (p[0] / (1 + (-p[1] * (t - p[2])).exp()) - 2 * (2.5 * (t - 50)).sigmoid())
+            .square()
+            .sum()
+        )
+
+    assert minimize(objective, [1, steepness, 48]).status.tolist() == [Status.NO_SLOPE]
+
+
+def test_modules_keep_their_attributes_and_buffers():
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.latest = super().forward(x)
+            return self.latest
+
+    models, x = [Keeping(1, 1), Keeping(1, 1)], torch.randn(4, 1)
+    minimize(lambda model: model(x).square().sum(), Each(models))
+    assert not hasattr(models[0], "latest")
+    with pytest.raises(ValueError, match="batch norm in eval mode"):
+        minimize(lambda model: model(x).sum(), Each([nn.BatchNorm1d(1), nn.BatchNorm1d(1)]))

@@ -1,5 +1,6 @@
 """What both solvers take and give, and how one problem is kept from another."""
 
+import gc
 import io
 import math
 import pickle
@@ -369,6 +370,68 @@ def test_a_lost_derivative_is_an_error(solve, rate, cause, start):
         solve(lambda p, y: decay([p[0], rate(p), p[2]], T, y), start, Each(curves(2)))
 
 
+@pytest.mark.parametrize("good", [[3, 4], [1]], ids=["found by the trial", "missed by it"])
+@pytest.mark.filterwarnings("ignore")
+def test_bad_problems_do_not_hide_a_wrong_derivative(good):
+    count = 5 if len(good) > 1 else 40
+    ys, anchors = torch.full((count, 24), torch.nan).double(), torch.randn(24, 2).double()
+    ys[good] = curves(len(good))
+    with pytest.raises(TypeError, match="math module"):
+        least_squares(lambda p, y: decay([p[0], math.exp(p[1]), p[2]], T, y), START, Each(ys))
+    ys[good] = (anchors - 0.5).norm(dim=1)
+    fit = least_squares(
+        lambda p, y: count * (torch.cdist(p[None], anchors)[0] - y), [0, 0], Each(ys)
+    )
+    close(fit.x[good], [[0.5, 0.5]] * len(good))
+
+
+def test_a_length_that_depends_on_the_data(solve):
+    ys = torch.full((30, 10), 2.0)
+    ys[2, 5:] = torch.nan
+    with pytest.warns(FallbackWarning, match="one problem at a time"):
+        found = solve(lambda p, y: p - y.nansum() / len(y[~y.isnan()]), [0.0], Each(ys))
+    close(found.x, torch.full((30, 1), 2))
+    with pytest.warns(FallbackWarning), pytest.raises(ValueError, match="infinite sigma"):
+        least_squares(lambda p, y: (p - y)[y.isfinite()], [0.0], Each(ys))
+
+
+def test_a_distribution_fails_only_for_its_own_problem():
+    ys = torch.randn(4, 30).double()
+    ys[0, 0] = torch.nan
+    found = minimize(
+        lambda p, y: -torch.distributions.Normal(*p).log_prob(y).sum(), [0, 5], Each(ys)
+    )
+    assert found.success.tolist() == [False, True, True, True]
+    close(found.x[1:], torch.stack([ys.mean(1), ys.std(1, correction=0)], 1)[1:], 1e-5)
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0, -1)
+
+
+def test_integers_and_arrays_in_a_closure():
+    steps, matrix, offsets = torch.arange(24), np.eye(3), np.ones(24)
+
+    def residual(p, y):
+        own = torch.as_tensor(offsets)
+        own -= 1
+        return decay(torch.from_numpy(matrix) @ p, steps * 3 / 23, y) + own
+
+    ys = curves(9, noise=1e-4)
+    agrees(least_squares(residual, np.array(START), Each(ys)), scipys(ys), rtol=1e-9, atol=1e-9)
+    assert (offsets == 1).all()
+
+
+def test_a_failed_trace_leaves_autograd_on():
+    matrix = np.eye(3, dtype="f4")
+    gc.disable()
+    try:
+        with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
+            least_squares(lambda p: torch.from_numpy(matrix) @ p, np.ones(3))
+        gc.collect()
+    finally:
+        gc.enable()
+    assert (2 * torch.ones(1, requires_grad=True)).requires_grad
+
+
 def test_impure_functions_are_refused(solve):
     count = torch.zeros(())
     with pytest.raises(ValueError, match="other values each time"):
@@ -443,7 +506,7 @@ def test_the_printed_summary():
         "Least squares: 3 of 4 problems solved",
         "",
         "        3  GTOL        the gradient is within gtol",
-        "        1  NOT_FINITE  the function or its derivative is NaN or infinite",
+        "        1  NOT_FINITE  the function is NaN or infinite",
         "",
         "Solved                               least        median          most",
         "[b]<i>                               1.998         4.995       7.99201",

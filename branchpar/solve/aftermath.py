@@ -27,7 +27,8 @@ class Aftermath:
         shared = task.load(None, device)
         for chunk in plan.cut(len(self._x), self._chunk_size):
             x, inputs = self._x[chunk].to(device), task.merge(task.load(chunk, device), shared)
-            (rows,) = self._evaluate(x, *inputs)
+            _, lower, upper = task.unknowns.load(chunk, device, x.dtype)
+            rows = method.rows_at(x, lower, upper, lambda x, own=inputs: self._evaluate(x, *own))  # type: ignore[misc]
             linear = linearize(rows, method.loss, method.f_scale, method.eps, 0)
             size, tiny = (2 * self._cost[chunk].to(device)).sqrt(), torch.finfo(x.dtype).tiny
             noise = 64 * method.eps * (linear.norms * x.abs()).sum(1) + tiny**0.5

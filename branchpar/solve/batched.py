@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..fallback import users_line_in
 from . import tracing
+from .function import spread
 from .tasks import ForOne, Task
 from .trial import Trial, select
 
@@ -28,6 +29,7 @@ class Batched:
         elements: The memory of one problem.
         untuned: Why it can be neither compiled nor recorded.
         unbatched: Why it runs one problem at a time.
+        is_confirmed: Whether any problem of its trial was finite.
         compiled: By method and size of batch, a compiled step.
     """
 
@@ -35,6 +37,7 @@ class Batched:
     elements: int
     untuned: str | None = None
     unbatched: str | None = None
+    is_confirmed: bool = False
     compiled: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -42,13 +45,17 @@ _kept: dict[Hashable, Batched] = {}
 _lock = threading.Lock()
 
 
-def batch(task: Task, device: torch.device) -> Batched:
+def batch(task: Task, device: torch.device, problems: Sequence[int] = ()) -> Batched:
+    """It is tried on the given problems, or on some from all over the group."""
     key = task.key and (task.key, device)
     with _lock:
         if key in _kept:
             return _kept.setdefault(key, _kept.pop(key))
-    found = _build(task, device)
-    if key and found.untuned is None and not task.function.has_constants:
+    problems = problems or [task.function.sample, *spread(task.group.count, 7)[1:]]
+    trial = Trial(task, device, problems)
+    found = _build(task, trial, problems)
+    found.is_confirmed = trial.is_telling
+    if key and found.is_confirmed and found.untuned is None and not task.function.has_constants:
         with _lock:
             _kept[key] = found
             if len(_kept) > _MOST_KEPT:
@@ -56,16 +63,15 @@ def batch(task: Task, device: torch.device) -> Batched:
     return found
 
 
-def _build(task: Task, device: torch.device) -> Batched:
-    function, trial = task.function, Trial(task, device)
-    are_own, ways = trial.are_own, task.ways
+def _build(task: Task, trial: Trial, problems: Sequence[int]) -> Batched:
+    function, are_own, ways = task.function, trial.are_own, task.ways
     dims: Any = tuple(0 if is_own else None for is_own in are_own)
     isolating = partial(partial, _isolating, task.shapes, are_own)
     guess = _UNTRACED_COPIES * (task.size + 1) * task.samples + trial.own_elements
     reason = f"it uses {function.reads[0]}" if function.reads else None
     for way in () if function.reads else ways:
         with _attempt():
-            module = tracing.trace(way, select(trial.rows, are_own, 0))
+            module = tracing.trace(way, select(trial.rows, are_own, 0), are_own)
             waits, evaluate = tracing.why_it_waits(module), torch.vmap(module.forward, dims)
             trial.confirm(evaluate := isolating(evaluate) if waits else evaluate)
             return Batched(evaluate, tracing.peak_elements(module, are_own), waits)
@@ -73,21 +79,27 @@ def _build(task: Task, device: torch.device) -> Batched:
         with _attempt() as errors:
             trial.confirm(evaluate := isolating(torch.vmap(way, dims)))
             return Batched(evaluate, guess, reason or "it cannot be traced")
-    message = str(errors[0]).partition("\n")[0].partition(". ")[0]
-    reason = reason or f"vmap fails{users_line_in(errors[0].__traceback__)} ({message})"
+    reason = reason or f"vmap fails{errors[0]}"
 
-    trial = Trial(task, function.home)
+    trial = Trial(task, function.home, problems)
     for way in ways:
         with _attempt():
-            trial.confirm(evaluate := isolating(partial(_one_by_one, task, way, are_own)))
-            return Batched(evaluate, guess, reason, reason)
-    return Batched(isolating(partial(_one_by_one, task, None, are_own)), guess, reason, reason)
+            trial.confirm(isolating(partial(_one_by_one, way, are_own)))
+            break
+    else:
+        way = task.by_autograd
+    looped = partial(_one_by_one, partial(_for_one, task, way), are_own)
+    return Batched(isolating(looped), guess, reason, reason)
 
 
 @contextmanager
-def _attempt() -> Iterator[list[Exception]]:
-    """The plain function has run, so an error only means that this way does not suit it."""
-    errors: list[Exception] = []
+def _attempt() -> Iterator[list[str]]:
+    """The plain function has run, so an error only means that this way does not suit it.
+
+    Only the error's words are kept. Its frames hold guards of torch's which, if the garbage
+    collector destroys them later, bring back the dispatcher's state of that moment, with autograd off.
+    """
+    errors: list[str] = []
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -95,7 +107,8 @@ def _attempt() -> Iterator[list[Exception]]:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        errors.append(error)
+        message = str(error).partition("\n")[0].partition(". ")[0]
+        errors.append(f"{users_line_in(error.__traceback__)} ({message})")
 
 
 def _isolating(
@@ -114,20 +127,18 @@ def _isolating(
     return tuple(map(torch.cat, zip(*halves, strict=True)))
 
 
-def _one_by_one(
-    task: Task, way: ForOne | None, are_own: list[bool], *rows: Tensor
-) -> tuple[Tensor, ...]:
-    found = [_for_one(task, way, select(rows, are_own, row)) for row in range(len(rows[0]))]
+def _one_by_one(way: ForOne, are_own: list[bool], *rows: Tensor) -> tuple[Tensor, ...]:
+    """A branch that the probe has not seen may write in place, so it gets copies."""
+    found = [way(*map(Tensor.clone, select(rows, are_own, row))) for row in range(len(rows[0]))]
     return tuple(map(torch.stack, zip(*found, strict=True)))
 
 
-def _for_one(task: Task, way: ForOne | None, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-    """A branch that the probe has not seen may write in place, or not allow ``torch.func``."""
-    if way is not None:
-        with _attempt():
-            return way(*map(Tensor.clone, tensors))
+def _for_one(task: Task, way: ForOne, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """A branch that the trial has not seen may not allow ``torch.func``."""
+    with _attempt():
+        return way(*map(Tensor.clone, tensors))
     try:
-        return task.by_autograd(*map(Tensor.clone, tensors))
+        return task.by_autograd(*tensors)
     except RuntimeError as error:
         task.function.blame_numpy(error)
         raise

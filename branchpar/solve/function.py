@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import trees
+from .. import internals, trees
 from ..each import splice
 from .data import Data, precision_of, widened
 from .probe import Probe, Setting, tied
@@ -15,6 +15,16 @@ from .problems import Group
 from .unknowns import Unknowns
 
 _MOST_SAMPLES = 64
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Return some rows from all over, since bad problems tend to be neighbours.
+
+    >>> spread(100, 3)
+    [0, 49, 99]
+    """
+    taken = min(count, most)
+    return [step * (count - 1) // max(1, taken - 1) for step in range(taken)]
 
 
 class Function:
@@ -57,10 +67,11 @@ class Function:
 
     def _examine(self) -> Tensor:
         """A problem whose matrix is singular must not end the others."""
-        for self.sample in range(min(self._group.count, _MOST_SAMPLES) - 1):  # noqa: B020
+        *rows, last = spread(self._group.count, _MOST_SAMPLES)
+        for self.sample in rows:
             with suppress(torch.linalg.LinAlgError):
                 return self._examine_with_integers()
-        self.sample = min(self._group.count, _MOST_SAMPLES) - 1
+        self.sample = last
         return self._examine_with_integers()
 
     def _examine_with_integers(self) -> Tensor:
@@ -86,6 +97,8 @@ class Function:
         for data, dtype in zip(self._given, dtypes, strict=True):
             own = data.rows(row)[0] if data.axes else data.tensor
             tensors.append(own.to(self.home, dtype, copy=True))
+        fixed = tensors[len(tensors) - len(self._tree[2]) :]
+        versions = list(map(internals.version, fixed))
         probe = Probe(self.home, self.precision, tensors)
         try:
             result = self._run(probe, tensors[0], tensors[1:])
@@ -93,10 +106,10 @@ class Function:
             self.reads = probe.reads
             self.blame_numpy(error)
             raise
-        if probe.changed_externals():
+        if probe.changed_externals() or versions != list(map(internals.version, fixed)):
             raise ValueError(
-                f"{self.name} writes to a tensor that is not one of its arguments.\nIt must be "
-                "pure. If it calls a module with batch norm, put that in eval mode."
+                f"{self.name} writes to a tensor of its closure, or to a buffer.\nIt must be "
+                "pure. Put a module with batch norm in eval mode."
             )
         self.dtypes, self._externals = list(dtypes), probe.externals
         self.reads, self._writes = probe.reads, probe.writes
@@ -110,14 +123,15 @@ class Function:
         if where is not None:
             raise TypeError(
                 f"{self.name} calls {where}, which cannot be differentiated.\nWrite it in torch, "
-                "as torch.exp for np.exp. The arrays in args arrive as tensors."
+                "as torch.exp for np.exp. Pass arrays in args, where they become tensors."
             ) from error
 
     def _run(self, setting: Setting, x: Tensor, given: Sequence[Tensor]) -> Tensor:
         by_id = dict(zip(map(id, self._given), given, strict=True))
         function, args, fixed = trees.substitute(self._tree, by_id, always_copy=True)
         args, kwargs = splice(args, {})
-        with setting:
+        # A distribution's check would raise for all problems, where one should get NaN.
+        with setting, internals.unchecked_distributions():
             unknowns, held = self.unknowns.layout.unflatten(x), self.unknowns.held
             if held is None:
                 result = function(unknowns, *args, **kwargs)
@@ -146,6 +160,12 @@ class Function:
         stand_ins = dict(zip(map(id, self._externals), found, strict=True))
         setting = Setting(x.device, self.precision, stand_ins, x if self._writes else None)
         result = self._run(setting, x, given)
+        if result.shape != self.shape:
+            raise ValueError(
+                f"{self.name} returns shape {tuple(result.shape)} for one problem or point, and "
+                f"{tuple(self.shape)} for another.\nKeep all samples, and leave some out with an "
+                "infinite sigma or torch.where."
+            )
         self.has_constants = len(setting.used) < len(stand_ins)
         return result.to(self.precision)
 

@@ -47,7 +47,14 @@ class Held:
 
     def call(self, function: Callable[[nn.Module], Any], tensors: Mapping[str, Tensor]) -> Any:
         named = {f"module.{name}": tensor for name, tensor in tensors.items()}
-        return torch.func.functional_call(_Caller(self.modules[0]), named, (function,))
+        before = [(vars(module), dict(vars(module))) for module in self.modules[0].modules()]
+        try:
+            return torch.func.functional_call(_Caller(self.modules[0]), named, (function,))
+        finally:
+            for attributes, old in before:  # A forward may have kept one of vmap's tensors.
+                for name in attributes.keys() - old.keys():
+                    del attributes[name]
+                attributes.update(old)
 
     def parameters(self, name: str) -> list[Tensor]:
         return [module.get_parameter(name) for module in self.modules]

@@ -22,6 +22,7 @@ _READS = {
     "__bool__": "a data-dependent `if`",
     "__dlpack__": "DLPack",
 }
+_CASTS = ("to", "type", "view", "double")
 _TAKES_NUMBERS = ("tensor", "as_tensor", "new_tensor")
 
 
@@ -71,8 +72,26 @@ class Setting(TorchFunctionMode):
             dtype = kwargs.get("dtype") or widened(result.dtype, self.precision)
             if (result.dtype, result.device) != (dtype, self.device):
                 result = self.run(func, args, kwargs | {"dtype": dtype, "device": self.device})
+            if any(isinstance(value, np.ndarray) for value in args):
+                result = self.run(Tensor.clone, (result,), {})  # It may share the array's memory.
+        elif self._is_narrow(result, name, found) and "dtype" not in kwargs:
+            result = self.run(func, _map_tensors(self._as_float, args), kwargs)
+            result = self._as_float(result)
         is_new = not found or name == "clone" or name.startswith("new_") or name.endswith("_like")
         return tied(result, self._anchor) if is_new and self._anchor is not None else result
+
+    def _is_narrow(self, result: Tensor, name: str, inputs: list[Tensor]) -> bool:
+        """Arithmetic on integers gives torch's default float type."""
+        return (
+            result.is_floating_point()
+            and result.dtype != self.precision
+            and name not in _CASTS
+            and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in inputs)
+        )
+
+    def _as_float(self, tensor: Tensor) -> Tensor:
+        is_mask = tensor.dtype is torch.bool
+        return tensor if is_mask else self.run(Tensor.to, (tensor, self.precision), {})
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)

@@ -1,7 +1,7 @@
 """One group from its arguments to its outcome, with a word on each fast path that it leaves."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,7 +13,9 @@ from . import plan
 from .audit import audit
 from .batched import batch
 from .driver import Outcome, Worker, drive
-from .methods.method import Method
+from .methods.levenberg import Levenberg
+from .methods.method import Method, choose
+from .status import Status
 from .stepper import Stepper, free_recordings
 from .tasks import Task
 
@@ -47,11 +49,18 @@ class Tally:
             fallback.warn(message)
 
 
+def _first_finite(outcome: Outcome) -> list[int]:
+    return outcome.cost.isfinite().nonzero()[:_MOST_AUDITED, 0].tolist()
+
+
 class Run:
     def __init__(self, task: Task, method_for: Callable[[Task], Method], options: Options) -> None:
         self.task, self.method, self._options = task, method_for(task), options
-        self.devices = options.devices
-        self.batched = batch(task, self.devices[0])
+        self._prepare(())
+
+    def _prepare(self, problems: Sequence[int]) -> None:
+        task, options = self.task, self._options
+        self.devices, self.batched = options.devices, batch(task, options.devices[0], problems)
         if self.batched.unbatched:
             self.devices = [task.function.home]
             audit(task, self.batched.evaluate, task.function.sample)
@@ -62,6 +71,24 @@ class Run:
         self.chunk_size = options.chunk_size or plan.largest_chunk(self.devices, size)
 
     def __call__(self, tally: Tally) -> Outcome:
+        task, done = self.task, tally.done
+        outcome = self._attempt(tally, done)
+        if not self.batched.is_confirmed and (finite := _first_finite(outcome)):
+            self._prepare(finite)  # The trial met only bad problems.
+            outcome = self._attempt(tally, done)
+        if isinstance(self.method, Levenberg) and (lost := outcome.status == Status.NO_SLOPE).any():
+            tally.warn(
+                "residual has derivatives that are not finite, as x ** 0.5 has at 0. Differences "
+                "stand in for them, which is slower and less exact."
+            )
+            self.method = replace(self.method, patches=True)
+            pairs = zip(self._attempt(tally, done), outcome, strict=True)
+            outcome = Outcome(*(choose(lost, new, old) for new, old in pairs))
+        for row in _first_finite(outcome) if self.batched.unbatched else ():
+            audit(task, self.batched.evaluate, row, outcome.x[row])
+        return outcome
+
+    def _attempt(self, tally: Tally, done: int) -> Outcome:
         task, function = self.task, self.task.function
         untuned = self.batched.untuned or self.method.why_not_compiled(task.size)
         if self.batched.unbatched:
@@ -72,15 +99,12 @@ class Run:
         elif self._options.compiles and untuned:
             tally.warn(f"{function.name} is not compiled: {untuned}.")
         outcome = Outcome.empty(task.group.count, task.size, function.precision, function.home)
-        done = tally.done
-        while not self._fits(outcome, tally, compiles=self._options.compiles and not untuned):
-            free_recordings()
+        while True:
             tally.done = done
+            if self._fits(outcome, tally, compiles=self._options.compiles and not untuned):
+                return outcome
+            free_recordings()
             self.chunk_size = max(1, min(self.chunk_size, task.group.count) // 4)
-        for row in range(min(task.group.count, _MOST_AUDITED) if self.batched.unbatched else 0):
-            if outcome.cost[row].isfinite():
-                audit(task, self.batched.evaluate, row, outcome.x[row])
-        return outcome
 
     def _fits(self, outcome: Outcome, tally: Tally, *, compiles: bool) -> bool:
         try:

@@ -16,6 +16,7 @@ class Status(enum.IntEnum):
     MAX_STEPS = 0
     STALLED = -1
     NOT_FINITE = -2
+    NO_SLOPE = -3
 
     @property
     def meaning(self) -> str:
@@ -30,5 +31,6 @@ _MEANINGS = {
     Status.BUDGET: "took the steps that were asked for",
     Status.MAX_STEPS: "not converged after max_steps",
     Status.STALLED: "no step improves, but this is no optimum",
-    Status.NOT_FINITE: "the function or its derivative is NaN or infinite",
+    Status.NOT_FINITE: "the function is NaN or infinite",
+    Status.NO_SLOPE: "the function is finite, but its derivative is not",
 }

@@ -15,12 +15,17 @@ from .. import internals, observe
 aten = torch.ops.aten
 
 
-def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> fx.GraphModule:
+def trace(
+    function: Callable[..., Any], inputs: Sequence[Tensor], are_own: Sequence[bool]
+) -> fx.GraphModule:
     # Imported on first use, to keep `import branchpar` quick.
     from torch.fx.experimental.proxy_tensor import make_fx
 
     module = make_fx(lambda *tensors: function(*tensors))(*(tensor.clone() for tensor in inputs))
     graph, device = module.graph, inputs[0].device
+    # Only the length of such a result may be used, which the graph would hold as a constant.
+    if any(map(_shape_depends_on_values, _downstream(module, are_own))):
+        raise RuntimeError("a shape depends on a problem's values")
     graph.eliminate_dead_code()
     is_pure = not any(_facts(node) and _facts(node).written for node in graph.nodes)
     for node in list(graph.nodes):
@@ -60,6 +65,25 @@ def _changes_nothing(node: fx.Node) -> bool:
     return node.target is not aten._to_copy.default or old.stride() == new.stride()
 
 
+def _downstream(module: fx.GraphModule, are_own: Sequence[bool]) -> set[fx.Node]:
+    """Return the nodes that differ between problems."""
+    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+    own = {node for node, is_own in zip(inputs, are_own, strict=True) if is_own}
+    for node in module.graph.nodes:
+        if not own.isdisjoint(node.all_input_nodes):
+            own.add(node)
+    return own
+
+
+def _shape_depends_on_values(node: fx.Node) -> bool:
+    if not (facts := _facts(node)):
+        return False
+    values = fx.node.map_arg(node.args, lambda argument: argument.meta.get("val"))
+    if facts.name == "index":
+        return observe.indexes_with_mask(facts, dict(zip(facts.parameters, values, strict=False)))
+    return torch.Tag.dynamic_output_shape in node.target.tags  # type: ignore[union-attr]
+
+
 def why_it_waits(module: fx.GraphModule) -> str | None:
     """Name an operation that reads from the device, or that may raise on one problem's values."""
     for node in module.graph.nodes:
@@ -75,15 +99,12 @@ def why_it_waits(module: fx.GraphModule) -> str | None:
 
 def peak_elements(module: fx.GraphModule, are_own: Sequence[bool]) -> int:
     """Return how many numbers one problem has alive at a time. A view counts like a copy."""
-    nodes = list(module.graph.nodes)
-    inputs = [node for node in nodes if node.op == "placeholder"]
-    own = {node for node, is_own in zip(inputs, are_own, strict=True) if is_own}
+    nodes, own = list(module.graph.nodes), _downstream(module, are_own)
     last = {used: node for node in nodes for used in node.all_input_nodes}
     alive: dict[fx.Node, int] = {}
     peak = total = 0
     for node in nodes:
-        if node in own or not own.isdisjoint(node.all_input_nodes):
-            own.add(node)
+        if node in own:
             value = node.meta.get("val")
             alive[node] = value.numel() if isinstance(value, Tensor) else 0
             peak = max(peak, total := total + alive[node])

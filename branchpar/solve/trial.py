@@ -6,6 +6,7 @@ Some rules of ``vmap`` give wrong numbers without an error, as that for ``cdist`
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch import Tensor
 from ..placement import CPU
 from .tasks import ForOne, Task
 
-_ROWS = 3
+_ROWS = 7
+_MOST_COMPARED = 3
 _JITTER = 0.01
 
 
@@ -25,13 +27,14 @@ def select(tensors: Sequence[Tensor], are_own: Sequence[bool], index: Any) -> li
 class Trial:
     """``rows`` are x and the inputs. The points are near the start, which is often degenerate."""
 
-    def __init__(self, task: Task, device: torch.device) -> None:
+    def __init__(self, task: Task, device: torch.device, problems: Sequence[int]) -> None:
         self._task, function = task, task.function
         self.are_own = [True, *(bool(data.axes) for data in task.inputs)]
-        index = slice(function.sample, min(function.sample + _ROWS, task.group.count))
-        order = torch.arange(_ROWS, device=device) % (index.stop - index.start)
-        x, lower, upper = (t[order] for t in task.unknowns.load(index, device, function.precision))
-        own = [tensor[order] for tensor in task.load(index, device)]
+        loads = [
+            [*task.unknowns.load(row, device, function.precision), *task.load(row, device)]
+            for row in (slice(problem, problem + 1) for problem in islice(cycle(problems), _ROWS))
+        ]
+        x, lower, upper, *own = map(torch.cat, zip(*loads, strict=True))
         self.own_elements = sum(tensor[0].numel() for tensor in own)
 
         generator = torch.Generator(CPU).manual_seed(0)  # The caller's random stream stays.
@@ -53,7 +56,13 @@ class Trial:
                 (gradient,) = torch.autograd.grad(values, x, self._weights)
                 if values.isfinite().all() and gradient.isfinite().all():
                     found[row] = values.detach(), gradient
+            if len(found) == _MOST_COMPARED:
+                break
         return found
+
+    @property
+    def is_telling(self) -> bool:
+        return bool(self._expected)
 
     def confirm(self, evaluate: ForOne) -> None:
         results, tolerance = evaluate(*self.rows), self._task.function.eps ** (1 / 3)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..status import RUNNING, Status
-from .method import Evaluate, Method, choose, per_row, unstarted
+from .method import Evaluate, Method, choose, per_row, unstarted, wall_of
 
 _BETAS, _EPS = (0.9, 0.999), 1e-8
 
@@ -54,7 +54,7 @@ class Adam(Method):
         x = choose(is_taken, state.trial, state.x)
         first, tests = self._tests(state, cost, gradient)
         limit = Status.BUDGET if self.is_budget else Status.MAX_STEPS
-        ended = self.verdict(state, (~is_finite, Status.NOT_FINITE), *tests, limit=limit)
+        ended = self.verdict(state, (~is_finite, wall_of(is_finite, cost, 0)), *tests, limit=limit)
 
         count = (ended["steps"] + 1).double()[:, None]
         rate = (self.lr / (1 - _BETAS[0] ** count)).to(x.dtype)
@@ -77,8 +77,13 @@ class Adam(Method):
                 gradient = gradient * (x != torch.where(gradient > 0, state.lower, state.upper))
             size = gradient.abs().amax(1)
             first = torch.where(state.steps < 0, size, first)
-            relative = max(self.eps**0.5, 1e-6) * first
-            tests.append((size <= (relative if self.gtol is None else self.gtol), Status.GTOL))
+            if self.gtol is not None:
+                tests.append((size <= self.gtol, Status.GTOL))
+            else:
+                # A steep start is not enough. The cost must also be level, or about to reach 0.
+                pull, level = (gradient.abs() * x.abs().clamp(min=self.lr)).sum(1), cost.abs()
+                is_near = torch.minimum(pull, level) <= 1e-3 * torch.maximum(pull, level)
+                tests.append((is_near & (size <= max(self.eps**0.5, 1e-6) * first), Status.GTOL))
         if self.ftol is not None:
             tests.append(((cost - state.cost).abs() <= self.ftol * cost.abs(), Status.FTOL))
         if self.xtol is not None:

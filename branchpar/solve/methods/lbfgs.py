@@ -1,8 +1,9 @@
 """L-BFGS with a projected, backtracking line search. Each problem is at its own point of it.
 
 L-BFGS can take badly scaled unknowns for converged, since it hardly moves them. So a problem runs
-in *phases*, which measure steps in turn as they are and relative to each unknown's magnitude. It
-ends when a new phase finds nothing to gain, which usually takes one evaluation.
+in *phases*, which take turns to measure steps as they are, and relative to each unknown's size.
+If some unknowns started at 0, and so have no size, a third moves only those. A problem ends
+when the other phases find nothing to gain, which usually takes one evaluation each.
 """
 
 from dataclasses import dataclass
@@ -13,11 +14,11 @@ from torch import Tensor
 
 from ..status import RUNNING, Status
 from .history import SLOTS, History
-from .method import Evaluate, Method, choose, over, per_row, unstarted
+from .method import Evaluate, Method, choose, halted, over, per_row, unstarted, wall_of
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's constants.
 _QUIET_STEPS = 2
-_MOST_PHASES = 8
+_MOST_PHASES = 12
 _WORTH_A_PHASE = 30  # In tolerances.
 
 
@@ -33,6 +34,8 @@ class State(NamedTuple):
         quiet: How many points in a row have met a tolerance.
         origin, origin_cost: Where the phase began.
         outcome: The status that the phase before would have ended with.
+        barren: How many phases in a row have gained nothing.
+        wall: The status for a trial that was not finite, until a full step is taken. Else 0.
         is_fresh: Whether the trial is the first of a phase that checks that one.
     """
 
@@ -59,6 +62,9 @@ class State(NamedTuple):
     origin: Tensor
     origin_cost: Tensor
     outcome: Tensor
+    barren: Tensor
+    wall: Tensor
+    began_at_zero: Tensor
     is_fresh: Tensor
 
     @property
@@ -69,10 +75,13 @@ class State(NamedTuple):
 class _Trial(NamedTuple):
     """What an evaluation has shown. The line is *spent* if a shorter step could show no more."""
 
-    is_finite: Tensor
     is_taken: Tensor
     has_turned: Tensor
     is_spent: Tensor
+
+
+def _kinds_of_phase(state: State) -> Tensor:
+    return 2 + (state.began_at_zero.any(1) & ~state.began_at_zero.all(1))
 
 
 @dataclass(frozen=True)
@@ -84,7 +93,10 @@ class Lbfgs(Method):
 
     def start(self, x: Tensor, lower: Tensor, upper: Tensor) -> State:
         rings = {name: x.new_zeros(len(x), SLOTS, x.shape[1]) for name in ("moves", "changes")}
-        counts = {name: per_row(x, 0, torch.int64) for name in ("kept", "held", "quiet", "phase")}
+        counts = {
+            name: per_row(x, 0, torch.int64)
+            for name in ("kept", "held", "quiet", "phase", "barren", "wall")
+        }
         ones = {name: per_row(x, 1) for name in ("unit", "inverse", "length")}
         return State(
             **unstarted(x) | rings | counts | ones,
@@ -98,6 +110,7 @@ class Lbfgs(Method):
             origin=x.clone(),
             origin_cost=per_row(x, torch.inf),
             outcome=per_row(x, Status.STALLED, torch.int64),
+            began_at_zero=x == 0,
             is_fresh=per_row(x, False, torch.bool),
         )
 
@@ -115,15 +128,19 @@ class Lbfgs(Method):
         is_fruitless = is_fruitless | (state.is_fresh & seen.has_turned)
         outcome = torch.where(is_fruitless & (moved.outcome > 0), moved.outcome, outcome)
         outcome = torch.where(outcome == RUNNING, moved.outcome, outcome)
+        barren = torch.where(
+            is_fruitless, moved.barren + 1, torch.where(has_ended, 0, moved.barren)
+        )
+        moved = moved._replace(barren=barren)
         moved, direction = self._with_phase(moved, has_ended, outcome, gradient, direction)
 
         trial = self.inside(moved.x + moved.length[:, None] * direction, moved)
         trial = choose(has_start, torch.where(trial.isfinite(), trial, moved.x), self.nudged(state))
         ended = self.verdict(
             state,
-            self.unborn(state, has_start, trial),
+            self.unborn(state, has_start, trial, moved.wall),
             (size * moved.unit <= (self.gtol or 0), Status.GTOL),
-            (is_fruitless | (moved.phase >= _MOST_PHASES), outcome),
+            ((barren >= _kinds_of_phase(state) - 1) | (moved.phase >= _MOST_PHASES), outcome),
             limit=Status.BUDGET if self.is_budget else Status.MAX_STEPS,
         )
         return moved._replace(**ended, trial=trial)
@@ -156,6 +173,7 @@ class Lbfgs(Method):
         is_short = (move.abs() <= self.eps * state.x.abs() + self.eps**2 * state.reach).all(1)
         is_spent = is_short | (state.length < self.eps**2)
         x = choose(is_taken, state.trial, state.x)
+        is_full = is_kept & (state.length == 1)
         moved = state._replace(
             x=x,
             cost=torch.where(is_taken, cost, state.cost),
@@ -166,9 +184,10 @@ class Lbfgs(Method):
             kept=history.kept,
             held=history.held,
             inverse=inverse,
+            wall=wall_of(is_finite, cost, torch.where(is_full | is_first, 0, state.wall)),
             length=torch.where(is_taken, onward, state.length * shorter),
         )
-        return moved, _Trial(is_finite, is_taken, is_finite & (after >= 0), is_spent & ~is_taken)
+        return moved, _Trial(is_taken, is_finite & (after >= 0), is_spent & ~is_taken)
 
     def _direction(self, state: State, gradient: Tensor) -> Tensor:
         diagonal = state.inverse[:, None] * state.metric.square()
@@ -191,12 +210,13 @@ class Lbfgs(Method):
         ftol, xtol = self.tolerance(self.ftol), self.tolerance(self.xtol)
         # At a kink the steps shrink too, but the gradient does not.
         is_level = size <= max(self.eps, ftol, xtol**2) ** 0.25 * state.steepest
+        is_level = is_level & (state.wall == 0)
         promise = -(state.gradient * direction).sum(1) * state.unit
         is_flat = promise.abs() <= ftol * state.cost.abs()
         is_short = (direction.abs() <= self._slack(state)).all(1)
         is_quiet = (is_flat | is_short) & is_level & (state.held > 0)
         quiet = torch.where(is_quiet, state.quiet + (seen.is_taken | is_flat), 0)
-        halt = torch.where(is_level & seen.is_finite, int(Status.ROUNDING), int(Status.STALLED))
+        halt = halted(is_level, state.wall)
         met = torch.where(is_flat, int(Status.FTOL), int(Status.XTOL))
         outcome = torch.where(quiet >= _QUIET_STEPS, met, torch.where(seen.is_spent, halt, RUNNING))
         return state._replace(quiet=quiet), outcome
@@ -213,7 +233,10 @@ class Lbfgs(Method):
     ) -> tuple[State, Tensor]:
         """A new phase starts with the shortest step that would be worth it."""
         magnitudes = state.x.abs()
-        metric = choose(state.phase % 2 == 0, magnitudes, torch.ones_like(magnitudes))
+        kind = (state.phase + 1) % _kinds_of_phase(state)
+        metric = choose(
+            kind == 1, magnitudes, ((kind == 0)[:, None] | state.began_at_zero).to(magnitudes.dtype)
+        )
         descent = gradient * metric.square()
         for_gain = over(self._least_gain(state) / state.unit, (gradient * descent).sum(1))
         slack = _WORTH_A_PHASE * (self._slack(state) + self.eps * magnitudes)

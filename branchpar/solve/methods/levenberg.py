@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..status import RUNNING, Status
 from .losses import LOSSES
-from .method import Evaluate, Method, choose, over, per_row, unstarted
+from .method import Evaluate, Method, choose, halted, over, per_row, unstarted, wall_of
 from .triangular import damped_solve, factorize
 
 _FIRST_DAMPING = 1e-3
@@ -70,14 +70,15 @@ class State(NamedTuple):
 
     Attributes:
         reach: The largest magnitude that each unknown has had.
-        longest: The greatest length that each column has had.
-        scale: What each column is damped by: its length, or a fading memory of a greater one.
+        scale: What each column is damped by: the greatest length that it has had.
+        longest: The same, relative to the residual's size at the time.
         trial: Where to evaluate next.
         predicted: The share of the cost that the trial should save.
         best: The lowest share that an undamped step has promised since the last real gain.
         idle: The steps since then that were too small to judge.
-        rash: How many steps were refused because a column of the Jacobian collapsed.
+        wall: The status for a trial since then that was not finite, or 0.
         has_failed: Whether a trial was refused since then.
+        rash: How many steps were refused because a column of the Jacobian collapsed.
         closing: The status that the problem gets after the trial, or RUNNING.
         is_pressing: Which unknowns the last step would have taken across a bound.
     """
@@ -102,6 +103,7 @@ class State(NamedTuple):
     best: Tensor
     idle: Tensor
     rash: Tensor
+    wall: Tensor
     has_failed: Tensor
     closing: Tensor
     is_pressing: Tensor
@@ -109,8 +111,25 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Levenberg(Method):
+    """With ``patches``, differences stand in for derivatives that are not finite."""
+
     loss: str
     f_scale: float
+    patches: bool = False
+
+    def rows_at(self, x: Tensor, lower: Tensor, upper: Tensor, evaluate: Evaluate) -> Tensor:
+        (rows,) = evaluate(x)
+        if not self.patches:
+            return rows
+        other = x + (move := self.eps**0.5 * torch.where(x == 0, 1, x.abs()))
+        if self.bounded:
+            other = torch.where(other <= upper, other, torch.maximum(x - move, lower))
+        axes, columns = torch.arange(x.shape[1], device=x.device), []
+        for axis in range(x.shape[1]):
+            change = evaluate(torch.where(axes == axis, other, x))[0][:, -1] - rows[:, -1]
+            slope = over(change, (other - x)[:, axis, None])
+            columns.append(torch.where(rows[:, axis].isfinite(), rows[:, axis], slope))
+        return torch.stack([*columns, rows[:, -1]], 1)
 
     def elements(self, unknowns: int, samples: int) -> int:
         return (unknowns + 1) * (4 * samples + 12 * unknowns) + 30
@@ -138,13 +157,14 @@ class Levenberg(Method):
             best=per_row(x, torch.inf),
             idle=per_row(x, 0, torch.int64),
             rash=per_row(x, 0, torch.int64),
+            wall=per_row(x, 0, torch.int64),
             has_failed=per_row(x, False, torch.bool),
             closing=per_row(x, RUNNING, torch.int64),
             is_pressing=torch.zeros_like(lower, dtype=torch.bool),
         )
 
     def step(self, state: State, evaluate: Evaluate) -> State:
-        (rows,) = evaluate(state.trial)
+        rows = self.rows_at(state.trial, state.lower, state.upper, evaluate)
         new = linearize(rows, self.loss, self.f_scale, self.eps, _LEAST_CURVATURE)
         is_first, is_finite = state.size.isinf(), new.is_finite
         ratio = new.size / state.size
@@ -158,7 +178,8 @@ class Levenberg(Method):
             is_lost = is_lost & ~state.is_pressing.any(1)
         is_rash = is_taken & is_lost & (state.rash < _MOST_RASH)
         is_taken = is_taken & ~is_rash
-        moved = self._moved(state, new, is_taken)._replace(rash=state.rash + is_rash)
+        wall = wall_of(is_finite, new.size, torch.where(is_taken & ~is_blind, 0, state.wall))
+        moved = self._moved(state, new, is_taken)._replace(rash=state.rash + is_rash, wall=wall)
 
         gradient = (moved.factor * moved.right[..., None]).sum(1)
         factor, promise = moved.factor, moved.right.square().sum(1)
@@ -180,7 +201,7 @@ class Levenberg(Method):
             has_effect = has_effect | (state.lower == state.upper).all(1, keepdim=True)
         ended = self.verdict(
             state,
-            self.unborn(state, has_start, trial),
+            self.unborn(state, has_start, trial, moved.wall),
             (moved.size == 0, Status.FTOL),
             (~has_effect.any(1), Status.STALLED),
             (state.closing != RUNNING, state.closing),
@@ -205,8 +226,8 @@ class Levenberg(Method):
             factor=choose(is_taken, new.upper, state.factor),
             right=choose(is_taken, new.right, state.right),
             reach=torch.maximum(state.reach, x.abs()),
-            longest=torch.maximum(state.longest, norms),
-            scale=choose(is_taken, torch.maximum(state.scale / 2, norms), state.scale),
+            longest=torch.maximum(state.longest, over(norms, size[:, None])),
+            scale=choose(is_taken, torch.maximum(state.scale, norms), state.scale),
         )
 
     def _adapted(
@@ -271,12 +292,12 @@ class Levenberg(Method):
         """No step improves. Tell whether that is because this is an optimum."""
         is_noise = promise.sqrt() <= 8 * self._noise(state, state.reach)
         # A Jacobian that is singular at the optimum promises gains that no step can have.
-        is_level = (gradient * over(state.norms, state.longest)).abs().amax(1) <= self.eps ** (
-            1 / 3
-        )
-        is_optimum = is_noise | is_level | (promise <= self.eps**0.5)
+        is_level = (gradient * over(state.norms / state.size[:, None], state.longest)).abs().amax(
+            1
+        ) <= self.eps ** (1 / 3)
+        is_optimum = is_noise | (is_level & (state.wall == 0)) | (promise <= self.eps**0.5)
         if self.bounded:  # Steps cannot land on a bound where the slope is infinite.
             room = self.room(state.x, gradient, state) * state.norms / state.size[:, None]
             gain = torch.where(gradient == 0, 0, gradient.abs() * room).sum(1)
             is_optimum = is_optimum | (gain <= 8 * self._noise(state, state.x.abs()))
-        return torch.where(is_optimum, int(Status.ROUNDING), int(Status.STALLED))
+        return halted(is_optimum, state.wall)

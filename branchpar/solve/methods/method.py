@@ -75,10 +75,12 @@ class Method(abc.ABC):
         gap = torch.minimum(gap, (upper - lower) / 2)
         return torch.where(x == lower, x + gap, torch.where(x == upper, x - gap, x))
 
-    def unborn(self, state: State, has_start: Tensor, trial: Tensor) -> tuple[Tensor, Tensor]:
+    def unborn(
+        self, state: State, has_start: Tensor, trial: Tensor, wall: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Return the first case of a verdict. A start that is not finite gets one nudge."""
         may_retry = (state.steps < min(0, self.max_steps - 1)) & (trial != state.trial).any(1)
-        return ~has_start, torch.where(may_retry, RUNNING, int(Status.NOT_FINITE))
+        return ~has_start, torch.where(may_retry, RUNNING, wall)
 
     def verdict(self, state: State, *cases: tuple[Tensor, Any], limit: int) -> dict[str, Tensor]:
         """Return the new steps, and the status of the first case that applies."""
@@ -88,6 +90,18 @@ class Method(abc.ABC):
         for applies, code in reversed(cases):
             status = torch.where(applies, int(code) if isinstance(code, Status) else code, status)
         return {"steps": steps, "status": torch.where(running, status, state.status)}
+
+
+def wall_of(is_finite: Tensor, value: Tensor, otherwise: Tensor | int) -> Tensor:
+    """Return the status that an evaluation which is not finite stands for."""
+    failure = torch.where(value.isfinite(), int(Status.NO_SLOPE), int(Status.NOT_FINITE))
+    return torch.where(is_finite, otherwise, failure)
+
+
+def halted(is_optimum: Tensor, wall: Tensor) -> Tensor:
+    """Return the status of a problem that no step improves."""
+    failure = torch.where(wall == int(Status.NO_SLOPE), wall, int(Status.STALLED))
+    return torch.where(is_optimum, int(Status.ROUNDING), failure)
 
 
 def unstarted(x: Tensor) -> dict[str, Tensor]:
