@@ -201,6 +201,11 @@ def without_view_tracking() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
+def dispatch_keys_kept() -> AbstractContextManager[Any]:
+    """Afterwards, this thread's dispatcher is as it was before."""
+    return torch._C._PreserveDispatchKeyGuard()
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return ``function.apply`` without its pass over the arguments for ``torch.func``."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

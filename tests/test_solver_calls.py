@@ -16,7 +16,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from branchpar import Args, Each, FallbackWarning, ParallelBranches, Status, least_squares, minimize
+from branchpar import (
+    Args,
+    Each,
+    FallbackWarning,
+    ParallelBranches,
+    Status,
+    internals,
+    least_squares,
+    minimize,
+)
 from branchpar.solve import stepper
 from tests.curves import START, T, agrees, close, curves, decay, scipys, squares
 
@@ -420,15 +429,16 @@ def test_integers_and_arrays_in_a_closure():
     assert (offsets == 1).all()
 
 
-def test_a_failed_trace_leaves_autograd_on():
-    matrix = np.eye(3, dtype="f4")
-    gc.disable()
-    try:
-        with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
-            least_squares(lambda p: torch.from_numpy(matrix) @ p, np.ones(3))
-        gc.collect()
-    finally:
-        gc.enable()
+def test_a_print_that_fails_in_a_trace_leaves_autograd_on(solve, monkeypatch):
+    def text_of(tensor, **_):
+        if internals.is_transformed(tensor):
+            raise RuntimeError("it has no values")
+        return ""
+
+    monkeypatch.setattr(torch._tensor_str, "_str_intern", text_of)
+    with pytest.warns(FallbackWarning, match="it has no values"):
+        close(solve(lambda p: print(p) or 2 * p - 1, [0.0]).x, [[0.5]])
+    gc.collect()
     assert (2 * torch.ones(1, requires_grad=True)).requires_grad
 
 

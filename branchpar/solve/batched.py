@@ -1,6 +1,7 @@
 """Evaluate a task for many problems at once, in the quickest way that is right for it."""
 
 import threading
+import traceback
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import internals
 from ..fallback import users_line_in
 from . import tracing
 from .function import spread
@@ -94,21 +96,28 @@ def _build(task: Task, trial: Trial, problems: Sequence[int]) -> Batched:
 
 @contextmanager
 def _attempt() -> Iterator[list[str]]:
-    """The plain function has run, so an error only means that this way does not suit it.
-
-    Only the error's words are kept. Its frames hold guards of torch's which, if the garbage
-    collector destroys them later, bring back the dispatcher's state of that moment, with autograd off.
-    """
+    """The plain function has run, so an error only means that this way does not suit it."""
     errors: list[str] = []
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+    with internals.dispatch_keys_kept(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
             yield errors
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        message = str(error).partition("\n")[0].partition(". ")[0]
-        errors.append(f"{users_line_in(error.__traceback__)} ({message})")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            message = str(error).partition("\n")[0].partition(". ")[0]
+            errors.append(f"{users_line_in(error.__traceback__)} ({message})")
+            _clear_frames(error)
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """A frame may hold a guard of torch's, as that of a failed ``print(tensor)`` does.
+
+    Whenever it is destroyed, it brings back the dispatcher's state of its time, with autograd off.
+    """
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _isolating(
