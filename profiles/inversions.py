@@ -36,16 +36,12 @@ def on_host(values):
 
 
 def check_errors(found, truth):
-    """Print each contender's median error, which must be the first one's."""
-    errors = {}
-    for name, x in found.items():
-        errors[name] = (on_host(x) - truth[: len(x)].cpu()).abs().median().item()
-        assert abs(errors[name] / next(iter(errors.values())) - 1) < 0.06, errors
-    print(
-        "\nMedian error: "
-        + "; ".join(f"{name} {error:.5f}" for name, error in errors.items())
-        + "."
-    )
+    """Print each contender's median error. On the problems that all solve, they must agree."""
+    errors = {name: (on_host(x) - truth[: len(x)].cpu()).abs() for name, x in found.items()}
+    common = [own[: min(map(len, errors.values()))].median() for own in errors.values()]
+    assert max(common) < 1.01 * min(common), common
+    shown = "; ".join(f"{name} {own.median():.5f}" for name, own in errors.items())
+    print(f"\nMedian error: {shown}.")
 
 
 def fit(t, ys, **options):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..replay.graph import Graph, Workspace, can_capture, copy_into
+from ..replay.graph import Graph, Workspace, can_capture, copy_into, on_this_thread
 from ..trace import Unreplayable
 from .batched import Batched
 from .methods.method import Method, State
@@ -195,7 +195,8 @@ class Stepper:
     def _step(self, batch: Batch) -> None:
         if batch.size == self.compiled_size:
             try:
-                return self._compiled(batch.state, batch.inputs, self._shared)
+                with on_this_thread():  # As in a capture, or that would compile it once more.
+                    return self._compiled(batch.state, batch.inputs, self._shared)
             except internals.compile_errors() as error:
                 message = str(error).partition("\n")[0]
                 self.compiled_size, self.untuned = None, f"torch.compile fails ({message})"

@@ -51,7 +51,7 @@ class Trial:
         found = {}
         for row in range(_ROWS):
             x, *inputs = map(Tensor.clone, select(self.rows, self.are_own, row))
-            with suppress(RuntimeError), torch.enable_grad():
+            with suppress(RuntimeError, TypeError), torch.enable_grad():
                 values = self._task.values(x.requires_grad_(), *inputs)
                 (gradient,) = torch.autograd.grad(values, x, self._weights)
                 if values.isfinite().all() and gradient.isfinite().all():
