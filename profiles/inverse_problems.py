@@ -5,6 +5,7 @@ import os
 import numpy as np
 import scipy.optimize
 import torch
+from threadpoolctl import threadpool_limits
 
 START = (2.0, 0.5, 3.0, 0.1)
 WIDTH, RATE, ADAM_STEPS = 256, 0.05, 20
@@ -49,10 +50,11 @@ def scipy_wide(blur, ys):
         gradient = blur.T @ (2 * (model - y) * (1 - model**2)) - np.diff(rise, prepend=0, append=0)
         return misfit(x, blur, y, np), gradient
 
-    found = [
-        scipy.optimize.minimize(both, np.zeros(WIDTH), (y,), "L-BFGS-B", True, options=options)
-        for y in ys.cpu().numpy()
-    ]
+    with threadpool_limits(1):  # Its small products are slower on many threads.
+        found = [
+            scipy.optimize.minimize(both, np.zeros(WIDTH), (y,), "L-BFGS-B", True, options=options)
+            for y in ys.cpu().numpy()
+        ]
     return torch.tensor([result.fun for result in found], dtype=torch.float64)
 
 

@@ -131,7 +131,7 @@ def wide_lbfgs(device, with_peers):
     ways = {}
     if with_peers:
         optax = problems.with_optax(blur, ys)
-        fewest = next(n for n in range(4, 999) if (on_host(optax(n)) / best).max() < 1 + 1e-6)
+        fewest = next(n for n in range(12, 60) if (on_host(optax(n)) / best).max() < 1 + 1e-6)
         ways[f"optax, {fewest} iterations"] = partial(optax, fewest)
     # Both are stopped as early as the accuracy allows.
     ftol = next(f for f in (1e-6, 1e-7, 1e-8) if (ours(ftol=f).cpu() / best).max() < 1 + 1e-6)

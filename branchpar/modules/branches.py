@@ -1,10 +1,7 @@
 """``ParallelBranches``: independent branches of a model, placed and run at the same time."""
 
 import operator
-import textwrap
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -13,36 +10,23 @@ from torch import Tensor, nn
 from .. import internals, trees
 from ..each import call_for
 from ..placement import (
-    CPU,
     DeviceLike,
     Devices,
-    is_accelerator,
     location_of,
-    parse_device,
     plan_placement,
     weights_of,
 )
-from ..runtime import streams
 from ..summary import Summary
 from .explain import summarize
-from .layout import Strategy
+from .layout import Seat, Strategy
 from .merge import Merge
-from .moving import convert, move
+from .moving import move, moved_to
 from .options import Options
+from .placed import Placed, parse_home
 from .runner import Runner
 
 
-class _Scratch:
-    """What changes as the module runs, out of sight of the guards on its attributes."""
-
-    __slots__ = ("assigning", "runner")
-
-    def __init__(self) -> None:
-        self.runner: Runner | None = None
-        self.assigning = False
-
-
-class ParallelBranches(nn.Module):
+class ParallelBranches(Placed):
     """Runs independent branches at the same time, with the results of a plain loop.
 
     >>> branches = ParallelBranches([nn.Linear(4, 2), nn.Linear(4, 3)], "auto", merge="cat")
@@ -77,34 +61,17 @@ class ParallelBranches(nn.Module):
         strategy: Strategy = "auto",
         static: bool = False,
     ) -> None:
-        super().__init__()
         named = isinstance(branches, Mapping | nn.ModuleDict) or getattr(branches, "_named", False)
-        gathered_on = None if home is None else parse_device(home, "home is")
-        self._options = Options(named, Merge.checked(merge, dim), strategy, static, gathered_on)
-        self._scratch = _Scratch()
+        super().__init__(
+            Options(named, Merge.checked(merge, dim), strategy, static, parse_home(home))
+        )
         for name, branch in _by_name(branches, named):
             self._add(name, branch)
         if not self._modules:
             raise ValueError(
                 "there are no branches.\nPass a list or a dict of at least one module."
             )
-        self.register_load_state_dict_post_hook(_restore_placement)
         self.place(devices)
-
-    def _add(self, name: Any, branch: Any) -> None:
-        if not isinstance(branch, nn.Module):
-            raise TypeError(
-                f"branch {name!r} is a {type(branch).__name__}, not a module.\n"
-                "Wrap it in an nn.Module."
-            )
-        if not isinstance(name, str):
-            raise TypeError(f"the name {name!r} is not a string.\nUse strings, or pass a list.")
-        if not name or "." in name or (name not in self._modules and hasattr(self, name)):
-            raise ValueError(
-                f"{name!r} cannot name a branch: it is empty, has a dot, or is an attribute of "
-                "ParallelBranches.\nChoose another name."
-            )
-        self.add_module(name, branch)
 
     # Running
 
@@ -129,9 +96,9 @@ class ParallelBranches(nn.Module):
             device = location_of(weights) if weights else options.device_of(name)
             home = home or device
             call = call_for(args, kwargs, names, index, torch.clone)
-            own_args, own_kwargs = _moved(call, device)
+            own_args, own_kwargs = moved_to(call, device)
             outputs.append(branch(*own_args, **own_kwargs))
-        return options.merge(_moved(outputs, home), names, named=options.named)
+        return options.merge(moved_to(outputs, home), names, named=options.named)
 
     def train(self, mode: bool = True) -> Self:
         # A merge that is a module is no submodule, since it must not count as a branch.
@@ -139,81 +106,10 @@ class ParallelBranches(nn.Module):
             self._options.merge.how.train(mode)
         return super().train(mode)
 
-    def reset(self) -> None:
-        """Free the recordings, and forget what was learnt about the branches."""
-        self._scratch.runner = None
-
-    # Placement
-
-    @property
-    def devices(self) -> list[str | None] | dict[str, str | None]:
-        """Where each branch is now, as ``place`` takes it. None if it has no single device."""
-        seats = self._current_runner().seats()
-        found = {seat.name: None if seat.device is None else str(seat.device) for seat in seats}
-        return found if self._named else list(found.values())
-
-    def place(self, devices: Devices) -> Self:
-        """Change the placement. Like ``.to()``, this does not move optimizer state."""
-        branches = self._branches()
-        chosen, lanes = plan_placement(devices, branches)
-        assigned = {name: d for name, d in zip(branches, chosen, strict=True) if d is not None}
-        move(branches, assigned)
-        pinned = {
-            name: streams.generic(stream)
-            for name, stream in zip(branches, lanes, strict=True)
-            if stream is not None and is_accelerator(stream.device)
-        }
-        self._change(devices=assigned, streams=pinned, parked=None)
-        self.reset()
-        return self
-
-    def _change(self, **changes: Any) -> None:
-        changed = replace(self._options, **changes)
-        if changed != self._options:
-            self._options = changed
-            self.reset()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        options = self._options
-        anchor = next(filter(is_accelerator, (*options.devices.values(), options.home)), None)
-        if anchor is not None and recurse:
-            # Only what fn does to a tensor tells a move to the CPU from a change of dtype.
-            target = fn(torch.empty(0, device=options.parked or anchor)).device
-            self._change(parked=None if is_accelerator(target) else target)
-        if recurse and convert(self._branches(), options.devices, fn):
-            self.reset()  # Recordings would keep the old weights' memory.
-        return super()._apply(fn, recurse=False)
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self._scratch.assigning = bool(local_metadata.get("assign_to_params_buffers"))
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        hooks = {
-            k: v for k, v in self._load_state_dict_post_hooks.items() if v is not _restore_placement
-        }
-        state = super().__getstate__() | {"_options": self._options.to_state(), "_scratch": None}
-        return state | {"_load_state_dict_post_hooks": OrderedDict(hooks)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        options = Options.from_state(state["_options"])
-        super().__setstate__(state | {"_options": options, "_scratch": _Scratch()})
-        self.register_load_state_dict_post_hook(_restore_placement)
-        # map_location may have put the weights anywhere. On the CPU, they count as parked.
-        places = {location_of(weights_of(b)) for b in self._branches().values() if weights_of(b)}
-        saved = state["_options"]["devices"].items()
-        if places == {CPU} and any(
-            d != "cpu" and weights_of(self._branches()[n]) for n, d in saved
-        ):
-            self._change(parked=CPU)
-
     # The container
 
-    @property
-    def _named(self) -> bool:
-        return self._options.named
+    def _seats(self) -> Sequence[Seat]:
+        return self._current_runner().seats()
 
     def _branches(self) -> dict[str, nn.Module]:
         return self._modules  # type: ignore[return-value]
@@ -263,29 +159,6 @@ class ParallelBranches(nn.Module):
     def _summary(self) -> Summary:
         return summarize(self._current_runner())
 
-    def extra_repr(self) -> str:
-        options, summary = self._options, self._summary()
-        settings = [f"devices={self.devices}", f"strategy={options.strategy!r}"]
-        if options.home is not None:
-            settings.append(f"home={str(options.home)!r}")
-        if options.merge.how is not None:
-            settings.append(f"merge={getattr(options.merge.how, '__name__', options.merge.how)!r}")
-        if options.static:
-            settings.append("static=True")
-        notes = [line for note in summary.notes for line in textwrap.wrap(note, 72)]
-        return "\n".join(
-            [*textwrap.wrap(", ".join(settings), 74), *(f"# {line}" for line in notes)]
-        )
-
-
-def _moved(tree: Any, device: torch.device | None) -> Any:
-    tensors = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
-    if device is None or all(tensor.device == device for tensor in tensors):
-        return tree
-    return trees.map_leaves(
-        lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree, always_copy=True
-    )
-
 
 def _by_name(branches: Any, named: bool) -> list[tuple[Any, Any]]:
     if named:
@@ -296,14 +169,3 @@ def _by_name(branches: Any, named: bool) -> list[tuple[Any, Any]]:
             f"branches is a {type(branches).__name__}.\nPass a list or a dict of modules."
         )
     return [(str(index), branch) for index, branch in enumerate(branches)]
-
-
-def _restore_placement(module: ParallelBranches, incompatible_keys: Any) -> None:
-    """After ``load_state_dict(assign=True)``, the weights are wherever the state dict had them."""
-    if module._scratch.assigning:
-        options = module._options
-        if options.parked is not None and options.parked.type == "meta":
-            module._change(parked=None)
-        places = {name: module._options.device_of(name) for name in module.keys()}  # noqa: SIM118
-        move(module._branches(), {name: d for name, d in places.items() if d is not None})
-        module.reset()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import trees
 from ..placement import is_accelerator, location_of, weights_of
 from ..runtime.habits import memory_of
 
@@ -74,3 +75,12 @@ def _keeping_ties(branches: Branches) -> Iterator[None]:
             for table, name in others:
                 if table[name].device == first[first_name].device:
                     table[name] = first[first_name]
+
+
+def moved_to(tree: Any, device: torch.device | None) -> Any:
+    tensors = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
+    if device is None or all(tensor.device == device for tensor in tensors):
+        return tree
+    return trees.map_leaves(
+        lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree, always_copy=True
+    )

@@ -1,4 +1,4 @@
-"""The options and the placement of a ``ParallelBranches``, and the form in which they are saved."""
+"""The options and the placement of a placed module, and the form in which they are saved."""
 
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -63,7 +63,7 @@ class Options:
         """Restore the options. An assignment to a device that this machine lacks is dropped."""
         if state["format"] > FORMAT:
             raise RuntimeError(
-                f"this ParallelBranches was saved in format {state['format']}, but this version "
+                f"this module was saved in format {state['format']}, but this version "
                 f"reads formats up to {FORMAT}.\nUpgrade branchpar."
             )
         devices = {name: _if_present(device) for name, device in state["devices"].items()}

@@ -20,6 +20,7 @@ from ..runtime.plan import Plan
 from .census import Census
 from .layout import Layout, Seat
 from .options import Options
+from .seating import Seating
 from .static import Findings, StaticBranches
 
 _MOST_REMEMBERED = 8
@@ -51,24 +52,11 @@ class Runner:
         self._plans: dict[Layout, Plan] = {}
         self._habits = Habits()
         self._statics: dict[Hashable, StaticBranches] = {}
-        self._seats: tuple[Any, tuple[Seat, ...]] = None, ()
+        self._seating = Seating(self.census, options)
         self._findings = Findings()
 
     def seats(self) -> tuple[Seat, ...]:
-        """Return where each branch is. Its weights decide, since they can be moved directly."""
-        census = self.census
-        census.refresh()
-        if self._seats[0] is not census.locations:
-            seats = []
-            for index, name in enumerate(census.names):
-                device = census.locations[index]
-                if census.weightless[index]:
-                    device = self.options.device_of(name)
-                stream = self.options.streams.get(name)
-                stream = stream if stream is not None and stream.device == device else None
-                seats.append(Seat(name, device, device is not None, stream))
-            self._seats = census.locations, tuple(seats)
-        return self._seats[1]
+        return self._seating()
 
     def layout(self, calls: Sequence[Call] = ()) -> Layout:
         seats = self.seats()
@@ -106,19 +94,19 @@ class Runner:
         replays = options.static and any(map(can_capture, layout.accelerators))
         if replays and not keys.must_run_eagerly():
             grouped = options.merge.is_built_in and common is None
-            static = self._statics.get((layout, home, grouped)) or _remember(
+            static = self._statics.get((layout, home, grouped)) or remember(
                 self._statics,
                 (layout, home, grouped),
                 StaticBranches(census, layout, options.merge, home, grouped, self._findings),
             )
             visit = self.latest = visit._replace(static=static)
             if is_simple and static.is_one_replay():
-                _remember(
+                remember(
                     self._shortcuts, key, _Shortcut(static.is_one_replay, static.replay, visit)
                 )
             return static(calls, common, named=options.named)
 
-        plan = self._plans.get(layout) or _remember(
+        plan = self._plans.get(layout) or remember(
             self._plans, layout, layout.plan(census.branches)
         )
         switches = census.switches()
@@ -131,11 +119,11 @@ class Runner:
                 lambda *call: merge(run(*call)),
                 visit,
             )
-            _remember(self._shortcuts, key, shortcut)
+            remember(self._shortcuts, key, shortcut)
         return merge(execute(plan, calls, habit, home=home, common=common))
 
 
-def _remember(table: dict[Any, Any], key: Hashable, value: Any) -> Any:
+def remember(table: dict[Any, Any], key: Hashable, value: Any) -> Any:
     if key not in table and len(table) >= _MOST_REMEMBERED:
         table.pop(next(iter(table)), None)
     table[key] = value

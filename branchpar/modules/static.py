@@ -18,6 +18,7 @@ from ..runtime import streams
 from ..runtime.executor import execute
 from ..runtime.habits import Habits, leaves_of
 from ..runtime.plan import Plan, Task
+from ..summary import plural_of
 from ..trace import Obstacle
 from .census import Census
 from .layout import Layout
@@ -54,7 +55,7 @@ class _Unit:
     replayer: ModuleReplayer | None
 
 
-def _replay_or_run(replayer: ModuleReplayer, /, *args: Any, **kwargs: Any) -> Any:
+def replay_or_run(replayer: ModuleReplayer, /, *args: Any, **kwargs: Any) -> Any:
     return (replayer.function if keys.must_run_eagerly() else replayer)(*args, **kwargs)
 
 
@@ -143,7 +144,7 @@ class StaticBranches:
         )
         plan = outer.plan(
             [
-                partial(_replay_or_run, unit.replayer)
+                partial(replay_or_run, unit.replayer)
                 if unit.replayer
                 else self._census.branches[unit.members[0]]
                 for unit in self._units
@@ -246,7 +247,8 @@ class StaticBranches:
 class Findings:
     """What has been found about each branch, by name. It outlasts a change of layout."""
 
-    def __init__(self) -> None:
+    def __init__(self, noun: str = "branch") -> None:
+        self._noun = noun
         self.lock = threading.RLock()  # The branches serve one thread at a time.
         self.broken: dict[str, Obstacle] = {}
         self.latest: dict[str | None, str] = {}
@@ -258,5 +260,9 @@ class Findings:
         key = obstacle.reason if obstacle.lasting or name is None else f"{name} {obstacle.reason}"
         if key not in self._warned:
             self._warned.add(key)
-            subject = "the branches run" if name is None else f"branch {name!r} runs"
+            subject = (
+                f"the {plural_of(self._noun)} run"
+                if name is None
+                else f"{self._noun} {name!r} runs"
+            )
             fallback.warn(f"{subject} eagerly: {obstacle.reason}.")

@@ -68,6 +68,9 @@ class _Run:
         self.callers: dict[torch.device, torch.Stream] = {}
         self.streams: list[torch.Stream | None] = [None] * len(plan.tasks)
         self.sides: list[torch.Stream] = []
+        # By the sending lane and the receiving device, a stream that only takes those copies.
+        self.docks: dict[Hashable, torch.Stream] = {}
+        self.wishes: dict[tuple[int, int], list[Result]] = {}
         self.arrived: list[dict[int, Any]] = [{} for _ in plan.tasks]
         self.events: list[list[torch.Event]] = [[] for _ in plan.tasks]
         self.issued = {i: threading.Event() for i, later in enumerate(plan.dependents) if later}
@@ -97,12 +100,24 @@ class _Run:
             self.streams[index] = stream
             if stream != self.callers[device] and stream not in self.sides:
                 self.sides.append(stream)
+        # A copy is a barrier for the stream at its far end. On the lane of the task that needs it,
+        # that would hold up whatever runs there before that task.
+        for task, stream in zip(self.plan.tasks, self.streams, strict=True):
+            for need in task.needs if stream in self.sides and task.moves_inputs else ():
+                assert stream is not None
+                key = self.streams[need], stream.device
+                if self.plan.tasks[need].device != stream.device and key not in self.docks:
+                    self.docks[key] = dealer.deal(stream.device)
 
     def complete(self, home: torch.device | None, common: Collection[int] | None) -> list[Any]:
         found = {
             id(call): trees.tensors_in(call) for call in {id(c): c for c in self.calls}.values()
         }
         self.inputs.deliver({i: found[id(call)] for i, call in enumerate(self.calls)}, common)
+        for index, task in enumerate(self.plan.tasks):
+            for leaf in trees.leaves(self.calls[index]) if task.needs else ():
+                if isinstance(leaf, Result):
+                    self.wishes.setdefault((leaf.task, index), []).append(leaf)
         self.fork()
         try:
             self.run_all()
@@ -111,7 +126,7 @@ class _Run:
         self.raise_first_error()
         outputs = [self.bring_home(index, home) for index in self.plan.outputs]
         self.inputs.conclude()
-        if self.under_hooks and len({task.device for task in self.plan.tasks}) > 1:
+        if self.under_hooks and len(self.plan.devices) > 1:
             anchored = {id(tensor): anchor(tensor) for tensor in trees.tensors_in(outputs)}
             return trees.substitute(outputs, anchored)
         return outputs
@@ -124,7 +139,7 @@ class _Run:
 
     def join(self) -> None:
         """Without this, the caller could read an output that is still being written."""
-        for stream in self.sides:
+        for stream in (*self.sides, *self.docks.values()):
             self.callers[stream.device].wait_stream(stream)
 
     def bring_home(self, index: int, home: torch.device | None) -> Any:
@@ -146,7 +161,7 @@ class _Run:
             self.run_reordered(self.habit.draws)
 
     def generator_states(self) -> dict[Hashable, Hashable]:
-        return habits.generator_states(task.device for task in self.plan.tasks)
+        return habits.generator_states(self.plan.devices)
 
     def learn_draws(self) -> None:
         draws, after = {}, self.generator_states()
@@ -188,15 +203,19 @@ class _Run:
             )
 
     def cpu_last(self, groups: list[list[int]]) -> list[int]:
-        """Put off the CPU's tasks, which block the host, until the accelerators have work."""
-        tasks = self.plan.tasks
-        late = {
-            index
-            for group in groups
-            if not any(is_accelerator(tasks[i].device) or self.plan.dependents[i] for i in group)
-            for index in group
+        """Put off the CPU's tasks, which block the host, and all that has to come after them."""
+        tasks, late = self.plan.tasks, set()
+        group_of = {index: number for number, group in enumerate(groups) for index in group}
+        late_groups = {
+            number
+            for number, group in enumerate(groups)
+            if not any(is_accelerator(tasks[index].device) for index in group)
         }
-        return sorted((i for group in groups for i in group), key=lambda i: (i in late, i))
+        for index in sorted(group_of):
+            if group_of[index] in late_groups or not late.isdisjoint(tasks[index].needs):
+                late.add(index)
+                late_groups.add(group_of[index])
+        return sorted(group_of, key=lambda index: (index in late, index))
 
     def cancel(self) -> None:
         self.last_allowed = -1
@@ -272,26 +291,33 @@ class _Run:
     def send_on(self, index: int, result: Any) -> None:
         """Deliver a result to the tasks that need it, once for each device."""
         wanted: dict[int, list[Tensor]] = {}
-        source = self.streams[index]
-        # Copies run on the lanes at their two ends, and so hold up no other task.
-        ends = {source.device: source} if source is not None else {}
         for later in self.plan.dependents[index]:
             parts = {
                 id(leaf): trees.substitute(leaf.select(result), {}, always_copy=True)
-                for leaf in trees.leaves(self.calls[later])
-                if isinstance(leaf, Result) and leaf.task == index
+                for leaf in self.wishes.get((index, later), ())
             }
             self.arrived[later].update(parts)
             wanted[later] = trees.tensors_in(parts)
-            if (stream := self.streams[later]) is not None and wanted[later]:
-                ends.setdefault(stream.device, stream)
+
+        # Work on other devices than the task's own went to the caller's streams.
+        source, device = self.streams[index], self.plan.tasks[index].device
+        used = self.callers if device is None else {t.device for t in trees.tensors_in(result)}
+        origins = {own: self.callers[own] for own in used if own in self.callers}
+        origins |= {source.device: source} if source is not None else {}
+        ends = dict(origins)
+        for later, tensors in wanted.items():
+            stream = self.streams[later]
+            if stream is not None and tensors and self.plan.tasks[later].moves_inputs:
+                ends.setdefault(stream.device, self.docks.get((source, stream.device), stream))
         kept = [id(tensor) for tensor in trees.tensors_in(self.results.get(index))]
         with streams.on_streams(*ends.values()):
             self.inputs.deliver(wanted, kept)
-        events = {device: stream.record_event() for device, stream in ends.items()}
-        for later in wanted:
+
+        events: dict[torch.Stream, torch.Event] = {}
+        for later, tensors in wanted.items():
             stream = self.streams[later]
-            if stream is not None and wanted[later]:
-                self.events[later].append(events[stream.device])
-            elif source is not None:
-                self.events[later].append(events[source.device])
+            is_moved = stream is not None and tensors and self.plan.tasks[later].moves_inputs
+            for ready in [ends[stream.device]] if stream and is_moved else origins.values():
+                if ready != stream:
+                    events[ready] = events.get(ready) or ready.record_event()
+                    self.events[later].append(events[ready])

@@ -46,7 +46,9 @@ class Inputs:
         for index, tensors in wanted.items():
             for tensor in tensors:
                 users.setdefault(id(tensor), (tensor, []))[1].append(index)
-        shared = users.keys() if common is None else _overlapping(wanted).union(common)
+        shared: Collection[int] = ()
+        if self._plan.isolates:
+            shared = users.keys() if common is None else _overlapping(wanted).union(common)
         with observe.unsigned():
             for key, (tensor, indices) in users.items():
                 self._deliver_one(tensor, indices, key in shared)

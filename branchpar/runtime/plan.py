@@ -55,11 +55,16 @@ class Result:
 
 @dataclass(frozen=True)
 class Plan:
-    """Tasks in the order of their plain loop, and those whose results are brought home."""
+    """Tasks in the order of their plain loop, and those whose results are brought home.
+
+    Attributes:
+        isolates: Whether each task is to have, in effect, a copy of its own of shared tensors.
+    """
 
     tasks: tuple[Task, ...]
     outputs: tuple[int, ...]
     host: HostOrder = "listed"
+    isolates: bool = True
 
     @cached_property
     def dependents(self) -> list[list[int]]:
@@ -68,6 +73,10 @@ class Plan:
             for need in task.needs:
                 found[need].append(index)
         return found
+
+    @cached_property
+    def devices(self) -> list[torch.device | None]:
+        return list(dict.fromkeys(task.device for task in self.tasks))
 
     @cached_property
     def orders_streams(self) -> bool:

@@ -104,7 +104,7 @@ class Worker:
     def _burst(self, steps: int, batch: Batch) -> int:
         if not self._is_asynchronous:
             return 1
-        wanted = max(2, steps // 4) if steps else self._stepper.usual_steps(batch) or 4
+        wanted = max(2, steps // 8) if steps else self._stepper.usual_steps(batch) or 4
         wanted = _LONGEST_BURST if self._method.runs_in_step else min(wanted, _LONGEST_BURST)
         return max(1, min(wanted, self._method.max_steps + 1 - steps))
 

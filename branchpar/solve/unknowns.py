@@ -136,9 +136,9 @@ def _joined(pieces: list[_Piece], index: slice, device: torch.device, dtype: tor
 
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Copy the narrower of the two types."""
-    if dtype.itemsize < tensor.element_size():
-        return tensor.to(dtype).to(device)
-    return tensor.to(device).to(dtype)
+    tensor = tensor.to(dtype) if dtype.itemsize < tensor.element_size() else tensor
+    # From the CPU no wait is needed: the solver reads the statuses before it returns.
+    return tensor.to(device, non_blocking=tensor.is_cpu).to(dtype)
 
 
 def _start(value: Any, name: str) -> tuple[list[_Piece], tuple[int, ...]]:

@@ -1,5 +1,7 @@
 """The memory of L-BFGS: for each problem, a ring of its latest moves and changes of gradient."""
 
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -22,9 +24,9 @@ class History(NamedTuple):
 
     def with_pair(self, move: Tensor, change: Tensor, is_kept: Tensor) -> "History":
         """The rings are written in place."""
-        slot = (self.kept % SLOTS)[:, None, None].expand(-1, 1, move.shape[1])
+        place = torch.arange(len(move), device=move.device), self.kept % SLOTS
         for ring, new in ((self.moves, move), (self.changes, change)):
-            ring.scatter_(1, slot, choose(is_kept, new, torch.zeros_like(new))[:, None])
+            ring.index_put_(place, choose(is_kept, new, torch.zeros_like(new)))
         return self._replace(kept=self.kept + is_kept, held=self.held + is_kept)
 
     def solve(self, gradient: Tensor, diagonal: Tensor, free: Tensor | None) -> Tensor:
@@ -50,9 +52,11 @@ class History(NamedTuple):
 
         def combine(ring: Tensor, weights: Tensor) -> Tensor:
             by_slot = weights.new_zeros(ring.shape[:2]).scatter(1, order, weights)
-            return (
-                (by_slot[..., None] * ring).sum(1) if is_fused else (by_slot[:, None] @ ring)[:, 0]
-            )
+            if is_fused:
+                return reduce(
+                    add, [by_slot[:, slot, None] * ring[:, slot] for slot in range(SLOTS)]
+                )
+            return (by_slot[:, None] @ ring)[:, 0]
 
         first = back_substitute(upper, project(moves, gradient))
         middle = diagonal * (gradient - combine(changes, first))

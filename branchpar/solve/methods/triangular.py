@@ -44,17 +44,19 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
 
 def _by_single_columns(columns: list[Tensor], floor: float) -> Tensor:
     """The same in more operations, but all of one shape, which a compiler makes one kernel of."""
-    floors = [floor * column.square().sum(1) for column in columns[:-1]]
-    entries = []
+    floors = [floor * column.square().sum(1, keepdim=True) for column in columns[:-1]]
+    width, like = len(columns), columns[0]
+    places = torch.arange(len(floors) * width, device=like.device)
+    found = like.new_zeros(())  # A stack would take a kernel for each entry that is 0.
     for index, least in enumerate(floors):
         first = columns[index]
-        square = first.square().sum(1)
+        square = first.square().sum(1, keepdim=True)
         inverse = torch.where(square > least, square.rsqrt(), 0)
-        entries += [*[torch.zeros_like(square)] * index, square * inverse]
-        for other in range(index + 1, len(columns)):
-            entries.append((first * columns[other]).sum(1) * inverse)
-            columns[other] = columns[other] - first * (entries[-1] * inverse)[:, None]
-    return torch.stack(entries, 1).unflatten(1, (len(floors), len(columns)))
+        for other in range(index, width):
+            entry = (first * columns[other]).sum(1, keepdim=True) * inverse
+            found = torch.where(places == index * width + other, entry, found)
+            columns[other] = columns[other] - first * (entry * inverse)
+    return found.unflatten(1, (len(floors), width))
 
 
 def back_substitute(upper: Tensor, right: Tensor) -> Tensor:

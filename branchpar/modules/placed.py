@@ -1,0 +1,177 @@
+"""A module whose parts have devices of their own, and keep them when it is moved or loaded."""
+
+import abc
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..placement import (
+    CPU,
+    DeviceLike,
+    Devices,
+    is_accelerator,
+    location_of,
+    parse_device,
+    plan_placement,
+    weights_of,
+)
+from ..runtime import streams
+from ..summary import Summary
+from .layout import Seat
+from .moving import convert, move
+from .options import Options
+
+
+def parse_home(home: DeviceLike | None) -> torch.device | None:
+    return None if home is None else parse_device(home, "home is")
+
+
+class _Scratch:
+    """What changes as the module runs, out of sight of the guards on its attributes."""
+
+    __slots__ = ("assigning", "runner")
+
+    def __init__(self) -> None:
+        self.runner: Any = None
+        self.assigning = False
+
+
+class Placed(nn.Module):
+    """What ``ParallelBranches`` and ``BranchGraph`` have in common."""
+
+    _NOUN = "branch"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        self._options, self._scratch = options, _Scratch()
+        self.register_load_state_dict_post_hook(_restore_placement)
+
+    @abc.abstractmethod
+    def _branches(self) -> dict[str, nn.Module]:
+        """Return the parts by name."""
+
+    @abc.abstractmethod
+    def _seats(self) -> Sequence[Seat]: ...
+
+    @abc.abstractmethod
+    def _summary(self) -> Summary: ...
+
+    def _resolve(self, devices: Devices) -> Devices:
+        return devices
+
+    @property
+    def _named(self) -> bool:
+        return self._options.named
+
+    def _add(self, name: Any, branch: Any) -> None:
+        if not isinstance(branch, nn.Module):
+            raise TypeError(
+                f"{self._NOUN} {name!r} is a {type(branch).__name__}, not a module.\n"
+                "Wrap it in an nn.Module."
+            )
+        if not isinstance(name, str):
+            raise TypeError(f"the name {name!r} is not a string.\nUse strings, or pass a list.")
+        if not name or "." in name or (name not in self._modules and hasattr(self, name)):
+            raise ValueError(
+                f"{name!r} cannot name a {self._NOUN}: it is empty, has a dot, or is an attribute of "
+                f"{type(self).__name__}.\nChoose another name."
+            )
+        self.add_module(name, branch)
+
+    def reset(self) -> None:
+        """Free the recordings, and forget what was learnt about the branches."""
+        self._scratch.runner = None
+
+    @property
+    def devices(self) -> list[str | None] | dict[str, str | None]:
+        """Where each branch is now, as ``place`` takes it. None if it has no single device."""
+        seats = self._seats()
+        found = {seat.name: None if seat.device is None else str(seat.device) for seat in seats}
+        return found if self._named else list(found.values())
+
+    def place(self, devices: Devices) -> Self:
+        """Change the placement. Like ``.to()``, this does not move optimizer state."""
+        branches = self._branches()
+        chosen, lanes = plan_placement(self._resolve(devices), branches, self._NOUN)
+        assigned = {name: d for name, d in zip(branches, chosen, strict=True) if d is not None}
+        move(branches, assigned)
+        pinned = {
+            name: streams.generic(stream)
+            for name, stream in zip(branches, lanes, strict=True)
+            if stream is not None and is_accelerator(stream.device)
+        }
+        self._change(devices=assigned, streams=pinned, parked=None)
+        self.reset()
+        return self
+
+    def _change(self, **changes: Any) -> None:
+        changed = replace(self._options, **changes)
+        if changed != self._options:
+            self._options = changed
+            self.reset()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        options = self._options
+        anchor = next(filter(is_accelerator, (*options.devices.values(), options.home)), None)
+        if anchor is not None and recurse:
+            # Only what fn does to a tensor tells a move to the CPU from a change of dtype.
+            target = fn(torch.empty(0, device=options.parked or anchor)).device
+            self._change(parked=None if is_accelerator(target) else target)
+        if recurse and convert(self._branches(), options.devices, fn):
+            self.reset()  # Recordings would keep the old weights' memory.
+        return super()._apply(fn, recurse=False)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._scratch.assigning = bool(local_metadata.get("assign_to_params_buffers"))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        hooks = {
+            k: v for k, v in self._load_state_dict_post_hooks.items() if v is not _restore_placement
+        }
+        state = super().__getstate__() | {"_options": self._options.to_state(), "_scratch": None}
+        return state | {"_load_state_dict_post_hooks": OrderedDict(hooks)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = Options.from_state(state["_options"])
+        super().__setstate__(state | {"_options": options, "_scratch": _Scratch()})
+        self.register_load_state_dict_post_hook(_restore_placement)
+        # map_location may have put the weights anywhere. On the CPU, they count as parked.
+        places = {location_of(weights_of(b)) for b in self._branches().values() if weights_of(b)}
+        saved = state["_options"]["devices"].items()
+        if places == {CPU} and any(
+            d != "cpu" and weights_of(self._branches()[n]) for n, d in saved
+        ):
+            self._change(parked=CPU)
+
+    def extra_repr(self) -> str:
+        options, summary = self._options, self._summary()
+        settings = [f"devices={self.devices}", f"strategy={options.strategy!r}"]
+        if options.home is not None:
+            settings.append(f"home={str(options.home)!r}")
+        if options.merge.how is not None:
+            settings.append(f"merge={getattr(options.merge.how, '__name__', options.merge.how)!r}")
+        if options.static:
+            settings.append("static=True")
+        notes = [line for note in summary.notes for line in textwrap.wrap(note, 72)]
+        return "\n".join(
+            [*textwrap.wrap(", ".join(settings), 74), *(f"# {line}" for line in notes)]
+        )
+
+
+def _restore_placement(module: Placed, incompatible_keys: Any) -> None:
+    """After ``load_state_dict(assign=True)``, the weights are wherever the state dict had them."""
+    if module._scratch.assigning:
+        options = module._options
+        if options.parked is not None and options.parked.type == "meta":
+            module._change(parked=None)
+        places = {name: module._options.device_of(name) for name in module._branches()}
+        move(module._branches(), {name: d for name, d in places.items() if d is not None})
+        module.reset()

@@ -1,0 +1,40 @@
+"""Give the tasks of a graph lanes, such that a lane never orders two that could overlap."""
+
+from collections.abc import Hashable, Sequence
+
+
+def assign_lanes(
+    needs: Sequence[Sequence[int]], places: Sequence[Hashable], teams: Sequence[Sequence[int]] = ()
+) -> list[int]:
+    """Return a lane for each task, numbered within its place. Tasks come after those they need.
+
+    A task goes on with a lane whose latest task it depends on, a direct one if it can. The members
+    of a team share a lane whatever they depend on.
+
+    >>> assign_lanes([[], [], [0, 1], [0, 1], [2, 3]], ["gpu"] * 5)
+    [0, 1, 0, 1, 0]
+    """
+    leaders = {member: team[0] for team in teams for member in team[1:]}
+    lanes: list[int] = []
+    ancestors: list[int] = []  # Sets of tasks, as bits.
+    latest: dict[Hashable, list[int]] = {}
+    open_ends: dict[Hashable, int] = {}
+    for index, (own, place) in enumerate(zip(needs, places, strict=True)):
+        direct = above = 0
+        for need in own:
+            direct |= 1 << need
+            above |= ancestors[need]
+        ancestors.append(direct | above)
+        tails, ends = latest.setdefault(place, []), open_ends.get(place, 0)
+        found = direct & ends or above & ends
+        if index in leaders and places[leaders[index]] == place:
+            lane = lanes[leaders[index]]
+        elif found:
+            lane = lanes[(found & -found).bit_length() - 1]
+        else:
+            lane = len(tails)
+            tails.append(index)
+        open_ends[place] = ends & ~(1 << tails[lane]) | 1 << index
+        tails[lane] = index
+        lanes.append(lane)
+    return lanes
