@@ -27,6 +27,9 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
+# The code of the frame in which a module's hooks and forward run.
+MODULE_CALL = nn.Module._call_impl.__code__
+
 
 # What surrounds the current call
 
@@ -51,6 +54,14 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
 
 def under_function_mode() -> bool:
     return torch._C._len_torch_function_stack() > 0
+
+
+def function_mode_count() -> int:
+    return torch._C._len_torch_function_stack()
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
 
 
 def saved_tensor_hooks() -> Any:

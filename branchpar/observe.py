@@ -34,6 +34,7 @@ _WAITS = {
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # They launch nothing, and autograd and the allocator add them as they see fit.
 _BOOKKEEPING = {"detach", "alias", "record_stream"}
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 
 
 class Facts(NamedTuple):
@@ -302,6 +303,13 @@ def indexes_with_mask(facts: Facts, named: dict[str, Any]) -> bool:
     return facts.name in _INDEXING and any(
         index is not None and index.dtype in (torch.bool, torch.uint8) for index in named["indices"]
     )
+
+
+def is_in_place(name: str) -> bool:
+    """Tell by the name of a function of torch whether it writes to its first argument."""
+    if name.endswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name[3:-2] in _OPERATORS)
+    return name.endswith("_")
 
 
 def is_switched_off(named: dict[str, Any]) -> bool:

@@ -27,6 +27,14 @@ class DeviceSummary:
 
 
 @dataclass(frozen=True)
+class Edge:
+    """In a graph, the names of a row and of one that waits for it."""
+
+    source: str
+    target: str
+
+
+@dataclass(frozen=True)
 class Summary:
     """One object: what it is, and in ``notes`` how it runs, why, and what would be faster."""
 
@@ -36,6 +44,7 @@ class Summary:
     devices: tuple[DeviceSummary, ...] = ()
     notes: tuple[str, ...] = ()
     noun: str = "branch"  # What a row is.
+    edges: tuple[Edge, ...] = ()
 
 
 def plural_of(noun: str) -> str:

@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [
     ROOT / "README.md",
-    *(ROOT / f"docs/{name}.md" for name in ("branches", "static", "trainer", "solvers")),
+    *(ROOT / f"docs/{name}.md" for name in ("branches", "static", "trainer", "graphs", "solvers")),
 ]
 
 

@@ -1,5 +1,7 @@
 """The self-check, the example, the benchmarks' harness, and the suite on the simulator."""
 
+import importlib.util
+import json
 import subprocess
 import sys
 
@@ -109,6 +111,36 @@ def test_the_pixels_example(tmp_path):
     scores = ((fit.x["lifetime"] - truth["lifetime"]) / fit.stderr["lifetime"])[fit.success]
     assert 0.9 < scores.std() < 1.1
     assert (tmp_path / "maps.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.real_devices
+def test_the_googlenet_example():
+    pytest.importorskip("torchvision")
+    from examples import googlenet
+
+    outputs, report = googlenet.main(calls=6)
+    torch.testing.assert_close(outputs["after"], outputs["before"])
+    assert "in 4 lanes" in str(report)
+
+
+@pytest.mark.real_devices
+def test_the_notebook_of_five_models(request):
+    path = request.config.rootpath / "examples/five_models.ipynb"
+    cells = [c["source"] for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code"]
+    if importlib.util.find_spec("nbclient") is None:  # Without Jupyter, its code still runs.
+        namespace = {}
+        exec("\n".join(map("".join, cells)), namespace)
+        assert namespace["losses"][-1] < namespace["losses"][0] / 10
+        return
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, 4)
+    nbclient.execute(notebook, cwd=request.config.rootpath)
+    shown = [
+        out["data"] for cell in notebook.cells for out in cell.get("outputs", ()) if "data" in out
+    ]
+    assert any("5 nodes on" in data.get("text/html", "") for data in shown)
 
 
 def test_the_harness_refuses_a_contender_with_other_results():

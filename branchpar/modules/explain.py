@@ -77,11 +77,16 @@ def _in_graph(layout: Layout, index: int, branches: Sequence[nn.Module]) -> Task
 
 
 def _lane(task: Task, layout: Layout, index: int) -> str:
-    if isinstance(task.lane, torch.Stream):
-        return "own stream"
-    if layout.host == "threads" and not layout.capturing and not task.leads and task.name:
+    has_thread = layout.host == "threads" and not layout.capturing and not task.leads and task.name
+    if has_thread and not isinstance(task.lane, torch.Stream):
         return f"thread {next(i for i, team in enumerate(layout.teams) if index in team)}"
-    return "in line" if task.lane is None else f"stream {task.lane}"
+    return lane_name(task.lane)
+
+
+def lane_name(lane: torch.Stream | int | None) -> str:
+    if isinstance(lane, torch.Stream):
+        return "own stream"
+    return "in line" if lane is None else f"stream {lane}"
 
 
 def _copies(layout: Layout, sources: set[torch.device] | None) -> Iterator[str]:

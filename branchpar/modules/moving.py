@@ -18,7 +18,7 @@ Branches = Mapping[str, nn.Module]
 def move(branches: Branches, devices: Mapping[str, torch.device]) -> None:
     """Move the branches that have a device here. If that fails, move them back."""
     origins = {name: location_of(weights_of(branches[name])) for name in devices}
-    with _keeping_ties(branches):
+    with keeping_ties(branches):
         try:
             for name, device in devices.items():
                 if origins[name] != device:
@@ -35,7 +35,7 @@ def convert(
 ) -> bool:
     """Apply what ``Module.to`` and its like apply, but keep the placement. Tell if memory moved."""
     before = _memory(branches)
-    with _keeping_ties(branches):
+    with keeping_ties(branches):
         for name, branch in branches.items():
             branch._apply(
                 partial(_then_place, function, devices[name]) if name in devices else function
@@ -60,7 +60,7 @@ def _memory(branches: Branches) -> list[Any]:
 
 
 @contextmanager
-def _keeping_ties(branches: Branches) -> Iterator[None]:
+def keeping_ties(branches: Branches) -> Iterator[None]:
     """Torch converts a buffer, and between some devices a parameter, once for each owner."""
     owners: dict[int, list[tuple[Any, str]]] = {}
     for module in (module for branch in branches.values() for module in branch.modules()):

@@ -78,8 +78,8 @@ class Placed(nn.Module):
             raise TypeError(f"the name {name!r} is not a string.\nUse strings, or pass a list.")
         if not name or "." in name or (name not in self._modules and hasattr(self, name)):
             raise ValueError(
-                f"{name!r} cannot name a {self._NOUN}: it is empty, has a dot, or is an attribute of "
-                f"{type(self).__name__}.\nChoose another name."
+                f"{name!r} cannot name a {self._NOUN}: it is empty, has a dot, or is an attribute "
+                f"of {type(self).__name__}.\nChoose another name."
             )
         self.add_module(name, branch)
 

@@ -233,15 +233,9 @@ class StaticBranches:
         replayer, task = self._units[position].replayer, self.plan.tasks[position]
         if replayer is None:
             return "eager", None, task
-        if replayer.obstacles:
-            return "eager", replayer.obstacles[0].reason, task
-        if replayer.unsettled:
-            return "eager", "its shapes or settings change too often for a recording", task
-        if replayer.recordings:
-            return "replay", None, task
-        if index in self._blocking and not replayer.has_run:
+        if index in self._blocking and not replayer.has_run and not replayer.obstacles:
             return "eager", self._findings.latest.get(self._census.names[index]), task
-        return "warm-up", None, task
+        return *replayer.state(), task
 
 
 class Findings:

@@ -198,9 +198,13 @@ class Snapshot:
         """Tell whether tensors were replaced or moved, which, unlike a mode, is seldom undone."""
         return self._read_structure() != self._structure
 
+    def has_attributes(self) -> bool:
+        """Tell whether all but the tables of weights and submodules is the same."""
+        return are_equal(self._copies, self._live)
+
     def holds(self) -> bool:
         return (
-            are_equal(self._copies, self._live)
+            self.has_attributes()
             and self._read_settings() == self._settings
             and not self.is_obsolete()
         )

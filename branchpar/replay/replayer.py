@@ -91,6 +91,14 @@ class Replayer(abc.ABC):
     def unsettled(self) -> bool:
         return self._calls_without_replay > 2 * MOST_MISSES
 
+    def state(self) -> tuple[str, str | None]:
+        """Return how it runs, for reports, and the reason if that is eagerly."""
+        if self.obstacles:
+            return "eager", self.obstacles[0].reason
+        if self.unsettled:
+            return "eager", "its shapes or settings change too often for a recording"
+        return "replay" if self.recordings else "warm-up", None
+
     def stop(self, obstacles: Sequence[Obstacle]) -> None:
         """Run plainly from now on."""
         self.obstacles, self._stopped, self.replaying = obstacles, True, False

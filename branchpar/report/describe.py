@@ -5,18 +5,20 @@ from typing import Any
 
 from torch import nn
 
-from ..modules.branches import ParallelBranches
+from ..modules.placed import Placed
 from ..summary import Summary
+from ..traced.wrapper import Parallelized
 from ..training.captured_step import CapturedStep
 from ..training.trainer import ParallelTrainer
 from .placement_report import PlacementReport
 
 
 def describe(obj: Any) -> PlacementReport:
-    """Report on a ``ParallelBranches``, a module with some, a trainer or a ``CapturedStep``.
+    """Report on branches, a graph, a module with some, a trainer or a ``CapturedStep``.
 
     The model is not run. Print the report, show it in a notebook, or take its ``to_dict()``.
 
+    >>> from branchpar import ParallelBranches
     >>> report = describe(ParallelBranches([nn.Linear(4, 2), nn.ReLU()], "cpu"))
     >>> report.to_dict()["sections"][0]["headline"]
     '2 branches on the CPU'
@@ -36,8 +38,11 @@ def describe(obj: Any) -> PlacementReport:
 
 
 def _sections_of(root: nn.Module) -> list[Summary]:
-    return [
-        replace(module._summary(), name=path or type(module).__name__)
-        for path, module in root.named_modules()
-        if isinstance(module, ParallelBranches)
-    ]
+    found = []
+    for path, module in root.named_modules():
+        if isinstance(module, Placed):
+            found.append(replace(module._summary(), name=path or type(module).__name__))
+        elif isinstance(module, Parallelized):
+            first, *others = module._summaries()
+            found += [replace(first, name=path or first.name), *others]
+    return found

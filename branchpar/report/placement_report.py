@@ -8,11 +8,13 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from ..summary import BranchSummary, Summary, printable
+from .drawing import rails
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
 _WIDTH = 80
+_MOST_RAILS = 9
 _SHORTEST_RUN = 4  # Fewer like branches are easier to read one by one.
 
 
@@ -34,7 +36,11 @@ class PlacementReport:
             if position:
                 yield Text()
             yield Text.assemble((printable(section.name), "bold"), f": {section.headline}")
-            if section.branches:
+            if section.edges:
+                lines = _graph(section, min(options.max_width, _WIDTH))
+                yield from (Text(line, no_wrap=True) for line in ("", *lines, ""))
+                yield from (Text(printable(note)) for note in _crossings(section))
+            elif section.branches:
                 yield from (Text(), _table(section, min(options.max_width, _WIDTH)), Text())
             yield from (Text(printable(note)) for note in section.notes)
 
@@ -85,6 +91,59 @@ def _table(section: Summary, width: int) -> "RenderableType":
     for row in totals:
         table.add_row(*map(Text, row))
     return table
+
+
+def _graph(section: Summary, width: int) -> list[str]:
+    from rich.cells import cell_len
+
+    rows, noun = section.branches, section.noun.capitalize()
+    drawn = rails([row.name for row in rows], section.edges, _MOST_RAILS)
+    sources: dict[str, list[str]] = {row.name: [] for row in rows}
+    for edge in section.edges:
+        sources[edge.target].append(edge.source)
+    table = [["", noun, "Module" if drawn else "Takes", "Device", "Lane", "Runs as", "Params"]]
+    for index, row in enumerate(rows):
+        is_input = row.runs_as == "input"
+        what = row.module if drawn or is_input else ", ".join(sources[row.name])
+        rest = ["", ""] if is_input else [row.runs_as, _count(row.parameters)]
+        names = map(printable, (row.name, what))
+        table.append([drawn[index] if drawn else "", *names, row.device or "-", row.lane, *rest])
+    totals = [["", "", "", own.device, "", "", _count(own.parameters)] for own in section.devices]
+    widths = [max(map(cell_len, column)) for column in zip(*table, *totals, strict=True)]
+    widths = [min(size, width) for size in widths]
+    while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[1:3]) > len("Module"):
+        widths[2 if 2 * widths[2] > widths[1] and widths[2] > len("Module") else 1] -= 1
+
+    def line(cells: list[str]) -> str:
+        fitted = [
+            _fitted(cell, size) for cell, size in zip(cells[:-1], widths, strict=False) if size
+        ]
+        return "  ".join([*fitted, cells[-1].rjust(widths[-1])]).rstrip()
+
+    rule = "─" * cell_len(line(table[0]))
+    return [line(table[0]), rule, *map(line, table[1:]), rule, *map(line, totals)]
+
+
+def _fitted(text: str, width: int) -> str:
+    """A row of a drawing cannot fold, so a long name loses its middle."""
+    from rich.cells import cell_len
+
+    head, tail = text[: len(text) // 2][:width], text[len(text) // 2 :][-width:]
+    while cell_len(text) > width:
+        head, tail = (head[:-1], tail) if len(head) >= len(tail) else (head, tail[1:])
+        text = f"{head}…{tail}"
+    return text + " " * (width - cell_len(text))
+
+
+def _crossings(section: Summary) -> Iterator[str]:
+    devices = {row.name: row.device for row in section.branches}
+    found: dict[tuple[str, str | None], list[str]] = {}
+    for edge in section.edges:
+        pair = devices[edge.source], devices[edge.target]
+        if None not in pair and pair[0] != pair[1]:
+            found.setdefault((edge.source, pair[1]), []).append(edge.target)
+    for (source, device), targets in found.items():
+        yield f"{source} → {', '.join(targets)}: crosses once, from {devices[source]} to {device}."
 
 
 def _folded(branches: tuple[BranchSummary, ...]) -> Iterator[tuple[Any, ...]]:

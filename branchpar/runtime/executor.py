@@ -102,12 +102,12 @@ class _Run:
                 self.sides.append(stream)
         # A copy is a barrier for the stream at its far end. On the lane of the task that needs it,
         # that would hold up whatever runs there before that task.
-        for task, stream in zip(self.plan.tasks, self.streams, strict=True):
-            for need in task.needs if stream in self.sides and task.moves_inputs else ():
-                assert stream is not None
-                key = self.streams[need], stream.device
-                if self.plan.tasks[need].device != stream.device and key not in self.docks:
-                    self.docks[key] = dealer.deal(stream.device)
+        for task, own in zip(self.plan.tasks, self.streams, strict=True):
+            if own is not None and own in self.sides and task.moves_inputs:
+                for need in task.needs:
+                    key = self.streams[need], own.device
+                    if self.plan.tasks[need].device != own.device and key not in self.docks:
+                        self.docks[key] = dealer.deal(own.device)
 
     def complete(self, home: torch.device | None, common: Collection[int] | None) -> list[Any]:
         found = {
@@ -204,7 +204,8 @@ class _Run:
 
     def cpu_last(self, groups: list[list[int]]) -> list[int]:
         """Put off the CPU's tasks, which block the host, and all that has to come after them."""
-        tasks, late = self.plan.tasks, set()
+        tasks = self.plan.tasks
+        late: set[int] = set()
         group_of = {index: number for number, group in enumerate(groups) for index in group}
         late_groups = {
             number

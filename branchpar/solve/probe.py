@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import internals
 from ..fallback import users_line
+from ..observe import is_in_place
 from .data import widened
 
 _VALUES = (NoneType, EllipsisType, bool, int, str, torch.dtype, torch.device, torch.memory_format)
@@ -168,7 +169,7 @@ class Probe(Setting):
             self.reads.append(_READS[name] + users_line())
         elif name in _TAKES_NUMBERS and _lists_tensors(args):
             self.reads.append(f"torch.{name}() of tensors{users_line()}")
-        self.writes |= "out" in kwargs or bool(kwargs.get("inplace")) or _is_in_place(name)
+        self.writes |= "out" in kwargs or bool(kwargs.get("inplace")) or is_in_place(name)
         # A custom Function's derivative is its own affair.
         self.is_complete &= not internals.in_custom_function()
         self.signature.append((func, self.describe(args), self.describe(list(kwargs.items()))))
@@ -203,12 +204,3 @@ def _lists_tensors(args: Any) -> bool:
     found: list[Tensor] = []
     _map_tensors(found.append, [value for value in args if isinstance(value, list | tuple)])
     return bool(found)
-
-
-def _is_in_place(name: str) -> bool:
-    if name.endswith("__"):
-        return name == "__setitem__" or (name.startswith("__i") and name[3:-2] in _OPERATORS)
-    return name.endswith("_")
-
-
-_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")

@@ -1,0 +1,1 @@
+"""``BranchGraph``: any graph of models."""

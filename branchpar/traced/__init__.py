@@ -1,0 +1,1 @@
+"""``parallelize``: the branches of an unmodified model."""

@@ -1,0 +1,294 @@
+"""Watch one real call of a module, and write down its calls of torch with what they touch.
+
+Tracing with stand-ins would take other paths than the model does: ``torch.fx`` turns ``x += y``
+into a new tensor, and loses ``isinstance`` and ``no_grad``. Here the model's own code runs on its
+own tensors, so nothing happens twice, and the memory itself shows views and writes.
+"""
+
+import random
+import sys
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import EllipsisType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import internals, observe, trees
+from ..each import Call
+from ..fallback import users_line
+from ..placement import is_accelerator, is_plain
+
+# They read values, or hand out memory, without an operation that a dispatch mode would see.
+_ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"}
+_ESCAPES |= {"__repr__", "__format__", "__set__", "register_hook", "retain_grad", "record_stream"}
+_PLAIN = (
+    NoneType,
+    EllipsisType,
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    torch.Size,
+    torch.dtype,
+    torch.device,
+)
+_AUTOCAST = ("cpu", "cuda")
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor, from the operation that made or last changed it.
+
+    Attributes:
+        maker: That operation's position. None for an input, or a tensor that the module has.
+        memory: The number of its storage.
+        held: The tensor, if the module has it.
+    """
+
+    maker: int | None
+    memory: int
+    device: torch.device
+    held: Tensor | None = None
+
+
+class Modes(NamedTuple):
+    """What the model's code may switch, and a replay of its operations switches too."""
+
+    grad: bool
+    autocast: tuple[tuple[str, bool, torch.dtype], ...]
+
+    @classmethod
+    def now(cls) -> "Modes":
+        casts = ((k, torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in _AUTOCAST)
+        return cls(torch.is_grad_enabled(), tuple(casts))
+
+
+@dataclass
+class Operation:
+    """``call`` has a ``Value`` for each tensor, and ``scope`` the modules that it ran in.
+
+    Attributes:
+        is_work: Whether it launches anything, as a view does not.
+    """
+
+    function: Callable[..., Any]
+    call: Call
+    reads: list[Value]
+    modes: Modes
+    scope: tuple[nn.Module, ...]
+    line: str
+    results: list[Value] = field(default_factory=list)
+    writes: set[int] = field(default_factory=set)
+    is_work: bool = False
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+
+class Hindrance(NamedTuple):
+    """Why a call cannot be repeated from its operations, and the modules that this happened in."""
+
+    reason: str
+    scope: tuple[nn.Module, ...] = ()
+
+
+@dataclass
+class Record:
+    inputs: list[Value]
+    modes: Modes
+    operations: list[Operation] = field(default_factory=list)
+    hindrances: list[Hindrance] = field(default_factory=list)
+    result: Any = None
+
+    def signature(self) -> list[Any]:
+        def described(leaf: Any) -> Any:
+            return (
+                (leaf.maker, leaf.memory, id(leaf.held)) if isinstance(leaf, Value) else repr(leaf)
+            )
+
+        trees_of = [(op.name, op.call) for op in self.operations] + [("", self.result)]
+        return [(name, *map(described, leaves_of(tree))) for name, tree in trees_of]
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    return trees.leaves(tree, (Value,))
+
+
+def record(forward: Callable[..., Any], call: Call, within: Any) -> tuple[Any, Record]:
+    """Make the call inside the context ``within``, and return its result and its record."""
+    recorder, draws = _Recorder(trees.tensors_in(call)), _host_generators()
+    before = trees.leaves(call)
+    with recorder.operators, recorder, within:
+        result = _run_recorded(forward, call)
+    found = recorder.record
+    found.result = trees.map_leaves(recorder.value_of, result, always_copy=True)
+    if _host_generators() != draws:
+        found.hindrances.append(Hindrance("it draws from Python's or NumPy's random generator"))
+    if list(map(id, before)) != list(map(id, trees.leaves(call))):
+        found.hindrances.append(Hindrance("it changes a container of its arguments"))
+    for leaf in leaves_of(found.result):
+        if not isinstance(leaf, (Value, *_PLAIN)):
+            found.hindrances.append(Hindrance(f"it returns a {type(leaf).__name__}"))
+    return result, found
+
+
+def _run_recorded(forward: Callable[..., Any], call: Call) -> Any:
+    return forward(*call[0], **call[1])
+
+
+def _host_generators() -> Hashable:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), *state[2:]
+
+
+def _scope() -> tuple[nn.Module, ...]:
+    """Return the modules that are being called, outermost first. A hook would change them."""
+    found = []
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not _run_recorded.__code__:
+        if frame.f_code is internals.MODULE_CALL:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return tuple(reversed(found))
+
+
+def _surroundings(devices: list[torch.device]) -> Hashable:
+    return (
+        torch.is_inference_mode_enabled(),
+        internals.kernel_choices(),
+        internals.saved_tensor_hooks(),
+        internals.under_transform(),
+        internals.function_mode_count(),
+        *(torch.accelerator.current_stream(device.index) for device in devices),
+    )
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self._values = WeakIdKeyDictionary()
+        self._memories = WeakIdKeyDictionary()
+        self._count = 0
+        self.current: Operation | None = None
+        self.operators = _Operators(self)
+        self.record = Record([], Modes.now())
+        self.record.inputs = [self._note(tensor, None) for tensor in inputs]
+        self._devices = list(filter(is_accelerator, {tensor.device for tensor in inputs}))
+        self._around = _surroundings(self._devices)
+
+    def hinder(self, reason: str) -> None:
+        self.record.hindrances.append(Hindrance(reason, _scope()))
+
+    def memory_of(self, tensor: Tensor) -> int:
+        if not is_plain(tensor) or internals.is_transformed(tensor):
+            self.hinder(f"it uses a sparse, nested or subclassed tensor{users_line()}")
+            return -1
+        storage = tensor.untyped_storage()
+        if storage not in self._memories:
+            self._memories[storage] = self._count = self._count + 1
+        return self._memories[storage]
+
+    def _note(self, tensor: Tensor, maker: int | None) -> Value:
+        value = self._values[tensor] = Value(maker, self.memory_of(tensor), tensor.device)
+        return value
+
+    def value_of(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if leaf not in self._values:
+            self._note(leaf, None).held = leaf
+            if leaf.grad_fn is not None:
+                self.hinder(f"it uses a tensor with a history from outside the call{users_line()}")
+        return self._values[leaf]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        call = trees.map_leaves(self.value_of, (args, kwargs), always_copy=True)
+        reads = [leaf for leaf in leaves_of(call) if isinstance(leaf, Value)]
+        operation = Operation(func, call, reads, Modes.now(), _scope(), users_line())
+        self.current, name = operation, operation.name
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self.hinder(f"it catches an error of {name}{operation.line}")
+            raise
+        finally:
+            self.current = None
+        if name in _ESCAPES:
+            self.hinder(f"it calls Tensor.{name}{operation.line}")
+        if internals.in_custom_function():
+            self.hinder(f"it uses a custom autograd.Function{operation.line}")
+        if name.endswith("_") and not name.endswith("__") and reads:
+            operation.writes.add(reads[0].memory)  # Also if it only changes a shape or a flag.
+        if (made := [leaf for leaf in trees.leaves(result) if isinstance(leaf, Tensor)]) or (
+            operation.writes
+        ):
+            self._keep(operation, made)
+        return result
+
+    def _keep(self, operation: Operation, made: list[Tensor]) -> None:
+        if _surroundings(self._devices) != self._around:
+            self.hinder(
+                f"it checkpoints, or switches a stream or a setting of torch{operation.line}"
+            )
+        if any(isinstance(leaf, np.ndarray) for leaf in leaves_of(operation.call)):
+            self.hinder(f"it passes a NumPy array to {operation.name}{operation.line}")
+        position = len(self.record.operations)
+        for tensor in made:
+            # A tensor that comes back untouched, as from .contiguous(), is the value that it was.
+            is_same = tensor in self._values and not operation.writes
+            operation.results.append(
+                self._values[tensor] if is_same else self._note(tensor, position)
+            )
+        if operation.writes or any(value.maker == position for value in operation.results):
+            self.record.operations.append(operation)
+
+
+class _Operators(internals.TorchDispatchMode):
+    """Sees what each call of torch does underneath."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = weakref.proxy(recorder)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, recorder = kwargs or {}, self._recorder
+        with internals.without_function_modes():
+            if not isinstance(func, internals.OpOverload) or "c10d" in func.namespace:
+                recorder.hinder(f"it calls {func}{users_line()}")
+            elif (facts := observe.facts_of(func)).composite is not None:
+                with self:  # Inference mode hands these over whole.
+                    return facts.composite(*args, **kwargs)
+            elif func.namespace != "profiler":
+                self._inspect(func, facts, dict(zip(facts.parameters, args, strict=False)) | kwargs)
+            return func(*args, **kwargs)
+
+    def _inspect(self, func: Any, facts: observe.Facts, named: dict[str, Any]) -> None:
+        recorder = self._recorder
+        if (operation := recorder.current) is None or internals.in_backward():
+            if facts.name != "detach":
+                recorder.hinder(f"it runs {facts.name}{users_line()} outside torch's Python API")
+            return
+        if (facts.waits and named.get("output_size") is None) or observe.indexes_with_mask(
+            facts, named
+        ):
+            recorder.hinder(f"{facts.label}{operation.line} depends on a tensor's values")
+        operation.is_work |= not func.is_view
+        for _, name in facts.written:
+            if named.get("training", True) or not name.startswith("running_"):
+                written = set(map(recorder.memory_of, trees.tensors_in(named.get(name))))
+                operation.writes |= written & {value.memory for value in operation.reads}
