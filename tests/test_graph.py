@@ -145,6 +145,7 @@ def test_a_function_with_parameters_of_its_own_is_refused():
     assert passed(x, nn.Parameter(x.clone())).requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:.*AccumulateGrad")  # The first call does not know of it yet.
 def test_a_function_that_borrows_a_nodes_weights_shares_its_lane(options, device):
     class Loop(nn.ModuleDict):
         def forward(self, x):
@@ -295,7 +296,6 @@ def test_the_work_is_linear_in_the_nodes(shape):
                 nodes, inputs=["x"], outputs="sum", devices="auto", strategy="threads"
             )
             assert [graph(torch.ones(1)).item() for _ in range(3)] == [count] * 3
-            str(describe(graph))
         finally:
             sys.setprofile(None)
         return len(events)

@@ -83,7 +83,7 @@ FORWARDS = {
     "shared": lambda self, x: (
         self.norm(self.a(x)),
         self.norm(self.a(x * 2)) + self.b(x),
-        self.c.bias,
+        self.c.bias + 0,
     ),
     "weights": lambda self, x: x @ (self.a.weight * 2).t() + self.b(x.flip(0)).chunk(1)[0],
 }

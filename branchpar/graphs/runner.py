@@ -130,8 +130,9 @@ class Runner:
             if isinstance(part, Function)
         }
         runs = [checks[index].run if index in checks else part for index, part in enumerate(parts)]
-        seats = tuple(seat._replace(stream=None) for seat in layout.seats)
-        plan = plan_for(self.wiring, Layout(seats, layout.teams, "sequential"), runs)
+        plan = plan_for(
+            self.wiring, replace(layout, capturing=streams.is_capturing()), runs, in_turn=True
+        )
         outputs = self._eager.run(plan, layout, home, values)
         self._loans = [(index, lender) for index, own in checks.items() for lender in own.lenders]
         self._layouts.clear()
@@ -157,9 +158,10 @@ class Runner:
         return gather(outputs, visit.home)
 
     def _replay_nodes(self, visit: Visit, values: list[Any]) -> Any:
-        # Replays launch fast enough for streams to pay on one device too.
-        strategy = "streams" if visit.layout.strategy == "auto" else visit.layout.strategy
-        layout = replace(visit.layout, strategy=strategy)
+        # Replays launch fast enough for streams to pay on one device too. But the weights of a
+        # graph that has run as a whole have their gradients tied to the caller's stream.
+        forks = visit.layout.strategy == "auto" and not self._is_split
+        layout = replace(visit.layout, strategy="streams") if forks else visit.layout
         plan, replayers = self._pieces.get(layout) or remember(
             self._pieces, layout, self._cut(layout)
         )

@@ -40,8 +40,10 @@ def spread(wiring: Wiring, parts: Sequence[nn.Module]) -> list[torch.device]:
     return [renamed[slots[lane]] for lane in lanes]
 
 
-def plan_for(wiring: Wiring, layout: Layout, runs: Sequence[Callable[..., Any]]) -> Plan:
-    """The last task only collects the outputs."""
+def plan_for(
+    wiring: Wiring, layout: Layout, runs: Sequence[Callable[..., Any]], *, in_turn: bool = False
+) -> Plan:
+    """The last task only collects the outputs. With ``in_turn``, each waits for the one before."""
     seats, needs = layout.seats, ordered_needs(wiring, layout.teams)
     numbers = assign_lanes(needs, [seat.device for seat in seats], layout.teams)
     follows, pinned = {}, {}
@@ -56,7 +58,7 @@ def plan_for(wiring: Wiring, layout: Layout, runs: Sequence[Callable[..., Any]])
     for index, (seat, number) in enumerate(zip(seats, numbers, strict=True)):
         lane = number if forks and is_accelerator(seat.device) else None
         own = needs[index]
-        if layout.strategy == "sequential" and index and index - 1 not in own:
+        if (in_turn or layout.strategy == "sequential") and index and index - 1 not in own:
             own = (*own, index - 1)
         first = firsts.setdefault((seat.device, number), index)
         with_lane = first if first != index and layout.host == "threads" else None

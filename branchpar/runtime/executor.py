@@ -134,7 +134,7 @@ class _Run:
     def fork(self) -> None:
         """Without this, a task could read an input or a weight that is still being written."""
         ready = {device: caller.record_event() for device, caller in self.callers.items()}
-        for stream in self.sides:
+        for stream in (*self.sides, *self.docks.values()):
             stream.wait_event(ready[stream.device])
 
     def join(self) -> None:
@@ -319,6 +319,8 @@ class _Run:
             stream = self.streams[later]
             is_moved = stream is not None and tensors and self.plan.tasks[later].moves_inputs
             for ready in [ends[stream.device]] if stream and is_moved else origins.values():
-                if ready != stream:
+                if (
+                    stream is None or ready != stream
+                ):  # Torch says that no stream differs from None.
                     events[ready] = events.get(ready) or ready.record_event()
                     self.events[later].append(events[ready])

@@ -4,7 +4,7 @@ The tasks keep the order of the model's code. So random draws, autograd's histor
 those of its forward, and only the streams differ.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,10 +24,10 @@ from .recorder import Modes, Operation, Record, Value, leaves_of
 
 
 class _Box:
-    """Hides a tensor from the executor, which would hand over a copy or an alias."""
+    """Hides tensors from the executor, which would hand over copies or aliases."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, content: Any) -> None:
+        self.content = content
 
 
 class _Port(NamedTuple):
@@ -41,8 +41,8 @@ class _Port(NamedTuple):
 class Stretch:
     """One task. It takes a tensor for each port, and returns the values that others need."""
 
-    def __init__(self, device: torch.device | None, lane: int, fetch: Any, modes: Modes) -> None:
-        self.device, self.lane, self._fetch, self._modes = device, lane, fetch, modes
+    def __init__(self, device: torch.device | None, lane: int, modes: Modes) -> None:
+        self.device, self.lane, self._modes = device, lane, modes
         self.needs: dict[int, None] = {}
         self.ports: dict[_Port, None] = {}
         self.exports: set[Value] = set()
@@ -62,10 +62,10 @@ class Stretch:
         for key, at in last.items():
             self._spent[at] += [key] if key not in self.exports else []
 
-    def __call__(self, *given: Any) -> dict[Value, Tensor]:
+    def __call__(self, held: _Box, *given: Any) -> dict[Value, Tensor]:
         known: dict[Any, Tensor] = dict(zip(self.ports, map(_unboxed, given), strict=True))
         for (operation, sources, copies), spent in zip(self._steps, self._spent, strict=True):
-            made = self._run(operation, [self._fetch(known, source) for source in sources], copies)
+            made = self._run(operation, [_fetch(known, held, source) for source in sources], copies)
             known.update(zip(operation.results, made, strict=True))
             del made
             for key in spent:
@@ -84,6 +84,10 @@ class Stretch:
         return [leaf for leaf in trees.leaves(result) if isinstance(leaf, Tensor)]
 
 
+def _fetch(known: dict[Any, Tensor], held: _Box, source: _Port | Value) -> Tensor:
+    return known[source] if source in known else held.content[source]
+
+
 def _filled(template: Any, tensors: Iterator[Tensor]) -> Any:
     def fill(leaf: Any) -> Any:
         return next(tensors) if isinstance(leaf, Value) else leaf
@@ -94,9 +98,9 @@ def _filled(template: Any, tensors: Iterator[Tensor]) -> Any:
 def _unboxed(given: Any) -> Tensor:
     if not isinstance(given, _Box):
         return given
-    if is_accelerator(device := given.tensor.device):
-        streams.record_use(given.tensor, torch.accelerator.current_stream(device.index))
-    return given.tensor
+    if is_accelerator(device := given.content.device):
+        streams.record_use(given.content, torch.accelerator.current_stream(device.index))
+    return given.content
 
 
 @contextmanager
@@ -109,38 +113,58 @@ def _switched(around: Modes, wanted: Modes) -> Iterator[None]:
         yield
 
 
-def _fetcher(module: nn.Module) -> Callable[[dict[Any, Tensor], Any], Tensor]:
-    """Parameters are looked up on each call, since a capture puts stand-ins in their places."""
-    places = {
-        id(parameter): (own._parameters, name)
-        for own in module.modules()
-        for name, parameter in own._parameters.items()
-    }
+class _Held:
+    """Finds the tensors that a module has. A capture puts stand-ins in its parameters' places."""
 
-    def fetch(known: dict[Any, Tensor], source: Any) -> Any:
-        if isinstance(source, _Port) or source.held is None:
-            return known[source]
-        table, name = places.get(id(source.held), ({}, ""))
-        return table.get(name, source.held)
+    def __init__(self, module: nn.Module, record: Record) -> None:
+        places = {
+            id(parameter): (own._parameters, name)
+            for own in module.modules()
+            for name, parameter in own._parameters.items()
+        }
+        used = [value for operation in record.operations for value in operation.reads]
+        self._places = {
+            value: places.get(id(value.held), ({}, ""))
+            for value in (*used, *leaves_of(record.result))
+            if isinstance(value, Value) and value.held is not None
+        }
+        written = {memory for operation in record.operations for memory in operation.writes}
+        self._trained = {
+            value
+            for value in used
+            if value.held is not None
+            and is_accelerator(value.device)
+            and value.memory not in written
+        }
 
-    return fetch
+    def __call__(self) -> _Box:
+        found: dict[Value, Any] = {
+            value: table.get(name, value.held) for value, (table, name) in self._places.items()
+        }
+        # The forward runs on the caller's stream, and has tied the weights' gradients to it. A view
+        # that is taken there leads them back to it. In a capture, the weights are untied.
+        if torch.is_grad_enabled() and not streams.is_capturing():
+            found |= {
+                v: found[v].view_as(found[v]) for v in self._trained if found[v].requires_grad
+            }
+        return _Box(found)
 
 
 class Program:
     def __init__(self, module: nn.Module, record: Record, flow: Flow, *, threads: bool) -> None:
-        self._inputs, self._flow, self._fetch = record.inputs, flow, _fetcher(module)
+        self._inputs, self._flow, self._held = record.inputs, flow, _Held(module, record)
         self._returned = [leaf for leaf in leaves_of(record.result) if isinstance(leaf, Value)]
         self.stretches: list[Stretch] = []
         self._owners: list[int] = []  # For each operation, its stretch.
         self._cut(record)
 
-        last = Stretch(None, 0, self._fetch, record.modes)
+        last = Stretch(None, 0, record.modes)
         sources = [
             self._source(last, value, boxed=value.memory in flow.mutable)
             for value in self._returned
         ]
         last.ports = dict.fromkeys(source for source in sources if isinstance(source, _Port))
-        self._collect = partial(_collect, record.result, list(last.ports), sources, self._fetch)
+        self._collect = partial(_collect, record.result, list(last.ports), sources)
         for stretch in self.stretches:
             stretch.seal()
         self._all = [*self.stretches, last]
@@ -154,7 +178,7 @@ class Program:
         for index, operation in enumerate(record.operations):
             waits = any(lanes[need] != lanes[index] for need in flow.needs[index])
             if not index or waits or index - 1 in awaited or lanes[index - 1] != lanes[index]:
-                self.stretches.append(Stretch(*lanes[index], self._fetch, record.modes))
+                self.stretches.append(Stretch(*lanes[index], record.modes))
             stretch, is_move = self.stretches[-1], index in flow.moves
             self._owners.append(len(self.stretches) - 1)
             earlier = {self._owners[need] for need in flow.needs[index]} - {self._owners[-1]}
@@ -194,16 +218,16 @@ class Program:
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         """``tensors`` are the call's distinct ones, in order."""
-        given = dict(zip(self._inputs, tensors, strict=True))
+        given, held = dict(zip(self._inputs, tensors, strict=True)), self._held()
 
         def argument(port: _Port) -> Any:
             maker = port.value.maker
             return port.pick(given) if maker is None else Result(self._owners[maker], port.pick)
 
-        calls: list[Call] = [(tuple(map(argument, stretch.ports)), {}) for stretch in self._all]
+        calls: list[Call] = [((held, *map(argument, stretch.ports)), {}) for stretch in self._all]
         return execute(self._plan, calls, self._habit, home=None)[0]
 
 
-def _collect(template: Any, ports: list[_Port], sources: list[Any], fetch: Any, *given: Any) -> Any:
+def _collect(template: Any, ports: list[_Port], sources: list[Any], held: _Box, *given: Any) -> Any:
     known = dict(zip(ports, map(_unboxed, given), strict=True))
-    return _filled(template, (fetch(known, source) for source in sources))
+    return _filled(template, (_fetch(known, held, source) for source in sources))

@@ -13,7 +13,7 @@ from torch import nn
 
 from branchpar import BranchGraph, Node, parallelize
 from tests import simulator
-from tests.graphs import five
+from tests.graphs import FIVE
 from tests.simulated.test_overlap import HOME, Probe, any_ordered
 from tests.simulator import kernels
 
@@ -55,7 +55,8 @@ def test_random_graphs(wiring, is_auto):
 
 @pytest.mark.parametrize("devices", ["auto", "sim:1"])
 def test_five_models_overlap_in_both_directions(devices):
-    graph, _ = five(Summing, devices=devices, strategy="streams")
+    nodes = {name: Node(Summing(), *sources) for name, sources in FIVE.items()}
+    graph = BranchGraph(nodes, inputs=["x"], outputs="f", devices=devices, strategy="streams")
     for _ in range(3):
         graph(torch.ones(2, device=HOME, requires_grad=True) * 1).sum().backward()
     for pair in ("ab", "cd"):
