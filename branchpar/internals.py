@@ -192,6 +192,11 @@ def compile_errors() -> tuple[type[Exception], ...]:
     return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
 
 
+def after_backward(callback: Callable[[], Any]) -> None:
+    """During a backward, have this called when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def next_node_number() -> int:
     """Return the number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()

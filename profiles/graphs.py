@@ -82,7 +82,7 @@ def training(model, forward, x, wrap=None):
 
 def compare(ways, device):
     contenders = [Contender(name, way) for name, way in ways.items()]
-    options = {"warm_up": 6, "rounds": 11, "round_seconds": 0.03, "start_once": True}
+    options = {"warm_up": 6, "rounds": 5, "round_seconds": 0.15, "start_once": True}
     # Convolutions use TF32 by default, and batch norm magnifies its rounding.
     results = measure(contenders, device, rtol=2e-2, **options)
     print(table(results))

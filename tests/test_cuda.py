@@ -1,5 +1,6 @@
 """What only real streams and real graphs can show."""
 
+import copy
 import gc
 import os
 import subprocess
@@ -9,7 +10,15 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import CapturedStep, FallbackWarning, ParallelBranches
+from branchpar import (
+    BranchGraph,
+    CapturedStep,
+    FallbackWarning,
+    Node,
+    ParallelBranches,
+    parallelize,
+)
+from branchpar.runtime.blame import nodes_between
 from tests.loop import CALLS, Apply, assert_acts_alike, assert_close, mlp, pair, runs_as, training
 
 pytestmark = pytest.mark.gpus(1)
@@ -236,3 +245,35 @@ def test_two_gpus_do_not_wait_for_each_other():
         model(torch.ones(1, 4, device="cuda:0"))
     events["quick"].synchronize()
     assert not events["slow"].query()
+
+
+@pytest.mark.parametrize("kind", ["branches", "graph", "parallelize"])
+def test_autograd_does_not_add_into_a_gradient_that_another_stream_reads(kind):
+    def residual(self, x):
+        return (hidden := self.linear(x)) + hidden.sin()
+
+    class Sum(nn.ModuleList):
+        def forward(self, x):
+            return self[0](x) + self[1](x)
+
+    # The sum hands one gradient to both. The second reads it late, and the first adds into it.
+    loop = Sum([Apply(residual), Apply(lambda self, x: self.linear(x).flip(0))]).cuda()
+    first, second = twin = copy.deepcopy(loop)
+    if kind == "parallelize":
+        model = parallelize(twin, strategy="streams")
+    elif kind == "graph":
+        nodes = {"0": Node(first, "x"), "1": Node(second, "x"), "sum": Node(torch.add, "0", "1")}
+        model = BranchGraph(nodes, inputs=["x"], outputs="sum", strategy="streams")
+    else:
+        model = ParallelBranches(twin, merge="sum", strategy="streams")
+
+    def scenario(net):
+        net.zero_grad()
+        output = net(torch.randn(3, 4, device="cuda"))
+        for node in nodes_between([output]):
+            if "Flip" in node.name():
+                node.register_prehook(lambda _: torch.cuda._sleep(LONG // 5))
+        output.square().sum().backward()
+        return [parameter.grad for parameter in net.parameters()]
+
+    assert_acts_alike(model, loop, scenario, 4)

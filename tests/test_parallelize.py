@@ -207,8 +207,10 @@ HINDERED = {
     "depends on a tensor's values": lambda self, x: x if x.sum() > 0 else -x,
     "tolist": lambda self, x: x * x.tolist()[0][0],
     "custom autograd.Function": lambda self, x: Twice.apply(x),
-    "checkpoints": lambda self, x: checkpoint(self.a, x, use_reentrant=False),
+    "(checkpoints|custom)": lambda self, x: checkpoint(self.a, x, use_reentrant=False),
     "random generator": lambda self, x: x * (random.random() < 2),
+    "seeds or rewinds": lambda self, x: (torch.manual_seed(99), x + torch.rand(4).to(x))[1],
+    "Tensor.grad": lambda self, x: x * (1 if self.a.bias.grad is None else 2),
     "changes Net.count": counting,
 }
 
@@ -260,6 +262,31 @@ def test_a_closure_that_changes_is_noticed():
     with pytest.warns(FallbackWarning, match="its work changes between calls"):
         for gain[0] in range(5):
             assert_close(fast(x), model(x))
+
+
+def test_an_argument_that_is_one_of_the_models_tensors():
+    model = Net(lambda self, x, state: (self.a(x) + self.total, self.b(state)))
+    fast, x = parallelize(model, strategy="threads"), torch.ones(2, 4)
+    with pytest.warns(FallbackWarning, match="an argument is one of its own tensors"):
+        for state in [model.total] * 3 + [torch.ones(4)] * 3:
+            assert_close(fast(x, state), model(x, state))
+
+
+def test_a_call_of_its_own_is_kept():
+    class Doubling(Net):
+        def __call__(self, x):
+            return super().__call__(2 * x)
+
+    assert_acts_alike(*both(Doubling(), CPU, strategy="threads"), training(CPU))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_example_for_a_model_that_is_hard_to_copy():
+    model = Net()
+    nn.utils.weight_norm(model.a)
+    model.forward = lambda x: (model.norm(x), model.a(x))
+    parallelize(model, torch.randn(3, 4))
+    assert model.norm.num_batches_tracked == 0 and (model.norm.running_mean == 0).all()
 
 
 def test_a_model_without_branches_says_so():

@@ -58,7 +58,8 @@ class Backward:
     def _differentiate(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         with on_this_thread(), torch.autocast(self._workspace.device.type, enabled=False):
             outputs = [self._outputs[index] for index in pattern]
-            return gradients_of(outputs, self._leaves, incoming, create_graph=False)
+            with internals.no_stream_mismatch_warning():  # An output may be one of the leaves.
+                return gradients_of(outputs, self._leaves, incoming, create_graph=False)
 
     def _run_eagerly(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         gradients = self._differentiate(pattern, incoming)

@@ -84,3 +84,17 @@ class Tripwire(Snapshot):
             and self._read_hooks_and_probes() == self._settings[1:]
             and are_equal(self._other_copies, self._other_live)
         )
+
+
+class QuickSnapshot(Snapshot):
+    """A snapshot of whole networks, for which a full comparison would outlast their replay."""
+
+    def seal(self) -> "QuickSnapshot":
+        super().seal()
+        self._tripwire = Tripwire([self]).seal()
+        return self
+
+    def holds(self) -> bool:
+        return (
+            self._tripwire.holds() and list(map(Tensor.numel, self.tensors)) == self._structure[2]
+        )

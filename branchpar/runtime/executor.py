@@ -22,7 +22,7 @@ from torch import Tensor
 from .. import fallback, internals, observe, trees
 from ..each import Call
 from ..placement import connected, is_accelerator
-from . import blame, habits, streams, workers
+from . import blame, habits, handover, streams, workers
 from .habits import Habit
 from .inputs import Inputs
 from .plan import Plan, Result
@@ -76,6 +76,7 @@ class _Run:
         self.issued = {i: threading.Event() for i, later in enumerate(plan.dependents) if later}
         if plan.orders_streams:
             self.choose_streams()
+        self.holds_gradients = bool(self.sides) and handover.is_needed()
 
     def choose_streams(self) -> None:
         dealer = streams.current_dealer()
@@ -147,7 +148,8 @@ class _Run:
         if stream is not None and stream in self.sides:
             # The side stream would reuse an output's memory while the caller's still reads it.
             streams.record_use(result, self.callers[stream.device])
-        return gather(result, home)
+        result = gather(result, home)
+        return handover.guard_entries(result) if self.holds_gradients else result
 
     # The host's order
 
@@ -287,6 +289,8 @@ class _Run:
             outputs = trees.tensors_in(result)
             if blame.mark_backward(outputs, tensors, first_node, task.note):
                 self.habit.python_backward.add(index)
+        if self.holds_gradients:
+            handover.guard_exits(trees.tensors_in(result), tensors, first_node)
         return result
 
     def send_on(self, index: int, result: Any) -> None:

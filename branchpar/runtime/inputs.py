@@ -16,7 +16,7 @@ from ..placement import is_plain
 from . import habits, streams
 from .habits import Habit
 from .plan import Plan
-from .transfer import Order, is_sole_copy, share, visible_copy
+from .transfer import Order, share, sole_devices, visible_copy
 
 state_of = internals.version_and_requires_grad
 
@@ -68,10 +68,10 @@ class Inputs:
         one_node |= tensor.is_leaf and any(task.lane is not None for task in tasks)
         hides_writes = is_shared and tensor.is_inference() and Order(source, False) in orders
         copies = share(visible_copy(tensor) if hides_writes else tensor, orders, one_node=one_node)
-        pristine = {source: tensor}
+        pristine, sole = {source: tensor}, sole_devices(orders, source)
         for index, order, given in zip(indices, orders, copies, strict=True):
             self._given[index][id(tensor)] = given
-            if not is_shared or is_sole_copy(order, orders, source):
+            if not is_shared or order.device in sole:
                 continue
             if self._probing and order.device not in pristine:
                 pristine[order.device] = given.detach().clone()

@@ -1,5 +1,6 @@
 """Hand one tensor to several tasks, with one copy for each device."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,19 +42,20 @@ def visible_copy(tensor: Tensor, device: torch.device | None = None) -> Tensor:
         return visible_copy(tensor, device)
 
 
-def is_sole_copy(order: Order, orders: Sequence[Order], source: torch.device) -> bool:
-    """Tell whether the copy to this order's device serves no other task."""
-    return order.device != source and sum(other.device == order.device for other in orders) == 1
+def sole_devices(orders: Sequence[Order], source: torch.device) -> set[torch.device]:
+    """Return the devices whose copy serves just one task."""
+    counts = Counter(order.device for order in orders)
+    return {device for device, count in counts.items() if count == 1} - {source}
 
 
 def _copies(tensor: Tensor, orders: Sequence[Order]) -> list[Tensor]:
-    on_device = {tensor.device: tensor}
+    on_device, sole = {tensor.device: tensor}, sole_devices(orders, tensor.device)
     copies = []
     for order in orders:
         if order.device not in on_device:
             on_device[order.device] = visible_copy(tensor, order.device)
         copy = on_device[order.device]
-        needs_clone = order.private and not is_sole_copy(order, orders, tensor.device)
+        needs_clone = order.private and order.device not in sole
         copies.append(visible_copy(copy) if needs_clone else copy)
     return copies
 

@@ -5,10 +5,9 @@ into a new tensor, and loses ``isinstance`` and ``no_grad``. Here the model's ow
 own tensors, so nothing happens twice, and the memory itself shows views and writes.
 """
 
-import random
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
@@ -23,10 +22,12 @@ from .. import internals, observe, trees
 from ..each import Call
 from ..fallback import users_line
 from ..placement import is_accelerator, is_plain
+from ..runtime.habits import advanced, generator_states
 
 # They read values, or hand out memory, without an operation that a dispatch mode would see.
 _ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"}
 _ESCAPES |= {"__repr__", "__format__", "__set__", "register_hook", "retain_grad", "record_stream"}
+_ESCAPES |= {"grad", "grad_fn"}
 _PLAIN = (
     NoneType,
     EllipsisType,
@@ -124,14 +125,14 @@ def leaves_of(tree: Any) -> list[Any]:
 
 def record(forward: Callable[..., Any], call: Call, within: Any) -> tuple[Any, Record]:
     """Make the call inside the context ``within``, and return its result and its record."""
-    recorder, draws = _Recorder(trees.tensors_in(call)), _host_generators()
+    recorder = _Recorder(trees.tensors_in(call))
     before = trees.leaves(call)
     with recorder.operators, recorder, within:
         result = _run_recorded(forward, call)
     found = recorder.record
     found.result = trees.map_leaves(recorder.value_of, result, always_copy=True)
-    if _host_generators() != draws:
-        found.hindrances.append(Hindrance("it draws from Python's or NumPy's random generator"))
+    if reason := recorder.generators_moved():
+        found.hindrances.append(Hindrance(reason))
     if list(map(id, before)) != list(map(id, trees.leaves(call))):
         found.hindrances.append(Hindrance("it changes a container of its arguments"))
     for leaf in leaves_of(found.result):
@@ -142,11 +143,6 @@ def record(forward: Callable[..., Any], call: Call, within: Any) -> tuple[Any, R
 
 def _run_recorded(forward: Callable[..., Any], call: Call) -> Any:
     return forward(*call[0], **call[1])
-
-
-def _host_generators() -> Hashable:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), *state[2:]
 
 
 def _scope() -> tuple[nn.Module, ...]:
@@ -183,6 +179,18 @@ class _Recorder(TorchFunctionMode):
         self.record.inputs = [self._note(tensor, None) for tensor in inputs]
         self._devices = list(filter(is_accelerator, {tensor.device for tensor in inputs}))
         self._around = _surroundings(self._devices)
+        self._generators: dict[Hashable, Hashable] = {}
+        self.generators_moved()
+
+    def generators_moved(self, devices: Iterable[torch.device] = ()) -> str | None:
+        """Tell how the random generators have changed since the last look, if they have."""
+        known = [key for key in self._generators if isinstance(key, torch.device)]
+        with internals.without_dispatch_modes():
+            now = generator_states([*self._devices, *known, *devices])
+        moved, self._generators = advanced(self._generators, now), now
+        if moved & {"python", "numpy"}:
+            return "it draws from Python's or NumPy's random generator"
+        return "it seeds or rewinds the random generator" if moved else None
 
     def hinder(self, reason: str) -> None:
         self.record.hindrances.append(Hindrance(reason, _scope()))
@@ -224,15 +232,15 @@ class _Recorder(TorchFunctionMode):
             raise
         finally:
             self.current = None
-        if name in _ESCAPES:
-            self.hinder(f"it calls Tensor.{name}{operation.line}")
+        what = getattr(func.__self__, "__name__", name) if name == "__get__" else name
+        if what in _ESCAPES or (name == "tensor_split" and len(reads) > 1):
+            self.hinder(f"it uses Tensor.{what}{operation.line}")
         if internals.in_custom_function():
             self.hinder(f"it uses a custom autograd.Function{operation.line}")
         if name.endswith("_") and not name.endswith("__") and reads:
             operation.writes.add(reads[0].memory)  # Also if it only changes a shape or a flag.
-        if (made := [leaf for leaf in trees.leaves(result) if isinstance(leaf, Tensor)]) or (
-            operation.writes
-        ):
+        made = [leaf for leaf in trees.leaves(result) if isinstance(leaf, Tensor)]
+        if made or operation.writes or name.startswith("_assert"):
             self._keep(operation, made)
         return result
 
@@ -241,8 +249,10 @@ class _Recorder(TorchFunctionMode):
             self.hinder(
                 f"it checkpoints, or switches a stream or a setting of torch{operation.line}"
             )
-        if any(isinstance(leaf, np.ndarray) for leaf in leaves_of(operation.call)):
-            self.hinder(f"it passes a NumPy array to {operation.name}{operation.line}")
+        if any(
+            isinstance(leaf, np.ndarray | torch.Generator) for leaf in leaves_of(operation.call)
+        ):
+            self.hinder(f"it passes an array or a generator to {operation.name}{operation.line}")
         position = len(self.record.operations)
         for tensor in made:
             # A tensor that comes back untouched, as from .contiguous(), is the value that it was.
@@ -250,7 +260,7 @@ class _Recorder(TorchFunctionMode):
             operation.results.append(
                 self._values[tensor] if is_same else self._note(tensor, position)
             )
-        if operation.writes or any(value.maker == position for value in operation.results):
+        if operation.writes or not made or any(v.maker == position for v in operation.results):
             self.record.operations.append(operation)
 
 
@@ -275,7 +285,18 @@ class _Operators(internals.TorchDispatchMode):
                     return facts.composite(*args, **kwargs)
             elif func.namespace != "profiler":
                 self._inspect(func, facts, dict(zip(facts.parameters, args, strict=False)) | kwargs)
+                if facts.seeded:
+                    return self._draw(func, args, kwargs)
             return func(*args, **kwargs)
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Only such operations may move a generator, since only they are repeated."""
+        recorder, devices = self._recorder, [tensor.device for tensor in trees.tensors_in(args)]
+        if reason := recorder.generators_moved(devices):
+            recorder.record.hindrances.append(Hindrance(reason))
+        result = func(*args, **kwargs)
+        recorder.generators_moved()
+        return result
 
     def _inspect(self, func: Any, facts: observe.Facts, named: dict[str, Any]) -> None:
         recorder = self._recorder

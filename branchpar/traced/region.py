@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -77,6 +78,7 @@ class Region:
         self.has_forked = self.was_captured = False
         self._snapshots = Snapshots(retry=MOST_MISSES**2)
         self._routes: dict[Any, Route] = {}
+        self._memories: WeakKeyDictionary[Snapshot, set[Hashable]] = WeakKeyDictionary()
         self._fixed: Route | None = None
         self._misses = 0
         self._in_line: set[Hashable] = set()
@@ -129,6 +131,8 @@ class Region:
         else:
             snapshot = self._snapshots.find(lambda: Snapshot([(None, self.module)]))
         memories = list(map(memory_of, tensors))
+        if snapshot is not None and not self._memory_of(snapshot).isdisjoint(memories):
+            return self._announced(Route(reason="an argument is one of its own tensors")), None, ()
         key = snapshot, form, keys.current_modes(), Modes.now(), *map(memories.index, memories)
         if (route := self._routes.pop(key, None)) is not None:
             self._routes[key], self._misses = route, 0
@@ -137,6 +141,12 @@ class Region:
         # Where every call differs, tracing each would only slow it down.
         is_worth = self._misses <= _MOST_ROUTES or not self._misses % _MOST_ROUTES**2
         return None, key if snapshot is not None and is_worth else None, tensors
+
+    def _memory_of(self, snapshot: Snapshot) -> set[Hashable]:
+        if snapshot not in self._memories:
+            own = [tensor for tensor in snapshot.tensors if not nn.parameter.is_lazy(tensor)]
+            self._memories[snapshot] = set(map(memory_of, own))
+        return self._memories[snapshot]
 
     def _trace(self, key: Any, mode: Hashable, forward: Callable[..., Any], call: Call) -> Any:
         result, found = record(forward, call, self._settings.within())

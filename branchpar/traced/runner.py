@@ -13,7 +13,13 @@ from ..placement import location_of, weights_of
 from ..replay import keys
 from ..replay.graph import can_capture
 from ..replay.recording import ModuleReplayer
+from ..replay.tripwire import QuickSnapshot
 from .region import Region, Settings, forwarding
+
+
+class _Replayer(ModuleReplayer):
+    def take_snapshot(self) -> QuickSnapshot:
+        return QuickSnapshot(self.modules.items())
 
 
 class Stage:
@@ -37,7 +43,7 @@ class Stage:
                     self._warn("it spans devices")
                 return self._body(*args, **kwargs)
             assert device is not None
-            self.replayer = ModuleReplayer(self._body, {settings.name_of(module): module}, device)
+            self.replayer = _Replayer(self._body, {settings.name_of(module): module}, device)
         result = self.replayer(*args, **kwargs)
         for obstacle in self.replayer.obstacles[:1]:
             self._warn(obstacle.reason)
@@ -82,7 +88,8 @@ class Stages:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model = self._model
         with self._lock:
-            if not any(internals.module_hooks(model)):
+            is_bare = type(model).__call__ is nn.Module.__call__
+            if is_bare and not any(internals.module_hooks(model)):
                 return self.root.refresh()(*args, **kwargs)
             with self.take_over([model]):
                 return model(*args, **kwargs)

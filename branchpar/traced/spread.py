@@ -31,15 +31,29 @@ def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def rehearse(model: nn.Module, call: Call, device: torch.device | None) -> tuple[nn.Module, Record]:
     """Record a call of a copy, so that the model, the arguments and the generators stay."""
-    twin = copy.deepcopy(model)
+    # A tensor with a history, as the old weight_norm keeps one, cannot be copied as it is.
+    kept = [value for module in model.modules() for value in vars(module).values()]
+    memo = {id(t): t.detach().clone() for t in kept if isinstance(t, Tensor) and not t.is_leaf}
+    twin = copy.deepcopy(model, memo)
     twin = twin if device is None else twin.to(device)
     tensors = {
         id(tensor): tensor.detach().to(device or tensor.device, copy=True)
         for tensor in trees.tensors_in(call)
     }
-    with _generators_kept([*weights_of(twin), *tensors.values()]):
+    with _generators_kept([*weights_of(twin), *tensors.values()]), _buffers_kept(model):
         own = trees.substitute(call, tensors, always_copy=True)
         return twin, record(twin.forward, own, nullcontext())[1]
+
+
+@contextmanager
+def _buffers_kept(model: nn.Module) -> Iterator[None]:
+    """A closure in the copy still leads to the model's own layers."""
+    saved = [(own, own.clone()) for own in model.buffers() if not nn.parameter.is_lazy(own)]
+    try:
+        yield
+    finally:
+        for buffer, value in saved:
+            buffer.data.copy_(value)
 
 
 @contextmanager
@@ -119,6 +133,7 @@ class Following(TorchFunctionMode):
         tensors = [t for t in trees.tensors_in((args, kwargs)) if t.dim() or not t.is_cpu]
         if len({tensor.device for tensor in tensors}) > 1 and name not in _CROSSING:
             weights = [] if is_in_place(name) else [t for t in tensors if id(t) in self._weights]
+            weights.sort(key=lambda tensor: not tensor.is_floating_point())
             target = (trees.tensors_in(kwargs.get("out")) or weights or tensors)[0].device
             # The lengths of packed sequences have to stay on the CPU.
             away = [

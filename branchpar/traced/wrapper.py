@@ -69,6 +69,15 @@ class Parallelized(nn.Module):
         else:
             setattr(self._model, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            object.__delattr__(self, name)
+        else:
+            delattr(self._model, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._model[key]  # type: ignore[index]
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         scratch = self._scratch
         if torch.compiler.is_compiling() or internals.under_transform():

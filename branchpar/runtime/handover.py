@@ -1,0 +1,50 @@
+"""Keep autograd from adding into a gradient that another stream has yet to read.
+
+A sum hands one gradient tensor to all its terms. Autograd adds in place into any gradient that
+nothing else refers to, though a kernel on another stream may only have been launched with it. So a
+gradient that changes streams is held until the end of its backward.
+
+Under a dispatch mode, and so in every recording, autograd never adds in place.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals, trees
+from .blame import nodes_between
+
+
+def is_needed() -> bool:
+    return torch.is_grad_enabled() and not internals.under_dispatch_mode()
+
+
+def _hold(gradients: Any, *_: Any) -> None:
+    internals.after_backward(lambda: gradients)
+
+
+def guard_exits(outputs: list[Tensor], inputs: list[Tensor], first_node: int) -> None:
+    """Hold the gradients that leave a task's nodes for earlier ones."""
+    own = set(nodes_between(outputs, inputs, first_node))
+    for node in own:
+        if any(earlier not in own and earlier is not None for earlier, _ in node.next_functions):
+            node.register_hook(_hold)
+
+
+def guard_entries(outputs: Any) -> Any:
+    """Return aliases, whose gradients are summed on the caller's stream and then held."""
+    found = [tensor for tensor in trees.tensors_in(outputs) if tensor.grad_fn is not None]
+    return trees.substitute(outputs, {id(tensor): _Entry.apply(tensor) for tensor in found})
+
+
+class _Entry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        _hold(gradient)
+        return gradient
