@@ -159,6 +159,22 @@ def test_a_function_that_borrows_a_nodes_weights_shares_its_lane(options, device
     assert "a and b share state, and so a lane." in section(graph)["notes"]
 
 
+@pytest.mark.accelerators(1)
+@pytest.mark.filterwarnings("error:.*AccumulateGrad node's stream")
+@pytest.mark.parametrize("kind", ["function", "plain"])
+def test_a_replayed_node_keeps_its_stream_on_calls_that_run_eagerly(kind, device):
+    """Torch warns if a weight changes streams while an earlier output is alive."""
+    spec = {"n0": ("plain", ["x"], 0), "n1": (kind, ["x"], 1)}
+    graph, loop = build(spec, [device, CPU], static=True)
+
+    def scenario(net):
+        first = training(device)(net)  # The very first one vets the function.
+        with torch.autograd.set_detect_anomaly(True):
+            return first, training(device)(net)
+
+    assert_acts_alike(graph, loop, scenario)
+
+
 def test_a_backward_for_each_output(options, device):
     nodes = {"a": Node(mlp(), "x"), "b": Node(mlp(), "y")}
     graph = BranchGraph(nodes, inputs=["x", "y"], outputs=["a", "b"], devices=device, **options)

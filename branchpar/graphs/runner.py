@@ -102,23 +102,35 @@ class Runner:
         layout = self.layout(sources)
         home = self.options.current_home or next(filter(None, sources), layout.seats[0].device)
         is_capturing = streams.is_capturing()
+        is_static = self.options.static and any(map(can_capture, layout.accelerators))
+        is_whole = is_static and self._is_one_recording(layout, tensors)
+        if is_static and not (is_whole or is_capturing):
+            layout = self._forked(layout)
         visit = Visit(replace(layout, capturing=True) if is_capturing else layout, home, sources)
         if observe.current() is None or is_capturing:  # A check is not how it usually runs.
             self.latest = visit
         if self._loans is None:
             return self._vet(layout, home, values)
-        is_static = self.options.static and any(map(can_capture, layout.accelerators))
         if not is_static or keys.must_run_eagerly():
             return self._eager(layout, home, *values)
+        with self._findings.lock:
+            return (self._replay_whole if is_whole else self._replay_nodes)(visit, values)
+
+    def _is_one_recording(self, layout: Layout, tensors: list[list[torch.Tensor]]) -> bool:
         histories = sum(t.grad_fn is not None for own in tensors for t in own)
         ends = len({wire.source for wire in self.wiring.outputs})
-        is_one_place = {(s.device, s.stream) for s in layout.seats} == {
-            (layout.accelerators[0], None)
-        }
-        with self._findings.lock:
-            if is_one_place and not self._is_split and (histories < 2 or ends < 2):
-                return self._replay_whole(visit, values)
-            return self._replay_nodes(visit, values)
+        places = {(seat.device, seat.stream) for seat in layout.seats}
+        is_one_place = places == {(layout.accelerators[0], None)}
+        return is_one_place and not self._is_split and (histories < 2 or ends < 2)
+
+    def _forked(self, layout: Layout) -> Layout:
+        """Replays launch fast enough for streams to pay on one device too.
+
+        Autograd ties a weight's gradient to the stream of its first use. So eager calls take the
+        replays' streams, and a graph that has run as a whole stays on the caller's.
+        """
+        forks = layout.strategy == "auto" and not self._is_split
+        return replace(layout, strategy="streams") if forks else layout
 
     def _vet(self, layout: Layout, home: torch.device | None, values: list[Any]) -> Any:
         """The first call runs in order, since a function may turn out to share a node's state."""
@@ -158,14 +170,11 @@ class Runner:
         return gather(outputs, visit.home)
 
     def _replay_nodes(self, visit: Visit, values: list[Any]) -> Any:
-        # Replays launch fast enough for streams to pay on one device too. But the weights of a
-        # graph that has run as a whole have their gradients tied to the caller's stream.
-        forks = visit.layout.strategy == "auto" and not self._is_split
-        layout = replace(visit.layout, strategy="streams") if forks else visit.layout
+        layout = visit.layout
         plan, replayers = self._pieces.get(layout) or remember(
             self._pieces, layout, self._cut(layout)
         )
-        self.latest = visit._replace(layout=layout, replayers=replayers)
+        self.latest = visit._replace(replayers=replayers)
         outputs = self._eager.run(plan, layout, visit.home, values)
         for name, replayer in zip(self.parts, replayers, strict=True):
             for obstacle in replayer.obstacles if replayer else ():
