@@ -429,17 +429,24 @@ def test_integers_and_arrays_in_a_closure():
     assert (offsets == 1).all()
 
 
-def test_a_print_that_fails_in_a_trace_leaves_autograd_on(solve, monkeypatch):
-    def text_of(tensor, **_):
-        if internals.is_transformed(tensor):
-            raise RuntimeError("it has no values")
-        return ""
+def test_a_guard_in_the_frames_of_a_failed_trace_cannot_turn_autograd_off(solve):
+    errors = []  # As a reference cycle would keep them, until the next collection.
 
-    monkeypatch.setattr(torch._tensor_str, "_str_intern", text_of)
-    with pytest.warns(FallbackWarning, match="it has no values"):
-        close(solve(lambda p: print(p) or 2 * p - 1, [0.0]).x, [[0.5]])
-    gc.collect()
-    assert (2 * torch.ones(1, requires_grad=True)).requires_grad
+    def residual(p):
+        if internals.is_transformed(p):
+            with torch._C._AutoDispatchBelowAutograd():
+                guard = internals.dispatch_keys_kept()
+                guard.__enter__()  # Once it is destroyed, this state comes back.
+            errors.append(RuntimeError("it has no values"))
+            raise errors[-1]
+        return 2 * p - 1
+
+    with internals.dispatch_keys_kept():  # Or a failure here would spoil all later tests.
+        with pytest.warns(FallbackWarning, match="it has no values"):
+            close(solve(residual, [0.0]).x, [[0.5]])
+        errors.clear()
+        gc.collect()
+        assert (2 * torch.ones(1, requires_grad=True)).requires_grad
 
 
 def test_impure_functions_are_refused(solve):
