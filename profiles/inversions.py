@@ -152,13 +152,16 @@ def certified(device, with_peers):
         print("Not run: BRANCHPAR_NIST does not name the folder of NIST's files.")
         return []
 
-    def scipys(problem, max_steps=None, **tolerances):
+    def scipys(problem, exact=False, max_steps=None, **tolerances):
         data = torch.from_numpy(problem.x), torch.from_numpy(problem.y)
 
         def residual(b):
             return problem.residual(torch.from_numpy(b), *data).numpy()
 
-        options = {"max_nfev": max_steps, **tolerances}
+        def jacobian(b):
+            return torch.func.jacrev(problem.residual)(torch.from_numpy(b), *data).numpy()
+
+        options = {"jac": jacobian if exact else "2-point", "max_nfev": max_steps, **tolerances}
         with np.errstate(all="ignore"):
             return [
                 scipy.optimize.least_squares(residual, x0, **options).x for x0 in problem.starts
@@ -174,8 +177,14 @@ def certified(device, with_peers):
         ).x
 
     tight = {"xtol": 1e-15, "ftol": 1e-15, "gtol": 1e-15, "max_steps": 10_000}
-    ways = {"SciPy": scipys, "SciPy, tight": partial(scipys, **tight)}
-    ways |= {"defaults": ours, "tight": partial(ours, **tight)}
+    ways = {
+        "SciPy": scipys,
+        "SciPy, tight": partial(scipys, **tight),
+        "SciPy, exact Jacobian": partial(scipys, exact=True),
+        "SciPy, exact Jacobian, tight": partial(scipys, exact=True, **tight),
+        "defaults": ours,
+        "tight": partial(ours, **tight),
+    }
     every = list(map(nist.read, nist.MODELS))
     digits = {
         n: np.ravel([nist.digits(way(p), p.certified) for p in every]) for n, way in ways.items()
