@@ -194,17 +194,11 @@ def words_for(module: nn.Module, route: Route, settings: Settings) -> str:
 def route_for(module: nn.Module, found: Record, settings: Settings) -> Route:
     flow, hindrances = Flow(found), [*_hooks(module, settings, ()), *found.hindrances]
     devices = {value.device for op in found.operations for value in (*op.reads, *op.results)}
-    spans = len(set(filter(is_accelerator, devices))) > 1 or (
-        len(
-            busy := {
-                flow.devices[i]
-                for i, op in enumerate(found.operations)
-                if flow.is_fed[i] and op.is_work
-            }
-        )
-        > 1
-        and any(map(is_accelerator, busy))
-    )
+    busy = {
+        flow.devices[i] for i, op in enumerate(found.operations) if flow.is_fed[i] and op.is_work
+    }
+    is_beside_cpu = len(busy) > 1 and any(map(is_accelerator, busy))
+    spans = is_beside_cpu or len(set(filter(is_accelerator, devices))) > 1
     if hindrances:
         parts = () if settings.is_spread else _parts(found, flow, hindrances)
         return Route(reason=hindrances[0].reason, parts=parts)

@@ -195,9 +195,7 @@ class Parallelized(nn.Module):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         outcome = self._model.load_state_dict(*args, **kwargs)
-        if (
-            self._scratch.options.devices
-        ):  # With assign=True, the weights may have come from anywhere.
+        if self._scratch.options.devices:  # With assign=True, weights may come from anywhere.
             self._convert(lambda tensor: tensor, always=False)
         return outcome
 
