@@ -1,12 +1,12 @@
 """The kernels: each runs at once on the CPU, and logs what it would do on a real stream."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map
 
 from . import graphs
 from .device import is_simulated
@@ -14,6 +14,7 @@ from .library import backend
 from .ordering import current_lane, launch, record_stream
 
 aten = torch.ops.aten
+_host_alias = torch.ops.simulator.host_alias.default
 
 # Their results decide what the host does next, so the host waits for them.
 _BLOCKS_HOST = (aten._local_scalar_dense.default, aten.nonzero.default)
@@ -47,11 +48,20 @@ def register() -> None:
 
 def _on_host(tensor: Tensor) -> Tensor:
     """Return a CPU tensor over the same bytes. Work done through it is not logged."""
-    return torch.ops.simulator.host_alias(tensor) if is_simulated(tensor) else tensor
+    return _host_alias(tensor) if is_simulated(tensor) else tensor
 
 
-def _tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Operators take and return only lists and tuples, for which torch's pytrees are slow."""
+    if isinstance(value, (list, tuple)):
+        return type(value)([_mapped(function, item) for item in value])
+    return function(value)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
@@ -80,7 +90,7 @@ def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) 
 
 def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Run any operator's CPU kernel on aliases of its arguments, and log the launch."""
-    tensors = _tensors_in((args, kwargs))
+    tensors = _tensors_in((*args, *kwargs.values()))
     device = _device_of_call(operator, tensors, kwargs.get("device"))
     mutated, unsized = _mutated_arguments(operator, args, kwargs)
 
@@ -111,7 +121,8 @@ def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         if operator in _BLOCKS_HOST:
             graphs.capturing.forbid()
         graphs.capturing.protect(simulated)
-    cpu_args, cpu_kwargs = tree_map(to_cpu, (args, kwargs))
+    cpu_args = _mapped(to_cpu, args)
+    cpu_kwargs = {name: _mapped(to_cpu, value) for name, value in kwargs.items()}
     if operator is aten.remainder.Tensor_out:  # A number arrives unwrapped, which it does not take.
         cpu_args = cpu_args[0], torch.as_tensor(cpu_args[1])
     cpu_result = operator(*cpu_args, **cpu_kwargs)
@@ -119,7 +130,7 @@ def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         filled = stand_ins[id(tensor)]
         tensor.resize_(filled.shape)
         _on_host(tensor).copy_(filled)
-    result = tree_map(to_device, cpu_result)
+    result = _mapped(to_device, cpu_result)
     if operator.__name__.startswith("_foreach"):  # These count their own writes, on the aliases.
         torch.autograd.graph.increment_version(mutated)
 
@@ -168,15 +179,22 @@ def _mutated_arguments(
     """Return the tensors that the schema says are written, and the empty out= ones among them."""
     mutated: list[Tensor] = []
     unsized: list[Tensor] = []
-    for position, parameter in enumerate(operator._schema.arguments):
-        if parameter.alias_info is None or not parameter.alias_info.is_write:
-            continue
-        value = args[position] if position < len(args) else kwargs.get(parameter.name)
+    for position, name, is_out in _written_parameters(operator):
+        value = args[position] if position < len(args) else kwargs.get(name)
         for tensor in filter(is_simulated, _tensors_in(value)):
             mutated.append(tensor)
-            if parameter.is_out and tensor.numel() == 0:
+            if is_out and tensor.numel() == 0:
                 unsized.append(tensor)
     return mutated, unsized
+
+
+@cache
+def _written_parameters(operator: OpOverload) -> list[tuple[int, str, bool]]:
+    return [
+        (position, parameter.name, parameter.is_out)
+        for position, parameter in enumerate(operator._schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+    ]
 
 
 def _add_bias(gates: Tensor, bias: Tensor | None) -> Tensor:
