@@ -36,6 +36,8 @@ def pytest_configure(config):
     # With TF32, the same convolution can round differently from one call to the next.
     torch.backends.cudnn.allow_tf32 = False
     torch.set_warn_always(True)  # Or only the first test could fail on a warning of torch's.
+    if hasattr(config, "workerinput"):  # The other workers need the other cores.
+        torch.set_num_threads(1)
     if config.getoption("--simulator"):
         from tests import simulator
 

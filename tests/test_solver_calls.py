@@ -404,7 +404,9 @@ def test_a_length_that_depends_on_the_data(solve):
         least_squares(lambda p, y: (p - y)[y.isfinite()], [0.0], Each(ys))
 
 
-def test_a_distribution_fails_only_for_its_own_problem():
+def test_a_distribution_fails_only_for_its_own_problem(monkeypatch):
+    # Any earlier torch.compile has turned these checks off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     ys = torch.randn(4, 30).double()
     ys[0, 0] = torch.nan
     found = minimize(
