@@ -7,7 +7,7 @@ import torch
 
 from branchpar import Each, FallbackWarning, least_squares, minimize
 from branchpar.placement import visible_accelerators
-from branchpar.solve import driver, stepper
+from branchpar.solve import driver, guesses, stepper
 from tests.curves import START, T, close, curves, decay, squares
 
 SOLVERS = {
@@ -96,6 +96,32 @@ def test_compiled_steps_are_reused_and_follow_the_data(method, device, monkeypat
         assert "compiled" in found.notes[0] and found.success.all()
         close(found.x, expected.x, 1e-5)
     assert len(compilations) == 1
+
+
+@pytest.mark.real_devices
+@pytest.mark.parametrize("change", ["a number", "a tensor", "an error", "a bound"])
+def test_a_fit_that_starts_on_a_guess_notices_what_has_changed(change, device, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(guesses, "_usual", {})
+    ys, offsets = torch.arange(4.0, device=device)[:, None], [1.0]
+
+    def solve(lower=-9):
+        options = {"bounds": (lower, 9), "compile": True, "devices": device}
+        return least_squares(lambda p, y: p - y - offsets[0], [0.0], Each(ys), **options).x
+
+    for _ in range(2):
+        close(solve(), ys + 1, 1e-5)
+    assert any(guesses._usual.values())
+    if change == "an error":
+        offsets.clear()
+        with pytest.raises(IndexError):
+            solve()
+    elif change == "a bound":
+        with pytest.raises(ValueError, match="outside its bounds"):
+            solve(lower=1)
+    for offset in (2.0, 3.0, 1.0):
+        offsets[:] = [ys.new_tensor(offset) if change == "a tensor" else offset]
+        close(solve(), ys + offset, 1e-5)
 
 
 @pytest.mark.real_devices

@@ -53,6 +53,7 @@ def batch(task: Task, device: torch.device, problems: Sequence[int] = ()) -> Bat
     with _lock:
         if key in _kept:
             return _kept.setdefault(key, _kept.pop(key))
+    task.function.confirm()  # A trace must not be kept under a guessed key.
     problems = problems or [task.function.sample, *spread(task.group.count, 7)[1:]]
     trial = Trial(task, device, problems)
     found = _build(task, trial, problems)

@@ -17,6 +17,7 @@ from .data import Data, precision_of
 from .driver import Outcome
 from .function import Function
 from .gather import Gather
+from .guesses import WrongGuess
 from .held import Held, check_apart
 from .methods.method import Method
 from .problems import Group, Parts, Problems
@@ -54,7 +55,7 @@ class Call:
         absolute_sigma: bool | None,
     ) -> Solution:
         """``absolute_sigma`` is None if there are no error bars."""
-        problems, home = self._problems, self._home
+        problems = self._problems
         bar = Bar(self._title, problems.count, progress, _QUIET_SECONDS)
         if not problems.count:
             return self._empty(has_errors=absolute_sigma is not None)
@@ -66,10 +67,11 @@ class Call:
                 "Each in args, and pad short data with an infinite sigma."
             )
         with _own_modes(), bar:
-            pairs = zip(problems.groups, self._unknowns, strict=True)
-            tasks = [kind(group, Function(group, own, home, self._name)) for group, own in pairs]
-            runs = [Run(task, method_for, self._options) for task in tasks]
-            outcomes = [run(tally) for run in runs]
+            try:
+                may_guess = self._options.compiles and len(problems.groups) == 1
+                runs, outcomes = self._run(kind, method_for, tally, may_guess=may_guess)
+            except WrongGuess:
+                runs, outcomes = self._run(kind, method_for, tally, may_guess=False)
             on_demand = {}
             if absolute_sigma is not None:
                 after = [
@@ -86,6 +88,23 @@ class Call:
                 if unknowns.held and len(unknowns.held.modules) == len(outcome.x):
                     unknowns.held.write_back(unknowns.layout.unflatten(outcome.x))
         return solution
+
+    def _run(
+        self,
+        kind: Callable[[Group, Function], Task],
+        method_for: Callable[[Task], Method],
+        tally: Tally,
+        *,
+        may_guess: bool,
+    ) -> tuple[list[Run], list[Outcome]]:
+        tasks = [
+            kind(group, Function(group, own, self._home, self._name, may_guess=may_guess))
+            for group, own in zip(self._problems.groups, self._unknowns, strict=True)
+        ]
+        runs = [Run(task, method_for, self._options) for task in tasks]
+        outcomes = [run(tally) for run in runs]
+        tasks[0].function.remember()
+        return runs, outcomes
 
     def _solution(
         self, outcomes: Sequence[Outcome], notes: tuple[str, ...], on_demand: Any

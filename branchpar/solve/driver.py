@@ -133,8 +133,12 @@ def _joined(batches: Sequence[Batch]) -> Batch:
     return batches[0].like(list(map(torch.cat, columns)))
 
 
-def drive(workers: Sequence[Worker], chunks: Sequence[slice]) -> None:
+def drive(
+    workers: Sequence[Worker], chunks: Sequence[slice], meanwhile: Callable[[], None]
+) -> None:
+    """``meanwhile`` is the host's work for when all devices have theirs."""
     queue = iter(chunks)
     runs = [worker.run(queue, chunks[-1].stop) for worker in workers]
     while runs:
         runs = [run for run in runs if next(run, False) is None]
+        meanwhile()

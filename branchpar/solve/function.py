@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import internals, trees
 from ..each import splice
+from . import guesses
 from .data import Data, precision_of, widened
 from .probe import Probe, Setting, tied
 from .problems import Group
@@ -39,7 +40,18 @@ class Function:
         has_constants: Whether the latest call used tensors that are not among the inputs.
     """
 
-    def __init__(self, group: Group, unknowns: Unknowns, home: torch.device, name: str) -> None:
+    signature: Hashable
+
+    def __init__(
+        self,
+        group: Group,
+        unknowns: Unknowns,
+        home: torch.device,
+        name: str,
+        *,
+        may_guess: bool = False,
+    ) -> None:
+        """With ``may_guess``, that call may be put off until ``confirm``."""
         self.name, self.unknowns, self.home, self._group = name, unknowns, home, group
         if not callable(group.parts.function):
             raise TypeError(
@@ -49,6 +61,44 @@ class Function:
         held = unknowns.held
         self._tree = group.parts.function, group.parts.args, held.fixed if held else {}
         self._given = [leaf for leaf in trees.leaves(self._tree) if isinstance(leaf, Data)]
+        self._form = self._find_form() if may_guess else None
+        self._guess = guesses.usual(self._form)
+        if self._guess is None:
+            self._study()
+        else:
+            self.precision, dtypes, self.shape, self.eps, self.signature = self._guess
+            self.inputs, self.dtypes = self._given, list(dtypes)
+
+    def _find_form(self) -> Hashable:
+        """The old function will see the new data, which is harmless unless they are indices."""
+        code = getattr(self._group.parts.function, "__code__", None)
+        if code is None or not all(data.tensor.is_floating_point() for data in self._given):
+            return None
+        sigma = self._group.parts.sigma
+        every = *self.unknowns.data, *self._given, *([sigma] if isinstance(sigma, Data) else [])
+        forms = [(data.shape, data.axes, data.tensor.dtype) for data in every]
+        return code, self.name, self.unknowns.layout, *forms
+
+    def _findings(self) -> guesses.Findings:
+        found = self.precision, tuple(self.dtypes), self.shape, self.eps, self.signature
+        return guesses.Findings(*found)
+
+    def confirm(self) -> None:
+        """Make the call that was put off. Raise ``WrongGuess`` if it shows another function."""
+        if self._guess is not None:
+            self._study()
+            if self._findings() != self._guess:
+                guesses.distrust(self._form)
+                raise guesses.WrongGuess
+            self._guess = None
+
+    def remember(self) -> None:
+        """The solve has gone well, so the next one of this form may start from a guess."""
+        if self.signature and not self._externals:
+            guesses.remember(self._form, self._findings())
+
+    def _study(self) -> None:
+        unknowns, home = self.unknowns, self.home
         seen = [data.tensor.dtype for data in (*unknowns.data, *self._given) if not data.is_weak]
         self.precision = precision_of(seen) or torch.float32
         unknowns.check_bounds(home, self.precision)
@@ -114,7 +164,7 @@ class Function:
         self.dtypes, self._externals = list(dtypes), probe.externals
         self.reads, self._writes = probe.reads, probe.writes
         probe.signature.append(probe.describe(result))
-        self.signature: Hashable = tuple(probe.signature) if probe.is_complete else None
+        self.signature = tuple(probe.signature) if probe.is_complete else None
         return result
 
     def blame_numpy(self, error: Exception) -> None:

@@ -64,7 +64,7 @@ class Setting(TorchFunctionMode):
             found.append(self.adopt(tensor))
             return found[-1]
 
-        args, kwargs = _map_tensors(adopt, args), _map_tensors(adopt, kwargs or {})
+        args, kwargs = _map_tensors(adopt, args), _map_tensors(adopt, kwargs) if kwargs else {}
         result = self.run(func, args, kwargs)
         if not isinstance(result, Tensor):
             return result
@@ -172,7 +172,8 @@ class Probe(Setting):
         self.writes |= "out" in kwargs or bool(kwargs.get("inplace")) or is_in_place(name)
         # A custom Function's derivative is its own affair.
         self.is_complete &= not internals.in_custom_function()
-        self.signature.append((func, self.describe(args), self.describe(list(kwargs.items()))))
+        keywords = self.describe(list(kwargs.items())) if kwargs else None
+        self.signature.append((func, self.describe(args), keywords))
         return _map_results(self._note, func(*args, **kwargs))
 
     def describe(self, value: Any) -> Any:

@@ -129,7 +129,7 @@ class Run:
             workers.append(
                 Worker(task, method, stepper, device, self._elements, outcome, tally.report)
             )
-        drive(workers, chunks)
+        drive(workers, chunks, task.function.confirm)
 
         for stepper in steppers:
             stepper.close()

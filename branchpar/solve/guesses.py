@@ -1,0 +1,48 @@
+"""What a function did on its last call, as a guess at what it does on this one.
+
+Each solve calls the function once, to see whether a closure has changed it. That takes the host as
+long as the GPU needs for a small compiled fit. So the fit starts on the guess, the call is made
+meanwhile, and a wrong guess throws the fit away.
+"""
+
+import threading
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+_MOST_KEPT = 32
+
+
+class Findings(NamedTuple):
+    precision: torch.dtype
+    dtypes: tuple[torch.dtype, ...]
+    shape: torch.Size
+    eps: float
+    signature: Hashable
+
+
+class WrongGuess(Exception):
+    pass
+
+
+# By the function's code and the forms of its arguments. None marks one that was guessed wrongly.
+_usual: dict[Hashable, Findings | None] = {}
+_lock = threading.Lock()
+
+
+def usual(form: Hashable) -> Findings | None:
+    return _usual.get(form)
+
+
+def remember(form: Hashable, findings: Findings) -> None:
+    if form is not None:
+        with _lock:
+            _usual.setdefault(form, findings)
+            if len(_usual) > _MOST_KEPT:
+                del _usual[next(iter(_usual))]
+
+
+def distrust(form: Hashable) -> None:
+    with _lock:
+        _usual[form] = None
