@@ -63,3 +63,20 @@ def listed(words: Sequence[object]) -> str:
 def printable(text: str) -> str:
     """Show control characters in a user's text, rather than let the terminal obey them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def in_units(number: int) -> str:
+    return _scaled(number, 1000, ("", " k", " M", " G"))
+
+
+def in_bytes(number: int) -> str:
+    return _scaled(number, 1024, (" B", " KiB", " MiB", " GiB"))
+
+
+def _scaled(number: int, base: int, units: tuple[str, ...]) -> str:
+    power = sum(number >= base**power for power in range(1, len(units)))
+    return f"{number / base**power:.{1 if power else 0}f}{units[power]}"
+
+
+def in_time(seconds: float) -> str:
+    return f"{seconds * 1e3:.{3 if seconds < 1e-3 else 2 if seconds < 0.1 else 0}f} ms"
