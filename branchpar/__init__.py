@@ -7,6 +7,8 @@ from .graphs.wiring import Node
 from .modules.branches import ParallelBranches
 from .report.describe import describe
 from .report.placement_report import PlacementReport
+from .report.profile_report import ProfileReport
+from .report.profiling.measure import profile
 from .solve.api import least_squares, minimize
 from .solve.solution import Solution
 from .solve.status import Status
@@ -28,10 +30,12 @@ __all__ = [
     "ParallelBranches",
     "ParallelTrainer",
     "PlacementReport",
+    "ProfileReport",
     "Solution",
     "Status",
     "describe",
     "least_squares",
     "minimize",
     "parallelize",
+    "profile",
 ]

@@ -78,6 +78,10 @@ def _is_ours(hook: Any) -> bool:
     return str(getattr(hook, "__module__", None)).startswith(f"{__package__}.")
 
 
+def under_profiler() -> bool:
+    return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -13,7 +13,7 @@ import torch
 from rich.console import Console
 from torch import Tensor, nn
 
-from . import CapturedStep, ParallelBranches, __version__, describe
+from . import CapturedStep, ParallelBranches, __version__, describe, profile
 from .placement import CPU, visible_accelerators
 from .replay.graph import can_capture
 
@@ -43,11 +43,13 @@ def run() -> bool:
 
     torch.manual_seed(0)
     right = _check_copies(console, [CPU, *accelerators])
-    right &= _check_training(console, accelerators or [CPU])
+    trains_right, example = _check_training(console, accelerators or [CPU])
+    right &= trains_right
     if len(accelerators) > 1:
         right &= _check_overlap(console, accelerators)
     verdict = "All results match the plain loop." if right else "MISMATCH: see above."
-    console.print(f"\n{verdict}", style="bold")
+    console.print(f"\n{verdict}\n", style="bold")
+    console.print(example())
     return right
 
 
@@ -79,7 +81,10 @@ def _train(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor) -> Ten
     return output
 
 
-def _check_training(console: Console, devices: Sequence[torch.device]) -> bool:
+def _check_training(
+    console: Console, devices: Sequence[torch.device]
+) -> tuple[bool, Callable[[], Any]]:
+    """Also return a function that profiles the quickest form."""
     home, count = devices[0], max(8, len(devices))
     trunk, head = nn.Linear(128, 128).to(home), nn.Linear(32 * count, 1).to(home)
     towers = [_tower([128, *[64 + 16 * (i % 8)] * (2 + i % 3), 32]) for i in range(count)]
@@ -107,7 +112,8 @@ def _check_training(console: Console, devices: Sequence[torch.device]) -> bool:
     console.print(f"\nTraining: outputs and gradients of {_STEPS} steps", style="bold")
     for name, seconds, error in zip(middles, times, errors, strict=True):
         console.print(f"{_timing(name, seconds, times[0])}   {_judged(error)}")
-    return max(errors) <= _TOLERANCE
+    quickest = steps.get("CapturedStep") or models.get("static=True", models["ParallelBranches"])
+    return max(errors) <= _TOLERANCE, partial(profile, quickest, batches[0])
 
 
 def _timing(name: str, seconds: float, baseline: float) -> str:

@@ -8,10 +8,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [
     ROOT / "README.md",
-    *(ROOT / f"docs/{name}.md" for name in ("branches", "static", "trainer", "graphs", "solvers")),
+    *(page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")),
 ]
 
 
+@pytest.mark.real_devices
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

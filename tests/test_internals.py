@@ -37,6 +37,7 @@ def inside_function(probe, phase):
     ("probe", "surround"),
     [
         (internals.under_transform, inside_vmap),
+        (internals.under_profiler, lambda p: inside(torch.autograd.profiler.profile(), p)),
         (internals.under_transform, lambda p: inside(torch.autograd.forward_ad.dual_level(), p)),
         (internals.under_dispatch_mode, lambda p: inside(FlopCounterMode(display=False), p)),
         (internals.under_function_mode, lambda p: inside(torch.device("meta"), p)),

@@ -32,11 +32,12 @@ def test_the_suite_on_simulated_devices(request):
 def test_the_self_check(request):
     printed = python(request, "-m", "branchpar")
     assert "8 branches on" in printed
-    assert printed.endswith("All results match the plain loop.\n")
+    assert "Critical path" in printed.partition("All results match the plain loop.\n")[2]
 
 
 def test_the_self_check_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(selfcheck, "_STEPS", 1)
+    monkeypatch.setattr(selfcheck, "profile", lambda *_: "")
     monkeypatch.setattr(selfcheck, "_seconds", lambda works, repeats=1: [1.0 for _ in works])
     monkeypatch.setattr(Merge, "_tensors", lambda self, tensors: torch.cat(list(tensors), 1) * 1.01)
     assert not selfcheck.run()
@@ -47,6 +48,7 @@ def test_the_self_check_fails_on_a_wrong_result(monkeypatch, capsys):
 @pytest.mark.accelerators(2)
 def test_the_self_check_on_several_devices(monkeypatch, capsys):
     monkeypatch.setattr(selfcheck, "_STEPS", 6)
+    monkeypatch.setattr(selfcheck, "profile", lambda *_: "")
     monkeypatch.setattr(selfcheck, "_seconds", lambda works, repeats=1: [1.0 for _ in works])
     assert selfcheck.run()
     printed, count = capsys.readouterr().out, len(visible_accelerators())

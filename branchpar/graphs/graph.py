@@ -13,6 +13,7 @@ from ..modules.moving import moved_to
 from ..modules.options import Options
 from ..modules.placed import Placed, parse_home
 from ..placement import DeviceLike, Devices, location_of, weights_of
+from ..runtime import tap
 from ..summary import Summary
 from .explain import summarize
 from .functions import Function
@@ -96,8 +97,12 @@ class BranchGraph(Placed):
         values = self._derived.wiring.bind(args, kwargs)
         if torch.compiler.is_compiling() or internals.under_transform():
             outputs: Sequence[Any] = self._plain_loop(values)
-        else:
+        elif (listener := tap.current()) is None:
             outputs = self._current_runner()(values)
+        else:
+            with listener.inside(self):
+                run = self._plain_loop if listener.way == "loop" else self._current_runner()
+                outputs = run(values)
         return outputs[0] if isinstance(self._outputs, str) else tuple(outputs)
 
     def _in_order(self) -> dict[str, nn.Module]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import observe, trees
+from .. import trees
 from ..modules.census import Census
 from ..modules.layout import Layout
 from ..modules.moving import moved_to
@@ -107,7 +107,7 @@ class Runner:
         if is_static and not (is_whole or is_capturing):
             layout = self._forked(layout)
         visit = Visit(replace(layout, capturing=True) if is_capturing else layout, home, sources)
-        if observe.current() is None or is_capturing:  # A check is not how it usually runs.
+        if keys.is_how_it_usually_runs():
             self.latest = visit
         if self._loans is None:
             return self._vet(layout, home, values)
@@ -143,7 +143,7 @@ class Runner:
         }
         runs = [checks[index].run if index in checks else part for index, part in enumerate(parts)]
         plan = plan_for(
-            self.wiring, replace(layout, capturing=streams.is_capturing()), runs, in_turn=True
+            self.wiring, replace(layout, capturing=streams.is_capturing()), runs, in_order=True
         )
         outputs = self._eager.run(plan, layout, home, values)
         self._loans = [(index, lender) for index, own in checks.items() for lender in own.lenders]

@@ -12,7 +12,7 @@ from ..each import Call
 from ..modules.layout import Layout
 from ..placement import balance, connected, find_ties, is_accelerator, size_in_bytes, usable_devices
 from ..runtime.lanes import assign_lanes
-from ..runtime.plan import Plan, Result, Task
+from ..runtime.plan import Plan, Result, Task, in_turn
 from .functions import Function
 from .wiring import Wire, Wiring
 
@@ -41,9 +41,9 @@ def spread(wiring: Wiring, parts: Sequence[nn.Module]) -> list[torch.device]:
 
 
 def plan_for(
-    wiring: Wiring, layout: Layout, runs: Sequence[Callable[..., Any]], *, in_turn: bool = False
+    wiring: Wiring, layout: Layout, runs: Sequence[Callable[..., Any]], *, in_order: bool = False
 ) -> Plan:
-    """The last task only collects the outputs. With ``in_turn``, each waits for the one before."""
+    """The last task only collects the outputs. With ``in_order``, they do not overlap."""
     seats, needs = layout.seats, ordered_needs(wiring, layout.teams)
     numbers = assign_lanes(needs, [seat.device for seat in seats], layout.teams)
     follows, pinned = {}, {}
@@ -57,15 +57,13 @@ def plan_for(
     tasks, firsts, forks = [], {}, layout.forks  # type: ignore[var-annotated]
     for index, (seat, number) in enumerate(zip(seats, numbers, strict=True)):
         lane = number if forks and is_accelerator(seat.device) else None
-        own = needs[index]
-        if (in_turn or layout.strategy == "sequential") and index and index - 1 not in own:
-            own = (*own, index - 1)
         first = firsts.setdefault((seat.device, number), index)
         with_lane = first if first != index and layout.host == "threads" else None
         place = seat.device, seat.moves_inputs, pinned.get(index, lane)
-        tasks.append(
-            Task(runs[index], seat.name, *place, own, follows.get(index, with_lane), noun="node")
-        )
+        order = needs[index], follows.get(index, with_lane)
+        tasks.append(Task(runs[index], seat.name, *place, *order, noun="node"))
+    if in_order or layout.strategy == "sequential":
+        tasks = in_turn(tasks)
     last = wiring.nodes_among([wire.source for wire in wiring.outputs])
     tasks.append(Task(lambda *values: values, None, None, needs=last))
     return Plan(tuple(tasks), (len(tasks) - 1,), layout.host)

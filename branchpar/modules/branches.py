@@ -16,6 +16,7 @@ from ..placement import (
     plan_placement,
     weights_of,
 )
+from ..runtime import tap
 from ..summary import Summary
 from .explain import summarize
 from .layout import Seat, Strategy
@@ -78,7 +79,11 @@ class ParallelBranches(Placed):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or internals.under_transform():
             return self._plain_loop(args, kwargs)
-        return self._current_runner()(args, kwargs)
+        if (listener := tap.current()) is None:
+            return self._current_runner()(args, kwargs)
+        with listener.inside(self):
+            run = self._plain_loop if listener.way == "loop" else self._current_runner()
+            return run(args, kwargs)
 
     def _current_runner(self) -> Runner:
         runner = self._scratch.runner

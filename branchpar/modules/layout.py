@@ -1,13 +1,13 @@
 """The fixed rules that turn a placement and a strategy into a plan."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from ..placement import is_accelerator
-from ..runtime.plan import HostOrder, Plan, Task
+from ..runtime.plan import HostOrder, Plan, Task, in_turn
 
 Strategy = Literal["auto", "sequential", "streams", "threads"]
 
@@ -86,5 +86,5 @@ class Layout:
                 )
         ordered = [tasks[index] for index in range(len(tasks))]
         if self.strategy == "sequential" and len({(t.device, t.lane) for t in ordered}) > 1:
-            ordered[1:] = [replace(task, needs=(i,)) for i, task in enumerate(ordered[1:])]
+            ordered = in_turn(ordered)
         return Plan(tuple(ordered), tuple(range(len(ordered))), self.host)

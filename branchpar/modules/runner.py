@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import internals, observe, trees
+from .. import internals, trees
 from ..each import Call, split_call
 from ..placement import location_of
 from ..replay import keys
 from ..replay.graph import can_capture
-from ..runtime import streams
+from ..runtime import streams, tap
 from ..runtime.direct import can_run_directly, run_directly
 from ..runtime.executor import execute
 from ..runtime.habits import Habits, leaves_of, mode_of
@@ -70,7 +70,7 @@ class Runner:
         return Layout(seats, self.census.teams, self.options.strategy, streams.is_capturing())
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if internals.under_dispatch_mode() or streams.is_capturing():
+        if internals.under_dispatch_mode() or streams.is_capturing() or tap.current():
             return self._run(args, kwargs, None)
         key = mode_of((*args, *kwargs.values())), self.census.sample_devices()
         shortcut = self._shortcuts.get(key)
@@ -87,7 +87,7 @@ class Runner:
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         home = options.current_home or (tensors[0].device if tensors else layout.seats[0].device)
         visit = Visit(layout, home, {tensor.device for tensor in tensors})
-        if observe.current() is None or layout.capturing:  # A check is not how it usually runs.
+        if keys.is_how_it_usually_runs():
             self.latest = visit
         is_simple = key is not None and calls[0][1] is kwargs and visit.sources == {home}
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import internals, trees
+from .. import internals, observe, trees
 from ..each import Call, Each
 from ..placement import is_plain
-from ..runtime import streams, workers
+from ..runtime import streams, tap, workers
 from ..trace import Obstacle, Unreplayable
 
 _CONSTANTS = (
@@ -33,7 +33,13 @@ def must_run_eagerly() -> bool:
         or torch.is_anomaly_enabled()
         or streams.is_capturing()
         or workers.is_beside_other_threads()
+        or tap.way() != "usual"
     )
+
+
+def is_how_it_usually_runs() -> bool:
+    """Tell whether reports should describe this call. A check and a profile's trials are not."""
+    return (observe.current() is None or streams.is_capturing()) and tap.way() == "usual"
 
 
 def current_modes() -> Hashable:

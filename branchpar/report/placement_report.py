@@ -1,32 +1,26 @@
 """A placement as data, and as text for the terminal, rich and Jupyter."""
 
-import html
-import io
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from ..summary import BranchSummary, Summary, printable
+from ..summary import BranchSummary, Summary, in_bytes, in_units, printable
 from .drawing import rails
+from .printing import WIDTH, Report, fitted_to
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
-_WIDTH = 80
 _MOST_RAILS = 9
 _SHORTEST_RUN = 4  # Fewer like branches are easier to read one by one.
 
 
 @dataclass(frozen=True, repr=False)
-class PlacementReport:
+class PlacementReport(Report):
     """One section for each object that was found."""
 
     sections: tuple[Summary, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the report as dicts, lists, strings and numbers."""
-        return asdict(self, dict_factory=lambda items: {k: _listed(v) for k, v in items})
 
     def __rich_console__(self, console: "Console", options: Any) -> Iterator["RenderableType"]:
         # rich is imported on first use, to keep `import branchpar` quick.
@@ -37,28 +31,12 @@ class PlacementReport:
                 yield Text()
             yield Text.assemble((printable(section.name), "bold"), f": {section.headline}")
             if section.edges:
-                lines = _graph(section, min(options.max_width, _WIDTH))
+                lines = _graph(section, min(options.max_width, WIDTH))
                 yield from (Text(line, no_wrap=True) for line in ("", *lines, ""))
                 yield from (Text(printable(note)) for note in _crossings(section))
             elif section.branches:
-                yield from (Text(), _table(section, min(options.max_width, _WIDTH)), Text())
+                yield from (Text(), _table(section, min(options.max_width, WIDTH)), Text())
             yield from (Text(printable(note)) for note in section.notes)
-
-    def __str__(self) -> str:
-        from rich.console import Console
-
-        text = io.StringIO()
-        Console(file=text, width=_WIDTH, color_system=None, force_jupyter=False).print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
-
-    __repr__ = __str__
-
-    def _repr_html_(self) -> str:
-        return f'<pre style="line-height: 1.3">{html.escape(str(self))}</pre>'
-
-
-def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
 
 
 def _table(section: Summary, width: int) -> "RenderableType":
@@ -69,11 +47,12 @@ def _table(section: Summary, width: int) -> "RenderableType":
 
     header = [section.noun.capitalize(), "Module", "Device", "Lane", "Runs as", "Params", "Weights"]
     rows = [
-        [*map(printable, cells), _count(parameters), _bytes(size)]
+        [*map(printable, cells), in_units(parameters), in_bytes(size)]
         for *cells, parameters, size in _folded(section.branches)
     ]
     totals = [
-        ["", "", d.device, "", "", _count(d.parameters), _bytes(d.bytes)] for d in section.devices
+        ["", "", d.device, "", "", in_units(d.parameters), in_bytes(d.bytes)]
+        for d in section.devices
     ]
     widths = [max(map(cell_len, column)) for column in zip(header, *rows, *totals, strict=True)]
     # Names and classes give way, so that numbers never have to.
@@ -105,10 +84,10 @@ def _graph(section: Summary, width: int) -> list[str]:
     for index, row in enumerate(rows):
         is_input = row.runs_as == "input"
         what = row.module if drawn or is_input else ", ".join(sources[row.name])
-        rest = ["", ""] if is_input else [row.runs_as, _count(row.parameters)]
+        rest = ["", ""] if is_input else [row.runs_as, in_units(row.parameters)]
         names = map(printable, (row.name, what))
         table.append([drawn[index] if drawn else "", *names, row.device or "-", row.lane, *rest])
-    totals = [["", "", "", own.device, "", "", _count(own.parameters)] for own in section.devices]
+    totals = [["", "", "", own.device, "", "", in_units(own.parameters)] for own in section.devices]
     widths = [max(map(cell_len, column)) for column in zip(*table, *totals, strict=True)]
     widths = [min(size, width) for size in widths]
     while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[1:3]) > len("Module"):
@@ -116,23 +95,12 @@ def _graph(section: Summary, width: int) -> list[str]:
 
     def line(cells: list[str]) -> str:
         fitted = [
-            _fitted(cell, size) for cell, size in zip(cells[:-1], widths, strict=False) if size
+            fitted_to(cell, size) for cell, size in zip(cells[:-1], widths, strict=False) if size
         ]
         return "  ".join([*fitted, cells[-1].rjust(widths[-1])]).rstrip()
 
     rule = "─" * cell_len(line(table[0]))
     return [line(table[0]), rule, *map(line, table[1:]), rule, *map(line, totals)]
-
-
-def _fitted(text: str, width: int) -> str:
-    """A row of a drawing cannot fold, so a long name loses its middle."""
-    from rich.cells import cell_len
-
-    head, tail = text[: len(text) // 2][:width], text[len(text) // 2 :][-width:]
-    while cell_len(text) > width:
-        head, tail = (head[:-1], tail) if len(head) >= len(tail) else (head, tail[1:])
-        text = f"{head}…{tail}"
-    return text + " " * (width - cell_len(text))
 
 
 def _crossings(section: Summary) -> Iterator[str]:
@@ -164,16 +132,3 @@ def _folded(branches: tuple[BranchSummary, ...]) -> Iterator[tuple[Any, ...]]:
 def _sort_of(lane: str) -> str:
     """Neighbouring streams or threads make one row, but each fused group has its own."""
     return lane if lane.startswith("group") else lane.split()[0]
-
-
-def _count(number: int) -> str:
-    return _scaled(number, 1000, ("", " k", " M", " G"))
-
-
-def _bytes(number: int) -> str:
-    return _scaled(number, 1024, (" B", " KiB", " MiB", " GiB"))
-
-
-def _scaled(number: int, base: int, units: tuple[str, ...]) -> str:
-    power = sum(number >= base**power for power in range(1, len(units)))
-    return f"{number / base**power:.{1 if power else 0}f}{units[power]}"

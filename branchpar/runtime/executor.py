@@ -22,7 +22,7 @@ from torch import Tensor
 from .. import fallback, internals, observe, trees
 from ..each import Call
 from ..placement import connected, is_accelerator
-from . import blame, habits, handover, streams, workers
+from . import blame, habits, handover, streams, tap, workers
 from .habits import Habit
 from .inputs import Inputs
 from .plan import Plan, Result
@@ -44,6 +44,8 @@ def execute(
     ``common`` has the ids of the tensors that count as shared even if only one task uses them.
     With None, all do. Tasks may not change shared tensors for one another or for the caller.
     """
+    if tap.way() == "turns":
+        plan = plan.one_by_one
     if not plan.orders_streams:
         return _Run(plan, calls, habit).complete(home, common)
     dealer = streams.current_dealer() or streams.Dealer()
@@ -73,6 +75,7 @@ class _Run:
         self.wishes: dict[tuple[int, int], list[Result]] = {}
         self.arrived: list[dict[int, Any]] = [{} for _ in plan.tasks]
         self.events: list[list[torch.Event]] = [[] for _ in plan.tasks]
+        self.follower: tap.Follower | None = None
         self.issued = {i: threading.Event() for i, later in enumerate(plan.dependents) if later}
         if plan.orders_streams:
             self.choose_streams()
@@ -119,6 +122,8 @@ class _Run:
             for leaf in trees.leaves(self.calls[index]) if task.needs else ():
                 if isinstance(leaf, Result):
                     self.wishes.setdefault((leaf.task, index), []).append(leaf)
+        if (listener := tap.current()) is not None:
+            self.follower = listener.follow(self.plan, self.calls, home)
         self.fork()
         try:
             self.run_all()
@@ -280,6 +285,8 @@ class _Run:
             observer.switch_to(task.name)
             result = task.run(*call[0], **call[1])
             observer.switch_to(None)
+        elif self.follower is not None:
+            result = self.follower(index, lambda: task.run(*call[0], **call[1]), tensors)
         else:
             result = task.run(*call[0], **call[1])
 
@@ -291,6 +298,8 @@ class _Run:
                 self.habit.python_backward.add(index)
         if self.holds_gradients:
             handover.guard_exits(trees.tensors_in(result), tensors, first_node)
+            if self.plan.takes_turns and (stream := self.streams[index]) is not None:
+                handover.wait_in_backward(trees.tensors_in(result), stream, self.streams[index:])
         return result
 
     def send_on(self, index: int, result: Any) -> None:

@@ -1,7 +1,8 @@
 """What tasks were seen to do on the first call in a mode: write to inputs, or draw."""
 
 import random
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from .. import trees
 from ..each import Call
 from ..placement import is_accelerator, is_plain
+from . import tap
 
 _MOST_MODES = 64
 
@@ -39,7 +41,8 @@ class Habits:
 
     def of(self, leaves: Iterable[Any], switches: Hashable) -> Habit:
         """Return the habit for a call with these arguments, of tasks with these settings."""
-        mode = mode_of(leaves), switches
+        # A profile's first call is under a dispatch mode, where some writes cannot be seen.
+        mode = mode_of(leaves), switches, tap.current() is None
         habit = self._by_mode.get(mode)
         if habit is None:
             if len(self._by_mode) >= _MOST_MODES:
@@ -83,6 +86,22 @@ def generator_states(devices: Iterable[torch.device | None]) -> dict[Hashable, H
     for device in filter(is_accelerator, set(devices)):
         states[device] = torch.get_device_module(device).get_rng_state(device).numpy().tobytes()
     return states
+
+
+@contextmanager
+def generators_kept(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Afterwards, the global generators of the host and these devices are as they were."""
+    devices = list(filter(is_accelerator, set(devices)))
+    states = [torch.get_device_module(device).get_rng_state(device) for device in devices]
+    host = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(host[0])
+        random.setstate(host[1])
+        np.random.set_state(host[2])
+        for device, state in zip(devices, states, strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
 def advanced(before: dict[Hashable, Hashable], after: dict[Hashable, Hashable]) -> set[Hashable]:

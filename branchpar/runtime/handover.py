@@ -7,12 +7,14 @@ gradient that changes streams is held until the end of its backward.
 Under a dispatch mode, and so in every recording, autograd never adds in place.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import internals, trees
+from . import streams
 from .blame import nodes_between
 
 
@@ -30,6 +32,21 @@ def guard_exits(outputs: list[Tensor], inputs: list[Tensor], first_node: int) ->
     for node in own:
         if any(earlier not in own and earlier is not None for earlier, _ in node.next_functions):
             node.register_hook(_hold)
+
+
+def wait_in_backward(
+    outputs: list[Tensor], stream: torch.Stream, later: Sequence[torch.Stream | None]
+) -> None:
+    """Have a task's backward wait for later tasks' on its device, which autograd issues first."""
+    others = {own for own in later if own is not None and own.device == stream.device} - {stream}
+
+    def wait(_: Any) -> None:
+        for other in () if streams.is_capturing() else others:
+            stream.wait_stream(other)
+
+    for node in {tensor.grad_fn for tensor in outputs if others}:
+        if node is not None:
+            node.register_prehook(wait)
 
 
 def guard_entries(outputs: Any) -> Any:

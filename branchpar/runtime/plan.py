@@ -1,7 +1,7 @@
 """What the executor runs: a graph of tasks, each with a device and a lane."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ class Task:
         needs: The earlier tasks that must finish first, such as those whose results it takes.
         follows: An earlier task that shares its state, and so its lane and its thread.
         leads: Whether it only launches a graph, and so runs before any thread starts.
+        takes_turn: Whether the last of its needs is there only to keep tasks from overlapping.
     """
 
     run: Callable[..., Any]
@@ -35,6 +36,7 @@ class Task:
     follows: int | None = None
     leads: bool = False
     noun: str = "branch"
+    takes_turn: bool = False
 
     @property
     def destination(self) -> torch.device | None:
@@ -43,6 +45,16 @@ class Task:
     @property
     def note(self) -> str:
         return note_for(self.noun, self.name, self.device)
+
+
+def in_turn(tasks: Sequence[Task]) -> list[Task]:
+    """Make each task wait for the one before."""
+    return [
+        task
+        if not index or index - 1 in task.needs
+        else replace(task, needs=(*task.needs, index - 1), takes_turn=True)
+        for index, task in enumerate(tasks)
+    ]
 
 
 class Result:
@@ -82,3 +94,14 @@ class Plan:
     def orders_streams(self) -> bool:
         """Whether any task may have to wait for another stream."""
         return any(task.lane is not None or task.needs for task in self.tasks)
+
+    @cached_property
+    def takes_turns(self) -> bool:
+        return any(task.takes_turn for task in self.tasks)
+
+    @cached_property
+    def one_by_one(self) -> "Plan":
+        """The same tasks, such that no two share a device at any time. Own streams are kept."""
+        tasks = [replace(t, lane=None) if isinstance(t.lane, int) else t for t in self.tasks]
+        has_streams = any(task.lane is not None for task in tasks)
+        return replace(self, tasks=tuple(in_turn(tasks) if has_streams else tasks), host="listed")

@@ -28,9 +28,23 @@ def summarize(stages: Stages, *, static: bool) -> list[Summary]:
     return found
 
 
-def _of_stage(stage: Stage, settings: Settings, *, static: bool) -> Summary:
+def chains(stages: Stages) -> dict[Stretch, BranchSummary]:
+    """Return a row for each chain of every kind of call."""
+    return {
+        stretch: _row(name, stretch, _state_of(stage)[0])
+        for stage in stages.by_module.values()
+        for program in stage.region.programs
+        for name, stretch in zip(_names(program, stages.settings), program.stretches, strict=True)
+    }
+
+
+def _state_of(stage: Stage) -> tuple[str, str | None]:
     runs_as, why = stage.replayer.state() if stage.replayer else ("eager", None)
-    runs_as = "replay" if stage.region.was_captured and not why else runs_as
+    return "replay" if stage.region.was_captured and not why else runs_as, why
+
+
+def _of_stage(stage: Stage, settings: Settings, *, static: bool) -> Summary:
+    runs_as, why = _state_of(stage)
     is_forked = stage.region.has_forked or runs_as == "replay"
     notes = [f"It is not replayed: {why}."] if why else []
     module, route = stage.region.module, stage.region.latest

@@ -17,7 +17,7 @@ from ..replay import keys
 from ..replay.cache import is_checked
 from ..replay.guards import Snapshot
 from ..replay.snapshots import MOST_MISSES, Snapshots
-from ..runtime import streams
+from ..runtime import streams, tap
 from ..runtime.habits import memory_of
 from ..trace import GLOBAL_HOOK, Unreplayable
 from .flow import Flow
@@ -85,8 +85,11 @@ class Region:
 
     def __call__(self, forward: Callable[..., Any], call: Call, take_over: Any) -> Any:
         """``take_over(parts)`` is a context in which those modules run as regions."""
-        is_capturing = streams.is_capturing()
-        is_wanted = is_capturing or self._settings.strategy in ("streams", "threads")
+        is_capturing, way = streams.is_capturing(), tap.way()
+        if way == "loop":
+            return self._plain(forward, call)
+        strategy = "streams" if way == "turns" else self._settings.strategy
+        is_wanted = is_capturing or strategy in ("streams", "threads")
         mode = self.module.training, torch.is_grad_enabled()
         if mode in self._in_line and not is_wanted and observe.current() is None:
             return self._plain(forward, call)  # There is nothing to gain, so nothing to guard.
@@ -94,7 +97,7 @@ class Region:
         route, key, tensors = self._find(call, is_capturing)
         is_free = observe.current() is None or is_capturing
         forks = route is not None and (is_wanted or route.spans) and is_free
-        forks = forks and self._settings.strategy != "sequential"
+        forks = forks and strategy != "sequential"
         if route is not None and route.program is not None and forks and not is_capturing:
             route.calls += 1
             if route.calls == 1 or is_checked(route.calls):
@@ -103,13 +106,17 @@ class Region:
             return self._trace(key, mode, forward, call)
         if route is None:
             return self._plain(forward, call)
-        if is_free:
+        if is_free and way == "usual":
             self.latest, self.has_forked = route, forks and route.program is not None
             self.was_captured = is_capturing
         if route.program is not None and forks:
             return route.program(tensors)
         with take_over(route.parts):
             return self._plain(forward, call)
+
+    @property
+    def programs(self) -> list[Program]:
+        return [route.program for route in self._routes.values() if route.program is not None]
 
     def _plain(self, forward: Callable[..., Any], call: Call) -> Any:
         with self._settings.within():

@@ -1,13 +1,11 @@
 """Put the chains of an unmodified model on several devices, and let its tensors follow them."""
 
 import copy
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -15,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from .. import trees
 from ..each import Call
 from ..observe import is_in_place
-from ..placement import balance, is_accelerator, size_in_bytes, weights_of
+from ..placement import balance, size_in_bytes, weights_of
+from ..runtime.habits import generators_kept
 from .flow import Flow
 from .recorder import Record, record
 
@@ -40,7 +39,8 @@ def rehearse(model: nn.Module, call: Call, device: torch.device | None) -> tuple
         id(tensor): tensor.detach().to(device or tensor.device, copy=True)
         for tensor in trees.tensors_in(call)
     }
-    with _generators_kept([*weights_of(twin), *tensors.values()]), _buffers_kept(model):
+    devices = [tensor.device for tensor in (*weights_of(twin), *tensors.values())]
+    with generators_kept(devices), _buffers_kept(model):
         own = trees.substitute(call, tensors, always_copy=True)
         return twin, record(twin.forward, own, nullcontext())[1]
 
@@ -54,21 +54,6 @@ def _buffers_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for buffer, value in saved:
             buffer.data.copy_(value)
-
-
-@contextmanager
-def _generators_kept(tensors: Sequence[Tensor]) -> Iterator[None]:
-    devices = list(filter(is_accelerator, {tensor.device for tensor in tensors}))
-    states = [torch.get_device_module(device).get_rng_state(device) for device in devices]
-    host = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(host[0])
-        random.setstate(host[1])
-        np.random.set_state(host[2])
-        for device, state in zip(devices, states, strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
 
 
 def by_lane(

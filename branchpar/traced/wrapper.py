@@ -17,6 +17,7 @@ from ..modules.moving import keeping_ties, moved_to
 from ..modules.options import Options
 from ..modules.placed import parse_home
 from ..placement import DeviceLike, is_accelerator, parse_device, usable_devices, weights_of
+from ..runtime import tap
 from ..summary import Summary
 from . import explain, spread
 from .region import Settings, route_for, words_for
@@ -79,10 +80,16 @@ class Parallelized(nn.Module):
         return self._model[key]  # type: ignore[index]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        scratch = self._scratch
         if torch.compiler.is_compiling() or internals.under_transform():
             with spread.Following(self._model) if self._is_spread() else nullcontext():
                 return self._model(*args, **kwargs)
+        if (listener := tap.current()) is None:
+            return self._run(args, kwargs)
+        with listener.inside(self):
+            return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scratch = self._scratch
         if scratch.pool:
             self._preview((args, kwargs))
         options = scratch.options

@@ -11,6 +11,7 @@ from .. import trees
 from ..each import Call, Each, call_for, check_fit
 from ..modules.census import Census
 from ..placement import is_accelerator
+from ..runtime import tap
 from ..runtime.blame import add_note
 from ..runtime.executor import execute
 from ..runtime.habits import Habits
@@ -70,16 +71,20 @@ class Eager:
         calls, common = self.split(call, [learner.index for learner in learners])
         supply = _Supply(learners, calls, common)
         runs = [partial(supply.lend, learner, work[learner.index]) for learner in learners]
+        if (listener := tap.current()) is not None:
+            with listener.inside(self):
+                follow = listener.follow(self._plan(learners, runs), list(calls.values()), None)
+            if follow is not None:
+                runs = [partial(follow, position, run, ()) for position, run in enumerate(runs)]
         if len({is_accelerator(device) for device in devices if device}) > 1:
-            outcomes = self._run_with_cpu_last(learners, runs, (kind, *work))
+            # The executor knows when models may change places.
+            habit = self._habits.of((), ((kind, *work), self.census.switches()))
+            outcomes = execute(self._plan(learners, runs), [((), {})] * len(runs), habit, home=None)
         else:
             outcomes = list(map(_run_as, learners, runs))
         return {learner.index: found for learner, found in zip(learners, outcomes, strict=True)}
 
-    def _run_with_cpu_last(
-        self, learners: Sequence[Learner], runs: Sequence[Callable[[], Outcome]], kind: Hashable
-    ) -> list[Outcome]:
-        """Leave the order to the executor, which knows when models may change places."""
+    def _plan(self, learners: Sequence[Learner], runs: Sequence[Callable[[], Outcome]]) -> Plan:
         tasks: list[Task] = []
         firsts: dict[int, int] = {}
         team_of = {index: team[0] for team in self.census.teams for index in team}
@@ -87,9 +92,7 @@ class Eager:
             first = firsts.setdefault(team_of[learner.index], position)
             follows = None if first == position else first
             tasks.append(Task(run, learner.name, learner.device, follows=follows, noun="model"))
-        plan = Plan(tuple(tasks), tuple(range(len(tasks))), "cpu last")
-        habit = self._habits.of((), (kind, self.census.switches()))
-        return execute(plan, [((), {})] * len(tasks), habit, home=None)
+        return Plan(tuple(tasks), tuple(range(len(tasks))), "cpu last")
 
 
 def _run_as(learner: Learner, run: Callable[[], Outcome]) -> Outcome:

@@ -89,6 +89,14 @@ def test_sequential_means_sequential(indices):
         assert first.marks["forward"][-1].precedes(second.marks["forward"][0])
 
 
+def test_sequential_branches_with_streams_of_their_own_take_turns_in_backward_too():
+    streams = [torch.Stream(HOME) for _ in range(3)]
+    model = ParallelBranches([Probe() for _ in streams], streams, strategy="sequential")
+    step(model)
+    for first, second in combinations(model, 2):
+        assert second.marks["backward"][-1].precedes(first.marks["backward"][-1])
+
+
 @pytest.mark.parametrize(("strategy", "ordered"), [("auto", True), ("streams", False)])
 def test_one_device_runs_in_line_unless_asked(strategy, ordered):
     model = ParallelBranches([Probe(), Probe()], HOME, strategy=strategy)

@@ -1,0 +1,53 @@
+"""What all reports share: they are data, and show themselves through print, rich and Jupyter."""
+
+import html
+import io
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+WIDTH = 80
+
+
+class Report:
+    """A subclass is a dataclass with a ``__rich_console__``."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as dicts, lists, strings and numbers."""
+        return _plain(self)
+
+    def __str__(self) -> str:
+        # rich is imported on first use, to keep `import branchpar` quick.
+        from rich.console import Console
+
+        text = io.StringIO()
+        Console(file=text, width=WIDTH, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return preformatted(str(self))
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        value = {f.name: getattr(value, f.name) for f in fields(value) if f.name[0] != "_"}
+    if isinstance(value, dict):
+        return {key: _plain(own) for key, own in value.items()}
+    return list(map(_plain, value)) if isinstance(value, tuple | list) else value
+
+
+def preformatted(text: str) -> str:
+    return f'<pre style="line-height: 1.3">{html.escape(text)}</pre>'
+
+
+def fitted_to(text: str, width: int) -> str:
+    """A row of a drawing cannot fold, so a long name loses its middle."""
+    from rich.cells import cell_len
+
+    head, tail = text[: len(text) // 2][:width], text[len(text) // 2 :][-width:]
+    while cell_len(text) > width:
+        head, tail = (head[:-1], tail) if len(head) >= len(tail) else (head, tail[1:])
+        text = f"{head}…{tail}"
+    return text + " " * (width - cell_len(text))

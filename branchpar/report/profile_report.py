@@ -1,0 +1,170 @@
+"""A profile as data, and as text for the terminal, rich and Jupyter."""
+
+import json
+import os
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from string import ascii_uppercase
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..summary import in_bytes, in_time, plural, printable
+from . import timeline
+from .printing import WIDTH, Report, fitted_to, preformatted
+from .timeline import Span
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+
+_MOST_ROWS = 16
+
+
+@dataclass(frozen=True)
+class BranchProfile:
+    """One branch when it has its device to itself, in seconds and bytes for each step.
+
+    Attributes:
+        forward: The time that its device works on it, as ``backward`` and a trainer's ``update``.
+        host: The time that the host takes to launch all that eagerly.
+        copied: What crosses between devices for it, gradients included.
+        memory: Its weights and optimizer state, and the peak of the tensors that it makes.
+    """
+
+    name: str
+    device: str | None
+    runs_as: str
+    forward: float
+    backward: float
+    update: float
+    host: float
+    copied: int
+    memory: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """``kind`` is one of those in docs/profile.md. ``remedy`` is None if there is none."""
+
+    kind: str
+    finding: str
+    remedy: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class ProfileReport(Report):
+    """What ``profile`` returns. Times are in seconds, for one step.
+
+    Attributes:
+        loop_seconds: The plain loop's time.
+        best_seconds: The devices' time along the critical path.
+        overlap: The work of all parts alone, over the time in which any ran. 1 is no overlap.
+        possible_overlap: The same, if only the critical path counted.
+        idle: The share of a step in which no device works, if GPUs take part.
+        suggested_devices: For ``.place``, or a trainer's ``devices=``. If several modules have
+            branches, a dict of these by their paths.
+    """
+
+    name: str
+    headline: str
+    noun: str
+    branches: tuple[BranchProfile, ...]
+    seconds: float
+    loop_seconds: float
+    best_seconds: float
+    overlap: float
+    possible_overlap: float
+    idle: float | None
+    verdict: Verdict
+    notes: tuple[str, ...]
+    suggested_devices: Any
+    timeline: tuple[Span, ...]
+    _suggest: Callable[[dict[str, float]], Any] | None = field(default=None, compare=False)
+
+    def suggest_devices(self, free: Mapping[Any, float]) -> Any:
+        """Return a placement for devices with so many bytes free. They need not exist here."""
+        if not free or not all(isinstance(size, Real) and size >= 0 for size in free.values()):
+            raise ValueError(f'free is {free!r}.\nPass bytes by device, as {{"cuda:0": 8e9}}.')
+        if self._suggest is None:
+            raise RuntimeError(
+                "a copy of a report cannot plan.\nUse the one that profile returned."
+            )
+        return self._suggest({str(torch.device(name)): size for name, size in free.items()})
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline as a JSON file that Perfetto opens."""
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump(timeline.as_trace(self.timeline), file)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_suggest": None}  # It leads to the model.
+
+    def __rich_console__(self, console: "Console", options: Any) -> Iterator["RenderableType"]:
+        from rich.text import Text
+
+        width = min(options.max_width, WIDTH)
+        yield Text.assemble((printable(self.name), "bold"), f": {self.headline}")
+        drawing = timeline.as_text(self.timeline, self._letters(), width)
+        for line in (*self._figures(width), "", *drawing, "", *self._words(width)):
+            yield Text(line)
+
+    def _repr_html_(self) -> str:
+        top = "\n".join([f"{printable(self.name)}: {self.headline}", *self._figures(WIDTH)])
+        picture = timeline.as_svg(self.timeline, self._letters())
+        bottom = "\n".join(self._words(WIDTH))
+        return f"<div>{preformatted(top)}{picture}{preformatted(bottom)}</div>"
+
+    def _letters(self) -> dict[str, str]:
+        """The longest branches get a row and a letter, in their own order."""
+        ranked = sorted(self.branches, key=lambda own: -own.forward - own.backward - own.update)
+        shown = {own.name for own in ranked[:_MOST_ROWS]}
+        names = [own.name for own in self.branches if own.name in shown]
+        return dict(zip(names, ascii_uppercase, strict=False))
+
+    def _figures(self, width: int) -> Iterator[str]:
+        yield ""
+        if self.branches:
+            yield from (*self._table(width), "")
+        idle = "" if self.idle is None else f"; the GPU is idle {self.idle:.0%} of the time"
+        speed = f"{self.loop_seconds / (self.seconds or 1):.2f}x the plain loop's speed{idle}"
+        yield f"Measured       {in_time(self.seconds):>9}  {speed}"
+        yield f"Plain loop     {in_time(self.loop_seconds):>9}"
+        yield f"Critical path  {in_time(self.best_seconds):>9}  the best that overlap can reach"
+        yield f"Overlap        {self.overlap:>8.2f}x  of a possible {self.possible_overlap:.2f}x"
+
+    def _table(self, width: int) -> Iterator[str]:
+        from rich.cells import cell_len
+
+        letters = self._letters()
+        times = ["forward", "backward", "update", "host"]
+        times = [name for name in times if any(getattr(own, name) for own in self.branches)]
+        rows = [
+            ["", self.noun.capitalize(), "Device", *map(str.capitalize, times), "Copied", "Memory"]
+        ]
+
+        def add(letter: str, name: str, group: list[BranchProfile]) -> None:
+            devices = {own.device or "-" for own in group}
+            totals = [sum(getattr(own, n) for own in group) for n in (*times, "copied", "memory")]
+            figures = *map(in_time, totals[:-2]), *map(in_bytes, totals[-2:])
+            rows.append([letter, name, devices.pop() if len(devices) == 1 else "-", *figures])
+
+        for own in self.branches:
+            if own.name in letters:
+                add(letters[own.name], printable(own.name), [own])
+        if others := [own for own in self.branches if own.name not in letters]:
+            add("+", plural(len(others), "other"), others)
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        widths[1] = max(3, min(widths[1], width - sum(widths) + widths[1] - 2 * len(widths) + 3))
+        for row in rows:
+            cells = zip(row, widths, strict=True)
+            fitted = [fitted_to(c, w) if i < 3 else c.rjust(w) for i, (c, w) in enumerate(cells)]
+            yield (line := f"{fitted[0]} {'  '.join(fitted[1:])}")
+            if row is rows[0]:
+                yield "─" * cell_len(line)
+
+    def _words(self, width: int) -> Iterator[str]:
+        remedy = self.verdict.remedy and f"Remedy: {self.verdict.remedy}"
+        for text in filter(None, (self.verdict.finding, remedy, *self.notes)):
+            yield from textwrap.wrap(printable(text), width, break_on_hyphens=False)

@@ -1,0 +1,1 @@
+"""The measurements behind ``profile``, and what is made of them."""

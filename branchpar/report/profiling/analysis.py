@@ -1,0 +1,290 @@
+"""From the measured steps to the figures of a report."""
+
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...placement import is_accelerator, words_for
+from ...planner import NoRoom
+from ...summary import plural
+from ...training.captured_step import CapturedStep
+from ..profile_report import BranchProfile, ProfileReport
+from . import suggestion
+from .inspection import Inspection
+from .kernels import Run
+from .lanes import covered, spans_of
+from .matching import name_kernels
+from .sections import names_of, sections_of
+from .stopwatch import Branch, Key, Stopwatch
+from .subjects import Subject
+from .verdict import Evidence, judge
+
+_PHASES = ("forward", "backward", "update")
+_USUAL_BANDWIDTH = 16e9  # That of PCIe 3.0, for want of a copy that is large enough to measure.
+_MEASURABLE_BYTES = 2**20
+
+
+@dataclass
+class Measurements:
+    """Attributes:
+    cores: How many of the CPU's a step keeps busy.
+    turns: Steps in which the branches took turns.
+    alone: Such steps, with their kernels.
+    usual: Steps as the user's settings have them, with their kernels.
+    """
+
+    devices: list[torch.device]
+    seconds: float
+    loop_seconds: float
+    cores: float
+    inspection: Inspection
+    turns: list[Stopwatch]
+    alone: list[Run]
+    usual: list[Run]
+
+
+def analyse(subject: Subject, roots: Sequence[nn.Module], found: Measurements) -> ProfileReport:
+    return _Analysis(subject, roots, found).report()
+
+
+def _medians(steps: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
+    keys = {key for step in steps for key in step}
+    return defaultdict(float, {key: median(s[key] for s in steps if key in s) for key in keys})
+
+
+def _host_times(watch: Stopwatch) -> dict[Any, float]:
+    times: dict[Any, float] = defaultdict(float)
+    for stint in watch.stints:
+        times[stint.key, stint.phase] += stint.end - stint.start
+    times[None, "other"] = watch.end - watch.start - covered((s.start, s.end) for s in watch.stints)
+    return times
+
+
+def _kernel_times(run: Run) -> dict[Any, float]:
+    intervals = defaultdict(list)
+    for kernel in run.kernels:
+        if not kernel.copied:
+            intervals[kernel.key, kernel.phase].append((kernel.start, kernel.end))
+    return {key: covered(own) for key, own in intervals.items()}
+
+
+class _Analysis:
+    def __init__(self, subject: Subject, roots: Sequence[nn.Module], found: Measurements) -> None:
+        self._subject, self._found = subject, found
+        rounds = found.inspection.watch.rounds
+        self._sections = sections_of(subject, roots, (b.key for own in rounds for b in own))
+        self._rounds = [list(filter(self._is_shown, own)) for own in rounds]
+        self._branches = {branch.key: branch for own in self._rounds for branch in own}
+        self._rows = {key: self._sections[key.owner].rows[key.part] for key in self._branches}
+        self._names = names_of(self._sections, self._branches)
+        nouns = {section.noun for section in self._sections.values()}
+        self._noun = nouns.pop() if len(nouns) == 1 else "branch"
+        self._is_traced = any(run.kernels for run in found.usual)
+        self._host = _medians(list(map(_host_times, found.turns)))
+        kernels = _medians(list(map(_kernel_times, found.alone)))
+        self._times = {
+            key: [(self._host if self._is_on_host(key) else kernels)[key, p] for p in _PHASES]
+            for key in self._branches
+        }
+        self._rest = self._host[None, "other"]
+        if self._is_traced:
+            self._rest = kernels[None, "other"] + found.inspection.on_cpu[None]
+        self._work = self._rest + sum(map(sum, self._times.values()))
+        # A check of the static promise runs eagerly, and so is among the longest.
+        self._run = sorted(found.usual, key=_length)[(len(found.usual) - 1) // 2]
+
+    def _is_shown(self, branch: Branch) -> bool:
+        section = self._sections.get(branch.key.owner)
+        return section is not None and branch.key.part in section.rows
+
+    def _is_on_host(self, key: Key) -> bool:
+        device = self._branches[key].device
+        return not self._is_traced or (device is not None and not is_accelerator(device))
+
+    def _critical_path(self) -> float:
+        """Branches join after forward, but each of a trainer's models goes its own way."""
+        calls = Counter(branch.key for own in self._rounds for branch in own)
+        total = self._rest
+        for phases in [slice(3)] if self._noun == "model" else [slice(1), slice(1, 3)]:
+            for branches in self._rounds:
+                ends: dict[Key, float] = {}
+                for branch in branches:
+                    start = max((ends.get(need, 0.0) for need in branch.needs), default=0.0)
+                    own = sum(self._times[branch.key][phases]) / calls[branch.key]
+                    ends[branch.key] = start + own
+                total += max(ends.values(), default=0.0)
+        return total
+
+    def _overlap_and_busy(self) -> tuple[float, float]:
+        """Work that runs at once but is slowed in return has not overlapped."""
+        run, found = self._run, self._found
+        lanes = defaultdict(list)
+        for stint in run.watch.stints:
+            if stint.key in self._branches and self._is_on_host(stint.key):
+                lanes[stint.thread, 0].append((stint.start, stint.end))
+        for kernel in run.kernels:
+            if not kernel.copied:
+                lanes[kernel.stream, kernel.device.index + 1].append((kernel.start, kernel.end))
+        busy = covered(interval for own in lanes.values() for interval in own)
+        saved = sum(map(covered, lanes.values())) - busy
+        busy = busy + found.inspection.on_cpu[None] if self._is_traced else _length(run)
+        if not busy:
+            return 1.0, busy
+        is_fused = any(row.runs_as == "fused" for row in self._rows.values())
+        at_once = float("inf") if is_fused else 1 + saved / busy
+        return max(1.0, min(at_once, self._work / busy)), busy
+
+    def _fill(self) -> float:
+        places = {(branch.device, branch.is_pinned) for branch in self._branches.values()}
+        if len(places) > 1 or any(is_pinned for _, is_pinned in places):
+            return 0.0
+        if not self._found.devices:
+            return min(1.0, self._found.cores / min(torch.get_num_threads(), os.cpu_count() or 1))
+        kernels = [k for k in self._found.alone[-1].kernels if k.key and not k.copied]
+        total = sum(kernel.end - kernel.start for kernel in kernels)
+        return sum(k.fill * (k.end - k.start) for k in kernels) / total if total else 0.0
+
+    def _is_in_python(self) -> bool:
+        found = self._found
+        return found.cores > 0.5 and 2 * sum(found.inspection.on_cpu.values()) < found.loop_seconds
+
+    def _largest(self, best: float) -> tuple[str, float]:
+        shares = {f"{self._noun} {self._names[k]!r}": sum(own) for k, own in self._times.items()}
+        shares["what lies outside any branch"] = self._rest
+        name = max(shares, key=shares.__getitem__)
+        if shares[name] < best / 2:
+            return f"one path, whose longest part is {name},", best / self._work
+        return name, shares[name] / self._work if self._work else 1.0
+
+    def _waits(self) -> list[str]:
+        waits = sorted(self._found.inspection.waits, key=lambda wait: wait.key is None)
+        return [
+            f"{what}, in {self._noun} {self._names[key]!r}," if key in self._names else what
+            for key, what in waits
+        ]
+
+    def _branch_profiles(self) -> dict[Key, BranchProfile]:
+        copied: Counter[Key] = Counter()
+        for branch in (branch for own in self._rounds for branch in own):
+            copied[branch.key] += sum(own.size for own in branch.handovers if own.is_copied)
+        for kernel in self._found.alone[-1].kernels:
+            if kernel.key is not None:
+                copied[kernel.key] += kernel.copied
+        return {
+            key: BranchProfile(
+                self._names[key],
+                str(branch.device) if branch.device else None,
+                self._rows[key].runs_as,
+                self._times[key][0],
+                self._times[key][1],
+                self._times[key][2],
+                sum(self._host[key, phase] for phase in _PHASES),
+                copied[key],
+                self._sections[key.owner].kept[key.part] + self._found.inspection.peaks[key],
+            )
+            for key, branch in self._branches.items()
+        }
+
+    def _reasons(self) -> Iterator[str]:
+        obj = self._subject.obj
+        if isinstance(obj, CapturedStep) and self._is_traced and not obj._replayer.replaying:
+            yield from obj._summary().notes
+        yield from (reason for section in self._sections.values() for reason in section.reasons)
+
+    def _replay(self) -> str:
+        is_static = any(section.is_static for section in self._sections.values())
+        if isinstance(self._subject.obj, CapturedStep) or (is_static and self._noun == "model"):
+            return "step"
+        return "branches" if is_static else "none"
+
+    def report(self) -> ProfileReport:
+        found, run, notes = self._found, self._run, []
+        seen = {stint.key for stint in run.watch.stints}
+        unseen = {k for k, row in self._rows.items() if k not in seen and row.runs_as != "fused"}
+        if unseen:
+            name_kernels(run.kernels, found.alone[-1].kernels, unseen)
+        if found.devices and not self._is_traced:
+            notes.append(
+                "The profiler shows no kernels for these devices, so times are the host's."
+            )
+
+        branches, best = self._branch_profiles(), self._critical_path()
+        copies = [kernel for kernel in run.kernels if kernel.copied]
+        copied, copy_seconds = (
+            sum(k.copied for k in copies),
+            covered((k.start, k.end) for k in copies),
+        )
+        bandwidth = copied / copy_seconds if copied >= _MEASURABLE_BYTES else _USUAL_BANDWIDTH
+        seconds = {key: sum(own) for key, own in self._times.items()}
+        memory = {key: own.memory for key, own in branches.items()}
+        problems = [
+            suggestion.problem_of(section, self._rounds, seconds, memory)
+            for section in self._sections.values()
+        ]
+        suggest = partial(suggestion.suggest, problems, bandwidth=bandwidth)
+        try:
+            suggested, moves = suggest(suggestion.free_memory(problems))
+        except NoRoom as error:
+            suggested, moves = suggestion.as_it_is(problems), False
+            notes.append(f"No other placement is suggested: {error}.")
+
+        overlap, busy = self._overlap_and_busy()
+        possible, reasons, waits = (
+            self._work / best if best else 1.0,
+            list(self._reasons()),
+            self._waits(),
+        )
+        idle = max(0.0, 1 - (busy + copy_seconds) / found.seconds) if self._is_traced else None
+        verdict = judge(
+            Evidence(
+                found.seconds,
+                overlap,
+                possible,
+                self._largest(best),
+                self._noun,
+                idle,
+                self._fill(),
+                copy_seconds,
+                copied,
+                self._is_in_python(),
+                waits[0] if waits else None,
+                self._replay(),
+                is_obstructed=bool(reasons) and self._replay() != "none",
+                is_sequential=any(own.strategy == "sequential" for own in self._sections.values()),
+                has_better_placement=moves,
+                has_branches=bool(branches),
+            )
+        )
+        others = waits[verdict.kind == "host sync" :]
+        notes += [f"{wait} waits for the GPU." for wait in others[:3]] + reasons
+        devices = dict.fromkeys(b.device for b in self._branches.values() if b.device is not None)
+        places = words_for(list(devices or sorted(found.inspection.devices, key=str)))
+        return ProfileReport(
+            self._subject.name,
+            f"{plural(len(branches), self._noun)} on {places}, {self._subject.work}",
+            self._noun,
+            tuple(branches.values()),
+            found.seconds,
+            found.loop_seconds,
+            best,
+            overlap,
+            max(possible, overlap),
+            idle,
+            verdict,
+            tuple(notes),
+            suggested,
+            spans_of(run, self._names, threading.get_ident()),
+            lambda free: suggest(free)[0],
+        )
+
+
+def _length(run: Run) -> float:
+    return max([run.watch.end, *(kernel.end for kernel in run.kernels)]) - run.watch.start

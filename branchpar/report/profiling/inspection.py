@@ -1,0 +1,139 @@
+"""Watch a step operation by operation: where it waits for a device, and what memory it takes."""
+
+import sys
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import internals, observe, trees
+from ...fallback import users_line
+from ...placement import is_accelerator, is_plain
+from ...runtime.habits import memory_of
+from . import stopwatch
+from .keeper import Keeper
+from .stopwatch import Key, Stopwatch
+
+_LONG_ON_CPU = 1e-4  # A shorter operation is mostly its launch.
+_SYNCHRONIZE = ("synchronize", "_cuda_synchronize", "_accelerator_synchronizeDevice")
+
+
+class Wait(NamedTuple):
+    key: Key | None
+    what: str  # With the user's file and line.
+
+
+class Inspection(internals.TorchDispatchMode):
+    """It also hands the keeper each older tensor before that is first written to.
+
+    Attributes:
+        peaks: By branch, the most bytes that tensors of its own making held at once.
+        on_cpu: By branch, the seconds in long operations of the CPU.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, keeper: Keeper | None) -> None:
+        super().__init__()
+        self.watch, self._keeper = Stopwatch("turns", maps=True), keeper
+        self.waits: dict[Wait, None] = {}
+        self.devices: set[torch.device] = set()
+        self.peaks: Counter[Key | None] = Counter()
+        self.on_cpu: dict[Key | None, float] = defaultdict(float)
+        self._held: Counter[Key | None] = Counter()
+        self._made: dict[Hashable, Any] = {}
+
+    def run(self, step: Callable[[], Any]) -> "Inspection":
+        with self, self._noting_synchronize():
+            self.watch.run(step)
+        return self
+
+    @contextmanager
+    def _noting_synchronize(self) -> Iterator[None]:
+        """These calls are no operators, so only Python's hook for profilers sees them."""
+
+        def note(frame: FrameType, event: str, function: Any) -> None:
+            if event == "c_call" and getattr(function, "__name__", "") in _SYNCHRONIZE:
+                self.waits[Wait(self.watch.running(), f"synchronize(){users_line()}")] = None
+
+        is_free = sys.getprofile() is None
+        try:
+            if is_free and torch.accelerator.is_available():
+                sys.setprofile(note)
+            yield
+        finally:
+            if is_free:
+                sys.setprofile(None)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, internals.OpOverload):
+            return func(*args, **kwargs)
+        facts = observe.facts_of(func)
+        if facts.composite is not None:
+            with self:
+                return facts.composite(*args, **kwargs)
+        named = dict(zip(facts.parameters, args, strict=False)) | kwargs
+        tensors, key = trees.tensors_in((args, kwargs)), self.watch.running()
+        if self._keeper is not None:
+            self._keep(self._keeper, facts, named, tensors)
+        start = stopwatch.now()
+        result = func(*args, **kwargs)
+        seconds, results = stopwatch.now() - start, trees.tensors_in(result)
+
+        devices = {tensor.device for tensor in (*tensors, *results)}
+        self.devices |= devices
+        if any(map(is_accelerator, devices)):
+            if what := self._why_it_waits(facts, named, key, devices):
+                self.waits[Wait(key, what + users_line())] = None
+        elif seconds > _LONG_ON_CPU:
+            self.on_cpu[key] += seconds
+        given = set(map(memory_of, tensors)) if facts.name != "lift_fresh" else ()
+        for tensor in filter(is_plain, results):
+            if memory_of(tensor) not in given and memory_of(tensor) not in self._made:
+                self._count(tensor, key)
+        return result
+
+    def _keep(
+        self, keeper: Keeper, facts: observe.Facts, named: dict[str, Any], tensors: list[Tensor]
+    ) -> None:
+        for tensor in tensors:
+            if tensor.requires_grad and tensor.is_leaf and memory_of(tensor) not in self._made:
+                keeper.keep(tensor)
+        for tensor in trees.tensors_in([named.get(name) for _, name in facts.written]):
+            if memory_of(tensor) not in self._made and is_plain(tensor):
+                keeper.keep_values(tensor)
+
+    def _why_it_waits(
+        self, facts: observe.Facts, named: dict[str, Any], key: Key | None, devices: set[Any]
+    ) -> str | None:
+        if facts.waits and named.get("output_size") is None:
+            return facts.label
+        if observe.indexes_with_mask(facts, named):
+            return "indexing with a mask"
+        if facts.name == "lift_fresh":
+            return "torch.tensor()"
+        is_ours = key is None and (self.watch.owner is not None or internals.in_backward())
+        is_copy = facts.name in ("_to_copy", "copy_") and not named.get("non_blocking")
+        if is_copy and not is_ours and not all(map(is_accelerator, devices)):
+            return "a copy between the CPU and the GPU"
+        return None
+
+    def _count(self, tensor: Tensor, key: Key | None) -> None:
+        storage, memory = tensor.untyped_storage(), memory_of(tensor)
+        size, held, made = storage.nbytes(), self._held, self._made
+
+        def release(_: Any) -> None:
+            held[key] -= size
+            made.pop(memory, None)
+
+        made[memory] = weakref.ref(storage, release)
+        held[key] += size
+        self.peaks[key] = max(self.peaks[key], held[key])

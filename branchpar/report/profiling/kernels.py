@@ -1,0 +1,128 @@
+"""What a GPU ran during some steps, from ``torch.profiler``, and which branch each kernel is of."""
+
+import json
+import os
+import tempfile
+import time
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Sequence
+from ctypes import c_int32
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import stopwatch
+from .stopwatch import Key, Stint, Stopwatch
+
+_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
+_CROSSINGS = ("HtoD", "DtoH", "PtoP")
+
+
+@dataclass
+class Kernel:
+    """A kernel, a fill or a copy. Times are those of the stopwatch.
+
+    Attributes:
+        signature: Equal for the same work. None for fills and copies, which a graph renames.
+        graph: The number of its launch, if that was a CUDA graph's.
+        fill: The share of the multiprocessors that it has work for.
+        copied: Its bytes, if it is a copy to or from another device.
+    """
+
+    name: str
+    device: torch.device
+    stream: int
+    start: float
+    end: float
+    signature: Hashable = None
+    graph: int | None = None
+    fill: float = 1.0
+    copied: int = 0
+    key: Key | None = None
+    phase: str = "other"
+
+
+@dataclass
+class Run:
+    """One step. ``waits`` has the thread, start and end of each wait for a device."""
+
+    watch: Stopwatch
+    kernels: list[Kernel] = field(default_factory=list)
+    waits: list[tuple[int, float, float]] = field(default_factory=list)
+
+
+def traced(work: Callable[[], list[Stopwatch]], *, on_gpu: bool) -> list[Run]:
+    if not on_gpu:
+        return list(map(Run, work()))
+    # Only the devices are traced. Tracing torch's operators too would slow the host by half.
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            epoch = time.time_ns() - round(stopwatch.now() * 1e9)
+            watches = work()
+        profiler.export_chrome_trace(path := os.path.join(folder, "trace.json"))
+        with open(path, encoding="utf-8", errors="replace") as file:
+            trace = json.load(file, strict=False)
+    return read(trace["traceEvents"], (trace["baseTimeNanoseconds"] - epoch) / 1e9, watches)
+
+
+def read(events: Sequence[dict[str, Any]], origin: float, watches: list[Stopwatch]) -> list[Run]:
+    """A kernel is of the branch that its launching thread was working on."""
+    runs, starts = list(map(Run, watches)), [watch.start for watch in watches]
+    finders = [_Finder(watch.stints) for watch in watches]
+    launches = {}
+    for event in events:
+        if event.get("cat") in ("cuda_runtime", "cuda_driver"):
+            start = origin + event["ts"] / 1e6
+            number = bisect_right(starts, start) - 1
+            if number >= 0 and start <= watches[number].end:
+                launches[event["args"]["correlation"]] = number, start, event
+                if event["name"].endswith("Synchronize"):
+                    runs[number].waits.append((event["tid"], start, start + event["dur"] / 1e6))
+    for event in sorted((e for e in events if e.get("cat") in _ON_DEVICE), key=lambda e: e["ts"]):
+        if (found := launches.get(event["args"].get("correlation"))) is not None:
+            number, start, launch = found
+            kernel = _kernel(event, origin, launch)
+            if stint := finders[number](start, launch["tid"], kernel.device):
+                kernel.key, kernel.phase = stint.key, stint.phase
+            runs[number].kernels.append(kernel)
+    return runs
+
+
+def _kernel(event: dict[str, Any], origin: float, launch: dict[str, Any]) -> Kernel:
+    name, details, start = event["name"], event["args"], origin + event["ts"] / 1e6
+    device = torch.device("cuda", details.get("device", details.get("inDevice", event["pid"])))
+    kernel = Kernel(name, device, event["tid"], start, start + event["dur"] / 1e6)
+    if "GraphLaunch" in launch["name"]:
+        kernel.graph = details["correlation"]
+    if event["cat"] == "kernel" and not name.startswith(("memcpy", "memset")):
+        kernel.signature = name, *details.get("grid", ())
+        kernel.fill = min(1.0, details.get("blocks per SM", 1.0))
+    elif any(kind in name for kind in _CROSSINGS):
+        kernel.copied = details.get("bytes", 0)
+    return kernel
+
+
+def is_thread(traced_id: int, thread: int) -> bool:
+    """The profiler knows a thread by the size of its id's lower half, read with a sign."""
+    return abs(c_int32(traced_id).value) == abs(c_int32(thread).value)
+
+
+class _Finder:
+    def __init__(self, stints: Sequence[Stint]) -> None:
+        self._by_thread: dict[int, list[Stint]] = {}
+        for stint in sorted(stints, key=lambda stint: stint.start):
+            self._by_thread.setdefault(stint.thread, []).append(stint)
+
+    def __call__(self, moment: float, traced_id: int, device: torch.device) -> Stint | None:
+        """A model's backward is timed on the thread that waits, and launched by another."""
+        is_known = any(is_thread(traced_id, thread) for thread in self._by_thread)
+        for thread, stints in self._by_thread.items():
+            position = bisect_right(stints, moment, key=lambda stint: stint.start) - 1
+            stint = stints[position]
+            fits = is_thread(traced_id, thread) if is_known else stint.device in (device, None)
+            if position >= 0 and moment <= stint.end and fits:
+                return stint
+        return None

@@ -1,0 +1,61 @@
+"""Lay one step out in lanes: a row for each thread of the host and each stream of a device."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from ..timeline import Span
+from .kernels import Kernel, Run, is_thread
+from .stopwatch import Key
+
+
+def covered(intervals: Iterable[tuple[float, float]]) -> float:
+    """Return the length of their union.
+
+    >>> covered([(0, 2), (1, 3), (5, 6)])
+    4.0
+    """
+    total, reach = 0.0, -float("inf")
+    for start, end in sorted(intervals):
+        total += max(0.0, end - max(start, reach))
+        reach = max(reach, end)
+    return total
+
+
+def spans_of(run: Run, names: Mapping[Key, str], main_thread: int) -> tuple[Span, ...]:
+    watch, origin = run.watch, run.watch.start
+    stints = sorted((s for s in watch.stints if s.key in names), key=lambda stint: stint.start)
+    threads = dict.fromkeys([main_thread, *(stint.thread for stint in stints)])
+    lanes = {own: f"host thread {n}" if n else "host" for n, own in enumerate(threads)}
+    rows: list[tuple[str, str | None, str, float, float, str | None]] = []
+    rows.append(("host", None, "other", watch.start, watch.end, None))
+    for thread, lane in lanes.items():
+        rows += [
+            (lane, names[s.key], s.phase, s.start, s.end, None)
+            for s in stints
+            if s.thread == thread
+        ]
+        rows += [(lane, None, "wait", a, b, None) for t, a, b in run.waits if is_thread(t, thread)]
+    for lane, kernels in _streams(run.kernels):
+        for kernel in kernels:
+            name = names.get(kernel.key) if kernel.key else None
+            phase = "copy" if kernel.copied else kernel.phase if name is not None else "other"
+            rows.append((lane, name, phase, kernel.start, kernel.end, kernel.name))
+    return tuple(Span(*row[:3], row[3] - origin, row[4] - origin, row[5]) for row in rows)
+
+
+def _streams(kernels: list[Kernel]) -> Iterator[tuple[str, list[Kernel]]]:
+    """Each graph has streams of its own, so those that are never busy together share a row."""
+    for device in sorted({kernel.device for kernel in kernels}, key=lambda device: device.index):
+        own = [kernel for kernel in kernels if kernel.device == device]
+        launched = {kernel.stream for kernel in own if kernel.graph is None}
+        streams: dict[int, list[Kernel]] = {}
+        for kernel in own:
+            streams.setdefault(kernel.stream, []).append(kernel)
+        rows: list[list[Kernel]] = []
+        for stream, found in streams.items():
+            shared = (row for row in rows if launched.isdisjoint((stream, row[0].stream)))
+            row = next((row for row in shared if row[-1].end <= found[0].start), None)
+            if row is None:
+                rows.append(found)
+            else:
+                row += found
+        yield from ((f"{device} stream {number}", row) for number, row in enumerate(rows))

@@ -1,0 +1,242 @@
+"""When the host worked on which branch, and how the branches depend on one another."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import internals, observe, trees
+from ...each import Call
+from ...runtime import streams, workers
+from ...runtime.blame import nodes_between
+from ...runtime.plan import Plan, Result, Task
+from ...runtime.tap import Follower, Tap, Way
+from ...traced.program import Stretch
+
+
+def now() -> float:
+    return time.perf_counter()
+
+
+class Key(NamedTuple):
+    """A branch: the object that runs it, and its name there, or its chain."""
+
+    owner: Any
+    part: Hashable
+
+
+@dataclass
+class Stint:
+    """Some time that one thread spent on one branch."""
+
+    key: Key
+    phase: str
+    device: torch.device | None
+    thread: int
+    start: float
+    end: float
+
+
+class Handover(NamedTuple):
+    """A tensor that a branch takes or gives. ``other`` is None for work outside the branches."""
+
+    other: Key | None
+    device: torch.device | None  # That of the other side.
+    size: int  # With its gradient.
+    is_copied: bool  # One copy to a device serves all branches there, and counts for the first.
+
+
+@dataclass
+class Branch:
+    key: Key
+    device: torch.device | None
+    needs: list[Key]
+    follows: Key | None
+    is_pinned: bool
+    handovers: list[Handover] = field(default_factory=list)
+
+
+class Stopwatch(Tap):
+    """Listens to one step. Branches inside a branch count as part of it.
+
+    Attributes:
+        rounds: With ``maps``, the branches of each call that scheduled some.
+    """
+
+    def __init__(self, way: Way, *, maps: bool = False) -> None:
+        super().__init__(way)
+        self.stints: list[Stint] = []
+        self.rounds: list[list[Branch]] = []
+        self.start = self.end = now()
+        self._maps = maps
+        self._open: dict[int, Stint] = {}
+        self._in_forward: set[int] = set()
+
+    def run(self, step: Callable[[], Any]) -> "Stopwatch":
+        with self.listening():
+            self.start = now()
+            step()
+            self.end = now()
+        self._close_all()
+        return self
+
+    def running(self) -> Key | None:
+        """Return the branch that this thread works on, or whose model's backward it runs."""
+        stint = self._open.get(threading.get_ident())
+        if stint is None and internals.in_backward():
+            stint = next(filter(None, map(self._open.get, list(self._in_forward))), None)
+        return stint.key if stint else None
+
+    def _begin(self, key: Key, phase: str, device: torch.device | None) -> None:
+        thread = threading.get_ident()
+        last = self._open.get(thread)
+        if last is None or (last.key, last.phase) != (key, phase):
+            self._close(thread)
+            self._open[thread] = Stint(key, phase, device, thread, now(), 0.0)
+
+    def _close(self, thread: int) -> None:
+        if (stint := self._open.pop(thread, None)) is not None:
+            stint.end = now()
+            self.stints.append(stint)
+
+    def _close_all(self) -> None:
+        for thread in list(self._open):
+            self._close(thread)
+
+    def mark(self, phase: str) -> None:
+        if (stint := self._open.get(threading.get_ident())) is not None:
+            self._begin(stint.key, phase, stint.device)
+
+    def follow(
+        self, plan: Plan, calls: Sequence[Call], home: torch.device | None
+    ) -> Follower | None:
+        is_recorded = observe.current() is not None or streams.is_capturing()
+        is_inner = threading.get_ident() in self._in_forward or internals.in_backward()
+        if self.owner is None or is_inner or is_recorded:
+            return None
+        keys = [_key_of(self.owner, task) for task in plan.tasks]
+        chart = _Chart(plan, keys, calls, home) if self._maps and any(keys) else None
+        if chart is not None:
+            self.rounds.append(list(chart.branches.values()))
+
+        def follower(index: int, work: Callable[[], Any], tensors: Sequence[Tensor]) -> Any:
+            if (key := keys[index]) is None:
+                return work()
+            result = self._time(key, plan.tasks[index].device, work, tensors)
+            if chart is not None:
+                chart.note_result(index, result)
+            return result
+
+        return follower
+
+    def _time(
+        self, key: Key, device: torch.device | None, work: Any, tensors: Sequence[Tensor]
+    ) -> Any:
+        thread, first_node = threading.get_ident(), internals.next_node_number()
+        self._in_forward.add(thread)
+        self._begin(key, "forward", device)
+        try:
+            result = work()
+        finally:
+            self._close(thread)
+            self._in_forward.discard(thread)
+        outputs = trees.tensors_in(result)
+        if nodes := set(nodes_between(outputs, tensors, first_node)):
+            self._time_backward(key, device, nodes, {tensor.grad_fn for tensor in outputs} & nodes)
+        return result
+
+    def _time_backward(
+        self, key: Key, device: torch.device | None, nodes: set[Any], heads: set[Any]
+    ) -> None:
+        """Autograd runs the latest node first, so a branch's nodes come in one piece.
+
+        Threads number their nodes apart, so theirs may be mixed, and each needs a hook.
+        """
+        begin = partial(self._begin, key, "backward", device)
+
+        def enter(_: Any) -> None:
+            internals.after_backward(self._close_all)  # The last node may never run.
+            begin()
+
+        def leave(*_: Any) -> None:
+            self._close(threading.get_ident())
+
+        inner = [node for node in nodes if not hasattr(node, "variable")]  # Not a weight's own.
+        is_mixed = workers.is_beside_other_threads()
+        for node in inner if is_mixed else heads:
+            node.register_prehook(enter)
+        for node in inner if is_mixed else sorted(inner, key=internals.node_number)[:1]:
+            node.register_hook(leave)
+
+
+def _key_of(owner: Any, task: Task) -> Key | None:
+    part = task.run if isinstance(task.run, Stretch) else task.name
+    return None if part is None else Key(owner, part)
+
+
+class _Chart:
+    """The branches of one plan, and the tensors that pass between them."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        keys: Sequence[Key | None],
+        calls: Sequence[Call],
+        home: torch.device | None,
+    ) -> None:
+        self._plan, self._home = plan, home
+        self._copies: set[Hashable] = set()
+        self._wishes: dict[int, list[tuple[int, Result]]] = {}
+        self.branches: dict[int, Branch] = {}
+        latest: dict[int, Key] = {}  # By its first, the latest member of a team.
+        for index, (task, key) in enumerate(zip(plan.tasks, keys, strict=True)):
+            if key is not None:
+                first = index if task.follows is None else task.follows
+                needs = [keys[need] for need in task.needs[: -1 if task.takes_turn else None]]
+                needs = [*needs, latest.get(first)]
+                is_pinned = isinstance(task.lane, torch.Stream)
+                self.branches[index] = Branch(
+                    key, task.device, list(filter(None, needs)), latest.get(first), is_pinned
+                )
+                latest[first] = key
+                self._take(index, None, calls[index])
+            for leaf in trees.leaves(calls[index]):
+                if isinstance(leaf, Result):
+                    self._wishes.setdefault(leaf.task, []).append((index, leaf))
+
+    def _take(self, index: int, source: int | None, tree: Any) -> None:
+        target = self._plan.tasks[index].destination
+        other = None if source is None else self.branches[source].key
+        for tensor in trees.tensors_in(tree):
+            is_copied = self._is_new_copy(source, tensor, target)
+            handover = Handover(other, tensor.device, _size(tensor), is_copied)
+            self.branches[index].handovers.append(handover)
+
+    def _is_new_copy(self, source: int | None, tensor: Tensor, target: torch.device | None) -> bool:
+        before = len(self._copies)
+        if target not in (None, tensor.device):
+            self._copies.add((source, id(tensor), target))
+        return len(self._copies) > before
+
+    def note_result(self, index: int, result: Any) -> None:
+        outputs = [result] if index in self._plan.outputs else []
+        for user, wish in self._wishes.get(index, ()):
+            if user in self.branches:
+                self._take(user, index, wish.select(result))
+            else:
+                outputs.append(wish.select(result))
+        for tensor in trees.tensors_in(outputs):
+            is_copied = self._is_new_copy(index, tensor, self._home)
+            self.branches[index].handovers.append(
+                Handover(None, self._home, _size(tensor), is_copied)
+            )
+
+
+def _size(tensor: Tensor) -> int:
+    size = sum(part.numel() * part.element_size() for part in internals.dense_parts(tensor))
+    return size * (2 if tensor.requires_grad and torch.is_grad_enabled() else 1)

@@ -1,0 +1,99 @@
+"""What one step is, for each kind of object that can be profiled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import trees
+from ...each import Call
+from ...traced.wrapper import Parallelized
+from ...training.captured_step import CapturedStep
+from ...training.discovery import modules_named_by
+from ...training.trainer import ParallelTrainer
+from .keeper import Keeper
+
+
+@dataclass
+class Subject:
+    """``work`` says in words what ``step`` does."""
+
+    obj: Any
+    name: str
+    step: Callable[[], Any]
+    work: str
+
+
+def subject_for(obj: Any, call: Call, keeper: Keeper, *, backward: bool) -> Subject:
+    """Also keep all that is known to take part."""
+    if isinstance(obj, Parallelized) and obj._scratch.pool:
+        obj._preview(call)  # Its weights move on its first call, which must not be undone.
+    keeper.keep(trees.leaves(call))
+    if isinstance(obj, nn.Module):
+        return _of_module(obj, call, keeper, backward=backward)
+    if isinstance(obj, ParallelTrainer):
+        return _of_trainer(obj, call, keeper, backward=backward)
+    if not isinstance(obj, CapturedStep):
+        raise TypeError(
+            "profile takes a module, a ParallelTrainer or a CapturedStep, "
+            f"not {type(obj).__name__}."
+        )
+    for used in (*modules_named_by(obj.step), *obj._modules_used(), *obj.optimizers):
+        keeper.keep(used)
+    return Subject(obj, f"CapturedStep({obj._name})", lambda: _called(obj, call), "whole step")
+
+
+def _called(function: Callable[..., Any], call: Call, stand_ins: Any = None) -> Any:
+    args, kwargs = trees.substitute(call, stand_ins or {}, always_copy=True)
+    return function(*args, **kwargs)
+
+
+def _roots(call: Call) -> dict[int, Tensor]:
+    """A backward must not reach the history of an argument, which it would free."""
+    tensors = [tensor for tensor in trees.tensors_in(call) if tensor.grad_fn is not None]
+    return {id(tensor): tensor.detach().requires_grad_() for tensor in tensors}
+
+
+def _copies(roots: dict[int, Tensor]) -> dict[int, Tensor]:
+    return {key: root.clone() for key, root in roots.items()}
+
+
+def _of_module(module: nn.Module, call: Call, keeper: Keeper, *, backward: bool) -> Subject:
+    if any(isinstance(own, Parallelized) and own._scratch.pool for own in module.modules()):
+        raise ValueError(
+            "a parallelized model in here places its weights on its first call.\n"
+            "Call it once first, or give parallelize an example."
+        )
+    keeper.keep(module)
+    roots = _roots(call)
+    leaves = [*module.parameters(), *roots.values()]
+    leaves += [t for t in trees.tensors_in(call) if t.is_leaf and t.requires_grad]
+
+    def step() -> None:
+        for leaf in leaves:
+            leaf.grad = None
+        with torch.set_grad_enabled(backward and torch.is_grad_enabled()):
+            result = _called(module, call, _copies(roots))
+        if outputs := [t for t in trees.tensors_in(result) if t.grad_fn is not None] * backward:
+            subject.work = "forward and backward"
+            torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+
+    name = type(module._model if isinstance(module, Parallelized) else module).__name__
+    subject = Subject(module, name, step, "forward")
+    return subject
+
+
+def _of_trainer(trainer: ParallelTrainer, call: Call, keeper: Keeper, *, backward: bool) -> Subject:
+    for learner in trainer._learners:
+        for used in (learner.model, *modules_named_by(learner.loss), vars(learner)):
+            keeper.keep(used)
+    calls, roots = trainer._learners[0].recipe.accumulate if backward else 1, _roots(call)
+
+    def step() -> None:
+        for _ in range(calls):
+            _called(trainer.step if backward else trainer.evaluate, call, _copies(roots))
+
+    work = f"{calls} calls of step" if calls > 1 else "step" if backward else "evaluate"
+    return Subject(trainer, "ParallelTrainer", step, work)
