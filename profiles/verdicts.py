@@ -37,8 +37,9 @@ class InBfloat16(nn.Sequential):
             return super().forward(x).float()
 
 
-def heavy():
-    return mlp(*[4096] * 5)
+def heavy(device):
+    with device:
+        return mlp(4096, 4096, 4096)
 
 
 def planted(device):
@@ -60,7 +61,7 @@ def planted(device):
 
     x, large, small = (
         torch.randn(4096, 4096, device=device),
-        heavy(),
+        heavy(device),
         [mlp(4096, 64) for _ in "abc"],
     )
     before, after = (block([own, *small]) for own in (large, InBfloat16(large)))
@@ -69,7 +70,7 @@ def planted(device):
     model = block(small, home=device)
     yield "copies", "the input kept on the GPU", (model, x.cpu()), (model, x)
 
-    pair = [large, heavy()]
+    pair = [large, heavy(device)]
     yield (
         "device full",
         "none: streams tried",
@@ -114,7 +115,7 @@ def seconds(pairs, device):
 def verdicts(device):
     rows, bars, reports = [], [], {}
     for kind, remedy, (model, x), after in planted(device):
-        report = reports[kind] = profile(model, x)
+        report = reports[kind] = profile(model, x, steps=5)
         row = [
             kind,
             report.verdict.kind,
@@ -143,7 +144,8 @@ def accuracy(device):
     on_gpu = device.type == "cuda"
     width = 4096 if on_gpu else 512
     x, rows = torch.randn(width, width, device=device), []
-    branches = [mlp(*[width] * depth) for depth in (2, 3, 5)]
+    with device:
+        branches = [mlp(*[width] * depth) for depth in (2, 3, 4)]
     for place, devices in {"whole": [device] * 3, "halves": on_gpu and half_streams()}.items():
         if devices:
             model = ParallelBranches(branches[: len(devices)], devices)

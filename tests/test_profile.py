@@ -26,7 +26,7 @@ from branchpar import (
     profile,
 )
 from branchpar.placement import visible_accelerators
-from branchpar.report.profiling import stopwatch
+from branchpar.report.profiling import stopwatch, suggestion
 from branchpar.runtime.workers import is_beside_other_threads
 from tests.loop import Apply, assert_close, mlp, state_of
 
@@ -42,6 +42,7 @@ def takes(monkeypatch):
     clock = [0]
     monkeypatch.setattr(stopwatch, "now", lambda: clock[0] / 1000)
     monkeypatch.setattr("time.process_time", lambda: 0.0)
+    monkeypatch.setattr(suggestion, "usable_devices", lambda: [torch.device("cpu")])
 
     class Spend(torch.autograd.Function):
         @staticmethod
@@ -422,6 +423,7 @@ def test_every_branchs_kernels_are_in_the_timeline(form):
     }
     for name in "012":
         kernels = [s for s in found.timeline if s.branch == name and s.kernel]
+        kernels.sort(key=lambda span: span.start)
         assert [s.phase for s in kernels if "tanh" in s.kernel] == ["forward", "backward"]
     assert len({s.lane for s in found.timeline if s.kernel}) >= (1 if form == "eager" else 3)
     assert all(own.forward > 0 and own.backward > 0 for own in found.branches)

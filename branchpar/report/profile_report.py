@@ -127,12 +127,13 @@ class ProfileReport(Report):
         yield ""
         if self.branches:
             yield from (*self._table(width), "")
-        idle = "" if self.idle is None else f"; the GPU is idle {self.idle:.0%} of the time"
-        speed = f"{self.loop_seconds / (self.seconds or 1):.2f}x the plain loop's speed{idle}"
+        speed = f"{self.loop_seconds / (self.seconds or 1):.2f}x the plain loop's speed"
         yield f"Measured       {in_time(self.seconds):>9}  {speed}"
         yield f"Plain loop     {in_time(self.loop_seconds):>9}"
         yield f"Critical path  {in_time(self.best_seconds):>9}  the best that overlap can reach"
         yield f"Overlap        {self.overlap:>8.2f}x  of a possible {self.possible_overlap:.2f}x"
+        if self.idle is not None:
+            yield f"Idle           {self.idle:>9.0%}  of a step, no device works"
 
     def _table(self, width: int) -> Iterator[str]:
         from rich.cells import cell_len

@@ -57,7 +57,7 @@ def analyse(subject: Subject, roots: Sequence[nn.Module], found: Measurements) -
 
 def _medians(steps: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
     keys = {key for step in steps for key in step}
-    return defaultdict(float, {key: median(s[key] for s in steps if key in s) for key in keys})
+    return defaultdict(float, {key: median(s.get(key, 0.0) for s in steps) for key in keys})
 
 
 def _host_times(watch: Stopwatch) -> dict[Any, float]:

@@ -114,7 +114,7 @@ def _restorer(tensor: Tensor) -> Callable[[], Any]:
     def restore() -> None:
         if tensor.shape != saved.shape:
             tensor.data = saved.to(tensor.device)
-        elif not torch.equal(tensor.detach().cpu(), saved):
+        elif not torch.equal(tensor, saved.to(tensor.device)):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.copy_(saved)  # Uncounted, so that a pending backward stays valid.
 

@@ -10,6 +10,7 @@ Tracing comes last, since it slows the host.
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -25,12 +26,12 @@ from . import stopwatch
 from .analysis import Measurements, analyse
 from .inspection import Inspection
 from .keeper import Keeper
-from .kernels import traced
+from .kernels import Run, traced
 from .stopwatch import Stopwatch
 from .subjects import Subject, subject_for
 
 _WARM_UP = 7  # Enough for a recording, also if the first call creates an optimizer's state.
-_MOST_TRACED = 3
+_TRACED = 3
 
 
 def profile(
@@ -67,13 +68,15 @@ def profile(
     if internals.under_profiler() or tap.current() is not None:
         raise RuntimeError("another profiler is running.\nCall profile outside it.")
     call = args if isinstance(args, tuple) else (args,), dict(kwargs or {})
-    with Keeper() as keeper, internals.no_stream_mismatch_warning():
+    with Keeper() as keeper, internals.no_stream_mismatch_warning(), warnings.catch_warnings():
+        # Torch says so if the first backward of a process begins with a matrix product.
+        warnings.filterwarnings("ignore", ".*there was no current CUDA context")
         subject = subject_for(obj, call, keeper, backward=backward)
         return analyse(subject, keeper.modules, _measure(subject, keeper, steps))
 
 
 def _measure(subject: Subject, keeper: Keeper, steps: int) -> Measurements:
-    step, few = subject.step, min(steps, _MOST_TRACED)
+    step = subject.step
     with keeper.watching():
         first = Inspection(keeper).run(step)
     devices = sorted(filter(is_accelerator, first.devices), key=str)
@@ -86,16 +89,21 @@ def _measure(subject: Subject, keeper: Keeper, steps: int) -> Measurements:
             _finish(devices)
         return watches[warm_up:]
 
-    turns = watched("turns", steps, 3)  # A parallelized model is traced, and then checked.
+    # Now and then, a parallelized model is traced or checked, which shows no branches.
+    turns = watched("turns", steps + 1, 2)
+    full = max(len(watch.stints) for watch in turns)
+    turns = [watch for watch in turns if len(watch.stints) == full]
     inspection = Inspection(None).run(step)
-    for _ in range(3):  # Such a check, or a call that fills a cache, shows no branches.
-        if len(inspection.watch.stints) < statistics.median(len(own.stints) for own in turns):
-            inspection = Inspection(None).run(step)
+    if len(inspection.watch.stints) < full:
+        inspection = Inspection(None).run(step)
     with Stopwatch("loop").listening():
         loop_seconds, _ = _timed(step, steps, 2, devices)
     seconds, cores = _timed(step, steps, _WARM_UP, devices)
-    alone = traced(partial(watched, "turns", few, 1), on_gpu=on_gpu)
-    usual = traced(partial(watched, "usual", few, 2), on_gpu=on_gpu)
+    alone = (
+        traced(partial(watched, "turns", _TRACED, 1), on_gpu=True) if on_gpu else [Run(turns[0])]
+    )
+    alone = [run for run in alone if len(run.watch.stints) == full] or alone
+    usual = traced(partial(watched, "usual", _TRACED, 2), on_gpu=on_gpu)
     return Measurements(devices, seconds, loop_seconds, cores, inspection, turns, alone, usual)
 
 
