@@ -82,6 +82,10 @@ def under_profiler() -> bool:
     return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
 
 
+def under_data_parallel() -> bool:
+    return nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -243,6 +247,13 @@ def no_stream_mismatch_warning() -> Iterator[None]:
         yield
     finally:
         torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(previous)
+
+
+def no_stream_mismatch_warning_in_this_backward() -> None:
+    switch = torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch
+    if torch._C._warn_on_accumulate_grad_stream_mismatch():  # type: ignore[attr-defined]
+        switch(False)
+        after_backward(lambda: switch(True))
 
 
 @contextmanager

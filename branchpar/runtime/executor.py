@@ -22,7 +22,7 @@ from torch import Tensor
 from .. import fallback, internals, observe, trees
 from ..each import Call
 from ..placement import connected, is_accelerator
-from . import blame, habits, handover, streams, tap, workers
+from . import blame, buckets, habits, handover, streams, tap, workers
 from .habits import Habit
 from .inputs import Inputs
 from .plan import Plan, Result
@@ -297,10 +297,19 @@ class _Run:
             if blame.mark_backward(outputs, tensors, first_node, task.note):
                 self.habit.python_backward.add(index)
         if self.holds_gradients:
-            handover.guard_exits(trees.tensors_in(result), tensors, first_node)
-            if self.plan.takes_turns and (stream := self.streams[index]) is not None:
-                handover.wait_in_backward(trees.tensors_in(result), stream, self.streams[index:])
+            self.guard_backward(index, trees.tensors_in(result), tensors, first_node)
         return result
+
+    def guard_backward(
+        self, index: int, outputs: list[Tensor], inputs: list[Tensor], first_node: int
+    ) -> None:
+        handover.guard_exits(outputs, inputs, first_node)
+        if (stream := self.streams[index]) is None:
+            return
+        if self.plan.takes_turns:
+            handover.wait_in_backward(outputs, stream, self.streams[index:])
+        if internals.under_data_parallel():
+            buckets.order_copies(outputs, inputs, first_node, self.callers[stream.device])
 
     def send_on(self, index: int, result: Any) -> None:
         """Deliver a result to the tasks that need it, once for each device."""
