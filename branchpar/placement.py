@@ -95,9 +95,9 @@ def plan_placement(
     ties = find_ties(modules)
     entries: Sequence[Any]
     if isinstance(devices, str) and devices == "auto":
-        entries = _spread(modules, ties, in_runs=in_runs)
+        entries = spread_over(modules, usable_devices(), in_runs=in_runs)
     else:
-        entries = _one_each(devices, names, noun)
+        entries = one_device_each(devices, names, noun)
 
     streams = [entry if isinstance(entry, torch.Stream) else None for entry in entries]
     chosen = [
@@ -120,7 +120,7 @@ def plan_placement(
     return chosen, streams
 
 
-def _one_each(devices: Devices, names: list[str], noun: str) -> Sequence[Any]:
+def one_device_each(devices: Devices, names: list[str], noun: str) -> Sequence[Any]:
     if isinstance(devices, Mapping):
         if devices.keys() != set(names):
             raise ValueError(
@@ -139,17 +139,18 @@ def _one_each(devices: Devices, names: list[str], noun: str) -> Sequence[Any]:
     return [devices] * len(names)
 
 
-def _spread(
-    modules: Sequence[nn.Module], ties: Sequence[Tie], *, in_runs: bool
-) -> list[torch.device]:
-    groups = connected(len(modules), [(tie.first, tie.second) for tie in ties])
+def spread_over(
+    modules: Sequence[nn.Module], places: Sequence[Slot], *, in_runs: bool
+) -> list[Slot]:
+    """Balance the modules by their parameters, and keep those together that share any weight."""
+    groups = connected(len(modules), [(tie.first, tie.second) for tie in find_ties(modules)])
     sizes = [
         size_in_bytes(p for index in group for p in modules[index].parameters()) for group in groups
     ]
-    slots = balance(sizes, usable_devices())
+    slots = balance(sizes, places)
     for size in set(sizes) if in_runs else ():
         alike = [index for index, own in enumerate(sizes) if own == size]
-        in_order = sorted((slots[index] for index in alike), key=lambda device: device.index or 0)
+        in_order = sorted((slots[index] for index in alike), key=places.index)
         for index, slot in zip(alike, in_order, strict=True):
             slots[index] = slot
     placed = {index: slot for group, slot in zip(groups, slots, strict=True) for index in group}

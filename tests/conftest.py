@@ -1,5 +1,6 @@
 """One suite, run on whatever is there: the CPU alone, real GPUs, or simulated devices."""
 
+import os
 import random
 
 import pytest
@@ -51,7 +52,7 @@ def pytest_ignore_collect(collection_path, config):
     # Importing the simulator would replace this process's accelerator.
     if collection_path.name in ("simulator", "simulated") and not config.getoption("--simulator"):
         return True
-    return None
+    return True if collection_path.name == "ranks" and "RANK" not in os.environ else None
 
 
 def pytest_runtest_setup(item):

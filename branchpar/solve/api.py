@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from ..each import Each
+from ..runtime.ranks import Ranks
 from .call import Call
 from .methods.adam import Adam
 from .methods.lbfgs import Lbfgs
@@ -15,6 +16,8 @@ from .methods.method import Method
 from .problems import Parts
 from .solution import Solution
 from .tasks import Objective, Residuals, Task
+
+_GIVE_ALL = "Give every rank all problems, in one order. Each takes its own share."
 
 
 def least_squares(
@@ -34,6 +37,7 @@ def least_squares(
     devices: Any = "auto",
     compile: bool = False,
     progress: bool | None = None,
+    shard: Any = None,
     chunk_size: int | None = None,
 ) -> Solution:
     """Fit many problems by Levenberg-Marquardt, each as if it were alone.
@@ -62,21 +66,28 @@ def least_squares(
         devices: ``"auto"``, one device, several, or None for the data's.
         compile: Whether to fuse the step with ``torch.compile``. Later calls reuse that.
         progress: Whether to show a bar. By default for long runs, on a terminal or in a notebook.
+        shard: A process group. Each rank is given all problems, solves its share, and gets all
+            solutions.
         chunk_size: The most problems in a device's memory at once. By default, what fits.
     """
-    if not isinstance(loss, str) or loss not in LOSSES:
-        raise ValueError(f"loss must be one of {list(LOSSES)}, not {loss!r}.")
-    scale = _number("f_scale", f_scale, may_be_zero=False)
-    limits = _limits(
-        1000 if max_steps is None else _count("max_steps", max_steps), xtol, ftol, gtol
-    )
+    with (ranks := Ranks(shard)).together("least_squares") as meeting:
+        if not isinstance(loss, str) or loss not in LOSSES:
+            raise ValueError(f"loss must be one of {list(LOSSES)}, not {loss!r}.")
+        scale = _number("f_scale", f_scale, may_be_zero=False)
+        most = 1000 if max_steps is None else _count("max_steps", max_steps)
+        limits, is_absolute = (
+            _limits(most, xtol, ftol, gtol),
+            _flag("absolute_sigma", absolute_sigma),
+        )
+        call = Call("Least squares", "residual", Parts(residual, x0, _tuple(args), sigma, bounds))
+        call.place(devices, _flag("compile", compile), _chunk(chunk_size))
+        meeting.result = call.form
+    meeting.check_agreement("problems", _GIVE_ALL)
 
     def method_for(task: Task) -> Method:
         return Levenberg(*limits, task.function.eps, task.unknowns.is_bounded, loss, scale)
 
-    call = Call("Least squares", "residual", Parts(residual, x0, _tuple(args), sigma, bounds))
-    call.place(devices, _flag("compile", compile), _chunk(chunk_size))
-    return call.solve(Residuals, method_for, progress, _flag("absolute_sigma", absolute_sigma))
+    return call.solve(Residuals, method_for, progress, is_absolute, ranks)
 
 
 def minimize(
@@ -95,6 +106,7 @@ def minimize(
     devices: Any = "auto",
     compile: bool = False,
     progress: bool | None = None,
+    shard: Any = None,
     chunk_size: int | None = None,
 ) -> Solution:
     """Minimise many scalar functions, each as if it were alone.
@@ -113,6 +125,25 @@ def minimize(
 
     The other arguments are those of ``least_squares``.
     """
+    with (ranks := Ranks(shard)).together("minimize") as meeting:
+        _check_method(method, lr, steps, max_steps)
+        most = 10_000 if max_steps is None else _count("max_steps", max_steps)
+        limits = _limits(most if steps is None else _count("steps", steps), xtol, ftol, gtol)
+        rate = 1e-3 if lr is None else _number("lr", lr)
+        title = "Adam" if method == "adam" else "L-BFGS"
+        call = Call(title, "objective", Parts(objective, x0, _tuple(args), None, bounds))
+        call.place(devices, _flag("compile", compile), _chunk(chunk_size))
+        meeting.result = call.form
+    meeting.check_agreement("problems", _GIVE_ALL)
+
+    def method_for(task: Task) -> Method:
+        common = *limits, task.function.eps, task.unknowns.is_bounded, steps is not None
+        return Adam(*common, rate) if method == "adam" else Lbfgs(*common)
+
+    return call.solve(Objective, method_for, progress, None, ranks)
+
+
+def _check_method(method: Any, lr: Any, steps: Any, max_steps: Any) -> None:
     if method not in ("lbfgs", "adam"):
         raise ValueError(f'method must be "lbfgs" or "adam", not {method!r}.')
     if lr is not None and method != "adam":
@@ -122,18 +153,6 @@ def minimize(
             "steps and max_steps are both given.\nKeep steps for a fixed budget, or max_steps "
             "for a limit on the way to convergence."
         )
-    most = 10_000 if max_steps is None else _count("max_steps", max_steps)
-    limits = _limits(most if steps is None else _count("steps", steps), xtol, ftol, gtol)
-    rate = 1e-3 if lr is None else _number("lr", lr)
-
-    def method_for(task: Task) -> Method:
-        common = *limits, task.function.eps, task.unknowns.is_bounded, steps is not None
-        return Adam(*common, rate) if method == "adam" else Lbfgs(*common)
-
-    title = "Adam" if method == "adam" else "L-BFGS"
-    call = Call(title, "objective", Parts(objective, x0, _tuple(args), None, bounds))
-    call.place(devices, _flag("compile", compile), _chunk(chunk_size))
-    return call.solve(Objective, method_for, progress, None)
 
 
 def _tuple(args: Any) -> tuple[Any, ...]:

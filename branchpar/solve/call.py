@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 from .. import trees
 from ..placement import CPU
 from ..progress import Bar
-from . import plan
+from ..runtime.ranks import Ranks
+from . import plan, shares
 from .aftermath import Aftermath
 from .data import Data, precision_of
 from .driver import Outcome
@@ -31,6 +32,9 @@ _QUIET_SECONDS = 0.5
 # More groups than this, with fewer problems than this in each, cost more to set up than to solve.
 _FEW = 8
 
+# Each group's outcome, the notes, and a function for the runs that error bars need.
+_Solved = tuple[list[Outcome], tuple[str, ...], Callable[[], list[Run]]]
+
 
 class Call:
     def __init__(self, title: str, function_name: str, given: Parts) -> None:
@@ -47,41 +51,35 @@ class Call:
         chosen = plan.chosen_devices(devices, self._home)
         self._options = Options(chosen, not isinstance(devices, str), compiles, chunk_size)
 
+    @property
+    def form(self) -> Any:
+        """What has to be the same on all ranks."""
+        groups = zip(self._problems.groups, self._unknowns, strict=True)
+        return self._problems.shape, [(group.count, own.layout) for group, own in groups]
+
     def solve(
         self,
         kind: Callable[[Group, Function], Task],
         method_for: Callable[[Task], Method],
         progress: bool | None,
         absolute_sigma: bool | None,
+        ranks: Ranks,
     ) -> Solution:
         """``absolute_sigma`` is None if there are no error bars."""
-        problems = self._problems
-        bar = Bar(self._title, problems.count, progress, _QUIET_SECONDS)
-        if not problems.count:
+        self._kind, self._method_for = kind, method_for
+        if not self._problems.count:
+            Bar(self._title, 0, progress)  # It checks the argument.
             return self._empty(has_errors=absolute_sigma is not None)
-        tally = Tally(bar)
-        if len(problems.groups) > _FEW and problems.count < _FEW * len(problems.groups):
-            tally.warn(
-                f"{problems.count} problems make {len(problems.groups)} batches, which is slow. "
-                "Only those with the same function and shapes share one. Pass what differs as "
-                "Each in args, and pad short data with an infinite sigma."
-            )
-        with _own_modes(), bar:
-            try:
-                may_guess = self._options.compiles and len(problems.groups) == 1
-                runs, outcomes = self._run(kind, method_for, tally, may_guess=may_guess)
-            except WrongGuess:
-                runs, outcomes = self._run(kind, method_for, tally, may_guess=False)
+        with _own_modes():
+            solve = self._solve_share if ranks.size > 1 else self._solve_all
+            outcomes, notes, runs = solve(progress, ranks)
             on_demand = {}
             if absolute_sigma is not None:
-                after = [
-                    Aftermath(run, outcome, absolute_sigma=absolute_sigma)
-                    for run, outcome in zip(runs, outcomes, strict=True)
-                ]
+                after = cache(partial(_aftermaths, runs, outcomes, absolute_sigma))
                 on_demand = {
                     name: partial(_demand, self._gather, after, name) for name in _ON_DEMAND
                 }
-            solution = self._solution(outcomes, tuple(tally.notes), on_demand)
+            solution = self._solution(outcomes, notes, on_demand)
         with torch.no_grad():
             for unknowns, outcome in zip(self._unknowns, outcomes, strict=True):
                 # One module for several problems is their common start.
@@ -89,22 +87,71 @@ class Call:
                     unknowns.held.write_back(unknowns.layout.unflatten(outcome.x))
         return solution
 
-    def _run(
+    def _solve_all(self, progress: bool | None, ranks: Ranks) -> _Solved:
+        groups = self._problems.groups
+        runs, outcomes, notes = self._solve(groups, self._unknowns, progress, lambda: None)
+        return outcomes, notes, lambda: runs
+
+    def _solve_share(self, progress: bool | None, ranks: Ranks) -> _Solved:
+        groups = self._problems.groups
+        with ranks.together(self._title) as meeting:
+            every = shares.own_rows([group.count for group in groups], ranks.rank, ranks.size)
+            own = {i: shares.part_of(groups[i], r) for i, r in enumerate(every) if r.start < r.stop}
+            parts, shown = list(own.values()), False if ranks.rank else progress
+            runs, outcomes, notes = self._solve(
+                parts, list(map(Unknowns, parts)), shown, meeting.pulse
+            )
+            found = zip(map(shares.on_cpu, outcomes), (run.method for run in runs), strict=True)
+            meeting.result = dict(zip(own, found, strict=True)), notes
+        by_group = [[own[i] for own, _ in meeting.results if i in own] for i in range(len(groups))]
+        notes = tuple(dict.fromkeys(note for _, own in meeting.results for note in own))
+
+        def all_runs() -> list[Run]:
+            """One rank alone may ask for error bars, so it works out all of them."""
+            found = self._runs(groups, self._unknowns, may_guess=False)
+            for run, own in zip(found, by_group, strict=True):
+                run.method = next((method for _, method in own if method != run.method), run.method)
+            return found
+
+        outcomes = [shares.joined([part for part, _ in own], self._home) for own in by_group]
+        return outcomes, (*notes, f"Shared between {ranks.size} ranks."), all_runs
+
+    def _solve(
         self,
-        kind: Callable[[Group, Function], Task],
-        method_for: Callable[[Task], Method],
-        tally: Tally,
-        *,
-        may_guess: bool,
-    ) -> tuple[list[Run], list[Outcome]]:
+        groups: Sequence[Group],
+        unknowns: Sequence[Unknowns],
+        progress: bool | None,
+        pulse: Callable[[], None],
+    ) -> tuple[list[Run], list[Outcome], tuple[str, ...]]:
+        count = sum(group.count for group in groups)
+        bar = Bar(self._title, count, progress, _QUIET_SECONDS)
+        tally = Tally(bar, pulse)
+        if len(groups) > _FEW and count < _FEW * len(groups):
+            tally.warn(
+                f"{count} problems make {len(groups)} batches, which is slow. "
+                "Only those with the same function and shapes share one. Pass what differs as "
+                "Each in args, and pad short data with an infinite sigma."
+            )
+        with bar:
+            may_guess = self._options.compiles and len(groups) == 1
+            try:
+                runs = self._runs(groups, unknowns, may_guess=may_guess)
+                outcomes = [run(tally) for run in runs]
+            except WrongGuess:
+                runs = self._runs(groups, unknowns, may_guess=False)
+                outcomes = [run(tally) for run in runs]
+        if may_guess:
+            runs[0].task.function.remember()
+        return runs, outcomes, tuple(tally.notes)
+
+    def _runs(
+        self, groups: Sequence[Group], unknowns: Sequence[Unknowns], *, may_guess: bool
+    ) -> list[Run]:
         tasks = [
-            kind(group, Function(group, own, self._home, self._name, may_guess=may_guess))
-            for group, own in zip(self._problems.groups, self._unknowns, strict=True)
+            self._kind(group, Function(group, own, self._home, self._name, may_guess=may_guess))
+            for group, own in zip(groups, unknowns, strict=True)
         ]
-        runs = [Run(task, method_for, self._options) for task in tasks]
-        outcomes = [run(tally) for run in runs]
-        tasks[0].function.remember()
-        return runs, outcomes
+        return [Run(task, self._method_for, self._options) for task in tasks]
 
     def _solution(
         self, outcomes: Sequence[Outcome], notes: tuple[str, ...], on_demand: Any
@@ -127,9 +174,16 @@ class Call:
         return self._solution([outcome], (), on_demand if has_errors else {})
 
 
-def _demand(gather: Gather, groups: Sequence[Aftermath], name: str) -> Any:
+def _aftermaths(
+    runs: Callable[[], list[Run]], outcomes: Sequence[Outcome], is_absolute: bool
+) -> list[Aftermath]:
+    pairs = zip(runs(), outcomes, strict=True)
+    return [Aftermath(run, outcome, absolute_sigma=is_absolute) for run, outcome in pairs]
+
+
+def _demand(gather: Gather, groups: Callable[[], list[Aftermath]], name: str) -> Any:
     with _own_modes():
-        parts: list[Tensor] = [getattr(group, name)() for group in groups]
+        parts: list[Tensor] = [getattr(group, name)() for group in groups()]
         return gather.unknowns(parts) if name == "stderr" else gather.rows(parts)
 
 

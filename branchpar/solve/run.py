@@ -35,13 +35,14 @@ class Options:
 class Tally:
     """The progress of all groups, and what there is to say about them."""
 
-    def __init__(self, bar: Bar) -> None:
-        self._bar, self.done = bar, 0
+    def __init__(self, bar: Bar, pulse: Callable[[], None]) -> None:
+        self._bar, self._pulse, self.done = bar, pulse, 0
         self.notes: dict[str, None] = {}
 
     def report(self, finished: int, step: int) -> None:
         self.done += finished
         self._bar.show(self.done, f"step {step}")
+        self._pulse()
 
     def warn(self, message: str) -> None:
         if message not in self.notes:

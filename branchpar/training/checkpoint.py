@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import trees
 from ..optim.update import parameters_of
 from ..runtime import blame
-from .learner import Learner
+from .learner import Learner, Recipe
 
 FORMAT = 1
 
@@ -20,12 +20,17 @@ _KERNEL_SETTINGS = ("capturable", "foreach", "fused")
 _PARTS = ("name", "model", "loss", "optimizer_class", "optimizer", "window")
 
 
-def save(learners: Sequence[Learner], active: np.ndarray) -> dict[str, Any]:
+def part_of(learner: Learner) -> dict[str, Any]:
+    return _copied(_state_of(learner))
+
+
+def joined(parts: Sequence[tuple[dict[str, Any], bool]], recipe: Recipe) -> dict[str, Any]:
+    """Each model's part comes with whether it is active."""
     return {
         "format": FORMAT,
-        "accumulate": learners[0].recipe.accumulate,
-        "active": active.tolist(),
-        "models": [_copied(_state_of(learner)) for learner in learners],
+        "accumulate": recipe.accumulate,
+        "active": [is_active for _, is_active in parts],
+        "models": [part for part, _ in parts],
     }
 
 
@@ -85,17 +90,21 @@ def check_format(state: Any) -> None:
         )
 
 
-def load(learners: Sequence[Learner], active: np.ndarray, state: Mapping[str, Any]) -> None:
+def checked(learners: Sequence[Learner], state: Mapping[str, Any]) -> list[tuple[Any, bool]]:
+    """Return each model's part of the state and whether it is active, or raise."""
     check_format(state)
     try:
-        saved = _matched(learners, state)
+        return _matched(learners, state)
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise ValueError(f"the state is damaged ({error!r}). Nothing was changed.") from error
+
+
+def load(learners: Sequence[Learner], active: np.ndarray, saved: list[tuple[Any, bool]]) -> None:
     backups: list[dict[str, Any]] = []
     try:
         for learner, (own, _) in zip(learners, saved, strict=True):
             # A module's own loading code may refuse what looked right.
-            backups.append(_copied(_state_of(learner)))
+            backups.append(part_of(learner))
             _restore(learner, _copied(own))
     except BaseException as error:
         blame.add_note(error, learner.note)
@@ -106,7 +115,6 @@ def load(learners: Sequence[Learner], active: np.ndarray, state: Mapping[str, An
 
 
 def _matched(learners: Sequence[Learner], state: Mapping[str, Any]) -> list[tuple[Any, bool]]:
-    """Return each model's part of the state and whether it is active, or raise."""
     if len(state["active"]) != len(state["models"]):
         raise IndexError("active")
     pairs = zip(state["models"], state["active"], strict=True)

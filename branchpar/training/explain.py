@@ -9,13 +9,14 @@ from ..placement import (
     device_totals,
     is_accelerator,
     size_of,
-    visible_accelerators,
+    usable_devices,
     weights_of,
     words_for,
 )
 from ..replay.graph import can_capture
 from ..summary import BranchSummary, Summary, plural
 from .learner import Job, Learner
+from .sharding import Shard
 from .static.findings import named
 from .static.lineup import Standing
 
@@ -29,6 +30,7 @@ def summarize(
     home: torch.device,
     active: Sequence[bool],
     latest: Mapping[Job, Mapping[int, Standing]] | None,
+    shard: Shard,
 ) -> Summary:
     """Describe the latest step. ``latest`` is None without the static promise."""
     known = next((latest[job] for job in Job if job in latest), {}) if latest else {}
@@ -36,6 +38,10 @@ def summarize(
     standings = [
         known.get(learner.index, unknown) if active[learner.index] else Standing("inactive")
         for learner in learners
+    ]
+    standings = [
+        standing if own else Standing(f"rank {rank}")
+        for standing, own, rank in zip(standings, shard.own, shard.owners, strict=True)
     ]
     rows = [
         BranchSummary(
@@ -48,16 +54,20 @@ def summarize(
         )
         for learner, standing in zip(learners, standings, strict=True)
     ]
-    devices = list(dict.fromkeys(x.device for x in learners if x.device is not None))
+    own = [learner for learner in learners if shard.own[learner.index]]
+    devices = list(dict.fromkeys(x.device for x in own if x.device is not None))
+    share = f"Rank {shard.ranks.rank} of {shard.ranks.size} trains {plural(len(own), 'model')}."
     notes = [
+        *[f"{share} The others' weights here are not current."] * (shard.ranks.size > 1),
         *(["Shared arguments are copied once to each device."] if len(devices) > 1 else []),
         *_groups(learners, standings),
         *_reasons(learners, standings),
-        *_advice(learners, devices, is_static=latest is not None),
+        *_advice(own, devices, is_static=latest is not None),
     ]
+    places = words_for(devices if own else [home])
     return Summary(
         "ParallelTrainer",
-        f"{plural(len(rows), 'model')} on {words_for(devices)}, losses on {home}",
+        f"{plural(len(rows), 'model')} on {places}, losses on {home}",
         tuple(rows),
         device_totals([tensor for learner in learners for tensor in weights_of(learner.model)]),
         tuple(notes),
@@ -67,7 +77,7 @@ def summarize(
 
 def _lane(standing: Standing) -> str:
     if standing.group is None:
-        return "-" if standing.runs_as == "inactive" else "in line"
+        return "-" if standing.runs_as.startswith(("inactive", "rank")) else "in line"
     return f"{'group' if standing.runs_as == 'fused' else 'stream'} {standing.group}"
 
 
@@ -102,7 +112,7 @@ def _advice(
     *,
     is_static: bool,
 ) -> Iterator[str]:
-    visible = visible_accelerators()
+    visible = list(filter(is_accelerator, usable_devices()))
     if sum(map(is_accelerator, devices)) < min(len(visible), len(learners)):
         yield f'Faster: devices="auto" would use the {count_of(visible)} of this machine.'
     if not is_static and (len(learners) > 1 or any(map(can_capture, devices))):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..progress import Bar
 from . import roster
 from .learner import Job
-from .loaders import Loaders
+from .loaders import Loaders, Turn
 from .stopping import Stopping
 
 if TYPE_CHECKING:
@@ -118,39 +119,50 @@ class Fit:
 
     def __call__(self, epochs: int, progress: bool | None) -> History:
         trainer, active = self._trainer, self._trainer._mask
+        ranks, own = trainer._ranks, trainer._shard.own
         train, validation = np.full((2, epochs, len(trainer)), np.nan)
-        with Bar("Training", epochs, progress) as bar:
+        watched = train if self._validation is None else validation
+        with Bar("Training", epochs, False if ranks.rank else progress) as bar:
             for epoch in range(epochs):
+                # Ranks need nothing of one another within an epoch.
+                with ranks.together("fit") as meeting:
+                    if (active & own).any():
+                        show = partial(_show, bar, epoch, meeting.pulse)
+                        train[epoch] = self._train(show)
+                        if self._validation is not None:
+                            validation[epoch] = self._validate(self._validation, meeting.pulse)
+                        if not self._by_step:
+                            self._step_schedulers(active & own, watched[epoch])
+                    meeting.result = np.stack([train[epoch], validation[epoch], active], 1)
+                found = np.stack(trainer._shard.merged(meeting.results), 1)
+                train[epoch], validation[epoch], active[:] = found
                 if not active.any():
                     break
-                mean = _Mean(len(trainer))
-                for share in self._train(mean):
-                    bar.show(epoch + share)
-                train[epoch] = watched = mean.value()
-                if self._validation is not None:
-                    validation[epoch] = watched = self._validate(self._validation)
-                if not self._by_step:
-                    self._step_schedulers(active, watched)
-                active &= ~self._stopping.after(epoch, watched, active)
-                bar.show(epoch + 1, _status(watched, active))
+                active &= ~self._stopping.after(epoch, watched[epoch], active, own)
+                bar.show(epoch + 1, _status(watched[epoch], active))
         self._stopping.restore_best()
         return History(*map(torch.from_numpy, (train, validation, self._stopping.best_epoch)))
 
-    def _train(self, mean: _Mean) -> Iterator[float]:
-        """Run an epoch, and yield the share of it that is done, as far as that is known."""
+    def _turns(self, loaders: Loaders) -> Iterator[Turn]:
         trainer = self._trainer
-        length = self._batches.length()
-        for done, (args, mask, samples) in enumerate(self._batches.epoch(trainer._mask), 1):
+        return loaders.epoch(trainer._mask, trainer._shard.own)
+
+    def _train(self, show: Callable[[float], None]) -> np.ndarray:
+        """``show`` is told the share of the epoch that is done, as far as that is known."""
+        trainer, mean, length = self._trainer, _Mean(len(self._learners)), self._batches.length()
+        for done, (args, mask, samples) in enumerate(self._turns(self._batches), 1):
             mean.add(trainer._losses(Job.TRAIN, (args, {}), mask), samples)
             if self._by_step:
                 self._step_schedulers(mask & [not x.pending for x in self._learners], None)
-            yield min(1, done / length) if length else 0
+            show(min(1, done / length) if length else 0)
+        return mean.value()
 
-    def _validate(self, loaders: Loaders) -> np.ndarray:
+    def _validate(self, loaders: Loaders, pulse: Callable[[], None]) -> np.ndarray:
         trainer, mean = self._trainer, _Mean(len(self._learners))
         with trainer._evaluating():
-            for args, mask, samples in loaders.epoch(trainer._mask):
+            for args, mask, samples in self._turns(loaders):
                 mean.add(trainer._losses(Job.EVALUATE, (args, {}), mask), samples)
+                pulse()
         return mean.value()
 
     def _step_schedulers(self, mask: np.ndarray, losses: Any) -> None:
@@ -158,6 +170,11 @@ class Fit:
             if mask[index]:
                 wants_loss = isinstance(scheduler, ReduceLROnPlateau)
                 scheduler.step(*[float(losses[index])] if wants_loss else [])
+
+
+def _show(bar: Bar, epoch: int, pulse: Callable[[], None], share: float) -> None:
+    bar.show(epoch + share)
+    pulse()
 
 
 def _status(losses: np.ndarray, active: np.ndarray) -> str:

@@ -60,20 +60,20 @@ class Loaders:
         except TypeError:
             return None
 
-    def epoch(self, active: np.ndarray) -> Iterator[Turn]:
-        """``active`` is read anew for each call."""
-        return self._shared(active) if self._is_shared else self._own(active)
+    def epoch(self, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
+        """``active`` is read anew for each call. ``here`` are the models of this rank."""
+        return self._shared(active, here) if self._is_shared else self._own(active, here)
 
-    def _shared(self, active: np.ndarray) -> Iterator[Turn]:
+    def _shared(self, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
         is_empty = True
         for batch in self._loaders[0]:
             args, is_empty = self._arguments(batch), False
-            yield Turn(args, active.copy(), self._samples_in(args) * active)
+            yield Turn(args, active & here, self._samples_in(args) * (active & here))
         if is_empty:
             raise ValueError(f"{self._what} gave no batch.\nIt must give some in every epoch.")
 
-    def _own(self, active: np.ndarray) -> Iterator[Turn]:
-        running = {i: iter(self._loaders[i]) for i in np.flatnonzero(active).tolist()}
+    def _own(self, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
+        running = {i: iter(self._loaders[i]) for i in np.flatnonzero(active & here).tolist()}
         is_first = True
         while True:
             calls: list[Args | None] = [None] * len(active)

@@ -12,8 +12,18 @@ from torch.optim import Optimizer
 from ..each import Each, check_fit
 from ..modules.moving import move
 from ..optim.update import parameters_of
-from ..placement import Devices, location_of, plan_placement, weights_of
+from ..placement import (
+    CPU,
+    Devices,
+    location_of,
+    one_device_each,
+    plan_placement,
+    usable_devices,
+    weights_of,
+)
+from ..runtime.ranks import Ranks
 from .learner import Learner, Recipe, needs_closure
+from .sharding import Shard
 
 
 def checked_recipe(clip_grad_norm: Any, autocast: Any, accumulate: Any) -> Recipe:
@@ -71,8 +81,13 @@ def one_each(values: Any, names: list[str], what: str) -> list[Any]:
 
 
 def enlist(
-    models: dict[str, nn.Module], optimizers: Any, loss: Any, devices: Devices, recipe: Recipe
-) -> list[Learner]:
+    models: dict[str, nn.Module],
+    optimizers: Any,
+    loss: Any,
+    devices: Devices,
+    recipe: Recipe,
+    ranks: Ranks,
+) -> tuple[list[Learner], Shard]:
     names = list(models)
     losses = one_each(loss, names, "loss") if isinstance(loss, Each) else [loss] * len(names)
     for name, own in zip(names, losses, strict=True):
@@ -86,7 +101,8 @@ def enlist(
         name: nn.ModuleDict({"model": models[name], "loss": own}) if _learns(own) else models[name]
         for name, own in zip(names, losses, strict=True)
     }
-    chosen, _ = plan_placement(devices, bundles, "model", in_runs=True)
+    shard = Shard(ranks, bundles)
+    chosen = _devices_for(bundles, devices, shard)
     if callable(optimizers):
         optimizers = [optimizers(list(bundle.parameters())) for bundle in bundles.values()]
     optimizers = one_each(optimizers, names, "optimizers")
@@ -95,7 +111,19 @@ def enlist(
     pairs = zip(names, chosen, strict=True)
     _place(bundles, optimizers, {name: device for name, device in pairs if device is not None})
     rows = zip(names, models.values(), optimizers, _beside(models, losses), strict=True)
-    return [Learner(index, *row, recipe) for index, row in enumerate(rows)]
+    return [Learner(index, *row, recipe) for index, row in enumerate(rows)], shard
+
+
+def _devices_for(
+    models: dict[str, nn.Module], devices: Devices, shard: Shard
+) -> list[torch.device | None]:
+    """The models of other ranks wait on the CPU."""
+    if shard.ranks.size > 1:
+        entries = one_device_each(devices, list(models), "model")
+        if isinstance(devices, str) and devices == "auto":
+            entries = [usable_devices()[0]] * len(models)
+        devices = [entry if own else CPU for entry, own in zip(entries, shard.own, strict=True)]
+    return plan_placement(devices, models, "model", in_runs=True)[0]
 
 
 def _learns(loss: Callable[..., Any]) -> bool:

@@ -26,11 +26,13 @@ class Stopping:
         if keeps_best:
             _refuse_shared_training(learners)
 
-    def after(self, epoch: int, losses: np.ndarray, active: np.ndarray) -> np.ndarray:
+    def after(
+        self, epoch: int, losses: np.ndarray, active: np.ndarray, own: np.ndarray
+    ) -> np.ndarray:
         """Take in an epoch's losses, and return the mask of the models that stop now."""
         improved = active & (losses < self._best - self._min_delta)
         self._best[improved], self.best_epoch[improved] = losses[improved], epoch
-        for index in np.flatnonzero(improved).tolist() if self._keeps_best else ():
+        for index in np.flatnonzero(improved & own).tolist() if self._keeps_best else ():
             self._states[index] = [_copy_of(m.state_dict()) for m in self._learners[index].modules]
         return active & ~improved & (epoch - self.best_epoch >= self._patience)
 

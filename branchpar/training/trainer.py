@@ -15,6 +15,7 @@ from ..each import Call, Each
 from ..modules.merge import Merge
 from ..placement import Devices
 from ..replay import keys
+from ..runtime.ranks import Ranks
 from ..runtime.transfer import gather
 from ..summary import Summary
 from . import checkpoint, roster
@@ -50,6 +51,8 @@ class ParallelTrainer:
         clip_grad_norm: The largest norm of each model's gradient.
         autocast: ``torch.bfloat16``, or ``torch.float16``, for which each model gets a scaler.
         accumulate: Update on every so many calls of ``step``, on the mean gradient.
+        shard: A process group. Each rank is given all models, trains its share, and gets all
+            losses. Every rank then has to make every call.
     """
 
     def __init__(
@@ -63,12 +66,20 @@ class ParallelTrainer:
         clip_grad_norm: float | None = None,
         autocast: torch.dtype | None = None,
         accumulate: int = 1,
+        shard: Any = None,
     ) -> None:
-        if not isinstance(static, bool):
-            raise TypeError(f"static must be True or False, not {static!r}.")
-        recipe = roster.checked_recipe(clip_grad_norm, autocast, accumulate)
         self._named, self._static = isinstance(models, Mapping | nn.ModuleDict), static
-        self._learners = roster.enlist(roster.by_name(models), optimizers, loss, devices, recipe)
+        self._ranks = ranks = Ranks(shard)
+        with ranks.together("ParallelTrainer") as meeting:
+            if not isinstance(static, bool):
+                raise TypeError(f"static must be True or False, not {static!r}.")
+            recipe = roster.checked_recipe(clip_grad_norm, autocast, accumulate)
+            named = roster.by_name(models)
+            self._learners, self._shard = roster.enlist(
+                named, optimizers, loss, devices, recipe, ranks
+            )
+            meeting.result = list(named), self._shard.owners
+        meeting.check_agreement("models", "Build all models on every rank. Each takes its share.")
         self._eager = Eager(self._learners)
         self._everyone = tuple(range(len(self._learners)))
         self._mask = np.ones(len(self._learners), bool)
@@ -107,6 +118,11 @@ class ParallelTrainer:
         return self._in_order(learner.device and str(learner.device) for learner in self._learners)
 
     @property
+    def ranks(self) -> Any:
+        """The rank in ``shard`` that trains each model, in the form of ``devices``."""
+        return self._in_order(self._shard.owners)
+
+    @property
     def active(self) -> Tensor:
         """A writable mask, on the CPU, of the models that ``step`` trains."""
         return self._active
@@ -133,16 +149,17 @@ class ParallelTrainer:
             The losses as one detached tensor, with NaN for models that are not active. If the
             loss returns a pair, also an ``Each`` of the extra values, on their models' devices.
         """
-        results = self._run(Job.TRAIN, (args, kwargs), self._mask)
-        losses = results.losses(self._everyone, self._eager.home)
-        if self._choice[1]:
-            self._has_extras = bool(results.extras)
-        return (losses, self._each(results)) if self._has_extras else losses
+        extras: dict[int, Any] = {}
+        losses, has_extras = self._all_losses("step", Job.TRAIN, (args, kwargs), self._mask, extras)
+        if has_extras is not None:
+            self._has_extras = has_extras
+        return (losses, self._each(extras)) if self._has_extras else losses
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Tensor:
         """Return every model's loss, in eval mode and without gradients."""
         with self._evaluating():
-            return self._losses(Job.EVALUATE, (args, kwargs), np.ones_like(self._mask))
+            everyone = np.ones_like(self._mask)
+            return self._all_losses("evaluate", Job.EVALUATE, (args, kwargs), everyone, {})[0]
 
     def predict(
         self,
@@ -159,21 +176,41 @@ class ParallelTrainer:
             are those of ``ParallelBranches``, their merge on the device of the losses.
         """
         how = Merge.checked(merge, dim)
+
+        def own() -> dict[int, Any]:
+            return self._run(Job.PREDICT, (args, kwargs), np.ones_like(self._mask)).extras
+
         with self._evaluating():
-            outputs = self._each(self._run(Job.PREDICT, (args, kwargs), np.ones_like(self._mask)))
+            is_shared = self._ranks.is_group
+            outputs = self._each(self._shard.outputs(own, self._eager.home) if is_shared else own())
             if merge is None:
                 return outputs
             at_home = [gather(output, self._eager.home) for output in outputs]
             return how(at_home, self._eager.names, named=self._named)
 
-    def _each(self, results: Results) -> Each:
-        return Each(self._in_order(map(results.extras.get, self._everyone)))
+    def _each(self, values: dict[int, Any]) -> Each:
+        return Each(self._in_order(map(values.get, self._everyone)))
+
+    def _all_losses(
+        self, name: str, job: Job, call: Call, mask: np.ndarray, extras: dict[int, Any]
+    ) -> tuple[Tensor, bool | None]:
+        """Also fill in this rank's extras, and tell whether there are any. None if no model ran."""
+
+        def own() -> tuple[Tensor, bool | None]:
+            results = self._run(job, call, mask)
+            extras.update(results.extras)
+            losses = results.losses(self._everyone, self._eager.home)
+            return losses, bool(extras) if self._choice[1] else None
+
+        return self._shard.losses(name, own) if self._ranks.is_group else own()
 
     def _losses(self, job: Job, call: Call, mask: np.ndarray) -> Tensor:
         return self._run(job, call, mask).losses(self._everyone, self._eager.home)
 
     def _run(self, job: Job, call: Call, mask: np.ndarray) -> Results:
+        """Run those of this rank's models that the mask has."""
         with self._lock:
+            mask = mask & self._shard.own if self._ranks.is_group else mask
             key = mask.tobytes()
             if key != self._choice[0]:
                 self._choice = key, tuple(np.flatnonzero(mask).tolist())
@@ -231,35 +268,51 @@ class ParallelTrainer:
             restore_best: At the end, give each model the state of its best epoch.
             progress: Whether to show a bar. By default, on a terminal and in a notebook.
         """
-        run = Fit(self, batches, validation, prepare)
-        run.stop_early(patience, min_delta, restore_best=restore_best)
-        epochs = roster.checked_count("epochs", epochs, 0)
-        run.check_loaders(epochs)
-        run.schedule(schedulers, scheduler_interval)
+        with self._ranks.together("fit") as meeting:
+            run = Fit(self, batches, validation, prepare)
+            run.stop_early(patience, min_delta, restore_best=restore_best)
+            epochs = roster.checked_count("epochs", epochs, 0)
+            run.check_loaders(epochs)
+            run.schedule(schedulers, scheduler_interval)
+            meeting.result = epochs, patience, min_delta, validation is None
+        meeting.check_agreement("epochs, patience or validation", "Give all ranks the same.")
         return run(epochs, progress)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of all that a run needs to resume, as plain data and CPU tensors."""
-        with self._lock:
-            return checkpoint.save(self._learners, self._mask)
+        with self._lock, self._ranks.together("state_dict") as meeting:
+            meeting.result = {
+                learner.index: (checkpoint.part_of(learner), bool(self._mask[learner.index]))
+                for learner in self._learners
+                if self._shard.own[learner.index]
+            }
+        return checkpoint.joined(self._shard.merged(meeting.results), self._learners[0].recipe)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume a run, under any placement. A state that does not fit changes nothing."""
         with self._lock:
-            checkpoint.load(self._learners, self._mask, state)
+            with self._ranks.together("load_state_dict"):
+                saved = checkpoint.checked(self._learners, state)
+            with self._ranks.together("load_state_dict"):
+                checkpoint.load(self._learners, self._mask, saved)
 
     # Showing and copying
 
     def _summary(self) -> Summary:
         self._eager.locate()
         latest = self._engine.findings.latest if self._engine else None
-        return summarize(self._learners, self._eager.home, self._mask.tolist(), latest)
+        return summarize(self._learners, self._eager.home, self._mask.tolist(), latest, self._shard)
 
     def __repr__(self) -> str:
         summary = self._summary()
         return " ".join([f"<{summary.name}: {summary.headline}.", *summary.notes]) + ">"
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._ranks.is_group:
+            raise TypeError(
+                "a trainer with shard= has only its own rank's weights, so it cannot be copied or "
+                "pickled.\nCall state_dict() on all ranks, and save that."
+            )
         learners = self._learners
         return {
             "format": checkpoint.FORMAT,

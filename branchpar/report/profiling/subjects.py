@@ -1,6 +1,7 @@
 """What one step is, for each kind of object that can be profiled."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from ...each import Call
 from ...traced.wrapper import Parallelized
 from ...training.captured_step import CapturedStep
 from ...training.discovery import modules_named_by
+from ...training.learner import Job
 from ...training.trainer import ParallelTrainer
 from .keeper import Keeper
 
@@ -91,9 +93,13 @@ def _of_trainer(trainer: ParallelTrainer, call: Call, keeper: Keeper, *, backwar
             keeper.keep(used)
     calls, roots = trainer._learners[0].recipe.accumulate if backward else 1, _roots(call)
 
+    job, mask = (Job.TRAIN, trainer._mask) if backward else (Job.EVALUATE, trainer._shard.own)
+
     def step() -> None:
         for _ in range(calls):
-            _called(trainer.step if backward else trainer.evaluate, call, _copies(roots))
+            own = trees.substitute(call, _copies(roots), always_copy=True)
+            with nullcontext() if backward else trainer._evaluating():
+                trainer._losses(job, own, mask)  # Other ranks take no part.
 
     work = f"{calls} calls of step" if calls > 1 else "step" if backward else "evaluate"
     return Subject(trainer, "ParallelTrainer", step, work)

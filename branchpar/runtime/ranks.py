@@ -1,0 +1,154 @@
+"""Do work on each rank of a process group, and end with all results or the same error on all.
+
+Every message is one collective of one size, with the name of the call in it. So ranks that make
+different calls get an error, where other collectives would hang or mix up their data.
+"""
+
+import pickle
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..placement import CPU, usable_devices
+
+_FIRST_BYTES = 4096
+_LENGTH_BYTES = 8
+_PULSE_SECONDS = 2.0
+_WORKING, _DONE, _FAILED = "working", "done", "failed"
+
+
+class _Stop(BaseException):
+    """Carries the group's error out through work that may catch exceptions."""
+
+
+class Ranks:
+    """Without a group, this process is the only rank, and nothing is sent."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self.rank, self.size = group, 0, 1
+        if group is None:
+            return
+        if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                f"shard must be a process group that this rank is in, not {group!r}.\n"
+                "Call init_process_group, and pass torch.distributed.group.WORLD."
+            )
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self._device = CPU if "cpu:" in dist.get_backend_config(group) else usable_devices()[0]
+
+    @property
+    def is_group(self) -> bool:
+        return self._group is not None
+
+    @contextmanager
+    def together(self, name: str) -> Iterator["Meeting"]:
+        """All ranks leave this block when all have finished it. If any raises, all do."""
+        meeting = Meeting(self, name)
+        if not self.is_group:
+            yield meeting
+            meeting.results = [meeting.result]
+            return
+        try:
+            try:
+                yield meeting
+                message = _DONE, pickle.dumps(meeting.result)
+            except Exception as error:
+                meeting.error, message = error, (_FAILED, _packed(error))
+            meeting.send(*message)
+            while meeting.is_waiting:
+                meeting.send(_WORKING)
+        except _Stop as stop:
+            raise stop.args[0] from stop.args[0].__cause__
+        finally:
+            meeting.error = None
+
+    def gather(self, data: bytes) -> list[bytes]:
+        data = len(data).to_bytes(_LENGTH_BYTES, "little") + data
+        found = self._all_gather(data[:_FIRST_BYTES], _FIRST_BYTES)
+        ends = [_LENGTH_BYTES + int.from_bytes(own[:_LENGTH_BYTES], "little") for own in found]
+        if max(ends) > _FIRST_BYTES:
+            rests = self._all_gather(data[_FIRST_BYTES:], max(ends) - _FIRST_BYTES)
+            found = [first + rest for first, rest in zip(found, rests, strict=True)]
+        return [own[_LENGTH_BYTES:end] for own, end in zip(found, ends, strict=True)]
+
+    def _all_gather(self, data: bytes, size: int) -> list[bytes]:
+        with torch.inference_mode(False):  # The backend's threads are not in that mode.
+            own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8).to(self._device)
+            every: list[Tensor] = [torch.empty_like(own) for _ in range(self.size)]
+            dist.all_gather(every, own, self._group)
+            return [part.cpu().numpy().tobytes() for part in every]
+
+
+class Meeting:
+    """Set ``result`` inside the block, and read all ranks' ``results`` after it."""
+
+    def __init__(self, ranks: Ranks, name: str) -> None:
+        self._ranks, self._name = ranks, name
+        self.result: Any = None
+        self.results: list[Any] = [None] * ranks.size
+        self.error: Exception | None = None
+        self._unfinished = set(range(ranks.size))
+        self._due = time.monotonic() + _PULSE_SECONDS
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._unfinished)
+
+    def pulse(self) -> None:
+        """Call this often in long work: others' errors end it, and their waits do not time out."""
+        if self._ranks.is_group and time.monotonic() >= self._due:
+            self.send(_WORKING)
+            self._due = time.monotonic() + _PULSE_SECONDS
+
+    def send(self, state: str, data: bytes = b"") -> None:
+        try:
+            found = self._ranks.gather(pickle.dumps((self._name, state, data)))
+        except RuntimeError as error:
+            error.add_note(f"Raised in {self._name}, as another rank has ended or does not answer.")
+            error.__cause__ = self.error
+            raise _Stop(error) from None
+        messages = list(map(pickle.loads, found))
+        if len(names := {name: rank for rank, (name, *_) in enumerate(messages)}) > 1:
+            calls = ", ".join(f"{name} on rank {rank}" for name, rank in names.items())
+            words = f"the ranks make different calls: {calls}.\nMake each call on every rank."
+            raise _Stop(RuntimeError(words))
+        for rank, (_, state, data) in enumerate(messages):
+            if state == _FAILED:
+                raise _Stop(self.error if rank == self._ranks.rank else _unpacked(data, rank))
+            if state == _DONE:
+                self._unfinished.remove(rank)
+                self.results[rank] = self.result if rank == self._ranks.rank else pickle.loads(data)
+
+    def check_agreement(self, what: str, remedy: str) -> None:
+        """Raise unless all ranks had the same result."""
+        for rank, own in enumerate(self.results):
+            if own != self.results[0]:
+                raise ValueError(f"ranks 0 and {rank} were given different {what}.\n{remedy}")
+
+
+def _packed(error: Exception) -> bytes:
+    try:
+        data = pickle.dumps(error)
+    except Exception:
+        data = b""
+    # Not every exception can be pickled, but some base class of it is built in.
+    base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    lines = "".join(traceback.format_exception(error)).rstrip()
+    return pickle.dumps((data, base, f"{type(error).__name__}: {error}", lines))
+
+
+def _unpacked(packed: bytes, rank: int) -> Exception:
+    data, base, words, lines = pickle.loads(packed)
+    try:
+        error = pickle.loads(data)
+    except Exception:
+        error = base(words) if not issubclass(base, UnicodeError | ExceptionGroup) else None
+    error = error if isinstance(error, Exception) else RuntimeError(words)
+    error.add_note(f"Raised on rank {rank}:\n{lines}")
+    return error

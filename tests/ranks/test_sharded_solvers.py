@@ -1,0 +1,58 @@
+"""Sharded solvers against SciPy, and against one process."""
+
+import pytest
+import torch
+from torch import nn
+
+from branchpar import Each, least_squares, minimize
+from branchpar.runtime import ranks
+from tests.curves import START, T, agrees, close, curves, decay, scipys, squares
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 7])
+def test_every_rank_gets_all_solutions(count, world, rank, last):
+    ys = curves(count)
+    fit = least_squares(decay, START, (T, Each(ys)), shard=world)
+    assert fit.x.shape == (count, 3)
+    if count:
+        agrees(fit, scipys(ys))
+    if count and rank == last:  # No other rank has to ask.
+        close(fit.stderr, least_squares(decay, START, (T, Each(ys))).stderr)
+
+
+def test_a_rank_reads_only_its_share(world, rank, last):
+    ys = curves(2 * (last + 1))
+    own = torch.full_like(ys, torch.nan)
+    own[2 * rank : 2 * rank + 2] = ys[2 * rank : 2 * rank + 2]
+    agrees(minimize(squares, START, (T, Each(own)), shard=world), scipys(ys), rtol=1e-5, atol=1e-6)
+
+
+def test_pixels_groups_and_modules(world, monkeypatch):
+    monkeypatch.setattr(ranks, "_PULSE_SECONDS", 0)
+    stack = curves(10).view(2, 5, -1)
+    fit = least_squares(decay, START, (T, Each(stack, (0, 1))), bounds=(0, 9), shard=world)
+    close(fit.x.flatten(0, 1), [own.x for own in scipys(stack.flatten(0, 1), bounds=(0, 9))])
+
+    targets = [torch.randn(size).double() for size in (1, 2, 1, 3, 1)]
+    starts = Each([torch.zeros_like(own) for own in targets])
+    found = minimize(lambda x, y: (x - y).square().sum(), starts, Each(targets), shard=world)
+    for row, target in zip(found.x, targets, strict=True):
+        close(row[: len(target)], target)
+
+    modules, ys = [nn.Linear(1, 1).double() for _ in range(4)], torch.randn(4, 1).double()
+    minimize(lambda m, y: (m(y * 0) - y).square().sum(), Each(modules), Each(ys), shard=world)
+    close(torch.stack([module.bias for module in modules]), ys)
+
+
+def test_an_error_on_one_rank_is_raised_on_all(world, last):
+    starts = torch.ones(last + 1, 3).double()
+    starts[last, 1] = 99
+    with pytest.raises(ValueError, match=r"x0\[1\].* is 99, outside its bounds"):
+        least_squares(decay, Each(starts), (T, T), bounds=(0, 9), shard=world)
+
+
+def test_ranks_that_disagree_get_an_error(world, rank, last):
+    if not last:
+        pytest.skip("it takes two to disagree")
+    with pytest.raises(ValueError, match="Give every rank all problems"):
+        least_squares(decay, START, (T, Each(curves(2 + rank))), shard=world)

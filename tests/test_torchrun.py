@@ -1,0 +1,132 @@
+"""Start real processes on the loopback interface, for the tests in tests/ranks."""
+
+import copy
+import os
+import signal
+import socket
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from branchpar import ParallelBranches, ParallelTrainer, minimize
+from tests.loop import CALLS, Apply, Loop, assert_close, mlp
+
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def torchrun(request, count, *arguments, **variables):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        where = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    command = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *where
+    result = subprocess.run(
+        [*command, *arguments],
+        cwd=request.config.rootpath,
+        env=os.environ | ON_LOOPBACK | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def on_ranks(request, count, checkpoint, backend="gloo", tests=""):
+    options = "-x", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", tests
+    variables = {"BRANCHPAR_BACKEND": backend, "BRANCHPAR_CHECKPOINT": str(checkpoint)}
+    printed = torchrun(request, count, "-m", "pytest", "tests/ranks", *options, **variables)
+    assert printed.count(" passed") == count
+
+
+@pytest.mark.real_devices
+def test_three_ranks_and_then_two(request, tmp_path):
+    on_ranks(request, 3, tmp_path / "run.pt")
+    on_ranks(request, 2, tmp_path / "run.pt", tests="checkpoint or every_rank or branches")
+
+
+@pytest.mark.parametrize("count", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
+def test_nccl(request, count):
+    on_ranks(request, count, "", "nccl", "not checkpoint")
+
+
+@pytest.mark.real_devices
+def test_the_torchrun_example(request):
+    printed = torchrun(request, 2, "-m", "examples.ranks")
+    assert "12 of 12 models have learnt" in printed and "1000 of 1000 problems solved" in printed
+
+
+@pytest.mark.real_devices
+def test_a_rank_that_stalls_or_is_killed_ends_the_others(request, tmp_path):
+    command = sys.executable, "-m", "tests.ranks.abandoned", str(tmp_path / "store")
+    options = {"cwd": request.config.rootpath, "env": os.environ | ON_LOOPBACK, "text": True}
+    ranks = [
+        subprocess.Popen([*command, str(rank), "3"], stdout=subprocess.PIPE, **options)
+        for rank in range(3)
+    ]
+    try:
+        printed = [rank.communicate(timeout=280)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0, -signal.SIGKILL]
+    for own in printed[:2]:
+        assert "solve Raised in minimize, as another rank has ended or does not answer" in own
+        assert "step Raised in step, as another rank" in own
+
+
+def test_shard_must_be_a_group():
+    with pytest.raises(TypeError, match="shard must be a process group"):
+        minimize(torch.sum, [1.0], shard=True)
+    with pytest.raises(TypeError, match="shard must be a process group"):
+        ParallelTrainer([mlp()], torch.optim.SGD, nn.MSELoss(), shard=2)
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+class Lagging(torch.autograd.Function):
+    """Holds its stream back in backward. The simulator sees a missing wait without that."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if gradient.is_cuda:
+            torch.cuda._sleep(20_000_000)
+        return gradient * 1
+
+
+@pytest.mark.accelerators(1)
+@pytest.mark.parametrize("has_old_output", [False, True])
+@pytest.mark.parametrize("options", [{"strategy": "streams"}, {"static": True}], ids=str)
+def test_buckets_wait_for_the_branches_streams(alone, device, options, has_old_output):
+    def send(_, bucket):
+        """Like a collective, it reads the bucket after the current stream's work."""
+        (future := torch.futures.Future()).set_result(bucket.buffer().clone())
+        return future
+
+    branches = [mlp(), Apply(lambda self, x: Lagging.apply(self.linear(x)))]
+    plain = Loop(copy.deepcopy(branches), [device] * 2)
+    model, x = ParallelBranches(branches, device, **options), torch.ones(3, 4, device=device)
+    kept = model(x) if has_old_output else None
+    wrapped = nn.parallel.DistributedDataParallel(model, init_sync=False)
+    wrapped.register_comm_hook(None, send)
+    # Rebuilding the buckets is a collective, which simulated devices lack.
+    wrapped.reducer = mock.Mock(wraps=wrapped.reducer, _rebuild_buckets=lambda: False)
+    del kept
+    for call in range(CALLS):
+        for own in (wrapped, plain):
+            own.zero_grad()
+            sum(own(x * call)).square().sum().backward()
+        assert_close(*([p.grad for p in own.parameters()] for own in (model, plain)))
