@@ -86,7 +86,7 @@ class Region:
     def __call__(self, forward: Callable[..., Any], call: Call, take_over: Any) -> Any:
         """``take_over(parts)`` is a context in which those modules run as regions."""
         is_capturing, way = streams.is_capturing(), tap.way()
-        if way == "loop":
+        if way == "loop" or internals.in_custom_function():  # As in a reentrant checkpoint.
             return self._plain(forward, call)
         strategy = "streams" if way == "turns" else self._settings.strategy
         is_wanted = is_capturing or strategy in ("streams", "threads")
