@@ -1,5 +1,8 @@
 """Run independent PyTorch work at the same time, with the results of a plain loop."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .each import Args, Each
 from .fallback import FallbackWarning
 from .graphs.graph import BranchGraph
@@ -7,15 +10,17 @@ from .graphs.wiring import Node
 from .modules.branches import ParallelBranches
 from .report.describe import describe
 from .report.placement_report import PlacementReport
-from .report.profile_report import ProfileReport
-from .report.profiling.measure import profile
-from .solve.api import least_squares, minimize
-from .solve.solution import Solution
-from .solve.status import Status
 from .traced.wrapper import parallelize
 from .training.captured_step import CapturedStep
 from .training.fit import History
 from .training.trainer import ParallelTrainer
+
+if TYPE_CHECKING:
+    from .report.profile_report import ProfileReport
+    from .report.profiling.measure import profile
+    from .solve.api import least_squares, minimize
+    from .solve.solution import Solution
+    from .solve.status import Status
 
 __version__ = "0.1.0"
 
@@ -39,3 +44,24 @@ __all__ = [
     "parallelize",
     "profile",
 ]
+
+# Few programs use these, so they are loaded on first use, to keep `import branchpar` quick.
+_LATER = {
+    "ProfileReport": ".report.profile_report",
+    "profile": ".report.profiling.measure",
+    "least_squares": ".solve.api",
+    "minimize": ".solve.api",
+    "Solution": ".solve.solution",
+    "Status": ".solve.status",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATER:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_LATER[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATER})

@@ -5,6 +5,7 @@ import gc
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from branchpar import (
     FallbackWarning,
     Node,
     ParallelBranches,
+    ParallelTrainer,
     parallelize,
 )
 from branchpar.runtime.blame import nodes_between
@@ -277,3 +279,41 @@ def test_autograd_does_not_add_into_a_gradient_that_another_stream_reads(kind):
         return [parameter.grad for parameter in net.parameters()]
 
     assert_acts_alike(model, loop, scenario, 4)
+
+
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+@pytest.mark.parametrize("kind", ["static", "CapturedStep", "trainer"])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_running_out_of_memory_while_recording(kind, phase, device):
+    def exhaust(now):
+        if now == phase and torch.cuda.is_current_stream_capturing():
+            attempts.append(now)
+            torch.empty(2**45, device=device)
+
+    class Greedy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: exhaust("forward") or x * 2)
+        backward = staticmethod(lambda ctx, gradient: exhaust("backward") or gradient * 2)
+
+    def loss_of(module, x):
+        return module(x).square().mean()
+
+    def train(module, x):
+        optimizers[module].zero_grad()
+        (loss := loss_of(module, x)).backward()
+        optimizers[module].step()
+        return loss.detach()
+
+    attempts, greedy = [], Apply(lambda self, x: Greedy.apply(self.linear(x)))
+    model, loop = pair([greedy, mlp()], device, "cat", static=kind == "static")
+    optimizers = {own: torch.optim.SGD(own.parameters(), 0.1) for own in (model, loop)}
+    steps = {own: partial(train, own) for own in (model, loop)}
+    if kind == "CapturedStep":
+        steps[model] = CapturedStep(steps[model], optimizers[model])
+    elif kind == "trainer":
+        trainer = ParallelTrainer([model], [optimizers[model]], loss_of, static=True)
+        steps[model] = lambda x: trainer.step(x)[0]
+    assert_acts_alike(model, loop, lambda own: steps[own](torch.randn(3, 4).to(device)), calls=12)
+    assert attempts
+    later = pair([mlp(), mlp()], device, "cat", static=True)
+    assert_acts_alike(*later, training(device))
+    assert runs_as(later[0]) == ["replay"] * 2

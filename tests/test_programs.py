@@ -1,9 +1,11 @@
 """The self-check, the example, the benchmarks' harness, and the suite on the simulator."""
 
+import gc
 import importlib.util
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch
 from branchpar import selfcheck
 from branchpar.modules.merge import Merge
 from branchpar.placement import visible_accelerators
+from profiles import soak
 from profiles.harness import Contender, measure, table
 
 
@@ -26,13 +29,6 @@ def test_the_suite_on_simulated_devices(request):
     python(request, "-c", "from tests import simulator")  # Compile it once, for both workers.
     summary = python(request, "-m", "pytest", "--simulator", "-q", "-n2", "-p", "no:cacheprovider")
     assert " passed" in summary.splitlines()[-1]
-
-
-@pytest.mark.real_devices
-def test_the_self_check(request):
-    printed = python(request, "-m", "branchpar")
-    assert "8 branches on" in printed
-    assert "Critical path" in printed.partition("All results match the plain loop.\n")[2]
 
 
 def test_the_self_check_fails_on_a_wrong_result(monkeypatch, capsys):
@@ -153,3 +149,18 @@ def test_the_harness_refuses_a_contender_with_other_results():
     assert "| gives 1.0 |" in table(measure(contenders(1.0), torch.device("cpu"), **options))
     with pytest.raises(AssertionError, match=r"gives 2\.0"):
         measure(contenders(1.0, 2.0), torch.device("cpu"), **options)
+
+
+@pytest.mark.real_devices
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+@pytest.mark.parametrize("kind", soak.KINDS)
+def test_a_short_soak_leaves_no_tensors_or_threads_behind(kind, device):
+    def usage():
+        gc.collect()
+        tensors = sum(type(own) in (torch.Tensor, torch.nn.Parameter) for own in gc.get_objects())
+        return tensors, threading.active_count()
+
+    soak.run(kind, device, 200, lambda: None)
+    before = usage()
+    soak.run(kind, device, 200, lambda: None)
+    assert all(now <= then for now, then in zip(usage(), before, strict=True))

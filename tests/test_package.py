@@ -1,0 +1,90 @@
+"""What is installed, what importing it costs, and the signatures that programs rely on."""
+
+import enum
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import branchpar
+
+pytestmark = pytest.mark.real_devices
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, cwd, **variables):
+    options = {"cwd": cwd, "env": os.environ | variables, "capture_output": True, "text": True}
+    result = subprocess.run(list(map(str, command)), **options)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result.stdout
+
+
+def signature_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [own.replace(annotation=own.empty) for own in parameters if own.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def public_lines():
+    for name in branchpar.__all__:
+        value = getattr(branchpar, name)
+        is_result = name in ("History", "PlacementReport", "ProfileReport", "Solution", "Status")
+        yield name if is_result or name == "FallbackWarning" else name + signature_of(value)
+        owners = [own for own in getattr(value, "__mro__", ()) if "branchpar" in own.__module__]
+        members = {n: own for owner in reversed(owners) for n, own in vars(owner).items()}
+        members |= getattr(value, "__members__", {})
+        members |= dict.fromkeys(getattr(value, "__dataclass_fields__", ()))
+        for member, own in sorted(members.items()):
+            if not member.startswith("_"):
+                more = signature_of(own) if inspect.isfunction(own) else ""
+                yield f"    {member}{f' = {own.value}' if isinstance(own, enum.Enum) else more}"
+
+
+def test_the_public_names_and_signatures():
+    """A release may add to this file. Whatever is in it has to keep working."""
+    assert list(public_lines()) == (ROOT / "tests/data/api.txt").read_text().splitlines()
+
+
+def test_importing_it_loads_little_and_does_not_start_cuda():
+    code = (
+        "import sys, torch; before = set(sys.modules); import branchpar; "
+        "print(torch.cuda.is_initialized(), *set(sys.modules) - before)"
+    )
+    is_started, *loaded = run(sys.executable, "-c", code, cwd=ROOT).split()
+    outside = {name.split(".")[0] for name in loaded} - {"branchpar", *sys.stdlib_module_names}
+    assert (is_started, outside) == ("False", set())
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_outside_the_checkout(source, tmp_path):
+    if source == "git" and not shutil.which("git"):
+        pytest.skip("it needs git")
+    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    shutil.copytree(ROOT / "branchpar", checkout / "branchpar")
+    for name in ("setup.py", "setup.cfg", "README.md"):
+        shutil.copy(ROOT / name, checkout)
+    pip = sys.executable, "-m", "pip", "--quiet"
+    offline = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"
+    if source == "wheel":
+        run(*pip, "wheel", *offline, checkout, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+        for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
+            run("git", *command, cwd=checkout)
+        package = f"git+{checkout.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
+    shutil.rmtree(checkout)
+    files = [
+        sorted(p.relative_to(own) for p in own.glob("branchpar/**/*.py")) for own in (site, ROOT)
+    ]
+    assert files[0] == files[1] and (site / "branchpar/py.typed").exists()
+
+    printed = run(sys.executable, "-m", "branchpar", cwd=tmp_path, PYTHONPATH=str(site))
+    assert "8 branches on" in printed
+    assert "Critical path" in printed.partition("All results match the plain loop.\n")[2]
