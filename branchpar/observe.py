@@ -26,6 +26,7 @@ from .trace import (
     address_of,
     extent_of,
 )
+from .watching import Watching
 
 _WAITS = {
     "_local_scalar_dense": "Tensor.item()",  # Also float(x), int(x) and `if x`.
@@ -82,7 +83,7 @@ def current() -> "Observer | None":
     return getattr(_local, "observer", None)
 
 
-class Observer(internals.TorchDispatchMode):
+class Observer(Watching):
     """Fills a ``Trace``. With ``strict``, the first obstacle raises before it can run."""
 
     supports_higher_order_operators = True
@@ -144,7 +145,7 @@ class Observer(internals.TorchDispatchMode):
             self.refuse(f"{func}{users_line()} cannot be recorded")
             return func(*args, **kwargs)
         facts = facts_of(func)
-        if facts.composite is not None:
+        if facts.composite is not None and not types:
             # Inference mode hands these over whole, which would hide a sync inside them.
             with self:
                 return facts.composite(*args, **kwargs)

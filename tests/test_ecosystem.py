@@ -7,15 +7,27 @@ import copy
 import io
 import pickle
 import threading
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from branchpar import Args, BranchGraph, Each, Node, ParallelBranches, parallelize
+from branchpar import (
+    Args,
+    BranchGraph,
+    CapturedStep,
+    Each,
+    Node,
+    ParallelBranches,
+    ParallelTrainer,
+    parallelize,
+    profile,
+)
 from tests.loop import (
     CALLS,
+    Apply,
     assert_acts_alike,
     assert_close,
     loss_of,
@@ -145,6 +157,33 @@ def test_compiling_single_branches(static, strategy, device):
     model[0].compile(backend=backend)
     model[1], loop[1] = (torch.compile(own[1], backend=backend) for own in (model, loop))
     assert_acts_alike(model, loop, training(device), calls=18, rtol=1e-4, atol=1e-5)
+
+
+@real
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning", "ignore:.*global hooks")
+@pytest.mark.parametrize("tool", ["static", "CapturedStep", "trainer", "parallelize", "profile"])
+def test_code_that_was_watched_stays_compiled(tool, device):
+    def counting(graph, _):
+        return lambda *args: calls.append(1) or graph(*args)
+
+    torch.compiler.reset()
+    calls, x = [], torch.randn(3, 4).to(device)
+    branches = [Apply(lambda self, x: self.linear(x).tanh()).to(device), mlp().to(device)]
+    branches[0].compile(backend=counting, fullgraph=True)
+    model = ParallelBranches(branches, merge="cat", static=tool == "static")
+    trainer = ParallelTrainer(branches, torch.optim.SGD, nn.MSELoss(), static=True)
+    use = {
+        "static": model,
+        "CapturedStep": CapturedStep(torch.no_grad()(lambda x: model(x))),
+        "trainer": lambda x: trainer.step(x, x),
+        "parallelize": parallelize(Joined(branches), strategy="threads"),
+        "profile": partial(profile, model, steps=1),
+    }[tool]
+    for _ in range(2 if tool == "profile" else CALLS):
+        use(x)
+    calls.clear()
+    branches[0](x)
+    assert calls == [1]
 
 
 @real

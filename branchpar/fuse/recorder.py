@@ -12,6 +12,7 @@ from .. import internals, observe, trees
 from ..fallback import users_line
 from ..placement import is_plain
 from ..trace import Address, address_of, extent_of
+from ..watching import Watching
 from .rules import rule_for
 from .tape import EMPTY, Operation, Tape, View, is_dense, map_arguments
 
@@ -42,7 +43,7 @@ def _only_views(operator: internals.OpOverload) -> bool:
     return operator.is_view or name in _RESHAPES_IN_PLACE or name in _UNDECLARED_VIEWS
 
 
-class Recorder(internals.TorchDispatchMode):
+class Recorder(Watching):
     """The inputs must be dense tensors with memory of their own.
 
     Attributes:
@@ -109,7 +110,7 @@ class Recorder(internals.TorchDispatchMode):
             self._create_all(result)
             return result
         facts = observe.facts_of(func)
-        if facts.composite is not None:
+        if facts.composite is not None and not types:
             with self:  # Inference mode hands these over whole.
                 return facts.composite(*args, **kwargs)
         if func.namespace == "profiler":

@@ -23,6 +23,7 @@ from ..each import Call
 from ..fallback import users_line
 from ..placement import is_accelerator, is_plain
 from ..runtime.habits import advanced, generator_states
+from ..watching import Watching
 
 # They read values, or hand out memory, without an operation that a dispatch mode would see.
 _ESCAPES = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"}
@@ -264,7 +265,7 @@ class _Recorder(TorchFunctionMode):
             self.record.operations.append(operation)
 
 
-class _Operators(internals.TorchDispatchMode):
+class _Operators(Watching):
     """Sees what each call of torch does underneath."""
 
     supports_higher_order_operators = True
@@ -280,7 +281,7 @@ class _Operators(internals.TorchDispatchMode):
         with internals.without_function_modes():
             if not isinstance(func, internals.OpOverload) or "c10d" in func.namespace:
                 recorder.hinder(f"it calls {func}{users_line()}")
-            elif (facts := observe.facts_of(func)).composite is not None:
+            elif (facts := observe.facts_of(func)).composite is not None and not types:
                 with self:  # Inference mode hands these over whole.
                     return facts.composite(*args, **kwargs)
             elif func.namespace != "profiler":
