@@ -135,3 +135,17 @@ def test_what_cannot_be_compiled_still_runs(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
     with pytest.warns(FallbackWarning, match="torch.compile fails"):
         close(least_squares(lambda p: p - 1.25, [0], compile=True).x, [[1.25]])
+
+
+@pytest.mark.real_devices
+def test_a_function_that_indexes_is_not_guessed_at(device, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    for width in (1.0, 1.0, 100.0):
+        t = (torch.arange(4.0, device=device) + 0.5) * width / 2
+        fit = least_squares(
+            lambda p, t: p[(t / width).long()] - t,  # noqa: B023
+            [0.0, 0.0],
+            (t,),
+            compile=True,
+        )
+        close(fit.x, [[0.5 * width, 1.5 * width]], 1e-5)

@@ -70,7 +70,6 @@ class Function:
             self.inputs, self.dtypes = self._given, list(dtypes)
 
     def _find_form(self) -> Hashable:
-        """The old function will see the new data, which is harmless unless they are indices."""
         code = getattr(self._group.parts.function, "__code__", None)
         if code is None or not all(data.tensor.is_floating_point() for data in self._given):
             return None
@@ -93,8 +92,11 @@ class Function:
             self._guess = None
 
     def remember(self) -> None:
-        """The solve has gone well, so the next one of this form may start from a guess."""
-        if self.signature and not self._externals:
+        """The solve has gone well, so the next one of this form may start from a guess.
+
+        The old function will then see new data, which is harmless unless it makes indices of them.
+        """
+        if self.signature and not self._externals and not self._may_index:
             guesses.remember(self._form, self._findings())
 
     def _study(self) -> None:
@@ -162,7 +164,7 @@ class Function:
                 "pure. Put a module with batch norm in eval mode."
             )
         self.dtypes, self._externals = list(dtypes), probe.externals
-        self.reads, self._writes = probe.reads, probe.writes
+        self.reads, self._writes, self._may_index = probe.reads, probe.writes, probe.has_integers
         probe.signature.append(probe.describe(result))
         self.signature = tuple(probe.signature) if probe.is_complete else None
         return result

@@ -123,6 +123,7 @@ class Probe(Setting):
         is_complete: Whether the signature tells all.
         externals: The tensors that the function found by itself.
         reads: How and where it took values out of torch.
+        has_integers: Whether any of its tensors could be an index.
         writes: Whether it changed any tensor in place.
     """
 
@@ -134,7 +135,7 @@ class Probe(Setting):
         self.is_complete = True
         self.externals: list[Tensor] = []
         self.reads: list[str] = []
-        self.writes = False
+        self.writes = self.has_integers = False
         self._copies: dict[int, Tensor] = {}
         self._versions: list[int] = []
         self._numbers: dict[int, int] = {}
@@ -146,6 +147,7 @@ class Probe(Setting):
         self._numbers[id(tensor)] = len(self._seen)
         self._seen.append(tensor)
         self.signature.append((tensor.shape, tensor.dtype))
+        self.has_integers |= tensor.dtype in (torch.int64, torch.int32)
         return tensor
 
     def adopt(self, tensor: Tensor) -> Tensor:
