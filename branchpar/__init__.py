@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 from .each import Args, Each
 from .fallback import FallbackWarning
-from .graphs.graph import BranchGraph
-from .graphs.wiring import Node
 from .modules.branches import ParallelBranches
-from .report.describe import describe
-from .report.placement_report import PlacementReport
-from .traced.wrapper import parallelize
-from .training.captured_step import CapturedStep
-from .training.fit import History
-from .training.trainer import ParallelTrainer
 
 if TYPE_CHECKING:
+    from .graphs.graph import BranchGraph
+    from .graphs.wiring import Node
+    from .report.describe import describe
+    from .report.placement_report import PlacementReport
     from .report.profile_report import ProfileReport
     from .report.profiling.measure import profile
     from .solve.api import least_squares, minimize
     from .solve.solution import Solution
     from .solve.status import Status
+    from .traced.wrapper import parallelize
+    from .training.captured_step import CapturedStep
+    from .training.fit import History
+    from .training.trainer import ParallelTrainer
 
 __version__ = "0.1.0"
 
@@ -45,8 +45,16 @@ __all__ = [
     "profile",
 ]
 
-# Few programs use these, so they are loaded on first use, to keep `import branchpar` quick.
+# These are loaded on first use, to keep `import branchpar` quick.
 _LATER = {
+    "BranchGraph": ".graphs.graph",
+    "Node": ".graphs.wiring",
+    "describe": ".report.describe",
+    "PlacementReport": ".report.placement_report",
+    "parallelize": ".traced.wrapper",
+    "CapturedStep": ".training.captured_step",
+    "History": ".training.fit",
+    "ParallelTrainer": ".training.trainer",
     "ProfileReport": ".report.profile_report",
     "profile": ".report.profiling.measure",
     "least_squares": ".solve.api",

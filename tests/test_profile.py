@@ -1,11 +1,14 @@
 """What a profile measures. A clock that only the branches advance makes the times exact."""
 
 import copy
+import gc
 import json
 import pickle
 import random
 import re
 import threading
+import weakref
+from collections import Counter, deque
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from branchpar import (
     BranchGraph,
@@ -201,6 +205,26 @@ def test_a_placement_that_cannot_fit_says_which_branch_needs_how_much(report):
         report.suggest_devices({"cuda:0": 10, "cuda:1": 20})
 
 
+@real
+def test_a_branch_that_shares_weights_with_the_rest_stays_and_shared_weights_count_once(takes):
+    trunk, twice = takes(5), takes(1)
+    found = profile(nn.Sequential(trunk, ParallelBranches([twice, trunk, twice])), X, steps=1)
+    room = 2 * found.branches[0].memory - 1
+    assert found.suggest_devices({"cuda:0": room}) == ["cuda:0", "cpu", "cuda:0"]
+
+
+@real
+def test_a_report_does_not_keep_the_model_and_says_what_it_could_not_see():
+    branches = ParallelBranches([mlp(), mlp()], merge="sum")
+    model = Apply(lambda self, x: checkpoint(self.inner, x, use_reentrant=False), inner=branches)
+    found, reference = profile(model, X, steps=1), weakref.ref(branches)
+    assert "Under checkpointing" in found.notes[0]
+    del model, branches
+    gc.collect()
+    assert reference() is None
+    assert "no output tensor needs a gradient" in profile(nn.Tanh(), X, steps=1).headline
+
+
 # State
 
 
@@ -320,6 +344,36 @@ def test_what_only_the_step_knows_of_is_left_as_it_was():
     profile(CapturedStep(train), torch.randn(3, 4), steps=1)
     assert_close(state(), before, rtol=0, atol=0)
     assert own.scheduler.last_epoch == 0
+
+
+@real
+def test_odd_state_is_restored_and_what_has_not_changed_is_not_written():
+    def forward(self, x, jagged):
+        self.recent.append(1), self.seen.add(len(self.seen)), self.counts.update("a")
+        self.array += 1
+        return self.linear(x.nan_to_num()).sum() + self.linear(jagged).values().sum()
+
+    model = Apply(forward, recent=deque([0]), seen={0}, counts=Counter("a"), array=np.zeros(1))
+    model.sparse = torch.eye(4).to_sparse()
+    model.linear.bias.requires_grad_(False).grad = gradient = torch.ones(4)
+    pending = torch.sparse.mm(model.sparse, model.linear.weight).sum()
+    scaler, optimizer = (
+        torch.amp.GradScaler("cpu", 8, 2, 0.5, 1),
+        torch.optim.SGD(model.parameters()),
+    )
+    jagged = torch.nested.nested_tensor([X, X[:1]], layout=torch.jagged)
+    args = torch.tensor(torch.nan).expand(3, 4), jagged
+    profile(model, args, steps=1)
+    pending.backward()
+
+    def train(*args):
+        scaler.scale(model(*args)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    profile(CapturedStep(train), args, steps=1)
+    assert (list(model.recent), model.seen, model.counts, model.array) == ([0], {0}, {"a": 1}, 0)
+    assert model.linear.bias.grad is gradient and scaler.get_scale() == 8
 
 
 @pytest.mark.parametrize("call", [1, 3, 12, 20])

@@ -81,25 +81,18 @@ class ProfileReport(Report):
     notes: tuple[str, ...]
     suggested_devices: Any
     timeline: tuple[Span, ...]
-    _suggest: Callable[[dict[str, float]], Any] | None = field(default=None, compare=False)
+    _suggest: Callable[[dict[str, float]], tuple[Any, bool]] = field(compare=False)
 
     def suggest_devices(self, free: Mapping[Any, float]) -> Any:
         """Return a placement for devices with so many bytes free. They need not exist here."""
         if not free or not all(isinstance(size, Real) and size >= 0 for size in free.values()):
             raise ValueError(f'free is {free!r}.\nPass bytes by device, as {{"cuda:0": 8e9}}.')
-        if self._suggest is None:
-            raise RuntimeError(
-                "a copy of a report cannot plan.\nUse the one that profile returned."
-            )
-        return self._suggest({str(torch.device(name)): size for name, size in free.items()})
+        return self._suggest({str(torch.device(name)): size for name, size in free.items()})[0]
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline as a JSON file that Perfetto opens."""
         with open(path, "w", encoding="utf-8") as file:
             json.dump(timeline.as_trace(self.timeline), file)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_suggest": None}  # It leads to the model.
 
     def __rich_console__(self, console: "Console", options: Any) -> Iterator["RenderableType"]:
         from rich.text import Text

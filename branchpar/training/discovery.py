@@ -19,7 +19,7 @@ _DEEPEST = 5
 _LONGEST = 1024  # A longer list is data.
 
 
-def modules_named_by(step: Callable[..., Any]) -> list[nn.Module]:
+def modules_named_by(step: Callable[..., Any], kinds: tuple[type, ...] = (nn.Module,)) -> list[Any]:
     """Return the modules that a function refers to. It may use them without calling them."""
     found, seen = [], set()
     level: list[tuple[Any, tuple[str, ...]]] = [(step, ()), (getattr(step, "__call__", None), ())]  # noqa: B004
@@ -28,7 +28,7 @@ def modules_named_by(step: Callable[..., Any]) -> list[nn.Module]:
         for value, names in current:
             if (id(value), names) not in seen:
                 seen.add((id(value), names))
-                if isinstance(value, nn.Module):
+                if isinstance(value, kinds):
                     found.append(value)
                 else:
                     level += _referents(value, names)

@@ -17,6 +17,7 @@ from ...planner import NoRoom
 from ...summary import plural
 from ...training.captured_step import CapturedStep
 from ..profile_report import BranchProfile, ProfileReport
+from ..timeline import Span
 from . import suggestion
 from .inspection import Inspection
 from .kernels import Run
@@ -94,10 +95,12 @@ class _Analysis:
             key: [(self._host if self._is_on_host(key) else kernels)[key, p] for p in _PHASES]
             for key in self._branches
         }
-        self._rest = self._host[None, "other"]
+        inside = sum(map(sum, self._times.values()))
+        # Between the branches, the host also spends time on being measured.
+        self._rest = min(self._host[None, "other"], max(0.0, found.loop_seconds - inside))
         if self._is_traced:
             self._rest = kernels[None, "other"] + found.inspection.on_cpu[None]
-        self._work = self._rest + sum(map(sum, self._times.values()))
+        self._work = self._rest + inside
         # A check of the static promise runs eagerly, and so is among the longest.
         self._run = sorted(found.usual, key=_length)[(len(found.usual) - 1) // 2]
 
@@ -205,84 +208,77 @@ class _Analysis:
             return "step"
         return "branches" if is_static else "none"
 
-    def report(self) -> ProfileReport:
-        found, run, notes = self._found, self._run, []
-        seen = {stint.key for stint in run.watch.stints}
+    def _notes(self) -> Iterator[str]:
+        if self._found.devices and not self._is_traced:
+            yield "The profiler shows no kernels for these devices, so times are the host's."
+        if self._found.inspection.watch.is_checkpointed:
+            yield "Under checkpointing, backward times are not told apart rightly by branch."
+
+    def _spans(self) -> tuple[Span, ...]:
+        seen = {stint.key for stint in self._run.watch.stints}
         unseen = {k for k, row in self._rows.items() if k not in seen and row.runs_as != "fused"}
         if unseen:
-            name_kernels(run.kernels, found.alone[-1].kernels, unseen)
-        if found.devices and not self._is_traced:
-            notes.append(
-                "The profiler shows no kernels for these devices, so times are the host's."
-            )
+            name_kernels(self._run.kernels, self._found.alone[-1].kernels, unseen)
+        return spans_of(self._run, self._names, threading.get_ident())
 
+    def report(self) -> ProfileReport:
+        found, notes, sections = self._found, list(self._notes()), self._sections.values()
         branches, best = self._branch_profiles(), self._critical_path()
-        copies = [kernel for kernel in run.kernels if kernel.copied]
-        copied, copy_seconds = (
-            sum(k.copied for k in copies),
-            covered((k.start, k.end) for k in copies),
-        )
-        bandwidth = copied / copy_seconds if copied >= _MEASURABLE_BYTES else _USUAL_BANDWIDTH
+        copies = [kernel for kernel in self._run.kernels if kernel.copied]
+        copied, copying = sum(k.copied for k in copies), covered((k.start, k.end) for k in copies)
+        bandwidth = copied / copying if copied >= _MEASURABLE_BYTES else _USUAL_BANDWIDTH
         seconds = {key: sum(own) for key, own in self._times.items()}
-        memory = {key: own.memory for key, own in branches.items()}
-        problems = [
-            suggestion.problem_of(section, self._rounds, seconds, memory)
-            for section in self._sections.values()
-        ]
-        suggest = partial(suggestion.suggest, problems, bandwidth=bandwidth)
+        peaks = found.inspection.peaks
+        problems = [suggestion.problem_of(own, self._rounds, seconds, peaks) for own in sections]
         try:
-            suggested, moves = suggest(suggestion.free_memory(problems))
+            suggested, moves = suggestion.suggest(problems, bandwidth, None)
         except NoRoom as error:
             suggested, moves = suggestion.as_it_is(problems), False
             notes.append(f"No other placement is suggested: {error}.")
 
-        overlap, busy = self._overlap_and_busy()
-        possible, reasons, waits = (
-            self._work / best if best else 1.0,
+        (overlap, busy), reasons, waits = (
+            self._overlap_and_busy(),
             list(self._reasons()),
             self._waits(),
         )
-        idle = max(0.0, 1 - (busy + copy_seconds) / found.seconds) if self._is_traced else None
-        verdict = judge(
-            Evidence(
-                found.seconds,
-                overlap,
-                possible,
-                self._largest(best),
-                self._noun,
-                idle,
-                self._fill(),
-                copy_seconds,
-                copied,
-                self._is_in_python(),
-                waits[0] if waits else None,
-                self._replay(),
-                is_obstructed=bool(reasons) and self._replay() != "none",
-                is_sequential=any(own.strategy == "sequential" for own in self._sections.values()),
-                has_better_placement=moves,
-                has_branches=bool(branches),
-            )
+        facts = Evidence(
+            seconds=found.seconds,
+            overlap=overlap,
+            possible=self._work / best if best else 1.0,
+            largest=self._largest(best),
+            noun=self._noun,
+            idle=max(0.0, 1 - (busy + copying) / found.seconds) if self._is_traced else None,
+            fill=self._fill(),
+            copy_seconds=copying,
+            copied=copied,
+            is_in_python=self._is_in_python(),
+            wait=waits[0] if waits else None,
+            replay=self._replay(),
+            is_obstructed=bool(reasons) and self._replay() != "none",
+            is_sequential=any(section.strategy == "sequential" for section in sections),
+            has_better_placement=moves,
+            has_branches=bool(branches),
         )
-        others = waits[verdict.kind == "host sync" :]
-        notes += [f"{wait} waits for the GPU." for wait in others[:3]] + reasons
+        verdict = judge(facts)
+        notes += [f"{wait} waits for the GPU." for wait in waits[verdict.kind == "host sync" :][:3]]
         devices = dict.fromkeys(b.device for b in self._branches.values() if b.device is not None)
         places = words_for(list(devices or sorted(found.inspection.devices, key=str)))
         return ProfileReport(
-            self._subject.name,
-            f"{plural(len(branches), self._noun)} on {places}, {self._subject.work}",
-            self._noun,
-            tuple(branches.values()),
-            found.seconds,
-            found.loop_seconds,
-            best,
-            overlap,
-            max(possible, overlap),
-            idle,
-            verdict,
-            tuple(notes),
-            suggested,
-            spans_of(run, self._names, threading.get_ident()),
-            lambda free: suggest(free)[0],
+            name=self._subject.name,
+            headline=f"{plural(len(branches), self._noun)} on {places}, {self._subject.work}",
+            noun=self._noun,
+            branches=tuple(branches.values()),
+            seconds=found.seconds,
+            loop_seconds=found.loop_seconds,
+            best_seconds=best,
+            overlap=overlap,
+            possible_overlap=max(facts.possible, overlap),
+            idle=facts.idle,
+            verdict=verdict,
+            notes=(*notes, *reasons),
+            suggested_devices=suggested,
+            timeline=self._spans(),
+            _suggest=partial(suggestion.suggest, problems, bandwidth),
         )
 
 

@@ -15,11 +15,13 @@ from ... import internals, observe, trees
 from ...fallback import users_line
 from ...placement import is_accelerator, is_plain
 from ...runtime.habits import memory_of
+from ...watching import Watching
 from . import stopwatch
 from .keeper import Keeper
 from .stopwatch import Key, Stopwatch
 
 _LONG_ON_CPU = 1e-4  # A shorter operation is mostly its launch.
+_COPY = "a copy between the CPU and the GPU"
 _SYNCHRONIZE = ("synchronize", "_cuda_synchronize", "_accelerator_synchronizeDevice")
 
 
@@ -28,7 +30,7 @@ class Wait(NamedTuple):
     what: str  # With the user's file and line.
 
 
-class Inspection(internals.TorchDispatchMode):
+class Inspection(Watching):
     """It also hands the keeper each older tensor before that is first written to.
 
     Attributes:
@@ -49,6 +51,7 @@ class Inspection(internals.TorchDispatchMode):
         self._made: dict[Hashable, Any] = {}
 
     def run(self, step: Callable[[], Any]) -> "Inspection":
+        self._caller = users_line()
         with self, self._noting_synchronize():
             self.watch.run(step)
         return self
@@ -59,7 +62,7 @@ class Inspection(internals.TorchDispatchMode):
 
         def note(frame: FrameType, event: str, function: Any) -> None:
             if event == "c_call" and getattr(function, "__name__", "") in _SYNCHRONIZE:
-                self.waits[Wait(self.watch.running(), f"synchronize(){users_line()}")] = None
+                self._note_wait(self.watch.running(), "synchronize()")
 
         is_free = sys.getprofile() is None
         try:
@@ -77,7 +80,7 @@ class Inspection(internals.TorchDispatchMode):
         if not isinstance(func, internals.OpOverload):
             return func(*args, **kwargs)
         facts = observe.facts_of(func)
-        if facts.composite is not None:
+        if facts.composite is not None and not types:
             with self:
                 return facts.composite(*args, **kwargs)
         named = dict(zip(facts.parameters, args, strict=False)) | kwargs
@@ -92,7 +95,7 @@ class Inspection(internals.TorchDispatchMode):
         self.devices |= devices
         if any(map(is_accelerator, devices)):
             if what := self._why_it_waits(facts, named, key, devices):
-                self.waits[Wait(key, what + users_line())] = None
+                self._note_wait(key, what)
         elif seconds > _LONG_ON_CPU:
             self.on_cpu[key] += seconds
         given = set(map(memory_of, tensors)) if facts.name != "lift_fresh" else ()
@@ -100,6 +103,13 @@ class Inspection(internals.TorchDispatchMode):
             if memory_of(tensor) not in given and memory_of(tensor) not in self._made:
                 self._count(tensor, key)
         return result
+
+    def _note_wait(self, key: Key | None, what: str) -> None:
+        """The line that calls ``profile`` is not to blame, and our own copies count as copies."""
+        if (line := users_line()) != self._caller:
+            self.waits[Wait(key, what + line)] = None
+        elif what != _COPY:
+            self.waits[Wait(key, f"{what} inside torch")] = None
 
     def _keep(
         self, keeper: Keeper, facts: observe.Facts, named: dict[str, Any], tensors: list[Tensor]
@@ -123,7 +133,7 @@ class Inspection(internals.TorchDispatchMode):
         is_ours = key is None and (self.watch.owner is not None or internals.in_backward())
         is_copy = facts.name in ("_to_copy", "copy_") and not named.get("non_blocking")
         if is_copy and not is_ours and not all(map(is_accelerator, devices)):
-            return "a copy between the CPU and the GPU"
+            return _COPY
         return None
 
     def _count(self, tensor: Tensor, key: Key | None) -> None:

@@ -1,11 +1,12 @@
 """Take note of all that a step may change, and put it back afterwards."""
 
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -17,7 +18,8 @@ from ...placement import is_plain, visible_accelerators
 from ...runtime.habits import generators_kept, memory_of
 from ...training.discovery import scheduler_states
 
-_TABLES = (dict, OrderedDict, defaultdict)
+KINDS = nn.Module, Optimizer, torch.amp.GradScaler, torch.Generator
+_CONTAINERS = dict, OrderedDict, defaultdict, Counter, deque, set, np.ndarray
 
 
 class Keeper:
@@ -61,8 +63,8 @@ class Keeper:
         self._keep(value)
 
     def _keep(self, value: Any) -> None:
-        kinds = Tensor, nn.Module, Optimizer, torch.amp.GradScaler, torch.Generator, list, tuple
-        if id(value) in self._seen or not (isinstance(value, kinds) or type(value) in _TABLES):
+        is_known = isinstance(value, (*KINDS, Tensor, list, tuple)) or type(value) in _CONTAINERS
+        if id(value) in self._seen or not is_known:
             return
         self._seen[id(value)] = value
         children: Any = ()
@@ -73,8 +75,11 @@ class Keeper:
         elif isinstance(value, dict):
             self._undo.callback(_restore_table, value, dict(value))
             children = list(value.values())
-        elif isinstance(value, list | tuple):
-            self._undo.callback(_restore_list, value, children := list(value))
+        elif isinstance(value, list | tuple | deque | set):
+            self._undo.callback(_restore_items, value, children := list(value))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable:
+                self._undo.callback(np.copyto, value, value.copy())
         elif isinstance(value, Optimizer):
             children = [vars(value), *scheduler_states(value)]
         elif isinstance(value, nn.Module):  # TorchScript keeps its weights out of its attributes.
@@ -92,7 +97,7 @@ class Keeper:
                 "Call a lazy module once first, and load one that is on the meta device."
             )
         self.keep_values(tensor)
-        if tensor.is_leaf and tensor.requires_grad:
+        if tensor.is_leaf:
             self._undo.callback(setattr, tensor, "grad", tensor.grad)
             self._keep(tensor.grad)
 
@@ -108,26 +113,41 @@ class Keeper:
 
 def _restorer(tensor: Tensor) -> Callable[[], Any]:
     if not is_plain(tensor) or tensor.is_quantized:
-        return partial(torch.no_grad()(tensor.copy_), tensor.detach().clone())
+        version = None if tensor.is_inference() else internals.version(tensor)
+        return partial(_restore_if_written, tensor, tensor.detach().clone(), version)
     saved = tensor.detach().to("cpu", copy=True)
 
     def restore() -> None:
         if tensor.shape != saved.shape:
             tensor.data = saved.to(tensor.device)
-        elif not torch.equal(tensor, saved.to(tensor.device)):
+        elif not _is_same(tensor, saved.to(tensor.device)):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.copy_(saved)  # Uncounted, so that a pending backward stays valid.
 
     return restore
 
 
+def _is_same(tensor: Tensor, saved: Tensor) -> bool:
+    """What has not changed must not be written: it may be expanded, or mapped from a file."""
+    return torch.equal(tensor, saved) or torch.allclose(tensor, saved, 0, 0, equal_nan=True)
+
+
+def _restore_if_written(tensor: Tensor, saved: Tensor, version: int | None) -> None:
+    if version is not None and internals.version(tensor) != version:
+        with torch.no_grad():
+            tensor.copy_(saved)
+
+
 def _restore_table(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
     """Only a real change is written, since any write makes the guards of recordings look again."""
     if table.keys() != saved.keys():
         table.clear()
-    table.update({k: own for k, own in saved.items() if table.get(k, table) is not own})
+    for key, own in saved.items():
+        if table.get(key, table) is not own:
+            table[key] = own
 
 
-def _restore_list(values: Any, saved: list[Any]) -> None:
+def _restore_items(values: Any, saved: list[Any]) -> None:
     if list(map(id, values)) != list(map(id, saved)):
-        values[:] = saved
+        values.clear()
+        (values.update if isinstance(values, set) else values.extend)(saved)

@@ -71,6 +71,7 @@ def profile(
     with Keeper() as keeper, internals.no_stream_mismatch_warning(), warnings.catch_warnings():
         # Torch says so if the first backward of a process begins with a matrix product.
         warnings.filterwarnings("ignore", ".*there was no current CUDA context")
+        warnings.filterwarnings("ignore", ".*when there are global hooks on modules")  # Ours.
         subject = subject_for(obj, call, keeper, backward=backward)
         return analyse(subject, keeper.modules, _measure(subject, keeper, steps))
 

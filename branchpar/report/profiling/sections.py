@@ -1,13 +1,13 @@
 """The objects that ran branches in a step: their rows, their names, and the form of a placement."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ... import trees
-from ...placement import size_in_bytes
+from ...placement import size_in_bytes, weights_of
 from ...summary import BranchSummary
 from ...traced.explain import chains
 from ...traced.wrapper import Parallelized
@@ -22,11 +22,12 @@ class Section:
     Attributes:
         rows: By a branch's part of its key, what ``describe`` says of it.
         kept: By the same, the bytes that it holds between steps.
+        outside: The ids of the weights that the rest of the model has.
         reasons: Why some of it is not replayed, in the words of ``describe``.
     """
 
-    def __init__(self, owner: Any, path: str, subject: Subject) -> None:
-        self.owner, self.path = owner, path
+    def __init__(self, owner: Any, path: str, subject: Subject, roots: Sequence[nn.Module]) -> None:
+        self.owner, self.path, self.outside = owner, path, _used_outside(owner, roots)
         self._obj = subject.obj if isinstance(owner, Eager) else owner
         self.rows: dict[Any, BranchSummary]
         if isinstance(owner, Parallelized):
@@ -49,40 +50,37 @@ class Section:
                 trees.tensors_in(dict(learner.optimizer.state))
             )
 
-    def placement(self, chosen: Mapping[Hashable, str]) -> Any:
-        """Return devices for some branches in the form that ``place`` or ``devices=`` takes."""
+    def weights_of(self, part: Any) -> list[Tensor]:
         if isinstance(self.owner, Parallelized):
-            return _by_layer(self.owner._model, chosen)
-        present = self._obj.devices
-        if isinstance(present, dict):
-            return {name: chosen.get(name, device) for name, device in present.items()}
-        return [chosen.get(str(index), device) for index, device in enumerate(present)]
+            return [v.held for op in part.operations for v in op.reads if v.held is not None]
+        modules = self.owner._models if isinstance(self.owner, Eager) else self.owner._branches()
+        return weights_of(modules[part])
 
-    def layers_of(self, part: Any) -> list[Hashable]:
-        """Return what keeps chains on one device: the layers whose weights they read."""
-        if not isinstance(self.owner, Parallelized):
-            return []
-        own = _weights_of(part)
-        layers = [m for m in self.owner._model.modules() if not own.isdisjoint(_own_weights(m))]
-        return [*own, *layers]
+    def layers(self) -> dict[str, list[Tensor]]:
+        """Return the weights of each layer of a parallelized model, which is placed by layers."""
+        named = self.owner._model.named_modules(remove_duplicate=False)
+        return {name: own for name, module in named if (own := _own_weights(module))}
 
-
-def _weights_of(stretch: Any) -> set[int]:
-    return {id(v.held) for op in stretch.operations for v in op.reads if v.held is not None}
+    def present(self) -> Any:
+        """Return the placement in the form that ``place`` or ``devices=`` takes."""
+        if isinstance(self.owner, Parallelized):
+            return {name: str(own[0].device) for name, own in self.layers().items()}
+        return self._obj.devices
 
 
-def _own_weights(module: nn.Module) -> list[int]:
-    return [*map(id, module.parameters(recurse=False)), *map(id, module.buffers(recurse=False))]
+def _own_weights(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
-def _by_layer(model: nn.Module, chosen: Mapping[Hashable, str]) -> dict[str, str]:
-    devices = {weight: own for part, own in chosen.items() for weight in _weights_of(part)}
-    found = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        weights = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        if weights:
-            moved = (devices[id(weight)] for weight in weights if id(weight) in devices)
-            found[name] = next(moved, str(weights[0].device))
+def _used_outside(owner: Any, roots: Sequence[nn.Module]) -> set[int]:
+    """Return the ids of the weights of all modules that are reached without passing the owner."""
+    if not isinstance(owner, nn.Module):
+        return set()
+    inside = {*owner.modules(), vars(owner).get("_model")}
+    pending, found = [root for root in roots if root not in inside], set[int]()
+    for module in pending:
+        found.update(map(id, _own_weights(module)))
+        pending += [child for child in module.children() if child is not owner]
     return found
 
 
@@ -98,7 +96,7 @@ def sections_of(
             path = paths.get(id(owner)) or type(owner).__name__
             is_taken = any(section.path == path for section in found.values())
             found[owner] = Section(
-                owner, f"{path} #{len(found) + 1}" if is_taken else path, subject
+                owner, f"{path} #{len(found) + 1}" if is_taken else path, subject, roots
             )
     return found
 

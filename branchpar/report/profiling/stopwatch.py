@@ -73,6 +73,7 @@ class Stopwatch(Tap):
         self.stints: list[Stint] = []
         self.rounds: list[list[Branch]] = []
         self.start = self.end = now()
+        self.is_checkpointed = False
         self._maps = maps
         self._open: dict[int, Stint] = {}
         self._in_forward: set[int] = set()
@@ -119,6 +120,9 @@ class Stopwatch(Tap):
         is_inner = threading.get_ident() in self._in_forward or internals.in_backward()
         if self.owner is None or is_inner or is_recorded:
             return None
+        self.is_checkpointed |= (
+            internals.in_custom_function() or internals.under_users_saved_tensor_hooks()
+        )
         keys = [_key_of(self.owner, task) for task in plan.tasks]
         chart = _Chart(plan, keys, calls, home) if self._maps and any(keys) else None
         if chart is not None:

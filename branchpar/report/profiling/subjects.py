@@ -15,7 +15,7 @@ from ...training.captured_step import CapturedStep
 from ...training.discovery import modules_named_by
 from ...training.learner import Job
 from ...training.trainer import ParallelTrainer
-from .keeper import Keeper
+from .keeper import KINDS, Keeper
 
 
 @dataclass
@@ -42,7 +42,7 @@ def subject_for(obj: Any, call: Call, keeper: Keeper, *, backward: bool) -> Subj
             "profile takes a module, a ParallelTrainer or a CapturedStep, "
             f"not {type(obj).__name__}."
         )
-    for used in (*modules_named_by(obj.step), *obj._modules_used(), *obj.optimizers):
+    for used in (*modules_named_by(obj.step, KINDS), *obj._modules_used(), *obj.optimizers):
         keeper.keep(used)
     return Subject(obj, f"CapturedStep({obj._name})", lambda: _called(obj, call), "whole step")
 
@@ -83,13 +83,16 @@ def _of_module(module: nn.Module, call: Call, keeper: Keeper, *, backward: bool)
             torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
 
     name = type(module._model if isinstance(module, Parallelized) else module).__name__
-    subject = Subject(module, name, step, "forward")
+    no_gradient = " only: no output tensor needs a gradient" * backward
+    subject = Subject(module, name, step, f"forward{no_gradient}")
     return subject
 
 
 def _of_trainer(trainer: ParallelTrainer, call: Call, keeper: Keeper, *, backward: bool) -> Subject:
+    if backward and not trainer._mask.any():
+        raise ValueError("no model is active, so a step does nothing.\nSet trainer.active.")
     for learner in trainer._learners:
-        for used in (learner.model, *modules_named_by(learner.loss), vars(learner)):
+        for used in (learner.model, *modules_named_by(learner.loss, KINDS), vars(learner)):
             keeper.keep(used)
     calls, roots = trainer._learners[0].recipe.accumulate if backward else 1, _roots(call)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...placement import CPU, connected, is_accelerator, usable_devices
+from ...placement import connected, distinct, is_accelerator, size_in_bytes, usable_devices
 from ...planner import Piece, Planner
 from .sections import Section
 from .stopwatch import Branch, Key
@@ -16,107 +16,148 @@ from .stopwatch import Branch, Key
 
 @dataclass
 class Problem:
-    """One section's branches. Those that span devices are left where they are."""
+    """One section's branches, as plain data, so that a report does not keep the model alive.
 
-    section: Section
-    parts: list[Hashable]
+    Attributes:
+        pieces: One that has a choice already has to stay there.
+        kept: The bytes that each piece holds between steps.
+        form: The present placement, as a list or a dict.
+        slots: For the form's entries that may move, the piece that each goes with.
+    """
+
+    path: str
     pieces: list[Piece]
     present: list[str]
+    kept: list[int]
+    form: Any
+    slots: dict[Any, int]
+
+    def placement(self, devices: Sequence[str]) -> Any:
+        form = self.form.copy()
+        for entry, index in self.slots.items():
+            form[entry] = devices[index]
+        return form
+
+
+class _Network:
+    """A branch that is called several times is one piece. One that spans devices is left out."""
+
+    def __init__(self, owner: Any, rounds: Sequence[Sequence[Branch]]) -> None:
+        self.places: dict[Key, int] = {}
+        self.present: list[str] = []
+        self.needs: list[Counter[int]] = []
+        self.ties: list[Counter[str]] = []
+        self.links: list[tuple[int, int]] = []
+        for branches in rounds:
+            earlier = len(self.places)
+            for branch in branches:
+                if branch.key.owner is owner and branch.device is not None:
+                    self._add(branch, earlier)
+
+    def _add(self, branch: Branch, earlier: int) -> None:
+        places = self.places
+        if (index := places.setdefault(branch.key, len(places))) == len(self.present):
+            self.present.append(str(branch.device))
+            self.needs.append(Counter({earlier - 1: 0} if earlier else {}))
+            self.ties.append(Counter())
+        needs = self.needs[index]
+        needs.update({places[key]: 0 for key in branch.needs if places.get(key, index) < index})
+        for handover in branch.handovers:
+            if handover.other is not None and places.get(handover.other, index) < index:
+                needs[places[handover.other]] += handover.size
+            elif handover.device is not None:
+                self.ties[index][str(handover.device)] += handover.size
+        if branch.follows in places:
+            self.links.append((places[branch.follows], index))
 
 
 def problem_of(
     section: Section,
     rounds: Sequence[Sequence[Branch]],
     seconds: Mapping[Key, float],
-    memory: Mapping[Key, int],
+    peaks: Mapping[Any, int],
 ) -> Problem:
-    """A branch that is called several times is one piece, with the sum of its work."""
-    places: dict[Key, int] = {}
-    present: list[str] = []
-    needs: list[Counter[int]] = []
-    ties: list[Counter[str]] = []
-    links: list[tuple[int, int]] = []
-    users: dict[Hashable, int] = {}
-    for branches in rounds:
-        earlier = len(places)
-        for branch in branches:
-            if branch.key.owner is not section.owner or branch.device is None:
-                continue
-            if (index := places.setdefault(branch.key, len(places))) == len(present):
-                present.append(str(branch.device))
-                needs.append(Counter({earlier - 1: 0} if earlier else {}))
-                ties.append(Counter())
-            needs[index].update(
-                {places[k]: 0 for k in branch.needs if places.get(k, index) < index}
-            )
-            for handover in branch.handovers:
-                if handover.other is not None and places.get(handover.other, index) < index:
-                    needs[index][places[handover.other]] += handover.size
-                elif handover.device is not None:
-                    ties[index][str(handover.device)] += handover.size
-            links += [(places[branch.follows], index)] if branch.follows in places else []
-            links += [
-                (users.setdefault(x, index), index) for x in section.layers_of(branch.key.part)
-            ]
-    leaders = {member: team[0] for team in connected(len(places), links) for member in team[1:]}
+    network, form = _Network(section.owner, rounds), section.present()
+    users: dict[Hashable, int] = {}  # By a weight's id, the first piece that has it.
+    kept, fixed = [], set()
+    for key, index in network.places.items():
+        weights = distinct(section.weights_of(key.part))
+        shared = [own for own in weights if users.setdefault(id(own), index) != index]
+        network.links += [(users[id(own)], index) for own in shared]
+        kept.append(section.kept[key.part] - size_in_bytes(shared))
+        if not section.outside.isdisjoint(map(id, weights)):
+            fixed.add(index)
+    slots: dict[Any, int] = {}
+    if section.noun == "chain":
+        for name, weights in section.layers().items():
+            for index in (users[id(own)] for own in weights if id(own) in users):
+                network.links.append((slots.setdefault(name, index), index))
+    else:
+        entry: Any = str if isinstance(form, dict) else int
+        slots = {entry(key.part): index for key, index in network.places.items()}
+    teams = {index: team for team in connected(len(kept), network.links) for index in team}
     pieces = [
         Piece(
             f"{section.noun} {section.rows[key.part].name!r}",
             seconds[key],
-            memory[key],
-            (),
-            needs[index],
-            ties[index],
-            leaders.get(index),
+            kept[index] + peaks[key],
+            () if fixed.isdisjoint(teams[index]) else [network.present[index]],
+            network.needs[index],
+            network.ties[index],
+            None if teams[index][0] == index else teams[index][0],
         )
-        for key, index in places.items()
+        for key, index in network.places.items()
     ]
-    return Problem(section, [key.part for key in places], pieces, present)
+    return Problem(section.path, pieces, network.present, kept, form, slots)
 
 
-def free_memory(problems: Sequence[Problem]) -> dict[str, float]:
+def _free_memory(problems: Sequence[Problem]) -> dict[str, float]:
     """Return what each device would have without the branches."""
     free = {str(device): _free_on(device) for device in usable_devices()}
     for problem in problems:
-        for part, name in zip(problem.parts, problem.present, strict=True):
-            free[name] = free.get(name, _free_on(torch.device(name))) + problem.section.kept[part]
+        for size, name in zip(problem.kept, problem.present, strict=True):
+            free[name] = (free[name] if name in free else _free_on(torch.device(name))) + size
     return free
 
 
 def _free_on(device: torch.device) -> float:
     if device.type != "cuda":
         return math.inf
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    try:
+        free, _ = torch.cuda.mem_get_info(device)
+    except RuntimeError:  # Another process has filled it, or has it to itself.
+        return 0
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def suggest(
-    problems: Sequence[Problem], free: Mapping[str, float], bandwidth: float
+    problems: Sequence[Problem], bandwidth: float, free: Mapping[str, float] | None
 ) -> tuple[Any, bool]:
-    """Return the placement, and whether it moves any branch.
+    """Return the placement, and whether it moves any branch. Without ``free``, for this machine.
 
     A branch is taken to be as quick on any accelerator as where it was measured. So none goes to
     the CPU, and one that is there stays only beside others that are not.
     """
+    free = _free_memory(problems) if free is None and problems else free or {}
     room, placements, moves = dict(free), {}, False
     accelerators = [name for name in free if is_accelerator(torch.device(name))]
     for problem in problems:
-        is_mixed = len({own == str(CPU) for own in problem.present}) > 1 and str(CPU) in free
-        pieces = [
-            replace(p, choices=[*accelerators, *[own] * (is_mixed and own == "cpu")] or list(free))
-            for p, own in zip(problem.pieces, problem.present, strict=True)
-        ]
+        is_mixed = len({own == "cpu" for own in problem.present}) > 1 and "cpu" in free
+        pieces = []
+        for piece, own in zip(problem.pieces, problem.present, strict=True):
+            choices = [*accelerators, *[own] * (is_mixed and own == "cpu")] or list(free)
+            pieces.append(replace(piece, choices=piece.choices or choices))
+            room |= {name: math.inf for name in piece.choices if name not in free}
         best = Planner(pieces, dict(room), bandwidth).best(problem.present)
         moves |= best != problem.present
         for piece, device in zip(pieces, best, strict=True):
             room[device] -= piece.memory
-        chosen = dict(zip(problem.parts, best, strict=True))
-        placements[problem.section.path] = problem.section.placement(chosen)
+        placements[problem.path] = problem.placement(best)
     return _unwrapped(placements), moves
 
 
 def as_it_is(problems: Sequence[Problem]) -> Any:
-    return _unwrapped({problem.section.path: problem.section.placement({}) for problem in problems})
+    return _unwrapped({problem.path: problem.form for problem in problems})
 
 
 def _unwrapped(placements: dict[str, Any]) -> Any:

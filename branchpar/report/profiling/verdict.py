@@ -51,13 +51,14 @@ def judge(facts: Evidence) -> Verdict:
         return _copies(facts)
     if is_idle:
         return _host_sync(facts) if facts.wait else _launch_bound(facts)
+    overlaps = facts.overlap >= min(2, 1 + _WELL * (max(facts.possible, _LITTLE_TO_GAIN) - 1))
+    if facts.idle is None and facts.is_in_python and not overlaps:
+        return _launch_bound(facts)
     if facts.possible < _LITTLE_TO_GAIN:
         return _dominated(facts)
-    if facts.overlap >= min(2, 1 + _WELL * (facts.possible - 1)):
+    if overlaps:
         finding = f"Overlapping well: {facts.overlap:.1f} times the work of one at a time."
         return Verdict("overlapping", finding, _PLACE if facts.has_better_placement else None)
-    if facts.idle is None and facts.is_in_python:
-        return _launch_bound(facts)
     if is_full:
         finding = (
             f"The device is already full: one {facts.noun} at a time uses {facts.fill:.0%} of it, "
