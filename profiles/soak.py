@@ -8,11 +8,12 @@ import threading
 import warnings
 from contextlib import suppress
 from functools import partial
+from itertools import count
 
 import torch
 from torch import nn
 
-from branchpar import CapturedStep, FallbackWarning, ParallelBranches, ParallelTrainer, describe
+from branchpar import CapturedStep, FallbackWarning, ParallelBranches, ParallelTrainer
 
 from .harness import Bar, bars_table, begin, markdown
 from .networks import mlp
@@ -30,12 +31,12 @@ def fail(*_):
 
 
 def build(kind, device):
-    """Return the object, its modules, and a function that trains or evaluates on a batch."""
+    """Return some modules, and a function that trains or evaluates on a batch."""
     towers = [nn.Sequential(mlp(64, 64), nn.BatchNorm1d(64), nn.Dropout(0.1)) for _ in range(2)]
     if kind == "trainer":
         towers = [mlp(64, 64, 64) for _ in range(4)]
         obj = ParallelTrainer(towers, torch.optim.Adam, nn.MSELoss(), devices=device, static=True)
-        return obj, towers, lambda x, trains: (obj.step if trains else obj.evaluate)(x, x)
+        return towers, lambda x, trains: (obj.step if trains else obj.evaluate)(x, x)
     options = {"static": {"static": True}, "threads": {"strategy": "threads"}}.get(kind, {})
     model = ParallelBranches(towers, device, merge="sum", **options)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
@@ -56,13 +57,13 @@ def build(kind, device):
         with torch.set_grad_enabled(trains):
             return captured(x)
 
-    return captured if kind == "CapturedStep" else model, towers, step
+    return towers, step
 
 
 def run(kind, device, steps, sample):
     """One step in 20 has an odd batch size, and one in 100 raises. Return the samples."""
     generator, samples, errors = random.Random(0), [], 0
-    obj, modules, step = build(kind, device)
+    modules, step = build(kind, device)
     for number in range(1, steps + 1):
         size = generator.randint(2, 256) if number % 20 == 0 else generator.choice([64, 128, 256])
         x, trains = torch.randn(size, 64, device=device), number // 50 % 4 != 3
@@ -79,8 +80,7 @@ def run(kind, device, steps, sample):
         if number % (steps // SAMPLES) == 0:
             samples.append(sample())
     assert errors == (steps + 1) // 100 and loss.isfinite().all()
-    rows = describe(obj).to_dict()["sections"][-1]["branches"]
-    return samples, rows[0]["runs_as"]
+    return samples
 
 
 def usage(device):
@@ -93,11 +93,13 @@ def usage(device):
 def soak(device, kind):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FallbackWarning)  # The hook cannot be replayed.
-    samples, runs_as = run(kind, device, STEPS, partial(usage, device))
+    launches, replay = count(), torch.cuda.CUDAGraph.replay
+    torch.cuda.CUDAGraph.replay = lambda graph: (next(launches), replay(graph))[1]
+    samples = run(kind, device, STEPS, partial(usage, device))
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()  # They are torch's, one for each stream.
     torch.cuda.empty_cache()
-    return samples, runs_as, usage(device)
+    return samples, next(launches) / STEPS, usage(device)
 
 
 def main():
@@ -105,15 +107,17 @@ def main():
     with multiprocessing.get_context("spawn").Pool(len(kinds), maxtasksperchild=1) as pool:
         found = pool.map(partial(soak, device), kinds, 1)
     rows, growth = [], []
-    for kind, (samples, runs_as, after) in zip(kinds, found, strict=True):
+    for kind, (samples, replays, after) in zip(kinds, found, strict=True):
         # The first part fills the caches.
         early, late = (list(map(max, zip(*own, strict=True))) for own in (samples[:3], samples[3:]))
         growth.append([b / a for a, b in zip(early, late, strict=True)])
         pairs = [f"{a:.0f}, {b:.0f}" for a, b in zip(early, late, strict=True)]
-        rows.append([kind, runs_as, *pairs, f"{after[0]:.2f}, {after[1]:.0f}"])
+        rows.append([kind, f"{replays:.2f}", *pairs, f"{after[0]:.2f}, {after[1]:.0f}"])
     print(f"\nThe most in the first 30% of {STEPS:,} steps, and in the rest:\n")
     titles = "MiB allocated", "MiB reserved", "host's MiB", "threads"
-    print(markdown(["", "ends as", *titles, "MiB allocated and reserved once dropped"], rows))
+    print(
+        markdown(["", "replays a step", *titles, "MiB allocated and reserved once dropped"], rows)
+    )
     most = map(max, zip(*growth, strict=True))
     bars = [
         Bar(f"Growth: {title}", own, 1.1, True) for title, own in zip(titles, most, strict=True)

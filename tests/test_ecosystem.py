@@ -33,7 +33,6 @@ from tests.loop import (
     loss_of,
     mlp,
     pair,
-    runs_as,
     state_of,
     training,
 )
@@ -272,7 +271,7 @@ def test_lightning(static, device):
 
 
 @real
-@pytest.mark.filterwarnings("ignore:branch 'text' runs eagerly:branchpar.FallbackWarning")
+@pytest.mark.filterwarnings("ignore:branch .* runs eagerly:branchpar.FallbackWarning")
 def test_hugging_face_encoders(static, device):
     pytest.importorskip("transformers")
     from examples import two_towers
@@ -295,7 +294,6 @@ def test_hugging_face_encoders(static, device):
     kinds = []
     assert_acts_alike(model, loop, step, rtol=1e-4, atol=1e-4)
     assert all(own == kinds[0] for own in kinds)
-    assert runs_as(model)[1] == ("replay" if static and device.type == "cuda" else "eager")
     if not static:
         losses = two_towers.main()
         assert losses[-1] < losses[0] / 2

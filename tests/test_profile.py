@@ -347,6 +347,7 @@ def test_what_only_the_step_knows_of_is_left_as_it_was():
 
 
 @real
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
 def test_odd_state_is_restored_and_what_has_not_changed_is_not_written():
     def forward(self, x, jagged):
         self.recent.append(1), self.seen.add(len(self.seen)), self.counts.update("a")

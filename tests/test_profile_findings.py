@@ -10,14 +10,14 @@ from branchpar.report import timeline
 from branchpar.report.profiling.kernels import Kernel, read
 from branchpar.report.profiling.lanes import spans_of
 from branchpar.report.profiling.matching import name_kernels
-from branchpar.report.profiling.stopwatch import Key, Stint, Stopwatch
+from branchpar.report.profiling.stopwatch import Key, Stint, Stopwatch, Thread
 from branchpar.report.profiling.verdict import Evidence, judge
 
 pytestmark = pytest.mark.real_devices
 
 GPU, A, B = torch.device("cuda:0"), Key(None, "a"), Key(None, "b")
-# Python's ids of two threads, and the profiler's for them.
-MAIN, WORKER = (140521082540352, 1657450176), (140506473248448, 913127104)
+# Two threads, and the profiler's ids for them.
+MAIN, WORKER = (Thread(140521082540352, 652), 652), (Thread(140506473248448, 1138), 913127104)
 
 
 def traced_step():

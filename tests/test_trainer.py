@@ -102,8 +102,12 @@ def test_a_criterion_stays_live(device, static):
 
 
 @pytest.mark.filterwarnings("ignore:.*TorchScript", "ignore:.*torch.jit")
-@pytest.mark.parametrize("how", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(2, 4))])
-def test_torchscript_models(static, how):
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_torchscript_models(static, is_traced):
+    how = (
+        partial(torch.jit.trace, example_inputs=torch.ones(2, 4)) if is_traced else torch.jit.script
+    )
     both = Both(nets(4), "cpu")
     models = [*both.trainer.models[:2], *map(how, both.trainer.models[2:])]
     both.trainer = ParallelTrainer(models, ADAM, squared_error, static=static)

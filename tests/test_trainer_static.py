@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
-from branchpar import Each, FallbackWarning, ParallelTrainer
+from branchpar import Each, FallbackWarning, ParallelBranches, ParallelTrainer
 from tests.ensemble import ADAM, Both, PlainTrainer, alone, net, nets, squared_error
 from tests.loop import Apply, assert_close
 
@@ -387,3 +387,14 @@ def test_views_of_the_weights_stay_views(device):
     both.change(lambda side: side.active.__setitem__(1, False)).run(5)
     assert_close(dict(held), dict(both.trainer.models[1].state_dict()), rtol=0, atol=0)
     assert_close(moments.view(4, 4), both.trainer.optimizers[2].state_dict()["state"][0]["exp_avg"])
+
+
+@pytest.mark.accelerators(1)
+def test_a_model_with_branches_and_a_custom_function_is_replayed(device):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+    branches = [Apply(lambda self, x: Double.apply(self.linear(x))), nn.Linear(4, 4)]
+    model = nn.Sequential(ParallelBranches(branches, merge="sum"), net())
+    assert Both([model], device).run().runs_as == ["replay"]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import internals, observe
+from .. import internals
 
 
 def note_for(noun: str, name: str | None, device: torch.device | None) -> str:
@@ -47,7 +47,7 @@ def mark_backward(
         for method in ("apply", "apply_boxed"):
             if hasattr(node, method):
                 setattr(node, method, _noting(vars(node).get(method) or _weak(node, method), note))
-        if observe.current() is None:  # It would take the look-up for a new hook.
+        if not internals.under_dispatch_mode():  # A watcher would take the look-up for a new hook.
             tables.append(internals.node_hooks(node))
     for table in filter(None, tables):
         table.update({key: _noting(hook, note) for key, hook in table.items()})

@@ -1,7 +1,6 @@
 """From the measured steps to the figures of a report."""
 
 import os
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from .kernels import Run
 from .lanes import covered, spans_of
 from .matching import name_kernels
 from .sections import names_of, sections_of
-from .stopwatch import Branch, Key, Stopwatch
+from .stopwatch import Branch, Key, Stopwatch, Thread
 from .subjects import Subject
 from .verdict import Evidence, judge
 
@@ -129,13 +128,13 @@ class _Analysis:
     def _overlap_and_busy(self) -> tuple[float, float]:
         """Work that runs at once but is slowed in return has not overlapped."""
         run, found = self._run, self._found
-        lanes = defaultdict(list)
+        lanes: dict[Any, list[tuple[float, float]]] = defaultdict(list)
         for stint in run.watch.stints:
             if stint.key in self._branches and self._is_on_host(stint.key):
-                lanes[stint.thread, 0].append((stint.start, stint.end))
+                lanes[stint.thread].append((stint.start, stint.end))
         for kernel in run.kernels:
             if not kernel.copied:
-                lanes[kernel.stream, kernel.device.index + 1].append((kernel.start, kernel.end))
+                lanes[kernel.stream, kernel.device].append((kernel.start, kernel.end))
         busy = covered(interval for own in lanes.values() for interval in own)
         saved = sum(map(covered, lanes.values())) - busy
         busy = busy + found.inspection.on_cpu[None] if self._is_traced else _length(run)
@@ -219,7 +218,7 @@ class _Analysis:
         unseen = {k for k, row in self._rows.items() if k not in seen and row.runs_as != "fused"}
         if unseen:
             name_kernels(self._run.kernels, self._found.alone[-1].kernels, unseen)
-        return spans_of(self._run, self._names, threading.get_ident())
+        return spans_of(self._run, self._names, Thread.current())
 
     def report(self) -> ProfileReport:
         found, notes, sections = self._found, list(self._notes()), self._sections.values()

@@ -7,14 +7,13 @@ import time
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
-from ctypes import c_int32
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from . import stopwatch
-from .stopwatch import Key, Stint, Stopwatch
+from .stopwatch import Key, Stint, Stopwatch, Thread
 
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _CROSSINGS = ("HtoD", "DtoH", "PtoP")
@@ -105,24 +104,19 @@ def _kernel(event: dict[str, Any], origin: float, launch: dict[str, Any]) -> Ker
     return kernel
 
 
-def is_thread(traced_id: int, thread: int) -> bool:
-    """The profiler knows a thread by the size of its id's lower half, read with a sign."""
-    return abs(c_int32(traced_id).value) == abs(c_int32(thread).value)
-
-
 class _Finder:
     def __init__(self, stints: Sequence[Stint]) -> None:
-        self._by_thread: dict[int, list[Stint]] = {}
+        self._by_thread: dict[Thread, list[Stint]] = {}
         for stint in sorted(stints, key=lambda stint: stint.start):
             self._by_thread.setdefault(stint.thread, []).append(stint)
 
     def __call__(self, moment: float, traced_id: int, device: torch.device) -> Stint | None:
         """A model's backward is timed on the thread that waits, and launched by another."""
-        is_known = any(is_thread(traced_id, thread) for thread in self._by_thread)
+        is_known = any(thread.is_traced_as(traced_id) for thread in self._by_thread)
         for thread, stints in self._by_thread.items():
             position = bisect_right(stints, moment, key=lambda stint: stint.start) - 1
             stint = stints[position]
-            fits = is_thread(traced_id, thread) if is_known else stint.device in (device, None)
+            fits = thread.is_traced_as(traced_id) if is_known else stint.device in (device, None)
             if position >= 0 and moment <= stint.end and fits:
                 return stint
         return None

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..timeline import Span
-from .kernels import Kernel, Run, is_thread
-from .stopwatch import Key
+from .kernels import Kernel, Run
+from .stopwatch import Key, Thread
 
 
 def covered(intervals: Iterable[tuple[float, float]]) -> float:
@@ -20,7 +20,7 @@ def covered(intervals: Iterable[tuple[float, float]]) -> float:
     return total
 
 
-def spans_of(run: Run, names: Mapping[Key, str], main_thread: int) -> tuple[Span, ...]:
+def spans_of(run: Run, names: Mapping[Key, str], main_thread: Thread) -> tuple[Span, ...]:
     watch, origin = run.watch, run.watch.start
     stints = sorted((s for s in watch.stints if s.key in names), key=lambda stint: stint.start)
     threads = dict.fromkeys([main_thread, *(stint.thread for stint in stints)])
@@ -33,7 +33,9 @@ def spans_of(run: Run, names: Mapping[Key, str], main_thread: int) -> tuple[Span
             for s in stints
             if s.thread == thread
         ]
-        rows += [(lane, None, "wait", a, b, None) for t, a, b in run.waits if is_thread(t, thread)]
+        rows += [
+            (lane, None, "wait", a, b, None) for t, a, b in run.waits if thread.is_traced_as(t)
+        ]
     for lane, kernels in _streams(run.kernels):
         for kernel in kernels:
             name = names.get(kernel.key) if kernel.key else None

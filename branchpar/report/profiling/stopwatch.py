@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
+from ctypes import c_int32
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +24,19 @@ def now() -> float:
     return time.perf_counter()
 
 
+class Thread(NamedTuple):
+    ident: int
+    native: int
+
+    @classmethod
+    def current(cls) -> "Thread":
+        return cls(threading.get_ident(), threading.get_native_id())
+
+    def is_traced_as(self, number: int) -> bool:
+        """The profiler has the system's id of a thread that it has met, and else half the other."""
+        return number == self.native or abs(c_int32(number).value) == abs(c_int32(self.ident).value)
+
+
 class Key(NamedTuple):
     """A branch: the object that runs it, and its name there, or its chain."""
 
@@ -37,7 +51,7 @@ class Stint:
     key: Key
     phase: str
     device: torch.device | None
-    thread: int
+    thread: Thread
     start: float
     end: float
 
@@ -75,8 +89,8 @@ class Stopwatch(Tap):
         self.start = self.end = now()
         self.is_checkpointed = False
         self._maps = maps
-        self._open: dict[int, Stint] = {}
-        self._in_forward: set[int] = set()
+        self._open: dict[Thread, Stint] = {}
+        self._in_forward: set[Thread] = set()
 
     def run(self, step: Callable[[], Any]) -> "Stopwatch":
         with self.listening():
@@ -88,19 +102,19 @@ class Stopwatch(Tap):
 
     def running(self) -> Key | None:
         """Return the branch that this thread works on, or whose model's backward it runs."""
-        stint = self._open.get(threading.get_ident())
+        stint = self._open.get(Thread.current())
         if stint is None and internals.in_backward():
             stint = next(filter(None, map(self._open.get, list(self._in_forward))), None)
         return stint.key if stint else None
 
     def _begin(self, key: Key, phase: str, device: torch.device | None) -> None:
-        thread = threading.get_ident()
+        thread = Thread.current()
         last = self._open.get(thread)
         if last is None or (last.key, last.phase) != (key, phase):
             self._close(thread)
             self._open[thread] = Stint(key, phase, device, thread, now(), 0.0)
 
-    def _close(self, thread: int) -> None:
+    def _close(self, thread: Thread) -> None:
         if (stint := self._open.pop(thread, None)) is not None:
             stint.end = now()
             self.stints.append(stint)
@@ -110,14 +124,14 @@ class Stopwatch(Tap):
             self._close(thread)
 
     def mark(self, phase: str) -> None:
-        if (stint := self._open.get(threading.get_ident())) is not None:
+        if (stint := self._open.get(Thread.current())) is not None:
             self._begin(stint.key, phase, stint.device)
 
     def follow(
         self, plan: Plan, calls: Sequence[Call], home: torch.device | None
     ) -> Follower | None:
         is_recorded = observe.current() is not None or streams.is_capturing()
-        is_inner = threading.get_ident() in self._in_forward or internals.in_backward()
+        is_inner = Thread.current() in self._in_forward or internals.in_backward()
         if self.owner is None or is_inner or is_recorded:
             return None
         self.is_checkpointed |= (
@@ -141,7 +155,7 @@ class Stopwatch(Tap):
     def _time(
         self, key: Key, device: torch.device | None, work: Any, tensors: Sequence[Tensor]
     ) -> Any:
-        thread, first_node = threading.get_ident(), internals.next_node_number()
+        thread, first_node = Thread.current(), internals.next_node_number()
         self._in_forward.add(thread)
         self._begin(key, "forward", device)
         try:
@@ -168,7 +182,7 @@ class Stopwatch(Tap):
             begin()
 
         def leave(*_: Any) -> None:
-            self._close(threading.get_ident())
+            self._close(Thread.current())
 
         inner = [node for node in nodes if not hasattr(node, "variable")]  # Not a weight's own.
         is_mixed = workers.is_beside_other_threads()
