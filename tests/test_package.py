@@ -3,9 +3,11 @@
 import enum
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -48,6 +50,15 @@ def public_lines():
 def test_the_public_names_and_signatures():
     """A release may add to this file. Whatever is in it has to keep working."""
     assert list(public_lines()) == (ROOT / "tests/data/api.txt").read_text().splitlines()
+
+
+def test_the_reference_has_every_name_and_the_true_signatures():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in branchpar.__all__ if not re.search(rf"\b{name}\b", page)] == []
+    for block in re.findall(r"```text\n(.*?)```", page, re.DOTALL):
+        for line in block.replace("\n    ", " ").splitlines():
+            name = line.partition("(")[0]
+            assert line == name + signature_of(attrgetter(name)(branchpar))
 
 
 def test_importing_it_loads_little_and_does_not_start_cuda():

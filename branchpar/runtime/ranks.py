@@ -1,14 +1,15 @@
 """Do work on each rank of a process group, and end with all results or the same error on all.
 
-Every message is one collective of one size, with the name of the call in it. So ranks that make
-different calls get an error, where other collectives would hang or mix up their data.
+Every message is one collective of one size, with the call's name and number in it. So ranks
+that make different calls get an error, where other collectives would hang or mix up their data.
 """
 
 import pickle
 import time
-import traceback
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import eq
 from typing import Any
 
 import torch
@@ -16,11 +17,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..placement import CPU, usable_devices
+from .messages import packed_error, pickled, unpacked_error
 
 _FIRST_BYTES = 4096
 _LENGTH_BYTES = 8
 _PULSE_SECONDS = 2.0
 _WORKING, _DONE, _FAILED = "working", "done", "failed"
+
+_calls: Counter[str] = Counter()  # By the name of a group.
 
 
 class _Stop(BaseException):
@@ -31,7 +35,7 @@ class Ranks:
     """Without a group, this process is the only rank, and nothing is sent."""
 
     def __init__(self, group: Any) -> None:
-        self._group, self.rank, self.size = group, 0, 1
+        self._group, self.rank, self.size, self.name = group, 0, 1, ""
         if group is None:
             return
         if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
@@ -40,6 +44,7 @@ class Ranks:
                 "Call init_process_group, and pass torch.distributed.group.WORLD."
             )
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self.name = group.group_name
         self._device = CPU if "cpu:" in dist.get_backend_config(group) else usable_devices()[0]
 
     @property
@@ -57,9 +62,11 @@ class Ranks:
         try:
             try:
                 yield meeting
-                message = _DONE, pickle.dumps(meeting.result)
-            except Exception as error:
-                meeting.error, message = error, (_FAILED, _packed(error))
+                message = _DONE, pickled(meeting.result)
+            except _Stop:
+                raise
+            except BaseException as error:  # Ctrl-C too, or the ranks would fall out of step.
+                meeting.error, message = error, (_FAILED, packed_error(error))
             meeting.send(*message)
             while meeting.is_waiting:
                 meeting.send(_WORKING)
@@ -89,10 +96,11 @@ class Meeting:
     """Set ``result`` inside the block, and read all ranks' ``results`` after it."""
 
     def __init__(self, ranks: Ranks, name: str) -> None:
-        self._ranks, self._name = ranks, name
+        _calls[ranks.name] += 1
+        self._ranks, self._name, self._number = ranks, name, _calls[ranks.name]
         self.result: Any = None
         self.results: list[Any] = [None] * ranks.size
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self._unfinished = set(range(ranks.size))
         self._due = time.monotonic() + _PULSE_SECONDS
 
@@ -108,7 +116,7 @@ class Meeting:
 
     def send(self, state: str, data: bytes = b"") -> None:
         try:
-            found = self._ranks.gather(pickle.dumps((self._name, state, data)))
+            found = self._ranks.gather(pickle.dumps((self._name, self._number, state, data)))
         except RuntimeError as error:
             error.add_note(f"Raised in {self._name}, as another rank has ended or does not answer.")
             error.__cause__ = self.error
@@ -116,39 +124,22 @@ class Meeting:
         messages = list(map(pickle.loads, found))
         if len(names := {name: rank for rank, (name, *_) in enumerate(messages)}) > 1:
             calls = ", ".join(f"{name} on rank {rank}" for name, rank in names.items())
+            _calls[self._ranks.name] = max(number for _, number, *_ in messages)
             words = f"the ranks make different calls: {calls}.\nMake each call on every rank."
             raise _Stop(RuntimeError(words))
-        for rank, (_, state, data) in enumerate(messages):
+        if len(numbers := {number for _, number, *_ in messages}) > 1:
+            _calls[self._ranks.name] = max(numbers)
+            words = f"a rank has left an earlier {self._name}, in which the others still are."
+            raise _Stop(RuntimeError(f"{words}\nThe next call will find them in step again."))
+        for rank, (*_, state, data) in enumerate(messages):
             if state == _FAILED:
-                raise _Stop(self.error if rank == self._ranks.rank else _unpacked(data, rank))
+                raise _Stop(self.error if rank == self._ranks.rank else unpacked_error(data, rank))
             if state == _DONE:
                 self._unfinished.remove(rank)
                 self.results[rank] = self.result if rank == self._ranks.rank else pickle.loads(data)
 
-    def check_agreement(self, what: str, remedy: str) -> None:
+    def check_agreement(self, what: str, remedy: str, same: Callable[..., bool] = eq) -> None:
         """Raise unless all ranks had the same result."""
         for rank, own in enumerate(self.results):
-            if own != self.results[0]:
+            if rank and not same(own, self.results[0]):
                 raise ValueError(f"ranks 0 and {rank} were given different {what}.\n{remedy}")
-
-
-def _packed(error: Exception) -> bytes:
-    try:
-        data = pickle.dumps(error)
-    except Exception:
-        data = b""
-    # Not every exception can be pickled, but some base class of it is built in.
-    base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-    lines = "".join(traceback.format_exception(error)).rstrip()
-    return pickle.dumps((data, base, f"{type(error).__name__}: {error}", lines))
-
-
-def _unpacked(packed: bytes, rank: int) -> Exception:
-    data, base, words, lines = pickle.loads(packed)
-    try:
-        error = pickle.loads(data)
-    except Exception:
-        error = base(words) if not issubclass(base, UnicodeError | ExceptionGroup) else None
-    error = error if isinstance(error, Exception) else RuntimeError(words)
-    error.add_note(f"Raised on rank {rank}:\n{lines}")
-    return error

@@ -14,6 +14,7 @@ from .methods.levenberg import Levenberg
 from .methods.losses import LOSSES
 from .methods.method import Method
 from .problems import Parts
+from .shares import are_alike
 from .solution import Solution
 from .tasks import Objective, Residuals, Task
 
@@ -81,8 +82,8 @@ def least_squares(
         )
         call = Call("Least squares", "residual", Parts(residual, x0, _tuple(args), sigma, bounds))
         call.place(devices, _flag("compile", compile), _chunk(chunk_size))
-        meeting.result = call.form
-    meeting.check_agreement("problems", _GIVE_ALL)
+        meeting.result = call.fingerprint(ranks, limits, loss, scale)
+    meeting.check_agreement("problems or options", _GIVE_ALL, are_alike)
 
     def method_for(task: Task) -> Method:
         return Levenberg(*limits, task.function.eps, task.unknowns.is_bounded, loss, scale)
@@ -133,8 +134,8 @@ def minimize(
         title = "Adam" if method == "adam" else "L-BFGS"
         call = Call(title, "objective", Parts(objective, x0, _tuple(args), None, bounds))
         call.place(devices, _flag("compile", compile), _chunk(chunk_size))
-        meeting.result = call.form
-    meeting.check_agreement("problems", _GIVE_ALL)
+        meeting.result = call.fingerprint(ranks, limits, method, rate)
+    meeting.check_agreement("problems or options", _GIVE_ALL, are_alike)
 
     def method_for(task: Task) -> Method:
         common = *limits, task.function.eps, task.unknowns.is_bounded, steps is not None

@@ -51,11 +51,21 @@ class Call:
         chosen = plan.chosen_devices(devices, self._home)
         self._options = Options(chosen, not isinstance(devices, str), compiles, chunk_size)
 
-    @property
-    def form(self) -> Any:
-        """What has to be the same on all ranks."""
-        groups = zip(self._problems.groups, self._unknowns, strict=True)
-        return self._problems.shape, [(group.count, own.layout) for group, own in groups]
+    def fingerprint(self, ranks: Ranks, *options: Any) -> tuple[Any, list[Tensor]]:
+        """Return what has to be the same on all ranks, for ``shares.are_alike``."""
+        problems, groups = self._problems, self._problems.groups
+        if ranks.size == 1:
+            return None, []
+        members = [None if own.members is None else own.members.tolist() for own in groups]
+        layouts = [unknowns.layout for unknowns in self._unknowns]
+        # Modules are left out, since each rank may have drawn their weights for itself.
+        samples = [
+            shares.samples_of(data, group.count)
+            for group in groups
+            for data in _data_in(group.parts.args)
+            if data.axes and group.count
+        ]
+        return (problems.shape, problems.names, members, layouts, options), samples
 
     def solve(
         self,
@@ -88,27 +98,27 @@ class Call:
         return solution
 
     def _solve_all(self, progress: bool | None, ranks: Ranks) -> _Solved:
-        groups = self._problems.groups
-        runs, outcomes, notes = self._solve(groups, self._unknowns, progress, lambda: None)
+        rows = {i: range(group.count) for i, group in enumerate(self._problems.groups)}
+        runs, outcomes, notes = self._solve(rows, progress, lambda: None)
         return outcomes, notes, lambda: runs
 
     def _solve_share(self, progress: bool | None, ranks: Ranks) -> _Solved:
-        groups = self._problems.groups
+        counts = [group.count for group in self._problems.groups]
         with ranks.together(self._title) as meeting:
-            every = shares.own_rows([group.count for group in groups], ranks.rank, ranks.size)
-            own = {i: shares.part_of(groups[i], r) for i, r in enumerate(every) if r.start < r.stop}
-            parts, shown = list(own.values()), False if ranks.rank else progress
+            every = shares.own_rows(counts, ranks.rank, ranks.size)
+            rows = {index: own for index, own in enumerate(every) if own}
             runs, outcomes, notes = self._solve(
-                parts, list(map(Unknowns, parts)), shown, meeting.pulse
+                rows, False if ranks.rank else progress, meeting.pulse
             )
-            found = zip(map(shares.on_cpu, outcomes), (run.method for run in runs), strict=True)
-            meeting.result = dict(zip(own, found, strict=True)), notes
-        by_group = [[own[i] for own, _ in meeting.results if i in own] for i in range(len(groups))]
+            outcomes = [shares.joined([own], CPU) for own in outcomes]
+            found = zip(outcomes, (run.method for run in runs), strict=True)
+            meeting.result = dict(zip(rows, found, strict=True)), notes
+        by_group = [[own[i] for own, _ in meeting.results if i in own] for i in range(len(counts))]
         notes = tuple(dict.fromkeys(note for _, own in meeting.results for note in own))
 
         def all_runs() -> list[Run]:
             """One rank alone may ask for error bars, so it works out all of them."""
-            found = self._runs(groups, self._unknowns, may_guess=False)
+            found = self._runs(dict(enumerate(map(range, counts))), may_guess=False)
             for run, own in zip(found, by_group, strict=True):
                 run.method = next((method for _, method in own if method != run.method), run.method)
             return found
@@ -117,41 +127,38 @@ class Call:
         return outcomes, (*notes, f"Shared between {ranks.size} ranks."), all_runs
 
     def _solve(
-        self,
-        groups: Sequence[Group],
-        unknowns: Sequence[Unknowns],
-        progress: bool | None,
-        pulse: Callable[[], None],
+        self, rows: dict[int, range], progress: bool | None, pulse: Callable[[], None]
     ) -> tuple[list[Run], list[Outcome], tuple[str, ...]]:
-        count = sum(group.count for group in groups)
+        """``rows`` are by the number of a group."""
+        count = sum(map(len, rows.values()))
         bar = Bar(self._title, count, progress, _QUIET_SECONDS)
         tally = Tally(bar, pulse)
-        if len(groups) > _FEW and count < _FEW * len(groups):
+        if len(rows) > _FEW and count < _FEW * len(rows):
             tally.warn(
-                f"{count} problems make {len(groups)} batches, which is slow. "
+                f"{count} problems make {len(rows)} batches, which is slow. "
                 "Only those with the same function and shapes share one. Pass what differs as "
                 "Each in args, and pad short data with an infinite sigma."
             )
         with bar:
-            may_guess = self._options.compiles and len(groups) == 1
+            may_guess = self._options.compiles and len(rows) == 1
             try:
-                runs = self._runs(groups, unknowns, may_guess=may_guess)
+                runs = self._runs(rows, may_guess=may_guess)
                 outcomes = [run(tally) for run in runs]
             except WrongGuess:
-                runs = self._runs(groups, unknowns, may_guess=False)
+                runs = self._runs(rows, may_guess=False)
                 outcomes = [run(tally) for run in runs]
         if may_guess:
             runs[0].task.function.remember()
         return runs, outcomes, tuple(tally.notes)
 
-    def _runs(
-        self, groups: Sequence[Group], unknowns: Sequence[Unknowns], *, may_guess: bool
-    ) -> list[Run]:
-        tasks = [
-            self._kind(group, Function(group, own, self._home, self._name, may_guess=may_guess))
-            for group, own in zip(groups, unknowns, strict=True)
-        ]
-        return [Run(task, self._method_for, self._options) for task in tasks]
+    def _runs(self, rows: dict[int, range], *, may_guess: bool) -> list[Run]:
+        tasks = []
+        for index in rows:
+            group, unknowns = self._problems.groups[index], self._unknowns[index]
+            function = Function(group, unknowns, self._home, self._name, may_guess=may_guess)
+            tasks.append(self._kind(group, function))
+        pairs = zip(tasks, rows.values(), strict=True)
+        return [Run(task, self._method_for, self._options, own) for task, own in pairs]
 
     def _solution(
         self, outcomes: Sequence[Outcome], notes: tuple[str, ...], on_demand: Any

@@ -41,7 +41,7 @@ class Data:
         signed = tensor.view(_SIGNED.get(tensor.dtype, tensor.dtype))
         return signed[tuple(map(torch.from_numpy, places))].view(tensor.dtype)
 
-    def subset(self, index: Tensor | slice) -> "Data":
+    def subset(self, index: Tensor) -> "Data":
         return Data(self.rows(index), 1, is_weak=self.is_weak) if self.axes else self
 
 

@@ -40,7 +40,10 @@ class Outcome(NamedTuple):
 
 
 class Worker:
-    """One device's share. ``report`` is told how many more problems have finished, and the step."""
+    """One device's share. ``report`` is told how many more problems have finished, and the step.
+
+    Chunks and the outcome count from the group's row ``first``.
+    """
 
     def __init__(
         self,
@@ -50,10 +53,11 @@ class Worker:
         device: torch.device,
         elements: int,
         outcome: Outcome,
+        first: int,
         report: Callable[[int, int], None],
     ) -> None:
         self._task, self._method, self._stepper, self._device = task, method, stepper, device
-        self._outcome, self._report = outcome, report
+        self._outcome, self._first, self._report = outcome, first, report
         self._smallest = 1 << (_SMALLEST_ON_GPU // elements).bit_length()
         # Without a GPU, a look at the statuses costs nothing. A loop pays for every row.
         self._is_asynchronous = is_accelerator(device) and stepper.is_batched
@@ -74,9 +78,10 @@ class Worker:
 
     def _load(self, chunk: slice) -> Batch:
         task, device = self._task, self._device
-        point = task.unknowns.load(chunk, device, task.function.precision)
+        index = slice(self._first + chunk.start, self._first + chunk.stop)
+        point = task.unknowns.load(index, device, task.function.precision)
         rows = torch.arange(chunk.start, chunk.stop, device=device)
-        return self._stepper.start(rows, point, task.load(chunk, device))
+        return self._stepper.start(rows, point, task.load(index, device))
 
     def _advance(self, batch: Batch, keep: int) -> Generator[None, None, list[Batch]]:
         """Step until no more than ``keep`` problems run, and return those."""

@@ -55,7 +55,12 @@ def _first_finite(outcome: Outcome) -> list[int]:
 
 
 class Run:
-    def __init__(self, task: Task, method_for: Callable[[Task], Method], options: Options) -> None:
+    """It solves the given rows, which under ``shard`` are only this rank's."""
+
+    def __init__(
+        self, task: Task, method_for: Callable[[Task], Method], options: Options, rows: range
+    ) -> None:
+        self._rows = rows
         self.task, self.method, self._options = task, method_for(task), options
         self._prepare(())
 
@@ -68,14 +73,14 @@ class Run:
         self._elements = self.batched.elements + self.method.elements(task.size, task.samples)
         size = self._elements * task.function.precision.itemsize
         if not options.spreads:
-            self.devices = plan.worth_using(self.devices, task.group.count, size)
+            self.devices = plan.worth_using(self.devices, len(self._rows), size)
         self.chunk_size = options.chunk_size or plan.largest_chunk(self.devices, size)
 
     def __call__(self, tally: Tally) -> Outcome:
         task, done = self.task, tally.done
         outcome = self._attempt(tally, done)
         if not self.batched.is_confirmed and (finite := _first_finite(outcome)):
-            self._prepare(finite)  # The trial met only bad problems.
+            self._prepare([self._rows[row] for row in finite])  # The trial met only bad problems.
             outcome = self._attempt(tally, done)
         if isinstance(self.method, Levenberg) and (lost := outcome.status == Status.NO_SLOPE).any():
             tally.warn(
@@ -86,7 +91,7 @@ class Run:
             pairs = zip(self._attempt(tally, done), outcome, strict=True)
             outcome = Outcome(*(choose(lost, new, old) for new, old in pairs))
         for row in _first_finite(outcome) if self.batched.unbatched else ():
-            audit(task, self.batched.evaluate, row, outcome.x[row])
+            audit(task, self.batched.evaluate, self._rows[row], outcome.x[row])
         return outcome
 
     def _attempt(self, tally: Tally, done: int) -> Outcome:
@@ -99,26 +104,26 @@ class Run:
             )
         elif self._options.compiles and untuned:
             tally.warn(f"{function.name} is not compiled: {untuned}.")
-        outcome = Outcome.empty(task.group.count, task.size, function.precision, function.home)
+        outcome = Outcome.empty(len(self._rows), task.size, function.precision, function.home)
         while True:
             tally.done = done
             if self._fits(outcome, tally, compiles=self._options.compiles and not untuned):
                 return outcome
             free_recordings()
-            self.chunk_size = max(1, min(self.chunk_size, task.group.count) // 4)
+            self.chunk_size = max(1, min(self.chunk_size, len(self._rows)) // 4)
 
     def _fits(self, outcome: Outcome, tally: Tally, *, compiles: bool) -> bool:
         try:
             self._solve(outcome, tally, compiles=compiles)
         except torch.OutOfMemoryError:
-            if min(self.chunk_size, self.task.group.count) == 1:
+            if min(self.chunk_size, len(self._rows)) == 1:
                 raise
             return False
         return True
 
     def _solve(self, outcome: Outcome, tally: Tally, *, compiles: bool) -> None:
-        task, method = self.task, self.method
-        chunks = plan.cut(task.group.count, self.chunk_size, len(self.devices))
+        task, method, first = self.task, self.method, self._rows.start
+        chunks = plan.cut(len(self._rows), self.chunk_size, len(self.devices))
         size = chunks[0].stop
         if compiles:  # The last chunk overlaps its neighbour, to have the size that is compiled.
             chunks[-1] = slice(chunks[-1].stop - size, chunks[-1].stop)
@@ -128,7 +133,7 @@ class Run:
             stepper = Stepper(task, method, batched, device, size if compiles else None)
             steppers.append(stepper)
             workers.append(
-                Worker(task, method, stepper, device, self._elements, outcome, tally.report)
+                Worker(task, method, stepper, device, self._elements, outcome, first, tally.report)
             )
         drive(workers, chunks, task.function.confirm)
 

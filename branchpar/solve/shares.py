@@ -4,43 +4,46 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .. import trees
-from ..placement import CPU
 from .data import Data
 from .driver import Outcome
-from .held import Held
-from .problems import Group
+
+_SAMPLES = 16
 
 
-def own_rows(counts: Sequence[int], rank: int, size: int) -> list[slice]:
+def own_rows(counts: Sequence[int], rank: int, size: int) -> list[range]:
     """Return a rank's rows of each group. The ranks take turns at what does not divide.
 
-    >>> [[(rows.start, rows.stop) for rows in own_rows([3, 1], rank, 2)] for rank in range(2)]
-    [[(0, 2), (0, 0)], [(2, 3), (0, 1)]]
+    >>> [list(map(list, own_rows([3, 1], rank, 2))) for rank in range(2)]
+    [[[0, 1], []], [[2], [0]]]
     """
     found, first = [], 0
     for count in counts:
         sizes = [count // size + ((own - first) % size < count % size) for own in range(size)]
-        found.append(slice(sum(sizes[:rank]), sum(sizes[: rank + 1])))
+        found.append(range(sum(sizes[:rank]), sum(sizes[: rank + 1])))
         first += count
     return found
 
 
-def part_of(group: Group, rows: slice) -> Group:
-    def cut(leaf: Any) -> Any:
-        if isinstance(leaf, Held):
-            modules = leaf.modules[rows] if len(leaf.modules) == group.count else leaf.modules
-            return Held(modules, leaf.form, *trees.map_leaves(cut, (leaf.trained, leaf.fixed)))
-        return leaf.subset(rows) if isinstance(leaf, Data) else leaf
-
-    members = torch.arange(group.count, device=CPU) if group.members is None else group.members
-    return Group(trees.map_leaves(cut, group.parts), rows.stop - rows.start, members[rows])
-
-
-def on_cpu(outcome: Outcome) -> Outcome:
-    return Outcome(*(tensor.cpu() for tensor in outcome))
-
-
 def joined(parts: Sequence[Outcome], device: torch.device) -> Outcome:
     return Outcome(*(torch.cat(column).to(device) for column in zip(*parts, strict=True)))
+
+
+def samples_of(data: Data, count: int) -> Tensor:
+    """Return a few values of the first and the last problem, to compare between ranks."""
+    rows = [data.rows(slice(row, row + 1)).flatten() for row in (0, count - 1)]
+    few = [own[:: len(own) // _SAMPLES + 1].cpu() for own in rows]
+    return torch.cat(few).to(torch.complex128)
+
+
+def are_alike(first: tuple[Any, list[Tensor]], second: tuple[Any, list[Tensor]]) -> bool:
+    """Each has the form of a call, and samples. Machines may have rounded those differently."""
+    if first[0] != second[0] or [s.shape for s in first[1]] != [s.shape for s in second[1]]:
+        return False
+    return all(
+        torch.allclose(
+            a, b, 1e-3, 1e-3 * float(a.abs().nan_to_num(0, 0).sum()) / max(1, len(a)), True
+        )
+        for a, b in zip(first[1], second[1], strict=True)
+    )

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -99,15 +100,24 @@ def checked(learners: Sequence[Learner], state: Mapping[str, Any]) -> list[tuple
         raise ValueError(f"the state is damaged ({error!r}). Nothing was changed.") from error
 
 
-def load(learners: Sequence[Learner], active: np.ndarray, saved: list[tuple[Any, bool]]) -> None:
+def load(
+    learners: Sequence[Learner],
+    active: np.ndarray,
+    saved: list[tuple[Any, bool]],
+    together: AbstractContextManager[Any],
+) -> None:
+    """``together`` raises if another rank has failed, and then this one goes back too."""
     backups: list[dict[str, Any]] = []
     try:
-        for learner, (own, _) in zip(learners, saved, strict=True):
-            # A module's own loading code may refuse what looked right.
-            backups.append(part_of(learner))
-            _restore(learner, _copied(own))
-    except BaseException as error:
-        blame.add_note(error, learner.note)
+        with together:
+            for learner, (own, _) in zip(learners, saved, strict=True):
+                try:  # A module's own loading code may refuse what looked right.
+                    backups.append(part_of(learner))
+                    _restore(learner, _copied(own))
+                except BaseException as error:
+                    blame.add_note(error, learner.note)
+                    raise
+    except BaseException:
         for learner, backup in reversed(list(zip(learners, backups, strict=False))):
             _restore(learner, backup)
         raise

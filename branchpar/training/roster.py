@@ -87,7 +87,8 @@ def enlist(
     devices: Devices,
     recipe: Recipe,
     ranks: Ranks,
-) -> tuple[list[Learner], Shard]:
+) -> tuple[Shard, Callable[[], list[Learner]]]:
+    """Check everything. Nothing moves until the function that is returned is called."""
     names = list(models)
     losses = one_each(loss, names, "loss") if isinstance(loss, Each) else [loss] * len(names)
     for name, own in zip(names, losses, strict=True):
@@ -101,17 +102,20 @@ def enlist(
         name: nn.ModuleDict({"model": models[name], "loss": own}) if _learns(own) else models[name]
         for name, own in zip(names, losses, strict=True)
     }
-    shard = Shard(ranks, bundles)
-    chosen = _devices_for(bundles, devices, shard)
     if callable(optimizers):
         optimizers = [optimizers(list(bundle.parameters())) for bundle in bundles.values()]
     optimizers = one_each(optimizers, names, "optimizers")
     _check_optimizers(bundles, optimizers, recipe)
+    shard = Shard(ranks, list(bundles.values()), optimizers)
+    pairs = zip(names, _devices_for(bundles, devices, shard), strict=True)
+    chosen = {name: device for name, device in pairs if device is not None}
 
-    pairs = zip(names, chosen, strict=True)
-    _place(bundles, optimizers, {name: device for name, device in pairs if device is not None})
-    rows = zip(names, models.values(), optimizers, _beside(models, losses), strict=True)
-    return [Learner(index, *row, recipe) for index, row in enumerate(rows)], shard
+    def place() -> list[Learner]:
+        _place(bundles, optimizers, chosen)
+        rows = zip(names, models.values(), optimizers, _beside(models, losses), strict=True)
+        return [Learner(index, *row, recipe) for index, row in enumerate(rows)]
+
+    return shard, place
 
 
 def _devices_for(

@@ -1,13 +1,17 @@
 """Which rank trains which model, and how all ranks come by all results."""
 
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from .. import trees
+from .. import fallback, trees
+from ..optim.update import parameters_of
 from ..placement import CPU, is_accelerator, spread_over, usable_devices
 from ..runtime.ranks import Ranks
 
@@ -18,11 +22,44 @@ class Shard:
     own: The mask of this rank's models.
     """
 
-    def __init__(self, ranks: Ranks, models: Mapping[str, nn.Module]) -> None:
-        self.ranks, self.owners = ranks, [0] * len(models)
+    def __init__(
+        self, ranks: Ranks, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
+    ) -> None:
+        self.ranks, self.owners, self._calls = ranks, [0] * len(models), 0
         if ranks.size > 1:
-            self.owners = spread_over(list(models.values()), range(ranks.size), in_runs=True)
+            # An optimizer may train a tensor that is in no model, and that another trains too.
+            wholes = [
+                nn.ModuleList([model, nn.ParameterList(parameters_of(optimizer))])
+                for model, optimizer in zip(models, optimizers, strict=True)
+            ]
+            self.owners = spread_over(wholes, range(ranks.size), in_runs=True)
         self.own = np.array(self.owners) == ranks.rank
+        if (busy := len(set(self.owners))) < min(ranks.size, len(models)):
+            fallback.warn(
+                f"only {busy} of {ranks.size} ranks get models, since those that share a weight "
+                "stay together. Give each its own copy of a frozen layer."
+            )
+
+    @contextmanager
+    def own_draws(self, devices: Iterable[torch.device | None]) -> Iterator[None]:
+        """Ranks are often seeded alike, and their models would then all get the same dropout."""
+        self._calls += 1
+        state = torch.get_rng_state().numpy().tobytes()
+        seed = zlib.crc32(f"{self.ranks.rank} {self._calls}".encode() + state)
+        gpus = [device.index for device in devices if device is not None and device.type == "cuda"]
+        generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)]
+        states = [generator.get_state() for generator in generators]
+        try:
+            for number, generator in enumerate(generators):
+                generator.manual_seed(seed + (number << 32))
+            yield
+        finally:
+            for generator, own in zip(generators, states, strict=True):
+                generator.set_state(own)
+
+    def _home(self, own: torch.device, on_accelerators: Iterable[bool]) -> torch.device:
+        """A rank without models gets its results on the kind of device that the others do."""
+        return own if self.own.any() or not any(on_accelerators) else usable_devices()[0]
 
     def merged(self, values: list[Any]) -> list[Any]:
         """Given each rank's values by model, return each model's from its own rank."""
@@ -42,19 +79,21 @@ class Shard:
         dtype = ran[0][1] if ran else losses.dtype
         for _, other, _ in ran:
             dtype = torch.promote_types(dtype, other)
-        home = losses.device if self.own.any() or not any(others[2]) else usable_devices()[0]
+        home = self._home(losses.device, others[2])
         every = torch.tensor(self.merged(list(found)), dtype=dtype, device=home)
         return every, any(own[0] for own in ran) if ran else None
 
-    def outputs(self, compute: Callable[[], dict[int, Any]], home: torch.device) -> dict[int, Any]:
-        """Other ranks' outputs arrive on the home device."""
+    def outputs(
+        self, compute: Callable[[], dict[int, Any]], home: torch.device
+    ) -> tuple[dict[int, Any], torch.device]:
+        """Other ranks' outputs arrive on the home device, which is returned too."""
         with self.ranks.together("predict") as meeting:
             own = compute()
-            meeting.result = _on(CPU, own)
-        theirs = {
-            i: value for found in meeting.results for i, value in found.items() if i not in own
-        }
-        return _on(home, theirs) | own
+            meeting.result = _on(CPU, own), is_accelerator(home)
+        every, on_accelerators = zip(*meeting.results, strict=True)
+        theirs = {index: found[index] for found in every for index in found.keys() - own.keys()}
+        home = self._home(home, on_accelerators)
+        return _on(home, theirs) | own, home
 
 
 def _on(device: torch.device, tree: Any) -> Any:

@@ -75,11 +75,11 @@ class ParallelTrainer:
                 raise TypeError(f"static must be True or False, not {static!r}.")
             recipe = roster.checked_recipe(clip_grad_norm, autocast, accumulate)
             named = roster.by_name(models)
-            self._learners, self._shard = roster.enlist(
-                named, optimizers, loss, devices, recipe, ranks
-            )
-            meeting.result = list(named), self._shard.owners
-        meeting.check_agreement("models", "Build all models on every rank. Each takes its share.")
+            self._shard, place = roster.enlist(named, optimizers, loss, devices, recipe, ranks)
+            meeting.result = list(named), self._shard.owners, recipe
+        meeting.check_agreement("models or options", "Build all models on every rank.")
+        with ranks.together("ParallelTrainer"):
+            self._learners = place()
         self._eager = Eager(self._learners)
         self._everyone = tuple(range(len(self._learners)))
         self._mask = np.ones(len(self._learners), bool)
@@ -181,11 +181,14 @@ class ParallelTrainer:
             return self._run(Job.PREDICT, (args, kwargs), np.ones_like(self._mask)).extras
 
         with self._evaluating():
-            is_shared = self._ranks.is_group
-            outputs = self._each(self._shard.outputs(own, self._eager.home) if is_shared else own())
+            if self._ranks.is_group:
+                found, home = self._shard.outputs(own, self._eager.home)
+            else:
+                found, home = own(), self._eager.home
+            outputs = self._each(found)
             if merge is None:
                 return outputs
-            at_home = [gather(output, self._eager.home) for output in outputs]
+            at_home = [gather(output, home) for output in outputs]
             return how(at_home, self._eager.names, named=self._named)
 
     def _each(self, values: dict[int, Any]) -> Each:
@@ -209,8 +212,13 @@ class ParallelTrainer:
 
     def _run(self, job: Job, call: Call, mask: np.ndarray) -> Results:
         """Run those of this rank's models that the mask has."""
+        if self._ranks.size == 1:
+            return self._run_here(job, call, mask)
+        with self._shard.own_draws({learner.device for learner in self._learners}):
+            return self._run_here(job, call, mask & self._shard.own)
+
+    def _run_here(self, job: Job, call: Call, mask: np.ndarray) -> Results:
         with self._lock:
-            mask = mask & self._shard.own if self._ranks.is_group else mask
             key = mask.tobytes()
             if key != self._choice[0]:
                 self._choice = key, tuple(np.flatnonzero(mask).tolist())
@@ -293,8 +301,8 @@ class ParallelTrainer:
         with self._lock:
             with self._ranks.together("load_state_dict"):
                 saved = checkpoint.checked(self._learners, state)
-            with self._ranks.together("load_state_dict"):
-                checkpoint.load(self._learners, self._mask, saved)
+            together = self._ranks.together("load_state_dict")
+            checkpoint.load(self._learners, self._mask, saved, together)
 
     # Showing and copying
 

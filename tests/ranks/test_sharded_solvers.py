@@ -6,6 +6,7 @@ from torch import nn
 
 from branchpar import Each, least_squares, minimize
 from branchpar.runtime import ranks
+from branchpar.solve import driver, run
 from tests.curves import START, T, agrees, close, curves, decay, scipys, squares
 
 
@@ -20,11 +21,23 @@ def test_every_rank_gets_all_solutions(count, world, rank, last):
         close(fit.stderr, least_squares(decay, START, (T, Each(ys))).stderr)
 
 
-def test_a_rank_reads_only_its_share(world, rank, last):
-    ys = curves(2 * (last + 1))
-    own = torch.full_like(ys, torch.nan)
-    own[2 * rank : 2 * rank + 2] = ys[2 * rank : 2 * rank + 2]
-    agrees(minimize(squares, START, (T, Each(own)), shard=world), scipys(ys), rtol=1e-5, atol=1e-6)
+def test_a_rank_solves_only_its_share(world, last, monkeypatch):
+    def counting(workers, chunks, meanwhile):
+        counts.append(chunks[-1].stop)
+        driver.drive(workers, chunks, meanwhile)
+
+    monkeypatch.setattr(run, "drive", counting)
+    ys, counts = curves(2 * (last + 1)), []
+    agrees(minimize(squares, START, (T, Each(ys)), shard=world), scipys(ys), rtol=1e-5, atol=1e-6)
+    assert counts == [2]
+
+
+def test_a_share_may_hold_only_bad_problems(world):
+    matrices = torch.stack([torch.eye(2), torch.zeros(2, 2)]).double()
+    fit = least_squares(
+        lambda p, a: torch.linalg.solve(a, p) - 1, [0, 0], Each(matrices), shard=world
+    )
+    assert fit.success.tolist() == [True, False]
 
 
 def test_pixels_groups_and_modules(world, monkeypatch):
@@ -44,15 +57,18 @@ def test_pixels_groups_and_modules(world, monkeypatch):
     close(torch.stack([module.bias for module in modules]), ys)
 
 
-def test_an_error_on_one_rank_is_raised_on_all(world, last):
-    starts = torch.ones(last + 1, 3).double()
-    starts[last, 1] = 99
-    with pytest.raises(ValueError, match=r"x0\[1\].* is 99, outside its bounds"):
-        least_squares(decay, Each(starts), (T, T), bounds=(0, 9), shard=world)
+def test_an_error_on_one_rank_is_raised_on_all(world, rank, last):
+    with pytest.raises(ZeroDivisionError):
+        minimize(
+            lambda x: x.sum() * (1 / (last - rank)), Each(torch.ones(last + 1, 1)), shard=world
+        )
 
 
 def test_ranks_that_disagree_get_an_error(world, rank, last):
     if not last:
         pytest.skip("it takes two to disagree")
-    with pytest.raises(ValueError, match="Give every rank all problems"):
-        least_squares(decay, START, (T, Each(curves(2 + rank))), shard=world)
+    ys = curves(6)
+    named = dict(list(zip("ab", ys, strict=False))[:: -1 if rank else 1])
+    for own in (ys[: 2 + rank], ys[rank : rank + 2], named):
+        with pytest.raises(ValueError, match="Give every rank all problems"):
+            least_squares(decay, START, (T, Each(own)), shard=world)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -9,10 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import Each, ParallelTrainer, describe, profile
+from branchpar import Each, FallbackWarning, ParallelTrainer, describe, profile
 from branchpar.runtime import ranks
 from tests.ensemble import ADAM, STEPS, PlainTrainer, net, nets, squared_error
-from tests.loop import assert_close, on_cpu
+from tests.loop import Apply, assert_close, on_cpu
 
 close = partial(
     torch.testing.assert_close, rtol=1e-4, atol=1e-5, equal_nan=True, check_device=False
@@ -74,6 +75,7 @@ def test_extras_stay_with_their_rank(world, rank):
     )
 
 
+@pytest.mark.filterwarnings("ignore:only . of . ranks get models")
 def test_models_that_share_weights_share_a_rank(world, rank):
     trunk = nn.Linear(4, 4)
     trainer, plain = both([nn.Sequential(trunk, net()), net(), nn.Sequential(trunk, net())], world)
@@ -125,26 +127,25 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(world, rank, last):
 
 
 class Odd(ValueError):
-    """It cannot be unpickled."""
+    """Pickle cannot rebuild it."""
 
     def __init__(self, first, second):
         super().__init__(f"{first} {second}")
 
 
-@pytest.mark.parametrize("error", [KeyError("lost"), Odd("lost", "too")], ids=repr)
+@pytest.mark.parametrize("error", [KeyError, Odd, KeyboardInterrupt])
 @pytest.mark.parametrize("call", ["step", "fit"])
 def test_an_error_on_one_rank_is_raised_on_all(error, call, world, rank):
     def loss(model, x, y):
         if failing and model is models[-1]:
-            raise copy.copy(error) if isinstance(error, KeyError) else Odd("lost", "too")
+            raise error("lost", "too")
         return squared_error(model, x, y)
 
     models, failing = nets(3), True
     trainer = ParallelTrainer(models, ADAM, loss, shard=world)
-    with pytest.raises(
-        type(error) if isinstance(error, KeyError) else ValueError, match="lost"
-    ) as e:
+    with pytest.raises(error) as e:
         trainer.step(*batch(3, 0)) if call == "step" else trainer.fit([batch(3, 0)])
+    assert str(e.value) == str(error("lost", "too"))
     notes = " ".join(e.value.__notes__)
     assert "model '2'" in notes
     assert (f"on rank {trainer.ranks[2]}" in notes) == (rank != trainer.ranks[2])
@@ -169,3 +170,46 @@ def test_ranks_that_disagree_get_an_error(world, rank, last):
     assert_close(weights(trainer), before, rtol=0, atol=0)
     with pytest.raises(TypeError, match="Call state_dict"):
         copy.deepcopy(trainer)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_ranks_with_one_seed_give_their_models_different_dropout(static, world, last):
+    model = net(nn.Dropout(), width=64)
+    models, frozen = [copy.deepcopy(model) for _ in range(6)], partial(torch.optim.SGD, lr=0)
+    trainer = ParallelTrainer(
+        models, frozen, squared_error, devices="auto", static=static, shard=world
+    )
+    x, y, before = torch.randn(5, 4), torch.randn(5, 1), torch.get_rng_state()
+    losses = torch.stack([trainer.step(x, y) for _ in range(STEPS)])
+    assert len(losses.unique()) == losses.numel()
+    assert not last or torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_trained_tensor_outside_the_models_keeps_them_on_one_rank(world, last):
+    models, scale = nets(2), torch.ones((), requires_grad=True)
+    optimizers = [ADAM([*model.parameters(), scale]) for model in models]
+    with pytest.warns(FallbackWarning, match="only 1 of") if last else nullcontext():
+        assert ParallelTrainer(models, optimizers, squared_error, shard=world).ranks == [0, 0]
+
+
+def test_a_load_that_fails_on_one_rank_is_undone_on_all(world, rank, last):
+    def refuse(*_):
+        if rank == last and not refused:
+            refused.append(True)
+            raise ZeroDivisionError
+
+    trainer, refused = ParallelTrainer(nets(), ADAM, squared_error, shard=world), []
+    trainer.models[2].register_load_state_dict_post_hook(refuse)
+    before = weights(trainer)
+    with pytest.raises(ZeroDivisionError):
+        trainer.load_state_dict(ParallelTrainer(nets(), ADAM, squared_error).state_dict())
+    assert_close(weights(trainer), before, rtol=0, atol=0)
+
+
+def test_odd_predictions_arrive(world):
+    def odd(x):
+        return {"wide": x.abs().to(torch.uint16).T, "one": x[:1, 0].bfloat16(), "none": x[:0] > 0}
+
+    models, x = [Apply(lambda _, x: odd(x)) for _ in range(2)], torch.randn(3, 4) * 99
+    trainer = ParallelTrainer(models, ADAM, squared_error, shard=world)
+    assert_close(list(trainer.predict(x)), [odd(x)] * 2)
