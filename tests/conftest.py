@@ -39,6 +39,7 @@ def pytest_configure(config):
     torch.set_warn_always(True)  # Or only the first test could fail on a warning of torch's.
     if hasattr(config, "workerinput"):  # The other workers need the other cores.
         torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"  # For the programs that tests start.
     if config.getoption("--simulator"):
         from tests import simulator
 
@@ -53,6 +54,18 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name in ("simulator", "simulated") and not config.getoption("--simulator"):
         return True
     return True if collection_path.name == "ranks" and "RANK" not in os.environ else None
+
+
+def _is_redundant(item):
+    """A forced strategy needs only the placements that mix a shared device with another."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    is_forced = given.get("options") in ("sequential", "streams", "threads")
+    return is_forced and given.get("placement") in ((0, 0, 0), (1, 2, 3))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--simulator"):  # Simulated devices are slow.
+        items[:] = [item for item in items if not _is_redundant(item)]
 
 
 def pytest_runtest_setup(item):
@@ -109,9 +122,8 @@ def device():
 
 def _placement(*indices):
     needed = max((index + 1 for index in indices if index != "cpu"), default=0)
-    return pytest.param(
-        indices, id="-".join(map(str, indices)), marks=pytest.mark.accelerators(needed)
-    )
+    mark = pytest.mark.accelerators(needed) if needed else pytest.mark.real_devices
+    return pytest.param(indices, id="-".join(map(str, indices)), marks=mark)
 
 
 @pytest.fixture(
