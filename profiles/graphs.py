@@ -179,9 +179,8 @@ def many_nodes(device):
             graph(x)[0].cpu()
         return built - start, time.perf_counter() - before
 
-    times = {
-        n: list(map(min, zip(*(seconds(n) for _ in range(3)), strict=True))) for n in (100, 1000)
-    }
+    rounds = torch.tensor([[seconds(100), seconds(1000)] for _ in range(5)])
+    times = dict(zip((100, 1000), rounds.median(0).values.tolist(), strict=True))
     rows = [[f"{n} nodes", *(f"{own * 1e3:.1f}" for own in pair)] for n, pair in times.items()]
     print(markdown(["", "ms to build", "ms a call"], rows))
     return Bar("Ten times the nodes, time", sum(times[1000]) / sum(times[100]), 12, True)
