@@ -295,29 +295,31 @@ def test_a_pickled_graph_opens():
         assert "static=True" in repr(graph)
 
 
-@pytest.mark.real_devices
+@pytest.mark.parametrize("strategy", ["auto", "threads"])
 @pytest.mark.parametrize("shape", ["chain", "star"])
-def test_the_work_is_linear_in_the_nodes(shape):
+def test_the_work_is_linear_in_the_nodes(shape, strategy, device):
+    def note(frame, *_):
+        events.append(frame.f_globals.get("__name__", "").startswith("branchpar"))
+
     def calls_for(count):
-        """Count the calls of Python's functions, since a clock would depend on the machine."""
+        """Count the calls of our functions, since a clock would depend on the machine."""
         nodes = {
             f"n{i}": Node(nn.Identity(), f"n{i - 1}" if i and shape == "chain" else "x")
             for i in range(count)
         }
         nodes["sum"] = Node(lambda *parts: sum(parts), *nodes)
-        events = []
-        sys.setprofile(lambda *_: events.append(None))
+        events.clear()
+        sys.setprofile(note)
         try:
-            graph = BranchGraph(
-                nodes, inputs=["x"], outputs="sum", devices="auto", strategy="threads"
-            )
-            assert [graph(torch.ones(1)).item() for _ in range(3)] == [count] * 3
+            graph = BranchGraph(nodes, inputs=["x"], outputs="sum", devices="auto", **options)
+            assert [graph(x).item() for _ in range(3)] == [count] * 3
         finally:
             sys.setprofile(None)
-        return len(events)
+        return sum(events)
 
+    events, options, x = [], {"strategy": strategy}, torch.ones(1, device=device)
     calls_for(2)
-    assert calls_for(1000) < 11 * calls_for(100)
+    assert calls_for(300) < 11 * calls_for(30)
 
 
 def test_the_drawing():

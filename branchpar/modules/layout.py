@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ class Layout:
     strategy: Strategy
     capturing: bool = False
 
-    @property
+    @cached_property
     def accelerators(self) -> list[torch.device]:
         devices = dict.fromkeys(seat.device for seat in self.seats)
         return [device for device in devices if device is not None and is_accelerator(device)]
@@ -43,7 +44,7 @@ class Layout:
             return len(self.accelerators) > 1 or (self.capturing and len(self.teams) > 1)
         return self.strategy != "sequential"
 
-    @property
+    @cached_property
     def host(self) -> HostOrder:
         if self.strategy == "threads":
             return "threads"
