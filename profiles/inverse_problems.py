@@ -123,6 +123,6 @@ def with_optax(blur, ys):
         x = jax.numpy.zeros(WIDTH)
         return cost(jax.lax.fori_loop(0, iterations, iterate, (x, lbfgs.init(x)))[0])
 
-    # With its search for the best kernels, XLA did not finish compiling this in a minute.
+    # With its search for the best kernels, XLA did not finish compiling this in two minutes.
     solve_all = jax.jit(jax.vmap(solve, (0, None)), compiler_options={"xla_gpu_autotune_level": 0})
     return lambda iterations: solve_all(ys, iterations).block_until_ready()
