@@ -190,7 +190,8 @@ def begin(
 
 def machine(device: torch.device) -> str:
     gpu = f"one {torch.cuda.get_device_name()}, " if device.type == "cuda" else ""
-    threads = f"{torch.get_num_threads()} threads on {os.cpu_count()} {platform.machine()} cores"
+    count = torch.get_num_threads()
+    threads = f"{count} thread{'s' * (count > 1)} on {os.cpu_count()} {platform.machine()} cores"
     return f"{gpu}{threads}, torch {torch.__version__}, Python {platform.python_version()}"
 
 

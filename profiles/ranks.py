@@ -84,7 +84,7 @@ def main():
     groups = {n: dist.new_group(range(n)) for n in (1, 2, 4, 8) if n <= dist.get_world_size()}
     if not dist.get_rank():
         print("# Ranks on one machine's CPUs\n")
-        print(f"`python -m profiles.ranks` with gloo, each on {machine(CPU)}.")
+        print(f"`python -m profiles.ranks` with gloo. Each rank has {machine(CPU)}.")
     bars = [
         measure("least_squares", solver, 8, ",000 curves", groups),
         measure("ParallelTrainer", trainer, 6, " steps of 64 models", groups),

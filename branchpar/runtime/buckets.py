@@ -37,7 +37,6 @@ def order_copies(
                 node.metadata[_MARK] = True
                 node.register_prehook(before)
                 node.register_hook(after)
-        elif (
-            node in heads
-        ):  # That the nodes have another stream than the branch is as it should be.
+        elif node in heads:
+            # That the nodes have another stream than the branch is as it should be.
             node.register_prehook(lambda _: internals.no_stream_mismatch_warning_in_this_backward())

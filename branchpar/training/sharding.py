@@ -17,9 +17,11 @@ from ..runtime.ranks import Ranks
 
 
 class Shard:
-    """Attributes:
-    owners: The rank of each model.
-    own: The mask of this rank's models.
+    """One rank's view of a trainer's models.
+
+    Attributes:
+        owners: The rank of each model.
+        own: The mask of this rank's models.
     """
 
     def __init__(
