@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from branchpar import ParallelBranches, ParallelTrainer, minimize
+from branchpar.training.eager import Eager
 from tests.loop import CALLS, Apply, Loop, assert_close, mlp
 
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -83,6 +84,20 @@ def test_shard_must_be_a_group():
         minimize(torch.sum, [1.0], shard=True)
     with pytest.raises(TypeError, match="shard must be a process group"):
         ParallelTrainer([mlp()], torch.optim.SGD, nn.MSELoss(), shard=2)
+
+
+@pytest.mark.accelerators(1)
+@pytest.mark.parametrize("replaces_a_layer", [False, True])
+def test_a_rank_follows_its_own_model_to_another_device(device, replaces_a_layer):
+    models, x = [mlp(), mlp()], torch.ones(3, 4)
+    trainer = ParallelTrainer(models, torch.optim.SGD, nn.MSELoss())
+    trainer._eager, trainer.active = Eager(trainer._learners, [True, False]), [True, False]
+    trainer.step(x, x)
+    if replaces_a_layer:
+        models[0][1] = nn.ReLU()
+    expected = nn.functional.mse_loss(models[0](x), x).detach()
+    models[0].to(device)
+    assert_close(trainer.step(x, x)[0], expected.to(device))
 
 
 @pytest.fixture

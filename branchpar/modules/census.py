@@ -56,11 +56,12 @@ class Census:
         """Return the device of one weight of each branch, which shows a branch that was moved."""
         return tuple([getattr(table.get(name), "device", None) for table, name in self._samples])
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Return whether a weight has moved or been replaced."""
         tensors = [tensor for table in self._weights for tensor in table if tensor is not None]
         seen = list(map(id, tensors)), list(map(_device_of, tensors))
         if seen == self._weights_seen:
-            return
+            return False
         weights = list(map(weights_of, self.branches))
         self.locations = tuple(map(location_of, weights))
         self.weightless = tuple(not found for found in weights)
@@ -68,6 +69,7 @@ class Census:
         pairs += _sharing_generators(self.branches)
         self.teams = tuple(map(tuple, connected(len(self.branches), pairs)))
         self._weights_seen = seen
+        return True
 
     def switches(self) -> Hashable:
         """Return which flags and rates are on, such as ``training``, ``inplace`` and ``p``."""

@@ -14,9 +14,11 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Options:
-    """Attributes:
-    devices: The assigned device by branch name. Other branches go wherever ``.to()`` sends them.
-    parked: The device, the CPU or meta, on which all assigned branches wait for now.
+    """What the user chose for a module of branches.
+
+    Attributes:
+        devices: The assigned device by branch name. Other branches follow ``.to()``.
+        parked: The device, the CPU or meta, on which all assigned branches wait for now.
     """
 
     named: bool

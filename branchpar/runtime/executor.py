@@ -341,8 +341,7 @@ class _Run:
             stream = self.streams[later]
             is_moved = stream is not None and tensors and self.plan.tasks[later].moves_inputs
             for ready in [ends[stream.device]] if stream and is_moved else origins.values():
-                if (
-                    stream is None or ready != stream
-                ):  # Torch says that no stream differs from None.
+                # Torch says that no stream differs from None.
+                if stream is None or ready != stream:
                     events[ready] = events.get(ready) or ready.record_event()
                     self.events[later].append(events[ready])

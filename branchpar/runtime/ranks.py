@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ..placement import CPU, usable_devices
 from .messages import packed_error, pickled, unpacked_error
@@ -87,9 +86,12 @@ class Ranks:
     def _all_gather(self, data: bytes, size: int) -> list[bytes]:
         with torch.inference_mode(False):  # The backend's threads are not in that mode.
             own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8).to(self._device)
-            every: list[Tensor] = [torch.empty_like(own) for _ in range(self.size)]
-            dist.all_gather(every, own, self._group)
-            return [part.cpu().numpy().tobytes() for part in every]
+            every = own.new_empty(self.size, size)
+            if own.is_cpu and size <= _FIRST_BYTES:  # Gloo's all_gather takes a hop for each rank.
+                dist.all_to_all_single(every, own.repeat(self.size, 1), group=self._group)
+            else:
+                dist.all_gather(list(every), own, self._group)
+            return [part.tobytes() for part in every.cpu().numpy()]
 
 
 class Meeting:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -26,9 +27,12 @@ Work = Mapping[int, Callable[[Call], Outcome]]
 class Eager:
     """A model's whole step is launched without a wait, so devices overlap with no side streams."""
 
-    def __init__(self, learners: Sequence[Learner]) -> None:
+    def __init__(self, learners: Sequence[Learner], own: Iterable[bool]) -> None:
+        """``own`` is the mask of the models that this rank runs."""
         self._learners = learners
         self._models = {learner.name: learner.model for learner in learners}
+        self._share = dict(compress(self._models.items(), own))
+        self._share_census = Census(self._share) if len(self._share) < len(learners) else None
         self.names = tuple(self._models)
         self.census = Census(self._models)
         self._habits = Habits()
@@ -46,6 +50,15 @@ class Eager:
         # Losses that were gathered on the CPU would make every step wait for the GPU.
         self.home = next(filter(is_accelerator, devices), devices[0])
 
+    def _may_have_moved(self) -> bool:
+        """A look at other ranks' models on every step would not shrink with more ranks."""
+        if self._share_census is None:
+            return True
+        if self._share_census.is_of(self._share):
+            return self._share_census.refresh()
+        self._share_census = Census(self._share)
+        return True
+
     def split(self, call: Call, indices: Sequence[int]) -> tuple[dict[int, Call], set[int]]:
         """Return some models' own arguments, and the ids of the tensors that were given to all."""
         for leaf in trees.leaves(call, (Each,)):
@@ -60,7 +73,8 @@ class Eager:
         return {index: call_for(*call, self.names, index, note) for index in indices}, common
 
     def run_plainly(self, job: Job, call: Call, chosen: Iterable[int]) -> dict[int, Outcome]:
-        self.locate()
+        if self._may_have_moved():
+            self.locate()
         return self.run({i: partial(self._learners[i].run, job) for i in chosen}, call, job)
 
     def run(self, work: Work, call: Call, kind: Hashable) -> dict[int, Outcome]:

@@ -80,7 +80,7 @@ class ParallelTrainer:
         meeting.check_agreement("models or options", "Build all models on every rank.")
         with ranks.together("ParallelTrainer"):
             self._learners = place()
-        self._eager = Eager(self._learners)
+        self._eager = Eager(self._learners, self._shard.own)
         self._everyone = tuple(range(len(self._learners)))
         self._mask = np.ones(len(self._learners), bool)
         self._active = torch.from_numpy(self._mask)

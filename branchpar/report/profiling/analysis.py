@@ -34,11 +34,13 @@ _MEASURABLE_BYTES = 2**20
 
 @dataclass
 class Measurements:
-    """Attributes:
-    cores: How many of the CPU's a step keeps busy.
-    turns: Steps in which the branches took turns.
-    alone: Such steps, with their kernels.
-    usual: Steps as the user's settings have them, with their kernels.
+    """The raw results of all runs of a profile.
+
+    Attributes:
+        cores: How many of the CPU's a step keeps busy.
+        turns: Steps in which the branches took turns.
+        alone: Such steps, with their kernels.
+        usual: Steps as the user's settings have them, with their kernels.
     """
 
     devices: list[torch.device]

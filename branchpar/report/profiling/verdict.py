@@ -13,14 +13,16 @@ _FULL = 0.7
 
 @dataclass(frozen=True)
 class Evidence:
-    """Attributes:
-    idle: The share of a step in which no device works. None if no GPU was traced.
-    fill: The share of the device that the branches use, if they all share one.
-    largest: The largest piece of work in words, and its share of all.
-    is_in_python: Whether the CPU is busy, but mostly not inside long operations.
-    wait: The first wait for a device, in words.
-    replay: ``"none"``, ``"branches"`` or ``"step"``: how much the user has asked to be replayed.
-    has_better_placement: Whether the planner would move a branch.
+    """What a verdict is drawn from.
+
+    Attributes:
+        idle: The share of a step in which no device works. None if no GPU was traced.
+        fill: The share of the device that the branches use, if they all share one.
+        largest: The largest piece of work in words, and its share of all.
+        is_in_python: Whether the CPU is busy, but mostly not inside long operations.
+        wait: The first wait for a device, in words.
+        replay: ``"none"``, ``"branches"`` or ``"step"``: how much the user wants replayed.
+        has_better_placement: Whether the planner would move a branch.
     """
 
     seconds: float
