@@ -1,5 +1,6 @@
 """One suite, run on whatever is there: the CPU alone, real GPUs, or simulated devices."""
 
+import gc
 import os
 import random
 
@@ -80,6 +81,13 @@ def pytest_runtest_setup(item):
                 if marker.args[0] <= item.config.getoption("--require-gpus"):
                     pytest.fail(reason)
                 pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_are_not_garbage():
+    """Or every full collection walks through all of torch, for a fifteenth of the suite's time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
