@@ -152,3 +152,8 @@ def placement(request):
 @pytest.fixture(params=["auto", "sequential", "streams", "threads", "static"])
 def options(request):
     return {"static": True} if request.param == "static" else {"strategy": request.param}
+
+
+@pytest.fixture(params=[False, True], ids=["eager", "static"])
+def static(request):
+    return request.param

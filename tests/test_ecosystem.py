@@ -41,11 +41,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 real = pytest.mark.real_devices
 
 
-@pytest.fixture(params=[False, True], ids=["eager", "static"])
-def static(request):
-    return request.param
-
-
 class Joined(nn.ModuleList):
     def forward(self, x):
         return torch.cat([branch(x) for branch in self], 1)

@@ -2,28 +2,17 @@
 
 import enum
 import inspect
-import os
 import re
 import shutil
-import subprocess
 import sys
 from operator import attrgetter
-from pathlib import Path
 
 import pytest
 
 import branchpar
+from tests.commands import ROOT, run
 
 pytestmark = pytest.mark.real_devices
-
-ROOT = Path(__file__).parent.parent
-
-
-def run(*command, cwd, **variables):
-    options = {"cwd": cwd, "env": os.environ | variables, "capture_output": True, "text": True}
-    result = subprocess.run(list(map(str, command)), **options)
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
-    return result.stdout
 
 
 def signature_of(function):
@@ -66,7 +55,7 @@ def test_importing_it_loads_little_and_does_not_start_cuda():
         "import sys, torch; before = set(sys.modules); import branchpar; "
         "print(torch.cuda.is_initialized(), *set(sys.modules) - before)"
     )
-    is_started, *loaded = run(sys.executable, "-c", code, cwd=ROOT).split()
+    is_started, *loaded = run(sys.executable, "-c", code).split()
     outside = {name.split(".")[0] for name in loaded} - {"branchpar", *sys.stdlib_module_names}
     assert (is_started, outside) == ("False", set())
 

@@ -3,7 +3,6 @@
 import gc
 import importlib.util
 import json
-import subprocess
 import sys
 import threading
 
@@ -15,19 +14,15 @@ from branchpar.modules.merge import Merge
 from branchpar.placement import visible_accelerators
 from profiles import soak
 from profiles.harness import Contender, measure, table
-
-
-def python(request, *arguments):
-    command = [sys.executable, *arguments]
-    result = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
-    return result.stdout
+from tests.commands import run
 
 
 @pytest.mark.real_devices
-def test_the_suite_on_simulated_devices(request):
-    python(request, "-c", "from tests import simulator")  # Compile it once, for both workers.
-    summary = python(request, "-m", "pytest", "--simulator", "-q", "-n2", "-p", "no:cacheprovider")
+def test_the_suite_on_simulated_devices():
+    run(sys.executable, "-c", "from tests import simulator")  # Compile it once, for both workers.
+    summary = run(
+        sys.executable, "-m", "pytest", "--simulator", "-q", "-n2", "-p", "no:cacheprovider"
+    )
     assert " passed" in summary.splitlines()[-1]
 
 

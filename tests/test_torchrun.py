@@ -15,55 +15,48 @@ from torch import nn
 
 from branchpar import ParallelBranches, ParallelTrainer, minimize
 from branchpar.training.eager import Eager
+from tests.commands import ROOT, run
 from tests.loop import CALLS, Apply, Loop, assert_close, mlp
 
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
-def torchrun(request, count, *arguments, **variables):
+def torchrun(count, *arguments, **variables):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         where = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
     command = sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *where
-    result = subprocess.run(
-        [*command, *arguments],
-        cwd=request.config.rootpath,
-        env=os.environ | ON_LOOPBACK | variables,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-3000:]
-    return result.stdout
+    return run(*command, *arguments, **ON_LOOPBACK, **variables)
 
 
-def on_ranks(request, count, checkpoint, backend="gloo", tests=""):
+def on_ranks(count, checkpoint, backend="gloo", tests=""):
     options = "-x", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", tests
     variables = {"BRANCHPAR_BACKEND": backend, "BRANCHPAR_CHECKPOINT": str(checkpoint)}
-    printed = torchrun(request, count, "-m", "pytest", "tests/ranks", *options, **variables)
+    printed = torchrun(count, "-m", "pytest", "tests/ranks", *options, **variables)
     assert printed.count(" passed") == count
 
 
 @pytest.mark.real_devices
-def test_three_ranks_and_then_two(request, tmp_path):
-    on_ranks(request, 3, tmp_path / "run.pt")
-    on_ranks(request, 2, tmp_path / "run.pt", tests="checkpoint or every_rank or branches")
+def test_three_ranks_and_then_two(tmp_path):
+    on_ranks(3, tmp_path / "run.pt")
+    on_ranks(2, tmp_path / "run.pt", tests="checkpoint or every_rank or branches")
 
 
 @pytest.mark.parametrize("count", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
-def test_nccl(request, count):
-    on_ranks(request, count, "", "nccl", "not checkpoint")
+def test_nccl(count):
+    on_ranks(count, "", "nccl", "not checkpoint")
 
 
 @pytest.mark.real_devices
-def test_the_torchrun_example(request):
-    printed = torchrun(request, 2, "-m", "examples.ranks")
+def test_the_torchrun_example():
+    printed = torchrun(2, "-m", "examples.ranks")
     assert "12 of 12 models have learnt" in printed and "1000 of 1000 problems solved" in printed
 
 
 @pytest.mark.real_devices
-def test_a_rank_that_stalls_or_is_killed_ends_the_others(request, tmp_path):
+def test_a_rank_that_stalls_or_is_killed_ends_the_others(tmp_path):
     command = sys.executable, "-m", "tests.ranks.abandoned", str(tmp_path / "store")
-    options = {"cwd": request.config.rootpath, "env": os.environ | ON_LOOPBACK, "text": True}
+    options = {"cwd": ROOT, "env": os.environ | ON_LOOPBACK, "text": True}
     ranks = [
         subprocess.Popen([*command, str(rank), "3"], stdout=subprocess.PIPE, **options)
         for rank in range(3)

@@ -15,11 +15,6 @@ from tests.ensemble import ADAM, Both, alone, net, nets, squared_error
 from tests.loop import assert_close, section, state_of
 
 
-@pytest.fixture(params=[False, True], ids=["plain", "static"])
-def static(request):
-    return request.param
-
-
 def test_steps_are_the_loops(placement, static):
     both = Both(nets(6), placement * 2, static=static, clip_grad_norm=0.5).run()
     assert set(both.runs_as) == {"fused" if static else "eager"}
