@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 
 from branchpar.placement import visible_accelerators
@@ -157,3 +158,12 @@ def options(request):
 @pytest.fixture(params=[False, True], ids=["eager", "static"])
 def static(request):
     return request.param
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """A process group of this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.flop_counter import FlopCounterMode
 
 from branchpar import internals
+from tests.loop import Apply
 
 
 def inside(context, probe):
@@ -59,6 +60,26 @@ def inside_function(probe, phase):
 )
 def test_surroundings_are_seen(probe, surround):
     assert (probe(), surround(probe), probe()) == (False, True, False)
+
+
+@pytest.mark.real_devices
+def test_data_parallel_is_seen(alone):
+    model = Apply(lambda self, _: internals.under_data_parallel())
+    assert (model(0), nn.parallel.DistributedDataParallel(model)(0), model(0)) == (
+        False,
+        True,
+        False,
+    )
+
+
+def test_the_stream_warning_is_off_for_one_backward():
+    def switch_off():
+        if internals.in_backward():
+            internals.no_stream_mismatch_warning_in_this_backward()
+        return is_on()
+
+    is_on = torch._C._warn_on_accumulate_grad_stream_mismatch
+    assert (is_on(), inside_function(switch_off, "backward"), is_on()) == (True, False, True)
 
 
 def test_modes_can_be_set_aside():

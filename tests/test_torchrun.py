@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from branchpar import ParallelBranches, ParallelTrainer, minimize
@@ -91,14 +90,6 @@ def test_a_rank_follows_its_own_model_to_another_device(device, replaces_a_layer
     expected = nn.functional.mse_loss(models[0](x), x).detach()
     models[0].to(device)
     assert_close(trainer.step(x, x)[0], expected.to(device))
-
-
-@pytest.fixture
-def alone(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 class Lagging(torch.autograd.Function):
