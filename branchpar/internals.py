@@ -6,7 +6,7 @@ tests/test_internals.py exercises each one, so that a change in torch fails ther
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial
 from itertools import chain
@@ -547,7 +547,16 @@ def fused_subtract_(tensors: list[Tensor], others: list[Tensor], scale: Tensor) 
 # Guards in C++
 
 
-def tensor_check(tensors: list[Tensor]) -> Callable[[], bool]:
+# Where the C++ object of a tensor or a storage lies.
+header_address: Callable[[Any], int] = attrgetter("_cdata")
+is_view: Callable[[Tensor], bool] = Tensor._is_view
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def tensor_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
     """Return a quick test that distinct tensors keep their memory, layout, types and flags.
 
     It also fails while autocast or inference mode differ from what they are now.
@@ -559,8 +568,8 @@ def tensor_check(tensors: list[Tensor]) -> Callable[[], bool]:
     return lambda: has_forms() and has_addresses()
 
 
-def address_check(tensors: list[Tensor]) -> Callable[[], bool]:
-    addresses = list(map(Tensor.data_ptr, tensors))
+def address_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    tensors, addresses = list(tensors), list(map(Tensor.data_ptr, tensors))
     if not torch.backends.cuda.is_built():
         return lambda: list(map(Tensor.data_ptr, tensors)) == addresses
     indices = list(range(len(tensors)))

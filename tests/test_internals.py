@@ -504,3 +504,14 @@ def test_tf32_and_the_backward_of_softmax():
         torch.backends.cuda.matmul.allow_tf32 = False
     found = internals.softmax_backward(torch.eye(2)[0], torch.full((2,), 0.5), 0, torch.float32)
     assert found.tolist() == [0.25, -0.25]
+
+
+def test_headers_and_views():
+    tensor = torch.ones(2)
+    assert internals.is_view(tensor[:1]) and not internals.is_view(tensor)
+    others = tensor.detach(), tensor.untyped_storage()
+    assert len(set(map(internals.header_address, (tensor, *others)))) == 3
+    assert internals.header_address(others[0].untyped_storage()) == internals.header_address(
+        others[1]
+    )
+    assert internals.dispatch_keys(tensor) != internals.dispatch_keys(tensor.to_sparse())

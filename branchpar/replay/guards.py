@@ -26,7 +26,7 @@ from ..references import (
     own_dict,
     target_of,
 )
-from . import contents
+from . import contents, headers
 from .contents import Copies, Place, items_of
 
 _TABLES = frozenset(vars(nn.Module())) - {"training"}
@@ -302,9 +302,9 @@ class Guards:
 
     def _tensors_hold(self) -> bool:
         """The slow way, for when the quick one fails for another reason, such as autocast."""
-        if self._needs_grad != list(map(_requires_grad, self.tensors)) or any(self._moved()):
+        if self._needs_grad != list(map(_requires_grad, self.tensors)) or self._have_moved():
             return False
-        self._check_tensors = internals.tensor_check(self.tensors)
+        self._check_tensors = headers.tensor_check(self.tensors, self._addressed)
         return True
 
     def _moved(self) -> Iterator[Place]:
@@ -339,7 +339,6 @@ class Guards:
             and (not self._owners or list(map(id, map(vars, self._owners))) == self._owned)
             and self._hooks_hold()
             and list(map(call, self._probes)) == self._values
-            and (not self._addressed or self._check_addresses())
             and (self._check_tensors() or self._tensors_hold())
         )
 

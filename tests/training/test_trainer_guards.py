@@ -31,6 +31,11 @@ def replace_state_data(side):
         state["exp_avg"].data = state["exp_avg"] * 0
 
 
+def replace_state_data_and_keep_the_old(side):
+    side.old = [state["exp_avg"].data for state in side.optimizers[1].state.values()]
+    replace_state_data(side)
+
+
 def replace_layer(side):
     old, new = side.models[1][2], nn.Linear(4, 1).to(side.models[1][0].weight.device)
     side.models[1][2] = new
@@ -64,6 +69,7 @@ CHANGES = {
     "optimizer reloaded": reload_optimizer,
     "state cleared": lambda side: side.optimizers[1].state.clear(),
     "state data replaced": replace_state_data,
+    "state data replaced, the old kept": replace_state_data_and_keep_the_old,
     "stepped by hand": step_by_hand,
     "gradients cleared": lambda side: side.models[1].zero_grad(),
     "to double and back": lambda side: side.models[1].double().float(),

@@ -11,7 +11,6 @@ from ...fuse.program import laid_out
 from ...optim.update import Update, parameters_of
 from ...reasons import Cause, Unreplayable
 from ...replay.graph import Graph, NeedsHost
-from ...replay.guards import Guards
 from ...replay.results import with_tensors
 from ..gradients import Gradients, KeptGradients, forget_streams, set_gradients, share_outgoing
 from ..learner import Job, Outcome
@@ -40,11 +39,6 @@ class SoloUnit(Unit):
     def is_current(self) -> bool:
         updates = self._updates.values()
         return self._incoming.can_be_filled() and all(map(Update.is_current, updates))
-
-    def add_guards(self, guards: Guards) -> None:
-        super().add_guards(guards)
-        for learner in self.updated:
-            guards.watch_state(learner.optimizer)
 
     def prepare(self) -> None:
         self._incoming.fill()

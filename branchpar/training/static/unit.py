@@ -71,9 +71,8 @@ class Unit(abc.ABC):
         for learner in self.updated:
             optimizer = learner.optimizer
             internals.note_step(optimizer)
-            tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.state.values()]
-            for table in tables:
-                guards.watch_entries(table)
+            guards.watch_entries(vars(optimizer))
+            guards.watch_state(optimizer)
             guards.watch_hooks(internals.optimizer_hooks(optimizer))
 
     def count_writes(self) -> None:
