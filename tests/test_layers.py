@@ -20,7 +20,7 @@ LAYERS = [
     {"solve"},
     {"replay"},
     {"fuse", "optim"},
-    {"trace"},
+    {"trace", "codegen"},
     {"runtime", "distributed"},
 ]
 SOURCES = {

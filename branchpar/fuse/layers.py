@@ -104,11 +104,12 @@ def loss_backward(operation: KernelCall, count: int, arguments: Arguments) -> Te
     return operation.operator(**_unreduced(arguments))
 
 
-def _sample_weights(arguments: Arguments) -> Tensor:
+def _class_weights(arguments: Arguments) -> Tensor | None:
+    """Return each sample's weight. An ignored sample has no loss in any case."""
     target, weight = arguments["target"], arguments["weight"]
-    counted = target != arguments["ignore_index"]
     if weight is None:
-        return counted.to(arguments["self"].dtype)
+        return None
+    counted = target != arguments["ignore_index"]
     found = weight.gather(1, (target * counted).long().reshape(len(target), -1))
     return found.view(target.shape).masked_fill(~counted, 0)
 
@@ -119,8 +120,12 @@ def _by_sample(arguments: Arguments) -> Arguments:
 
 
 def nll_loss(operation: KernelCall, count: int, arguments: Arguments) -> Any:
-    weights, reduction = _sample_weights(arguments), arguments["reduction"]
-    losses = operation.operator(**_by_sample(arguments))[0].view(weights.shape) * weights
+    target, reduction = arguments["target"], arguments["reduction"]
+    losses = operation.operator(**_by_sample(arguments))[0].view(target.shape)
+    if (weights := _class_weights(arguments)) is None:
+        weights = torch.ne(target, arguments["ignore_index"], out=torch.empty_like(losses))
+    else:
+        losses = losses * weights
     weight = weights.reshape(count, -1).sum(1)
     if reduction == _NONE:
         return losses, weight
@@ -129,12 +134,14 @@ def nll_loss(operation: KernelCall, count: int, arguments: Arguments) -> Any:
 
 
 def nll_loss_backward(operation: KernelCall, count: int, arguments: Arguments) -> Tensor:
-    gradient, weight = arguments["grad_output"], arguments["total_weight"]
-    weights = _sample_weights(arguments)
-    gradient = gradient / weight if arguments["reduction"] == _MEAN else gradient
-    own = {"grad_output": (spread(gradient, weights.dim()) * weights).flatten()}
-    found = operation.operator(**_by_sample(arguments) | own | {"total_weight": weight[0]})
-    return found.view(arguments["self"].shape)
+    target, weight = arguments["target"], arguments["total_weight"]
+    gradient = spread(arguments["grad_output"], target.dim()).expand_as(target)
+    if arguments["reduction"] == _MEAN:
+        gradient = gradient / spread(weight, target.dim())
+    if (weights := _class_weights(arguments)) is not None:
+        gradient = gradient * weights
+    own = {"grad_output": gradient.flatten(), "total_weight": weight[0]}
+    return operation.operator(**_by_sample(arguments) | own).view(arguments["self"].shape)
 
 
 # Embeddings

@@ -15,7 +15,7 @@ from string import Template
 import torch
 from torch import Tensor
 
-from ..runtime.nvrtc import CudaKernel
+from ..codegen.nvrtc import CudaKernel
 from ..trace.ops import OWN_NAMESPACE
 from .rules import AdamRule, Form, Rule, Scalars, State
 
@@ -45,7 +45,7 @@ extern "C" __global__ void update(const Table table) {
   #pragma unroll
   for (int k = 0; k < $settings; ++k) at[k] = table.settings[k][blockIdx.y];
   if ($adam && entry.count) {
-    const T count = *entry.count, first = -expm1(count * log1p(-at[2]));
+    const T count = entry.count[blockIdx.y], first = -expm1(count * log1p(-at[2]));
     at[5] *= first / sqrt(-expm1(count * log1p(at[4])));
     at[6] *= first;
   }
@@ -121,8 +121,8 @@ class UpdateKernel:
     ) -> None:
         """The tensors of a parameter are dense and lie alike, or are rows of blocks that do.
 
-        Blocks have a setting for each row. With Adam's step ``counts``, which include this step,
-        the settings are those of an infinite count, and the kernel corrects them.
+        Blocks have a setting and a count for each row. With Adam's step ``counts``, which include
+        this step, the settings are those of an infinite count, and the kernel corrects them.
         """
         settings = [at[name] for name in self._settings]
         for start in range(0, len(parameters), _MOST_TENSORS):

@@ -78,14 +78,14 @@ class StackedUpdate:
     def apply(self, blocks: dict[str, Tensor]) -> None:
         for index, run in enumerate(self._runs):
             form, at = self._forms[index], self._at[index]
-            if self._counter is not None:
-                at = at | self._counter.corrected(index, at)
             own = {name: block[:, run.elements] for name, block in (self._scratch | blocks).items()}
             if (kernel := self._kernels[index]) is None:
+                at = at if self._counter is None else at | self._counter.corrected(index, at)
                 self._rule.apply_dense(form, own["weights"], own["gradients"], own, at)
             else:
+                counts = [self._counter.counted(index)] if self._counter else []
                 lists = {name: [rows] for name, rows in own.items()}
-                kernel(lists["weights"], lists["gradients"], lists, at)
+                kernel(lists["weights"], lists["gradients"], lists, at, counts)
 
     def conclude(self) -> None:
         if self._counter is not None:
@@ -110,6 +110,7 @@ class _Counter:
             self._index = _on(device, self._rows)
         else:
             self._counts = self.betas.new_empty(len(rows), counts.shape[1])
+            self._firsts = torch.empty(len(runs), len(rows), dtype=torch.float32, device=device)
         self._columns = [
             _on(device, np.repeat(np.arange(len(run.widths)), run.widths))
             for run in (() if self.is_even else runs)
@@ -129,8 +130,14 @@ class _Counter:
 
     def prepare(self) -> None:
         if self._host is not None and not self._is_sent():
-            _send(self._counts, self._host[self._rows])
+            own = self._host[self._rows]
+            _send(self._counts, own)
+            _send(self._firsts, own[:, [run.columns.start for run in self._runs]].T)
         self._expected = b""  # If the step is interrupted, only the device may have counted it.
+
+    def counted(self, index: int) -> Tensor:
+        """Count a step of an even run, for a kernel that makes the corrections itself."""
+        return self._firsts[index].add_(1)
 
     def corrected(self, index: int, at: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Count a step of one run, and return the settings that depend on the count."""

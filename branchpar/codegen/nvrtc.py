@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import internals
-from .driver import in_context_of
+from ..runtime.driver import in_context_of
 
 
 def _call(find: Callable[[str], Callable[..., int]], name: str, *arguments: Any) -> None:

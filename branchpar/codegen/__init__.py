@@ -1,0 +1,1 @@
+"""Scalar code for generated kernels: its expressions, their text, and the compilers."""

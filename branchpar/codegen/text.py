@@ -1,0 +1,47 @@
+"""Scalars as C++, which NVRTC and the CPU's compilers all take. No user's text gets in."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from .scalars import BOOL, INT, Scalar
+
+TYPES = {BOOL: "bool", INT: "long long", torch.float32: "float", torch.float64: "double"}
+_INFIX = frozenset(("+", "-", "*", "/", "&", "|", "<", "<=", "==", "!="))
+_PREFIX = {"neg": "-", "!": "!"}
+# NVRTC has no headers to give these.
+CUDA_CONSTANTS = """
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
+"""
+
+
+def literal(value: float, dtype: torch.dtype) -> str:
+    if not dtype.is_floating_point:
+        return ("false", "true")[int(value)] if dtype is BOOL else f"({value}LL)"
+    if math.isfinite(value):
+        return f"({float(value)!r}{'f' * (dtype is torch.float32)})"
+    return f"{TYPES[dtype]}({'NAN' if math.isnan(value) else '-' * (value < 0) + 'INFINITY'})"
+
+
+def name_of(value: Scalar) -> str:
+    return literal(value.detail, value.dtype) if value.op == "constant" else f"v{value.number}"
+
+
+def expression(value: Scalar, name: Callable[[Scalar], str] = name_of) -> str:
+    """Return the text that computes a value from its operands."""
+    operands = list(map(name, value.operands))
+    if value.op in _INFIX:
+        return f" {value.op} ".join(operands)
+    if value.op in _PREFIX:
+        return _PREFIX[value.op] + operands[0]
+    if value.op == "cast":
+        return f"({TYPES[value.dtype]}){operands[0]}"
+    if value.op == "where":
+        return "{} ? {} : {}".format(*operands)
+    return f"{value.op}{'f' * (value.dtype is torch.float32)}({', '.join(operands)})"
+
+
+def statement(value: Scalar, text: str) -> str:
+    return f"const {TYPES[value.dtype]} {name_of(value)} = {text};"
