@@ -22,13 +22,15 @@ if TYPE_CHECKING:
     from .solve.status import Status
     from .summary import BranchSummary, DeviceSummary, Edge, Summary
     from .training.captured_step import CapturedStep
-    from .training.fit import History
+    from .training.sweep.batches import Batches
+    from .training.sweep.history import History
     from .training.trainer import ParallelTrainer
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Args",
+    "Batches",
     "BranchGraph",
     "BranchProfile",
     "BranchSummary",
@@ -64,7 +66,8 @@ _LATER = {
     "PlacementReport": ".report.placement_report",
     "parallelize": ".modules.parallelize.wrapper",
     "CapturedStep": ".training.captured_step",
-    "History": ".training.fit",
+    "Batches": ".training.sweep.batches",
+    "History": ".training.sweep.history",
     "ParallelTrainer": ".training.trainer",
     "ProfileReport": ".report.profile_report",
     "profile": ".report.profiling.measure",

@@ -18,12 +18,12 @@ class FallbackWarning(UserWarning):
     """A fast path could not give the plain loop's results, so the work runs the plain way."""
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
     """Warn at the line that called into the library."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and not _is_users(frame):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, FallbackWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 class WarnOnce:

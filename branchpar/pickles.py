@@ -12,6 +12,7 @@ MOVED = {
     "branchpar.graphs": "branchpar.modules.graph",
     "branchpar.graphs.graph": "branchpar.modules.graph.graph",
     "branchpar.graphs.wiring": "branchpar.modules.graph.wiring",
+    "branchpar.training.fit": "branchpar.training.sweep.history",
     "branchpar.traced": "branchpar.modules.parallelize",
     "branchpar.traced.wrapper": "branchpar.modules.parallelize.wrapper",
 }

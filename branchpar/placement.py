@@ -1,8 +1,8 @@
 """Decide which device each branch gets. Nothing here moves a tensor."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -53,11 +53,23 @@ def words_for(devices: Sequence[torch.device]) -> str:
     return " and ".join(parts) or "the devices of their inputs and weights"
 
 
-def unused_gpus(used: Sequence[torch.device], tasks: int) -> Iterator[str]:
-    """Advise more devices, if this many tasks could use some that they do not."""
+def unused_gpus(
+    used: Sequence[torch.device], tasks: int, modules: Mapping[str, nn.Module], noun: str
+) -> Iterator[str]:
+    """Advise more devices, if this many tasks could use some, or say what keeps them together."""
     visible = list(filter(is_accelerator, usable_devices()))
-    if sum(map(is_accelerator, used)) < min(len(visible), tasks):
+    if (count := sum(map(is_accelerator, used))) >= min(len(visible), tasks):
+        return
+    ties, names = find_ties(list(modules.values())), list(modules)
+    if not ties or count < len(connected(len(names), [(own.first, own.second) for own in ties])):
         yield f'Faster: devices="auto" would use the {count_of(visible)} of this machine.'
+    else:
+        first, second, kind, path = astuple(ties[0])
+        yield (
+            f"{plural_of(noun).capitalize()} {names[first]!r} and {names[second]!r} share the "
+            f"{kind} {path!r}, which keeps them on one device. With a copy for each device, they "
+            f"could use the {count_of(visible)} of this machine."
+        )
 
 
 def parse_device(value: Any, subject: str) -> torch.device:
@@ -225,6 +237,13 @@ def _identity(tensor: Tensor) -> Any:
     # Loading with assign=True turns one tied parameter into two objects over the same memory.
     address = tensor.data_ptr() if is_plain(tensor) else 0
     return (tensor.device, address) if address else id(tensor)
+
+
+def values_key(tensor: Tensor) -> Hashable:
+    """Return something that is equal for tensors which show the very same memory."""
+    if not is_plain(tensor) or not tensor.numel() or tensor.is_meta:
+        return id(tensor)
+    return _identity(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
 def own_weights(module: nn.Module) -> list[Tensor]:

@@ -3,6 +3,8 @@
 import time
 from typing import Any
 
+from .printing import load_rich
+
 
 class Bar:
     """One that was not asked for stays away for the first ``delay`` seconds."""
@@ -22,7 +24,7 @@ class Bar:
         if self._due is None or time.monotonic() < self._due:
             return
         self._due = None
-        # rich is imported on first use, to keep `import branchpar` quick.
+        load_rich()
         from rich import progress
         from rich.console import Console
 

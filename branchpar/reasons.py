@@ -113,6 +113,7 @@ class Cause(enum.Enum):
 
     # Why models are not fused
     ALONE = "no other model does the same operations"
+    UNLIKE = "no other model does the same operations; unlike model {where}, {what}"
     TOO_LARGE = "its operations are too large to gain from it"
     TOO_FEW = "so few models are faster on streams"
     OWN_BACKWARDS = (

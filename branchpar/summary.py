@@ -102,7 +102,7 @@ def inventory_of(obj: Any) -> Inventory | None:
 
 
 def plural_of(noun: str) -> str:
-    return noun + ("es" if noun.endswith("h") else "s")
+    return noun + ("es" if noun.endswith(("nch", "tch")) else "s")
 
 
 def in_one_line(summary: Summary) -> str:

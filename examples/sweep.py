@@ -1,61 +1,62 @@
-"""5 folds by 12 learning rates on scikit-learn's digits: 60 models, each stopped at its own best.
+"""5-fold cross-validation of 6 learning rates by 3 dropout rates on scikit-learn's digits.
 
-Run it with `python examples/sweep.py`. It needs `pip install -e ".[examples]"`.
+Run it with `python examples/sweep.py`. It needs `pip install -e ".[examples]"`. It keeps a
+checkpoint and a plot in the current folder, and goes on from there if it was interrupted.
 """
 
-import time
+from itertools import product
+from pathlib import Path
 
+import pandas
 import torch
 from sklearn.datasets import load_digits
+from sklearn.model_selection import KFold
 from torch import nn
 
-from branchpar import Each, ParallelTrainer
+from branchpar import Batches, Each, ParallelTrainer
 
+RATES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1)
+DROPOUTS = (0.1, 0.3, 0.5)
 FOLDS = 5
-RATES = torch.logspace(-3.5, -0.5, 12).tolist()
-EPOCHS = 30
-BATCHES = 4
 
 
-def main():
-    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+def loss(model, x, y):
+    logits = model(x)
+    accuracy = (logits.argmax(1) == y).float().mean()
+    return nn.functional.cross_entropy(logits, y), {"accuracy": accuracy}
+
+
+def main(folder=Path(), epochs=30):
     torch.manual_seed(0)
-    digits = load_digits()
-    images = torch.tensor(digits.data / 16, dtype=torch.float32, device=device)
-    labels = torch.tensor(digits.target, device=device)
+    x, y = load_digits(return_X_y=True)
+    folds = list(KFold(FOLDS, shuffle=True, random_state=0).split(x))
+    grid = pandas.DataFrame(product(RATES, DROPOUTS, range(FOLDS)), columns=["lr", "p", "fold"])
 
-    # Folds of one size let all the models run as one. Each model has a row of indices.
-    folds = torch.randperm(len(images))[: len(images) // FOLDS * FOLDS].view(FOLDS, -1)
-    others = torch.stack([folds.roll(-fold, 0)[1:].flatten() for fold in range(FOLDS)])
-    training, held_out = (rows.repeat(len(RATES), 1).to(device) for rows in (others, folds))
+    models, optimizers = {}, {}
+    for lr, p, fold in grid.itertuples(index=False):
+        name = f"lr={lr} p={p} #{fold}"
+        models[name] = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Dropout(p), nn.Linear(32, 10))
+        optimizers[name] = torch.optim.Adam(models[name].parameters(), lr)
+    trainer = ParallelTrainer(models, optimizers, loss, devices="auto", static=True)
 
-    rates = [rate for rate in RATES for _ in range(FOLDS)]
-    models = [nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)) for _ in rates]
-    optimizers = [torch.optim.Adam(m.parameters(), r) for m, r in zip(models, rates, strict=True)]
-    trainer = ParallelTrainer(
-        models, optimizers, nn.CrossEntropyLoss(), devices="auto", static=True
-    )
-
-    start = time.perf_counter()
+    training, held_out = (Each([folds[fold][part] for fold in grid.fold]) for part in (0, 1))
     history = trainer.fit(
-        list(training.chunk(BATCHES, 1)),
-        EPOCHS,
-        validation=[held_out],
-        prepare=lambda rows: (Each(images[rows]), Each(labels[rows])),
-        patience=3,
-        min_delta=1e-3,
+        Batches(x / 16, y, batch_size=128, rows=training, shuffle="each"),
+        epochs,
+        validation=Batches(x / 16, y, batch_size=512, rows=held_out),
+        monitor="accuracy",
+        mode="max",
+        patience=5,
         restore_best=True,
+        checkpoint=folder / "sweep.pt",
+        resume=True,
     )
-    guesses = trainer.predict(Each(images[held_out]), merge="stack").argmax(2)
-    accuracies = (guesses == labels[held_out]).float().view(len(RATES), -1).mean(1).tolist()
 
-    best = history.validation[history.best_epoch, range(len(models))]
-    losses, epochs = (x.view(-1, FOLDS).mean(1) for x in (best, history.best_epoch.double()))
-    print(f"{len(models)} models in {time.perf_counter() - start:.1f} s. Means over the folds:\n")
-    print("learning rate  best epoch  validation loss  accuracy")
-    for row in zip(RATES, epochs, losses, accuracies, strict=True):
-        print("{:13.4f}  {:10.1f}  {:15.3f}  {:8.1%}".format(*row))
-    return history, accuracies[losses.argmin()]
+    print(history)
+    table = grid.assign(accuracy=history.best_values).pivot_table("accuracy", "lr", "p")
+    print(f"\nThe best accuracy on held-out rows, as a mean over the folds:\n\n{table.round(3)}")
+    history.plot().figure.savefig(folder / "sweep.png")
+    return history, table
 
 
 if __name__ == "__main__":

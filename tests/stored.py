@@ -54,6 +54,11 @@ def everything():
     yield "trainer-used", used
     yield "trainer-state", used.state_dict()
 
+    if hasattr(bp, "Batches"):
+        rows = bp.Each({"a": [0, 1], "b": [2, 1, 0], "c": [1]})
+        options = {"rows": rows, "shuffle": "each", "generator": torch.Generator().manual_seed(0)}
+        yield "batches", bp.Batches(X.numpy(), Y, batch_size=2, **options)
+
     model = layer()
     yield "step-new", (step := bp.CapturedStep(model, torch.optim.SGD(model.parameters())))
     with torch.no_grad():
@@ -88,6 +93,8 @@ def behaviour(name, value):
         return value.x, value.cost, value.status, value.steps, value.names, value.notes, *errors
     if name == "profile":
         return value.to_dict(), value.suggest_devices({"cuda:0": 1e9, "cuda:1": 1e9})
+    if name == "batches":
+        return [[own.values for own in batch] for batch in value]
     if name == "history":
         return value.train, value.validation, value.best_epoch
     return [getattr(own, "__name__", None) or repr(own) for own in value]

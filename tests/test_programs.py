@@ -93,12 +93,12 @@ def test_the_recurrent_example():
 
 
 @pytest.mark.real_devices
-def test_the_sweep_example():
+def test_the_sweep_example(tmp_path):
     from examples import sweep
 
-    history, accuracy = sweep.main()
-    stopped = history.validation.isnan().sum(0)
-    assert accuracy >= 0.95 and len(stopped.unique()) > 5
+    history, table = sweep.main(tmp_path, epochs=10)
+    assert table.max(axis=None) >= 0.95 and history.validation[-1].isnan().any()
+    assert (tmp_path / "sweep.png").exists()
 
 
 @pytest.mark.real_devices

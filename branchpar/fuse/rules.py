@@ -52,6 +52,20 @@ def _type_beside(scalar: Tensor, operands: list[Tensor]) -> torch.dtype:
     return torch.result_type(*stand_ins)
 
 
+def _dropout(operation: KernelCall, count: int, arguments: dict[str, Any]) -> Any:
+    """Each model may have a rate of its own."""
+    names = ("grad_output", "scale") if "mask" in arguments else ("input", "p")
+    rows, number = map(arguments.__getitem__, names)
+    if not isinstance(number, Tensor):
+        return _pointwise(operation, count, arguments)
+    number = layers.spread(number, rows.dim())
+    if "mask" in arguments:
+        return rows * arguments["mask"] * number
+    kept = torch.rand_like(rows) >= (number if arguments["train"] is not False else 0)
+    scale = torch.where(number < 1, 1 / (1 - number), 0) if arguments["train"] is not False else 1
+    return rows * kept * scale, kept
+
+
 def _fill(operation: KernelCall, count: int, arguments: dict[str, Any]) -> Any:
     rows, value = arguments["self"], arguments["src" if operation.name == "copy_" else "value"]
     is_tensor = isinstance(value, Tensor)
@@ -121,7 +135,7 @@ ANYWHERE = _table(
     (_pointwise, "log_sigmoid_forward log_sigmoid_backward"),
     (_pointwise, "clone _to_copy zero_ empty_like zeros_like ones_like full_like"),
     (_pointwise, "bernoulli_ normal_ uniform_ rand_like randn_like"),
-    (_pointwise, "native_dropout native_dropout_backward"),
+    (_dropout, "native_dropout native_dropout_backward"),
     (_fill, "fill_ copy_"),
     (_mask, "masked_fill masked_fill_"),
     (_sized, "empty zeros ones full rand randn new_empty new_empty_strided new_zeros new_ones"),

@@ -157,7 +157,7 @@ def _advice(graph: TaskGraph, info: RunInfo, rows: Sequence[BranchSummary]) -> I
         placed = listed(sorted(set(map(str, options.devices.values()))))
         yield f"The {tasks} are parked. A move to an accelerator puts them back on {placed}."
     elif not options.devices:
-        yield from unused_gpus(used, 2 if graph.edges else len(layout.teams))
+        yield from unused_gpus(used, 2 if graph.edges else len(rows), graph.parts, graph.noun)
     if not used and not options.static and graph.like_tasks(layout):
         yield "Faster, if shapes repeat: static=True, which fuses like branches."
     elif layout.capturing or not any(map(can_capture, used)):

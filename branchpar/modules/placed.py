@@ -5,6 +5,7 @@ import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, Self
 
 import torch
@@ -24,7 +25,7 @@ from ..placement import (
 from ..runtime import executor_hook, streams
 from ..runtime.checkpoints import same_draws
 from ..runtime.moving import convert, move
-from ..summary import Inventory, Summary
+from ..summary import Inventory, Summary, named
 from .explain import summarize
 from .options import Options
 from .runner import Runner
@@ -33,6 +34,9 @@ from .task_graph import TaskGraph
 
 def parse_home(home: DeviceLike | None) -> torch.device | None:
     return None if home is None else parse_device(home, "home is")
+
+
+_MOST_LISTED = 4
 
 
 class _Scratch:
@@ -200,7 +204,13 @@ class Placed(nn.Module):
 
     def extra_repr(self) -> str:
         options, summary = self._options, self._summary()
-        settings = [f"devices={self.devices}", f"strategy={options.strategy!r}"]
+        places = self.devices
+        own = list(places.values() if isinstance(places, dict) else places)
+        is_folded = len(own) > _MOST_LISTED and len(set(own)) == 1
+        settings = [
+            f"devices={own[0] if is_folded else places!r}",
+            f"strategy={options.strategy!r}",
+        ]
         if options.home is not None:
             settings.append(f"home={str(options.home)!r}")
         if options.merge.how is not None:
@@ -209,6 +219,22 @@ class Placed(nn.Module):
             settings.append("static=True")
         notes = [line for note in summary.notes for line in textwrap.wrap(note, 72)]
         return "\n".join([*textwrap.wrap(", ".join(settings), 74), *(f"# {own}" for own in notes)])
+
+    def __repr__(self) -> str:
+        """Fold runs of like branches, as ``nn.ModuleList`` does."""
+        lines = self.extra_repr().splitlines()
+        for text, run in groupby(self._modules.items(), lambda item: repr(item[1])):
+            names = [name for name, _ in run]
+            label = (
+                names[0]
+                if len(names) == 1
+                else named(names)
+                if self._named
+                else f"{names[0]}-{names[-1]}"
+            )
+            lines.append(f"({label}): {f'{len(names)} x ' * (len(names) > 1)}{text}")
+        body = textwrap.indent("\n".join(lines), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"
 
 
 def _restore_placement(module: Placed, incompatible_keys: Any) -> None:

@@ -154,6 +154,11 @@ class RecordingCache(Generic[_Recording]):
         is_known = entry.observations >= self._policy.observed
         return entry, Action.RECORD if is_known else Action.OBSERVE
 
+    def count_repeats(self, entry: Entry[_Recording], count: int) -> None:
+        """A call was replayed so many times more. The next one makes any check that fell due."""
+        self.calls += count
+        entry.calls += count
+
     @property
     def sees_many_kinds(self) -> bool:
         return len(set(self._recent)) > FEW_KINDS

@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from ..pickles import public
+from ..printing import WIDTH, Report, fitted_to
 from ..summary import BranchSummary, Summary, in_bytes, in_units, printable
 from .drawing import rails
-from .printing import WIDTH, Report, fitted_to
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..pickles import public
+from ..printing import WIDTH, Report, fitted_to, preformatted
 from ..summary import in_bytes, in_time, plural, printable
 from . import timeline
-from .printing import WIDTH, Report, fitted_to, preformatted
 from .profiling import suggestion
 from .timeline import Span
 

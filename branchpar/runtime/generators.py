@@ -1,7 +1,7 @@
 """The state of the global random generators: compare it, or put it back."""
 
 import random
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,6 +59,23 @@ class AllGenerators(TorchGenerators):
     def states(self) -> States:
         numpy = self._numpy[1].tobytes(), *self._numpy[2:]
         return super().states() | {"python": self._python, "numpy": numpy}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return them as tensors and plain data. Devices go by their order, not by their names."""
+        kind, words, *rest = self._numpy
+        return {
+            "cpu": self._host,
+            "devices": [[own.type, self._devices[own]] for own in sorted(self._devices, key=str)],
+            "python": self._python,
+            "numpy": (kind, words.tolist(), *rest),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Put the generators where a ``state_dict`` has them."""
+        self._host, self._python, self._numpy = state["cpu"], state["python"], state["numpy"]
+        pairs = zip(sorted(self._devices, key=str), state["devices"], strict=False)
+        self._devices = {device: own for device, (kind, own) in pairs if kind == device.type}
+        self.restore()
 
 
 def generator_states(devices: Iterable[torch.device | None]) -> States:

@@ -1,6 +1,5 @@
 """The arrays of a call, as tensors that are either shared or have a row for each problem."""
 
-import warnings
 from collections.abc import Iterable
 from functools import reduce
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import arrays
 from ..placement import CPU
 
 NUMBERS = (int, float, np.integer, np.floating)
@@ -57,7 +57,7 @@ def data_of(value: Any, name: str) -> Data | None:
     if isinstance(value, Tensor):
         return Data(value)
     if isinstance(value, np.ndarray):
-        return Data(_tensor_of(value, name))
+        return Data(arrays.tensor_of(arrays.array_of(value, name)))
     if type(value) is list and _holds_numbers(value):
         try:
             return Data(torch.from_numpy(np.array(value)), is_weak=True)
@@ -74,19 +74,6 @@ def _holds_numbers(values: list[Any]) -> bool:
     return bool(values) and all(
         _holds_numbers(value) if type(value) is list else is_number(value) for value in values
     )
-
-
-def _tensor_of(array: np.ndarray, name: str) -> Tensor:
-    if array.dtype.kind not in "biufc":
-        raise TypeError(f"{name} holds an array of {array.dtype}, but only numbers can be used.")
-    if np.ma.is_masked(array):
-        array = np.where(array.mask, np.nan, array.data)  # type: ignore[attr-defined]
-    size = array.itemsize
-    if not array.dtype.isnative or any(step < 0 or step % size for step in array.strides):
-        array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(np.asarray(array))
 
 
 def precision_of(dtypes: Iterable[torch.dtype]) -> torch.dtype | None:

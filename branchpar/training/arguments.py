@@ -1,7 +1,7 @@
 """Check a trainer's models, optimizers and losses, and only then place them."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .. import fallback
 from ..distributed.ranks import Ranks
 from ..each import Each, check_fit
 from ..optim.update import parameters_of
@@ -17,24 +18,36 @@ from ..placement import (
     Devices,
     location_of,
     one_device_each,
+    parse_device,
     plan_placement,
+    spread_over,
     usable_devices,
     weights_of,
 )
 from ..runtime.moving import move
+from ..summary import named
 from .learner import Learner, Recipe, needs_closure
 from .sharding import Shard
 
 
-def checked_recipe(clip_grad_norm: Any, autocast: Any, accumulate: Any) -> Recipe:
-    if clip_grad_norm is not None and not (is_number(clip_grad_norm) and clip_grad_norm > 0):
-        raise ValueError(f"clip_grad_norm must be positive or None, not {clip_grad_norm!r}.")
+def checked_recipes(
+    names: list[str], clip_grad_norm: Any, autocast: Any, accumulate: Any
+) -> list[Recipe]:
+    clips = [clip_grad_norm] * len(names)
+    if isinstance(clip_grad_norm, Each):
+        clips = one_each(clip_grad_norm, names, "clip_grad_norm")
+        clips = [
+            own.item() if isinstance(own, torch.Tensor) and not own.dim() else own for own in clips
+        ]
+    for clip in clips:
+        if clip is not None and not (is_number(clip) and clip > 0):
+            raise ValueError(f"clip_grad_norm must be positive or None, not {clip!r}.")
     if autocast not in (None, torch.float16, torch.bfloat16):
         raise ValueError(
             f"autocast must be torch.float16, torch.bfloat16 or None, not {autocast!r}."
         )
-    clip = None if clip_grad_norm is None else float(clip_grad_norm)
-    return Recipe(clip, autocast, checked_count("accumulate", accumulate, 1))
+    accumulate = checked_count("accumulate", accumulate, 1)
+    return [Recipe(None if clip is None else float(clip), autocast, accumulate) for clip in clips]
 
 
 def is_number(value: Any) -> bool:
@@ -49,22 +62,22 @@ def checked_count(name: str, value: Any, least: int) -> int:
 
 def by_name(models: Any) -> dict[str, nn.Module]:
     if isinstance(models, Mapping | nn.ModuleDict):
-        named = dict(models.items())
+        found = dict(models.items())
     elif isinstance(models, Iterable) and not isinstance(models, nn.Sequential | str):
-        named = {str(index): model for index, model in enumerate(models)}
+        found = {str(index): model for index, model in enumerate(models)}
     else:
         raise TypeError(
             f"models must be a sequence or a mapping of modules, not a {type(models).__name__}.\n"
             "Put a single model in a list."
         )
-    if not named:
+    if not found:
         raise ValueError("there are no models.\nPass a list or a dict of at least one module.")
-    for name, model in named.items():
+    for name, model in found.items():
         if not isinstance(name, str):
             raise TypeError(f"the name {name!r} is not a string.\nUse strings, or pass a list.")
         if not isinstance(model, nn.Module):
             raise TypeError(f"model {name!r} is a {type(model).__name__}, not a module.")
-    return named
+    return found
 
 
 def one_each(values: Any, names: list[str], what: str) -> list[Any]:
@@ -85,7 +98,7 @@ def enlist(
     optimizers: Any,
     loss: Any,
     devices: Devices,
-    recipe: Recipe,
+    recipes: list[Recipe],
     ranks: Ranks,
 ) -> tuple[Shard, Callable[[], list[Learner]]]:
     """Check everything. Nothing moves until the function that is returned is called."""
@@ -105,15 +118,18 @@ def enlist(
     if callable(optimizers):
         optimizers = [optimizers(list(bundle.parameters())) for bundle in bundles.values()]
     optimizers = one_each(optimizers, names, "optimizers")
-    _check_optimizers(bundles, optimizers, recipe)
+    _check_optimizers(bundles, optimizers, recipes[0])
+    _warn_of_repeats(models, optimizers)
     shard = Shard(ranks, list(bundles.values()), optimizers)
     pairs = zip(names, _devices_for(bundles, devices, shard), strict=True)
     chosen = {name: device for name, device in pairs if device is not None}
 
     def place() -> list[Learner]:
         _place(bundles, optimizers, chosen)
-        rows = zip(names, models.values(), optimizers, _beside(models, losses), strict=True)
-        return [Learner(index, *row, recipe) for index, row in enumerate(rows)]
+        rows = zip(
+            names, models.values(), optimizers, _beside(models, losses), recipes, strict=True
+        )
+        return [Learner(index, *row) for index, row in enumerate(rows)]
 
     return shard, place
 
@@ -122,6 +138,11 @@ def _devices_for(
     models: dict[str, nn.Module], devices: Devices, shard: Shard
 ) -> list[torch.device | None]:
     """The models of other ranks wait on the CPU."""
+    if isinstance(devices, list | tuple) and 0 < len(devices) < len(models):
+        own = [model for model, is_own in zip(models.values(), shard.own, strict=True) if is_own]
+        places = [parse_device(device, "devices has") for device in devices]
+        shares = iter(spread_over(own, places, in_runs=True))
+        devices = [next(shares) if is_own else CPU for is_own in shard.own]
     if shard.ranks.size > 1:
         entries = one_device_each(devices, list(models), "model")
         if isinstance(devices, str) and devices == "auto":
@@ -177,6 +198,42 @@ def _check_optimizers(models: dict[str, nn.Module], optimizers: list[Any], recip
                 f"{subject} is {type(optimizer).__name__}, which evaluates the loss by itself.\n"
                 "Use it without accumulate and without float16."
             )
+
+
+def _warn_of_repeats(models: dict[str, nn.Module], optimizers: list[Optimizer]) -> None:
+    """One module may well have several optimizers, each for a part of it."""
+    firsts: dict[tuple[int, ...], str] = {}
+    for (name, model), optimizer in zip(models.items(), optimizers, strict=True):
+        key = *map(id, model.parameters()), 0, *map(id, parameters_of(optimizer))
+        if (first := firsts.setdefault(key, name)) != name:
+            fallback.warn(
+                f"models {first!r} and {name!r} share every weight, so each step trains the same "
+                "ones again. For separate models, build each anew or use copy.deepcopy.",
+                UserWarning,
+            )
+            return
+
+
+def indices_of(chosen: Iterable[Any], names: Sequence[str]) -> list[int]:
+    """Return the places of models that are given by name or index, or in collections of those."""
+    places, found = {name: index for index, name in enumerate(names)}, []
+    for own in chosen:
+        own = own.tolist() if hasattr(own, "tolist") else own
+        if isinstance(own, str):
+            if own not in places:
+                raise KeyError(
+                    f"there is no model {own!r}. They are {named(list(map(repr, names)))}."
+                )
+            found.append(places[own])
+        elif isinstance(own, Iterable):
+            found += indices_of(own, names)
+        elif type(own) is not int:
+            raise TypeError(f"{own!r} is no name or index of a model.\nFor a mask, set .active.")
+        elif not -len(names) <= own < len(names):
+            raise IndexError(f"index {own} is out of range for {len(names)} models.")
+        else:
+            found.append(own)
+    return found
 
 
 def _place(

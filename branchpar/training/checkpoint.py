@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from .. import trees
 from ..optim.update import parameters_of
+from ..placement import values_key
 from ..runtime import blame
 from .learner import Learner, Recipe, needs_closure
 
@@ -28,8 +29,8 @@ _LIKE_PARAMETERS = (
 _PARTS = ("name", "model", "loss", "optimizer_class", "optimizer", "window")
 
 
-def part_of(learner: Learner) -> dict[str, Any]:
-    return _copied(_state_of(learner))
+def part_of(learner: Learner, copies: dict[Hashable, Any]) -> dict[str, Any]:
+    return copied(_state_of(learner), copies)
 
 
 def joined(parts: Sequence[tuple[dict[str, Any], bool]], recipe: Recipe) -> dict[str, Any]:
@@ -73,12 +74,18 @@ def restore_window(learner: Learner, window: Mapping[str, Any]) -> None:
         learner.scaler.load_state_dict(window["scaler"])
 
 
-def _copied(tree: Any) -> Any:
-    """Return a deep copy with its tensors on the CPU. NumPy's numbers become Python's."""
+def copied(tree: Any, copies: dict[Hashable, Any]) -> Any:
+    """Return a deep copy with its tensors on the CPU. NumPy's numbers become Python's.
+
+    ``copies`` has the tensors that are copied already, so that shared weights are stored once.
+    """
     own: dict[int, Any] = {}
     for leaf in trees.leaves(tree):
         if isinstance(leaf, Tensor) and not torch.nn.parameter.is_lazy(leaf):
-            own[id(leaf)] = leaf.detach().to("cpu", copy=True)
+            if (key := values_key(leaf)) not in copies:
+                # The original is held too, or another tensor could take its address.
+                copies[key], copies[key, "source"] = leaf.detach().to("cpu", copy=True), leaf
+            own[id(leaf)] = copies[key]
         elif isinstance(leaf, np.generic):
             own[id(leaf)] = leaf.item()
     return copy.deepcopy(tree, own)
@@ -114,12 +121,13 @@ def load(
 ) -> None:
     """``together`` raises if another rank has failed, and then this one goes back too."""
     backups: list[dict[str, Any]] = []
+    copies: dict[Hashable, Any] = {}
     try:
         with together:
             for learner, (own, _) in zip(learners, saved, strict=True):
                 try:  # A module's own loading code may refuse what looked right.
-                    backups.append(part_of(learner))
-                    _restore(learner, _copied(own))
+                    backups.append(part_of(learner, copies))
+                    _restore(learner, own)
                 except BaseException as error:
                     blame.add_note(error, learner.note)
                     raise
@@ -241,7 +249,10 @@ def _other_shape(what: str, saved: Any, live: Any) -> Iterator[str]:
 
 def _restore(learner: Learner, saved: dict[str, Any]) -> None:
     for module, part in zip(learner.modules, ("model", "loss"), strict=False):
-        module.load_state_dict(saved[part])
+        # A module copies tensors into its own, but may keep any other state as it is.
+        kept = {id(own): own for own in saved[part].values() if isinstance(own, Tensor)}
+        module.load_state_dict(copy.deepcopy(saved[part], kept))
+    saved = copied({part: saved[part] for part in ("optimizer", "window")}, {})
     pairs = zip(saved["optimizer"]["param_groups"], learner.optimizer.param_groups, strict=True)
     for old, live in pairs:
         old.update({name: live[name] for name in _KERNEL_SETTINGS if name in live})

@@ -113,6 +113,6 @@ def _advice(
     *,
     is_static: bool,
 ) -> Iterator[str]:
-    yield from unused_gpus(devices, len(learners))
+    yield from unused_gpus(devices, len(learners), {x.name: x.model for x in learners}, "model")
     if not is_static and (len(learners) > 1 or any(map(can_capture, devices))):
         yield "Faster, if shapes repeat: static=True."

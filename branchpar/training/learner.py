@@ -2,10 +2,11 @@
 
 import enum
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options that all models share."""
+    """The options of a model's step. All models share the last two."""
 
     clip_grad_norm: float | None
     autocast: torch.dtype | None
@@ -48,6 +49,20 @@ def is_criterion(loss: Any) -> bool:
     loss = loss.func if isinstance(loss, partial) else loss
     home = getattr(loss, "__module__", None)
     return isinstance(loss, nn.Module) or home in ("torch.nn.functional", "torch._C._nn")
+
+
+def metrics_in(extra: Any) -> dict[str, Any]:
+    """Return the named real scalars among what a loss returns beside itself."""
+    return {
+        name: value
+        for name, value in (extra.items() if isinstance(extra, Mapping) else ())
+        if isinstance(name, str)
+        and (
+            value.dim() == 0 and not value.is_complex()
+            if isinstance(value, Tensor)
+            else isinstance(value, Real)
+        )
+    }
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -61,6 +76,8 @@ class Learner:
     Attributes:
         device: Where the model's weights are, or None if they are on several devices.
         pending: How many calls have added their gradients since the last update.
+        plain_calls: By job, how many calls in a row its own code has made in a static trainer,
+            with no reason to fall back.
     """
 
     def __init__(
@@ -75,7 +92,7 @@ class Learner:
         self.index, self.name = index, name
         self.model, self.optimizer, self.loss, self.recipe = model, optimizer, loss, recipe
         self.device: torch.device | None = None
-        self.pending = 0
+        self.pending, self.plain_calls = 0, dict.fromkeys(Job, 0)
         self.needs_closure = needs_closure(optimizer)
         self._is_criterion = is_criterion(loss)
         self.scaler: Any = None
@@ -88,6 +105,15 @@ class Learner:
     @property
     def modules(self) -> list[nn.Module]:
         return [self.model, self.loss] if isinstance(self.loss, nn.Module) else [self.model]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the data which its weights take."""
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.is_floating_point():
+                    return parameter.dtype
+        return torch.get_default_dtype()
 
     @property
     def phase(self) -> Phase:
@@ -119,7 +145,7 @@ class Learner:
                 return None, _own(self.model(*call[0], **call[1]))
             loss, *extra = self._checked(self._call_loss(*call))
         if job is Job.EVALUATE:
-            return (loss.detach(),)
+            return loss.detach(), *(_own(own) for own in map(metrics_in, extra) if own)
         outcome = loss.detach(), *map(_own, extra)
         if self.recipe.accumulate > 1:
             loss = loss / self.recipe.accumulate

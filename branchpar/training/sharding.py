@@ -23,12 +23,13 @@ class Shard:
     Attributes:
         owners: The rank of each model.
         own: The mask of this rank's models.
+        calls: How many seeds it has made.
     """
 
     def __init__(
         self, ranks: Ranks, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]
     ) -> None:
-        self.ranks, self.owners, self._calls = ranks, [0] * len(models), 0
+        self.ranks, self.owners, self.calls = ranks, [0] * len(models), 0
         if ranks.size > 1:
             # An optimizer may train a tensor that is in no model, and that another trains too.
             wholes = [
@@ -46,9 +47,9 @@ class Shard:
     @contextmanager
     def own_draws(self, devices: Iterable[torch.device | None]) -> Iterator[None]:
         """Ranks are often seeded alike, and their models would then all get the same dropout."""
-        self._calls += 1
+        self.calls += 1
         state = torch.get_rng_state().numpy().tobytes()
-        seed = zlib.crc32(f"{self.ranks.rank} {self._calls}".encode() + state)
+        seed = zlib.crc32(f"{self.ranks.rank} {self.calls}".encode() + state)
         gpus = [device.index for device in devices if device is not None and device.type == "cuda"]
         generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)]
         states = [generator.get_state() for generator in generators]
@@ -67,6 +68,10 @@ class Shard:
     def merged(self, values: list[Any]) -> list[Any]:
         """Given each rank's values by model, return each model's from its own rank."""
         return [values[rank][index] for index, rank in enumerate(self.owners)]
+
+    def merged_rows(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+        """The same for an array of each rank."""
+        return rows[0] if len(rows) == 1 else np.stack(rows)[self.owners, range(len(self.owners))]
 
     def losses(
         self, name: str, compute: Callable[[], tuple[Tensor, bool | None]]

@@ -1,8 +1,10 @@
 """``ParallelTrainer``: many models, each with its optimizer, trained at the same time."""
 
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -23,11 +25,14 @@ from ..summary import Inventory, Summary, in_one_line
 from . import arguments, checkpoint
 from .eager import EagerTrainer
 from .explain import summarize
-from .fit import Fit, History
 from .handle import TrainerHandle
-from .learner import Job
+from .learner import Job, Learner, Outcome
 from .results import Results
 from .static.replayer import TrainerCall, TrainerReplayer
+from .sweep import own_loop, passes
+from .sweep.feed import Feed
+from .sweep.fit import Fit, FitOptions
+from .sweep.history import History
 
 
 @public
@@ -49,10 +54,10 @@ class ParallelTrainer:
             ``(scalar, extra)``. Or a criterion, applied as ``criterion(model(x), y)``. Or ``Each``
             of these.
         devices: ``None`` leaves each model where it is. ``"auto"`` spreads them over the visible
-            accelerators. Or one device, or one for each model.
+            accelerators. Or one device, one for each model, or fewer to spread them over.
         static: A promise that, for the same shapes, the models and the loss do the same tensor
             work on every call. Like models are then fused, and a GPU's work is one CUDA graph.
-        clip_grad_norm: The largest norm of each model's gradient.
+        clip_grad_norm: The largest norm of each model's gradient, or ``Each`` of them.
         autocast: ``torch.bfloat16``, or ``torch.float16``, for which each model gets a scaler.
         accumulate: Update on every so many calls of ``step``, on the mean gradient.
         shard: A process group. Each rank is given all models, trains its share, and gets all
@@ -67,7 +72,7 @@ class ParallelTrainer:
         *,
         devices: Devices = None,
         static: bool = False,
-        clip_grad_norm: float | None = None,
+        clip_grad_norm: float | Each | None = None,
         autocast: torch.dtype | None = None,
         accumulate: int = 1,
         shard: Any = None,
@@ -77,10 +82,10 @@ class ParallelTrainer:
         with ranks.together("ParallelTrainer") as collective:
             if not isinstance(static, bool):
                 raise TypeError(f"static must be True or False, not {static!r}.")
-            recipe = arguments.checked_recipe(clip_grad_norm, autocast, accumulate)
             named = arguments.by_name(models)
-            self._shard, place = arguments.enlist(named, optimizers, loss, devices, recipe, ranks)
-            collective.result = list(named), self._shard.owners, recipe
+            recipes = arguments.checked_recipes(list(named), clip_grad_norm, autocast, accumulate)
+            self._shard, place = arguments.enlist(named, optimizers, loss, devices, recipes, ranks)
+            collective.result = list(named), self._shard.owners, recipes
         collective.check_agreement("models or options", "Build all models on every rank.")
         with ranks.together("ParallelTrainer"):
             self._learners = place()
@@ -89,7 +94,8 @@ class ParallelTrainer:
         self._mask = np.ones(len(self._learners), bool)
         self._active = torch.from_numpy(self._mask)
         self._choice = self._mask.tobytes(), self._everyone
-        self._has_extras = False
+        self._has_extras = self._is_fitting = False
+        self._history: History | None = None
         self._lock = threading.RLock()
         self.reset()
 
@@ -141,6 +147,15 @@ class ParallelTrainer:
             )
         self._mask[:] = values.numpy()
 
+    def stop(self, *names_or_indices: Any) -> None:
+        """Make these models inactive. They then cost nothing, and keep their weights."""
+        self._mask[arguments.indices_of(names_or_indices, self._eager.names)] = False
+
+    @property
+    def history(self) -> History | None:
+        """That of the latest ``fit``, also if it was interrupted."""
+        return self._history
+
     def __len__(self) -> int:
         return len(self._learners)
 
@@ -154,16 +169,23 @@ class ParallelTrainer:
             loss returns a pair, also an ``Each`` of the extra values, on their models' devices.
         """
         extras: dict[int, Any] = {}
-        losses, has_extras = self._all_losses("step", Job.TRAIN, (args, kwargs), self._mask, extras)
+        args, mask = own_loop.resolved(args, self._eager.names, self._mask)
+        losses, has_extras = self._all_losses("step", Job.TRAIN, (args, kwargs), mask, extras)
         if has_extras is not None:
             self._has_extras = has_extras
         return (losses, self._each(extras)) if self._has_extras else losses
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Tensor:
-        """Return every model's loss, in eval mode and without gradients."""
+        """Return every model's loss, in eval mode and without gradients.
+
+        Given ``Batches`` or a loader, it is the mean over all their samples.
+        """
         with self._evaluating():
-            everyone = np.ones_like(self._mask)
-            return self._all_losses("evaluate", Job.EVALUATE, (args, kwargs), everyone, {})[0]
+            if passes.are_batches(self._learners, Job.EVALUATE, (args, kwargs)):
+                own = partial(passes.evaluate_all, handle_of(self), args[0])
+                return (self._shard.losses("evaluate", own) if self._ranks.is_group else own())[0]
+            args, mask = own_loop.resolved(args, self._eager.names, np.ones_like(self._mask))
+            return self._all_losses("evaluate", Job.EVALUATE, (args, kwargs), mask, {})[0]
 
     def predict(
         self,
@@ -175,6 +197,8 @@ class ParallelTrainer:
     ) -> Any:
         """Call every model, in eval mode and without gradients.
 
+        Given ``Batches`` or a ``DataLoader``, it joins the outputs for all their rows.
+
         Returns:
             An ``Each`` of the outputs, on their models' devices. With ``merge`` and ``dim``, which
             are those of ``ParallelBranches``, their merge on the device of the losses.
@@ -182,7 +206,10 @@ class ParallelTrainer:
         how = Merge.checked(merge, dim)
 
         def own() -> dict[int, Any]:
-            return self._run(Job.PREDICT, (args, kwargs), np.ones_like(self._mask)).extras
+            if passes.are_batches(self._learners, Job.PREDICT, (args, kwargs)):
+                return passes.predict_all(handle_of(self), args[0])
+            given, mask = own_loop.resolved(args, self._eager.names, np.ones_like(self._mask))
+            return self._run(Job.PREDICT, (given, kwargs), mask)[0].extras
 
         with self._evaluating():
             if self._ranks.is_group:
@@ -204,33 +231,57 @@ class ParallelTrainer:
         """Also fill in this rank's extras, and tell whether there are any. None if no model ran."""
 
         def own() -> tuple[Tensor, bool | None]:
-            results = self._run(job, call, mask)
-            extras.update(results.extras)
+            (results,) = self._run(job, call, mask)
+            extras.update(results.extras if job is Job.TRAIN else ())
             losses = results.losses(self._everyone, self._eager.home)
             return losses, bool(extras) if self._choice[1] else None
 
         return self._shard.losses(name, own) if self._ranks.is_group else own()
 
-    def _losses(self, job: Job, call: Call, mask: np.ndarray) -> Tensor:
-        return self._run(job, call, mask).losses(self._everyone, self._eager.home)
-
-    def _run(self, job: Job, call: Call, mask: np.ndarray) -> Results:
+    def _run(self, job: Job, given: Call | Feed, mask: np.ndarray) -> list[Results]:
         """Run those of this rank's models that the mask has."""
         if self._ranks.size == 1:
-            return self._run_here(job, call, mask)
+            return self._run_here(job, given, mask)
         with self._shard.own_draws({learner.device for learner in self._learners}):
-            return self._run_here(job, call, mask & self._shard.own)
+            return self._run_here(job, given, mask & self._shard.own)
 
-    def _run_here(self, job: Job, call: Call, mask: np.ndarray) -> Results:
+    def _run_here(self, job: Job, given: Call | Feed, mask: np.ndarray) -> list[Results]:
         with self._lock:
             key = mask.tobytes()
             if key != self._choice[0]:
                 self._choice = key, tuple(np.flatnonzero(mask).tolist())
-            if self._replayer is not None and not keys.must_run_eagerly():
-                return self._replayer(TrainerCall(job, call, self._choice[1], key))
-            results = Results()
-            results.add(self._eager.run_plainly(job, call, self._choice[1]))
-            return results
+            call = TrainerCall(job, given, self._choice[1], key, self._is_fitting)
+            if not isinstance(given, Feed):
+                return [self._run_once(call)]
+            found = []
+            while given.step < given.stop:
+                found.append(self._run_once(call))
+                given.move_to(given.step + found[-1].steps, given.stop)
+            return found
+
+    def _run_once(self, call: TrainerCall) -> Results:
+        if self._replayer is not None and not keys.must_run_eagerly():
+            return self._replayer(call)
+        results = Results()
+        results.add(self._eager.run_plainly(call.job, call.call, call.chosen))
+        return results
+
+    def _compute(self, learner: Learner, job: Job, call: Call) -> Outcome:
+        call = trees.substitute(call, {id(own): own.clone() for own in trees.tensors_in(call)})
+        with self._lock, keys.eagerly():
+            return self._eager.run({learner.index: partial(learner.compute, job)}, call, None)[
+                learner.index
+            ]
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        before, self._is_fitting = self._is_fitting, True
+        try:
+            if self._replayer is not None:
+                self._replayer.forget_dead_feeds()
+            yield
+        finally:
+            self._is_fitting = before
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -264,37 +315,67 @@ class ParallelTrainer:
         min_delta: float = 0.0,
         restore_best: bool = False,
         progress: bool | None = None,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        on_epoch: Callable[[History], Any] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        resume: bool = False,
     ) -> History:
         """Train the active models for some epochs.
 
         Args:
-            batches: A loader whose batches are tuples of ``step``'s arguments. Or ``Each`` of
-                loaders, which may differ in length.
-            validation: The same, to evaluate after each epoch. Its loss, or without it the
-                training loss, decides what is an improvement.
+            batches: ``Batches``, or a loader whose batches are tuples of ``step``'s arguments. Or
+                ``Each`` of loaders, which may differ in length.
+            validation: The same, to evaluate after each epoch. Its values, or without it those of
+                the training, decide what is an improvement.
             prepare: Turns a batch into the arguments, as ``prepare(*batch)``.
             schedulers: One for each model, or a function from an optimizer to its scheduler.
             scheduler_interval: ``"epoch"``, or ``"step"`` for after each update.
             patience: Make a model inactive after this many epochs without an improvement.
-            min_delta: How much lower than the best loss an improvement has to be.
+            min_delta: How much better than the best value an improvement has to be.
             restore_best: At the end, give each model the state of its best epoch.
             progress: Whether to show a bar. By default, on a terminal and in a notebook.
+            monitor: The metric that is watched in place of the loss. A loss gives metrics by
+                returning ``(loss, {name: scalar})``.
+            mode: Whether its ``"min"`` or its ``"max"`` is best.
+            on_epoch: Called after each epoch with the history so far. It may stop models.
+            checkpoint: A file that is written after each epoch.
+            resume: Go on from that file, if it exists, up to ``epochs`` in all.
         """
-        with self._ranks.together("fit") as collective:
-            run = Fit(handle_of(self), batches, validation, prepare)
-            run.stop_early(patience, min_delta, restore_best=restore_best)
-            epochs = arguments.checked_count("epochs", epochs, 0)
-            run.check_loaders(epochs)
-            run.schedule(schedulers, scheduler_interval)
-            collective.result = epochs, patience, min_delta, validation is None
-        collective.check_agreement("epochs, patience or validation", "Give all ranks the same.")
-        return run(epochs, progress)
+        options = FitOptions(
+            batches,
+            epochs,
+            validation,
+            prepare,
+            schedulers,
+            scheduler_interval,
+            patience,
+            min_delta,
+            restore_best,
+            progress,
+            monitor,
+            mode,
+            on_epoch,
+            checkpoint,
+            resume,
+        )
+        run = Fit(handle_of(self), options)
+        try:
+            self._history = run.run()
+        except BaseException:
+            self._history = run.history()
+            raise
+        return self._history
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of all that a run needs to resume, as plain data and CPU tensors."""
+        copies: dict[Hashable, Any] = {}
         with self._lock, self._ranks.together("state_dict") as collective:
             collective.result = {
-                learner.index: (checkpoint.part_of(learner), bool(self._mask[learner.index]))
+                learner.index: (
+                    checkpoint.part_of(learner, copies),
+                    bool(self._mask[learner.index]),
+                )
                 for learner in self._learners
                 if self._shard.own[learner.index]
             }
@@ -339,12 +420,15 @@ class ParallelTrainer:
                 "pickled.\nCall state_dict() on all ranks, and save that."
             )
         learners = self._learners
+        options = {"static": self._static, **vars(learners[0].recipe)}
+        if len(set(clips := [learner.recipe.clip_grad_norm for learner in learners])) > 1:
+            options["clip_grad_norm"] = Each(clips)
         return {
             "format": checkpoint.FORMAT,
             "models": self._in_order(learner.model for learner in learners),
             "optimizers": [learner.optimizer for learner in learners],
             "losses": [learner.loss for learner in learners],
-            "options": {"static": self._static, **vars(learners[0].recipe)},
+            "options": options,
             "active": self._mask.tolist(),
             "windows": list(map(checkpoint.window_of, learners)),
         }
@@ -360,5 +444,14 @@ class ParallelTrainer:
 
 def handle_of(trainer: ParallelTrainer) -> TrainerHandle:
     return TrainerHandle(
-        trainer._learners, trainer._mask, trainer._shard, trainer._losses, trainer._evaluating
+        trainer._learners,
+        trainer._named,
+        trainer._mask,
+        trainer._shard,
+        lambda: trainer._eager.home,
+        trainer._run,
+        trainer._compute,
+        trainer._evaluating,
+        trainer._fitting,
+        trainer.load_state_dict,
     )

@@ -19,7 +19,7 @@ UNARY = [
     *(lambda x: x * 0, lambda x: x / 3, lambda x: x.t().contiguous().t(), torch.nan_to_num),
     *(lambda x: x[:1], lambda x: x[:, 1:2], lambda x: x.clone().mul_(2), torch.ones_like),
 ]
-BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.atan2]
+BINARY = [torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.hypot]
 
 
 def taped(function, inputs, weights=()):

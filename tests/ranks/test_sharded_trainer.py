@@ -14,6 +14,8 @@ from branchpar import Each, FallbackWarning, ParallelTrainer, describe, profile
 from branchpar.distributed import ranks
 from tests.ensemble import ADAM, STEPS, PlainTrainer, net, nets, squared_error
 from tests.loop import Apply, assert_close, on_cpu
+from tests.sweep.program import build, outcome
+from tests.sweep.test_resume import assert_equal
 
 close = partial(
     torch.testing.assert_close, rtol=1e-4, atol=1e-5, equal_nan=True, check_device=False
@@ -101,7 +103,15 @@ def test_fit_is_that_of_one_process(pulse, world, monkeypatch):
         schedulers = partial(torch.optim.lr_scheduler.StepLR, step_size=2)
         options = {"patience": 1, "min_delta": 0.02, "restore_best": True, "schedulers": schedulers}
         history = trainer.fit(loaders, 6, validation=[batch(4, 9)], **options)
-        found.append([vars(history), trainer.active, weights(trainer)])
+        found.append(
+            [
+                history.train,
+                history.validation,
+                history.best_epoch,
+                trainer.active,
+                weights(trainer),
+            ]
+        )
     assert history.train.isnan().any() and not history.train[1].isnan().all()
     close(*found)
 
@@ -213,3 +223,26 @@ def test_odd_predictions_arrive(world):
     models, x = [Apply(lambda _, x: odd(x)) for _ in range(2)], torch.randn(3, 4) * 99
     trainer = ParallelTrainer(models, ADAM, squared_error, shard=world)
     assert_close(list(trainer.predict(x)), [odd(x)] * 2)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_sweep_resumes_and_is_that_of_one_process(static, world, device, rank, tmp_path):
+    path = tmp_path / f"sweep-{rank}.pt"  # Only that of rank 0 is used.
+    options = {"checkpoint": path, "resume": True}
+    found = []
+    for seed, epochs, more in ((0, 2, options), (1, 5, options), (0, 5, {})):
+        trainer, arguments = build(static, "auto", seed, shard=world)
+        found.append(outcome(trainer, trainer.fit(epochs=epochs, **arguments, **more)))
+    if device.type == "cpu":
+        assert_equal(found[1], found[2])
+    assert path.exists() == (rank == 0) and not found[1][0]["active"][1]
+
+    histories = []
+    for shard in (world, None):
+        trainer, arguments = build(static, "auto", shard=shard)
+        for model in trainer.models.values():
+            model[3].p = 0  # Each rank draws in its own way.
+        histories.append(trainer.fit(epochs=3, **arguments).validation)
+        histories.append(trainer.evaluate(arguments["validation"]))
+        histories.append(list(trainer.predict(arguments["validation"])))
+    close(histories[:3], histories[3:], rtol=1e-3, atol=1e-4)

@@ -504,3 +504,18 @@ def test_two_gpus_have_lanes_and_copies():
     lanes = {(s.branch, s.lane.split()[0]) for s in found.timeline if s.kernel and s.branch}
     assert lanes == {("0", "cuda:0"), ("1", "cuda:1")}
     assert any(span.phase == "copy" for span in found.timeline)
+
+
+@pytest.mark.real_devices
+@pytest.mark.parametrize(("width", "kind"), [(8, "launch-bound"), (256, "device full")])
+def test_on_the_cpu_the_verdict_is_steady_and_can_be_followed(width, kind, monkeypatch):
+    monkeypatch.setattr(
+        "branchpar.report.profiling.suggestion.usable_devices", lambda: [torch.device("cpu")]
+    )
+    monkeypatch.setattr(
+        "branchpar.report.profiling.analysis._BUSY", 0.01
+    )  # Other tests use the cores too.
+    nodes = {name: Node(nn.Linear(width, width), "x") for name in "ab"}
+    graph = BranchGraph(nodes | {"c": Node(torch.add, "a", "b")}, inputs=["x"], outputs=["c"])
+    verdicts = {profile(graph, torch.ones(width, width), steps=1).verdict for _ in range(3)}
+    assert [own.kind for own in verdicts] == [kind] and "device" not in verdicts.pop().remedy

@@ -316,7 +316,7 @@ REFUSED = {
     "model '1' is a str": lambda m: {"models": [m[0], "other"]},
     "loss holds 2 values": lambda m: {"loss": Each([squared_error] * 2)},
     "a criterion such as": lambda m: {"loss": nn.MSELoss},
-    "there are 3 models": lambda m: {"devices": ["cpu"] * 2},
+    "there are 3 models": lambda m: {"devices": ["cpu"] * 4},
     "model '2' is assigned to cuda:9": lambda m: {"devices": ["cpu", "cpu", "cuda:9"]},
     "accumulate must be an integer": lambda m: {"accumulate": 0},
     "clip_grad_norm must be positive": lambda m: {"clip_grad_norm": -1},
@@ -371,7 +371,8 @@ Group 1 runs 5 models as one: 0, 1, 2, 3 and 4.
 Group 2 runs 2 models as one: 5 and 6.
 Group 3 runs 2 models as one: 8 and 9. Each runs its own _prelu_kernel and
 _prelu_kernel_backward.
-Model 7 runs eagerly: no other model does the same operations."""
+Model 7 runs eagerly: no other model does the same operations; unlike model '0',
+its addmm at ensemble.py:20 gets a tensor of float32 (9,), not float32 (4,)."""
 
 
 def test_the_report(monkeypatch):

@@ -1,6 +1,7 @@
 """``ParallelTrainer(static=True)``: what is fused, and what stays live."""
 
 import io
+import re
 import warnings
 from functools import partial
 
@@ -31,10 +32,10 @@ def test_models_of_one_class_each_run_as_themselves(device):
         partial(model, scale=2.0),
         partial(model, frozen=True),
     ]
-    both = Both([make() for make in makers * 2] + [model(scale=3.0)], device).run()
-    assert both.column("lane")[:8] == [f"group {number}" for number in (1, 2, 3, 4)] * 2
+    both = Both([make() for make in makers * 2] + [model(torch.cos)], device).run()
+    assert both.column("lane")[:8] == [f"group {number}" for number in (1, 2, 1, 3)] * 2
     assert both.runs_as[8] == alone(device)
-    assert ": no other model does the same operations." in both.notes
+    assert re.search(r"unlike model '0', it runs cos at \S+, not tanh", both.notes)
     both.change(lambda side: side.models[0][1].shift.add_(1)).run(2)
 
 

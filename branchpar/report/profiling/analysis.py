@@ -31,6 +31,8 @@ from .verdict import Evidence, judge
 _PHASES = ("forward", "backward", "update")
 _USUAL_BANDWIDTH = 16e9  # That of PCIe 3.0, for want of a copy that is large enough to measure.
 _MEASURABLE_BYTES = 2**20
+_SMALL_OPERATION = 2**14  # In elements.
+_BUSY = 0.3  # Of a core, which other programs may want too.
 _NOTICEABLE = 0.1  # Of a step.
 
 
@@ -160,8 +162,15 @@ class _Analysis:
         return sum(k.fill * (k.end - k.start) for k in kernels) / total if total else 0.0
 
     def _is_in_python(self) -> bool:
-        found = self._found
-        return found.cores > 0.5 and 2 * sum(found.inspection.on_cpu.values()) < found.loop_seconds
+        """By sizes rather than times, which would give another verdict on each run."""
+        inspection = self._found.inspection
+        is_small = inspection.elements < _SMALL_OPERATION * inspection.operations
+        return self._found.cores > _BUSY and is_small
+
+    def _keeps_cpu_busy(self) -> bool:
+        """Tell whether the branches run one after another on the CPU, and wait for nothing."""
+        threads = {own.thread for own in self._run.watch.intervals if own.key in self._branches}
+        return not self._found.devices and len(threads) == 1 and self._found.cores > _BUSY
 
     def _largest(self, best: float) -> tuple[str, float]:
         shares = {f"{self._noun} {self._names[k]!r}": sum(own) for k, own in self._times.items()}
@@ -264,6 +273,7 @@ class _Analysis:
             copy_seconds=copying,
             copied=copied,
             is_in_python=self._is_in_python(),
+            keeps_cpu_busy=self._keeps_cpu_busy(),
             wait=waits[0] if waits else None,
             replay=self._replay(),
             is_obstructed=bool(reasons) and self._replay() != "none",

@@ -36,6 +36,7 @@ class Inspection:
     Attributes:
         peaks: By branch, the most bytes that tensors of its own making held at once.
         on_cpu: By branch, the seconds in long operations of the CPU.
+        elements: The sum over the ``operations`` of each one's largest tensor.
     """
 
     def __init__(self, restorer: StateRestorer | None) -> None:
@@ -44,6 +45,7 @@ class Inspection:
         self.devices: set[torch.device] = set()
         self.peaks: Counter[Key | None] = Counter()
         self.on_cpu: dict[Key | None, float] = defaultdict(float)
+        self.operations = self.elements = 0
         self._held: Counter[Key | None] = Counter()
         self._made: dict[Hashable, Any] = {}
 
@@ -74,6 +76,11 @@ class Inspection:
 
         devices = {tensor.device for tensor in (*tensors, *results)}
         self.devices |= devices
+        if not op.info.is_view:
+            self.operations += 1
+            self.elements += max(
+                (own.numel() for own in (*tensors, *results) if is_plain(own)), default=0
+            )
         if any(map(is_accelerator, devices)):
             if what := self._why_it_waits(op, key, devices):
                 self._note_wait(key, what)

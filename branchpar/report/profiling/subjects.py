@@ -109,7 +109,7 @@ def _of_trainer(
         for _ in range(calls):
             own = trees.substitute(call, _copies(roots), always_copy=True)
             with nullcontext() if backward else handle.evaluating():
-                handle.losses(job, own, mask)  # Other ranks take no part.
+                handle.run(job, own, mask)  # Other ranks take no part.
 
     work = f"{calls} calls of step" if calls > 1 else "step" if backward else "evaluate"
     return Subject(trainer, "ParallelTrainer", step, work)

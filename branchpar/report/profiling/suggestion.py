@@ -152,7 +152,7 @@ def suggest(
             pieces.append(replace(piece, choices=piece.choices or choices))
             room |= {name: math.inf for name in piece.choices if name not in free}
         best = Planner(pieces, dict(room), bandwidth).best(problem.present)
-        moves |= best != problem.present
+        moves |= best != problem.present and len(free) + len(accelerators) > 1
         for piece, device in zip(pieces, best, strict=True):
             room[device] -= piece.memory
         placements[problem.path] = problem.placement(best)

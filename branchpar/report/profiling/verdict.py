@@ -19,7 +19,8 @@ class Evidence:
         idle: The share of a step in which no device works. None if no GPU was traced.
         fill: The share of the device that the branches use, if they all share one.
         largest: The largest piece of work in words, and its share of all.
-        is_in_python: Whether the CPU is busy, but mostly not inside long operations.
+        is_in_python: Whether the CPU is busy, but with small operations.
+        keeps_cpu_busy: Whether the CPU alone computes all branches, one after another.
         wait: The first wait for a device, in words.
         replay: ``"none"``, ``"branches"`` or ``"step"``: how much the user wants replayed.
         has_better_placement: Whether the planner would move a branch.
@@ -36,6 +37,7 @@ class Evidence:
     copy_seconds: float = 0.0
     copied: int = 0
     is_in_python: bool = False
+    keeps_cpu_busy: bool = False
     wait: str | None = None
     replay: str = "none"
     is_obstructed: bool = False
@@ -61,6 +63,8 @@ def judge(facts: Evidence) -> Verdict:
         return _copies(facts)
     if is_idle:
         return _host_sync(facts) if facts.wait else _launch_bound(facts)
+    if facts.keeps_cpu_busy:
+        return _launch_bound(facts) if facts.is_in_python else _cpu_full(facts)
     overlaps = facts.overlap >= min(2, 1 + _WELL * (max(facts.possible, _LITTLE_TO_GAIN) - 1))
     if facts.idle is None and facts.is_in_python and not overlaps:
         return _launch_bound(facts)
@@ -77,6 +81,12 @@ def judge(facts: Evidence) -> Verdict:
         more = "Only less work is faster here, as under autocast, or more devices."
         return Verdict("device full", finding, _PLACE if facts.has_better_placement else more)
     return _host_sync(facts) if facts.wait and not facts.is_sequential else _in_turn(facts)
+
+
+def _cpu_full(facts: Evidence) -> Verdict:
+    finding = "The CPU is already busy: each operation can use all cores, so overlap cannot help."
+    remedy = _PLACE if facts.has_better_placement else "Only less work is faster on the CPU."
+    return Verdict("device full", finding, remedy)
 
 
 def _copies(facts: Evidence) -> Verdict:

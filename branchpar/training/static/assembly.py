@@ -10,8 +10,9 @@ from ...reasons import Cause, FallbackReason, Unreplayable
 from ...replay.graph import NeedsHost
 from ...replay.workspace import can_capture
 from ...runtime.generators import AllGenerators
-from ..learner import Job
-from .device_step import DeviceStep, RecordedDeviceStep
+from ..learner import Job, metrics_in
+from ..sweep.feed import Feed
+from .device_step import DeviceStep, FedDeviceStep, RecordedDeviceStep
 from .fused import Failed, FusedUnit
 from .model_cache import ModelCache
 from .model_call import ExecMode, ModelCall
@@ -27,13 +28,16 @@ def build_step_plan(
     tensors: Sequence[Tensor] | None,
     caches: Sequence[ModelCache],
     before_moving: Callable[[], None],
+    feed: Feed | None,
 ) -> StepPlan | None:
     """With a call's tensors, record graphs. If that fails, note why and return None."""
     groups: dict[Hashable, list[ModelCall]] = {}
     teams: dict[int, list[ModelCall]] = {}
     for model in models:
         if model.exec_mode is ExecMode.FUSED:
-            how = (model.learner.phase, model.flat_layout) if job is Job.TRAIN else None
+            learner = model.learner
+            is_clipped = learner.recipe.clip_grad_norm is not None
+            how = (learner.phase, model.flat_layout, is_clipped) if job is Job.TRAIN else None
             groups.setdefault((model.group, how), []).append(model)
         elif model.exec_mode is ExecMode.SOLO:
             teams.setdefault(model.team, []).append(model)
@@ -51,15 +55,28 @@ def build_step_plan(
 
     for team in teams.values():
         units.setdefault(team[0].learner.device, []).append(SoloUnit(job, team))
-    steps = []
+    steps, fast = [], (ExecMode.FUSED, ExecMode.SOLO)
+    if feed is not None and not all(
+        own.exec_mode in fast
+        and can_capture(own.learner.device)
+        and feed.devices[own.learner.index] == own.learner.device
+        and not _has_python_metrics(own)
+        for own in models
+    ):
+        feed = None  # The host needs each step's batch too.
     # The CPU's work blocks the host, so it starts once the others have theirs.
     for device in sorted(units, key=lambda device: not can_capture(device)):
         own = [model for model in models if model.learner.device == device]
-        step = _recorded(device, units[device], own, tensors)
+        step = _recorded(device, units[device], own, tensors if feed is None else feed)
         if step is None:
             return None
         steps.append(step)
     return StepPlan(job, steps, models, is_complete=True)
+
+
+def _has_python_metrics(model: ModelCall) -> bool:
+    metrics = (own for extra in model.group.result[1:] for own in metrics_in(extra).values())
+    return not all(isinstance(own, Tensor) for own in metrics)
 
 
 def _stores_for(
@@ -77,7 +94,7 @@ def _stores_for(
 
 
 def _recorded(
-    device: torch.device, units: list[Unit], models: list[ModelCall], tensors: Sequence[Tensor]
+    device: torch.device, units: list[Unit], models: list[ModelCall], given: Sequence[Tensor] | Feed
 ) -> DeviceStep | None:
     fast = [model for model in models if model.exec_mode in (ExecMode.FUSED, ExecMode.SOLO)]
     if not can_capture(device):
@@ -86,7 +103,8 @@ def _recorded(
     generators, workspace = AllGenerators(()), models[0].model_cache.workspaces[device]
     try:
         in_order = sorted(units, key=lambda unit: unit.indices)
-        step = RecordedDeviceStep(workspace, in_order, tensors, draws=draws)
+        kind: Any = FedDeviceStep if isinstance(given, Feed) else RecordedDeviceStep
+        step = kind(workspace, in_order, given, draws=draws)
         if all(unit.is_confirmed for unit in units):
             return step
     except Failed as failure:

@@ -1,6 +1,7 @@
 """All of one device's fast work on one call: launched kernel by kernel, or as one graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from ...replay.graph import Graph, copy_into, stand_ins
 from ...replay.workspace import Workspace
+from ...runtime import streams
 from ...runtime.executor import execute
 from ...runtime.plan import Plan, Task
 from ...runtime.side_effects import SideEffects
 from ...summary import StreamUse
 from ..results import Results
+from ..sweep.feed import Feed
 from .fused import Failed, FusedUnit
 from .unit import Issued, Unit
 
@@ -45,9 +48,10 @@ class DeviceStep:
                 continue
             unit.fusion_group.has_run = True
             if losses is not None:
-                results.add_losses(unit.indices, losses)
+                results.add_scalars(None, unit.indices, losses)
             unit.count_writes()
-            results.extras.update(unit.conclude(outputs))
+            unit.conclude()
+            unit.report(outputs, results)
         return list(failures)
 
 
@@ -69,21 +73,13 @@ class RecordedDeviceStep(DeviceStep):
         self._graph = Graph(self._workspace, draws=draws)
         with self._graph.capture():
             self._inputs = stand_ins(fetched)
-            self._issued = self._fork(dict(zip(self._positions, self._inputs, strict=True)))
+            self._issued = _fork(
+                self._graph, units, dict(zip(self._positions, self._inputs, strict=True))
+            )
             losses = [issued.losses for issued in self._issued if issued.losses is not None]
             self._losses = torch.cat(losses) if len(losses) > 1 else next(iter(losses), None)
         self.stream_use = workspace.stream_use
         self._indices = tuple(index for unit in units for index in unit.indices)
-
-    def _fork(self, tensors: Mapping[int, Tensor]) -> list[Issued]:
-        if len(self.units) == 1:
-            return [self.units[0].capture(self._graph, tensors)]
-        tasks = tuple(
-            Task(partial(unit.capture, self._graph, tensors), None, self.device, lane=lane)
-            for lane, unit in enumerate(self.units)
-        )
-        plan = Plan(tasks, tuple(range(len(tasks))))
-        return execute(plan, [((), {})] * len(tasks), SideEffects(writers=set()), home=None)
 
     def launch(self, fetched: list[Tensor], results: Results) -> list[tuple[Unit, Failed]]:
         with self._workspace.turn():
@@ -92,8 +88,73 @@ class RecordedDeviceStep(DeviceStep):
                 unit.prepare()
             self._graph.segments[0].replay()
             if self._losses is not None:
-                results.add_losses(self._indices, self._losses.clone())
+                results.add_scalars(None, self._indices, self._losses.clone())
             for unit, issued in zip(self.units, self._issued, strict=True):
                 unit.count_writes()
-                results.extras.update(unit.conclude([tensor.clone() for tensor in issued.tensors]))
+                unit.conclude()
+                unit.report([tensor.clone() for tensor in issued.tensors], results)
         return []
+
+
+class FedDeviceStep(DeviceStep):
+    """One graph that also gathers its batch, and adds up its losses and metrics.
+
+    So a step needs nothing of the host but its launch.
+    """
+
+    def __init__(
+        self, workspace: Workspace, units: Sequence[Unit], feed: Feed, *, draws: bool
+    ) -> None:
+        super().__init__(workspace.device, units)
+        self._workspace, self._graph = workspace, Graph(workspace, draws=draws)
+        results = Results()
+        feed.seek(self.device)
+        with self._graph.capture():
+            issued = _fork(self._graph, units, feed.in_graph(self.device))
+            for unit, (losses, tensors) in zip(units, issued, strict=True):
+                assert losses is not None
+                results.add_scalars(None, unit.indices, losses)
+                unit.report(tensors, results)
+            names, indices, values = zip(*results.scalars(), strict=True)
+            # It lies outside the pool, where the next step's first kernels would overwrite it.
+            make = partial(torch.zeros, sum(map(len, indices)), dtype=torch.float64)
+            self._sums = self._graph.outside(partial(make, device=self.device))
+            if len({own.dtype for own in values}) > 1:
+                values = tuple(own.double() for own in values)
+            self._sums.add_(torch.cat(values) if len(values) > 1 else values[0])
+        self._parts = list(zip(names, indices, strict=True))
+        self.stream_use = workspace.stream_use
+
+    @contextmanager
+    def running(self, feed: Feed, results: Results) -> Iterator[None]:
+        """Inside, each ``replay`` makes the feed's next step."""
+        with self._workspace.turn():
+            feed.seek(self.device)
+            self._sums.zero_()
+            try:
+                yield
+            finally:
+                for unit in self.units:
+                    unit.count_writes()
+            sums = self._sums.clone().split([len(indices) for _, indices in self._parts])
+            for (name, indices), own in zip(self._parts, sums, strict=True):
+                results.add_scalars(name, indices, own)
+
+    def replay(self) -> None:
+        with streams.on_device(self.device):
+            for unit in self.units:
+                unit.prepare()
+            self._graph.segments[0].replay()
+            for unit in self.units:
+                unit.conclude()
+
+
+def _fork(graph: Graph, units: Sequence[Unit], tensors: Mapping[int, Tensor]) -> list[Issued]:
+    if len(units) == 1:
+        return [units[0].capture(graph, tensors)]
+    tasks = tuple(
+        Task(partial(unit.capture, graph, tensors), None, graph.workspace.device, lane=lane)
+        for lane, unit in enumerate(units)
+    )
+    plan = Plan(tasks, tuple(range(len(tasks))))
+    return execute(plan, [((), {})] * len(tasks), SideEffects(writers=set()), home=None)

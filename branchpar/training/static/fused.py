@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import trees
 from ...fuse import program
 from ...fuse.flat_params import Selection
 from ...fuse.members import stacked
+from ...fuse.numbers import with_numbers
 from ...fuse.tape import View
 from ...optim.stacked import ParamRange, StackedUpdate
 from ...optim.update import parameters_of
 from ...reasons import first_line
 from ...replay.graph import copy_into
 from ...replay.guards import Guards
-from ...replay.results import with_tensors
 from ..gradients import KeptGradients
 from ..learner import Job
+from ..results import Results
 from .model_cache import trained_by
 from .model_call import ModelCall, Source
 from .param_store import ParamStore, is_updated
@@ -48,7 +48,8 @@ class FusedUnit(Unit):
             )
         ]
         self._written = [tensor for model in models for tensor in model.record.written]
-        self._program = program.BatchedProgram(group.tape, len(models))
+        tape, self._numbers = with_numbers(group.tape, [model.record.numbers for model in models])
+        self._program = program.BatchedProgram(tape, len(models))
         self._training = store and _Training(models, store)
         if self._training and self._training.update:
             self.updated = self.learners
@@ -83,7 +84,7 @@ class FusedUnit(Unit):
                     tape.externals, self.fusion_group.columns, self._externals, strict=True
                 )
             ]
-            rows = self._program([feed(tensors) for feed in self._feeds], externals)
+            rows = self._program([feed(tensors) for feed in self._feeds], externals + self._numbers)
             losses = None if self.job is Job.PREDICT else rows.outputs.pop(0).clone()
         except program.FAILURES as error:
             raise Failed(first_line(error)) from None
@@ -95,17 +96,13 @@ class FusedUnit(Unit):
             training.issue(weights, rows.gradients)
         return Issued(losses, rows.outputs)
 
-    def conclude(self, tensors: list[Tensor]) -> dict[int, Any]:
+    def conclude(self) -> None:
         if self._training:
             self._training.conclude()
-        if len(self.fusion_group.result) == 1:
-            return {}
-        template, columns = self.fusion_group.result[1], [rows.unbind() for rows in tensors]
-        old = trees.tensors_in(template)
-        return {
-            index: with_tensors(template, old, [column[row] for column in columns])
-            for row, index in enumerate(self.indices)
-        }
+
+    def report(self, tensors: list[Tensor], results: Results) -> None:
+        for template in self.fusion_group.result[1:]:
+            results.add_group(self.indices, template, tensors)
 
 
 def _are_one(tensors: Sequence[Tensor]) -> bool:
@@ -143,10 +140,12 @@ class _Training:
     def __init__(self, models: Sequence[ModelCall], store: ParamStore) -> None:
         learners, first = [model.learner for model in models], models[0]
         self._store, self.flat = store, store.flat
-        self._phase, self._most = first.learner.phase, first.learner.recipe.clip_grad_norm
+        self._phase = first.learner.phase
         rows = [store.rows[learner.optimizer] for learner in learners]
         like = self.flat.blocks["weights"]
         self._rows = Selection(rows, like.device)
+        clips = [learner.recipe.clip_grad_norm for learner in learners]
+        self._most: Any = clips[0] if len(set(clips)) == 1 else like.new_tensor(clips)[:, None]
         unmoved = [pair for row in rows for pair in self.flat.unmoved[row]]
         self._places, self.unmoved = [pair[0] for pair in unmoved], [pair[1] for pair in unmoved]
 

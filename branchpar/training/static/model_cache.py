@@ -59,6 +59,7 @@ class ModelRecord:
         externals: The model's own tensors for the tape's externals.
         written: Those of them that the call writes to.
         graded: The ids of the parameters that get a gradient.
+        numbers: Its own values for the numbers in which the models of a group may differ.
         trace: The signature to hold a capture of the model's own code to.
         captured: That of an earlier capture, if the code takes another path under one.
     """
@@ -70,6 +71,7 @@ class ModelRecord:
     externals: list[Tensor] = field(default_factory=list)
     written: list[Tensor] = field(default_factory=list)
     graded: frozenset[int] = frozenset()
+    numbers: tuple[float, ...] = ()
     trace: Trace | None = None
     captured: Trace | None = None
     observations: int = 0

@@ -18,7 +18,7 @@ from ...reasons import Cause, FallbackReason
 from ..learner import Learner
 from .model_cache import ModelCache, trained_by
 
-_ALIGNMENT = 8  # In elements. Matrix kernels are slower on memory that is not aligned.
+_ALIGNMENT = 16  # In elements. Matrix kernels are slower on memory that is not aligned.
 
 
 def is_updated(learner: Learner, stepped: Collection[int]) -> bool:

@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...fuse.choice import why_not_worth
+from ...fuse.difference import first_difference
 from ...optim.update import lacks_state, why_eager
 from ...placement import connected, weights_of
 from ...reasons import Cause, FallbackReason
@@ -18,12 +20,25 @@ from .model_call import ExecMode, ModelCall
 from .param_store import is_updated
 
 _OBSERVED_CALLS = 2
+_TRUSTED_CALLS = 3  # As many as a warm-up has.
 
 _WATCHED = (ExecMode.READS_TRACED, ExecMode.TAPED, ExecMode.VERIFIED, ExecMode.OBSERVED)
 
 
-def assign_modes(models: Sequence[ModelCall], job: Job, *, may_watch: bool, is_check: bool) -> None:
-    """Give each model its ``ExecMode``. Without ``may_watch``, none is taped or observed."""
+class Checks(NamedTuple):
+    """Which models are due to be checked on a call."""
+
+    fused: bool
+    solo: bool
+
+
+def assign_modes(
+    models: Sequence[ModelCall], job: Job, checks: Checks, *, may_watch: bool, is_repeatable: bool
+) -> None:
+    """Give each model its ``ExecMode``. Without ``may_watch``, none is taped or observed.
+
+    With ``is_repeatable``, a group that has shrunk is judged anew, as a new trainer would judge it.
+    """
     teams = _teams(models, job)
     like: dict[FusionGroup, list[ModelCall]] = {}
     for team in teams:
@@ -34,16 +49,21 @@ def assign_modes(models: Sequence[ModelCall], job: Job, *, may_watch: bool, is_c
                 if model.reason is None:
                     like.setdefault(fusion_group, []).append(model)
                 else:
-                    _assign_solo(model, job, is_check)
+                    _assign_solo(model, job, checks.solo)
     for fusion_group, group in like.items():
-        reason = None if fusion_group.is_verified else why_not_worth(fusion_group.tape, len(group))
+        is_settled = fusion_group.is_verified and not is_repeatable
+        reason = None if is_settled else why_not_worth(fusion_group.tape, len(group))
+        if reason is not None and reason.cause is Cause.ALONE and len(like) > 1:
+            reason = _why_unlike(
+                group[0], next(own[0] for own in like.values() if own is not group)
+            )
         for model in group:
             model.reason = reason
             if reason is not None:
-                _assign_solo(model, job, is_check)
+                _assign_solo(model, job, checks.solo)
             elif fusion_group.is_verified and _is_ready(model, job):
                 model.exec_mode = ExecMode.FUSED
-        if reason is None and is_check and fusion_group.is_verified:
+        if reason is None and checks.fused and fusion_group.is_verified:
             _assign_checks(fusion_group, group)
         elif reason is None and not fusion_group.is_verified:
             # They take turns, since a model whose loss is NaN can verify nothing.
@@ -51,8 +71,21 @@ def assign_modes(models: Sequence[ModelCall], job: Job, *, may_watch: bool, is_c
     for team in teams:
         _keep_in_order(team, job)
     for model in models:
-        if model.exec_mode in _WATCHED and not (may_watch or is_check):
+        if model.exec_mode in _WATCHED and not (may_watch or checks.solo):
             model.exec_mode = ExecMode.WAITING
+
+
+def may_be_rehearsed(model: ModelCall) -> bool:
+    """Tell whether it is on its way to being fused, and has shown that its code can run twice."""
+    if model.fallback_reason or model.is_separate or model.reason:
+        return False
+    is_due = model.record.fusion_group is None or model.exec_mode is ExecMode.VERIFIED
+    return is_due and model.learner.plain_calls[model.job] >= _TRUSTED_CALLS
+
+
+def _why_unlike(model: ModelCall, other: ModelCall) -> FallbackReason:
+    words = first_difference(model.group.tape, other.group.tape)
+    return Cause.UNLIKE(words, repr(other.learner.name))
 
 
 def _assign_checks(fusion_group: FusionGroup, group: list[ModelCall]) -> None:

@@ -1,11 +1,14 @@
 """The life cycle of a static trainer's calls, whose recordings are step plans."""
 
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from ... import trees
 from ...each import Call
 from ...reasons import Cause, Unreplayable
 from ...replay import keys
@@ -15,10 +18,11 @@ from ...replay.workspace import Workspaces, can_capture
 from ..eager import EagerTrainer
 from ..learner import Job, Learner
 from ..results import Results
+from ..sweep.feed import Feed
 from .assembly import build_step_plan
 from .model_cache import ModelCache
 from .model_call import ExecMode, ModelCall, model_calls_of
-from .policy import assign_modes
+from .policy import Checks, assign_modes, may_be_rehearsed
 from .separate import SeparateStep
 from .status import TrainerStatus
 from .step_plan import StepPlan
@@ -26,16 +30,31 @@ from .warm_up import WarmUp
 
 # A fused call saves nearly all of a plain one, so a call that keeps coming pays for a warm-up soon.
 _EARNED, _OFTEN = 0.4, 16
+_MOST_REHEARSALS = 8
 _SETTLED = (ExecMode.EAGER, ExecMode.SOLO, ExecMode.FUSED)
 
 
 class TrainerCall(NamedTuple):
-    """``mask`` is the same choice of models, in a form that is quick to hash."""
+    """One step, or for a feed perhaps several.
+
+    Attributes:
+        mask: The same choice of models as ``chosen``, in a form that is quick to hash.
+        is_of_fit: Whether its results have to be those of a run that is resumed here.
+    """
 
     job: Job
-    call: Call
+    given: Call | Feed
     chosen: Sequence[int]
     mask: bytes
+    is_of_fit: bool
+
+    @property
+    def call(self) -> Call:
+        return self.given.call() if isinstance(self.given, Feed) else self.given
+
+    @property
+    def feed(self) -> Feed | None:
+        return self.given if isinstance(self.given, Feed) else None
 
 
 _Request = Request[TrainerCall, StepPlan]
@@ -67,7 +86,9 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
 
     def look_up(self, call: TrainerCall) -> _Request:
         refuse_global_hooks()
-        (form, tensors), trains = keys.describe_call(call.call), call.job is Job.TRAIN
+        # A plan must not keep a feed's data alive.
+        form, tensors = (weakref.ref(call.feed), []) if call.feed else keys.describe_call(call.call)
+        trains = call.job is Job.TRAIN
         if trains and any([tensor.requires_grad for tensor in tensors]):
             raise Unreplayable(Cause.ARGUMENT_NEEDS_GRADIENT())
         phases = self._accumulates and trains and tuple(x.phase for x in self._learners)
@@ -100,7 +121,11 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         self.count_replay()
         self.status.latest[request.call.job], results = recording.statuses, Results()
         run_plainly = partial(self._run_some, request.call, results)
-        recording.launch(request.tensors, results, run_plainly)
+        if recording.is_fed and request.call.feed:
+            recording.launch_fed(request.call.feed, results)
+            self.cache.count_repeats(request.entry, results.steps - 1)
+            return results
+        recording.launch(_tensors_of(request), results, run_plainly)
         return run_plainly(recording.eager) if recording.eager else results
 
     def warm_up(self, request: _Request) -> Results:
@@ -109,21 +134,32 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         request.entry.observations += request.action is Action.OBSERVE
         if plan is not None and not is_checked(self.cache.calls):
             return self.replay(request, plan)
-        if plan is None and request.action is Action.PLAIN and self.unsettled:
+        is_idle = plan is None and request.action is Action.PLAIN and self.unsettled
+        if is_idle and not self._is_repeatable(request.call):
             return self.run_plainly(request.call)
         return self.record(request)
 
     def record(self, request: _Request) -> Results:
-        (job, call, chosen, _), tensors, _, key, entry, action = request
+        _, _, _, key, entry, action = request
         plan, is_check = entry.recording, action is Action.CHECK or is_checked(self.cache.calls)
-        caches = self._model_caches
-        models = model_calls_of(caches, self._eager, job, call, tensors, chosen, _modes())
+        models = self._model_calls(request)
         recaptures = action is Action.CHECK and _are_checked_by_capture(models)
         is_check &= not recaptures
-        assign_modes(models, job, may_watch=action is not Action.PLAIN, is_check=is_check)
-        before = [(model.fallback_reason, model.is_separate) for model in models]
+        before = _reasons_of(models)
+        checks = Checks(fused=is_check, solo=is_check)
+        if is_repeatable := self._is_repeatable(request.call):
+            models, checks = self._rehearse(request, models, checks)
+        may_watch = action is not Action.PLAIN
+        assign_modes(
+            models, request.call.job, checks, may_watch=may_watch, is_repeatable=is_repeatable
+        )
         fresh = None
-        if not is_check and all(model.exec_mode in _SETTLED for model in models):
+        is_settled = not checks.fused and all(model.exec_mode in _SETTLED for model in models)
+        if is_settled and is_check and plan is not None:  # The rehearsal was the whole check.
+            if before == _reasons_of(models) and not plan.has_unguarded and plan.holds():
+                return self.replay(request, plan)
+            is_settled = False
+        if is_settled:
             fresh = self._build_step_plan(
                 request, models, records=action is Action.RECORD or recaptures
             )
@@ -135,22 +171,59 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
             if action is Action.RECORD and fresh.is_complete:
                 self.cache.keep(key, fresh)
             results = self.replay(request, fresh)
-        if before != [(model.fallback_reason, model.is_separate) for model in models]:
+        if before != _reasons_of(models):
             self._forget_all_but(None)  # Other plans may count on those models.
         elif is_check and plan is not None and plan.has_unguarded:
             self.block(key, [])  # They may have come to rest.
         self.status.warn({model.learner.index: model.fallback_reason for model in models})
         return results
 
+    def _model_calls(self, request: _Request) -> list[ModelCall]:
+        call, tensors = request.call, _tensors_of(request)
+        given = call.job, call.call, tensors, call.chosen
+        return model_calls_of(self._model_caches, self._eager, *given, _modes())
+
+    def _is_repeatable(self, call: TrainerCall) -> bool:
+        """To rehearse ever new shapes would take several times as long as the plain loop."""
+        return call.is_of_fit and (call.feed is not None or not self.cache.sees_many_kinds)
+
+    def _rehearse(
+        self, request: _Request, models: list[ModelCall], checks: Checks
+    ) -> tuple[list[ModelCall], Checks]:
+        """Warm up and check without any effect, so that the step itself is fused.
+
+        Fused models round and draw in their own way. A resumed run, which warms up anew, would
+        otherwise depart from an unbroken one.
+        """
+        job, checked = request.call.job, checks._replace(fused=False)
+        for _ in range(_MOST_REHEARSALS):
+            assign_modes(models, job, checks, may_watch=True, is_repeatable=True)
+            due = [model for model in models if may_be_rehearsed(model)]
+            if not due:
+                for model in models:
+                    model.exec_mode, model.reason = ExecMode.WAITING, None
+                break
+            work: Any = {
+                m.learner.index: partial(self._warm_up_calls.rehearse, m, job) for m in due
+            }
+            self._eager.run(work, request.call.call, job)
+            models, checks = self._model_calls(request), checked
+        return models, checks
+
+    def forget_dead_feeds(self) -> None:
+        for cache in self._caches.values():
+            cache.forget(lambda key: isinstance(key[1][0], weakref.ref) and key[1][0]() is None)
+
     def _build_step_plan(
         self, request: _Request, models: list[ModelCall], *, records: bool
     ) -> StepPlan | None:
-        tensors = request.tensors if records else None
+        tensors = _tensors_of(request) if records else None
         for device in filter(None, {model.learner.device for model in models} if records else ()):
             if can_capture(device):
                 self._workspaces[device].serves_many_shapes |= self.cache.has_varied_shapes
         forget = partial(self._forget_all_but, request.key)
-        return build_step_plan(request.call.job, models, tensors, self._model_caches, forget)
+        job, feed = request.call.job, request.call.feed
+        return build_step_plan(job, models, tensors, self._model_caches, forget, feed)
 
     def _watch_models(
         self, request: _Request, models: list[ModelCall], *, is_check: bool
@@ -171,7 +244,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         plan = self._build_step_plan(request, fused, records=False)
         assert plan is not None
         run_plainly = partial(self._run_some, request.call, results)
-        plan.launch(request.tensors, results, run_plainly)
+        plan.launch(_tensors_of(request), results, run_plainly)
         if len(fused) < len(rest):
             run_plainly([m.learner.index for m in rest if not m.group.is_fusable])
         if fused:
@@ -184,6 +257,15 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
     def _forget_all_but(self, kept: Hashable) -> None:
         for cache in self._caches.values():
             cache.forget(lambda key: key != kept)
+
+
+def _reasons_of(models: list[ModelCall]) -> list[Any]:
+    return [(model.fallback_reason, model.is_separate) for model in models]
+
+
+def _tensors_of(request: _Request) -> list[Tensor]:
+    """A feed's batch is gathered only if the host needs it."""
+    return trees.tensors_in(request.call.call) if request.call.feed else request.tensors
 
 
 def _are_checked_by_capture(models: list[ModelCall]) -> bool:

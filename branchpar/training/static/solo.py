@@ -14,6 +14,7 @@ from ...replay.graph import Graph, NeedsHost
 from ...replay.results import with_tensors
 from ..gradients import Gradients, KeptGradients, forget_streams, set_gradients, share_outgoing
 from ..learner import Job, Outcome
+from ..results import Results
 from .model_call import ModelCall
 from .param_store import is_updated
 from .unit import Issued, Unit
@@ -104,12 +105,12 @@ class SoloUnit(Unit):
             self._written += update.written
         return outcome
 
-    def conclude(self, tensors: list[Tensor]) -> dict[int, Any]:
+    def conclude(self) -> None:
         self._outgoing.attach()
         for update in self._updates.values():
             update.conclude()
+
+    def report(self, tensors: list[Tensor], results: Results) -> None:
         given = iter(tensors)
-        return {
-            index: with_tensors(template, old, [next(given) for _ in old])
-            for index, (template, old) in self._templates.items()
-        }
+        for index, (template, old) in self._templates.items():
+            results.add_extra(index, with_tensors(template, old, [next(given) for _ in old]))

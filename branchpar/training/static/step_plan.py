@@ -1,6 +1,7 @@
 """The plan of a step for one kind of call, and the guards that invalidate it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from ...replay.guards import Guards
 from ...summary import StreamUse
 from ..learner import Job
 from ..results import Results
-from .device_step import DeviceStep
+from ..sweep.feed import Feed
+from .device_step import DeviceStep, FedDeviceStep
 from .fused import Failed, FusedUnit
 from .model_call import ExecMode, ModelCall
 from .param_store import why_stepped_eagerly
@@ -47,6 +49,7 @@ class StepPlan:
     Attributes:
         is_complete: Whether all that can be recorded has been.
         is_spoilt: Whether a fused group has turned out not to work.
+        is_fed: Whether its graphs gather their own batches.
     """
 
     def __init__(
@@ -63,6 +66,8 @@ class StepPlan:
         self.eager = [m.learner.index for m in models if m.learner.index not in fast]
         self.statuses = self.statuses_with(models)
         self.is_spoilt = False
+        self._fed = [step for step in steps if isinstance(step, FedDeviceStep)]
+        self.is_fed = bool(self._fed)
         self.has_unguarded = any(
             m.known is None and not (m.model_cache.stopped or m.is_separate) for m in models
         )
@@ -117,6 +122,23 @@ class StepPlan:
                 return False
             self.is_spoilt = False
         return all([unit.is_current() for unit in self.units])
+
+    def launch_fed(self, feed: Feed, results: Results) -> None:
+        """Make as many of the feed's steps as can follow one another with no other code between."""
+        may_repeat = all(unit.is_self_contained for unit in self.units)
+        results.steps = 0
+        with ExitStack() as stack:
+            for step in self._fed:
+                stack.enter_context(step.running(feed, results))
+            while True:
+                for step in self._fed:
+                    step.replay()
+                results.steps += 1
+                goes_on = may_repeat and feed.step + results.steps < feed.stop
+                if not goes_on or not all([unit.is_current() for unit in self.units]):
+                    break
+        for unit in self.units:
+            unit.finish()
 
     def launch(
         self, tensors: Sequence[Tensor], results: Results, run_eagerly: Callable[[list[int]], Any]

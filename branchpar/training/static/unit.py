@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ...replay.guards import Guards
 from ...runtime import blame
 from ..gradients import set_gradients
 from ..learner import Job, Learner
+from ..results import Results
 from .model_call import ModelCall
 
 
@@ -61,8 +62,12 @@ class Unit(abc.ABC):
         return issued
 
     @abc.abstractmethod
-    def conclude(self, tensors: list[Tensor]) -> dict[int, Any]:
-        """Bring the host's state up to date, and return each model's other result."""
+    def conclude(self) -> None:
+        """Bring the host's state up to date."""
+
+    @abc.abstractmethod
+    def report(self, tensors: list[Tensor], results: Results) -> None:
+        """Hand on the models' results other than their losses."""
 
     def note_new_settings(self) -> None:  # noqa: B027
         """An optimizer's numbers have changed."""
@@ -79,11 +84,15 @@ class Unit(abc.ABC):
         if self._written:
             torch.autograd.graph.increment_version(self._written)
 
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it leaves nothing for ``finish`` to do."""
+        is_updated = len(self.updated) == len(self.learners)
+        return self.job is not Job.TRAIN or (is_updated and self.learners[0].recipe.accumulate == 1)
+
     def finish(self) -> None:
         """Count the call, and take the optimizers' steps that were not part of the work."""
-        if self.job is not Job.TRAIN:
-            return
-        if len(self.updated) == len(self.learners) and self.learners[0].recipe.accumulate == 1:
+        if self.is_self_contained:
             return
         updated = set(self.updated)
         for learner in self.learners:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ... import internals, trees
 from ...each import Call
+from ...fuse.numbers import numbers_of, signature_without_numbers, with_numbers
 from ...fuse.recorder import Recorder
 from ...fuse.recurrent import has_recurrent_layers, unrolled
 from ...fuse.tape_check import TapeCheck
@@ -25,6 +26,7 @@ from ...trace.signature import Trace
 from ...trace.tracer import FunctionTracer, on_this_thread, traced_by
 from ..gradients import set_aside
 from ..learner import Job, Learner, Outcome
+from ..rehearsal import undone
 from .model_cache import FusionGroup, trained_by
 from .model_call import ExecMode, ModelCall
 
@@ -40,6 +42,19 @@ class WarmUp:
         )
 
     def run(self, model: ModelCall, job: Job, call: Call) -> Outcome:
+        outcome = self._watch(model, job, partial(model.learner.run, job, call))
+        counts = model.learner.plain_calls
+        is_clean = model.known is not None and model.known.calls and not model.fallback_reason
+        counts[job] = counts[job] + 1 if is_clean else 0
+        return outcome
+
+    def rehearse(self, model: ModelCall, job: Job, call: Call) -> None:
+        """Learn the same, but leave the model as it is."""
+        learner = model.learner
+        with undone(learner):
+            self._watch(model, job, lambda compute: (compute or learner.compute)(job, call))
+
+    def _watch(self, model: ModelCall, job: Job, run: Callable[[Any], Outcome]) -> Outcome:
         record, mode = model.known, model.exec_mode
         compute: Any = None
         is_check = False
@@ -56,7 +71,7 @@ class WarmUp:
         # Autograd's own thread would keep a second workspace of cuBLAS, for the warm-up alone.
         here = torch.autograd.set_multithreading_enabled
         with keys.eagerly() if is_first else nullcontext(), here(False):
-            outcome = model.learner.run(job, call, watched)
+            outcome = run(watched)
         if record is not None and not model.model_cache.after_call(record, is_check=is_check):
             record.calls = 0
         fallback = model.fallback_reason
@@ -71,7 +86,10 @@ class WarmUp:
         assert learner.device is not None
         trained = trained_by(learner) if job is Job.TRAIN else []
         recorder = Recorder(learner.device, inputs, record.guards.tensors)
-        tape_check = TapeCheck(earlier.tape, inputs, record.externals) if earlier else None
+        tape_check = None
+        if earlier is not None:
+            own_tape = with_numbers(earlier.tape, [record.numbers])[0]
+            tape_check = TapeCheck(own_tape, inputs, record.externals)
         reads = FunctionTracer(recorder.on_function) if earlier else nullcontext()
         hooks = internals.hooks_registered()
         with set_aside(trained):
@@ -101,14 +119,19 @@ class WarmUp:
 
         if fallback is not None:
             model.model_cache.block(record, fallback)
-        elif earlier and (group is not earlier or _moved(recorder.externals, record.externals)):
-            difference = None if group.refusal else group.tape.difference_from(earlier.tape)
+        elif earlier and (
+            group is not earlier
+            or repr(numbers_of(recorder.tape)) != repr(record.numbers)
+            or _moved(recorder.externals, record.externals)
+        ):
+            difference = None if group.refusal else recorder.tape.difference_from(own_tape)
             how = group.refusal or Cause.OTHER_TENSORS()
             earlier.broken = difference or Cause.WORK_CHANGES(how, lasting=True)
         elif tape_check is not None:
             _conclude(group, tape_check, trees.tensors_in(outcome), gradients)
         if earlier is None:
             tape, record.fusion_group, record.externals = recorder.tape, group, recorder.externals
+            record.numbers = numbers_of(tape)
             pairs = zip(tape.externals, recorder.externals, strict=True)
             record.written = [tensor for view, tensor in pairs if view.buffer in tape.written]
             found = zip(trained, gradients, strict=True)
@@ -125,7 +148,7 @@ class WarmUp:
         for view, column in zip(tape.externals, columns, strict=True):
             if column is not None and view.buffer in tape.written:
                 recorder.refuse(Cause.WRITES_PARAMETER())
-        key = tape.signature, columns, form, recorder.refusal
+        key = signature_without_numbers(tape), columns, form, recorder.refusal
         group = FusionGroup(tape, columns, outcome, recorder.refusal)
         return self._fusion_groups.setdefault(key, group)
 

@@ -142,9 +142,8 @@ def test_the_bar_shows_when_asked(capsys, monkeypatch, progress):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     ParallelTrainer(nets(), ADAM, squared_error).fit(batches_of(4), 2, progress=progress)
     printed = capsys.readouterr()
-    assert (
-        ("2/2" in printed.out and "3 of 3 active" in printed.out) if progress else not any(printed)
-    )
+    shown = all(own in printed.out for own in ("2/2", "best loss", "3 of 3 active"))
+    assert shown if progress else not any(printed)
 
 
 REFUSED = {

@@ -2,10 +2,21 @@
 
 import html
 import io
+import random
 from dataclasses import fields, is_dataclass
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 WIDTH = 80
+
+
+@cache
+def load_rich() -> None:
+    """It is imported on first use, to keep `import branchpar` quick. That draws a random number."""
+    state = random.getstate()
+    import_module("rich.console")
+    random.setstate(state)
 
 
 class Report:
@@ -16,7 +27,7 @@ class Report:
         return _plain(self)
 
     def __str__(self) -> str:
-        # rich is imported on first use, to keep `import branchpar` quick.
+        load_rich()
         from rich.console import Console
 
         text = io.StringIO()

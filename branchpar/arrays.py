@@ -1,0 +1,47 @@
+"""Data as users hold it, in NumPy, pandas or xarray, as tensors. Neither library is imported."""
+
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def is_array(value: Any) -> bool:
+    """Tell whether NumPy can read it as an array, though it is no tensor and no single number."""
+    return hasattr(type(value), "__array__") and not isinstance(value, Tensor | np.generic)
+
+
+def array_of(value: Any, name: str) -> np.ndarray:
+    """Return numbers, with NaN for missing ones in a table. A masked array keeps its mask."""
+    try:
+        array = np.asanyarray(value)
+    except ValueError:
+        raise ValueError(f"the rows of {name} differ in length.\nPad them to one.") from None
+    if array.dtype == object and hasattr(value, "to_numpy") and not _has_text(array):
+        # A table's columns may differ in type, or allow missing values.
+        with suppress(TypeError, ValueError):
+            array = value.to_numpy(dtype=float, na_value=np.nan)
+    if array.dtype.kind not in "biufc":
+        kind = "text" if array.dtype.kind in "US" or _has_text(array) else array.dtype
+        raise TypeError(f"{name} holds an array of {kind}, but only numbers can be used.")
+    return array
+
+
+def _has_text(array: np.ndarray) -> bool:
+    return array.dtype == object and any(isinstance(item, str | bytes) for item in array.flat)
+
+
+def tensor_of(array: np.ndarray) -> Tensor:
+    """Return the same memory where torch can read it. Masked values become NaN."""
+    if np.ma.is_masked(array):
+        array = np.where(array.mask, np.nan, array.data)  # type: ignore[attr-defined]
+    array, size = np.asarray(array), array.itemsize
+    if not array.dtype.isnative or any(step < 0 or step % size for step in array.strides):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    if not array.flags.writeable:  # Torch would warn, though nothing here writes to it.
+        form = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=form, owner=array))
+    return torch.from_numpy(array)

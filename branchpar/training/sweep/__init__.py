@@ -1,0 +1,1 @@
+"""Whole runs of a trainer: batches, epochs, their history and their checkpoints."""

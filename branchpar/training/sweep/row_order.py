@@ -1,0 +1,53 @@
+"""The order of each model's rows in an epoch, which follows from one seed on any device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MOST_SORTED = 2**24  # At once, since a sort needs several times its input's memory.
+# The constants of the SplitMix64 generator. Torch shifts only signed integers, which mix as well.
+_STRIDE = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
+
+
+def _hashed(counts: Tensor, seed: int) -> Tensor:
+    """Return a random key for each count. Torch's generators differ between devices."""
+    keys = (counts * _STRIDE).add_(seed)
+    for shift, factor in _ROUNDS:
+        keys = keys.bitwise_xor_(keys >> shift).mul_(factor)
+    return keys
+
+
+class RowOrder:
+    """The rows of some models on one device.
+
+    Attributes:
+        table: A line for each, padded at the end. Shuffling keeps its memory.
+    """
+
+    def __init__(
+        self, rows: Sequence[np.ndarray], streams: Sequence[int], device: torch.device
+    ) -> None:
+        """Lines with the same stream, and as many rows, are shuffled alike."""
+        lengths, most = list(map(len, rows)), max(int(own.max()) for own in rows)
+        distinct = rows[:1] if all(own is rows[0] for own in rows) else rows
+        padded = np.zeros((len(distinct), max(lengths)), np.int32 if most < 2**31 else np.int64)
+        for line, own in zip(padded, distinct, strict=True):
+            line[: len(own)] = own
+        self._given = torch.from_numpy(padded).to(device).expand(len(rows), -1)
+        self.table = self._given.clone(memory_format=torch.contiguous_format)
+        self._starts = torch.tensor(streams, device=device)[:, None] << 40
+        is_ragged = len(set(lengths)) > 1
+        self._lengths = torch.tensor(lengths, device=device)[:, None] if is_ragged else None
+
+    def shuffle(self, seed: int) -> None:
+        lines, width = self.table.shape
+        places, step = torch.arange(width, device=self.table.device), _MOST_SORTED // width or 1
+        for part in (slice(start, start + step) for start in range(0, lines, step)):
+            keys = _hashed(self._starts[part] + places, seed)
+            if self._lengths is not None:
+                keys.masked_fill_(places >= self._lengths[part], torch.iinfo(torch.int64).max)
+            order = keys.argsort(dim=1, stable=True)
+            torch.gather(self._given[part], 1, order, out=self.table[part])
