@@ -41,7 +41,9 @@ def tensor_of(array: np.ndarray) -> Tensor:
     array, size = np.asarray(array), array.itemsize
     if not array.dtype.isnative or any(step < 0 or step % size for step in array.strides):
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    if not array.flags.writeable:  # Torch would warn, though nothing here writes to it.
+    if array.__array_interface__["data"][
+        1
+    ]:  # It is read-only. Torch would warn, though nothing writes to it.
         form = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=form, owner=array))
     return torch.from_numpy(array)

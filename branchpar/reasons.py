@@ -146,8 +146,19 @@ class Cause(enum.Enum):
 
     # Why a solver is slower
     UNTRACEABLE = "it cannot be traced"
-    TOO_WIDE = "least squares compiles up to {what} unknowns"
+    TOO_WIDE = "it has over {what} unknowns"
     FAILS = "{what} fails{where}"
+    NO_SCALAR_FORM = "{what}{where} cannot be put into a kernel"
+    LARGE_TENSORS = (
+        "a problem's tensors are too large for a kernel, which takes {what} numbers each"
+    )
+    LONG_KERNEL = "its kernel would have over 30,000 operations, and take too long to compile"
+    MUCH_MEMORY = "a problem has too many samples for a kernel to keep"
+    MANY_INPUTS = "a kernel takes up to {what} arrays"
+    NO_COMPILER = "there is no C++ compiler"
+    OTHER_DEVICE = "kernels run on the CPU and on NVIDIA's GPUs"
+    SMALL_JOB = "a kernel is generated from {what} problems on"
+    KERNEL_DIFFERS = "its kernel gives other values in a trial"
     CHECKED_ON_HOST = "{what} has to be checked on the host"
 
 

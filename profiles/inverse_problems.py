@@ -15,6 +15,59 @@ def curve(p, t, y, lib=torch):
     return p[0] * lib.exp(-p[1] * t) * lib.cos(p[2] * t) + p[3] - y
 
 
+def ivim(p, b, y):
+    return p[0] * (p[1] * torch.exp(-b * p[2]) + (1 - p[1]) * torch.exp(-b * p[3])) - y
+
+
+def peaks(p, t, y):
+    return (
+        sum(p[i] * torch.exp(-(((t - p[i + 1]) / p[i + 2]) ** 2) / 2) for i in (0, 3, 6)) + p[9] - y
+    )
+
+
+def pendulum(p, t, y):
+    """32 steps of RK4."""
+
+    def slope(angle, speed):
+        return speed, -p[0] * torch.sin(angle) - p[1] * speed
+
+    a, v, h, path = p[2], 0 * p[2], 0.125, []
+    for _ in range(32):
+        a1, v1 = slope(a, v)
+        a2, v2 = slope(a + h / 2 * a1, v + h / 2 * v1)
+        a3, v3 = slope(a + h / 2 * a2, v + h / 2 * v2)
+        a4, v4 = slope(a + h * a3, v + h * v3)
+        a, v = a + h / 6 * (a1 + 2 * (a2 + a3) + a4), v + h / 6 * (v1 + 2 * (v2 + v3) + v4)
+        path.append(a)
+    return torch.stack(path, -1).reshape(-1, 32).squeeze(0) - y
+
+
+_B = 0, 5, 10, 20, 30, 40, 60, 80, 100, 150, 200, 300, 400, 600, 800, 1000
+# A residual, its samples, its start, and options.
+MODELS = {
+    "curves": (curve, torch.linspace(0, 4, 128), START, {}),
+    "curves, float64": (curve, torch.linspace(0, 4, 128, dtype=torch.float64), START, {}),
+    "IVIM": (
+        ivim,
+        torch.tensor(_B, dtype=torch.float32),
+        (1.0, 0.2, 0.03, 0.001),
+        {"bounds": ([0, 0, 0.003, 0], [2, 1, 0.5, 0.003])},
+    ),
+    "peaks": (peaks, torch.linspace(-6, 6, 128), (1.0, -3, 0.8, 2, 0.5, 0.7, 1.5, 3, 0.9, 0.1), {}),
+    "RK4": (pendulum, torch.zeros(32), (4.0, 0.3, 1.0), {}),
+}
+
+
+def simulated(name, device, count):
+    """Return a model's samples, noisy data, and their true parameters."""
+    residual, t, start, _ = MODELS[name]
+    torch.manual_seed(0)
+    t = t.to(device)
+    truth = t.new_tensor(start) * (1 + torch.randn(count, len(start), device=device).to(t) / 10)
+    clean = residual(truth.T[..., None], t, 0)
+    return t, clean + 0.01 * torch.randn_like(clean), truth
+
+
 def curves(device, count, seed=0):
     """Return the times, the curves and their true parameters."""
     torch.manual_seed(seed)

@@ -1,6 +1,10 @@
 """Benchmarks of least_squares and minimize. Run `python -m profiles.inversions`."""
 
 import itertools
+import os
+import subprocess
+import sys
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -9,14 +13,26 @@ import torch
 from torch import nn
 
 from branchpar import Each, least_squares, minimize
-from branchpar.solve import batched
 
 from . import inverse_problems as problems
 from . import nist
 from .harness import Bar, Contender, bars_table, begin, markdown, measure, table
 from .inverse_problems import ADAM_STEPS, RATE, START, WIDTH, curve, curves, misfit, wide
 
-COMPILED, PEER = "compile=True", "optimistix"
+TENSORS, PEER = "compile=False", "optimistix"
+FIRST_CALL = """
+import sys, time, torch
+from branchpar import Each, least_squares
+from profiles.inverse_problems import MODELS, simulated
+
+residual, _, start, options = MODELS[sys.argv[1]]
+t, ys, _ = simulated(sys.argv[1], torch.device(sys.argv[2]), 10_000)
+ys.sum().item()
+began = time.perf_counter()
+fit = least_squares(residual, start, (t, Each(ys)), devices=ys.device, **options)
+print(time.perf_counter() - began)
+assert "one kernel" in fit.notes[0] and fit.success.float().mean() > 0.99, fit
+"""
 
 
 def compare(ways, device, scaled=None, rounds=7):
@@ -49,24 +65,46 @@ def fit(t, ys, **options):
 
 
 def first_calls(device, with_peers):
+    """Each is a process of its own, and includes the parts of torch that tracing imports."""
+    seconds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"BRANCHPAR_CACHE": folder}
+        for name in ("curves", "RK4"):
+            command = [sys.executable, "-c", FIRST_CALL, name, str(device)]
+            seconds[name] = [float(subprocess.check_output(command, env=environment)) for _ in "ab"]
+    rows = [[name, *(f"{own:.2f}" for own in both)] for name, both in seconds.items()]
+    print(markdown(["10,000 problems", "s, empty cache", "s, a later process"], rows))
+    return [
+        Bar("The first call with a new function", seconds["curves"][0], 5, True, unit=" s"),
+        Bar("The same in a later process", seconds["curves"][1], 1, True, unit=" s"),
+    ]
+
+
+def against_scipy(device, with_peers):
     t, ys, truth = curves(device, 10_000)
-    torch.func.jacfwd(torch.func.grad(lambda x: (2 * x.sin()).sum()))(t[:3])
-
-    def anew():
-        batched._kept.clear()
-        return fit(t, ys)
-
     ways = {
         "SciPy, from 500": partial(problems.scipy_curves, t, ys[:500]),
-        "a new function": anew,
-        "a known function": partial(fit, t, ys),
+        "defaults": partial(fit, t, ys),
+        TENSORS: partial(fit, t, ys, compile=False),
     }
-    results, time = compare(ways, device, {"SciPy, from 500": 20}, rounds=3)
+    _, time = compare(ways, device, {"SciPy, from 500": 20}, rounds=5)
     check_errors({name: way() for name, way in ways.items()}, truth)
-    limit = 20 if device.type == "cuda" else 15
-    very_first = results["SciPy, from 500"].median / results["a new function"].first_call
-    print(f"The very first call of the process was {very_first:.1f} times as fast as SciPy.")
-    return [Bar("A new function, speed against SciPy", time(*list(ways)[:2]), limit)]
+    return [Bar("10,000 curves, speed against a SciPy loop", time(*list(ways)[:2]), 150)]
+
+
+def models(device, with_peers):
+    count, bars = 1_000_000 if device.type == "cuda" else 10_000, []
+    for name, (residual, _, start, options) in problems.MODELS.items():
+        t, ys, truth = problems.simulated(name, device, 10_000 if name == "RK4" else count)
+        solve = partial(least_squares, residual, start, (t, Each(ys)), devices=device, **options)
+        ways = {TENSORS: lambda s=solve: s(compile=False).x, "defaults": lambda s=solve: s().x}
+        print(f"{len(ys):,} of {name}:\n")
+        _, time = compare(ways, device, rounds=2)
+        check_errors({label: way() for label, way in ways.items()}, truth)
+        print(flush=True)
+        if len(ys) == 1_000_000:
+            bars.append(Bar(f"{name}, speed against {TENSORS}", time(*ways), 10))
+    return bars
 
 
 def repeated_calls(count, device, with_peers):
@@ -74,7 +112,7 @@ def repeated_calls(count, device, with_peers):
     t, datasets = data[0][0], [ys for _, ys, _ in data]
     solvers = {PEER: problems.with_optimistix(t, datasets)} if with_peers else {}
     solvers["defaults"] = lambda number: fit(t, datasets[number])
-    solvers[COMPILED] = lambda number: fit(t, datasets[number], compile=True)
+    solvers[TENSORS] = lambda number: fit(t, datasets[number], compile=False)
 
     def in_turns(solve):
         numbers = itertools.cycle(range(len(data)))
@@ -82,8 +120,8 @@ def repeated_calls(count, device, with_peers):
 
     _, time = compare({name: in_turns(solve) for name, solve in solvers.items()}, device, rounds=11)
     check_errors({name: solve(0) for name, solve in solvers.items()}, data[0][2])
-    what = f"{count:,} curves compiled, speed against optimistix"
-    return [Bar(what, time(PEER, COMPILED), 3)] if with_peers else []
+    what = f"{count:,} curves, speed against optimistix"
+    return [Bar(what, time(PEER, "defaults"), 10 if count == 10_000 else 25)] if with_peers else []
 
 
 def scaling(device, with_peers):
@@ -136,15 +174,15 @@ def wide_lbfgs(device, with_peers):
     # Both are stopped as early as the accuracy allows.
     ftol = next(f for f in (1e-6, 1e-7, 1e-8) if (ours(ftol=f).cpu() / best).max() < 1 + 1e-6)
     ways |= {"defaults": ours, f"ftol={ftol}": partial(ours, ftol=ftol)}
-    ways[f"ftol={ftol}, {COMPILED}"] = partial(ours, ftol=ftol, compile=True)
+    ways[TENSORS] = partial(ours, compile=False)
     _, time = compare(ways, device, rounds=5)
     for name in [name for name in ways if name != "defaults"]:
         errors[f"{name} against defaults"] = (on_host(ways[name]()) / best - 1).abs().max()
     assert max(errors.values()) < 1e-6, errors
     shown = "; ".join(f"{name} {error:.1e}" for name, error in errors.items())
     print(f"\nLargest relative difference in cost: {shown}.")
-    what = "Wide, L-BFGS to 1e-6, compiled, time against optax"
-    return [Bar(what, time(list(ways)[-1], next(iter(ways))), 1, True)] if with_peers else []
+    what = "Wide, L-BFGS with defaults, speed against optax to 1e-6"
+    return [Bar(what, time(next(iter(ways)), "defaults"), 1)] if with_peers else []
 
 
 def certified(device, with_peers):
@@ -184,6 +222,8 @@ def certified(device, with_peers):
         "SciPy, exact Jacobian, tight": partial(scipys, exact=True, **tight),
         "defaults": ours,
         "tight": partial(ours, **tight),
+        "kernels": partial(ours, compile=True),
+        "kernels, tight": partial(ours, compile=True, **tight),
     }
     every = list(map(nist.read, nist.MODELS))
     digits = {
@@ -191,15 +231,24 @@ def certified(device, with_peers):
     }
     rows = [[name, str((own >= 4).sum()), f"{own.mean():.2f}"] for name, own in digits.items()]
     print(markdown(["", "runs of 54 right to 4 digits", "mean digits"], rows))
+    right = {name: int((own >= 4).sum()) for name, own in digits.items()}
     return [
-        Bar("NIST, defaults, runs right", (digits["defaults"] >= 4).sum(), 52, unit=""),
-        Bar("NIST, tight, runs right", (digits["tight"] >= 4).sum(), 53, unit=""),
-        Bar("NIST, tight, mean digits", digits["tight"].mean(), 9.4, unit=""),
+        *(Bar(f"NIST, {n}, runs right", right[n], 53, unit="") for n in ("defaults", "kernels")),
+        *(
+            Bar(f"NIST, {n}, runs right", right[n], 54, unit="")
+            for n in ("tight", "kernels, tight")
+        ),
+        *(
+            Bar(f"NIST, {n}, mean digits", digits[n].mean(), 9.83, unit="")
+            for n in ("tight", "kernels, tight")
+        ),
     ]
 
 
 WORKLOADS = {
     "first-calls": first_calls,
+    "scipy": against_scipy,
+    "models": models,
     "curves-10000": partial(repeated_calls, 10_000),
     "curves-100000": partial(repeated_calls, 100_000),
     "scaling": scaling,
@@ -210,7 +259,8 @@ WORKLOADS = {
 
 
 def main():
-    on_gpu, on_cpu = list(WORKLOADS)[:-1], ["first-calls", "scaling", "nist"]
+    on_gpu = [name for name in WORKLOADS if name != "scipy"]
+    on_cpu = ["first-calls", "scipy", "models", "scaling", "nist"]
     device, chosen, with_peers = begin("inversions", "Inversions", on_gpu, on_cpu, "JAX")
     bars = []
     for name in chosen:

@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import tempfile
 from collections import defaultdict
 from math import prod
 
@@ -45,6 +46,9 @@ def pytest_configure(config):
     # With TF32, the same convolution can round differently from one call to the next.
     torch.backends.cudnn.allow_tf32 = False
     torch.set_warn_always(True)  # Or only the first test could fail on a warning of torch's.
+    cache = tempfile.TemporaryDirectory()  # The user's own kernels are left alone.
+    config.add_cleanup(cache.cleanup)
+    os.environ["BRANCHPAR_CACHE"] = cache.name
     if hasattr(config, "workerinput"):  # The other workers need the other cores.
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"  # For the programs that tests start.

@@ -21,7 +21,12 @@ _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint
 
 
 def _calling(name: str) -> Formula:
-    return lambda x, *others: x.call(name, *others)
+    def call(x: Scalar, *others: Any) -> Scalar:
+        if not x.dtype.is_floating_point:
+            raise NotImplementedError
+        return x.call(name, *others)
+
+    return call
 
 
 def _rounding(name: str) -> Formula:
@@ -71,7 +76,9 @@ def _divide(x: Scalar, other: Any, rounding_mode: str | None = None) -> Scalar:
 
 def _remainder(x: Scalar, other: Any) -> Scalar:
     if not x.dtype.is_floating_point:
-        raise NotImplementedError
+        other = x.like(other)
+        other = where(other.eq(0) | other.eq(-1), 1, other)  # Either could end the process.
+        return (x % other + other) % other
     rest = x.call("fmod", other)
     return where(rest.ne(0) & (rest < 0).ne(x.like(other) < 0), rest + other, rest)
 
@@ -171,6 +178,9 @@ ARITHMETIC: dict[str, Formula] = {
     "softplus_backward": _softplus_backward,
     "silu": lambda x: x / (1 + (-x).call("exp")),
     "gelu": _gelu,
+    "bitwise_and": lambda x, other: x & other,
+    "bitwise_or": lambda x, other: x | other,
+    "bitwise_not": lambda x: ~x if x.dtype is BOOL else -1 - x,
 }
 
 # These give truth values.

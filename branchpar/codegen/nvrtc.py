@@ -5,7 +5,6 @@ Torch's own ``_compile_kernel`` needs an installed CUDA toolkit, which most user
 
 from collections.abc import Callable
 from ctypes import Array, addressof, byref, c_char_p, c_size_t, c_void_p, create_string_buffer
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ def _call(find: Callable[[str], Callable[..., int]], name: str, *arguments: Any)
         raise RuntimeError(f"CUDA's {name} failed with error {status}")
 
 
-@cache
 def compiled(source: str, capability: tuple[int, int]) -> bytes:
     program, size, find = c_void_p(), c_size_t(), internals.compiler_function
     # Only an explicit fma rounds once.
@@ -35,11 +33,14 @@ def compiled(source: str, capability: tuple[int, int]) -> bytes:
     return binary.raw
 
 
+def kernel_from(source: str, name: str, device: torch.device) -> "CudaKernel":
+    return CudaKernel(compiled(source, torch.cuda.get_device_capability(device)), name, device)
+
+
 class CudaKernel:
     """A function with one argument, which is passed by value. Make it outside any capture."""
 
-    def __init__(self, source: str, name: str, device: torch.device) -> None:
-        binary = compiled(source, torch.cuda.get_device_capability(device))
+    def __init__(self, binary: bytes, name: str, device: torch.device) -> None:
         module, self._function, self._device = c_void_p(), c_void_p(), device
         with in_context_of(device):
             find = internals.driver_function

@@ -3,13 +3,15 @@
 import ctypes
 import math
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partialmethod
 from typing import Any
 
 import torch
 
-BOOL, INT = torch.bool, torch.int64
+BOOL, INT, INDEX = torch.bool, torch.int64, torch.int32
+REDUCTIONS = "sum", "prod", "amax", "amin"
+_NO_LOOPS: frozenset["Scalar"] = frozenset()
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne}
 _ON_INTEGERS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
@@ -18,12 +20,14 @@ class Scalar:
     """One value of a kernel. Its operands have its dtype, except in comparisons and casts.
 
     Attributes:
-        op: A C operator or function, or ``constant``, ``input``, ``cast`` or ``where``.
+        op: A C operator or function, ``constant``, ``input``, ``cast``, ``where``, or one that a
+            method of ``Graph`` makes.
         detail: A constant's value, or whatever tells one input from another.
+        loops: The loop variables that it depends on.
         number: Its place among the graph's values, which follows those of its operands.
     """
 
-    __slots__ = ("detail", "dtype", "graph", "number", "op", "operands")
+    __slots__ = ("detail", "dtype", "graph", "loops", "number", "op", "operands")
 
     def __init__(
         self,
@@ -35,6 +39,10 @@ class Scalar:
     ) -> None:
         self.graph, self.op, self.operands = graph, op, operands
         self.dtype, self.detail, self.number = dtype, detail, len(graph.values)
+        self.loops = _NO_LOOPS
+        for operand in operands:
+            if not operand.loops <= self.loops:
+                self.loops = self.loops | operand.loops if self.loops else operand.loops
 
     def __bool__(self) -> bool:
         raise TypeError("the value of a scalar is not known until its kernel runs")
@@ -53,7 +61,7 @@ class Scalar:
             return self
         if self is self.graph.zero(self.dtype):
             return self.graph.zero(dtype)
-        if self.op == "constant" and (dtype is not INT or math.isfinite(self.detail)):
+        if self.op == "constant" and (dtype not in (INT, INDEX) or math.isfinite(self.detail)):
             return self.graph.constant(self.detail, dtype)
         return self.graph.add("cast", (self,), dtype)
 
@@ -74,6 +82,7 @@ class Scalar:
     __sub__, __rsub__ = partialmethod(_apply, "-"), partialmethod(_apply, "-", is_swapped=True)
     __truediv__ = partialmethod(_apply, "/")
     __rtruediv__ = partialmethod(_apply, "/", is_swapped=True)
+    __mod__ = partialmethod(_apply, "%")
     __and__, __or__ = partialmethod(_apply, "&"), partialmethod(_apply, "|")
     __lt__, __gt__ = partialmethod(_apply, "<"), partialmethod(_apply, "<", is_swapped=True)
     __le__, __ge__ = partialmethod(_apply, "<="), partialmethod(_apply, "<=", is_swapped=True)
@@ -101,7 +110,7 @@ def _simplified(op: str, left: Scalar, right: Scalar) -> Scalar | None:
     if left.op == right.op == "constant":
         if op in _COMPARISONS:
             return left.graph.constant(_COMPARISONS[op](left.detail, right.detail), BOOL)
-        if op in _ON_INTEGERS and left.dtype is INT and zero is not left and zero is not right:
+        if op in _ON_INTEGERS and left.dtype in (INT, INDEX) and zero not in (left, right):
             return left.like(_ON_INTEGERS[op](left.detail, right.detail))
     for one, other in ((left, right), (right, left)):
         if (op == "*" and one is zero) or (op in "&|" and one.is_constant(op == "|")):
@@ -162,6 +171,50 @@ class Graph:
     def zero(self, dtype: torch.dtype) -> Scalar:
         """Return the derivative of what does not depend on an unknown. Any product with it is 0."""
         return self.add("constant", (), dtype, 0, "zero")
+
+    def loop(self, length: int, level: int) -> Scalar:
+        """Return the variable of a loop. Two loops that are nested have different levels."""
+        variable = self.add("loop", (), INDEX, (length, level))
+        variable.loops = frozenset([variable])
+        return variable
+
+    def load(self, memory: int, offset: Scalar, dtype: torch.dtype) -> Scalar:
+        return self.add("load", (offset,), dtype, memory)
+
+    def reduce(self, op: str, value: Scalar, loop: Scalar) -> Scalar:
+        if op == "sum" and value is self.zero(value.dtype):
+            return value
+        total = self.add(op, (value, loop), value.dtype)
+        total.loops = value.loops - {loop}
+        if len(total.loops) > 1:
+            raise NotImplementedError
+        return total
+
+    def at(self, value: Scalar, loop: Scalar, position: Scalar, op: str | None = None) -> Scalar:
+        """Return the value at one turn of its loop, or with ``op`` its reduction up to there."""
+        if value is self.zero(value.dtype):
+            return value
+        if not value.loops <= {loop}:
+            raise NotImplementedError
+        array = self.add("array", (value, loop), value.dtype, op)
+        array.loops = _NO_LOOPS
+        return self.add("pick", (array, position), value.dtype)
+
+    def look_up(self, numbers: Sequence[float], position: Scalar, dtype: torch.dtype) -> Scalar:
+        table = self.add("constants", (), dtype, numbers, repr(numbers))
+        return self.add("pick", (table, position), dtype)
+
+    def pick(self, values: Sequence[Scalar], position: Scalar) -> Scalar:
+        """The position has to be in range."""
+        if position.op == "constant":
+            return values[position.detail]
+        if len(set(values)) > 3 and not any(value.loops for value in values):
+            table = self.add("table", tuple(values), values[0].dtype)
+            return self.add("pick", (table, position), table.dtype)
+        found = values[0]
+        for index, value in enumerate(values[1:], 1):
+            found = where(position.eq(index), value, found)
+        return found
 
 
 def _to_float32(value: float) -> float:

@@ -5,21 +5,29 @@ from collections.abc import Callable
 
 import torch
 
-from .scalars import BOOL, INT, Scalar
+from .scalars import BOOL, INDEX, INT, Scalar
 
-TYPES = {BOOL: "bool", INT: "long long", torch.float32: "float", torch.float64: "double"}
-_INFIX = frozenset(("+", "-", "*", "/", "&", "|", "<", "<=", "==", "!="))
+TYPES = {
+    BOOL: "bool",
+    INDEX: "int",
+    INT: "long long",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+_INFIX = frozenset(("+", "-", "*", "/", "%", "&", "|", "<", "<=", "==", "!="))
 _PREFIX = {"neg": "-", "!": "!"}
 # NVRTC has no headers to give these.
 CUDA_CONSTANTS = """
-#define INFINITY __int_as_float(0x7f800000)
-#define NAN __int_as_float(0x7fffffff)
+#define INFINITY (1e30f * 1e30f)
+#define NAN (INFINITY * 0.0f)
 """
 
 
 def literal(value: float, dtype: torch.dtype) -> str:
     if not dtype.is_floating_point:
-        return ("false", "true")[int(value)] if dtype is BOOL else f"({value}LL)"
+        if dtype is BOOL:
+            return ("false", "true")[int(value)]
+        return f"({int(value)}{'LL' * (dtype is INT)})"
     if math.isfinite(value):
         return f"({float(value)!r}{'f' * (dtype is torch.float32)})"
     return f"{TYPES[dtype]}({'NAN' if math.isnan(value) else '-' * (value < 0) + 'INFINITY'})"
@@ -38,6 +46,10 @@ def expression(value: Scalar, name: Callable[[Scalar], str] = name_of) -> str:
         return _PREFIX[value.op] + operands[0]
     if value.op == "cast":
         return f"({TYPES[value.dtype]}){operands[0]}"
+    if value.op == "load":
+        return f"m{value.detail}[{operands[0]}]"
+    if value.op == "pick":
+        return "{}[{}]".format(*operands)
     if value.op == "where":
         return "{} ? {} : {}".format(*operands)
     return f"{value.op}{'f' * (value.dtype is torch.float32)}({', '.join(operands)})"

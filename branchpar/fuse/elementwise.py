@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..codegen import text
 from ..codegen.formulas import ARITHMETIC
-from ..codegen.nvrtc import CudaKernel
+from ..codegen.nvrtc import CudaKernel, kernel_from
 from ..codegen.scalars import Graph, Scalar, needed_for
 from ..trace.ops import OWN_NAMESPACE
 from .tape import EMPTY, FusionTape, KernelCall, View, map_arguments
@@ -206,7 +206,7 @@ _kernels: list[CudaKernel] = []
 @cache
 def _number_of(source: str, device: torch.device) -> int | None:
     try:
-        _kernels.append(kernel := CudaKernel(source, "elementwise", device))
+        _kernels.append(kernel := kernel_from(source, "elementwise", device))
     except (OSError, RuntimeError):  # The compiler is missing, or is older than this GPU.
         return None
     return _kernels.index(kernel)

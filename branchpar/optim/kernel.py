@@ -15,7 +15,7 @@ from string import Template
 import torch
 from torch import Tensor
 
-from ..codegen.nvrtc import CudaKernel
+from ..codegen.nvrtc import CudaKernel, kernel_from
 from ..trace.ops import OWN_NAMESPACE
 from .rules import AdamRule, Form, Rule, Scalars, State
 
@@ -108,7 +108,7 @@ class UpdateKernel:
 
     def __init__(self, rule: Rule, form: Form, dtype: torch.dtype, device: torch.device) -> None:
         self._settings, self._states = _names_of(rule), rule.state_names(form)
-        _kernels.append(kernel := CudaKernel(source_of(rule, form, dtype), "update", device))
+        _kernels.append(kernel := kernel_from(source_of(rule, form, dtype), "update", device))
         self._number = _kernels.index(kernel)
 
     def __call__(

@@ -38,7 +38,7 @@ def least_squares(
     ftol: float | None = None,
     gtol: float | None = None,
     devices: Any = "auto",
-    compile: bool = False,
+    compile: bool | None = None,
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
@@ -67,7 +67,8 @@ def least_squares(
         ftol: Stop when a full step promises less than this share of the cost.
         gtol: Stop when the residual's cosine with each column of the Jacobian is less.
         devices: ``"auto"``, one device, several, or None for the data's.
-        compile: Whether to fuse the step with ``torch.compile``. Later calls reuse that.
+        compile: Whether to solve in one generated kernel, which is cached on disk. By default from
+            4,000 problems on. With True, ``torch.compile`` stands in if there can be no kernel.
         progress: Whether to show a bar. By default for long runs, on a terminal or in a notebook.
         shard: A process group. Each rank is given all problems, solves its share, and gets all
             solutions.
@@ -82,7 +83,7 @@ def least_squares(
         is_absolute = _flag("absolute_sigma", absolute_sigma)
         given = Parts(residual, x0, _tuple(args), sigma, bounds)
         call = SolverCall("Least squares", "residual", given)
-        call.place(devices, _flag("compile", compile), _chunk(chunk_size))
+        call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, loss, scale)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
 
@@ -107,7 +108,7 @@ def minimize(
     ftol: float | None = None,
     gtol: float | None = None,
     devices: Any = "auto",
-    compile: bool = False,
+    compile: bool | None = None,
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
@@ -135,7 +136,7 @@ def minimize(
         rate = 1e-3 if lr is None else _number("lr", lr)
         title = "Adam" if method == "adam" else "L-BFGS"
         call = SolverCall(title, "objective", Parts(objective, x0, _tuple(args), None, bounds))
-        call.place(devices, _flag("compile", compile), _chunk(chunk_size))
+        call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, method, rate)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
 
@@ -187,6 +188,10 @@ def _count(name: str, value: Any, least: int = 0) -> int:
 
 def _chunk(size: Any) -> int | None:
     return None if size is None else _count("chunk_size", size, 1)
+
+
+def _choice(compiles: Any) -> bool | None:
+    return None if compiles is None else _flag("compile", compiles)
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from ..cache import BoundedCache
 from ..fallback import users_line_in
 from ..reasons import Cause, FallbackReason
 from . import tracing
-from .function import spread
 from .grad_check import BatchedGradCheck, select
 from .tasks import ForOne, SolverTask
 
@@ -47,15 +47,20 @@ class Batched:
 _kept: BoundedCache[Batched] = BoundedCache(_MOST_KEPT)
 
 
+def given_by(evaluate: ForOne, task: SolverTask, *, is_confirmed: bool) -> Batched:
+    """Return an evaluation that needs no memory beside its inputs and results."""
+    elements = task.own_elements + sum(map(prod, task.shapes))
+    return Batched(evaluate, elements, is_confirmed=is_confirmed)
+
+
 def batch(task: SolverTask, device: torch.device, problems: Sequence[int] = ()) -> Batched:
     """It is tried on the given problems, or on some from all over the group."""
     key = task.key and (task.key, device)
     if (known := _kept.use(key)) is not None:
         return known
     task.function.confirm()  # A trace must not be kept under a guessed key.
-    problems = problems or [task.function.sample, *spread(task.group.count, 7)[1:]]
     check = BatchedGradCheck(task, device, problems)
-    found = _build(task, check, problems)
+    found = _build(task, check, check.problems)
     found.is_confirmed = check.is_telling
     if key and found.is_confirmed and found.untuned is None and not task.function.has_constants:
         _kept.put(key, found)
@@ -66,10 +71,10 @@ def _build(task: SolverTask, check: BatchedGradCheck, problems: Sequence[int]) -
     function, are_own, ways = task.function, check.are_own, task.ways
     dims: Any = tuple(0 if is_own else None for is_own in are_own)
     isolating = partial(partial, _isolating, task.shapes, are_own)
-    guess = _UNTRACED_COPIES * (task.size + 1) * task.samples + check.own_elements
+    guess = _UNTRACED_COPIES * (task.size + 1) * task.samples + task.own_elements
     reason = Cause.USES(function.reads[0], "") if function.reads else None
     for way in () if function.reads else ways:
-        with _attempt():
+        with attempt():
             module = tracing.trace(way, select(check.rows, are_own, 0), are_own)
             waits, evaluate = tracing.why_it_waits(module), torch.vmap(module.forward, dims)
             check.confirm(evaluate := isolating(evaluate) if waits else evaluate)
@@ -78,14 +83,14 @@ def _build(task: SolverTask, check: BatchedGradCheck, problems: Sequence[int]) -
                 node.meta.clear()
             return Batched(evaluate, elements, waits)
     for way in ways:  # What it reads on the host may be the same for all problems.
-        with _attempt() as errors:
+        with attempt() as errors:
             check.confirm(evaluate := isolating(torch.vmap(way, dims)))
             return Batched(evaluate, guess, reason or Cause.UNTRACEABLE())
     reason = reason or Cause.FAILS("vmap", errors[0])
 
     check = BatchedGradCheck(task, function.home, problems)
     for way in ways:
-        with _attempt():
+        with attempt():
             check.confirm(isolating(partial(_one_by_one, way, are_own)))
             break
     else:
@@ -95,7 +100,7 @@ def _build(task: SolverTask, check: BatchedGradCheck, problems: Sequence[int]) -
 
 
 @contextmanager
-def _attempt() -> Iterator[list[str]]:
+def attempt() -> Iterator[list[str]]:
     """The plain function has run, so an error only means that this way does not suit it."""
     errors: list[str] = []
     with internals.dispatch_keys_kept():
@@ -143,7 +148,7 @@ def _one_by_one(way: ForOne, are_own: list[bool], *rows: Tensor) -> tuple[Tensor
 
 def _for_one(task: SolverTask, way: ForOne, *tensors: Tensor) -> tuple[Tensor, ...]:
     """A branch that the check has not seen may not allow ``torch.func``."""
-    with _attempt():
+    with attempt():
         return way(*map(Tensor.clone, tensors))
     try:
         return task.by_autograd(*tensors)

@@ -47,7 +47,7 @@ class SolverCall:
         layouts = [unknowns.layout for unknowns in self._unknowns]
         self._gather = Gather(self._problems.shape, [group.members for group in groups], layouts)
 
-    def place(self, devices: Any, compiles: bool, chunk_size: int | None) -> None:
+    def place(self, devices: Any, compiles: bool | None, chunk_size: int | None) -> None:
         chosen = plan.chosen_devices(devices, self._home)
         self._options = SolveOptions(chosen, not isinstance(devices, str), compiles, chunk_size)
 
@@ -138,7 +138,7 @@ class SolverCall:
                 "Each in args, and pad short data with an infinite sigma."
             )
         with bar:
-            may_guess = self._options.compiles and len(rows) == 1
+            may_guess = len(rows) == 1 and self._options.may_guess(self._problems.count)
             try:
                 runs = self._runs(rows, may_guess=may_guess)
                 outcomes = [run(solve_progress) for run in runs]

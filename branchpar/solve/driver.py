@@ -16,17 +16,12 @@ from torch import Tensor
 
 from ..placement import is_accelerator
 from ..runtime import streams
-from .methods.method import Method
+from .kernel.launch import KernelStepper
 from .status import RUNNING
 from .stepper import Batch, Stepper
 from .tasks import SolverTask
 
-_LONGEST_BURST = 16
 _PARKED_SHARE = 32
-# A GPU takes as long for this many numbers as for fewer, so a batch need not shrink below it.
-_SMALLEST_ON_GPU = 2**22
-# Roughly how many compiled rows cost as much as one that is not.
-_COMPILED_GAIN_ON_GPU, _COMPILED_GAIN_ON_CPU = 32, 3
 
 
 class GroupResult(NamedTuple):
@@ -53,21 +48,16 @@ class Worker:
     def __init__(
         self,
         task: SolverTask,
-        method: Method,
-        stepper: Stepper,
+        stepper: Stepper | KernelStepper,
         device: torch.device,
-        elements: int,
         outcome: GroupResult,
         first: int,
         report: Callable[[int, int], None],
         copy_stream: torch.Stream | None,
     ) -> None:
-        self._task, self._method, self._stepper, self._device = task, method, stepper, device
+        self._task, self._stepper, self._device = task, stepper, device
         self._outcome, self._first, self._report = outcome, first, report
         self._copy_stream = copy_stream
-        self._smallest = 1 << (_SMALLEST_ON_GPU // elements).bit_length()
-        # Without a GPU, a look at the statuses costs nothing. A loop pays for every row.
-        self._is_asynchronous = is_accelerator(device) and stepper.is_batched
 
     def run(self, chunks: Iterator[slice], total: int) -> Iterator[None]:
         """Yield whenever the device has work, and the next thing to do is to wait for it."""
@@ -97,7 +87,7 @@ class Worker:
         """Step until no more than ``keep`` problems run, and return those."""
         running, steps = batch.size, 0
         while True:
-            burst = self._burst(steps, batch)
+            burst = self._stepper.burst(batch, steps)
             batch = self._stepper(batch, burst)
             steps += burst
             yield
@@ -105,7 +95,7 @@ class Worker:
             left = batch.size - int(has_ended.sum())
             self._report(running - left, steps - 1)
             running = left
-            size = left if left <= keep else self._size_for(left, batch.size)
+            size = left if left <= keep else self._stepper.size_for(left, batch.size)
             if size < batch.size:
                 self._send_home(batch)
                 if not size:
@@ -115,25 +105,6 @@ class Worker:
                 batch = batch.like([tensor.index_select(0, order) for tensor in batch.tensors()])
                 if left <= keep:
                     return [batch]
-
-    def _burst(self, steps: int, batch: Batch) -> int:
-        if not self._is_asynchronous:
-            return 1
-        wanted = max(2, steps // 8) if steps else self._stepper.usual_steps(batch) or 4
-        wanted = _LONGEST_BURST if self._method.runs_in_step else min(wanted, _LONGEST_BURST)
-        return max(1, min(wanted, self._method.max_steps + 1 - steps))
-
-    def _size_for(self, left: int, size: int) -> int:
-        """A recording serves one size, so a GPU's batches come in few, with idle rows in them."""
-        if size == self._stepper.compiled_size:  # Smaller batches are not compiled.
-            is_small = self._is_asynchronous and size < _COMPILED_GAIN_ON_GPU * self._smallest
-            gain = _COMPILED_GAIN_ON_GPU if self._is_asynchronous else _COMPILED_GAIN_ON_CPU
-            if is_small or gain * left > size:
-                return size
-        if self._is_asynchronous:
-            smaller = max(self._smallest, 1 << (left - 1).bit_length())
-            return smaller if 2 * smaller <= size else size
-        return left if 8 * left <= 7 * size or not self._stepper.is_batched else size
 
     def _send_home(self, batch: Batch) -> None:
         """Problems that still run are written again later."""

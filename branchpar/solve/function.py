@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,8 @@ class PureFunction:
     """It is called once, on one problem, to find its precision, its results and its externals.
 
     Attributes:
-        inputs: The data of the arguments, and then the tensors that the function finds by itself.
+        inputs: The data of the arguments, the tensors that the function finds by itself, and any
+            numbers in its arithmetic.
         dtypes: The type that the function gets each of them in.
         shape: That of its result.
         eps: The rounding error of its result.
@@ -66,8 +68,8 @@ class PureFunction:
         if self._guess is None:
             self._study()
         else:
-            self.precision, dtypes, self.shape, self.eps, self.signature = self._guess
-            self.inputs, self.dtypes = self._given, list(dtypes)
+            self.precision, dtypes, self.shape, self.eps, self.signature, numbers = self._guess
+            self.inputs, self.dtypes = [*self._given, *_as_data(numbers)], list(dtypes)
 
     def _find_form(self) -> Hashable:
         code = getattr(self._group.parts.function, "__code__", None)
@@ -80,7 +82,7 @@ class PureFunction:
 
     def _findings(self) -> guesses.FunctionInfo:
         found = self.precision, tuple(self.dtypes), self.shape, self.eps, self.signature
-        return guesses.FunctionInfo(*found)
+        return guesses.FunctionInfo(*found, self._numbers)
 
     def confirm(self) -> None:
         """Make the call that was put off. Raise ``WrongGuess`` if it shows another function."""
@@ -114,8 +116,9 @@ class PureFunction:
             result = self._examine()
         self.shape, self.has_constants = result.shape, False
         self.eps = max(torch.finfo(dtype).eps for dtype in (self.precision, result.dtype))
-        self.inputs = [*self._given, *map(Data, self._externals)]
+        self.inputs = [*self._given, *map(Data, self._externals), *_as_data(self._numbers)]
         self.dtypes += [widened(tensor.dtype, self.precision) for tensor in self._externals]
+        self.dtypes += [self.precision] * bool(self._numbers)
 
     def _examine(self) -> Tensor:
         """A problem whose matrix is singular must not end the others."""
@@ -164,6 +167,7 @@ class PureFunction:
                 "pure. Put a module with batch norm in eval mode."
             )
         self.dtypes, self._externals = list(dtypes), probe.externals
+        self._numbers, self.calls = tuple(probe.numbers), probe.calls
         self.reads, self._writes, self._may_index = probe.reads, probe.writes, probe.has_integers
         probe.signature.append(probe.describe(result))
         self.signature = tuple(probe.signature) if probe.is_complete else None
@@ -207,10 +211,14 @@ class PureFunction:
     def __call__(self, x: Tensor, *inputs: Tensor) -> Tensor:
         if self._writes:
             x, inputs = x.clone(), tuple(tied(tensor, x) for tensor in inputs)
+        numbers = (
+            dict(zip(self._numbers, inputs[-1].unbind(), strict=True)) if self._numbers else {}
+        )
+        inputs = inputs[: len(inputs) - bool(numbers)]
         given, found = inputs[: len(self._given)], inputs[len(self._given) :]
         stand_ins = dict(zip(map(id, self._externals), found, strict=True))
         anchor = x if self._writes else None
-        setting = DeviceAndDtypeMode(x.device, self.precision, stand_ins, anchor)
+        setting = DeviceAndDtypeMode(x.device, self.precision, stand_ins, numbers, anchor)
         result = self._run(setting, x, given)
         if result.shape != self.shape:
             raise ValueError(
@@ -220,6 +228,10 @@ class PureFunction:
             )
         self.has_constants = len(setting.used) < len(stand_ins)
         return result.to(self.precision)
+
+
+def _as_data(numbers: Sequence[str]) -> list[Data]:
+    return [Data(torch.from_numpy(np.array(numbers, float)), is_weak=True)] if numbers else []
 
 
 def _fits_in(tensor: Tensor, precision: torch.dtype) -> bool:

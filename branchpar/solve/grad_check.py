@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..placement import CPU
+from .function import spread
 from .tasks import ForOne, SolverTask
 
 _ROWS = 7
@@ -29,13 +30,16 @@ class BatchedGradCheck:
 
     def __init__(self, task: SolverTask, device: torch.device, problems: Sequence[int]) -> None:
         self._task, function = task, task.function
+        self.problems = problems = problems or [
+            function.sample,
+            *spread(task.group.count, _ROWS)[1:],
+        ]
         self.are_own = [True, *(bool(data.axes) for data in task.inputs)]
         loads = [
             [*task.unknowns.load(row, device, function.precision), *task.load(row, device)]
             for row in (slice(problem, problem + 1) for problem in islice(cycle(problems), _ROWS))
         ]
         x, lower, upper, *own = map(torch.cat, zip(*loads, strict=True))
-        self.own_elements = sum(tensor[0].numel() for tensor in own)
 
         generator = torch.Generator(CPU).manual_seed(0)  # The caller's random stream stays.
         noise = torch.rand(*x.shape, generator=generator, device=CPU).to(x)
@@ -43,6 +47,7 @@ class BatchedGradCheck:
         self._sizes = torch.where(x == 0, 1, x.abs())
         x = x + _JITTER * self._sizes * noise
         x = x.clamp(lower, upper) if task.unknowns.is_bounded else x
+        self.bounds = lower, upper
         self.rows = [x, *task.merge(own, task.load(None, device))]
 
     @cached_property
@@ -51,10 +56,10 @@ class BatchedGradCheck:
         found = {}
         for row in range(_ROWS):
             x, *inputs = map(Tensor.clone, select(self.rows, self.are_own, row))
-            with suppress(RuntimeError, TypeError), torch.enable_grad():
+            with suppress(RuntimeError, TypeError, IndexError), torch.enable_grad():
                 values = self._task.values(x.requires_grad_(), *inputs)
                 (gradient,) = torch.autograd.grad(values, x, self._weights)
-                if values.isfinite().all() and gradient.isfinite().all():
+                if values.isfinite().all():
                     found[row] = values.detach(), gradient
             if len(found) == _MOST_COMPARED:
                 break
@@ -65,11 +70,17 @@ class BatchedGradCheck:
         return bool(self._expected)
 
     def confirm(self, evaluate: ForOne) -> None:
+        if not self.agrees(evaluate):
+            raise RuntimeError("its batched derivative differs from autograd's")
+
+    def agrees(self, evaluate: ForOne) -> bool:
+        """Derivatives that are not finite are left out, since they depend on the mode."""
         results, tolerance = evaluate(*self.rows), self._task.function.eps ** (1 / 3)
         for row, (values, gradient) in self._expected.items():
             slopes, found = self._task.slopes_and_values(tuple(rows[row] for rows in results))
             error = ((slopes * self._weights).sum(1) - gradient).abs() * self._sizes[row]
-            scale = (slopes.abs().sum(1) * self._sizes[row]).max()
-            is_off = (found - values).abs().max() > tolerance * (values.abs().max() + scale)
-            if is_off or error.max() > tolerance * scale:
-                raise RuntimeError("its batched derivative differs from autograd's")
+            scale = (slopes.abs().sum(1) * self._sizes[row]).nan_to_num(0, 0).max()
+            is_near = (found - values).abs().max() <= tolerance * (values.abs().max() + scale)
+            if not is_near or error.nan_to_num(0, 0).max() > tolerance * scale:
+                return False
+        return True

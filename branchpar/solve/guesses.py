@@ -22,6 +22,7 @@ class FunctionInfo(NamedTuple):
     shape: torch.Size
     eps: float
     signature: Hashable
+    numbers: tuple[str, ...]
 
 
 class WrongGuess(Exception):

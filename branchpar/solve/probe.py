@@ -12,10 +12,16 @@ from .. import internals
 from ..fallback import users_line
 from ..trace.ops import SCALAR_READS, is_in_place, untraced_read
 from ..trace.tracer import FunctionTracer
-from .data import widened
+from .data import is_number, widened
 
 _VALUES = (NoneType, EllipsisType, bool, int, str, torch.dtype, torch.device, torch.memory_format)
 _CASTS = ("to", "type", "view", "double")
+# These give the same result for a number as for a tensor that holds it.
+_ARITHMETIC = (
+    "add sub mul div truediv radd rsub rmul rdiv rtruediv iadd isub imul idiv itruediv "
+    "lt le gt ge clamp clip clamp_min clamp_max where pow rpow"
+)
+_TAKE_TENSORS = frozenset(_ARITHMETIC.split())
 
 
 class DeviceAndDtypeMode(FunctionTracer):
@@ -23,6 +29,7 @@ class DeviceAndDtypeMode(FunctionTracer):
 
     Args:
         stand_ins: By id, what to use for each tensor that the function finds by itself.
+        numbers: By ``repr``, the tensors that stand for Python's numbers in arithmetic.
         anchor: For a function that writes in place: any tensor that differs between problems. New
             tensors are tied to it, since ``vmap`` cannot write a problem's values to a shared one.
     """
@@ -32,11 +39,12 @@ class DeviceAndDtypeMode(FunctionTracer):
         device: torch.device,
         precision: torch.dtype,
         stand_ins: Mapping[int, Tensor],
+        numbers: Mapping[str, Tensor],
         anchor: Tensor | None = None,
     ) -> None:
         super().__init__(self._on_function)
         self.device, self.precision = device, precision
-        self._stand_ins, self._anchor = stand_ins, anchor
+        self._stand_ins, self._lifted, self._anchor = stand_ins, numbers, anchor
         self.used: set[int] = set()
 
     def adopt(self, tensor: Tensor) -> Tensor:
@@ -56,10 +64,15 @@ class DeviceAndDtypeMode(FunctionTracer):
             return found[-1]
 
         args, kwargs = _map_tensors(adopt, args), _map_tensors(adopt, kwargs) if kwargs else {}
+        name = getattr(func, "__name__", "")
+        if name.strip("_") in _TAKE_TENSORS and self._is_precise(found):
+            args, kwargs = self._with_numbers_lifted(name, args, kwargs)
+        if name.strip("_") == "pow" and len(found) == len(args) == 2 and found[0].is_complex():
+            # With a real exponent, torch's forward mode drops the derivative's imaginary part.
+            args = args[0], self.run(Tensor.to, (args[1], found[0].dtype), {})
         result = self.run(func, args, kwargs)
         if not isinstance(result, Tensor):
             return result
-        name = getattr(func, "__name__", "")
         if not found:
             dtype = kwargs.get("dtype") or widened(result.dtype, self.precision)
             if (result.dtype, result.device) != (dtype, self.device):
@@ -71,6 +84,25 @@ class DeviceAndDtypeMode(FunctionTracer):
             result = self._as_float(result)
         is_new = not found or name == "clone" or name.startswith("new_") or name.endswith("_like")
         return tied(result, self._anchor) if is_new and self._anchor is not None else result
+
+    def _is_precise(self, tensors: list[Tensor]) -> bool:
+        dtypes = {tensor.dtype.to_real() for tensor in tensors} - {torch.bool}
+        return dtypes == {self.precision} and not internals.in_custom_function()
+
+    def _with_numbers_lifted(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A number that is an input can change without a new trace. Simple powers are products."""
+
+        def lifted(value: Any) -> Any:
+            is_kept = not is_number(value) or ("pow" in name and value % 0.5 == 0)
+            return value if is_kept else self.lift(value)
+
+        limits = {key: lifted(kwargs[key]) for key in ("min", "max") if key in kwargs}
+        # An addition's third argument is a factor, which has to be a number.
+        count = 3 if name.startswith(("cl", "where")) else 2
+        return (*map(lifted, args[:count]), *args[count:]), kwargs | limits
+
+    def lift(self, number: Any) -> Any:
+        return self._lifted.get(repr(float(number)), number)
 
     def _is_narrow(self, result: Tensor, name: str, inputs: list[Tensor]) -> bool:
         """Arithmetic on integers gives torch's default float type."""
@@ -105,6 +137,12 @@ def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+class _Lifted(float):
+    """A number that later calls get as an input."""
+
+    place: int
+
+
 class Probe(DeviceAndDtypeMode):
     """Watches one real call.
 
@@ -113,6 +151,8 @@ class Probe(DeviceAndDtypeMode):
             the inputs and externals, so a trace is never reused after a closure has changed.
         is_complete: Whether the signature tells all.
         externals: The tensors that the function found by itself.
+        numbers: By ``repr``, the places of the numbers that can be inputs.
+        calls: How many of torch's functions it called.
         reads: How and where it took values out of torch.
         has_integers: Whether any of its tensors could be an index.
         writes: Whether it changed any tensor in place.
@@ -121,7 +161,9 @@ class Probe(DeviceAndDtypeMode):
     def __init__(
         self, device: torch.device, precision: torch.dtype, inputs: Sequence[Tensor]
     ) -> None:
-        super().__init__(device, precision, {})
+        super().__init__(device, precision, {}, {})
+        self.numbers: dict[str, int] = {}
+        self.calls = 0
         self.signature: list[Hashable] = []
         self.is_complete = True
         self.externals: list[Tensor] = []
@@ -129,20 +171,20 @@ class Probe(DeviceAndDtypeMode):
         self.writes = self.has_integers = False
         self._copies: dict[int, Tensor] = {}
         self._versions: list[int] = []
-        self._numbers: dict[int, int] = {}
+        self._places: dict[int, int] = {}
         self._seen: list[Tensor] = []  # Holding them keeps their ids apart.
         for tensor in inputs:
             self._note(tensor)
 
     def _note(self, tensor: Tensor) -> Tensor:
-        self._numbers[id(tensor)] = len(self._seen)
+        self._places[id(tensor)] = len(self._seen)
         self._seen.append(tensor)
         self.signature.append((tensor.shape, tensor.dtype))
         self.has_integers |= tensor.dtype in (torch.int64, torch.int32)
         return tensor
 
     def adopt(self, tensor: Tensor) -> Tensor:
-        if id(tensor) in self._numbers or internals.is_transformed(tensor):
+        if id(tensor) in self._places or internals.is_transformed(tensor):
             return tensor
         if internals.in_custom_function():
             return tensor
@@ -153,11 +195,17 @@ class Probe(DeviceAndDtypeMode):
             self.externals.append(tensor)
         return self._copies[id(tensor)]
 
+    def lift(self, number: Any) -> Any:
+        lifted = _Lifted(number)
+        lifted.place = self.numbers.setdefault(repr(float(number)), len(self.numbers))
+        return lifted
+
     def changed_externals(self) -> bool:
         return list(map(internals.version, self._copies.values())) != self._versions
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
+        self.calls += 1
         if name in SCALAR_READS:
             self.reads.append(SCALAR_READS[name] + users_line())
         elif read := untraced_read(name, args):
@@ -171,12 +219,14 @@ class Probe(DeviceAndDtypeMode):
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            self.is_complete &= id(value) in self._numbers
-            return Tensor, self._numbers.get(id(value))
+            self.is_complete &= id(value) in self._places
+            return Tensor, self._places.get(id(value))
         if isinstance(value, list | tuple):
             return type(value), *map(self.describe, value)
         if isinstance(value, slice):
             return slice, self.describe((value.start, value.stop, value.step))
+        if isinstance(value, _Lifted):
+            return float, value.place
         if isinstance(value, float | complex | np.generic):
             return repr(value)
         if isinstance(value, np.ndarray):

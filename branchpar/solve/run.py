@@ -6,13 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import fallback
-from ..placement import words_for
+from ..placement import is_accelerator, words_for
 from ..progress import Bar
+from ..reasons import Cause, FallbackReason
 from ..summary import plural
 from . import plan
 from .audit import audit
-from .batched import batch
+from .batched import batch, given_by
 from .driver import GroupResult, Worker, copy_stream_for, drive
+from .kernel.build import kernel_for
+from .kernel.launch import Kernel, KernelStepper
+from .kernel.source import MOST_UNKNOWNS
 from .methods.levenberg import Levenberg
 from .methods.method import Method, choose
 from .status import Status
@@ -20,6 +24,8 @@ from .stepper import Stepper, free_recordings
 from .tasks import SolverTask
 
 _MOST_AUDITED = 3
+# Fewer are solved before a kernel is compiled. The rule must not depend on what is cached.
+LEAST_FOR_A_KERNEL = 4000
 
 
 @dataclass
@@ -28,8 +34,15 @@ class SolveOptions:
 
     devices: list[torch.device]
     spreads: bool
-    compiles: bool
+    compiles: bool | None
     chunk_size: int | None
+
+    def want_kernel(self, count: int) -> bool:
+        return count >= LEAST_FOR_A_KERNEL if self.compiles is None else self.compiles
+
+    def may_guess(self, count: int) -> bool:
+        """It pays where a device works while the host calls the function."""
+        return bool(self.compiles) or (self.want_kernel(count) and is_accelerator(self.devices[0]))
 
 
 class SolveProgress:
@@ -55,7 +68,11 @@ def _first_finite(outcome: GroupResult) -> list[int]:
 
 
 class GroupSolver:
-    """It solves the given rows, which under ``shard`` are only this rank's."""
+    """It solves the given rows, which under ``shard`` are only this rank's.
+
+    Attributes:
+        chunk_size: How many problems the tensor path takes at once.
+    """
 
     def __init__(
         self,
@@ -70,15 +87,48 @@ class GroupSolver:
 
     def _prepare(self, problems: Sequence[int]) -> None:
         task, options = self.task, self._options
-        self.devices, self.batched = options.devices, batch(task, options.devices[0], problems)
+        self._problems, self._kernels = problems, self._find_kernels(problems)
+        if isinstance(self._kernels, list):
+            is_confirmed = all(kernel.is_confirmed for kernel in self._kernels)
+            self.batched = given_by(self._kernels[0].evaluate, task, is_confirmed=is_confirmed)
+        else:
+            self.batched = batch(task, options.devices[0], problems)
+        size = self._bytes(self.batched.elements + self.method.elements(task.size, task.samples))
         if self.batched.unbatched:
             self.devices = [task.function.home]
             audit(task, self.batched.evaluate, task.function.sample)
-        self._elements = self.batched.elements + self.method.elements(task.size, task.samples)
-        size = self._elements * task.function.precision.itemsize
-        if not options.spreads:
-            self.devices = plan.worth_using(self.devices, len(self._rows), size)
-        self.chunk_size = options.chunk_size or plan.largest_chunk(self.devices, size)
+        elif not isinstance(self._kernels, list):
+            self.devices = self._devices_for(size)
+        self._most = self.chunk_size = options.chunk_size or plan.largest_chunk(self.devices, size)
+        if isinstance(self._kernels, list) and not options.chunk_size:
+            self._most = plan.largest_chunk(self.devices, self._kernel_bytes(self._kernels[0]))
+
+    def _bytes(self, elements: int) -> int:
+        return elements * self.task.function.precision.itemsize
+
+    def _kernel_bytes(self, kernel: Kernel) -> int:
+        return self._bytes(kernel.elements + self.task.own_elements)
+
+    def _devices_for(self, size: int) -> list[torch.device]:
+        devices = self._options.devices
+        return (
+            devices if self._options.spreads else plan.worth_using(devices, len(self._rows), size)
+        )
+
+    def _find_kernels(self, problems: Sequence[int]) -> list[Kernel] | FallbackReason | None:
+        """Return one for each device that is used, or why there is none."""
+        if not self._options.want_kernel(self.task.group.count):
+            is_unasked = self._options.compiles is None
+            return Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}") if is_unasked else None
+        kernels: list[Kernel] = []
+        self.devices = self._options.devices
+        while len(kernels) < len(self.devices):
+            found = kernel_for(self.task, self.method, self.devices[len(kernels)], problems)
+            if not isinstance(found, Kernel):
+                return found
+            kernels.append(found)
+            self.devices = self._devices_for(self._kernel_bytes(found))
+        return kernels
 
     def __call__(self, progress: SolveProgress) -> GroupResult:
         task, done = self.task, progress.done
@@ -92,6 +142,7 @@ class GroupSolver:
                 "stand in for them, which is slower and less exact."
             )
             self.method = replace(self.method, patches=True)
+            self._prepare(self._problems)
             pairs = zip(self._attempt(progress, done), outcome, strict=True)
             outcome = GroupResult(*(choose(lost, new, old) for new, old in pairs))
         for row in _first_finite(outcome) if self.batched.unbatched else ():
@@ -101,44 +152,46 @@ class GroupSolver:
     def _attempt(self, progress: SolveProgress, done: int) -> GroupResult:
         task, function = self.task, self.task.function
         untuned = self.batched.untuned or self.method.why_not_compiled(task.size)
+        compiles = bool(self._options.compiles) and not isinstance(self._kernels, list)
         if self.batched.unbatched:
             progress.warn(
                 f"{function.name} runs on one problem at a time, which is slow: "
                 f"{self.batched.unbatched}. Use torch.where for a choice."
             )
-        elif self._options.compiles and untuned:
+        elif compiles and untuned:
             progress.warn(f"{function.name} is not compiled: {untuned}.")
         outcome = GroupResult.empty(len(self._rows), task.size, function.precision, function.home)
         while True:
             progress.done = done
-            if self._fits(outcome, progress, compiles=self._options.compiles and not untuned):
+            if self._fits(outcome, progress, compiles=compiles and not untuned):
                 return outcome
             free_recordings()
-            self.chunk_size = max(1, min(self.chunk_size, len(self._rows)) // 4)
+            self._most = max(1, min(self._most, len(self._rows)) // 4)
+            self.chunk_size = min(self.chunk_size, self._most)
 
     def _fits(self, outcome: GroupResult, progress: SolveProgress, *, compiles: bool) -> bool:
         try:
             self._solve(outcome, progress, compiles=compiles)
         except torch.OutOfMemoryError:
-            if min(self.chunk_size, len(self._rows)) == 1:
+            if min(self._most, len(self._rows)) == 1:
                 raise
             return False
         return True
 
     def _solve(self, outcome: GroupResult, progress: SolveProgress, *, compiles: bool) -> None:
-        task, method, first = self.task, self.method, self._rows.start
-        chunks = plan.cut(len(self._rows), self.chunk_size, len(self.devices))
+        task, first = self.task, self._rows.start
+        chunks = plan.cut(len(self._rows), self._most, len(self.devices))
         size = chunks[0].stop
         if compiles:  # The last chunk overlaps its neighbour, to have the size that is compiled.
             chunks[-1] = slice(chunks[-1].stop - size, chunks[-1].stop)
-        devices, steppers = self.devices[: len(chunks)], []
-        for device in devices:
-            batched = self.batched if device == devices[0] else batch(task, device)
-            steppers.append(Stepper(task, method, batched, device, size if compiles else None))
+        devices = self.devices[: len(chunks)]
+        steppers = [
+            self._stepper(index, size if compiles else None) for index in range(len(devices))
+        ]
         with copy_stream_for(task.function.home, devices) as stream:
-            rest = self._elements, outcome, first, progress.report, stream
+            rest = outcome, first, progress.report, stream
             pairs = zip(steppers, devices, strict=True)
-            workers = [Worker(task, method, stepper, device, *rest) for stepper, device in pairs]
+            workers = [Worker(task, stepper, device, *rest) for stepper, device in pairs]
             drive(workers, chunks, task.function.confirm)
 
         for stepper in steppers:
@@ -146,7 +199,20 @@ class GroupSolver:
             if stepper.untuned:
                 name = task.function.name
                 progress.warn(f"{name} runs more slowly than it could: {stepper.untuned}.")
-        ways = ["compiled"] * bool(steppers[0].compiled_size)
-        ways += ["replayed"] * steppers[0].has_replayed
         pieces = f" in {plural(len(chunks), 'chunk')}" if len(chunks) > 1 else ""
-        progress.notes[", ".join([f"Ran on {words_for(devices)}{pieces}", *ways]) + "."] = None
+        progress.notes[
+            ", ".join([f"Ran on {words_for(devices)}{pieces}", *steppers[0].ways]) + "."
+        ] = None
+        if isinstance(self._kernels, FallbackReason):
+            progress.notes[f"Took the tensor path: {self._kernels}."] = None
+
+    def _stepper(self, index: int, compiled_size: int | None) -> Stepper | KernelStepper:
+        task, method, device = self.task, self.method, self.devices[index]
+        if isinstance(self._kernels, list):
+            return KernelStepper(task, self._kernels[index], device)
+        batched, update = batch(task, device) if index else self.batched, None
+        is_wide = task.size > MOST_UNKNOWNS and not isinstance(method, Levenberg)
+        if is_wide and not compiled_size and self._options.want_kernel(task.group.count):
+            found = kernel_for(task, method, device, self._problems, batched.evaluate)
+            update = found.step if isinstance(found, Kernel) else None
+        return Stepper(task, method, batched, device, compiled_size, update)

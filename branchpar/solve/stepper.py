@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import internals
 from ..cache import BoundedCache
+from ..placement import is_accelerator
 from ..reasons import Cause, FallbackReason, Unreplayable, first_line
 from ..replay.cache import RecordingCache, WarmUpPolicy
 from ..replay.graph import Graph, copy_into, on_this_thread
@@ -23,6 +24,11 @@ from .tasks import Places, SolverTask, merged
 _EAGER_STEPS = 4
 _MOST_RECORDINGS = 4
 _MOST_IDLE = 2  # Sets of recordings that are kept for later calls, with their memory.
+_LONGEST_BURST = 16
+# A GPU takes as long for this many numbers as for fewer, so a batch need not shrink below it.
+_SMALLEST_ON_GPU = 2**22
+# Roughly how many compiled rows cost as much as one that is not.
+_COMPILED_GAIN_ON_GPU, _COMPILED_GAIN_ON_CPU = 32, 3
 
 
 class Batch(NamedTuple):
@@ -47,11 +53,21 @@ class Batch(NamedTuple):
 Advance = Callable[[State, list[Tensor], list[Tensor]], None]
 
 
-def _advance(method: Method, evaluate: Callable[..., Any], places: Places) -> Advance:
+Update = Callable[
+    [State, list[Tensor], int], None
+]  # A kernel's step, given the function's results.
+
+
+def _advance(
+    method: Method, evaluate: Callable[..., Any], places: Places, update: Update | None
+) -> Advance:
     def advance(state: State, own: list[Tensor], shared: list[Tensor]) -> None:
         """Take a step, in place."""
         inputs = merged(places, own, shared)
-        _overwrite(state, method.step(state, lambda x: evaluate(x, *inputs)))
+        if update is None:
+            _overwrite(state, method.step(state, lambda x: evaluate(x, *inputs)))
+        else:
+            update(state, [own.contiguous() for own in evaluate(state.trial, *inputs)], 1)
 
     return advance
 
@@ -133,6 +149,7 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
         batched: Batched,
         device: torch.device,
         compiled_size: int | None,
+        update: Update | None,
     ) -> None:
         self._key = compiled_size and (batched, method, compiled_size)
         plain = 1 if compiled_size else _EAGER_STEPS
@@ -141,13 +158,25 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
         super().__init__(_idle.take(self._key) or RecordingCache(_MOST_RECORDINGS, policy))
         self._method = method
         self.compiled_size, self._shared = compiled_size, task.load(None, device)
-        self.is_batched, self.has_replayed = batched.unbatched is None, False
+        self._is_batched, self._has_replayed = batched.unbatched is None, False
+        self._has_update = update is not None
+        elements = batched.elements + method.elements(task.size, task.samples)
+        self._smallest = 1 << (_SMALLEST_ON_GPU // elements).bit_length()
+        # Without a GPU, a look at the statuses costs nothing. A loop pays for every row.
+        self._is_asynchronous = is_accelerator(device) and self._is_batched
         self.untuned: FallbackReason | None = None
         self.is_stopped = not can_capture(device) or batched.untuned is not None
-        self._eager = self._compiled = _advance(method, batched.evaluate, task.places)
+        self._eager = self._compiled = _advance(method, batched.evaluate, task.places, update)
         if compiled_size:
             compile_step = partial(_compiled, self._eager)
             self._compiled = batched.compiled.get_or_make((method, compiled_size), compile_step)
+
+    @property
+    def ways(self) -> list[str]:
+        """What a note says about how it ran."""
+        ways = ["compiled"] * bool(self.compiled_size)
+        ways += ["with the method's update as one kernel"] * self._has_update
+        return ways + ["replayed"] * self._has_replayed
 
     def close(self) -> None:
         if self.compiled_size and self.cache.recorded:
@@ -163,9 +192,28 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
             return recording.start(rows, point, inputs)
         return Batch(rows, self._method.start(*point), inputs)
 
-    def usual_steps(self, batch: Batch) -> int:
+    def burst(self, batch: Batch, steps: int) -> int:
+        """Return how many steps to take, after these, before the next look at the statuses."""
+        if not self._is_asynchronous:
+            return 1
         recording = self.recording_for(batch.size)
-        return recording.needed if recording else 0
+        wanted = max(2, steps // 8) if steps else (recording and recording.needed) or 4
+        wanted = _LONGEST_BURST if self._method.runs_in_step else min(wanted, _LONGEST_BURST)
+        return max(1, min(wanted, self._method.max_steps + 1 - steps))
+
+    def size_for(self, left: int, size: int) -> int:
+        """A recording serves one size, so a GPU's batches come in few, with idle rows in them."""
+        if size == self.compiled_size:  # Smaller batches are not compiled.
+            is_small = self._is_asynchronous and size < _COMPILED_GAIN_ON_GPU * self._smallest
+            gain = _COMPILED_GAIN_ON_GPU if self._is_asynchronous else _COMPILED_GAIN_ON_CPU
+            if is_small or gain * left > size:
+                return size
+        if self._is_asynchronous:
+            if self._has_update:  # It skips what has ended, and a new recording would cost more.
+                return size if size < _COMPILED_GAIN_ON_GPU * max(left, self._smallest) else left
+            smaller = max(self._smallest, 1 << (left - 1).bit_length())
+            return smaller if 2 * smaller <= size else size
+        return left if 8 * left <= 7 * size or not self._is_batched else size
 
     def note_end(self, batch: Batch) -> None:
         """All of a batch has ended without shrinking. The next may well take as long."""
@@ -186,7 +234,7 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
         return call[0], call[1] - 1
 
     def replay(self, request: Request[_Burst, _StepGraph], recording: _StepGraph) -> _Burst:
-        (batch, steps), self.has_replayed = request.call, True
+        (batch, steps), self._has_replayed = request.call, True
         return recording(batch, self._shared, steps), 0
 
     def _step(self, batch: Batch) -> None:

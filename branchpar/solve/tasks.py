@@ -24,6 +24,11 @@ def merged(places: Places, own: list[Tensor], shared: list[Tensor]) -> list[Tens
     return [(own if is_own else shared)[position] for is_own, position in places]
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    """A kernel reads the memory as it is."""
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
 class SolverTask(abc.ABC):
     """Its functions take ``(x, *inputs)``, for one problem.
 
@@ -46,10 +51,15 @@ class SolverTask(abc.ABC):
         forms = [(data.shape, bool(data.axes)) for data in self.inputs]
         return self.function.signature and (type(self), self.function.signature, *forms)
 
+    @property
+    def own_elements(self) -> int:
+        """How many numbers of the inputs each problem has for itself."""
+        return sum(data.shape.numel() for data in self.inputs if data.axes)
+
     def load(self, index: slice | None, device: torch.device) -> list[Tensor]:
         """Return some problems' own inputs, or without an index those that are shared."""
         return [
-            moved(data.tensor if index is None else data.rows(index), device, dtype).contiguous()
+            _plain(moved(data.tensor if index is None else data.rows(index), device, dtype))
             for data, dtype in zip(self.inputs, self.dtypes, strict=True)
             if bool(data.axes) == (index is not None)
         ]

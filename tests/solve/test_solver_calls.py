@@ -533,6 +533,7 @@ def test_the_printed_summary():
         "steps                                    1             1             1",
         "",
         "Ran on the CPU.",
+        "Took the tensor path: a kernel is generated from 4,000 problems on.",
     ]
     assert "[b]&lt;i&gt;" in small_fit()._repr_html_()
     wide = minimize(rosen := lambda x: (x - 1).square().sum(), np.zeros(99))

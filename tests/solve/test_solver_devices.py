@@ -8,7 +8,8 @@ import torch
 from branchpar import Each, FallbackWarning, least_squares, minimize
 from branchpar.cache import BoundedCache
 from branchpar.placement import visible_accelerators
-from branchpar.solve import driver, guesses, stepper
+from branchpar.reasons import Cause
+from branchpar.solve import guesses, run, stepper
 from tests.curves import START, T, close, curves, decay, squares
 
 SOLVERS = {
@@ -21,7 +22,7 @@ SOLVERS = {
 @pytest.mark.accelerators(1)
 @pytest.mark.parametrize("method", SOLVERS)
 def test_replayed_steps_are_the_cpus(method, device, monkeypatch):
-    monkeypatch.setattr(driver, "_SMALLEST_ON_GPU", 0)
+    monkeypatch.setattr(stepper, "_SMALLEST_ON_GPU", 0)
     solve, ys = partial(SOLVERS[method], START, bounds=(0, 2)), curves(12)
     ys[:7] = torch.nan  # So that the batch shrinks.
     found, expected = solve((T, Each(ys)), devices=device), solve((T, Each(ys)), devices="cpu")
@@ -60,19 +61,23 @@ def test_tensors_made_inside_or_taken_from_a_closure_follow_to_the_gpu():
 
     ys = curves(4)
     found, expected = (least_squares(residual, START, Each(ys), devices=d) for d in ("cuda", "cpu"))
-    assert found.notes == ("Ran on cuda:0, replayed.",)
+    assert found.notes[0] == "Ran on cuda:0, replayed."
     close(found.x, expected.x)
     close(found.stderr, expected.stderr)
 
 
 @pytest.mark.gpus(1)
-def test_a_gpu_that_runs_out_of_memory():
-    t, ys = T.float().cuda(), curves(1).float().cuda().expand(2_000_000, -1)
+@pytest.mark.parametrize("compile", [None, False])
+def test_a_gpu_that_runs_out_of_memory(compile):
+    t, ys = (
+        T.float().cuda(),
+        curves(1).float().cuda().expand(2_000_000 if compile is False else 6_000_000, -1),
+    )
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / total)
     try:
-        fit = least_squares(decay, START, (t, Each(ys)))
+        fit = least_squares(decay, START, (t, Each(ys)), compile=compile)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert fit.success.all() and "chunks" in fit.notes[-1]
@@ -82,6 +87,7 @@ def test_a_gpu_that_runs_out_of_memory():
 @pytest.mark.real_devices
 @pytest.mark.parametrize("method", SOLVERS)
 def test_compiled_steps_are_reused_and_follow_the_data(method, device, monkeypatch):
+    monkeypatch.setattr(run, "kernel_for", lambda *_: Cause.NO_COMPILER())
     compilations, compile = [], torch.compile
     # The CPU's code generator takes most of a minute for each. It gets the shortest.
     backend = "inductor" if device.type == "cuda" or method == "adam" else "aot_eager"
@@ -127,7 +133,7 @@ def test_a_fit_that_starts_on_a_guess_notices_what_has_changed(change, device, m
 
 @pytest.mark.real_devices
 def test_what_cannot_be_compiled_still_runs(monkeypatch):
-    with pytest.warns(FallbackWarning, match="not compiled: least squares compiles up to 12"):
+    with pytest.warns(FallbackWarning, match="not compiled: it has over 12 unknowns"):
         close(least_squares(lambda p: p - 1, [0] * 13, compile=True).x, torch.ones(1, 13))
 
     def broken(*_):
@@ -135,7 +141,7 @@ def test_what_cannot_be_compiled_still_runs(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
     with pytest.warns(FallbackWarning, match="torch.compile fails"):
-        close(least_squares(lambda p: p - 1.25, [0], compile=True).x, [[1.25]])
+        close(least_squares(lambda p: p.sort().values - 1.25, [0], compile=True).x, [[1.25]])
 
 
 @pytest.mark.real_devices

@@ -57,7 +57,7 @@ def linearize(rows: Tensor, loss: str, f_scale: float, eps: float, least: float)
         root = torch.maximum(curvature, least * slope).clamp(min=eps**2).sqrt()
         rows = torch.cat([rows[:, :-1] * root[:, None], (counted * slope / root)[:, None]], 1)
         counted = counted * share.sqrt()
-    peaks = torch.maximum(rows.amax(2), -rows.amin(2)).clamp(min=torch.finfo(rows.dtype).tiny)
+    peaks = rows.abs().amax(2).clamp(min=torch.finfo(rows.dtype).tiny)
     found = factorize(rows / peaks[..., None], eps)
     lengths = found[..., :-1].square().sum(1).sqrt()
     peak = peaks[:, -1:]

@@ -1,0 +1,53 @@
+"""Compile C++ source for the CPU, and run it on several threads."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import CDLL, Array, byref, c_int64
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# Nothing here changes a result. Merging sin and cos would keep a loop from being vectorised.
+_FLAGS = (
+    "-std=c++17 -O2 -shared -fPIC -w -fopenmp-simd -ffp-contract=off -fno-math-errno "
+    "-fno-trapping-math -fno-builtin-sin -fno-builtin-sinf -fno-builtin-cos -fno-builtin-cosf"
+)
+
+
+def command() -> list[str] | None:
+    """Return the compiler with its flags, or None if there is none."""
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    has_vectors = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return [compiler, *_FLAGS.split(), *["-mavx2", "-mfma"] * has_vectors] if compiler else None
+
+
+def compiled(source: str, compiler: list[str]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+        words = [*compiler, "-x", "c++", "-", "-o", str(library), "-lm"]
+        ended = subprocess.run(words, input=source, capture_output=True, text=True, check=False)
+        if ended.returncode:
+            errors = (line for line in ended.stderr.splitlines() if "error" in line)
+            raise RuntimeError(next(errors, f"{compiler[0]} ended with {ended.returncode}"))
+        return library.read_bytes()
+
+
+class CpuKernel:
+    """A function of its argument's address, and of a counter by which threads share the work."""
+
+    def __init__(self, binary: bytes, name: str) -> None:
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            self._function = getattr(CDLL(file.name), name)
+
+    def launch(self, threads: int, argument: Array[Any]) -> None:
+        counter = byref(c_int64())
+        with ThreadPoolExecutor(threads) as pool:  # Leaving it waits for the other threads.
+            for _ in range(threads - 1):
+                pool.submit(self._function, argument, counter)
+            self._function(argument, counter)

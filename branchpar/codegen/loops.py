@@ -1,0 +1,260 @@
+"""Put scalars that depend on loop variables into loops, and write them as C++.
+
+A sum over a loop is known only after that loop, so loops come in *stages*, and all sums of one
+stage and length share a loop. What a later stage needs again is kept in an array, unless it is
+cheap to compute twice. The macros are those of ``targets``.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from . import text
+from .scalars import REDUCTIONS, Scalar, needed_for
+from .text import TYPES, name_of
+
+_FREE = "constant", "loop", "load", "pick"
+_CHEAP, _MOST_CHEAP = ("where", "cast", "*", "+", "-", "neg", "<", "<=", "==", "!="), 2
+
+
+class Store(NamedTuple):
+    memory: int
+    offset: Scalar
+    value: Scalar
+
+
+@dataclass
+class _Loop:
+    """``totals`` are its reductions, and ``kept`` what it writes to arrays."""
+
+    variable: Scalar
+    totals: list[Scalar] = field(default_factory=list)
+    kept: list[Scalar] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+    body: list[Scalar] = field(default_factory=list)
+    fetched: list[Scalar] = field(default_factory=list)
+    outside: list[Scalar] = field(default_factory=list)
+
+
+class Block:
+    """Straight code that reads memory, and then writes to it.
+
+    Attributes:
+        counts: How often it has each operation, with those of a loop counted once.
+        work: How many values it computes in all.
+        longest: The most turns of any loop.
+        arrays: The length and type of each array that it needs.
+        is_serial: Whether one turn of a loop needs the values of others.
+    """
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._stores = [store for store in stores if not _is_held(store, store.value)]
+        values = needed_for(part for store in self._stores for part in store[1:])
+        self._stages: dict[Scalar, int] = {}
+        self._costs: dict[Scalar, int] = {}
+        self._loops: dict[tuple[int, Scalar], _Loop] = {}
+        self.is_serial = False
+        for value in values:
+            self._schedule(value)
+        last = 1 + max(self._stages.values(), default=0)
+        for store in self._stores:
+            for variable in store.offset.loops:
+                self._loop(last, variable).stores.append(store)
+        self._order = [self._loops[key] for key in sorted(self._loops, key=lambda key: key[0])]
+        self._slots: dict[Scalar, int] = {}
+        self.arrays: list[tuple[int, torch.dtype]] = []
+        self._fill_loops()
+        self.counts = Counter(value.op for value in values if value.op != "constant")
+        self.work = sum(map(_turns, values))
+        self.longest = max((loop.variable.detail[0] for loop in self._order), default=1)
+
+    def _loop(self, stage: int, variable: Scalar) -> _Loop:
+        return self._loops.setdefault((stage, variable), _Loop(variable))
+
+    def _schedule(self, value: Scalar) -> None:
+        stage = max(map(self._stages.__getitem__, value.operands), default=0)
+        cost = sum(self._costs[own] for own in value.operands if own.loops)
+        is_cheap = value.op in _FREE or (value.op in _CHEAP and not value.dtype.is_floating_point)
+        self._costs[value] = cost + (0 if is_cheap else 1 if value.op in _CHEAP else 100)
+        if value.op == "array":
+            self.is_serial = True
+            self._loop(stage, value.operands[1]).kept.append(value)
+            stage += 1
+        elif value.op in REDUCTIONS and not value.loops:
+            self._loop(stage, value.operands[1]).totals.append(value)
+            stage += 1
+        elif value.op in REDUCTIONS:
+            for own in self._nested(value)[1]:
+                if value.operands[1] in own.loops:  # An earlier loop has to leave it in an array.
+                    self.is_serial = True
+                    self._loop(self._stages[own], value.operands[1]).kept.append(own)
+                    stage = max(stage, self._stages[own] + 1)
+        self._stages[value] = stage
+
+    def _nested(self, total: Scalar) -> tuple[list[Scalar], list[Scalar]]:
+        """Return what a loop inside another computes, and what it takes from outside."""
+        value, variable = total.operands
+
+        def is_inside(own: Scalar) -> bool:
+            return variable in own.loops and (len(own.loops) > 1 or not self._costs[own])
+
+        inside, outside, pending = set(), set(), [value]
+        while pending:
+            if not is_inside(own := pending.pop()):
+                outside.add(own)
+            elif own not in inside:
+                inside.add(own)
+                pending += own.operands
+        return _in_order(inside), _in_order(outside)
+
+    def _operands(self, value: Scalar) -> Sequence[Scalar]:
+        if value.op in REDUCTIONS:
+            return [own for own in self._nested(value)[1] if value.operands[1] not in own.loops]
+        return value.operands
+
+    def _fill_loops(self) -> None:
+        """Find each loop's body, and then give arrays to the values that outlive theirs."""
+        homes: dict[Scalar, _Loop] = {}
+        last_use: dict[Scalar, int] = {}
+        for index, loop in enumerate(self._order):
+            pending = [own.operands[0] if own.op == "array" else own for own in loop.kept]
+            pending += [own.operands[0] for own in loop.totals]
+            pending += [part for store in loop.stores for part in _parts(store)]
+            last_use.update(dict.fromkeys(loop.kept, len(self._order)))
+            seen: set[Scalar] = set()
+            while pending:
+                if (value := pending.pop()) in seen:
+                    continue
+                seen.add(value)
+                if not value.loops:
+                    loop.outside.append(value)
+                elif value in homes and self._costs[value] > _MOST_CHEAP:
+                    homes[value].kept.append(value)
+                    last_use[value] = max(index, last_use.get(value, 0))
+                    loop.fetched.append(value)
+                else:
+                    homes[value] = loop
+                    loop.body.append(value)
+                    pending += self._operands(value)
+        free: dict[tuple[int, torch.dtype], list[int]] = defaultdict(list)
+        for index, loop in enumerate(self._order):
+            # A turn reads its elements before it writes any.
+            for value in loop.fetched:
+                if last_use[value] == index:
+                    free[self.arrays[self._slots[value]]].append(self._slots[value])
+            loop.kept = _in_order(set(loop.kept))
+            for value in loop.kept:
+                form = loop.variable.detail[0], value.dtype
+                self._slots[value] = free[form].pop() if free[form] else len(self.arrays)
+                self.arrays += [form] * (self._slots[value] == len(self.arrays))
+
+    def lines(self) -> list[str]:
+        self._done: set[Scalar] = set()
+        lines = [f"{TYPES[t]} a{i}[SHARE({length})];" for i, (length, t) in enumerate(self.arrays)]
+        single = [store for store in self._stores if not store.offset.loops]
+        wanted = [part for store in single for part in store[1:]]
+        wanted += [value for loop in self._order if loop.stores for value in loop.outside]
+        for loop in self._order:
+            lines += self._outside(wanted if loop.stores else loop.outside) + self._loop_lines(loop)
+        return lines + self._outside(wanted) + list(map(_store_line, single))
+
+    def _outside(self, wanted: Iterable[Scalar]) -> list[str]:
+        """A value is computed as late as it can be, which saves registers."""
+        found, pending = [], list(wanted)
+        while pending:
+            if (value := pending.pop()) not in self._done:
+                self._done.add(value)
+                found.append(value)
+                pending += value.operands
+        return self._statements(_in_order(found))
+
+    def _statements(self, values: Iterable[Scalar]) -> list[str]:
+        lines = []
+        for value in values:
+            kind, name = TYPES[value.dtype], name_of(value)
+            if value.op == "constants":
+                entries = ", ".join(text.literal(own, value.dtype) for own in value.detail)
+                lines.append(f"static const {kind} {name}[] = {{{entries}}};")
+            elif value.op == "table":
+                lines.append(
+                    f"const {kind} {name}[] = {{{', '.join(map(name_of, value.operands))}}};"
+                )
+            elif value.op in REDUCTIONS:
+                lines += self._nested_lines(value)
+            elif value.op not in ("constant", "loop"):
+                lines.append(text.statement(value, text.expression(value)))
+        return lines
+
+    def _nested_lines(self, total: Scalar) -> list[str]:
+        (value, variable), name, op = total.operands, name_of(total), total.op.title()
+        (inside, outside), turn = self._nested(total), name_of(variable)
+        fetched = [own for own in outside if variable in own.loops]
+        return [
+            f"{TYPES[total.dtype]} {name} = {_start_of(total)};",
+            f"for (int {turn} = 0; {turn} < {variable.detail[0]}; ++{turn}) {{",
+            *(text.statement(own, f"a{self._slots[own]}[{turn}]") for own in fetched),
+            *self._statements(inside),
+            f"{name} = {op}()({name}, {name_of(value)});",
+            "}",
+        ]
+
+    def _loop_lines(self, loop: _Loop) -> list[str]:
+        length, turn = loop.variable.detail[0], name_of(loop.variable)
+        lines = [f"PARTIAL({TYPES[v.dtype]}, r{v.number}, {_start_of(v)})" for v in loop.totals]
+        lines.append(f"EACH({turn}, {length})")
+        lines += [text.statement(v, f"a{self._slots[v]}[OWN({turn})]") for v in loop.fetched]
+        lines += self._statements(_in_order(loop.body))
+        for value in loop.kept:
+            element = value.operands[0] if value.op == "array" else value
+            lines.append(f"a{self._slots[value]}[OWN({turn})] = {name_of(element)};")
+        lines += [
+            f"ADD({v.op.title()}, r{v.number}, {name_of(v.operands[0])})" for v in loop.totals
+        ]
+        lines += [*map(_store_line, loop.stores), "END"]
+        lines += [text.statement(v, f"total({v.op.title()}(), r{v.number})") for v in loop.totals]
+        arrays = [value for value in loop.kept if value.op == "array"]
+        for value in arrays:
+            if value.detail:
+                lines.append(f"scan({value.detail.title()}(), a{self._slots[value]});")
+            lines.append(f"const {TYPES[value.dtype]} *{name_of(value)} = a{self._slots[value]};")
+        self._done.update(loop.totals, arrays)
+        return lines
+
+
+def _in_order(values: Iterable[Scalar]) -> list[Scalar]:
+    return sorted(values, key=lambda value: value.number)
+
+
+def _turns(value: Scalar) -> int:
+    turns = int(value.op != "constant")
+    for variable in {*value.loops, *value.operands[1 : 1 + (value.op in REDUCTIONS)]}:
+        turns *= variable.detail[0]
+    return turns
+
+
+def _start_of(total: Scalar) -> str:
+    if total.op in ("sum", "prod") or total.dtype is torch.bool:
+        return text.literal(total.op in ("prod", "amin"), total.dtype)
+    most = torch.inf if total.dtype.is_floating_point else torch.iinfo(total.dtype).max
+    return text.literal(most if total.op == "amin" else -most, total.dtype)
+
+
+def _is_held(store: Store, value: Scalar) -> bool:
+    """Tell whether the memory has this value already."""
+    return value.op == "load" and (value.detail, value.operands[0]) == store[:2]
+
+
+def _parts(store: Store) -> Sequence[Scalar]:
+    """Return the offset, any condition, and the value. A loop writes only what changes."""
+    value = store.value
+    if store.offset.loops and value.op == "where" and _is_held(store, value.operands[2]):
+        return store.offset, *value.operands[:2]
+    return store[1:]
+
+
+def _store_line(store: Store) -> str:
+    offset, *conditions, value = map(name_of, _parts(store))
+    return "".join(f"if ({own}) " for own in conditions) + f"m{store.memory}[{offset}] = {value};"

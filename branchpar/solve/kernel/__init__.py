@@ -1,0 +1,1 @@
+"""A whole solve as one kernel, generated from the function and the method."""

@@ -1,0 +1,177 @@
+"""Find a task's kernel in memory or on disk, or else generate, compile and check it."""
+
+import os
+import platform
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...cache import BoundedCache
+from ...codegen import cpp, nvrtc
+from ...placement import CPU
+from ...reasons import Cause, FallbackReason, first_line
+from ..batched import attempt
+from ..grad_check import BatchedGradCheck, select
+from ..methods.method import Method
+from ..tasks import ForOne, SolverTask
+from . import store
+from .launch import Kernel
+from .lowering import MOST_OPERATIONS, NoKernel
+from .source import MOST_UNKNOWNS, Program
+
+_TRIAL_STEPS = 4
+_kept: BoundedCache[Kernel | FallbackReason] = BoundedCache(32)
+
+
+def kernel_for(
+    task: SolverTask,
+    method: Method,
+    device: torch.device,
+    problems: Sequence[int],
+    evaluate: ForOne | None = None,
+) -> Kernel | FallbackReason:
+    """Given ``evaluate``, the function stays outside, and the kernel is the method's update alone.
+
+    A new kernel is tried on the given problems, or on some from all over the group.
+    """
+    function = task.function
+    what = (task.size, function.precision) if evaluate else task.key
+    key = what and (what, method, device)
+    if (found := _kept.use(key)) is not None:
+        return found
+    function.confirm()  # A kernel must not be kept under a guessed key.
+    try:
+        found = _build(task, method, device, problems, evaluate, what and _text_of((what, method)))
+    except NoKernel as error:
+        found = error.reason
+    is_lasting = not isinstance(found, Kernel) or found.is_confirmed
+    return _kept.put(key, found) if key and is_lasting and not function.has_constants else found
+
+
+def _build(
+    task: SolverTask,
+    method: Method,
+    device: torch.device,
+    problems: Sequence[int],
+    evaluate: ForOne | None,
+    description: Any,
+) -> Kernel:
+    target, compile_source = _compiler_for(device)
+    name = description and store.name_for(target + description)
+    if name and (stored := store.read(name)):
+        kernel = _loaded(lambda: Kernel(stored, task, method, device))
+        kernel.is_confirmed = True
+        return kernel
+
+    program = _update(task, method) if evaluate else _whole(task, method)
+    texts, *form = program.sources(for_gpu=device.type != "cpu")
+    if not name or task.function.has_constants:  # Only its source tells it from others.
+        name = store.name_for(target + "".join(texts))
+    with ThreadPoolExecutor() as pool:
+        stored = store.read(name) or _loaded(lambda: (list(pool.map(compile_source, texts)), *form))
+    kernel = _loaded(lambda: Kernel(stored, task, method, device))
+    check = BatchedGradCheck(task, device, problems)
+    if not _agrees(kernel, task, method, check, evaluate):
+        raise NoKernel(Cause.KERNEL_DIFFERS())
+    if check.is_telling:
+        kernel.is_confirmed = True
+        store.write(name, stored)
+    return kernel
+
+
+def _loaded(make: Callable[[], Any]) -> Any:
+    try:
+        return make()
+    except (OSError, RuntimeError) as error:
+        raise NoKernel(Cause.FAILS("compiling a kernel", f" ({first_line(error)})")) from None
+
+
+def _compiler_for(device: torch.device) -> tuple[str, Callable[[str], bytes]]:
+    """Return what tells this compiler's output from others', and the compiler."""
+    if device.type == "cuda" and not torch.version.hip:
+        capability = torch.cuda.get_device_capability(device)
+        return str(capability), partial(nvrtc.compiled, capability=capability)
+    if device.type != "cpu":
+        raise NoKernel(Cause.OTHER_DEVICE())
+    if (command := cpp.command()) is None:
+        raise NoKernel(Cause.NO_COMPILER())
+    system = platform.machine(), platform.libc_ver(), os.stat(command[0]).st_mtime_ns
+    return f"{command} {system}", partial(cpp.compiled, compiler=command)
+
+
+def _whole(task: SolverTask, method: Method) -> Program:
+    function = task.function
+    if task.size > MOST_UNKNOWNS:
+        raise NoKernel(Cause.TOO_WIDE(MOST_UNKNOWNS))
+    if function.reads:
+        raise NoKernel(Cause.USES(function.reads[0], ""))
+    if function.calls > MOST_OPERATIONS // 8:
+        raise NoKernel(Cause.LONG_KERNEL())
+    row = slice(function.sample, function.sample + 1)
+    point = task.unknowns.load(row, CPU, function.precision)
+    are_own = [bool(data.axes) for data in task.inputs]
+    inputs = select(task.merge(task.load(row, CPU), task.load(None, CPU)), are_own, 0)
+    refusal = None
+    for way in task.ways:
+        with attempt() as errors:
+            try:
+                return Program(method, point, inputs, are_own, way)
+            except NoKernel as error:
+                refusal = error.reason
+                break
+    raise NoKernel(refusal or Cause.FAILS("tracing", errors[0]))
+
+
+def _update(task: SolverTask, method: Method) -> Program:
+    point = task.unknowns.load(slice(0, 1), CPU, task.function.precision)
+    results = [point[0].new_ones(1, *shape) for shape in task.shapes]
+    return Program(method, point, results, [True] * len(results), None)
+
+
+def _agrees(
+    kernel: Kernel,
+    task: SolverTask,
+    method: Method,
+    check: BatchedGradCheck,
+    evaluate: ForOne | None,
+) -> bool:
+    """Hold the function to autograd, and the first steps to those of the tensor path."""
+    x, *inputs = check.rows
+
+    def at(x: Tensor) -> tuple[Tensor, ...]:
+        return (evaluate or kernel.evaluate)(x, *inputs)
+
+    if evaluate:
+        found = method.start(x.clone(), *check.bounds)
+        for _ in range(_TRIAL_STEPS):
+            kernel.step(found, [own.contiguous() for own in at(found.trial)], 1)
+    elif check.agrees(kernel.evaluate):
+        found = kernel.blank_state(x.clone(), *check.bounds)
+        kernel.step(found, inputs, _TRIAL_STEPS, is_first=True)
+    else:
+        return False
+    expected = first = method.step(method.start(x, *check.bounds), at)
+    for _ in range(_TRIAL_STEPS - 1):
+        expected = method.step(expected, at)
+    tolerance = method.eps ** (1 / 3) * torch.maximum(first.cost.abs(), expected.cost.abs())
+    is_alike = ((found.cost - expected.cost).abs() <= tolerance) | (found.cost == expected.cost)
+    is_alike |= found.cost.isnan() & expected.cost.isnan()
+    # Rounding may send a problem another way, but not most of them.
+    return 2 * int(is_alike.sum()) > len(is_alike)
+
+
+def _text_of(key: Any) -> str | None:
+    """Return a text that is the same in other processes. Only torch's functions have a sure one."""
+    if isinstance(key, tuple):
+        parts: list[Any] = list(map(_text_of, key))
+        return None if None in parts else f"({', '.join(parts)})"
+    if not callable(key) or isinstance(key, type):
+        return repr(key)
+    module, name = getattr(key, "__module__", None), getattr(key, "__qualname__", None)
+    owner = getattr(getattr(key, "__self__", None), "__name__", "")
+    is_torchs = name and (module or "torch").partition(".")[0] == "torch"
+    return f"{module} {name} {owner}" if is_torchs else None

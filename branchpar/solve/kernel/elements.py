@@ -1,0 +1,227 @@
+"""Tensors whose elements are scalar expressions, which are worked out when they are asked for.
+
+Elements are asked for by *places*: one number, or an array with a number for each turn of a loop.
+An array of two axes stands for a loop inside another. So NumPy does all arithmetic on indices, a
+view is just other offsets, and a long axis costs one expression.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...codegen.complexes import Complex, Value, by_part
+from ...codegen.scalars import BOOL, INDEX, Graph, Scalar, where
+
+Places = Any
+Read = Callable[[Places], Any]
+_DEEPEST = 40
+
+
+class _TooDeep(Exception):
+    """Asks for a buffer's elements to be worked out first, from a shallow stack."""
+
+
+def simplest(places: Places) -> Places:
+    """Drop the loops along which nothing changes."""
+    if not isinstance(places, np.ndarray) or not places.ndim:
+        return int(places)
+    if places.ndim == 2:
+        if (places == places[:1]).all():
+            places = places[0]
+        else:
+            return places[:, :1] if (places == places[:, :1]).all() else places
+    return int(places[0]) if (places == places[0]).all() else places
+
+
+class Scope:
+    """The graph of one kernel. An axis of up to ``unrolled`` elements gets no loop."""
+
+    def __init__(self, unrolled: int) -> None:
+        self.graph, self.unrolled, self.depth = Graph(), unrolled, 0
+
+    def evaluate(self, read: Read, places: Places) -> Any:
+        """A chain of operations may be longer than Python's stack allows."""
+        pending = [(read, places)]
+        while pending:
+            self.depth = 0
+            try:
+                value = pending[-1][0](pending[-1][1])
+                pending.pop()
+            except _TooDeep as deferred:
+                pending.append(deferred.args)
+        return value
+
+    def loop_beside(self, places: Places, length: int) -> tuple[Scalar, np.ndarray]:
+        """Return a loop that the places do not depend on, and its turns."""
+        shape = np.shape(places)
+        if len(shape) == 2 and shape[1] > 1:
+            raise NotImplementedError
+        level, turns = int(len(shape) == 1), np.arange(length)
+        return self.graph.loop(length, level), turns[:, None] if level else turns
+
+    def index(self, places: Places) -> Scalar:
+        """Return the places as an expression in the loops' variables."""
+        if isinstance(places := simplest(places), int):
+            return self.graph.constant(places, INDEX)
+        first = places.flat[0]
+        found, flat = self.index(first), self.index(0)
+        expected, grids = first, np.indices(places.shape, sparse=True)
+        for axis, length in enumerate(places.shape):
+            if length > 1:
+                variable = self.graph.loop(length, places.ndim - 1 - axis)
+                step = int(places.take(1, axis).flat[0] - first)
+                found, flat = found + variable * step, flat * length + variable
+                expected = expected + grids[axis] * step
+        if (places == expected).all():
+            return found
+        return self.graph.look_up(places.ravel().tolist(), flat, INDEX)
+
+    def pick(self, values: Sequence[Any], position: Scalar) -> Any:
+        return by_part(lambda *parts: self.graph.pick(parts, position), *values)
+
+    def constant(self, number: Any, dtype: torch.dtype) -> Any:
+        if not dtype.is_complex:
+            return self.graph.constant(number, dtype)
+        real = self.graph.constant(number.real, dtype.to_real())
+        return Complex(real, real.like(number.imag) if number.imag else self.graph.zero(real.dtype))
+
+    def cast(self, value: Any, dtype: torch.dtype) -> Any:
+        if not isinstance(value, Scalar | Complex):
+            return self.constant(value, dtype)
+        if dtype.is_complex:
+            return self.constant(0, dtype).like(value)
+        if isinstance(value, Complex):
+            return value.real.to(dtype) | value.imag if dtype is BOOL else value.real.to(dtype)
+        return value.to(dtype)
+
+
+class Buffer:
+    """What a storage holds at one time, by offset.
+
+    Attributes:
+        is_literal: Whether it depends on no input, so that the traced tensor has its values.
+    """
+
+    is_literal = False
+
+    def __init__(self, scope: Scope, dtype: torch.dtype, compute: Read) -> None:
+        self.scope, self.dtype, self._compute = scope, dtype, compute
+        self._known: dict[Hashable, Value] = {}
+
+    def __call__(self, places: Places) -> Any:
+        places, scope = simplest(places), self.scope
+        key = places if isinstance(places, int) else (places.shape, places.tobytes())
+        if (found := self._known.get(key)) is None:
+            if scope.depth > _DEEPEST:
+                raise _TooDeep(self, places)
+            scope.depth += 1
+            found = self._known[key] = self._find(places)
+            scope.depth -= 1
+        return found
+
+    def _find(self, places: Places) -> Any:
+        if isinstance(places, int) or len(few := np.unique(places)) > self.scope.unrolled:
+            return self._compute(places)
+        # They are worked out once, outside the loop.
+        return self.scope.pick(list(map(self, few)), self.scope.index(few.searchsorted(places)))
+
+
+class Memory(Buffer):
+    """An argument of the kernel."""
+
+    def __init__(self, scope: Scope, dtype: torch.dtype, number: int) -> None:
+        super().__init__(scope, dtype, lambda places: self.load(scope.index(places)))
+        self._number = number
+
+    def _find(self, places: Places) -> Any:
+        return self._compute(places)
+
+    def load(self, offset: Scalar) -> Value:
+        load, number = self.scope.graph.load, self._number
+        if not self.dtype.is_complex:
+            return load(number, offset, self.dtype)
+        return Complex(*(load(number, 2 * offset + part, self.dtype.to_real()) for part in (0, 1)))
+
+
+class Literal(Buffer):
+    """With ``drops_zeros``, a product with one of its zeros is 0, whatever the other factor."""
+
+    def __init__(
+        self, scope: Scope, dtype: torch.dtype, numbers: np.ndarray, *, drops_zeros: bool = False
+    ) -> None:
+        super().__init__(scope, dtype, self._find)
+        self._numbers, self._drops_zeros, self.is_literal = numbers, drops_zeros, not drops_zeros
+
+    def _find(self, places: Places) -> Any:
+        if not self.dtype.is_complex:
+            return self._part(self._numbers, places)
+        return Complex(
+            *(self._part(own, places) for own in (self._numbers.real, self._numbers.imag))
+        )
+
+    def _part(self, numbers: np.ndarray, places: Places) -> Scalar:
+        graph, dtype, chosen = self.scope.graph, self.dtype.to_real(), numbers[places]
+        if self._drops_zeros and not chosen.any():
+            return graph.zero(dtype)
+        if chosen.tobytes() == chosen.flat[0].tobytes() * chosen.size:
+            return graph.constant(chosen.flat[0].item(), dtype)
+        return graph.look_up(numbers.tolist(), self.scope.index(places), dtype)
+
+
+class Mixture(Buffer):
+    """For each element, ``which`` has the number of its source, and ``places`` its place there."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        dtype: torch.dtype,
+        sources: Sequence[Read],
+        which: np.ndarray,
+        places: np.ndarray,
+    ) -> None:
+        super().__init__(scope, dtype, self._mix)
+        self.sources, self.which, self.places = sources, which, places
+
+    def _read(self, source: int, places: Places) -> Any:
+        return self.scope.cast(self.sources[source](places), self.dtype)
+
+    def _mix(self, offsets: Places) -> Any:
+        scope, which, places = self.scope, self.which[offsets], self.places[offsets]
+        if isinstance(offsets, int):
+            return self._read(which, places)
+        singles: list[Value] = []
+        position, long = np.zeros_like(places), []
+        for source in np.unique(which):
+            is_own = which == source
+            if len(few := np.unique(places[is_own])) > scope.unrolled:
+                long.append((is_own, self._read(source, np.where(is_own, places, few[0]))))
+            else:
+                position[is_own] = len(singles) + few.searchsorted(places[is_own])
+                singles += [self._read(source, place) for place in few]
+        found = scope.pick(singles, scope.index(position)) if singles else long.pop()[1]
+        for is_own, value in long:
+            found = choose(scope.index(is_own.astype(int)).ne(0), value, found)
+        return found
+
+
+def choose(condition: Scalar, chosen: Any, other: Any) -> Any:
+    return by_part(lambda first, second: where(condition, first, second), chosen, other)
+
+
+@dataclass
+class Elements:
+    """A tensor: ``offsets`` has its shape. Call it with places that count through it in order."""
+
+    read: Read
+    offsets: np.ndarray
+
+    def __call__(self, places: Places) -> Any:
+        return self.read(self.offsets.flat[places])
+
+    def expand(self, shape: Sequence[int]) -> "Elements":
+        if self.offsets.shape == tuple(shape):
+            return self
+        return Elements(self.read, np.broadcast_to(self.offsets, shape))

@@ -1,0 +1,251 @@
+"""For elementwise operations, reductions and products: how to get an element of the result."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import internals
+from ...codegen.complexes import COMPLEX, Complex, by_part
+from ...codegen.formulas import ARITHMETIC, PREDICATES, maximum, minimum
+from ...codegen.scalars import BOOL, Scalar, where
+from ...trace.ops import Op
+from .elements import Elements, Places, Read, Scope, choose
+
+_MOST_NESTED = 2**14  # The turns of a loop inside another. Beyond, torch's products are quicker.
+_FOLDS: dict[str, Any] = {"sum": add, "prod": ARITHMETIC["mul"], "amax": maximum, "amin": minimum}
+
+
+class Call:
+    """An operation with all its arguments by name, and its result's form.
+
+    Attributes:
+        position: Which of the operation's results it is about.
+        literals: By a tensor's id, its values, if they depend on no input.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        op: Op,
+        name: str,
+        result: Tensor,
+        position: int,
+        elements: dict[int, Elements],
+        literals: dict[int, Tensor],
+        drops_zeros: bool,
+    ) -> None:
+        self.scope, self.op, self.name, self._elements = scope, op, name, elements
+        self.shape, self.dtype, self.position = tuple(result.shape), result.dtype, position
+        self.literals, self.drops_zeros = literals, drops_zeros
+
+    @property
+    def given(self) -> dict[str, Any]:
+        every = internals.default_arguments(self.op.operator) | self.op.named
+        return {name: value for name, value in every.items() if name not in ("out", "grad_input")}
+
+    def elements(self, tensor: Tensor) -> Elements:
+        return self._elements[id(tensor)]
+
+    def shape_of(self, tensor: Tensor) -> tuple[int, ...]:
+        """The tensor itself may have been reshaped in place since."""
+        return self.elements(tensor).offsets.shape
+
+    def reader(self, value: Any, dtype: torch.dtype, shape: Any = None) -> Read:
+        """Return a tensor or a number in a dtype, broadcast to a shape or to the result's."""
+        if not isinstance(value, Tensor):
+            return lambda _: self.scope.cast(value, dtype)
+        elements = self.elements(value).expand(self.shape if shape is None else shape)
+        return lambda places: self.scope.cast(elements(places), dtype)
+
+
+def _elementwise(call: Call) -> Read:
+    given = list(call.given.values())
+    dtypes = [own.dtype for own in given if isinstance(own, Tensor)]
+    dtype = call.dtype
+    if call.name in PREDICATES:
+        dtype = torch.result_type(*given[:2]) if len(given) > 1 else dtypes[0]
+    elif any(own.is_complex for own in dtypes):
+        dtype = dtype.to_complex()
+    formula: Any = (COMPLEX if dtype.is_complex else _REAL).get(call.name)
+    if formula is None:
+        raise NotImplementedError
+    # Formulas take numbers as they are, except in the first place.
+    readers = [
+        call.reader(own, dtype)
+        if isinstance(own, Tensor) or (not i and call.name != "pow")
+        else None
+        for i, own in enumerate(given)
+    ]
+    pairs = list(zip(readers, given, strict=True))
+    return lambda places: formula(*[read(places) if read else own for read, own in pairs])
+
+
+def _selection(call: Call, *names: str) -> Read:
+    condition, chosen, other = map(call.given.__getitem__, names)
+    readers = [call.reader(condition, BOOL), *(call.reader(v, call.dtype) for v in (chosen, other))]
+    return lambda places: choose(*[read(places) for read in readers])
+
+
+def _copy(call: Call, name: str) -> Read:
+    return call.reader(call.given.get(name, 0), call.dtype)
+
+
+def fold(scope: Scope, op: str, places: Places, length: int, term: Read) -> Any:
+    """Reduce ``term(k)`` over k below a length. ``places`` are those of the result."""
+    if length <= scope.unrolled:
+        terms = [term(k) for k in range(length)]
+        return reduce(partial(by_part, _FOLDS[op]), terms)
+    if np.ndim(places) and np.size(places) * length > _MOST_NESTED:
+        raise NotImplementedError
+    loop, turns = scope.loop_beside(places, length)
+    return by_part(lambda part: scope.graph.reduce(op, part, loop), term(turns))
+
+
+def _rows_of(elements: Elements, dims: Any) -> np.ndarray:
+    """Return the offsets, with a row for each element of a reduction's result."""
+    offsets = np.atleast_1d(elements.offsets)
+    dims = [dims] if isinstance(dims, int) else dims or range(offsets.ndim)
+    moved = np.moveaxis(offsets, sorted(own % offsets.ndim for own in dims), range(-len(dims), 0))
+    return moved.reshape(math.prod(moved.shape[: -len(dims)]), math.prod(moved.shape[-len(dims) :]))
+
+
+def _reduction(call: Call, op: str, before: Callable[..., Any] | None = None) -> Read:
+    """``before`` gets each element, the places of its result, and its turn."""
+    scope, elements = call.scope, call.elements(call.given["self"])
+    rows = _rows_of(elements, call.given.get("dim"))
+    if call.dtype.is_complex and op != "sum":
+        raise NotImplementedError
+
+    def term(places: Places, k: Places) -> Any:
+        value = elements.read(rows[places, k])
+        return before(value, places, k) if before else scope.cast(value, call.dtype)
+
+    if not rows.size:
+        return lambda _: int(op != "sum" and call.name != "any")
+    return lambda places: fold(scope, op, places, rows.shape[1], partial(term, places))
+
+
+def _extreme(call: Call) -> Read:
+    if "other" in call.given:
+        raise NotImplementedError
+    best = _reduction(call, f"a{call.name[-3:]}", lambda value, *_: value)
+    if not call.position and not call.name.startswith("arg"):
+        return best
+
+    def turn_if_best(value: Scalar, places: Places, k: Places) -> Scalar:
+        return where(value.eq(best(places)) | value.isnan(), call.scope.index(k), 2**30)
+
+    return _reduction(call, "amin", turn_if_best)
+
+
+def _variance(call: Call) -> Read:
+    if call.given["self"].is_complex():
+        raise NotImplementedError
+    count, correction = _count(call), call.given["correction"]
+    total, freedom = (
+        _reduction(call, "sum"),
+        max(0, count - (1 if correction is None else correction)),
+    )
+
+    def square(value: Scalar, places: Places, _: Places) -> Scalar:
+        return (gap := value - total(places) / count) * gap
+
+    squares, power = _reduction(call, "sum", square), 1 if call.name == "var" else 0.5
+    return lambda places: ARITHMETIC["pow"](squares(places) / freedom, power)
+
+
+def _count(call: Call) -> int:
+    return math.prod(call.shape_of(call.given["self"])) // math.prod(call.shape)
+
+
+def _mean(call: Call) -> Read:
+    total, count = _reduction(call, "sum"), _count(call)
+    return lambda places: call.scope.cast(total(places), call.dtype) / count
+
+
+def _norm(call: Call) -> Read:
+    order, power = call.given["ord"], ARITHMETIC["pow"]
+
+    def size(value: Any, *_: Any) -> Any:
+        return (COMPLEX if isinstance(value, Complex) else ARITHMETIC)["abs"](value)
+
+    if order == 0 or not call.given["self"].numel():
+        raise NotImplementedError
+    if math.isinf(order):
+        return _reduction(call, "amax" if order > 0 else "amin", size)
+    total = _reduction(call, "sum", lambda value, *_: power(size(value), order))
+    return lambda places: power(total(places), 1 / order)
+
+
+def _product(call: Call) -> Read:
+    left, right = (call.elements(own) for own in call.given.values())
+    length = left.offsets.shape[-1]
+    rows, columns = left.offsets, right.offsets
+    if columns.ndim > 1:
+        rows, columns = rows[..., None, :], columns.swapaxes(-1, -2)[..., None, :, :]
+    rows, columns = (np.broadcast_to(own, (*call.shape, length)) for own in (rows, columns))
+
+    def term(places: Places, k: Places) -> Any:
+        first = left.read(rows.flat[places * length + k])
+        first = first.conj() if call.name == "vdot" and isinstance(first, Complex) else first
+        return first * right.read(columns.flat[places * length + k])
+
+    return lambda at: fold(call.scope, "sum", at, length, partial(term, at)) if length else 0
+
+
+def _scan(call: Call, op: str) -> Read:
+    scope, read = call.scope, call.reader(call.given["self"], call.dtype)
+    shape, dim = call.shape or (1,), call.given["dim"]
+    length, step = shape[dim], math.prod(shape[dim:][1:])
+    if call.dtype.is_complex and op != "sum":
+        raise NotImplementedError
+
+    def total(places: Places) -> Any:
+        turn = places // step % length
+        first = places - turn * step
+        if length <= scope.unrolled:
+            sums = [read(first)]
+            for k in range(1, int(np.max(turn)) + 1):
+                sums.append(_FOLDS[op](sums[-1], read(first + k * step)))
+            return scope.pick(sums, scope.index(turn))
+        loop, turns = scope.loop_beside(0, length)
+        starts = np.unique(first)
+        at = partial(scope.graph.at, loop=loop, position=scope.index(turn), op=op)
+        if len(starts) > scope.unrolled:
+            raise NotImplementedError
+        sums = [by_part(at, read(start + turns * step)) for start in starts]
+        return scope.pick(sums, scope.index(starts.searchsorted(first)))
+
+    return total
+
+
+def _truth(value: Any, *_: Any) -> Scalar:
+    if isinstance(value, Complex):
+        raise NotImplementedError
+    return value.to(BOOL)
+
+
+_REAL = ARITHMETIC | PREDICATES
+RULES: dict[str, Callable[[Call], Read]] = {
+    **dict.fromkeys([*_REAL, *COMPLEX], _elementwise),
+    **dict.fromkeys(["clone", "_to_copy", "lift_fresh_copy"], lambda call: _copy(call, "self")),
+    "copy": lambda call: _copy(call, "src"),
+    **dict.fromkeys(["fill", "zero"], lambda call: _copy(call, "value")),
+    "where": lambda call: _selection(call, "condition", "self", "other"),
+    "masked_fill": lambda call: _selection(call, "mask", "value", "self"),
+    **{name: partial(_reduction, op=name) for name in _FOLDS},
+    **dict.fromkeys(["max", "min", "argmax", "argmin"], _extreme),
+    **dict.fromkeys(["var", "std"], _variance),
+    "any": partial(_reduction, op="amax", before=_truth),
+    "all": partial(_reduction, op="amin", before=_truth),
+    "mean": _mean,
+    "linalg_vector_norm": _norm,
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot"], _product),
+    **{f"cum{name}": partial(_scan, op=name) for name in ("sum", "prod")},
+}

@@ -1,0 +1,183 @@
+"""Functions as scalar code give the values and derivatives of the tensor path."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from branchpar import Each, least_squares, minimize
+from tests.curves import close
+from tests.solve.kernels import evaluations
+
+pytestmark = pytest.mark.real_devices
+
+UNARY = (
+    "exp expm1 log log1p log2 sqrt rsqrt sin cos tan atan asin sinh cosh tanh asinh erf erfc "
+    "lgamma sigmoid abs neg reciprocal square relu floor sign sinc"
+)
+OPERATIONS = [
+    *(lambda a, b, name=name: getattr(torch, name)(a) for name in UNARY.split()),
+    *(torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.pow) * 2,
+    torch.hypot,
+    torch.xlogy,
+    torch.logaddexp,
+    lambda a, b: torch.where(a > b, a, 2 * b),
+    lambda a, b: a.clamp(-0.5, 0.75),
+    lambda a, b: a**3 - 1 / b,
+    lambda a, b: a**1.7 + 2**b,
+    lambda a, b: F.softplus(a),
+]
+ODD = [0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 0.3, -2.5]
+
+
+def expression(draw, depth):
+    if not depth:
+        return lambda leaves, index=draw.randrange(3): leaves[index]  # noqa: B008
+    operation, parts = (
+        draw.choice(OPERATIONS),
+        [expression(draw, draw.randrange(depth)) for _ in "ab"],
+    )
+    return lambda leaves: operation(*(part(leaves) for part in parts))
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(0, torch.float64), (1, torch.float64), (2, torch.float32)]
+)
+def test_random_expressions(seed, dtype, device):
+    draw, t = random.Random(seed), torch.tensor(ODD * 2, dtype=dtype) * torch.arange(1, 17) / 8
+    terms = [expression(draw, 3) for _ in range(60)]
+
+    def function(p, t):
+        leaves = p[0].expand_as(t), p[1].expand_as(t), t
+        return sum(torch.where(p[2] == k, term(leaves), 0) for k, term in enumerate(terms))
+
+    points = [[0.4, 0.7, -1], *([a, b, k] for a in ODD for b in ODD for k in range(len(terms)))]
+    (found,), (expected,) = evaluations(function, torch.tensor(points, dtype=dtype), (t,), device)
+    tolerance = 1e-9 if dtype is torch.float64 else 2e-3
+    close(found[:, -1], expected[:, -1], tolerance, tolerance)
+    # The tensor path multiplies each derivative by the other unknowns' zeros, and so has more NaN.
+    is_known = ~expected.isnan()
+    close(found[is_known], expected[is_known], tolerance, tolerance)
+    assert is_known.float().mean() > 0.6
+    assert (found.isfinite().all(1) == expected.isfinite().all(1)).float().mean() > 0.97
+
+
+def spot(p, t, y):
+    rows, columns = t[:6, None], t[None, :5]
+    return p[0] * torch.exp(-((rows - p[1]) ** 2 + (columns - p[2]) ** 2)) - y.view(6, 5)
+
+
+def runge_kutta(p, t, y):
+    def slope(u):
+        return torch.stack([u[1], -p[0] * torch.sin(u[0]) - p[1] * u[1]])
+
+    u, h, path = torch.stack([p[2], 0 * p[2]]), 0.1, []
+    for _ in y:
+        k1 = slope(u)
+        k2 = slope(u + h / 2 * k1)
+        k3 = slope(u + h / 2 * k2)
+        u = u + h / 6 * (k1 + 2 * k2 + 2 * k3 + slope(u + h * k3))
+        path.append(u[0])
+    return torch.stack(path) - y
+
+
+def written_in_place(p, t, y):
+    model, level = torch.empty_like(y), p[0]
+    for index in range(len(y)):
+        model[index] = level = level * p[1] + t[index]
+    model[2:20:3] *= p[2]
+    model[[1, 5]] = p[:2]
+    return model.sub_(y)
+
+
+def sums(p, t, y):
+    curve = torch.exp(-p[0] * t) + p[1]
+    spread = (p[:, None] * t).cumsum(0)[2] + (p[:, None] * t.sin()).cumsum(1).sum(0)
+    scales = curve.sum() + curve.amax() + curve.norm() + p.prod() + curve.logsumexp(0) + p.min()
+    scales = scales + curve.std() + (p[:, None] * t.cos()).max(1).values.sum() + curve.prod().tanh()
+    return curve.cumsum(0).flip(0) / scales + (curve - curve.mean()) * curve.softmax(0) + spread - y
+
+
+def indexing(p, t, y):
+    curve, groups = torch.sin(p[0] * t), (y > 0).long() + (t > 1)
+    looked_up = t[(p[1] * 9 + 3 * t).long()] + curve[(y.abs() * 5).long()] + curve[-1]
+    binned = torch.zeros(3).index_add(0, groups, curve)[groups]
+    shifted = curve.roll(3) + F.pad(curve.diff(), (1, 0)) + curve[::2].repeat_interleave(2)
+    return [p[groups] + looked_up + binned + shifted - y, 0.1 * p[[2, 0, 0]], p.gather(0, groups)]
+
+
+def products(p, t, y):
+    basis = torch.stack([torch.ones_like(t), t, t.cos()], 1)
+    turn, blur = torch.outer(p, p).tril() + torch.eye(3), torch.exp(-((t - t[:, None]) ** 2))
+    model = blur @ torch.tanh(basis @ turn @ p) + torch.einsum("i,ij,j", p, turn, p)
+    return model + F.linear(basis, turn, p).T[1] * (y @ basis).dot(p) + torch.diag(p).trace() - y
+
+
+def impedance(p, t, y):
+    z = p[0] + 1 / (1j * (t + 1) * p[1]) ** p[2] + torch.polar(p[0].abs(), t * p[1]).conj()
+    z = z + torch.tanh(z.sqrt()) / z.abs() + torch.exp(1j * z.angle()) * z.real + z.log().sin() ** 2
+    return z - torch.complex(y, t) + z.sum().imag
+
+
+def losses(p, t, y):
+    curve = p[0] * t + p[1]
+    chance = torch.distributions.Normal(p[1], p[2]).cdf(y) + torch.special.ndtr(curve)
+    return F.gelu(curve) + F.logsigmoid(curve) + F.huber_loss(curve, y) + chance + F.elu(y - curve)
+
+
+FUNCTIONS = spot, runge_kutta, written_in_place, sums, indexing, products, impedance, losses
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_jacobians(function, device):
+    t, y = torch.linspace(0, 2, 30).double(), torch.randn(1, 30).double()
+    found, expected = evaluations(function, torch.rand(5, 3).double() + 0.2, (t, Each(y)), device)
+    assert expected[0].isfinite().all()
+    close(found[0], expected[0], 1e-9, 1e-11)
+
+
+@pytest.mark.parametrize("functions", [(spot, sums, indexing), (products, impedance, losses)])
+def test_gradients(functions, device):
+    def objective(*args):
+        parts = [own(*args) for own in functions]
+        parts = [part for own in parts for part in (own if isinstance(own, list) else [own])]
+        return sum(part.abs().square().mean().log() for part in parts)
+
+    args = torch.linspace(0, 2, 30).double(), Each(torch.randn(1, 30).double())
+    found, expected = evaluations(
+        objective, torch.rand(5, 3).double() + 0.2, args, device, minimize
+    )
+    for own, other in zip(found, expected, strict=True):
+        assert other.isfinite().all()
+        close(own, other, 1e-9, 1e-11)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda p: torch.fft.irfft(torch.fft.rfft(p)), "_fft_c2r at test_kernel_functions.py:"),
+        (lambda p: p.sort().values, "sort at test_kernel_functions.py:"),
+        (lambda p: (p.sum() * torch.ones(600, 600)).exp().mean(0), "tensors are too large"),
+        (lambda p: torch.eye(200) @ (p.sum() * torch.arange(200)).sin(), "mv at test_kernel_"),
+        (lambda p: p.sum() * torch.linspace(0, 1, 50_000), "too many samples"),
+        (lambda p: sum(p * k for k in range(600)), "over 30,000 operations"),
+    ],
+)
+def test_the_notes_say_what_keeps_a_function_on_the_tensor_path(
+    function, reason, device, monkeypatch
+):
+    monkeypatch.setattr("branchpar.solve.run.LEAST_FOR_A_KERNEL", 1)
+    monkeypatch.setattr("branchpar.solve.kernel.build.MOST_OPERATIONS", 8000)
+    fit = least_squares(function, [0.1, 0.2], max_steps=0, devices=device)
+    assert "kernel" not in fit.notes[0] and reason in fit.notes[1]
+    close(fit.fun[0], function(torch.tensor([0.1, 0.2])), 1e-4, 1e-4)
+
+
+def test_an_index_out_of_range_fails_its_own_problem(device):
+    table, places = torch.arange(20.0), torch.tensor([[3], [20], [-21], [-1], [10**12]])
+    args = table, Each(places)
+    fit = least_squares(lambda p, t, i: p - t[i], [0.0], args, compile=True, devices=device)
+    assert fit.success.tolist() == [True, False, False, True, False]
+    close(fit.x[fit.success, 0], [3, 19])
