@@ -372,11 +372,6 @@ def is_transformed(tensor: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def is_known_zero(tensor: Tensor) -> bool:
-    """Tell whether it is forward differentiation's stand-in for zeros, which has no memory."""
-    return tensor._is_zerotensor()
-
-
 def decomposition(operator: OpOverload) -> Callable[..., Any]:
     """Return a function that does the same with simpler operations."""
     return torch._decomp.decomposition_table[operator]

@@ -158,8 +158,12 @@ class Block:
         wanted = [part for store in single for part in store[1:]]
         wanted += [value for loop in self._order if loop.stores for value in loop.outside]
         for loop in self._order:
-            lines += self._outside(wanted if loop.stores else loop.outside) + self._loop_lines(loop)
-        return lines + self._outside(wanted) + list(map(_store_line, single))
+            if not loop.stores:
+                lines += self._outside(loop.outside) + self._loop_lines(loop)
+        lines += [*self._outside(wanted), "ALL_HAVE_READ", *map(_store_line, single)]
+        return lines + [
+            line for loop in self._order if loop.stores for line in self._loop_lines(loop)
+        ]
 
     def _outside(self, wanted: Iterable[Scalar]) -> list[str]:
         """A value is computed as late as it can be, which saves registers."""
@@ -210,9 +214,19 @@ class Block:
         for value in loop.kept:
             element = value.operands[0] if value.op == "array" else value
             lines.append(f"a{self._slots[value]}[OWN({turn})] = {name_of(element)};")
-        lines += [
-            f"ADD({v.op.title()}, r{v.number}, {name_of(v.operands[0])})" for v in loop.totals
-        ]
+        for total in loop.totals:
+            value = total.operands[0]
+            if (
+                total.op == "sum"
+                and value.op == "*"
+                and value in loop.body
+                and value.dtype.is_floating_point
+            ):
+                lines.append(
+                    f"ADD_PRODUCT(r{total.number}, {', '.join(map(name_of, value.operands))})"
+                )
+            else:
+                lines.append(f"ADD({total.op.title()}, r{total.number}, {name_of(value)})")
         lines += [*map(_store_line, loop.stores), "END"]
         lines += [text.statement(v, f"total({v.op.title()}(), r{v.number})") for v in loop.totals]
         arrays = [value for value in loop.kept if value.op == "array"]

@@ -50,6 +50,8 @@ CUDA = (
 #define END }}
 #define PARTIAL(T, name, start) T name = start;
 #define ADD(Op, name, value) name = Op()(name, value);
+#define ADD_PRODUCT(name, a, b) name = fma(a, b, name);
+#define ALL_HAVE_READ if (LANES == 32) __syncwarp();
 #define ANY(condition) (LANES == 1 ? (condition) : __any_sync(~0u, condition))
 
 template <class T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
@@ -126,7 +128,17 @@ CPU = (
 #define END }}
 #define PARTIAL(T, name, s) T name[LANES] = {s, s, s, s, s, s, s, s};
 #define ADD(Op, name, value) name[lane] = Op()(name[lane], value);
+#define ADD_PRODUCT(name, a, b) name[lane] = fma(a, b, name[lane]);
+#define ALL_HAVE_READ
 #define ANY(condition) (condition)
+#define fmaf fma
+
+#if defined(__FMA__) || defined(__aarch64__)
+INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+INLINE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+#else
+template <class T> INLINE T fma(T a, T b, T c) { return a * b + c; }
+#endif
 
 template <class T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b; }
 

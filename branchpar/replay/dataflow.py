@@ -18,7 +18,7 @@ from ..placement import is_plain
 from ..runtime import streams
 from ..summary import StreamUse
 from ..trace.memory import span_of
-from ..trace.ops import Op, tensors_among
+from ..trace.ops import FILLS, Op, tensors_among
 from .accesses import Accesses
 from .workspace import Workspace
 
@@ -130,8 +130,9 @@ class DataFlow:
             self.stop(barrier)
             return op.run()
 
-        tensors = [tensor for tensor in op.tensors if self._has_memory(tensor)]
         written = [tensor for _, tensor in op.written]
+        # So a backward, which starts from ones like the loss, need not wait for the loss.
+        tensors = list(filter(self._has_memory, written if op.name in FILLS else op.tensors))
         needs = [node for tensor in tensors for node in self._accesses.before_read(span_of(tensor))]
         for tensor in filter(self._has_memory, written):
             needs += self._accesses.before_write(span_of(tensor))

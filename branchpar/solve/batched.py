@@ -58,7 +58,6 @@ def batch(task: SolverTask, device: torch.device, problems: Sequence[int] = ()) 
     key = task.key and (task.key, device)
     if (known := _kept.use(key)) is not None:
         return known
-    task.function.confirm()  # A trace must not be kept under a guessed key.
     check = BatchedGradCheck(task, device, problems)
     found = _build(task, check, check.problems)
     found.is_confirmed = check.is_telling

@@ -18,7 +18,6 @@ from .data import Data, precision_of
 from .driver import GroupResult
 from .function import PureFunction
 from .gather import Gather
-from .guesses import WrongGuess
 from .methods.method import Method
 from .module_params import ModuleParams, check_apart
 from .problems import Group, Parts, Problems
@@ -116,7 +115,7 @@ class SolverCall:
 
         def all_runs() -> list[GroupSolver]:
             """One rank alone may ask for error bars, so it works out all of them."""
-            found = self._runs(dict(enumerate(map(range, counts))), may_guess=False)
+            found = self._runs(dict(enumerate(map(range, counts))))
             for run, own in zip(found, by_group, strict=True):
                 run.method = next((method for _, method in own if method != run.method), run.method)
             return found
@@ -138,22 +137,15 @@ class SolverCall:
                 "Each in args, and pad short data with an infinite sigma."
             )
         with bar:
-            may_guess = len(rows) == 1 and self._options.may_guess(self._problems.count)
-            try:
-                runs = self._runs(rows, may_guess=may_guess)
-                outcomes = [run(solve_progress) for run in runs]
-            except WrongGuess:
-                runs = self._runs(rows, may_guess=False)
-                outcomes = [run(solve_progress) for run in runs]
-        if may_guess:
-            runs[0].task.function.remember()
+            runs = self._runs(rows)
+            outcomes = [run(solve_progress) for run in runs]
         return runs, outcomes, tuple(solve_progress.notes)
 
-    def _runs(self, rows: dict[int, range], *, may_guess: bool) -> list[GroupSolver]:
+    def _runs(self, rows: dict[int, range]) -> list[GroupSolver]:
         tasks = []
         for index in rows:
             group, unknowns = self._problems.groups[index], self._unknowns[index]
-            function = PureFunction(group, unknowns, self._home, self._name, may_guess=may_guess)
+            function = PureFunction(group, unknowns, self._home, self._name)
             tasks.append(self._kind(group, function))
         pairs = zip(tasks, rows.values(), strict=True)
         return [GroupSolver(task, self._method_for, self._options, own) for task, own in pairs]

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..placement import is_accelerator
 from ..runtime import streams
 from .kernel.launch import KernelStepper
-from .status import RUNNING
+from .status import RUNNING, Status
 from .stepper import Batch, Stepper
 from .tasks import SolverTask
 
@@ -57,7 +57,7 @@ class Worker:
     ) -> None:
         self._task, self._stepper, self._device = task, stepper, device
         self._outcome, self._first, self._report = outcome, first, report
-        self._copy_stream = copy_stream
+        self._copy_stream, self.may_lack_slopes = copy_stream, False
 
     def run(self, chunks: Iterator[slice], total: int) -> Iterator[None]:
         """Yield whenever the device has work, and the next thing to do is to wait for it."""
@@ -81,7 +81,10 @@ class Worker:
             point = task.unknowns.load(index, device, task.function.precision)
             inputs = task.load(index, device)
         rows = torch.arange(chunk.start, chunk.stop, device=device)
-        return self._stepper.start(rows, point, inputs)
+        is_all = (
+            chunk.stop - chunk.start == self._outcome.x.shape[0] and device == task.function.home
+        )
+        return self._stepper.start(rows, point, inputs, self._outcome if is_all else None)
 
     def _advance(self, batch: Batch, keep: int) -> Generator[None, None, list[Batch]]:
         """Step until no more than ``keep`` problems run, and return those."""
@@ -91,17 +94,19 @@ class Worker:
             batch = self._stepper(batch, burst)
             steps += burst
             yield
-            has_ended = batch.state.status != RUNNING
-            left = batch.size - int(has_ended.sum())
+            # Most solves in a kernel are over now, and this is their one wait.
+            lowest = int(batch.state.status.min())
+            left = int((batch.state.status == RUNNING).sum()) if lowest == RUNNING else 0
             self._report(running - left, steps - 1)
             running = left
             size = left if left <= keep else self._stepper.size_for(left, batch.size)
             if size < batch.size:
+                self.may_lack_slopes |= lowest <= Status.NO_SLOPE
                 self._send_home(batch)
                 if not size:
                     self._stepper.note_end(batch)
                     return []
-                order = has_ended.to(torch.uint8).argsort(stable=True)[:size]
+                order = (batch.state.status != RUNNING).to(torch.uint8).argsort(stable=True)[:size]
                 batch = batch.like([tensor.index_select(0, order) for tensor in batch.tensors()])
                 if left <= keep:
                     return [batch]
@@ -110,6 +115,8 @@ class Worker:
         """Problems that still run are written again later."""
         home, stream = self._outcome.x.device, self._copy_stream
         values = [getattr(batch.state, name) for name in self._outcome._fields]
+        if values[-1] is self._outcome[-1]:  # A kernel has written them there.
+            return
         if stream is not None and self._device == home:
             stream.wait_stream(torch.accelerator.current_stream(home))
             streams.record_use([batch.rows, values], stream)
@@ -143,12 +150,8 @@ def copy_stream_for(
             caller.wait_stream(stream)
 
 
-def drive(
-    workers: Sequence[Worker], chunks: Sequence[slice], meanwhile: Callable[[], None]
-) -> None:
-    """``meanwhile`` is the host's work for when all devices have theirs."""
+def drive(workers: Sequence[Worker], chunks: Sequence[slice]) -> None:
     queue = iter(chunks)
     runs = [worker.run(queue, chunks[-1].stop) for worker in workers]
     while runs:
         runs = [run for run in runs if next(run, False) is None]
-        meanwhile()

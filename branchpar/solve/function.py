@@ -2,16 +2,17 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import internals, trees
+from ..cache import BoundedCache
 from ..each import splice
-from . import guesses
 from .data import Data, precision_of, widened
+from .fingerprint import Fingerprint
 from .probe import DeviceAndDtypeMode, Probe, tied
 from .problems import Group
 from .unknowns import Unknowns
@@ -27,6 +28,23 @@ def spread(count: int, most: int) -> list[int]:
     """
     taken = min(count, most)
     return [step * (count - 1) // max(1, taken - 1) for step in range(taken)]
+
+
+class _Findings(NamedTuple):
+    """What a call has shown. ``externals`` are places among a fingerprint's tensors."""
+
+    precision: torch.dtype
+    dtypes: list[torch.dtype]
+    shape: torch.Size
+    eps: float
+    signature: Hashable
+    numbers: tuple[str, ...]
+    calls: int
+    writes: bool
+    externals: list[int]
+
+
+_known: BoundedCache[_Findings] = BoundedCache(32)
 
 
 class PureFunction:
@@ -50,10 +68,7 @@ class PureFunction:
         unknowns: Unknowns,
         home: torch.device,
         name: str,
-        *,
-        may_guess: bool = False,
     ) -> None:
-        """With ``may_guess``, that call may be put off until ``confirm``."""
         self.name, self.unknowns, self.home, self._group = name, unknowns, home, group
         if not callable(group.parts.function):
             raise TypeError(
@@ -63,43 +78,35 @@ class PureFunction:
         held = unknowns.held
         self._tree = group.parts.function, group.parts.args, held.fixed if held else {}
         self._given = [leaf for leaf in trees.leaves(self._tree) if isinstance(leaf, Data)]
-        self._form = self._find_form() if may_guess else None
-        self._guess = guesses.usual(self._form)
-        if self._guess is None:
+        self.sample, self.has_constants = 0, False
+        self.reads: list[str] = []
+        forms = self._tree, unknowns.data, torch.get_default_dtype()
+        self._fingerprint = Fingerprint(forms)
+        exact = [self._are_exact_in(dtype) for dtype in (torch.float32, torch.float64)]
+        self._key = (
+            not held and self._fingerprint.key and (self._fingerprint.key, unknowns.layout, *exact)
+        )
+        if (found := _known.use(self._key)) is None:
             self._study()
         else:
-            self.precision, dtypes, self.shape, self.eps, self.signature, numbers = self._guess
-            self.inputs, self.dtypes = [*self._given, *_as_data(numbers)], list(dtypes)
+            self.precision, self.dtypes, self.shape, self.eps, self.signature = found[:5]
+            self._numbers, self.calls, self._writes = found.numbers, found.calls, found.writes
+            self._externals = [self._fingerprint.tensors[place] for place in found.externals]
+            unknowns.check_bounds(home, self.precision)
+        self.inputs = [*self._given, *map(Data, self._externals), *_as_data(self._numbers)]
 
-    def _find_form(self) -> Hashable:
-        code = getattr(self._group.parts.function, "__code__", None)
-        if code is None or not all(data.tensor.is_floating_point() for data in self._given):
-            return None
-        sigma = self._group.parts.sigma
-        every = *self.unknowns.data, *self._given, *([sigma] if isinstance(sigma, Data) else [])
-        forms = [(data.shape, data.axes, data.tensor.dtype) for data in every]
-        return code, self.name, self.unknowns.layout, *forms
-
-    def _findings(self) -> guesses.FunctionInfo:
-        found = self.precision, tuple(self.dtypes), self.shape, self.eps, self.signature
-        return guesses.FunctionInfo(*found, self._numbers)
-
-    def confirm(self) -> None:
-        """Make the call that was put off. Raise ``WrongGuess`` if it shows another function."""
-        if self._guess is not None:
-            self._study()
-            if self._findings() != self._guess:
-                guesses.distrust(self._form)
-                raise guesses.WrongGuess
-            self._guess = None
+    def _are_exact_in(self, precision: torch.dtype) -> tuple[bool, ...]:
+        return tuple([_fits_in(data.tensor, precision) for data in self._given])
 
     def remember(self) -> None:
-        """The solve has gone well, so the next one of this form may start from a guess.
-
-        The old function will then see new data, which is harmless unless it makes indices of them.
-        """
-        if self.signature and not self._externals and not self._may_index:
-            guesses.remember(self._form, self._findings())
+        """A kernel has shown that its operations depend on no values, so it need not be called."""
+        places = {id(tensor): place for place, tensor in enumerate(self._fingerprint.tensors)}
+        if self._key and self.signature and all(id(own) in places for own in self._externals):
+            found = self.precision, self.dtypes, self.shape, self.eps, self.signature
+            externals = [places[id(own)] for own in self._externals]
+            _known.put(
+                self._key, _Findings(*found, self._numbers, self.calls, self._writes, externals)
+            )
 
     def _study(self) -> None:
         unknowns, home = self.unknowns, self.home
@@ -114,9 +121,8 @@ class PureFunction:
             self.precision = precision
             unknowns.check_bounds(home, precision)
             result = self._examine()
-        self.shape, self.has_constants = result.shape, False
+        self.shape = result.shape
         self.eps = max(torch.finfo(dtype).eps for dtype in (self.precision, result.dtype))
-        self.inputs = [*self._given, *map(Data, self._externals), *_as_data(self._numbers)]
         self.dtypes += [widened(tensor.dtype, self.precision) for tensor in self._externals]
         self.dtypes += [self.precision] * bool(self._numbers)
 
@@ -139,7 +145,7 @@ class PureFunction:
 
     def _choices_of_types(self) -> Iterator[tuple[torch.dtype, ...]]:
         own = [widened(data.tensor.dtype, self.precision) for data in self._given]
-        may_change = [_fits_in(data.tensor, self.precision) for data in self._given]
+        may_change = self._are_exact_in(self.precision)
         for most_bytes in (8, 2, 0):
             yield tuple(
                 self.precision if fits and dtype.itemsize <= most_bytes else dtype
@@ -168,7 +174,7 @@ class PureFunction:
             )
         self.dtypes, self._externals = list(dtypes), probe.externals
         self._numbers, self.calls = tuple(probe.numbers), probe.calls
-        self.reads, self._writes, self._may_index = probe.reads, probe.writes, probe.has_integers
+        self.reads, self._writes = probe.reads, probe.writes
         probe.signature.append(probe.describe(result))
         self.signature = tuple(probe.signature) if probe.is_complete else None
         return result

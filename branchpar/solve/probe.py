@@ -154,7 +154,6 @@ class Probe(DeviceAndDtypeMode):
         numbers: By ``repr``, the places of the numbers that can be inputs.
         calls: How many of torch's functions it called.
         reads: How and where it took values out of torch.
-        has_integers: Whether any of its tensors could be an index.
         writes: Whether it changed any tensor in place.
     """
 
@@ -168,7 +167,7 @@ class Probe(DeviceAndDtypeMode):
         self.is_complete = True
         self.externals: list[Tensor] = []
         self.reads: list[str] = []
-        self.writes = self.has_integers = False
+        self.writes = False
         self._copies: dict[int, Tensor] = {}
         self._versions: list[int] = []
         self._places: dict[int, int] = {}
@@ -180,7 +179,6 @@ class Probe(DeviceAndDtypeMode):
         self._places[id(tensor)] = len(self._seen)
         self._seen.append(tensor)
         self.signature.append((tensor.shape, tensor.dtype))
-        self.has_integers |= tensor.dtype in (torch.int64, torch.int32)
         return tensor
 
     def adopt(self, tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import fallback
-from ..placement import is_accelerator, words_for
+from ..placement import words_for
 from ..progress import Bar
 from ..reasons import Cause, FallbackReason
 from ..summary import plural
@@ -39,10 +39,6 @@ class SolveOptions:
 
     def want_kernel(self, count: int) -> bool:
         return count >= LEAST_FOR_A_KERNEL if self.compiles is None else self.compiles
-
-    def may_guess(self, count: int) -> bool:
-        """It pays where a device works while the host calls the function."""
-        return bool(self.compiles) or (self.want_kernel(count) and is_accelerator(self.devices[0]))
 
 
 class SolveProgress:
@@ -91,6 +87,8 @@ class GroupSolver:
         if isinstance(self._kernels, list):
             is_confirmed = all(kernel.is_confirmed for kernel in self._kernels)
             self.batched = given_by(self._kernels[0].evaluate, task, is_confirmed=is_confirmed)
+            if is_confirmed:
+                task.function.remember()
         else:
             self.batched = batch(task, options.devices[0], problems)
         size = self._bytes(self.batched.elements + self.method.elements(task.size, task.samples))
@@ -136,12 +134,13 @@ class GroupSolver:
         if not self.batched.is_confirmed and (finite := _first_finite(outcome)):
             self._prepare([self._rows[row] for row in finite])  # The check met only bad problems.
             outcome = self._attempt(progress, done)
-        if isinstance(self.method, Levenberg) and (lost := outcome.status == Status.NO_SLOPE).any():
+        may_patch = isinstance(self.method, Levenberg) and self._may_lack_slopes
+        if may_patch and (lost := outcome.status == Status.NO_SLOPE).any():
             progress.warn(
                 "residual has derivatives that are not finite, as x ** 0.5 has at 0. Differences "
                 "stand in for them, which is slower and less exact."
             )
-            self.method = replace(self.method, patches=True)
+            self.method = replace(self.method, patches=True)  # type: ignore[call-arg]
             self._prepare(self._problems)
             pairs = zip(self._attempt(progress, done), outcome, strict=True)
             outcome = GroupResult(*(choose(lost, new, old) for new, old in pairs))
@@ -192,7 +191,8 @@ class GroupSolver:
             rest = outcome, first, progress.report, stream
             pairs = zip(steppers, devices, strict=True)
             workers = [Worker(task, stepper, device, *rest) for stepper, device in pairs]
-            drive(workers, chunks, task.function.confirm)
+            drive(workers, chunks)
+        self._may_lack_slopes = any(worker.may_lack_slopes for worker in workers)
 
         for stepper in steppers:
             stepper.close()
@@ -214,5 +214,5 @@ class GroupSolver:
         is_wide = task.size > MOST_UNKNOWNS and not isinstance(method, Levenberg)
         if is_wide and not compiled_size and self._options.want_kernel(task.group.count):
             found = kernel_for(task, method, device, self._problems, batched.evaluate)
-            update = found.step if isinstance(found, Kernel) else None
+            update = found.update if isinstance(found, Kernel) else None
         return Stepper(task, method, batched, device, compiled_size, update)

@@ -1,7 +1,7 @@
 """Take steps on one device: eagerly or compiled, and on a GPU as replays of a CUDA graph."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.rows)
+        return self.rows.shape[0]
 
     def tensors(self) -> list[Tensor]:
         return [self.rows, *self.state, *self.inputs]
@@ -53,9 +53,7 @@ class Batch(NamedTuple):
 Advance = Callable[[State, list[Tensor], list[Tensor]], None]
 
 
-Update = Callable[
-    [State, list[Tensor], int], None
-]  # A kernel's step, given the function's results.
+Update = Callable[[State, Sequence[Tensor]], None]  # A step, given the function's results.
 
 
 def _advance(
@@ -67,7 +65,7 @@ def _advance(
         if update is None:
             _overwrite(state, method.step(state, lambda x: evaluate(x, *inputs)))
         else:
-            update(state, [own.contiguous() for own in evaluate(state.trial, *inputs)], 1)
+            update(state, evaluate(state.trial, *inputs))
 
     return advance
 
@@ -186,8 +184,8 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
                 entry.recording.release()
             _idle.put(self._key, self.cache)
 
-    def start(self, rows: Tensor, point: list[Tensor], inputs: list[Tensor]) -> Batch:
-        """``point`` is the start with its bounds."""
+    def start(self, rows: Tensor, point: list[Tensor], inputs: list[Tensor], results: Any) -> Batch:
+        """``point`` is the start with its bounds. Only a kernel can work in the ``results``."""
         if recording := self.recording_for(len(rows)):
             return recording.start(rows, point, inputs)
         return Batch(rows, self._method.start(*point), inputs)

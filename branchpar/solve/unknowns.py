@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import trees
+from ..placement import CPU
 from .data import Data, data_of, is_number, number_as_data
 from .module_params import ModuleParams
 from .problems import Group
@@ -97,6 +98,7 @@ class Unknowns:
             return
         pieces = *self._start, *self._sides[0], *self._sides[1]
         count = self._group.count if any(piece.data.axes for piece in pieces) else 1
+        device = CPU if all(piece.data.tensor.is_cpu for piece in pieces) else device
         size = max(1, 2**22 // self.layout.size)
         for first in range(0, count, size):
             x, lower, upper = self.load(slice(first, min(first + size, count)), device, dtype)
@@ -121,12 +123,17 @@ def _joined(
     pieces: list[_Broadcast], index: slice, device: torch.device, dtype: torch.dtype
 ) -> Tensor:
     count, parts = index.stop - index.start, []
+    if not pieces:
+        return torch.empty(count, 0, dtype=dtype, device=device)
+    if device != CPU and all(data.tensor.is_cpu and not data.axes for data, _ in pieces):
+        row = moved(_joined(pieces, slice(0, 1), CPU, dtype), device, dtype)  # One copy for all.
+        return row.expand(count, -1).contiguous()
     for data, shape in pieces:
         own = data.shape if data.shape.numel() != 1 else ()
         padded = count if data.axes else 1, *[1] * (len(shape) - len(own)), *own
         rows = moved(data.rows(index), device, dtype).reshape(padded)
         parts.append(rows.expand(count, *shape).reshape(count, prod(shape)))
-    return torch.cat(parts, 1) if parts else torch.empty(count, 0, dtype=dtype, device=device)
+    return torch.cat(parts, 1)
 
 
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

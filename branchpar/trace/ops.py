@@ -40,6 +40,12 @@ _COPIES = {"_to_copy", "copy_"}
 _RESHAPES = "as_strided", "detach", "set", "squeeze", "t", "transpose", "unsqueeze"
 _RESHAPES_IN_PLACE = {f"{name}_" for name in _RESHAPES}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "record_stream"}
+# These make a new tensor, and read only the form of the given one.
+FILLS = frozenset(
+    [f"{name}_like" for name in ("empty", "zeros", "ones", "full")]
+    + [f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")]
+    + ["_new_zeros_with_same_feature_meta"]
+)
 _PRODUCTS = re.compile(
     r"mm(_|$)|mv_?$|dot$|linear|^_native_multi_head|^_transformer|^_cdist|_dist$"
 )

@@ -111,8 +111,8 @@ class Learner:
         """That of the data which its weights take."""
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
-                if parameter.is_floating_point():
-                    return parameter.dtype
+                if (dtype := parameter.dtype).is_floating_point:
+                    return dtype
         return torch.get_default_dtype()
 
     @property

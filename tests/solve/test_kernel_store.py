@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 from branchpar import Each, least_squares
+from branchpar.solve import function
 from branchpar.solve.kernel import build, store
 from tests.commands import ROOT
 from tests.curves import close
@@ -110,6 +112,44 @@ def test_a_function_that_makes_new_tensors_of_an_array_is_traced_each_time(trace
             least_squares, lambda p: p - torch.from_numpy(values), [0.0], devices=device
         )
         close(fit.x, [[value]])
+
+
+OFFSET = 1.0
+
+
+def offset_of_the_module():
+    return OFFSET
+
+
+class Settings:
+    offset = 1.0
+
+
+@pytest.mark.parametrize("place", ["list", "tensor", "global", "default", "argument", "attribute"])
+def test_a_repeated_call_notices_what_has_changed(place, device, monkeypatch):
+    ys, held, probes = torch.arange(4.0)[:, None], [1.0], mock.Mock(wraps=function.Probe)
+    monkeypatch.setattr(function, "Probe", probes)
+    monkeypatch.setattr(function, "_known", type(function._known)())
+
+    def check(offset, lower=-9):
+        held[0] = torch.tensor(offset) if place == "tensor" else offset
+        monkeypatch.setitem(globals(), "OFFSET", offset)
+        monkeypatch.setattr(Settings, "offset", offset)
+        residual = {
+            "global": lambda p, y, _: p - y - offset_of_the_module(),
+            "default": lambda p, y, _, own=offset: p - y - own,
+            "argument": lambda p, y, own: p - y - own["offset"],
+            "attribute": lambda p, y, _: p - y - Settings.offset,
+        }.get(place, lambda p, y, _: p - y - held[0])
+        args = Each(ys), {"offset": offset if place == "argument" else 0}
+        fit = in_a_kernel(least_squares, residual, [0.0], args, bounds=(lower, 9), devices=device)
+        close(fit.x, ys + offset, 1e-5)
+
+    for offset in (1.0, 1.0, 2.0, 3.0, 1.0):
+        check(offset)
+    assert probes.call_count == {"tensor": 1, "attribute": 5}.get(place, 3)
+    with pytest.raises(ValueError, match="outside its bounds"):
+        check(1.0, lower=1)
 
 
 def test_kernels_that_differ_only_in_a_table_keep_their_own(device):

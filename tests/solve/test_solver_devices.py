@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from branchpar import Each, FallbackWarning, least_squares, minimize
-from branchpar.cache import BoundedCache
 from branchpar.placement import visible_accelerators
 from branchpar.reasons import Cause
-from branchpar.solve import guesses, run, stepper
+from branchpar.solve import run, stepper
 from tests.curves import START, T, close, curves, decay, squares
 
 SOLVERS = {
@@ -106,32 +105,6 @@ def test_compiled_steps_are_reused_and_follow_the_data(method, device, monkeypat
 
 
 @pytest.mark.real_devices
-@pytest.mark.parametrize("change", ["a number", "a tensor", "an error", "a bound"])
-def test_a_fit_that_starts_on_a_guess_notices_what_has_changed(change, device, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(guesses, "_usual", BoundedCache())
-    ys, offsets = torch.arange(4.0, device=device)[:, None], [1.0]
-
-    def solve(lower=-9):
-        options = {"bounds": (lower, 9), "compile": True, "devices": device}
-        return least_squares(lambda p, y: p - y - offsets[0], [0.0], Each(ys), **options).x
-
-    for _ in range(2):
-        close(solve(), ys + 1, 1e-5)
-    assert any(guesses._usual.values())
-    if change == "an error":
-        offsets.clear()
-        with pytest.raises(IndexError):
-            solve()
-    elif change == "a bound":
-        with pytest.raises(ValueError, match="outside its bounds"):
-            solve(lower=1)
-    for offset in (2.0, 3.0, 1.0):
-        offsets[:] = [ys.new_tensor(offset) if change == "a tensor" else offset]
-        close(solve(), ys + offset, 1e-5)
-
-
-@pytest.mark.real_devices
 def test_what_cannot_be_compiled_still_runs(monkeypatch):
     with pytest.warns(FallbackWarning, match="not compiled: it has over 12 unknowns"):
         close(least_squares(lambda p: p - 1, [0] * 13, compile=True).x, torch.ones(1, 13))
@@ -142,17 +115,3 @@ def test_what_cannot_be_compiled_still_runs(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
     with pytest.warns(FallbackWarning, match="torch.compile fails"):
         close(least_squares(lambda p: p.sort().values - 1.25, [0], compile=True).x, [[1.25]])
-
-
-@pytest.mark.real_devices
-def test_a_function_that_indexes_is_not_guessed_at(device, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    for width in (1.0, 1.0, 100.0):
-        t = (torch.arange(4.0, device=device) + 0.5) * width / 2
-        fit = least_squares(
-            lambda p, t: p[(t / width).long()] - t,  # noqa: B023
-            [0.0, 0.0],
-            (t,),
-            compile=True,
-        )
-        close(fit.x, [[0.5 * width, 1.5 * width]], 1e-5)

@@ -43,7 +43,6 @@ def kernel_for(
     key = what and (what, method, device)
     if (found := _kept.use(key)) is not None:
         return found
-    function.confirm()  # A kernel must not be kept under a guessed key.
     try:
         found = _build(task, method, device, problems, evaluate, what and _text_of((what, method)))
     except NoKernel as error:
@@ -74,8 +73,9 @@ def _build(
     with ThreadPoolExecutor() as pool:
         stored = store.read(name) or _loaded(lambda: (list(pool.map(compile_source, texts)), *form))
     kernel = _loaded(lambda: Kernel(stored, task, method, device))
-    check = BatchedGradCheck(task, device, problems)
-    if not _agrees(kernel, task, method, check, evaluate):
+    # On the CPU, the reference needs none of torch's CUDA kernels, which take long to load.
+    check = BatchedGradCheck(task, CPU, problems)
+    if not _agrees(kernel, device, method, check, evaluate):
         raise NoKernel(Cause.KERNEL_DIFFERS())
     if check.is_telling:
         kernel.is_confirmed = True
@@ -134,32 +134,33 @@ def _update(task: SolverTask, method: Method) -> Program:
 
 def _agrees(
     kernel: Kernel,
-    task: SolverTask,
+    device: torch.device,
     method: Method,
     check: BatchedGradCheck,
     evaluate: ForOne | None,
 ) -> bool:
     """Hold the function to autograd, and the first steps to those of the tensor path."""
-    x, *inputs = check.rows
+    x, *inputs = [own.to(device, copy=True) for own in check.rows]
+    point = x, *(own.to(device) for own in check.bounds)
 
-    def at(x: Tensor) -> tuple[Tensor, ...]:
-        return (evaluate or kernel.evaluate)(x, *inputs)
+    def at(x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+        return tuple(own.cpu() for own in (evaluate or kernel.evaluate)(x.to(device), *inputs))
 
     if evaluate:
-        found = method.start(x.clone(), *check.bounds)
+        found = method.start(*point)
         for _ in range(_TRIAL_STEPS):
-            kernel.step(found, [own.contiguous() for own in at(found.trial)], 1)
-    elif check.agrees(kernel.evaluate):
-        found = kernel.blank_state(x.clone(), *check.bounds)
-        kernel.step(found, inputs, _TRIAL_STEPS, is_first=True)
+            kernel.update(found, evaluate(found.trial, *inputs))
+    elif check.agrees(at):
+        kernel.step(found := kernel.blank_state(point), inputs, _TRIAL_STEPS, is_first=True)
     else:
         return False
-    expected = first = method.step(method.start(x, *check.bounds), at)
+    cost = found.cost.cpu()
+    expected = first = method.step(method.start(check.rows[0], *check.bounds), at)
     for _ in range(_TRIAL_STEPS - 1):
         expected = method.step(expected, at)
     tolerance = method.eps ** (1 / 3) * torch.maximum(first.cost.abs(), expected.cost.abs())
-    is_alike = ((found.cost - expected.cost).abs() <= tolerance) | (found.cost == expected.cost)
-    is_alike |= found.cost.isnan() & expected.cost.isnan()
+    is_alike = ((cost - expected.cost).abs() <= tolerance) | (cost == expected.cost)
+    is_alike |= cost.isnan() & expected.cost.isnan()
     # Rounding may send a problem another way, but not most of them.
     return 2 * int(is_alike.sum()) > len(is_alike)
 

@@ -2,22 +2,36 @@
 
 from collections.abc import Sequence
 from ctypes import c_int64
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...codegen.cpp import CpuKernel
 from ...codegen.nvrtc import CudaKernel
+from ...placement import CPU
 from ..methods.method import Method, State
 from ..stepper import Batch
 from ..tasks import SolverTask
+from .source import WORD, packing
 
 _BLOCK = 64
 _WORK_A_THREAD = 200_000
 # A launch does about this many operations, in a few tenths of a second. Then the host reports
 # progress, and can be interrupted. Fewer problems than fill a GPU take as long as that many.
 _BURST_ON_GPU, _BURST_A_THREAD, _FILLS_A_GPU = 10**12, 2 * 10**9, 16_384
+
+
+class PackedState(NamedTuple):
+    """``rest`` has the fields that only the method reads, for problems that need more launches."""
+
+    x: Tensor
+    cost: Tensor
+    status: Tensor
+    steps: Tensor
+    lower: Tensor
+    upper: Tensor
+    rest: Tensor
 
 
 class Kernel:
@@ -41,43 +55,55 @@ class Kernel:
             CpuKernel(own, "run") if self._is_cpu else CudaKernel(own, "run", device)
             for own in binaries
         ]
-        point = task.unknowns.load(slice(0, 1), torch.device("cpu"), task.function.precision)
-        self._like = method.start(*point)
-        self._forms = [(tensor.shape[1:], tensor.dtype) for tensor in self._like]
-        self.elements = sum(tensor.nbytes for tensor in self._like) // point[0].element_size()
+        point = task.unknowns.load(slice(0, 1), CPU, task.function.precision)
+        like = method.start(*point)
+        self._fields, (self._packed, self._row) = like._fields, packing(like)
+        self.elements = self._row // point[0].element_size() + 3 * task.size + 5
 
     def _launch(
-        self, entry: int, count: int, steps: int, is_first: bool, tensors: Sequence[Any]
+        self, entry: int, count: int, steps: int, is_first: bool, memories: list[int]
     ) -> None:
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        # Room for the results, which only an evaluation has.
-        argument = (c_int64 * (3 + len(tensors) + len(self._shapes)))(
-            count, steps, is_first, *addresses
-        )
+        # There is room for the results, which only an evaluation has.
+        words = 3 + len(memories) + len(self._shapes)
+        argument = (c_int64 * words)(count, steps, is_first, *memories)
         if self._is_cpu:
             threads = min(torch.get_num_threads(), count, 1 + count * self._work // _WORK_A_THREAD)
             self._entries[entry].launch(threads, argument)
         else:
             self._entries[entry].launch((-(-count * self._lanes // _BLOCK), 1), _BLOCK, argument)
 
-    def blank_state(self, x: Tensor, lower: Tensor, upper: Tensor) -> State:
-        """The first launch fills it in."""
-        count, given = x.shape[0], {"x": x, "lower": lower, "upper": upper}
-        return self._like._make(
-            given[name] if name in given else x.new_empty((count, *shape), dtype=dtype)
-            for name, (shape, dtype) in zip(self._like._fields, self._forms, strict=True)
-        )
+    def blank_state(
+        self, point: Sequence[Tensor], results: Sequence[Tensor] | None = None
+    ) -> PackedState:
+        """The first launch fills it in. ``point`` is the start with its bounds."""
+        x, count = point[0], point[0].shape[0]
+        rest = x.new_empty((count, self._row // WORD), dtype=torch.int64)
+        if results is None:
+            results = x, x.new_empty(count), rest.new_empty(count), rest.new_empty(count)
+        else:
+            results[0].copy_(x)
+        return PackedState._make([*results, *point[1:], rest])
 
     def step(
-        self, state: State, inputs: Sequence[Tensor], steps: int, *, is_first: bool = False
+        self, state: PackedState, inputs: Sequence[Tensor], steps: int, *, is_first: bool
     ) -> None:
         """Take up to this many steps, in place. Of a problem that ends, only results are kept."""
-        self._launch(0, state.x.shape[0], steps, is_first, [*state, *inputs])
+        rest, packed = state.rest.data_ptr(), self._packed
+        fields = [
+            rest + packed[name] if name in packed else getattr(state, name).data_ptr()
+            for name in self._fields
+        ]
+        self._launch(0, state.x.shape[0], steps, is_first, fields + _addresses(inputs))
+
+    def update(self, state: State, results: Sequence[Tensor]) -> None:
+        """Take one step, in place, with a kernel that is given the function's results."""
+        results = [own.contiguous() for own in results]
+        self._launch(0, state.x.shape[0], 1, False, _addresses([*state, *results]))
 
     def evaluate(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results = tuple(x.new_empty(len(x), *shape) for shape in self._shapes)
-        state = [x.contiguous() if name == "trial" else None for name in self._like._fields]
-        self._launch(1, len(x), 0, False, [*state, *inputs, *results])
+        x, results = x.contiguous(), tuple(x.new_empty(len(x), *shape) for shape in self._shapes)
+        fields = [x.data_ptr() if name == "trial" else 0 for name in self._fields]
+        self._launch(1, len(x), 0, False, fields + _addresses([*inputs, *results]))
         return results
 
     def burst(self, count: int) -> int:
@@ -85,6 +111,10 @@ class Kernel:
             threads = torch.get_num_threads()
             return 1 + _BURST_A_THREAD * threads // (self._work * max(count, threads))
         return 1 + _BURST_ON_GPU // (self._work * max(count, _FILLS_A_GPU))
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
 
 
 class KernelStepper:
@@ -96,9 +126,9 @@ class KernelStepper:
         self._task, self._kernel, self._shared = task, kernel, task.load(None, device)
         self._is_first = False
 
-    def start(self, rows: Tensor, point: list[Tensor], inputs: list[Tensor]) -> Batch:
+    def start(self, rows: Tensor, point: list[Tensor], inputs: list[Tensor], results: Any) -> Batch:
         self._is_first = True
-        return Batch(rows, self._kernel.blank_state(*point), inputs)
+        return Batch(rows, self._kernel.blank_state(point, results), inputs)
 
     def __call__(self, batch: Batch, steps: int) -> Batch:
         inputs = self._task.merge(batch.inputs, self._shared)

@@ -13,7 +13,7 @@ from ...codegen.complexes import Complex
 from ...codegen.text import TYPES
 from ...reasons import Cause, FallbackReason
 from ...trace.memory import Address, address_of
-from ...trace.ops import Op, tensors_among
+from ...trace.ops import FILLS, Op, tensors_among
 from ...trace.tracer import traced_by
 from .elements import Buffer, Elements, Literal, Memory, Mixture, Read, Scope
 from .indexing import INDEXING
@@ -22,9 +22,6 @@ from .rules import RULES, Call
 MOST_OPERATIONS, MOST_ELEMENTS = 60_000, 2**18
 _MOST_HELD = 2**26
 _RULES = RULES | INDEXING
-_BLANK = "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"
-_SHAPED_LIKE = "zeros_like ones_like full_like new_zeros new_ones new_full"
-_FILLS = frozenset((*_BLANK, *_SHAPED_LIKE.split(), "_new_zeros_with_same_feature_meta"))
 # Torch's own decompositions of these need only operations that have a rule.
 _COMPOSITES = (
     "addmm addmv baddbmm logsumexp _softmax _log_softmax _softmax_backward_data nansum trace "
@@ -73,7 +70,7 @@ class Lowering:
         self._seen.append(tensor)
 
     def _buffer_of(self, tensor: Tensor) -> Buffer:
-        if internals.is_known_zero(tensor) or not tensor.numel():
+        if internals.is_symbolic_zero(tensor) or not tensor.numel():
             return self._zeros(tensor)
         if address_of(tensor) not in self._buffers:
             self._keep_values(tensor)
@@ -110,7 +107,7 @@ class Lowering:
         if is_shape_only or any(tensor.is_meta for tensor in op.tensors):
             return op.run()
         name, reason = op.name.removesuffix("_"), Cause.NO_SCALAR_FORM(op.label)
-        is_literal = name in _FILLS or all(map(self.is_literal, op.tensors))
+        is_literal = name in FILLS or all(map(self.is_literal, op.tensors))
         is_foreign = op.info.is_opaque or op.operator.namespace != "aten"
         if is_foreign or op.draws or (op.depends_on_values and not is_literal):
             raise NoKernel(reason)
@@ -121,9 +118,9 @@ class Lowering:
         result = op.run()
         changed = [tensor for _, tensor in op.written]
         for index, tensor in enumerate(dict.fromkeys([*tensors_among([result]), *changed])):
-            if tensor.is_meta or internals.is_known_zero(tensor) or not tensor.numel():
+            if tensor.is_meta or internals.is_symbolic_zero(tensor) or not tensor.numel():
                 continue
-            if name in _BLANK:
+            if "empty" in name:
                 self._keep(tensor, self._zeros(tensor.zero_(), drops_zeros=False))
             elif is_literal:
                 self._keep_values(tensor, drops_zeros=name == "eye")

@@ -231,7 +231,16 @@ def _truth(value: Any, *_: Any) -> Scalar:
     return value.to(BOOL)
 
 
-_REAL = ARITHMETIC | PREDICATES
+def _addcmul(x: Scalar, first: Scalar, second: Scalar, value: float) -> Scalar:
+    """It rounds once, as torch's does. Other products must not: ``a * b - a * b`` has to be 0."""
+    first = -first if value == -1 else first * value
+    product = first * second
+    if product.op != "*" or x.op == "constant" or not x.dtype.is_floating_point:
+        return x + product
+    return first.call("fma", second, x)
+
+
+_REAL = ARITHMETIC | PREDICATES | {"addcmul": _addcmul}
 RULES: dict[str, Callable[[Call], Read]] = {
     **dict.fromkeys([*_REAL, *COMPLEX], _elementwise),
     **dict.fromkeys(["clone", "_to_copy", "lift_fresh_copy"], lambda call: _copy(call, "self")),

@@ -3,7 +3,8 @@
 A kernel's memories are numbered: the fields of the state, the inputs, and the function's results.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from string import Template
 from typing import Any, NamedTuple
 
@@ -20,10 +21,11 @@ from ..status import RUNNING
 from .lowering import Lowering, NoKernel
 
 MOST_UNKNOWNS = 12
-_MOST_VALUES, _MOST_MEMORIES = 30_000, 400
+_MOST_VALUES, _MOST_COPIES, _MOST_MEMORIES = 30_000, 3500, 400
 _MOST_BYTES_ON_CPU, _MOST_BYTES_A_LANE = 2**18, 2**13
-_WARP, _REGISTERS, _MOST_UNROLLED, _MOST_INLINED = 32, 112, 16, 24
+_WARP, _BYTES_A_LANE, _MOST_UNROLLED, _MOST_INLINED = 32, 512, 16, 24
 _GIVEN, _RESULTS = ("x", "lower", "upper"), ("x", "cost", "status", "steps")
+WORD = 8
 
 _ENTRY = Template("""#define LANES $lanes
 #define UNROLL _Pragma("unroll $unroll")
@@ -57,6 +59,13 @@ extern "C" __global__ void run(const Arguments given) {
   solve(given, is_real ? problem : given.count - 1, lane, is_real && !lane);
 }
 """
+
+
+def packing(state: State) -> tuple[dict[str, int], int]:
+    """Return where a row of memory has the fields that only the method reads, and its bytes."""
+    names = [name for name in state._fields if name not in (*_GIVEN, *_RESULTS)]
+    *starts, end = 0, *accumulate(-(-getattr(state, name).nbytes // WORD) * WORD for name in names)
+    return dict(zip(names, starts, strict=True)), end
 
 
 class Sources(NamedTuple):
@@ -104,9 +113,10 @@ class Program:
             return found[-1]
 
         lowering.drops_zeros = True
-        self._start = self._block(
-            lowering.trace(lambda: method.start(state.x, state.lower, state.upper))
-        )
+        if way is not None:
+            self._start = self._block(
+                lowering.trace(lambda: method.start(state.x, state.lower, state.upper))
+            )
         self._step = self._block(lowering.trace(lambda: method.step(state, evaluate)))
         if found:
             self._evaluation = self._block(found[0], len(self._tensors))
@@ -137,12 +147,14 @@ class Program:
             _MOST_BYTES_A_LANE if for_gpu else _MOST_BYTES_ON_CPU
         ):
             raise NoKernel(Cause.MUCH_MEMORY())
-        bodies = [self._stepping(for_gpu)]
         if self._is_whole:
-            bodies.append([*self._pointers("m"), *self._evaluation.lines()])
+            bodies = [self._stepping(), [*self._pointers(), *self._evaluation.lines()]]
+        else:
+            bodies = [[*self._pointers(), f"if (!({self._runs})) return;", *self._step.lines()]]
         # Arrays are registers only in unrolled loops.
-        unrolls = self._is_whole and self._bytes(lanes) <= 8 * _REGISTERS
-        unrolls = unrolls and self._step.work < _MOST_VALUES * lanes
+        repeated = self._step.work - self._step.counts.total()
+        is_short = self._step.longest <= _MOST_UNROLLED * lanes and repeated < _MOST_COPIES * lanes
+        unrolls = _MOST_UNROLLED if self._is_whole and is_short else 2
         is_long = sum(self._step.counts[name] for name in targets.LONG_FUNCTIONS) > _MOST_INLINED
         on_gpu = targets.CUDA_WITH_CALLS if is_long else targets.CUDA
         entry = {
@@ -151,9 +163,7 @@ class Program:
             "memories": len(self._tensors),
         }
         texts = [
-            _ENTRY.substitute(
-                entry, body="\n".join(body), unroll=_MOST_UNROLLED if unrolls and not index else 1
-            )
+            _ENTRY.substitute(entry, body="\n".join(body), unroll=1 if index else unrolls)
             + (_ON_GPU if for_gpu else _ON_CPU)
             for index, body in enumerate(bodies)
         ]
@@ -172,54 +182,56 @@ class Program:
         fits = (
             lanes
             for lanes in (1, 2, 4, 8, 16)
-            if self._bytes(lanes) <= 4 * _REGISTERS and longest <= _MOST_UNROLLED * lanes
+            if self._bytes(lanes) <= _BYTES_A_LANE and longest <= 2 * _MOST_UNROLLED * lanes
         )
         return next(fits, _WARP)
 
-    def _pointers(self, letter: str) -> list[str]:
-        """A field of the state is called ``letter``, and anything else ``m``."""
-        lines = []
-        for number, (tensor, is_own) in enumerate(zip(self._tensors, self._are_own, strict=True)):
-            if tensor.dtype.to_real() in TYPES:
-                kind, step = TYPES[tensor.dtype.to_real()], tensor.nbytes * is_own
-                name = f"{letter if number < len(self._state) else 'm'}{number}"
-                lines.append(
-                    f"{kind} *{name} = ({kind} *)(given.memory[{number}] + problem * {step});"
-                )
-        return lines
+    @property
+    def _runs(self) -> str:
+        return f"m{self._state._fields.index('status')}[0] == {RUNNING}"
 
-    def _stepping(self, for_gpu: bool) -> list[str]:
-        lines, names = self._pointers("g"), self._state._fields
-        sizes = {}
-        for number, tensor in enumerate(self._state):
-            kind = TYPES[tensor.dtype]
-            if self._is_long(tensor):
-                lines.append(f"{kind} *m{number} = g{number};")
-            elif tensor.numel():
-                lines.append(f"{kind} m{number}[{tensor.numel()}];")
-                sizes[number] = tensor.numel()
+    def _pointer(self, name: str, number: int, step: int) -> str:
+        kind = TYPES[self._tensors[number].dtype.to_real()]
+        return f"{kind} *{name} = ({kind} *)(given.memory[{number}] + problem * {step});"
 
-        def copies(to: str, source: str, wanted: Callable[[str], bool]) -> list[str]:
-            chosen = [(n, size) for n, size in sizes.items() if wanted(names[n])]
-            return [f"copy({to}{n}, {source}{n}, {size});" for n, size in chosen]
+    def _pointers(self, first: int = 0) -> list[str]:
+        return [
+            self._pointer(f"m{number}", number, tensor.nbytes * self._are_own[number])
+            for number, tensor in enumerate(self._tensors[first:], first)
+            if tensor.dtype.to_real() in TYPES
+        ]
 
-        runs = f"m{names.index('status')}[0] == {RUNNING}"
+    def _stepping(self) -> list[str]:
+        """The state is copied to local arrays, which become registers."""
+        fields = {name: own for name, own in self._state._asdict().items() if own.numel()}
+        numbers, (packed, row) = self._state._fields.index, packing(self._state)
+        lines = self._pointers(len(self._state))
+        for name, tensor in fields.items():
+            number = numbers(name)
+            lines.append(
+                self._pointer(f"g{number}", number, row if name in packed else tensor.nbytes)
+            )
+            lines.append(f"{TYPES[tensor.dtype]} m{number}[{tensor.numel()}];")
+
+        def copies(to: str, source: str, names: Iterable[str]) -> list[str]:
+            sizes = {numbers(name): fields[name].numel() for name in names if name in fields}
+            return [f"copy({to}{n}, {source}{n}, {size});" for n, size in sizes.items()]
+
         return [
             *lines,
-            *copies("m", "g", lambda name: name in _GIVEN),
+            *copies("m", "g", _GIVEN),
             "if (given.is_first) {",
-            *(self._start.lines() if self._is_whole else ()),
+            *self._start.lines(),
             "} else {",
-            *copies("m", "g", lambda name: name not in _GIVEN),
+            *copies("m", "g", [*_RESULTS[1:], *packed]),
             "}",
-            f"for (long long step = 0; step < given.steps && ANY({runs}); ++step) {{",
+            f"for (long long step = 0; step < given.steps && ANY({self._runs}); ++step) {{",
             *self._step.lines(),
             "}",
-            *["__syncwarp();"] * (for_gpu and not self._is_whole),
             "if (!is_writer) return;",
-            *copies("g", "m", lambda name: name in _RESULTS),
-            f"if (!({runs})) return;",
-            *copies("g", "m", lambda name: name not in (*_GIVEN, *_RESULTS)),
+            *copies("g", "m", _RESULTS),
+            f"if (!({self._runs})) return;",
+            *copies("g", "m", packed),
         ]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .method import choose
 from .triangular import back_substitute
@@ -15,50 +16,64 @@ SLOTS = PAIRS + 1  # Every step writes to the spare slot, whether or not its pai
 
 
 class LbfgsMemory(NamedTuple):
-    """``kept`` is the number of pairs ever kept, and ``held`` how many of the latest are used."""
+    """``kept`` is the number of pairs ever kept, and ``held`` how many of the latest are used.
+
+    ``products`` are those of each move with its own and later changes, the oldest first. Under
+    bounds they depend on which unknowns are free, and are not kept.
+    """
 
     moves: Tensor
     changes: Tensor
+    products: Tensor
     kept: Tensor
     held: Tensor
 
     def with_pair(self, move: Tensor, change: Tensor, is_kept: Tensor) -> "LbfgsMemory":
         """The rings are written in place."""
         place = torch.arange(len(move), device=move.device), self.kept % SLOTS
-        for ring, new in ((self.moves, move), (self.changes, change)):
-            ring.index_put_(place, choose(is_kept, new, torch.zeros_like(new)))
-        return self._replace(kept=self.kept + is_kept, held=self.held + is_kept)
+        for ring, own in ((self.moves, move), (self.changes, change)):
+            ring.index_put_(place, choose(is_kept, own, torch.zeros_like(own)))
+        new = self._replace(kept=self.kept + is_kept, held=self.held + is_kept)
+        if not self.products.shape[1]:
+            return new
+        column = new._project(self.moves, change)[..., None]
+        shifted = torch.cat([pad(self.products[:, 1:, 1:], (0, 0, 0, 1)), column], 2)
+        return new._replace(products=choose(is_kept, shifted, self.products).triu())
+
+    @property
+    def _order(self) -> Tensor:
+        """The slots of the pairs, the oldest first."""
+        return (self.kept[:, None] + 1 + torch.arange(PAIRS, device=self.kept.device)) % SLOTS
+
+    def _project(self, ring: Tensor, vector: Tensor) -> Tensor:
+        rows = vector[:, None]
+        is_fused = torch.compiler.is_compiling()  # A product would be a call of its own.
+        return ((ring * rows).sum(2) if is_fused else (rows @ ring.mT)[:, 0]).gather(1, self._order)
 
     def solve(self, gradient: Tensor, diagonal: Tensor, free: Tensor | None) -> Tensor:
         """Apply the inverse Hessian of the free unknowns, starting from a diagonal one.
 
         These are the usual two loops, each written as a triangular solve on the pairs' products.
         """
-        moves, changes = self.moves, self.changes
+        moves, changes, products, order = self.moves, self.changes, self.products, self._order
         if free is not None:
             moves, gradient, diagonal = moves * free[:, None], gradient * free, diagonal * free
+            products = (moves @ changes.mT).gather(1, order[..., None].expand(-1, -1, SLOTS))
+            products = products.gather(2, order[:, None].expand(-1, PAIRS, -1))
         places = torch.arange(PAIRS, device=gradient.device)
-        order = (self.kept[:, None] + 1 + places) % SLOTS  # The oldest comes first.
-        products = (moves @ changes.mT).gather(1, order[..., None].expand(-1, -1, SLOTS))
-        products = products.gather(2, order[:, None].expand(-1, PAIRS, -1))
         curvatures = products.diagonal(dim1=1, dim2=2)
         is_used = (places >= PAIRS - self.held[:, None]) & (curvatures > 0)
         upper = torch.where(is_used[:, None] & is_used[..., None], products, 0)
-        is_fused = torch.compiler.is_compiling()  # A product would be a call of its own.
-
-        def project(ring: Tensor, vector: Tensor) -> Tensor:
-            rows = vector[:, None]
-            return ((ring * rows).sum(2) if is_fused else (rows @ ring.mT)[:, 0]).gather(1, order)
 
         def combine(ring: Tensor, weights: Tensor) -> Tensor:
             by_slot = weights.new_zeros(ring.shape[:2]).scatter(1, order, weights)
-            if is_fused:
+            if torch.compiler.is_compiling():
                 terms = [by_slot[:, slot, None] * ring[:, slot] for slot in range(SLOTS)]
                 return reduce(add, terms)
             return (by_slot[:, None] @ ring)[:, 0]
 
-        first = back_substitute(upper, project(moves, gradient))
+        first = back_substitute(upper, self._project(moves, gradient))
         middle = diagonal * (gradient - combine(changes, first))
-        right = curvatures * first - project(changes, middle)
+        right = curvatures * first - self._project(changes, middle)
         second = back_substitute(upper.mT.flip(1, 2), right.flip(1)).flip(1)
         return middle + combine(moves, second)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..status import RUNNING, Status
-from .history import SLOTS, LbfgsMemory
+from .history import PAIRS, SLOTS, LbfgsMemory
 from .method import Evaluate, Method, choose, halted, over, per_row, unstarted, wall_of
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's constants.
@@ -51,6 +51,7 @@ class LbfgsState(NamedTuple):
     reach: Tensor
     moves: Tensor
     changes: Tensor
+    products: Tensor
     kept: Tensor
     held: Tensor
     metric: Tensor
@@ -69,7 +70,7 @@ class LbfgsState(NamedTuple):
 
     @property
     def history(self) -> LbfgsMemory:
-        return LbfgsMemory(self.moves, self.changes, self.kept, self.held)
+        return LbfgsMemory(self.moves, self.changes, self.products, self.kept, self.held)
 
 
 class _LineSearchPoint(NamedTuple):
@@ -101,6 +102,7 @@ class Lbfgs(Method):
             lower=lower,
             upper=upper,
             gradient=torch.zeros_like(x),
+            products=x.new_zeros(len(x), *[0 if self.bounded else PAIRS] * 2),
             steepest=per_row(x, 0),
             reach=x.abs(),
             metric=torch.ones_like(x),
@@ -180,6 +182,7 @@ class Lbfgs(Method):
             unit=unit,
             steepest=torch.maximum(state.steepest, torch.where(is_finite, peak / unit, 0)),
             reach=torch.maximum(state.reach, x.abs()),
+            products=history.products,
             kept=history.kept,
             held=history.held,
             inverse=inverse,

@@ -57,13 +57,12 @@ def linearize(rows: Tensor, loss: str, f_scale: float, eps: float, least: float)
         root = torch.maximum(curvature, least * slope).clamp(min=eps**2).sqrt()
         rows = torch.cat([rows[:, :-1] * root[:, None], (counted * slope / root)[:, None]], 1)
         counted = counted * share.sqrt()
-    peaks = rows.abs().amax(2).clamp(min=torch.finfo(rows.dtype).tiny)
-    found = factorize(rows / peaks[..., None], eps)
+    shrink = 1 / rows.abs().amax(2).clamp(min=torch.finfo(rows.dtype).tiny)
+    found = factorize(rows * shrink[..., None], eps)
     lengths = found[..., :-1].square().sum(1).sqrt()
-    peak = peaks[:, -1:]
-    size = (counted / peak).square().sum(1, keepdim=True).sqrt()
+    size = (counted * shrink[:, -1:]).square().sum(1, keepdim=True).sqrt()
     upper, right = over(found[..., :-1], lengths[:, None]), over(found[..., -1], size)
-    return Linear((size * peak)[:, 0], lengths * peaks[:, :-1], upper, right)
+    return Linear(size[:, 0] / shrink[:, -1], lengths / shrink[:, :-1], upper, right)
 
 
 class LevenbergState(NamedTuple):

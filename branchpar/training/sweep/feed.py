@@ -172,7 +172,8 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 def _select(data: Tensor, index: Tensor) -> Tensor:
     if data.dtype in _SIGNED:  # Torch cannot index these.
         return data.view(_SIGNED[data.dtype]).index_select(0, index).view(data.dtype)
-    return data.index_select(0, index)
+    # For short rows, index_select's kernel on a GPU takes twice as long.
+    return data.index_select(0, index) if data.is_cpu else data[index]
 
 
 class Feed:

@@ -43,6 +43,7 @@ class Loaders:
     ) -> None:
         self._names = names = [learner.name for learner in trainer.learners]
         self._what, self._trainer, self._prepare = what, trainer, prepare
+        self._seated: Any = None
         self._most_steps = 1 if is_stepwise else _MOST_STEPS
         self._is_shared, self._is_in_order = not isinstance(given, Each), is_for_predictions
         self._loaders = [given] if self._is_shared else one_each(given, names, what)
@@ -85,13 +86,18 @@ class Loaders:
         return self._shared(active, here) if self._is_shared else self._own(active, here)
 
     def _seats(self, here: np.ndarray) -> list[Seat | None]:
-        home = self._trainer.home()
-        return [
-            Seat(position, learner.device or home, learner.dtype) if is_here else None
-            for learner, position, is_here in zip(
-                self._trainer.learners, self._positions, here.tolist(), strict=True
-            )
-        ]
+        """They are made anew only if a model has moved, since the GPU waits for this."""
+        home, learners = self._trainer.home(), self._trainer.learners
+        places = [(own.device, own.dtype) for own in learners]
+        if self._seated != (seated := (home, places, here.tolist())):
+            self._seated = seated
+            self._known_seats = [
+                Seat(position, device or home, dtype) if is_here else None
+                for (device, dtype), position, is_here in zip(
+                    places, self._positions, here, strict=True
+                )
+            ]
+        return self._known_seats
 
     def _fed(self, batches: Batches, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
         feeds = epoch_of(batches, self._seats(here), active & here, is_in_order=self._is_in_order)

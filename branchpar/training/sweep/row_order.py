@@ -12,9 +12,8 @@ _STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
 
 
-def _hashed(counts: Tensor, seed: int) -> Tensor:
-    """Return a random key for each count. Torch's generators differ between devices."""
-    keys = (counts * _STRIDE).add_(seed)
+def _hashed(keys: Tensor) -> Tensor:
+    """Turn the generator's states into random keys. Torch's generators differ between devices."""
     for shift, factor in _ROUNDS:
         keys = keys.bitwise_xor_(keys >> shift).mul_(factor)
     return keys
@@ -38,15 +37,17 @@ class RowOrder:
             line[: len(own)] = own
         self._given = torch.from_numpy(padded).to(device).expand(len(rows), -1)
         self.table = self._given.clone(memory_format=torch.contiguous_format)
-        self._starts = torch.tensor(streams, device=device)[:, None] << 40
+        self._starts = (torch.tensor(streams, device=device)[:, None] << 40) * _STRIDE
+        self._places = torch.arange(self.table.shape[1], device=device)
+        self._steps = self._places * _STRIDE
         is_ragged = len(set(lengths)) > 1
         self._lengths = torch.tensor(lengths, device=device)[:, None] if is_ragged else None
 
     def shuffle(self, seed: int) -> None:
         lines, width = self.table.shape
-        places, step = torch.arange(width, device=self.table.device), _MOST_SORTED // width or 1
+        places, step = self._places, _MOST_SORTED // width or 1
         for part in (slice(start, start + step) for start in range(0, lines, step)):
-            keys = _hashed(self._starts[part] + places, seed)
+            keys = _hashed((self._starts[part] + self._steps).add_(seed))
             if self._lengths is not None:
                 keys.masked_fill_(places >= self._lengths[part], torch.iinfo(torch.int64).max)
             order = keys.argsort(dim=1, stable=True)
