@@ -285,7 +285,7 @@ def with_scipy(problem, start, **options):
 
 
 def can_be_polished(problem, x):
-    """Tell whether a tight fit in float64 gains 0.1% from here, beyond what rounding x accounts for.
+    """Tell whether a tight fit in float64 gains 0.1% from here, beyond what rounding explains.
 
     That is what moving each unknown by 16 of its last bits, or of 1's, does to the residual.
     """

@@ -13,6 +13,7 @@ from ..distributed.ranks import Ranks
 from ..placement import CPU
 from ..progress import Bar
 from . import plan, shares
+from .confirm import confirm
 from .covariance import Covariance
 from .data import Data, precision_of
 from .driver import GroupResult
@@ -38,6 +39,7 @@ _Solved = tuple[list[GroupResult], tuple[str, ...], Callable[[], list[GroupSolve
 class SolverCall:
     def __init__(self, title: str, function_name: str, given: Parts) -> None:
         self._title, self._name = title, function_name
+        self.precision: torch.dtype | None = None
         self._problems = Problems(given, function_name)
         groups = self._problems.groups
         self._unknowns = list(map(Unknowns, groups))
@@ -48,7 +50,9 @@ class SolverCall:
 
     def place(self, devices: Any, compiles: bool | None, chunk_size: int | None) -> None:
         chosen = plan.chosen_devices(devices, self._home)
-        self._options = SolveOptions(chosen, not isinstance(devices, str), compiles, chunk_size)
+        self._options = SolveOptions(
+            chosen, not isinstance(devices, str), compiles, bool(compiles), chunk_size
+        )
 
     def fingerprint(self, ranks: Ranks, *options: Any) -> tuple[Any, list[Tensor]]:
         """Return what has to be the same on all ranks, for ``shares.are_alike``."""
@@ -139,15 +143,18 @@ class SolverCall:
         with bar:
             runs = self._runs(rows)
             outcomes = [run(solve_progress) for run in runs]
+            for index, run, outcome in zip(rows, runs, outcomes, strict=True):
+                confirm(run, outcome, partial(self._task, index, torch.float64), solve_progress)
         return runs, outcomes, tuple(solve_progress.notes)
 
+    def _task(self, index: int, precision: torch.dtype | None) -> SolverTask:
+        group, unknowns = self._problems.groups[index], self._unknowns[index]
+        return self._kind(group, PureFunction(group, unknowns, self._home, self._name, precision))
+
     def _runs(self, rows: dict[int, range]) -> list[GroupSolver]:
-        tasks = []
-        for index in rows:
-            group, unknowns = self._problems.groups[index], self._unknowns[index]
-            function = PureFunction(group, unknowns, self._home, self._name)
-            tasks.append(self._kind(group, function))
-        pairs = zip(tasks, rows.values(), strict=True)
+        pairs = zip(
+            [self._task(index, self.precision) for index in rows], rows.values(), strict=True
+        )
         return [GroupSolver(task, self._method_for, self._options, own) for task, own in pairs]
 
     def _solution(

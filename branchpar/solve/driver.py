@@ -57,7 +57,7 @@ class Worker:
     ) -> None:
         self._task, self._stepper, self._device = task, stepper, device
         self._outcome, self._first, self._report = outcome, first, report
-        self._copy_stream, self.may_lack_slopes = copy_stream, False
+        self._copy_stream, self.lowest_status = copy_stream, int(max(Status))
 
     def run(self, chunks: Iterator[slice], total: int) -> Iterator[None]:
         """Yield whenever the device has work, and the next thing to do is to wait for it."""
@@ -101,7 +101,7 @@ class Worker:
             running = left
             size = left if left <= keep else self._stepper.size_for(left, batch.size)
             if size < batch.size:
-                self.may_lack_slopes |= lowest <= Status.NO_SLOPE
+                self.lowest_status = min(self.lowest_status, lowest)
                 self._send_home(batch)
                 if not size:
                     self._stepper.note_end(batch)

@@ -68,7 +68,9 @@ class PureFunction:
         unknowns: Unknowns,
         home: torch.device,
         name: str,
+        precision: torch.dtype | None,
     ) -> None:
+        """Without a precision, that of the data is taken."""
         self.name, self.unknowns, self.home, self._group = name, unknowns, home, group
         if not callable(group.parts.function):
             raise TypeError(
@@ -80,14 +82,14 @@ class PureFunction:
         self._given = [leaf for leaf in trees.leaves(self._tree) if isinstance(leaf, Data)]
         self.sample, self.has_constants = 0, False
         self.reads: list[str] = []
-        forms = self._tree, unknowns.data, torch.get_default_dtype()
+        forms = self._tree, unknowns.data, precision, torch.get_default_dtype()
         self._fingerprint = Fingerprint(forms)
         exact = [self._are_exact_in(dtype) for dtype in (torch.float32, torch.float64)]
         self._key = (
             not held and self._fingerprint.key and (self._fingerprint.key, unknowns.layout, *exact)
         )
         if (found := _known.use(self._key)) is None:
-            self._study()
+            self._study(precision)
         else:
             self.precision, self.dtypes, self.shape, self.eps, self.signature = found[:5]
             self._numbers, self.calls, self._writes = found.numbers, found.calls, found.writes
@@ -108,16 +110,16 @@ class PureFunction:
                 self._key, _Findings(*found, self._numbers, self.calls, self._writes, externals)
             )
 
-    def _study(self) -> None:
+    def _study(self, wanted: torch.dtype | None) -> None:
         unknowns, home = self.unknowns, self.home
         seen = [data.tensor.dtype for data in (*unknowns.data, *self._given) if not data.is_weak]
-        self.precision = precision_of(seen) or torch.float32
+        self.precision = wanted or precision_of(seen) or torch.float32
         unknowns.check_bounds(home, self.precision)
         result = self._examine()
         # Python's numbers alone are doubles.
         seen += [tensor.dtype for tensor in self._externals]
         seen += [result.dtype] if result.dtype.to_real() is torch.float64 else []
-        if (precision := precision_of(seen) or torch.float64) != self.precision:
+        if (precision := wanted or precision_of(seen) or torch.float64) != self.precision:
             self.precision = precision
             unknowns.check_bounds(home, precision)
             result = self._examine()

@@ -31,8 +31,8 @@ class BatchedGradCheck:
     def __init__(self, task: SolverTask, device: torch.device, problems: Sequence[int]) -> None:
         self._task, function = task, task.function
         self.problems = problems = problems or [
-            function.sample,
-            *spread(task.group.count, _ROWS)[1:],
+            task.sample,
+            *spread(task.count, _ROWS)[1:],
         ]
         self.are_own = [True, *(bool(data.axes) for data in task.inputs)]
         loads = [

@@ -19,7 +19,7 @@ from .kernel.launch import Kernel, KernelStepper
 from .kernel.source import MOST_UNKNOWNS
 from .methods.levenberg import Levenberg
 from .methods.method import Method, choose
-from .status import Status
+from .status import RUNNING, Status
 from .stepper import Stepper, free_recordings
 from .tasks import SolverTask
 
@@ -30,15 +30,20 @@ LEAST_FOR_A_KERNEL = 4000
 
 @dataclass
 class SolveOptions:
-    """``spreads`` says that the devices were named, so that all are used even for little work."""
+    """Attributes:
+    spreads: Whether the devices were named, so that all are used even for little work.
+    has_kernel: Whether to use a kernel if there can be one. None leaves it to the size of the job.
+    compiles: Whether ``torch.compile`` stands in for it.
+    """
 
     devices: list[torch.device]
     spreads: bool
-    compiles: bool | None
+    has_kernel: bool | None
+    compiles: bool
     chunk_size: int | None
 
     def want_kernel(self, count: int) -> bool:
-        return count >= LEAST_FOR_A_KERNEL if self.compiles is None else self.compiles
+        return count >= LEAST_FOR_A_KERNEL if self.has_kernel is None else self.has_kernel
 
 
 class SolveProgress:
@@ -47,7 +52,7 @@ class SolveProgress:
     def __init__(self, bar: Bar, pulse: Callable[[], None]) -> None:
         self._bar, self._pulse, self.done = bar, pulse, 0
         self.notes: dict[str, None] = {}
-        self._warn = fallback.WarnOnce()
+        self._warn: Callable[[str], None] = fallback.WarnOnce()
 
     def report(self, finished: int, step: int) -> None:
         self.done += finished
@@ -58,6 +63,12 @@ class SolveProgress:
         self.notes[message] = None
         self._warn(message)
 
+    def muted(self) -> "SolveProgress":
+        """Return one for more work on problems that are counted already."""
+        own = SolveProgress(Bar("", 0, wanted=False), self._pulse)
+        own._warn = lambda message: None
+        return own
+
 
 def _first_finite(outcome: GroupResult) -> list[int]:
     return outcome.cost.isfinite().nonzero()[:_MOST_AUDITED, 0].tolist()
@@ -67,6 +78,7 @@ class GroupSolver:
     """It solves the given rows, which under ``shard`` are only this rank's.
 
     Attributes:
+        lowest_status: No problem has ended with a lower one.
         chunk_size: How many problems the tensor path takes at once.
     """
 
@@ -77,12 +89,12 @@ class GroupSolver:
         options: SolveOptions,
         rows: range,
     ) -> None:
-        self._rows = rows
-        self.task, self.method, self._options = task, method_for(task), options
+        self.rows, self.lowest_status = rows, RUNNING
+        self.task, self.method, self.options = task, method_for(task), options
         self._prepare(())
 
     def _prepare(self, problems: Sequence[int]) -> None:
-        task, options = self.task, self._options
+        task, options = self.task, self.options
         self._problems, self._kernels = problems, self._find_kernels(problems)
         if isinstance(self._kernels, list):
             is_confirmed = all(kernel.is_confirmed for kernel in self._kernels)
@@ -94,12 +106,16 @@ class GroupSolver:
         size = self._bytes(self.batched.elements + self.method.elements(task.size, task.samples))
         if self.batched.unbatched:
             self.devices = [task.function.home]
-            audit(task, self.batched.evaluate, task.function.sample)
+            audit(task, self.batched.evaluate, task.sample)
         elif not isinstance(self._kernels, list):
             self.devices = self._devices_for(size)
         self._most = self.chunk_size = options.chunk_size or plan.largest_chunk(self.devices, size)
         if isinstance(self._kernels, list) and not options.chunk_size:
             self._most = plan.largest_chunk(self.devices, self._kernel_bytes(self._kernels[0]))
+
+    @property
+    def has_kernel(self) -> bool:
+        return isinstance(self._kernels, list)
 
     def _bytes(self, elements: int) -> int:
         return elements * self.task.function.precision.itemsize
@@ -108,18 +124,16 @@ class GroupSolver:
         return self._bytes(kernel.elements + self.task.own_elements)
 
     def _devices_for(self, size: int) -> list[torch.device]:
-        devices = self._options.devices
-        return (
-            devices if self._options.spreads else plan.worth_using(devices, len(self._rows), size)
-        )
+        devices = self.options.devices
+        return devices if self.options.spreads else plan.worth_using(devices, len(self.rows), size)
 
     def _find_kernels(self, problems: Sequence[int]) -> list[Kernel] | FallbackReason | None:
         """Return one for each device that is used, or why there is none."""
-        if not self._options.want_kernel(self.task.group.count):
-            is_unasked = self._options.compiles is None
+        if not self.options.want_kernel(self.task.group.count):
+            is_unasked = self.options.has_kernel is None
             return Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}") if is_unasked else None
         kernels: list[Kernel] = []
-        self.devices = self._options.devices
+        self.devices = self.options.devices
         while len(kernels) < len(self.devices):
             found = kernel_for(self.task, self.method, self.devices[len(kernels)], problems)
             if not isinstance(found, Kernel):
@@ -132,9 +146,9 @@ class GroupSolver:
         task, done = self.task, progress.done
         outcome = self._attempt(progress, done)
         if not self.batched.is_confirmed and (finite := _first_finite(outcome)):
-            self._prepare([self._rows[row] for row in finite])  # The check met only bad problems.
+            self._prepare([self.rows[row] for row in finite])  # The check met only bad problems.
             outcome = self._attempt(progress, done)
-        may_patch = isinstance(self.method, Levenberg) and self._may_lack_slopes
+        may_patch = isinstance(self.method, Levenberg) and self.lowest_status <= Status.NO_SLOPE
         if may_patch and (lost := outcome.status == Status.NO_SLOPE).any():
             progress.warn(
                 "residual has derivatives that are not finite, as x ** 0.5 has at 0. Differences "
@@ -143,15 +157,16 @@ class GroupSolver:
             self.method = replace(self.method, patches=True)  # type: ignore[call-arg]
             self._prepare(self._problems)
             pairs = zip(self._attempt(progress, done), outcome, strict=True)
+            self.lowest_status = RUNNING
             outcome = GroupResult(*(choose(lost, new, old) for new, old in pairs))
         for row in _first_finite(outcome) if self.batched.unbatched else ():
-            audit(task, self.batched.evaluate, self._rows[row], outcome.x[row])
+            audit(task, self.batched.evaluate, self.rows[row], outcome.x[row])
         return outcome
 
     def _attempt(self, progress: SolveProgress, done: int) -> GroupResult:
         task, function = self.task, self.task.function
         untuned = self.batched.untuned or self.method.why_not_compiled(task.size)
-        compiles = bool(self._options.compiles) and not isinstance(self._kernels, list)
+        compiles = self.options.compiles and not self.has_kernel
         if self.batched.unbatched:
             progress.warn(
                 f"{function.name} runs on one problem at a time, which is slow: "
@@ -159,27 +174,27 @@ class GroupSolver:
             )
         elif compiles and untuned:
             progress.warn(f"{function.name} is not compiled: {untuned}.")
-        outcome = GroupResult.empty(len(self._rows), task.size, function.precision, function.home)
+        outcome = GroupResult.empty(len(self.rows), task.size, function.precision, function.home)
         while True:
             progress.done = done
             if self._fits(outcome, progress, compiles=compiles and not untuned):
                 return outcome
             free_recordings()
-            self._most = max(1, min(self._most, len(self._rows)) // 4)
+            self._most = max(1, min(self._most, len(self.rows)) // 4)
             self.chunk_size = min(self.chunk_size, self._most)
 
     def _fits(self, outcome: GroupResult, progress: SolveProgress, *, compiles: bool) -> bool:
         try:
             self._solve(outcome, progress, compiles=compiles)
         except torch.OutOfMemoryError:
-            if min(self._most, len(self._rows)) == 1:
+            if min(self._most, len(self.rows)) == 1:
                 raise
             return False
         return True
 
     def _solve(self, outcome: GroupResult, progress: SolveProgress, *, compiles: bool) -> None:
-        task, first = self.task, self._rows.start
-        chunks = plan.cut(len(self._rows), self._most, len(self.devices))
+        task, first = self.task, self.rows.start
+        chunks = plan.cut(len(self.rows), self._most, len(self.devices))
         size = chunks[0].stop
         if compiles:  # The last chunk overlaps its neighbour, to have the size that is compiled.
             chunks[-1] = slice(chunks[-1].stop - size, chunks[-1].stop)
@@ -192,7 +207,7 @@ class GroupSolver:
             pairs = zip(steppers, devices, strict=True)
             workers = [Worker(task, stepper, device, *rest) for stepper, device in pairs]
             drive(workers, chunks)
-        self._may_lack_slopes = any(worker.may_lack_slopes for worker in workers)
+        self.lowest_status = min(worker.lowest_status for worker in workers)
 
         for stepper in steppers:
             stepper.close()
@@ -212,7 +227,7 @@ class GroupSolver:
             return KernelStepper(task, self._kernels[index], device)
         batched, update = batch(task, device) if index else self.batched, None
         is_wide = task.size > MOST_UNKNOWNS and not isinstance(method, Levenberg)
-        if is_wide and not compiled_size and self._options.want_kernel(task.group.count):
+        if is_wide and not compiled_size and self.options.want_kernel(task.group.count):
             found = kernel_for(task, method, device, self._problems, batched.evaluate)
             update = found.update if isinstance(found, Kernel) else None
         return Stepper(task, method, batched, device, compiled_size, update)

@@ -4,7 +4,8 @@ import enum
 
 from ..pickles import public
 
-RUNNING = -100
+# No solution has these. The second is for what looks like a minimum, by a test that can mislead.
+RUNNING, UNCONFIRMED = -100, -50
 
 
 @public
@@ -34,6 +35,6 @@ _MEANINGS = {
     Status.BUDGET: "took the steps that were asked for",
     Status.MAX_STEPS: "not converged after max_steps",
     Status.STALLED: "no step improves, but this is no optimum",
-    Status.NOT_FINITE: "the function is NaN or infinite",
+    Status.NOT_FINITE: "the function is NaN or infinite, or no sample is left",
     Status.NO_SLOPE: "the function is finite, but its derivative is not",
 }

@@ -1,10 +1,12 @@
 """What a method needs of one problem's function: residuals with a Jacobian, or a gradient."""
 
 import abc
+import copy
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import count
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,9 @@ from torch import Tensor
 from .. import internals
 from .data import Data, is_number, number_as_data
 from .function import PureFunction
+from .methods.levenberg import Levenberg
+from .methods.losses import RHO
+from .methods.method import Method
 from .problems import Group
 from .unknowns import broadcasts, moved
 
@@ -35,6 +40,7 @@ class SolverTask(abc.ABC):
     Attributes:
         ways: Functions for ``vmap``, the best first.
         shapes: Those of their results.
+        sample: One of its ``count`` problems that the function can be called on.
     """
 
     ways: list[ForOne]
@@ -44,6 +50,15 @@ class SolverTask(abc.ABC):
         self.group, self.function, self.unknowns = group, function, function.unknowns
         self.inputs, self.dtypes = list(function.inputs), list(function.dtypes)
         self.size, self.samples = self.unknowns.layout.size, prod(function.shape)
+        self.count, self.sample = group.count, function.sample
+        self._rows: Tensor | None = None
+
+    def restricted(self, rows: Tensor, point: list[Tensor]) -> "SolverTask":
+        """Return the task of some problems alone, with another start and bounds."""
+        other = copy.copy(self)
+        other.unknowns, other.count, other.sample = self.unknowns.at(point), len(rows), 0
+        other._rows = rows
+        return other
 
     @property
     def key(self) -> Hashable:
@@ -58,8 +73,9 @@ class SolverTask(abc.ABC):
 
     def load(self, index: slice | None, device: torch.device) -> list[Tensor]:
         """Return some problems' own inputs, or without an index those that are shared."""
+        rows = index if index is None or self._rows is None else self._rows[index]
         return [
-            _plain(moved(data.tensor if index is None else data.rows(index), device, dtype))
+            _plain(moved(data.tensor if rows is None else data.rows(rows), device, dtype))
             for data, dtype in zip(self.inputs, self.dtypes, strict=True)
             if bool(data.axes) == (index is not None)
         ]
@@ -75,6 +91,12 @@ class SolverTask(abc.ABC):
     @abc.abstractmethod
     def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
         """Return just the values, as a vector."""
+
+    def cost(self, method: Method, x: Tensor, *inputs: Tensor) -> Tensor:
+        values = self.values(x, *inputs)
+        if not isinstance(method, Levenberg):
+            return values[0]
+        return RHO[method.loss]((values / method.f_scale).square()).sum() * (method.f_scale**2 / 2)
 
     @abc.abstractmethod
     def by_autograd(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -206,3 +228,53 @@ class Residuals(SolverTask):
 
     def slopes_and_values(self, results: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         return results[0][:-1], results[0][-1]
+
+
+class Curvature(SolverTask):
+    """The results are another task's cost, its gradient and its Hessian."""
+
+    def __init__(self, task: SolverTask, method: Method) -> None:
+        super().__init__(task.group, task.function)
+        self.inputs, self.dtypes, self.samples = task.inputs, task.dtypes, task.size
+        self._cost = partial(task.cost, method)
+        loss = (method.loss, method.f_scale) if isinstance(method, Levenberg) else None
+        self._key = task.key and (type(self), task.key, loss)
+        self.ways = [self._forward, self._reverse]
+        self.shapes = [(), (self.size,), (self.size, self.size)]
+
+    @property
+    def key(self) -> Hashable:
+        return self._key
+
+    def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        """Return the gradient, since the Hessian is the derivative to be checked."""
+        return torch.autograd.grad(self._cost(x, *inputs), x, create_graph=True)[0]
+
+    def _reverse(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        def gradient(x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+            both = torch.func.grad_and_value(self._cost)(x, *inputs)
+            return both[0], both[::-1]
+
+        hessian, others = torch.func.jacrev(gradient, has_aux=True)(x)
+        return *others, hessian.to(x.dtype)
+
+    def _forward(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        def along(direction: Tensor) -> tuple[Any, ...]:
+            both = torch.func.grad_and_value(lambda x: self._cost(x, *inputs))
+            (gradient, cost), (row, _) = torch.func.jvp(both, (x,), (direction,))  # type: ignore[misc]
+            return cost, gradient, row
+
+        directions = torch.eye(self.size, dtype=x.dtype, device=x.device)
+        with internals.forward_mode_turn():
+            cost, gradient, hessian = torch.vmap(along)(directions)
+        return cost[0], gradient[0], hessian.to(x.dtype)
+
+    def by_autograd(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        def cost(x: Tensor) -> Tensor:
+            return self._cost(x, *inputs)
+
+        functional = torch.autograd.functional
+        return *functional.vjp(cost, x), functional.hessian(cost, x)
+
+    def slopes_and_values(self, results: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        return results[2], results[1]

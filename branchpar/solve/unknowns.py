@@ -1,6 +1,7 @@
 """The start and the bounds as flat vectors, and the way back to the form that the caller gave."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -86,10 +87,17 @@ class Unknowns:
         pairs = zip(each, shapes, strict=True)
         return [piece for limit, shape in pairs for piece in _limit(limit, shape, missing, label)]
 
+    def at(self, point: Sequence[Tensor]) -> "Unknowns":
+        """Return the same unknowns with another start and bounds, as ``load`` gives them."""
+        other = copy.copy(self)
+        pieces = [[_Broadcast(Data(own, 1), own.shape[1:])] * bool(own.shape[1]) for own in point]
+        other._start, *other._sides = pieces
+        return other
+
     def start(self, index: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
         return _joined(self._start, index, device, dtype)
 
-    def load(self, index: slice, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    def load(self, index: slice | Tensor, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """Return new tensors with some problems' start, lower bounds and upper bounds."""
         return [_joined(pieces, index, device, dtype) for pieces in (self._start, *self._sides)]
 
@@ -120,9 +128,9 @@ class Unknowns:
 
 
 def _joined(
-    pieces: list[_Broadcast], index: slice, device: torch.device, dtype: torch.dtype
+    pieces: list[_Broadcast], index: slice | Tensor, device: torch.device, dtype: torch.dtype
 ) -> Tensor:
-    count, parts = index.stop - index.start, []
+    count, parts = index.stop - index.start if isinstance(index, slice) else len(index), []
     if not pieces:
         return torch.empty(count, 0, dtype=dtype, device=device)
     if device != CPU and all(data.tensor.is_cpu and not data.axes for data, _ in pieces):

@@ -111,7 +111,7 @@ def _whole(task: SolverTask, method: Method) -> Program:
         raise NoKernel(Cause.USES(function.reads[0], ""))
     if function.calls > MOST_OPERATIONS // 8:
         raise NoKernel(Cause.LONG_KERNEL())
-    row = slice(function.sample, function.sample + 1)
+    row = slice(task.sample, task.sample + 1)
     point = task.unknowns.load(row, CPU, function.precision)
     are_own = [bool(data.axes) for data in task.inputs]
     inputs = select(task.merge(task.load(row, CPU), task.load(None, CPU)), are_own, 0)

@@ -135,14 +135,30 @@ class Lbfgs(Method):
 
         trial = self.inside(moved.x + moved.length[:, None] * direction, moved)
         trial = choose(has_start, torch.where(trial.isfinite(), trial, moved.x), self.nudged(state))
+        # A start without any slope may be a minimum or a plateau. A step to the side tells which.
+        is_flat = has_start & (moved.steepest == 0) & (self.gtol is None)
+        trial = choose(is_flat, self._beside(moved), trial)
         ended = self.verdict(
             state,
             self.unborn(state, has_start, trial, moved.wall),
+            (
+                is_flat,
+                torch.where(state.steps < min(0, self.max_steps - 1), RUNNING, int(Status.STALLED)),
+            ),
             (size * moved.unit <= (self.gtol or 0), Status.GTOL),
             ((barren >= _kinds_of_phase(state) - 1) | (moved.phase >= _MOST_PHASES), outcome),
             limit=Status.BUDGET if self.is_budget else Status.MAX_STEPS,
         )
         return moved._replace(**ended, trial=trial)
+
+    def _beside(self, state: LbfgsState) -> Tensor:
+        shares = (
+            (torch.arange(state.x.shape[1], device=state.x.device) + 1).to(state.x.dtype).rsqrt()
+        )
+        move = 1e-3 * shares * torch.where(state.x == 0, 1, state.x.abs())
+        if self.bounded:
+            move = torch.where(state.x + move <= state.upper, move, -move)
+        return self.inside(state.x + move, state)
 
     def _searched(
         self, state: LbfgsState, cost: Tensor, raw: Tensor

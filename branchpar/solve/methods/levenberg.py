@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from ...reasons import Cause, FallbackReason
-from ..status import RUNNING, Status
+from ..status import RUNNING, UNCONFIRMED, Status
 from .losses import LOSSES
 from .method import Evaluate, Method, choose, halted, over, per_row, unstarted, wall_of
 from .triangular import damped_solve, factorize
 
 _FIRST_DAMPING = 1e-3
+# A scale from far away would slow a long run down. Every so often, it is cut back to this factor.
+_SCALE_STEPS, _MOST_STALE = 200, 1000
 _MOST_IDLE = 3
 _COLLAPSE = 1e-4
 _MOST_RASH = 6
@@ -70,7 +72,7 @@ class LevenbergState(NamedTuple):
 
     Attributes:
         reach: The largest magnitude that each unknown has had.
-        scale: What each column is damped by: the greatest length that it has had.
+        scale: What each column is damped by: the greatest length that it has had of late.
         longest: The same, relative to the residual's size at the time.
         trial: Where to evaluate next.
         predicted: The share of the cost that the trial should save.
@@ -198,16 +200,23 @@ class Levenberg(Method):
         has_effect = moved.norms > 0
         if self.bounded:
             has_effect = has_effect | (state.lower == state.upper).all(1, keepdim=True)
+        is_sure = (promise <= self.eps**0.5) | (self.gtol is not None)
         ended = self.verdict(
             state,
             self.unborn(state, has_start, trial, moved.wall),
             (moved.size == 0, Status.FTOL),
             (~has_effect.any(1), Status.STALLED),
             (state.closing != RUNNING, state.closing),
-            (gradient.abs().amax(1) <= self.tolerance(self.gtol), Status.GTOL),
+            (
+                gradient.abs().amax(1) <= self.tolerance(self.gtol),
+                torch.where(is_sure, int(Status.GTOL), UNCONFIRMED),
+            ),
             (moved.idle >= _MOST_IDLE, self._judge_halt(moved, gradient, promise)),
             limit=Status.MAX_STEPS,
         )
+        # The residual's size may be finite where its square is not.
+        has_overflowed = moved.cost.isinf() & (ended["status"] != RUNNING)
+        ended["status"] = torch.where(has_overflowed, int(Status.NOT_FINITE), ended["status"])
         return moved._replace(**ended, trial=trial, closing=self._closing(moved, promise))
 
     def _noise(self, state: LevenbergState, magnitudes: Tensor) -> Tensor:
@@ -217,6 +226,7 @@ class Levenberg(Method):
     def _moved(self, state: LevenbergState, new: Linear, is_taken: Tensor) -> LevenbergState:
         x, size = choose(is_taken, state.trial, state.x), choose(is_taken, new.size, state.size)
         norms = choose(is_taken, new.norms, state.norms)
+        scale, is_due = torch.maximum(state.scale, norms), state.steps % _SCALE_STEPS == _SCALE_STEPS - 1
         return state._replace(
             x=x,
             cost=torch.where(is_taken, size.square() / 2, state.cost),
@@ -226,7 +236,7 @@ class Levenberg(Method):
             right=choose(is_taken, new.right, state.right),
             reach=torch.maximum(state.reach, x.abs()),
             longest=torch.maximum(state.longest, over(norms, size[:, None])),
-            scale=choose(is_taken, torch.maximum(state.scale, norms), state.scale),
+            scale=choose(is_due, torch.minimum(scale, _MOST_STALE * norms), scale),
         )
 
     def _adapted(
@@ -285,7 +295,8 @@ class Levenberg(Method):
     def _closing(self, state: LevenbergState, promise: Tensor) -> Tensor:
         """The step that is found to be small enough is still taken."""
         length = (state.trial - state.x).abs()
-        is_short = (length <= self.tolerance(self.xtol) * state.x.abs()).all(1)
+        slack = self.tolerance(self.xtol) * state.x.abs() + self.eps**2 * state.reach
+        is_short = (length <= slack).all(1)
         is_full = state.predicted >= promise / 2
         status = torch.where(is_short & is_full, int(Status.XTOL), RUNNING)
         status = torch.where(promise <= self.tolerance(self.ftol), int(Status.FTOL), status)
@@ -293,14 +304,14 @@ class Levenberg(Method):
 
     def _judge_halt(self, state: LevenbergState, gradient: Tensor, promise: Tensor) -> Tensor:
         """No step improves. Tell whether that is because this is an optimum."""
-        is_noise = promise.sqrt() <= 8 * self._noise(state, state.reach)
-        # A Jacobian that is singular at the optimum promises gains that no step can have.
-        is_level = (gradient * over(state.norms / state.size[:, None], state.longest)).abs().amax(
-            1
-        ) <= self.eps ** (1 / 3)
-        is_optimum = is_noise | (is_level & (state.wall == 0)) | (promise <= self.eps**0.5)
+        noise = self._noise(state, state.x.abs())
+        is_optimum = (promise.sqrt() <= 2 * noise) | (promise <= self.eps**0.5)
         if self.bounded:  # Steps cannot land on a bound where the slope is infinite.
             room = self.room(state.x, gradient, state) * state.norms / state.size[:, None]
             gain = torch.where(gradient == 0, 0, gradient.abs() * room).sum(1)
-            is_optimum = is_optimum | (gain <= 8 * self._noise(state, state.x.abs()))
-        return halted(is_optimum, state.wall)
+            is_optimum = is_optimum | (gain <= 8 * noise)
+        # A Jacobian that is singular at the optimum promises gains that no step can have.
+        slopes = gradient * over(state.norms / state.size[:, None], state.longest)
+        is_likely = (slopes.abs().amax(1) <= self.eps ** (1 / 3)) & (state.wall == 0)
+        is_likely = is_likely | (promise.sqrt() <= 8 * self._noise(state, state.reach))
+        return torch.where(is_likely & ~is_optimum, UNCONFIRMED, halted(is_optimum, state.wall))

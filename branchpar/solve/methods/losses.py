@@ -31,6 +31,14 @@ def _arctan(z: Tensor) -> Terms:
     return torch.where(z == 0, 1, z.atan() / z), slope, slope * (4 * slope - 3)
 
 
+# The losses themselves, in forms that can be differentiated twice.
+RHO: dict[str, Callable[[Tensor], Tensor]] = {
+    "linear": lambda z: z,
+    "soft_l1": lambda z: 2 * z / ((1 + z).sqrt() + 1),
+    "huber": lambda z: torch.where(z <= 1, z, 2 * z.clamp(min=1).sqrt() - 1),
+    "cauchy": torch.log1p,
+    "arctan": torch.atan,
+}
 LOSSES: dict[str, Callable[[Tensor], Terms] | None] = {
     "linear": None,
     "soft_l1": _soft_l1,

@@ -81,3 +81,19 @@ def damped_solve(upper: Tensor, right: Tensor, damping: Tensor, eps: float) -> T
     columns = torch.cat([torch.cat([upper.mT, right[:, None]], 1), below], 2)
     found = factorize(columns, eps)
     return back_substitute(found[..., :-1], -found[..., -1])
+
+
+def decompose(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Write a symmetric matrix as U' D U. Return U, the diagonal of D, and U' \\ right.
+
+    The row of a pivot that is not positive is left out of the elimination.
+    """
+    rest, rows, pivots = torch.cat([matrix, right[..., None]], 2), [], []
+    for index in range(matrix.shape[1]):
+        first, pivot = rest[:, 0, 1:], rest[:, 0, :1]
+        share = torch.where(pivot > 0, first[:, :-1] / pivot, 0)
+        rows.append(pad(torch.cat([torch.ones_like(pivot), share, first[:, -1:]], 1), (index, 0)))
+        pivots.append(pivot)
+        rest = torch.addcmul(rest[:, 1:, 1:], share[..., None], first[:, None], value=-1)
+    found = torch.stack(rows, 1)
+    return found[..., :-1], torch.cat(pivots, 1), found[..., -1]

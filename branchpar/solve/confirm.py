@@ -1,0 +1,80 @@
+"""Confirm the minima that a method could not be sure of, by Newton's method in float64.
+
+Least squares is sure where a Gauss-Newton step promises nothing. L-BFGS never is: it knows the
+curvature only in the directions that it has taken. Where Newton's method cannot confirm a point it
+goes on from there, and its status is the problem's.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..placement import CPU
+from ..reasons import first_line
+from .driver import GroupResult
+from .methods.lbfgs import Lbfgs
+from .methods.levenberg import Levenberg
+from .methods.method import Method
+from .methods.newton import Newton
+from .run import GroupSolver, SolveProgress
+from .status import UNCONFIRMED, Status
+from .tasks import Curvature, SolverTask
+
+MOST_CONFIRMED = 32
+_MOST_STEPS = 1000
+
+
+def confirm(
+    run: GroupSolver,
+    outcome: GroupResult,
+    in_float64: Callable[[], SolverTask],
+    progress: SolveProgress,
+) -> None:
+    """Update the outcome in place."""
+    method, status = run.method, outcome.status
+    if isinstance(method, Lbfgs):
+        is_doubtful = (status > 0) & (status != Status.BUDGET) & (method.gtol is None)
+    elif isinstance(method, Levenberg) and run.lowest_status <= Status.STALLED:
+        is_doubtful = status == UNCONFIRMED
+        status.masked_fill_(is_doubtful, Status.ROUNDING)
+    else:
+        return
+    rows = (is_doubtful | ((status == Status.STALLED) & (outcome.steps > 1))).nonzero()[:, 0]
+    if not len(rows):
+        return
+    if run.task.size > MOST_CONFIRMED:
+        progress.notes[f"With over {MOST_CONFIRMED} unknowns, no Hessian confirms the minima."] = (
+            None
+        )
+        return
+    try:
+        found = _polished(run, outcome.x[rows], rows.to(CPU), in_float64(), progress)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError) as error:
+        progress.notes[f"No Hessian confirms the minima: {first_line(error)}"] = None
+        return
+    # Where the Hessian is 0 or not finite, it has nothing to add.
+    has_run = (found.steps > 0) | (found.status > 0)
+    rows, (x, cost, verdict, steps) = rows[has_run], (own[has_run] for own in found)
+    is_as_found = (status[rows] > 0) & (verdict > 0) & (steps <= 1)
+    outcome.x[rows], outcome.cost[rows] = x.to(outcome.x), cost.to(outcome.cost)
+    status[rows] = torch.where(is_as_found, status[rows], verdict)
+    outcome.steps[rows] += steps
+
+
+def _polished(
+    run: GroupSolver, x: Tensor, rows: Tensor, precise: SolverTask, progress: SolveProgress
+) -> GroupResult:
+    first, rows = run.method, rows + run.rows.start
+    bounds = run.task.unknowns.load(rows, x.device, x.dtype)[1:]
+    task = Curvature(precise, first).restricted(rows, [x, *bounds])
+
+    def method_for(task: SolverTask) -> Method:
+        limits = min(first.max_steps, _MOST_STEPS), first.xtol, first.ftol, None
+        return Newton(*limits, task.function.eps, first.bounded, max(first.eps, task.function.eps))
+
+    options = replace(run.options, compiles=False, has_kernel=run.has_kernel)
+    return GroupSolver(task, method_for, options, range(len(rows)))(progress.muted())

@@ -1,0 +1,200 @@
+"""Damped Newton steps on the exact Hessian. They confirm a minimum, or go on to one.
+
+It works in units in which the Hessian's diagonal is 1, and judges by the gradient and the Hessian.
+So neither the units, nor an offset in the cost, nor the way to the point make a difference.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..status import RUNNING, Status
+from .method import Evaluate, Method, choose, over, per_row, unstarted, wall_of
+from .triangular import back_substitute, decompose
+
+_LEAST_DAMPING = 500  # In units of the rounding error.
+_MOST_IDLE = 6
+
+
+class NewtonState(NamedTuple):
+    """Attributes:
+    reach: The largest magnitude that each unknown has had.
+    predicted: What the trial should save.
+    stiffness: The damped curvature along the step to the trial. 0 if that follows negative
+        curvature, for a share ``radius`` of the size of x.
+    idle: The steps since the last real gain that were too small to judge.
+    """
+
+    x: Tensor
+    cost: Tensor
+    status: Tensor
+    steps: Tensor
+    lower: Tensor
+    upper: Tensor
+    gradient: Tensor
+    hessian: Tensor
+    reach: Tensor
+    trial: Tensor
+    predicted: Tensor
+    stiffness: Tensor
+    radius: Tensor
+    damping: Tensor
+    growth: Tensor
+    idle: Tensor
+    was_short: Tensor
+
+
+@dataclass(frozen=True)
+class Newton(Method):
+    """``wanted`` is the rounding error of the precision in which x is returned."""
+
+    wanted: float
+
+    def elements(self, unknowns: int, samples: int) -> int:
+        return 12 * unknowns * (unknowns + 2) + 20
+
+    def start(self, x: Tensor, lower: Tensor, upper: Tensor) -> NewtonState:
+        return NewtonState(
+            **unstarted(x),
+            lower=lower,
+            upper=upper,
+            gradient=torch.zeros_like(x),
+            hessian=x.new_zeros(*x.shape, x.shape[1]),
+            reach=x.abs(),
+            trial=x.clone(),
+            predicted=per_row(x, 0),
+            stiffness=per_row(x, 0),
+            radius=per_row(x, 0.1),
+            damping=per_row(x, 0),
+            growth=per_row(x, 2),
+            idle=per_row(x, 0, torch.int64),
+            was_short=per_row(x, False, torch.bool),
+        )
+
+    def step(self, state: NewtonState, evaluate: Evaluate) -> NewtonState:
+        cost, gradient, hessian = evaluate(state.trial)
+        is_finite = (cost + gradient.sum(1) + hessian.sum((1, 2))).isfinite()
+        moved, has_gained = self._moved(state, cost, gradient, hessian, is_finite)
+        x, gradient, hessian = moved.x, moved.gradient, moved.hessian
+        span = (hessian.diagonal(dim1=1, dim2=2).abs() * x.square()).sum(1).sqrt()
+        free = (
+            self.free(x, gradient, moved) if self.bounded else torch.ones_like(x, dtype=torch.bool)
+        )
+        gradient, hessian = gradient * free, hessian * (free[:, None] & free[..., None])
+        size = span + moved.cost.abs().sqrt()  # Rounding changes the slope by a share of this.
+        unit = _units(x, gradient, hessian, self.eps**0.5 * size) * free
+        slope = (gradient * unit).abs().amax(1)
+        # Where the curvature is negative, entries may exceed the diagonal.
+        unit = unit * ((hessian.abs() * unit[:, None]).amax(2) * unit).clamp(min=1).rsqrt()
+        is_level = slope <= self.eps**0.75 * size
+
+        # On level ground, only little damping can show whether the curvature is negative.
+        damping = torch.where(is_level, moved.damping.clamp(max=self.eps**0.5), moved.damping)
+        moved = moved._replace(damping=damping.clamp(min=_LEAST_DAMPING * self.eps))
+        is_undamped = moved.damping <= _LEAST_DAMPING * self.eps
+        moved, move, promise = self._with_trial(moved, gradient, hessian, unit, size)
+        is_convex = (moved.stiffness > 0) & (damping <= self.eps**0.5)
+
+        slack = 4 * self.eps * span[:, None] * unit + self.wanted**2 * moved.reach
+        xtol = self.wanted**0.85 if self.xtol is None else self.xtol
+        is_short = is_convex & is_undamped & (move.abs() <= xtol * x.abs() + slack).all(1)
+        is_idle = is_level | (
+            (moved.trial - x).abs() <= self.eps * (x.abs() + self.eps * moved.reach)
+        ).all(1)
+        idle = torch.where(has_gained, 0, state.idle + (is_idle | (damping > self.eps**-2)))
+        has_effect = ((moved.gradient != 0) | (moved.hessian != 0).any(2)).any(1)
+        asked = []
+        if self.ftol is not None:
+            is_flat = promise <= self.ftol * moved.cost.abs()
+            asked.append((is_convex & is_undamped & is_flat, Status.FTOL))
+        ended = self.verdict(
+            state,
+            (moved.cost.isnan(), wall_of(is_finite, cost, 0)),
+            (~has_effect & (state.steps < 0), Status.STALLED),
+            *asked,
+            # One step is short also beside the floor of a curved valley. The next is from the floor.
+            (is_short & state.was_short, Status.XTOL),
+            (is_convex & (slope <= 16 * self.eps * size), Status.ROUNDING),
+            (idle >= _MOST_IDLE, torch.where(is_level, int(Status.ROUNDING), int(Status.STALLED))),
+            limit=Status.MAX_STEPS,
+        )
+        return moved._replace(**ended, idle=idle, was_short=is_short)
+
+    def _moved(
+        self, state: NewtonState, cost: Tensor, gradient: Tensor, hessian: Tensor, is_finite: Tensor
+    ) -> tuple[NewtonState, Tensor]:
+        """Take or refuse the trial. Also tell whether it has gained more than rounding could."""
+        is_first, move = state.cost.isnan(), state.trial - state.x
+        span = (state.hessian.diagonal(dim1=1, dim2=2).abs() * state.x.square()).sum(1).sqrt()
+        level = state.cost.abs()
+        noise = self.eps**0.75 * (level + span * (level.sqrt() + self.eps**0.5 * span))
+        is_seen = (state.cost - cost).abs() > noise
+        # Where rounding or an offset hides the change of the cost, the slopes still show it.
+        bend = ((hessian - state.hessian) * move[:, None] * move[..., None]).sum((1, 2))
+        by_slopes = bend / 12 - ((gradient + state.gradient) * move).sum(1) / 2
+        gain = torch.where(is_seen, state.cost - cost, by_slopes)
+        is_taken = is_finite & (is_first | (gain > 0)) & (state.status == RUNNING)
+
+        is_good = gain > 0.5 * state.predicted
+        eased = state.damping * torch.where(is_good, 0.1, 1)
+        raised = state.damping + (state.growth - 1) * state.stiffness
+        was_convex, x = state.stiffness > 0, choose(is_taken, state.trial, state.x)
+        damping = torch.where(was_convex, torch.where(is_taken, eased, raised), 30 * state.damping)
+        radius = (state.radius * torch.where(is_taken, 2, 0.1)).clamp(max=1)
+        return state._replace(
+            x=x,
+            cost=torch.where(is_taken, cost, state.cost),
+            gradient=choose(is_taken, gradient, state.gradient),
+            hessian=choose(is_taken, hessian, state.hessian),
+            reach=torch.maximum(state.reach, x.abs()),
+            damping=damping,
+            growth=torch.where(is_taken, 2, (2 * state.growth).clamp(max=1024)),
+            radius=torch.where(was_convex | is_first, state.radius, radius),
+        ), is_taken & is_seen
+
+    def _with_trial(
+        self, state: NewtonState, gradient: Tensor, hessian: Tensor, unit: Tensor, size: Tensor
+    ) -> tuple[NewtonState, Tensor, Tensor]:
+        """Also return the step without regard to bounds, and what that promises."""
+        slopes, damping = gradient * unit, state.damping[:, None].expand_as(unit)
+        upper, pivots, right = decompose(
+            hessian * unit[:, None] * unit[..., None] + damping.diag_embed(), -slopes
+        )
+        is_bad = ~(pivots > 0)
+        is_convex, is_first_bad = ~is_bad.any(1), is_bad & (is_bad.cumsum(1) == 1)
+        # The first pivot that is not positive gives a direction of negative curvature.
+        step = back_substitute(
+            upper, choose(is_convex, right / pivots, is_first_bad.to(right.dtype))
+        )
+        length, descent = step.square().sum(1), -(slopes * step).sum(1)
+        wanted = state.radius * torch.where(size > 0, size, 1) * length.rsqrt()
+        move = (
+            step
+            * unit
+            * torch.where(is_convex, 1, torch.where(descent < 0, -wanted, wanted))[:, None]
+        )
+        trial = self.inside(state.x + move, state)
+        trial = torch.where(trial.isfinite(), trial, state.x)
+        taken = trial - state.x
+        predicted = -(taken * (gradient + (hessian * taken[:, None]).sum(2) / 2)).sum(1)
+        stiffness = torch.where(is_convex, torch.maximum(over(descent, length), state.damping), 0)
+        return (
+            state._replace(trial=trial, predicted=predicted, stiffness=stiffness),
+            move,
+            descent / 2,
+        )
+
+
+def _units(x: Tensor, gradient: Tensor, hessian: Tensor, least: Tensor) -> Tensor:
+    """Return for each unknown the step in which its curvature is 1.
+
+    An unknown with hardly any curvature is measured by its own size, as if that had ``least``.
+    """
+    sizes, own = hessian.abs(), torch.where(x == 0, 1, x.abs())
+    diagonal = sizes.diagonal(dim1=1, dim2=2)
+    reach = torch.maximum(x.abs(), over(gradient.abs(), diagonal))
+    roots = torch.maximum(diagonal.sqrt(), over(least[:, None], reach))
+    linear = ((gradient.abs() + (sizes * own[:, None]).sum(2)) / own).sqrt()
+    return over(torch.ones_like(x), torch.where(roots > 0, roots, linear))
