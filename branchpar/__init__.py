@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .report.profiling.measure import profile
     from .report.timeline import Span
     from .solve.api import least_squares, minimize
+    from .solve.curves import curve_fit
     from .solve.solution import Solution
     from .solve.status import Status
     from .summary import BranchSummary, DeviceSummary, Edge, Summary
@@ -51,6 +52,7 @@ __all__ = [
     "Status",
     "Summary",
     "Verdict",
+    "curve_fit",
     "describe",
     "least_squares",
     "minimize",
@@ -71,6 +73,7 @@ _LATER = {
     "ParallelTrainer": ".training.trainer",
     "ProfileReport": ".report.profile_report",
     "profile": ".report.profiling.measure",
+    "curve_fit": ".solve.curves",
     "least_squares": ".solve.api",
     "minimize": ".solve.api",
     "Solution": ".solve.solution",

@@ -47,3 +47,12 @@ def tensor_of(array: np.ndarray) -> Tensor:
         form = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=form, owner=array))
     return torch.from_numpy(array)
+
+
+def axis_of(value: Any, dim: Any) -> Any:
+    """Return the number of an axis that is given by xarray's name. Anything else stays."""
+    names = getattr(value, "dims", ())
+    if isinstance(dim, str) and dim not in names:
+        has = f"has the dimensions {list(names)}" if names else "has no named dimensions"
+        raise ValueError(f"dim is {dim!r}, but the {type(value).__name__} {has}.")
+    return names.index(dim) if dim in names else dim

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import trees
+from . import arrays, trees
 from .pickles import public
 from .summary import plural_of
 
@@ -48,14 +48,20 @@ class Each:
     [tensor([1, 3]), tensor([2, 4])]
 
     Args:
-        values: A sequence, a mapping by name, or a tensor or array to split.
-        dim: The axis of a tensor or array to split along. The solvers also take several.
+        values: A sequence, a mapping by name, or a tensor, array or table to split.
+        dim: The axis to split along, by number or xarray's name. The solvers also take several.
     """
 
     values: Any
     dim: Any
 
-    def __init__(self, values: Any, dim: int | tuple[int, ...] = 0) -> None:
+    labelled = None  # An object of pandas or xarray that the values came from.
+
+    def __init__(self, values: Any, dim: int | str | tuple[int | str, ...] = 0) -> None:
+        if arrays.is_array(values) and not isinstance(values, np.ndarray | Mapping | Sequence):
+            self.labelled, values = values, arrays.array_of(values, "Each")
+            dims = dim if isinstance(dim, tuple) else (dim,)
+            dim = tuple(arrays.axis_of(self.labelled, own) for own in dims)
         if isinstance(values, (Tensor, np.ndarray)):
             dims = dim if isinstance(dim, tuple) else (dim,)
             dim = dims[0] if len(dims) == 1 else dim

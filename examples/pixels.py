@@ -8,13 +8,13 @@ import sys
 import torch
 from matplotlib.figure import Figure
 
-from branchpar import Each, least_squares
+from branchpar import curve_fit
 
 NOISE = 4.0
 
 
-def decay(p, t):
-    return p["amplitude"] * torch.exp(-t / p["lifetime"]) + p["background"]
+def decay(t, amplitude, lifetime, background):
+    return amplitude * torch.exp(-t / lifetime) + background
 
 
 def record(size=96, frames=32):
@@ -28,15 +28,17 @@ def record(size=96, frames=32):
         "background": 12 + 6 * columns,
     }
     t = torch.linspace(0, 12, frames)
-    stack = decay(truth, t[:, None, None]) + NOISE * torch.randn(frames, size, size)
+    stack = decay(t[:, None, None], **truth) + NOISE * torch.randn(frames, size, size)
     stack[:, 10, 20] = torch.nan  # A dead pixel fails alone.
     return t, stack, truth
 
 
 def draw(fit, path):
     figure = Figure(figsize=(10, 5.6), layout="constrained")
-    for column, name in zip(figure.subplots(2, 3).T, fit.x, strict=True):
-        maps = {name: fit.x[name], f"{name}: standard error": fit.stderr[name]}
+    for index, (column, name) in enumerate(
+        zip(figure.subplots(2, 3).T, fit.parameters, strict=True)
+    ):
+        maps = {name: fit[name], f"{name}: standard error": fit.stderr[..., index]}
         for axes, (title, values) in zip(column, maps.items(), strict=True):
             figure.colorbar(axes.imshow(values.where(fit.success, torch.nan)), ax=axes)
             axes.set(title=title, xticks=[], yticks=[])
@@ -45,10 +47,12 @@ def draw(fit, path):
 
 def main(path="pixels.png"):
     t, stack, truth = record()
-    fit = least_squares(
-        lambda p, t, y: decay(p, t) - y,
-        x0={"amplitude": 100, "lifetime": 2, "background": 10},
-        args=(t, Each(stack, dim=(1, 2))),
+    fit = curve_fit(
+        decay,
+        t,
+        stack,
+        p0={"amplitude": 100, "lifetime": 2, "background": 10},
+        dim=0,
         bounds={"amplitude": (0, None), "lifetime": (0.1, 10), "background": (0, None)},
         sigma=NOISE,
         absolute_sigma=True,

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from functools import partial
 
 import numpy as np
@@ -12,10 +13,10 @@ import scipy.optimize
 import torch
 from torch import nn
 
-from branchpar import Each, least_squares, minimize
+from branchpar import Each, FallbackWarning, least_squares, minimize
 
 from . import inverse_problems as problems
-from . import nist
+from . import mgh, nist
 from .harness import Bar, Contender, bars_table, begin, markdown, measure, table
 from .inverse_problems import ADAM_STEPS, RATE, START, WIDTH, curve, curves, misfit, wide
 
@@ -245,6 +246,45 @@ def certified(device, with_peers):
     ]
 
 
+def more_garbow_hillstrom(device, with_peers):
+    def ours(solver, dtype, compile, problem):
+        function = (
+            problem.residual
+            if solver is least_squares
+            else lambda x: problem.residual(x).square().sum()
+        )
+        starts = Each(torch.tensor(mgh.starts(problem), dtype=dtype))
+        fit = solver(function, starts, devices=device, compile=compile)
+        return zip(fit.x, fit.success.tolist(), strict=True)
+
+    ways = {"SciPy's trf": lambda p: [(mgh.with_scipy(p, start), False) for start in mgh.starts(p)]}
+    for solver, dtype, compile in itertools.product(
+        (least_squares, minimize), (torch.float64, torch.float32), (False, True)
+    ):
+        name = f"{solver.__name__}, {str(dtype)[6:]}{', kernels' * compile}"
+        ways[name] = partial(ours, solver, dtype, compile)
+    counts = {}
+    for name, way in ways.items():
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+            runs = [(p, x, success) for p in mgh.PROBLEMS.values() for x, success in way(p)]
+        false = sum(success and mgh.can_be_polished(p, x) for p, x, success in runs)
+        counts[name] = (
+            sum(mgh.is_solved(p, x) for p, x, _ in runs),
+            sum(run[2] for run in runs),
+            false,
+        )
+    rows = [
+        [name, *(map(str, own) if own[1] else (str(own[0]), "", ""))]
+        for name, own in counts.items()
+    ]
+    print(markdown(["", "solved, of 105", "successes", "false successes"], rows))
+    more = counts["least_squares, float64"][0] - counts["SciPy's trf"][0]
+    return [
+        Bar("Moré-Garbow-Hillstrom, runs solved beyond trf's", more, 1, unit=""),
+        Bar("False successes there", sum(own[2] for own in counts.values()), 0, True, unit=""),
+    ]
+
+
 WORKLOADS = {
     "first-calls": first_calls,
     "scipy": against_scipy,
@@ -255,12 +295,13 @@ WORKLOADS = {
     "wide-adam": wide_adam,
     "wide-lbfgs": wide_lbfgs,
     "nist": certified,
+    "mgh": more_garbow_hillstrom,
 }
 
 
 def main():
-    on_gpu = [name for name in WORKLOADS if name != "scipy"]
-    on_cpu = ["first-calls", "scipy", "models", "scaling", "nist"]
+    on_gpu = [name for name in WORKLOADS if name not in ("scipy", "mgh")]
+    on_cpu = ["first-calls", "scipy", "models", "scaling", "nist", "mgh"]
     device, chosen, with_peers = begin("inversions", "Inversions", on_gpu, on_cpu, "JAX")
     bars = []
     for name in chosen:

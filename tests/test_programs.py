@@ -116,7 +116,7 @@ def test_the_pixels_example(tmp_path):
 
     fit, truth = pixels.main(tmp_path / "maps.png")
     assert fit.success.sum() == fit.success.numel() - 1  # One pixel is dead.
-    scores = ((fit.x["lifetime"] - truth["lifetime"]) / fit.stderr["lifetime"])[fit.success]
+    scores = ((fit["lifetime"] - truth["lifetime"]) / fit.stderr[..., 1])[fit.success]
     assert 0.9 < scores.std() < 1.1
     assert (tmp_path / "maps.png").read_bytes().startswith(b"\x89PNG")
 

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
+import torch
+
+from .. import fallback
 from ..distributed.ranks import Ranks
 from ..each import Each
 from ..pickles import public
@@ -42,6 +45,7 @@ def least_squares(
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
+    differentiable: bool = False,
 ) -> Solution:
     """Fit many problems by Levenberg-Marquardt, each as if it were alone.
 
@@ -73,7 +77,48 @@ def least_squares(
         shard: A process group. Each rank is given all problems, solves its share, and gets all
             solutions.
         chunk_size: The most problems in a device's memory at once. By default, what fits.
+        differentiable: Whether ``x`` and ``cost`` get gradients by the tensors in ``args``.
     """
+    warn_of_pairs(bounds)
+    return fit_residuals(
+        Parts(residual, x0, _tuple(args), sigma, bounds),
+        absolute_sigma=absolute_sigma,
+        loss=loss,
+        f_scale=f_scale,
+        max_steps=max_steps,
+        xtol=xtol,
+        ftol=ftol,
+        gtol=gtol,
+        devices=devices,
+        compile=compile,
+        progress=progress,
+        shard=shard,
+        chunk_size=chunk_size,
+        differentiable=differentiable,
+    )
+
+
+def fit_residuals(
+    given: Parts,
+    name: str = "residual",
+    precision: torch.dtype | None = None,
+    /,
+    *,
+    absolute_sigma: bool = False,
+    loss: str = "linear",
+    f_scale: float = 1.0,
+    max_steps: int | None = None,
+    xtol: float | None = None,
+    ftol: float | None = None,
+    gtol: float | None = None,
+    devices: Any = "auto",
+    compile: bool | None = None,
+    progress: bool | None = None,
+    shard: Any = None,
+    chunk_size: int | None = None,
+    differentiable: bool = False,
+) -> Solution:
+    """``name`` is what messages call the function."""
     with (ranks := Ranks(shard)).together("least_squares") as collective:
         if not isinstance(loss, str) or loss not in LOSSES:
             raise ValueError(f"loss must be one of {list(LOSSES)}, not {loss!r}.")
@@ -81,8 +126,10 @@ def least_squares(
         most = 1000 if max_steps is None else _count("max_steps", max_steps)
         limits = _limits(most, xtol, ftol, gtol)
         is_absolute = _flag("absolute_sigma", absolute_sigma)
-        given = Parts(residual, x0, _tuple(args), sigma, bounds)
-        call = SolverCall("Least squares", "residual", given)
+        call = SolverCall(
+            "Least squares", name, given, is_differentiable=_flag("differentiable", differentiable)
+        )
+        call.precision = precision
         call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, loss, scale)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
@@ -112,6 +159,7 @@ def minimize(
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
+    differentiable: bool = False,
 ) -> Solution:
     """Minimise many scalar functions, each as if it were alone.
 
@@ -135,7 +183,11 @@ def minimize(
         limits = _limits(most if steps is None else _count("steps", steps), xtol, ftol, gtol)
         rate = 1e-3 if lr is None else _number("lr", lr)
         title = "Adam" if method == "adam" else "L-BFGS"
-        call = SolverCall(title, "objective", Parts(objective, x0, _tuple(args), None, bounds))
+        warn_of_pairs(bounds)
+        given = Parts(objective, x0, _tuple(args), None, bounds)
+        call = SolverCall(
+            title, "objective", given, is_differentiable=_flag("differentiable", differentiable)
+        )
         call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, method, rate)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
@@ -157,6 +209,28 @@ def _check_method(method: Any, lr: Any, steps: Any, max_steps: Any) -> None:
             "steps and max_steps are both given.\nKeep steps for a fixed budget, or max_steps "
             "for a limit on the way to convergence."
         )
+
+
+def warn_of_pairs(bounds: Any) -> None:
+    """For two unknowns, SciPy's ``minimize`` would take the same tuple as a pair for each."""
+    sides = bounds if type(bounds) is tuple else ()
+    if [len(side) if type(side) in (tuple, list) else 0 for side in sides] != [2, 2]:
+        return
+    (a, b), (c, d) = sides
+    if not all(own is None or isinstance(own, Real) for own in (a, b, c, d)):
+        return
+    are_ranges = all(low is None or high is None or low < high for low, high in sides)
+    if are_ranges and (type(sides[0]) is tuple or None in (a, b, c, d) or a == c or b == d):
+        lower, upper = _as_code(sides[0], -math.inf), _as_code(sides[1], math.inf)
+        fallback.warn(
+            f"bounds={bounds} is read as (lower, upper). To say so, write bounds=({lower}, "
+            f"{upper}). If it is a pair for each unknown, write bounds={[a, c], [b, d]}.",
+            UserWarning,
+        )
+
+
+def _as_code(side: Any, missing: float) -> str:
+    return f"np.array({[missing if own is None else own for own in side]})".replace("inf", "np.inf")
 
 
 def _tuple(args: Any) -> tuple[Any, ...]:

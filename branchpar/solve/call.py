@@ -6,9 +6,9 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .. import trees
+from .. import fallback
 from ..distributed.ranks import Ranks
 from ..placement import CPU
 from ..progress import Bar
@@ -19,15 +19,17 @@ from .data import Data, precision_of
 from .driver import GroupResult
 from .function import PureFunction
 from .gather import Gather
+from .implicit import with_gradients
+from .labels import Labels
 from .methods.method import Method
-from .module_params import ModuleParams, check_apart
+from .module_params import check_apart
 from .problems import Group, Parts, Problems
 from .run import GroupSolver, SolveOptions, SolveProgress
 from .solution import Solution
 from .tasks import SolverTask
 from .unknowns import Unknowns
 
-_ON_DEMAND = ("fun", "stderr", "covariance")
+_ON_DEMAND = ("fun", "stderr", "covariance", "dof")
 _QUIET_SECONDS = 0.5
 # More groups than this, with fewer problems than this in each, cost more to set up than to solve.
 _FEW = 8
@@ -37,14 +39,29 @@ _Solved = tuple[list[GroupResult], tuple[str, ...], Callable[[], list[GroupSolve
 
 
 class SolverCall:
-    def __init__(self, title: str, function_name: str, given: Parts) -> None:
+    """Attributes:
+    precision: That of the solve, if the data are not to decide.
+    """
+
+    def __init__(
+        self, title: str, function_name: str, given: Parts, *, is_differentiable: bool
+    ) -> None:
         self._title, self._name = title, function_name
         self.precision: torch.dtype | None = None
         self._problems = Problems(given, function_name)
         groups = self._problems.groups
         self._unknowns = list(map(Unknowns, groups))
-        check_apart([unknowns.held for unknowns in self._unknowns if unknowns.held])
-        self._home = _home_of(groups[0])
+        # One module for several problems is their common start.
+        self._writes_back = self._problems.count == 1 or not isinstance(given.x0, nn.Module)
+        check_apart([own.held for own in self._unknowns if own.held and self._writes_back])
+        self._is_differentiable = is_differentiable and torch.is_grad_enabled()
+        if torch.is_grad_enabled() and not is_differentiable and _needs_gradient(groups):
+            fallback.warn(
+                "args has a tensor that requires a gradient, but the solution will have none. Pass "
+                "differentiable=True, or detach it.",
+                UserWarning,
+            )
+        self._home = _home_of([*groups[0].given, *self._unknowns[0].data])
         layouts = [unknowns.layout for unknowns in self._unknowns]
         self._gather = Gather(self._problems.shape, [group.members for group in groups], layouts)
 
@@ -65,7 +82,7 @@ class SolverCall:
         samples = [
             shares.samples_of(data, group.count)
             for group in groups
-            for data in _data_in(group.parts.args)
+            for data in group.given
             if data.axes and group.count
         ]
         return (problems.shape, problems.names, members, layouts, options), samples
@@ -86,15 +103,19 @@ class SolverCall:
         with _own_modes():
             solve = self._solve_share if ranks.size > 1 else self._solve_all
             outcomes, notes, runs = solve(progress, ranks)
-            on_demand = {}
+            on_demand = {"at_bound": partial(_at_bound, self._gather, self._unknowns, outcomes)}
             if absolute_sigma is not None:
                 after = cache(partial(_covariances, runs, outcomes, absolute_sigma))
-                on_demand = {own: partial(_demand, self._gather, after, own) for own in _ON_DEMAND}
-            solution = self._solution(outcomes, notes, on_demand)
+                on_demand |= {own: partial(_demand, self._gather, after, own) for own in _ON_DEMAND}
+            linked = outcomes
+            if self._is_differentiable:
+                pairs = zip(runs(), outcomes, strict=True)
+                linked = [with_gradients(run.task, run.method, outcome) for run, outcome in pairs]
+            with torch.set_grad_enabled(self._is_differentiable):
+                solution = self._solution(linked, notes, on_demand)
         with torch.no_grad():
             for unknowns, outcome in zip(self._unknowns, outcomes, strict=True):
-                # One module for several problems is their common start.
-                if unknowns.held and len(unknowns.held.modules) == len(outcome.x):
+                if unknowns.held and self._writes_back:
                     unknowns.held.write_back(unknowns.layout.unflatten(outcome.x))
         return solution
 
@@ -163,10 +184,11 @@ class SolverCall:
         x, *others = zip(*outcomes, strict=True)
         cost, status, steps = map(self._gather.rows, others)
         found = self._gather.unknowns(x), cost, status, steps
-        return Solution(*found, self._title, self._problems.names, notes, on_demand)
+        labels = Labels.of(self._problems.labelled, self._problems.shape)
+        return Solution(*found, self._title, self._problems.names, notes, on_demand, labels)
 
     def _empty(self, *, has_errors: bool) -> Solution:
-        data = _data_in(self._problems.groups[0].parts[1:3])
+        data = [*self._problems.groups[0].given, *self._unknowns[0].data]
         dtype = precision_of(own.tensor.dtype for own in data if not own.is_weak) or torch.float64
         size, gather = self._unknowns[0].layout.size, self._gather
         outcome = GroupResult.empty(0, size, dtype, self._home)
@@ -174,8 +196,25 @@ class SolverCall:
             "fun": partial(gather.rows, [outcome.x[:, :0]]),
             "stderr": partial(gather.unknowns, [outcome.x]),
             "covariance": partial(gather.rows, [outcome.x.new_empty(0, size, size)]),
+            "dof": partial(gather.rows, [outcome.steps]),
         }
-        return self._solution([outcome], (), on_demand if has_errors else {})
+        at_bound = {"at_bound": partial(gather.unknowns, [outcome.x.bool()])}
+        return self._solution([outcome], (), at_bound | (on_demand if has_errors else {}))
+
+
+def _needs_gradient(groups: Sequence[Group]) -> bool:
+    return any(data.live.requires_grad for group in groups for data in group.given)
+
+
+def _at_bound(gather: Gather, unknowns: Sequence[Unknowns], outcomes: Sequence[GroupResult]) -> Any:
+    """An unknown that equal bounds have fixed does not count."""
+    parts = []
+    for own, (x, *_) in zip(unknowns, outcomes, strict=True):
+        parts.append(torch.zeros_like(x, dtype=torch.bool))
+        if own.is_bounded:
+            _, lower, upper = own.load(slice(0, len(x)), x.device, x.dtype)
+            parts[-1] = (x == lower) ^ (x == upper)
+    return gather.unknowns(parts)
 
 
 def _covariances(
@@ -202,12 +241,7 @@ def _own_modes() -> Iterator[None]:
         yield
 
 
-def _data_in(tree: Any) -> list[Data]:
-    leaves = [own.trained if isinstance(own, ModuleParams) else own for own in trees.leaves(tree)]
-    return [leaf for leaf in trees.leaves(leaves) if isinstance(leaf, Data)]
-
-
-def _home_of(group: Group) -> torch.device:
+def _home_of(arrays: list[Data]) -> torch.device:
     """Return the device of the first array that differs between problems, or else of the first."""
-    data = [own for own in _data_in((group.parts.args, group.parts.x0)) if not own.is_weak]
+    data = [own for own in arrays if not own.is_weak]
     return min(data, key=lambda own: not own.axes).tensor.device if data else CPU

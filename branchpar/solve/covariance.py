@@ -44,6 +44,15 @@ class Covariance:
         found = [rows[:, -1].to(self._x.device, copy=True) for *_, rows, _ in self._chunks()]
         return torch.cat(found)
 
+    def dof(self) -> Tensor:
+        task, device, found = self._task, self._x.device, []
+        shared = task.load(None, device)
+        for chunk in plan.cut(len(self._x), self._chunk_size):
+            _, lower, upper = task.unknowns.load(chunk, device, self._x.dtype)
+            counted = task.counted(task.merge(task.load(chunk, device), shared))
+            found.append((lower == upper).sum(1) + counted - task.size)
+        return torch.cat(found)
+
     def stderr(self) -> Tensor:
         found = [
             torch.where(is_unknown, torch.inf, torch.linalg.vector_norm(root, dim=2)).to(self._x)

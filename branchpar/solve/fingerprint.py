@@ -19,7 +19,7 @@ from .data import Data
 
 _MOST_VALUES = 256
 _PLAIN = frozenset([NoneType, EllipsisType, bool, int, float, complex, str, torch.dtype])
-_PURE_LIBRARIES = "torch", "math", "cmath"
+_PURE_LIBRARIES = "torch", "math", "cmath", __package__.partition(".")[0]
 _NAMES = "abs all any bool dict enumerate float int isinstance len list map max min pow range "
 _PURE_BUILTINS = {getattr(builtins, name) for name in (_NAMES + "reversed sum tuple zip").split()}
 
@@ -52,7 +52,7 @@ class Fingerprint:
         if kind in (tuple, list, dict):
             return kind, *map(self._of, value.items() if kind is dict else value)
         if kind is Data:
-            return value.shape, bool(value.axes), value.tensor.dtype, value.is_weak
+            return value.shape, bool(value.axes), value.tensor.dtype, value.is_weak, value.has_gaps
         if kind is partial:
             return kind, self._of((value.func, value.args, value.keywords))
         if _is_pure(value):

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from .. import internals, trees
 from ..cache import BoundedCache
 from ..each import splice
-from .data import Data, precision_of, widened
+from .data import Data, is_rounded_by, precision_of, widened
 from .fingerprint import Fingerprint
 from .probe import DeviceAndDtypeMode, Probe, tied
 from .problems import Group
@@ -41,6 +42,7 @@ class _Findings(NamedTuple):
     numbers: tuple[str, ...]
     calls: int
     writes: bool
+    is_complex: bool
     externals: list[int]
 
 
@@ -55,6 +57,7 @@ class PureFunction:
             numbers in its arithmetic.
         dtypes: The type that the function gets each of them in.
         shape: That of its result.
+        is_complex: Whether its result is pairs of a real and an imaginary part.
         eps: The rounding error of its result.
         sample: A problem that it can be called on.
         has_constants: Whether the latest call used tensors that are not among the inputs.
@@ -79,26 +82,28 @@ class PureFunction:
             )
         held = unknowns.held
         self._tree = group.parts.function, group.parts.args, held.fixed if held else {}
-        self._given = [leaf for leaf in trees.leaves(self._tree) if isinstance(leaf, Data)]
+        self._given = [*group.given, *self._tree[2].values()]
         self.sample, self.has_constants = 0, False
         self.reads: list[str] = []
         forms = self._tree, unknowns.data, precision, torch.get_default_dtype()
         self._fingerprint = Fingerprint(forms)
-        exact = [self._are_exact_in(dtype) for dtype in (torch.float32, torch.float64)]
+        self._are_rounded = {
+            dtype: tuple([is_rounded_by(data, dtype) for data in self._given])
+            for dtype in (torch.float32, torch.float64)
+        }
+        exact = self._are_rounded.values()
         self._key = (
             not held and self._fingerprint.key and (self._fingerprint.key, unknowns.layout, *exact)
         )
         if (found := _known.use(self._key)) is None:
-            self._study(precision)
+            self._study_with_tables(precision)
         else:
             self.precision, self.dtypes, self.shape, self.eps, self.signature = found[:5]
             self._numbers, self.calls, self._writes = found.numbers, found.calls, found.writes
+            self.is_complex = found.is_complex
             self._externals = [self._fingerprint.tensors[place] for place in found.externals]
             unknowns.check_bounds(home, self.precision)
         self.inputs = [*self._given, *map(Data, self._externals), *_as_data(self._numbers)]
-
-    def _are_exact_in(self, precision: torch.dtype) -> tuple[bool, ...]:
-        return tuple([_fits_in(data.tensor, precision) for data in self._given])
 
     def remember(self) -> None:
         """A kernel has shown that its operations depend on no values, so it need not be called."""
@@ -107,8 +112,27 @@ class PureFunction:
             found = self.precision, self.dtypes, self.shape, self.eps, self.signature
             externals = [places[id(own)] for own in self._externals]
             _known.put(
-                self._key, _Findings(*found, self._numbers, self.calls, self._writes, externals)
+                self._key,
+                _Findings(
+                    *found, self._numbers, self.calls, self._writes, self.is_complex, externals
+                ),
             )
+
+    def _study_with_tables(self, wanted: torch.dtype | None) -> None:
+        """A table is data like any other, unless the function needs its methods."""
+        tables = {id(data): data.table for data in self._given if data.table is not None}
+        try:
+            return self._study(wanted)
+        except (AttributeError, TypeError, IndexError):
+            if not tables:
+                raise
+        kept = [id(data) not in tables for data in self._given]
+        self._tree, self._key = trees.substitute(self._tree, tables), None
+        self._given = list(compress(self._given, kept))
+        self._are_rounded = {
+            key: tuple(compress(own, kept)) for key, own in self._are_rounded.items()
+        }
+        return self._study(wanted)
 
     def _study(self, wanted: torch.dtype | None) -> None:
         unknowns, home = self.unknowns, self.home
@@ -118,7 +142,8 @@ class PureFunction:
         result = self._examine()
         # Python's numbers alone are doubles.
         seen += [tensor.dtype for tensor in self._externals]
-        seen += [result.dtype] if result.dtype.to_real() is torch.float64 else []
+        is_widened = precision_of(seen) and torch.float64 in self.dtypes
+        seen += [result.dtype] if result.dtype is torch.float64 and not is_widened else []
         if (precision := wanted or precision_of(seen) or torch.float64) != self.precision:
             self.precision = precision
             unknowns.check_bounds(home, precision)
@@ -138,7 +163,10 @@ class PureFunction:
         return self._examine_with_integers()
 
     def _examine_with_integers(self) -> Tensor:
-        """Integers become floats, unless the function needs them, say as indices."""
+        """Integers become floats, unless the function needs them, say as indices.
+
+        What the precision would round becomes float64, and so does the arithmetic on it.
+        """
         *choices, last = dict.fromkeys(self._choices_of_types())
         for dtypes in choices:
             with suppress(RuntimeError, IndexError, TypeError):
@@ -147,12 +175,22 @@ class PureFunction:
 
     def _choices_of_types(self) -> Iterator[tuple[torch.dtype, ...]]:
         own = [widened(data.tensor.dtype, self.precision) for data in self._given]
-        may_change = self._are_exact_in(self.precision)
-        for most_bytes in (8, 2, 0):
-            yield tuple(
-                self.precision if fits and dtype.itemsize <= most_bytes else dtype
-                for dtype, fits in zip(own, may_change, strict=True)
-            )
+        rounded = zip(
+            self._are_rounded[self.precision], self._are_rounded[torch.float64], strict=True
+        )
+        floats = [
+            dtype
+            if dtype is torch.bool or dtype.is_complex or always
+            else torch.float64
+            if here
+            else self.precision
+            for dtype, (here, always) in zip(own, rounded, strict=True)
+        ]
+        pairs = list(zip(own, floats, strict=True))
+        yield tuple(floats)
+        yield tuple(new if new is self.precision else old for old, new in pairs)
+        for most_bytes in (2, 0):
+            yield tuple(new if old.itemsize <= most_bytes else old for old, new in pairs)
 
     def _probe(self, dtypes: Sequence[torch.dtype]) -> Tensor:
         row = slice(self.sample, self.sample + 1)
@@ -195,7 +233,7 @@ class PureFunction:
         function, args, fixed = trees.substitute(self._tree, by_id, always_copy=True)
         args, kwargs = splice(args, {})
         with setting:
-            unknowns, held = self.unknowns.layout.unflatten(x), self.unknowns.held
+            unknowns, held = self.unknowns.layout.as_given(x), self.unknowns.held
             if held is None:
                 result = function(unknowns, *args, **kwargs)
             else:
@@ -210,6 +248,7 @@ class PureFunction:
                 f"{self.name} must return tensors, but returns {type(odd).__module__}."
                 f"{type(odd).__name__}.\nCompute it in torch, without NumPy, float() or .item()."
             )
+        self.is_complex = all(part.is_complex() for part in parts)
         parts = [torch.view_as_real(p.resolve_conj()) if p.is_complex() else p for p in parts]
         joined = parts[0] if len(parts) == 1 else torch.cat([part.flatten() for part in parts])
         if not joined.is_floating_point():
@@ -240,13 +279,3 @@ class PureFunction:
 
 def _as_data(numbers: Sequence[str]) -> list[Data]:
     return [Data(torch.from_numpy(np.array(numbers, float)), is_weak=True)] if numbers else []
-
-
-def _fits_in(tensor: Tensor, precision: torch.dtype) -> bool:
-    """Tell whether these are integers that the float type holds exactly."""
-    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
-        return False
-    most = 2 / torch.finfo(precision).eps
-    if torch.iinfo(tensor.dtype).max <= most or not tensor.dtype.is_signed or not tensor.numel():
-        return True
-    return bool(-most <= tensor.min() and tensor.max() <= most)

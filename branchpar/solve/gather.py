@@ -47,4 +47,6 @@ class Gather:
         if self._layouts[0].names is None:
             return self.rows(shaped)
         names = dict.fromkeys(name for own in shaped for name in own)
-        return {name: self.rows([own.get(name) for own in shaped]) for name in names}
+        found = {name: self.rows([own.get(name) for own in shaped]) for name in names}
+        kind = self._layouts[0].kind
+        return kind(**found) if kind and tuple(found) == kind._fields else found

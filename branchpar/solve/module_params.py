@@ -42,7 +42,7 @@ class ModuleParams:
                 form.append((name, firsts[id(value)]))
             else:
                 is_trained = isinstance(value, nn.Parameter) and value.requires_grad
-                (trained if is_trained else fixed)[name] = Data(value)
+                (trained if is_trained else fixed)[name] = Data(value.detach())
         return cls([module], tuple(form), trained, fixed)
 
     def call(self, function: Callable[[nn.Module], Any], tensors: Mapping[str, Tensor]) -> Any:

@@ -81,7 +81,7 @@ class DeviceAndDtypeMode(FunctionTracer):
                 result = self.run(Tensor.clone, (result,), {})  # It may share the array's memory.
         elif self._is_narrow(result, name, found) and "dtype" not in kwargs:
             result = self.run(func, _map_tensors(self._as_float, args), kwargs)
-            result = self._as_float(result)
+            result = self.run(Tensor.to, (result, self.precision), {})
         is_new = not found or name == "clone" or name.startswith("new_") or name.endswith("_like")
         return tied(result, self._anchor) if is_new and self._anchor is not None else result
 
@@ -108,14 +108,15 @@ class DeviceAndDtypeMode(FunctionTracer):
         """Arithmetic on integers gives torch's default float type."""
         return (
             result.is_floating_point()
-            and result.dtype != self.precision
+            and (result.dtype != self.precision or any(own.element_size() >= 4 for own in inputs))
             and name not in _CASTS
             and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in inputs)
         )
 
     def _as_float(self, tensor: Tensor) -> Tensor:
-        is_mask = tensor.dtype is torch.bool
-        return tensor if is_mask else self.run(Tensor.to, (tensor, self.precision), {})
+        """Long integers, such as times, may need all their digits until a difference is taken."""
+        dtype = torch.float64 if tensor.element_size() >= 4 else self.precision
+        return tensor if tensor.dtype is torch.bool else self.run(Tensor.to, (tensor, dtype), {})
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)

@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
+from types import FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +17,18 @@ from ..placement import CPU
 from .data import Data, data_of, is_number
 from .module_params import ModuleParams
 
+_AS_THEY_ARE = frozenset([NoneType, bool, int, float, str, FunctionType])
+
 
 class Parts(NamedTuple):
-    """The arguments that may hold ``Each``."""
+    """The arguments that may hold ``Each``, and whether a NaN in the data leaves its sample out."""
 
     function: Any
     x0: Any
     args: Any
     sigma: Any
     bounds: Any
+    omits_nan: bool = False
 
 
 @dataclass
@@ -37,6 +42,11 @@ class Group:
     parts: Parts
     count: int
     members: Tensor | None
+
+    @cached_property
+    def given(self) -> list[Data]:
+        """The arrays in ``args``."""
+        return [leaf for leaf in trees.leaves(self.parts.args) if isinstance(leaf, Data)]
 
     def place_of(self, row: int) -> int:
         return row if self.members is None else int(self.members[row])
@@ -55,24 +65,45 @@ class Problems:
     Attributes:
         shape: The axes that count them.
         names: Their names, if an ``Each`` was given a mapping.
+        labelled: Each ``Each`` that came from pandas or xarray.
     """
 
     def __init__(self, given: Parts, function_name: str) -> None:
         self.names: tuple[Any, ...] | None = None
+        self.labelled: list[Each] = []
         self._seen: tuple[str, tuple[int, ...]] | None = None
+        self._is_even = True
         self._uneven: list[_Uneven] = []
+        self._omits_nan = given.omits_nan
         labels = function_name, *Parts._fields[1:]
         parts = Parts(*map(self._convert, given, labels))
         self.shape = self._seen[1] if self._seen else (1,)
         self.count = prod(self.shape)
+        self._broadcast(parts)
         if self._uneven and self.count:
             self.groups = self._sorted(parts)
         else:
-            empty = _filled(parts, lambda _: Data(torch.empty(0, 0), 1))
-            self.groups = [Group(empty, self.count, None)]
+            parts = _filled(parts, lambda _: Data(torch.empty(0, 0), 1)) if self._uneven else parts
+            self.groups = [Group(parts, self.count, None)]
+
+    def _broadcast(self, parts: Parts) -> None:
+        """Give an ``Each`` that has size 1 along some axis a value for every problem."""
+        if self._is_even:
+            return
+        for data in trees.leaves(parts):
+            if isinstance(data, Data) and data.axes:
+                spread = data.like(data.live.expand(*self.shape, *data.shape), len(self.shape))
+                vars(data).update(vars(spread))
+        for uneven in self._uneven:
+            uneven.values *= self.count // max(1, len(uneven.values))
+        self.names = self.names if (len(self.names or ()),) == self.shape else None
 
     def _convert(self, value: Any, name: str, problem: int | None = None) -> Any:
         """``problem`` says whose value this is, inside an ``Each``."""
+        if type(value) in _AS_THEY_ARE:
+            return value
+        if name == "x0" and type(value) is tuple and all(map(is_number, value)):
+            value = list(value)
         if isinstance(value, Each):
             if problem is None:
                 return self._split(value, name)
@@ -90,13 +121,19 @@ class Problems:
         elif name == "x0" and isinstance(value, nn.Module):
             return ModuleParams.of(value)
         elif (data := data_of(value, name)) is not None:
-            return data
+            return self._marked(data, name)
         if (opened := trees.unpack(value)) is None:
             return value.item() if isinstance(value, np.generic) else value
         children, context = opened
         labels = _labels(name, value, len(children))
         converted = [self._convert(*pair, problem) for pair in zip(children, labels, strict=True)]
         return trees.repack(value, context, converted)
+
+    def _marked(self, data: Data, name: str) -> Data:
+        is_float = data.tensor.is_floating_point() or data.tensor.is_complex()
+        if self._omits_nan and is_float and name.startswith(("args", "sigma")):
+            data.has_gaps = bool(data.tensor.isnan().any())
+        return data
 
     def _note(self, each: Each, name: str) -> None:
         if isinstance(each.values, dict):
@@ -107,11 +144,17 @@ class Problems:
                     f"{list(self.names)}.\nGive every Each the same names."
                 )
         first, shape = self._seen = self._seen or (name, each.shape)
-        if each.shape != shape:
+        if each.labelled is not None:
+            self.labelled.append(each)
+        if each.shape == shape:
+            return
+        try:
+            self._seen, self._is_even = (first, np.broadcast_shapes(shape, each.shape)), False
+        except ValueError:
             raise ValueError(
                 f"{name} has values for {_counted(each.shape)} problems, but {first} for "
                 f"{_counted(shape)}.\nGive every Each one value for each problem, and check dim."
-            )
+            ) from None
 
     def _split(self, each: Each, name: str) -> Any:
         self._note(each, name)
@@ -121,7 +164,8 @@ class Problems:
         data = None if name == "bounds" else data_of(values, name)
         if data is not None:
             front = tuple(range(len(each.dims)))
-            return Data(data.tensor.movedim(each.dims, front), len(front), is_weak=data.is_weak)
+            moved = data.live if each.dims == front else data.live.movedim(each.dims, front)
+            return self._marked(data.like(moved, len(front)), name)
         self._uneven.append(_Uneven([self._convert(v, name, i) for i, v in enumerate(values)]))
         return self._uneven[-1]
 
@@ -156,7 +200,7 @@ def _counted(shape: Sequence[int]) -> str:
 def _form_of(value: Any) -> Any:
     """Return what two problems' values need to have in common to be stacked."""
     if isinstance(value, Data):
-        return value.shape, value.tensor.dtype, value.tensor.device, value.is_weak
+        return value.shape, value.tensor.dtype, value.tensor.device, value.is_weak, value.has_gaps
     if isinstance(value, ModuleParams):
         return value.form, _form_of(value.trained), _form_of(value.fixed)
     if is_number(value):
@@ -173,7 +217,7 @@ def _stacked(values: list[Any]) -> Any:
         tensors = [value.tensor for value in values]
         if all(tensor.is_set_to(first.tensor) for tensor in tensors):
             return first
-        return Data(torch.stack(tensors), 1, is_weak=first.is_weak)
+        return first.like(torch.stack([value.live for value in values]), 1)
     if isinstance(first, ModuleParams):
         trained, fixed = (_stacked([getattr(v, n) for v in values]) for n in ("trained", "fixed"))
         return ModuleParams([value.modules[0] for value in values], first.form, trained, fixed)

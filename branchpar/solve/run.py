@@ -79,7 +79,6 @@ class GroupSolver:
 
     Attributes:
         lowest_status: No problem has ended with a lower one.
-        chunk_size: How many problems the tensor path takes at once.
     """
 
     def __init__(
@@ -109,9 +108,16 @@ class GroupSolver:
             audit(task, self.batched.evaluate, task.sample)
         elif not isinstance(self._kernels, list):
             self.devices = self._devices_for(size)
-        self._most = self.chunk_size = options.chunk_size or plan.largest_chunk(self.devices, size)
-        if isinstance(self._kernels, list) and not options.chunk_size:
-            self._most = plan.largest_chunk(self.devices, self._kernel_bytes(self._kernels[0]))
+        self._size = size
+        size = self._kernel_bytes(self._kernels[0]) if isinstance(self._kernels, list) else size
+        self._most = options.chunk_size or plan.largest_chunk(self.devices, size)
+
+    @property
+    def chunk_size(self) -> int:
+        """How many problems the tensor path takes at once."""
+        return min(
+            self._most, self.options.chunk_size or plan.largest_chunk(self.devices, self._size)
+        )
 
     @property
     def has_kernel(self) -> bool:
@@ -181,7 +187,6 @@ class GroupSolver:
                 return outcome
             free_recordings()
             self._most = max(1, min(self._most, len(self.rows)) // 4)
-            self.chunk_size = min(self.chunk_size, self._most)
 
     def _fits(self, outcome: GroupResult, progress: SolveProgress, *, compiles: bool) -> bool:
         try:

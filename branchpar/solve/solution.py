@@ -1,21 +1,24 @@
-"""``Solution``: the results of all problems, and a summary of them."""
+"""``Solution``: the results of all problems."""
 
 import html
-import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from .. import trees
 from ..pickles import public
-from ..summary import plural, printable
+from . import export
+from .labels import Labels
 from .status import Status
+from .summary import one_by_one, summary_of
 
 FORMAT = 1
 _FIELDS = ("x", "cost", "status", "steps", "method", "names", "notes")
-_MOST_ROWS = 12
-_WIDTH = 80
 
 
 @public
@@ -29,7 +32,11 @@ class Solution:
         steps: How often the function was evaluated after the start.
         names: The problems' names, if an ``Each`` was given a mapping.
         notes: Where and how it ran.
+        labels: The names and coordinates of the problems' axes.
+        parameters: After ``curve_fit``, the names of the entries along the last axis of ``x``.
     """
+
+    _curve: Callable[[tuple[int, ...], Tensor], export.Curve] | None = None
 
     def __init__(
         self,
@@ -41,10 +48,17 @@ class Solution:
         names: tuple[Any, ...] | None,
         notes: tuple[str, ...],
         on_demand: Mapping[str, Callable[[], Any]],
+        labels: Labels | None = None,
+        parameters: tuple[str, ...] | None = None,
     ) -> None:
         self.x, self.cost, self.status, self.steps = x, cost, status, steps
         self.method, self.names, self.notes = method, names, notes
-        self._on_demand = on_demand
+        self.labels, self.parameters = labels or Labels((None,) * status.dim(), {}), parameters
+        if names is not None and self.labels == ((None,), {}):
+            self.labels = Labels(
+                ("problem",), {"problem": (("problem",), np.fromiter(names, object), {})}
+            )
+        self._on_demand = dict(on_demand)
         self._found: dict[str, Any] = {}
 
     @property
@@ -66,8 +80,30 @@ class Solution:
         """The covariance of the unknowns, flattened in the order of x0."""
         return self._demand("covariance")
 
+    @property
+    def dof(self) -> Tensor:
+        """The degrees of freedom: the samples that count, less the unknowns that are not fixed."""
+        return self._demand("dof")
+
+    @property
+    def reduced_chi2(self) -> Tensor:
+        """Twice the cost for each degree of freedom. NaN if there is none."""
+        return torch.where(self.dof > 0, 2 * self.cost / self.dof, torch.nan)
+
+    @property
+    def at_bound(self) -> Any:
+        """Which unknowns have ended at a bound, in the form of x. Fixed ones do not count."""
+        return self._demand("at_bound")
+
+    def _has(self, name: str) -> bool:
+        return name in self._found or name in self._on_demand
+
     def _demand(self, name: str) -> Any:
         if name not in self._found:
+            if (name == "at_bound" and not self._has(name)) or (
+                self._has("fun") and not self._has(name)
+            ):
+                raise AttributeError(f"{name} was not stored with this Solution.")
             if name not in self._on_demand:
                 raise AttributeError(f"{name} exists only for a Solution of least_squares.")
             self._found[name] = self._on_demand[name]()
@@ -76,7 +112,10 @@ class Solution:
     def __getstate__(self) -> dict[str, Any]:
         """A stored solution holds all its tensors, and neither the function nor the data."""
         found = self._found | {name: self._demand(name) for name in self._on_demand}
-        return {"format": FORMAT, "found": found} | {name: getattr(self, name) for name in _FIELDS}
+        added = {"labels": tuple(self.labels), "parameters": self.parameters}
+        return {"format": FORMAT, "found": found, **added} | {
+            name: getattr(self, name) for name in _FIELDS
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > FORMAT:
@@ -84,47 +123,156 @@ class Solution:
                 f"this Solution has format {state['format']}, and this branchpar reads up to "
                 f"{FORMAT}.\nUpgrade branchpar."
             )
-        Solution.__init__(self, **{name: state[name] for name in _FIELDS}, on_demand={})
+        # Older files have no labels and no parameters.
+        added = state.get("labels") and Labels(*state["labels"]), state.get("parameters")
+        Solution.__init__(self, *(state[name] for name in _FIELDS), {}, *added)  # type: ignore[call-arg]
         self._found = state["found"]
 
     def __str__(self) -> str:
-        count, solved = self.status.numel(), self.success.flatten().cpu().numpy()
-        grid = f" ({' x '.join(map(str, self.status.shape))})" if self.status.dim() > 1 else ""
-        lines = [f"{self.method}: {solved.sum()} of {plural(count, 'problem')}{grid} solved"]
-        codes, counts = self.status.cpu().unique(return_counts=True)
-        lines += [""] if count else []
-        found = zip(counts.tolist(), map(Status, codes.tolist()), strict=True)
-        for many, status in sorted(found, reverse=True):
-            lines.append(f"{many:>9}  {status.name:<10}  {status.meaning}")
-        if solved.any():
-            lines += ["", *self._table(solved)]
-        wrapped = [line for note in self.notes for line in textwrap.wrap(printable(note), _WIDTH)]
-        return "\n".join(lines + ["", *wrapped] * bool(wrapped))
+        at_bound = self._named(self.at_bound) if self._has("at_bound") else {}
+        others = {"cost": self.cost, "steps": self.steps}
+        return summary_of(
+            self.method, self.status, self._named(self.x), at_bound, others, self.notes
+        )
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
         return f'<pre style="line-height: 1.3">{html.escape(str(self))}</pre>'
 
-    def _table(self, solved: np.ndarray) -> Iterator[str]:
-        titles = ["least", "median", "most"] if solved.sum() > 1 else ["value"]
-        yield f"{'Solved':<28}" + "".join(f"{title:>14}" for title in titles)
-        rows = [*self._columns(), ("cost", self.cost), ("steps", self.steps)]
-        for name, values in rows:
-            own = values.reshape(len(solved), -1).cpu().double().numpy()[solved]
-            own = own[~np.isnan(own)]
-            shares = [0, 0.5, 1][: len(titles)]
-            shown: Any = np.quantile(own, shares, method="nearest") if own.size else []
-            yield f"{printable(name)[:28]:<28}" + "".join(f"{value:>14.6g}" for value in shown)
+    def _named(self, values: Any) -> dict[Any, Tensor]:
+        """Return values in the form of x by the unknowns' names."""
+        if self.parameters is not None:
+            return dict(zip(self.parameters, values.unbind(-1), strict=True))
+        if isinstance(values, Tensor):
+            return {"x": values}
+        return values if isinstance(values, dict) else values._asdict()
 
-    def _columns(self) -> list[tuple[str, Tensor]]:
-        """Return each unknown, or if there are many, each tensor of them as a whole."""
-        named = self.x if isinstance(self.x, dict) else {"x": self.x}
-        count, axes = self.status.numel(), self.status.dim()
-        if sum(values.numel() for values in named.values()) > _MOST_ROWS * count:
-            return [(f"{name} (all)", values) for name, values in named.items()][:_MOST_ROWS]
-        return [
-            (f"{name}{list(index) if index else ''}", values[(..., *index)])
-            for name, values in named.items()
-            for index in np.ndindex(*values.shape[axes:])
-        ]
+    def __getitem__(self, name: Any) -> Tensor:
+        if name not in (named := self._named(self.x)):
+            raise KeyError(f"there is no unknown {name!r}. The names are {list(named)}.")
+        return named[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError(
+            "a Solution cannot be unpacked.\nSciPy's popt and pcov are its x and covariance."
+        )
+
+    def best(self, dim: int | str = 0) -> "Solution":
+        """Return the success of lowest cost along one axis, or else the best failure."""
+        names, axes = self.labels.named(), self.status.dim()
+        axis = names.index(dim) if dim in names else dim
+        if not isinstance(axis, int) or not -axes <= axis < axes or not self.status.shape[axis]:
+            sizes = dict(zip(names, self.status.shape, strict=True))
+            raise ValueError(f"dim is {dim!r}, but the problems have the axes {sizes}.")
+        axis, cost = axis % axes, self.cost.detach().nan_to_num(torch.inf, torch.inf)
+        is_candidate = self.success | ~self.success.any(axis, keepdim=True)
+        chosen = torch.where(is_candidate, cost, torch.inf).argmin(axis, keepdim=True)
+
+        def pick(values: Tensor) -> Tensor:
+            index = chosen[(..., *[None] * (values.dim() - axes))]
+            return values.take_along_dim(index, axis).squeeze(axis)
+
+        def place_of(index: tuple[int, ...]) -> tuple[int, ...]:
+            return *index[:axis], int(chosen.squeeze(axis)[index]), *index[axis:]
+
+        return self._picked(pick, place_of, self.labels.without(axis))
+
+    def _picked(
+        self,
+        pick: Callable[[Tensor], Tensor],
+        place_of: Callable[[tuple[int, ...]], tuple[int, ...]],
+        labels: Labels,
+    ) -> "Solution":
+        def demand(name: str) -> Any:
+            return trees.map_leaves(pick, self._demand(name))
+
+        found = trees.map_leaves(pick, self.x), pick(self.cost), pick(self.status), pick(self.steps)
+        on_demand = {name: partial(demand, name) for name in (*self._found, *self._on_demand)}
+        other = Solution(*found, self.method, None, self.notes, on_demand, labels, self.parameters)
+        if (curve := self._curve) is not None:
+            other._curve = lambda index, x: curve(place_of(index), x)
+        return other
+
+    def _variables(self) -> dict[str, tuple[Any, Tensor]]:
+        """Return all that has a value for each problem, each with the unknown that it is about."""
+        others = {
+            "cost": self.cost,
+            "success": self.success,
+            "status": self.status,
+            "steps": self.steps,
+        }
+        if self._has("dof"):
+            others |= {"dof": self.dof, "reduced_chi2": self.reduced_chi2}
+        found = {str(name): (name, own) for name, own in self._named(self.x).items()}
+        for kind in filter(self._has, ("stderr", "at_bound")):
+            named = self._named(self._demand(kind)).items()
+            found |= {f"{name}_{kind}": (name, own) for name, own in named}
+        return found | {
+            f"fit_{name}" if name in found else name: (None, own) for name, own in others.items()
+        }
+
+    def to_pandas(self) -> Any:
+        """Return a data frame with a row for each problem, and the labels of the input as index."""
+        columns = {name: own for name, (_, own) in self._variables().items()}
+        return export.data_frame(
+            one_by_one(columns, self.status.dim()), self.labels, self.status.shape
+        )
+
+    def to_xarray(self) -> Any:
+        """Return a dataset with the dimensions and coordinates of the input."""
+        variables = {
+            name: ([f"{unknown}_dim_{i}" for i in range(own.dim() - self.status.dim())], own)
+            for name, (unknown, own) in self._variables().items()
+        }
+        return export.dataset(variables, self.labels)
+
+    def plot(self, index: int | Sequence[int] | None = None) -> Any:
+        """Draw one problem's residuals, after ``curve_fit`` with data and fit. Return the figure.
+
+        Args:
+            index: Its place along the axes of the problems. By default, that of the median cost.
+        """
+        if not self._has("fun"):
+            raise TypeError("only a least-squares fit has residuals to plot.")
+        if index is None:
+            middle = self.cost.detach().nan_to_num(torch.inf).flatten().argsort()
+            place = middle[max(0, int(self.cost.isfinite().sum()) - 1) // 2]
+            index = np.unravel_index(int(place), self.status.shape)  # type: ignore[assignment]
+        at = tuple(map(int, np.atleast_1d(index)))  # type: ignore[arg-type]
+        if len(at) != self.status.dim():
+            raise ValueError(
+                f"index is {index}, but the problems have shape {tuple(self.status.shape)}."
+            )
+        title = f"problem {list(at)}: " * bool(at) + Status(int(self.status[at])).name
+        if self._curve is not None:
+            return export.figure(self._curve(at, self.x[at].detach()), title)
+        residuals = export.as_array(self.fun[at])
+        return export.figure(export.Curve(np.arange(len(residuals)), residuals), title)
+
+
+def by_parameter(
+    fit: Solution,
+    errors: Solution,
+    curve: Callable[[tuple[int, ...], Tensor], export.Curve],
+    *,
+    is_single: bool,
+) -> Solution:
+    """Return a fit of named numbers in the form of ``curve_fit``, with another one's error bars."""
+    is_lost = fit.cost.isnan()
+
+    def stacked(values: Any) -> Tensor:
+        return torch.stack(list(values.values()), -1) if isinstance(values, dict) else values
+
+    def error_bars(name: str) -> Tensor:
+        values = stacked(errors._demand(name))
+        return values.masked_fill(
+            is_lost[(..., *[None] * (values.dim() - is_lost.dim()))], torch.nan
+        )
+
+    on_demand = fit._on_demand | {"at_bound": lambda: stacked(fit.at_bound)}
+    on_demand |= {name: partial(error_bars, name) for name in ("stderr", "covariance")}
+    found = stacked(fit.x), fit.cost, fit.status, fit.steps, fit.method, fit.names, fit.notes
+    whole = Solution(*found, on_demand, fit.labels, tuple(fit.x))
+    whole._curve = curve
+    return whole._picked(itemgetter(0), lambda _: (0,), Labels((), {})) if is_single else whole

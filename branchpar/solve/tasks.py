@@ -2,10 +2,11 @@
 
 import abc
 import copy
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial, reduce
 from itertools import count
 from math import prod
+from operator import or_
 from typing import Any
 
 import torch
@@ -117,6 +118,11 @@ class Objective(SolverTask):
                 f"objective must return a real scalar, but returns shape {tuple(function.shape)}.\n"
                 "Write it for one problem, and sum it up. For residuals, use least_squares."
             )
+        if any(data.has_gaps for data in self.inputs):
+            raise ValueError(
+                "args has a masked array, but an objective has no samples to leave out.\nUse "
+                "least_squares, or pass the filled array and its mask."
+            )
         self.ways, self.shapes = [self._reverse], [(), (self.size,)]
 
     def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
@@ -146,6 +152,9 @@ class Residuals(SolverTask):
         if not self.samples:
             raise ValueError(f"residual returns no values: its shape is {tuple(function.shape)}.")
         self._sigma_shape: tuple[int, ...] | None = None
+        self._gaps = {
+            i: self._gap_shape(data) for i, data in enumerate(self.inputs) if data.has_gaps
+        }
         if group.parts.sigma is not None:
             self.inputs.append(self._checked(group.parts.sigma))
             self.dtypes.append(function.precision)
@@ -155,7 +164,27 @@ class Residuals(SolverTask):
 
     @property
     def key(self) -> Hashable:
-        return super().key and (super().key, self._sigma_shape)
+        return super().key and (super().key, self._sigma_shape, *self._gaps.items())
+
+    def _fitting_shape(self, data: Data) -> tuple[int, ...] | None:
+        """Return the shape of the samples that the data has one value for each of."""
+        shape, size = tuple(self.function.shape), self.samples
+        pairs = [shape[:-1], (size // 2,)] if self.function.is_complex else []
+        return next((own for own in (*pairs, shape, (size,)) if broadcasts(data.shape, own)), None)
+
+    def _by_sample(self, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Both parts of a complex sample have its value."""
+        flat = values.expand(shape).reshape(-1, 1)
+        return flat.expand(-1, self.samples // prod(shape)).reshape(-1)
+
+    def _gap_shape(self, data: Data) -> tuple[int, ...]:
+        if (shape := self._fitting_shape(data)) is None:
+            raise ValueError(
+                f"args has a masked array of shape {tuple(data.shape)}, but the residual has shape "
+                f"{tuple(self.function.shape)}, so no samples belong to the mask.\nFill it, and "
+                "leave samples out with an infinite sigma."
+            )
+        return shape
 
     def _checked(self, sigma: object) -> Data:
         data = number_as_data(sigma) if is_number(sigma) else sigma
@@ -164,9 +193,10 @@ class Residuals(SolverTask):
             raise TypeError(
                 f"sigma must be a number, an array or Each, not {type(sigma).__name__}."
             )
-        fitting = [own for own in (shape, (size,)) if broadcasts(data.shape, own)]
-        if fitting:
-            self._sigma_shape = fitting[0]
+        if data.has_gaps:
+            data = Data(data.tensor.nan_to_num(torch.inf, torch.inf, -torch.inf), data.axes)
+        self._sigma_shape = self._fitting_shape(data)
+        if self._sigma_shape is not None:
             if not data.axes and not (data.tensor.double() > 0).all():
                 raise ValueError("sigma must be positive. An infinite one leaves its sample out.")
             return data
@@ -175,6 +205,8 @@ class Residuals(SolverTask):
                 f"sigma has shape {tuple(data.shape)}, but the residual has shape {shape}.\nGive "
                 "one for each sample, or their covariance matrix. Use Each if it differs."
             )
+        if self._gaps:
+            raise ValueError("sigma is a covariance matrix, so no sample can be left out.")
         root, failures = torch.linalg.cholesky_ex(data.tensor.double())
         if not data.axes and failures.any():
             raise ValueError("sigma is a covariance matrix, but is not positive definite.")
@@ -182,13 +214,22 @@ class Residuals(SolverTask):
         inverse = torch.linalg.solve_triangular(root, identity, upper=False)
         return Data(inverse.masked_fill(failures[..., None, None] != 0, torch.nan), data.axes)
 
+    def _left_out(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        masks = [self._by_sample(inputs[i].isnan(), shape) for i, shape in self._gaps.items()]
+        if self._sigma_shape is not None:
+            masks.append(self._by_sample(inputs[-1] == torch.inf, self._sigma_shape))
+        return reduce(or_, masks) if masks else None
+
     def counted(self, inputs: list[Tensor]) -> Tensor | int:
         """Return how many samples count, for inputs with rows."""
-        if self._sigma_shape is None:
+        if self._sigma_shape is None and not self._gaps:
             return self.samples
-        kept, data = inputs[-1] != torch.inf, self.inputs[-1]
-        rows = kept.reshape(-1, data.shape.numel())
-        return rows.sum(1) * (self.samples // data.shape.numel())
+
+        def count(*inputs: Tensor) -> Tensor:
+            return self.samples - self._left_out(inputs).sum()  # type: ignore[union-attr]
+
+        dims: Any = tuple(0 if data.axes else None for data in self.inputs)
+        return torch.vmap(count, dims)(*inputs) if 0 in dims else count(*inputs)
 
     def _flat(self, inputs: tuple[Tensor, ...], x: Tensor) -> Tensor:
         return self.function(x, *inputs[: len(self.function.inputs)]).reshape(-1)
@@ -197,13 +238,17 @@ class Residuals(SolverTask):
         self, slopes: Tensor, values: Tensor, inputs: tuple[Tensor, ...]
     ) -> tuple[Tensor]:
         rows = torch.cat([slopes.to(values.dtype), values[None]])
-        if not self._has_sigma:
+        if self._sigma_shape is not None:
+            sigma = self._by_sample(inputs[-1], self._sigma_shape)
+            rows = rows / torch.where(sigma > 0, sigma, torch.nan)
+        elif self._has_sigma:
+            rows = rows @ inputs[-1].mT
+        if (is_out := self._left_out(inputs)) is None:
             return (rows,)
-        if self._sigma_shape is None:
-            return (rows @ inputs[-1].mT,)
-        sigma = inputs[-1].expand(self._sigma_shape).reshape(-1)
-        weighted = rows / torch.where(sigma > 0, sigma, torch.nan)
-        return (torch.where(sigma == torch.inf, 0, weighted),)
+        # Without any sample, a cost of 0 would pass for a perfect fit.
+        return (
+            torch.where(is_out, torch.where(is_out.all(), torch.nan, rows.new_zeros(())), rows),
+        )
 
     def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
         return self._weighted(x.new_empty(0, self.samples), self._flat(inputs, x), inputs)[0][0]

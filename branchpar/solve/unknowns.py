@@ -23,10 +23,11 @@ class _Broadcast(NamedTuple):
 
 
 class UnknownsLayout(NamedTuple):
-    """``names`` is None if the unknowns are one tensor."""
+    """``names`` is None if the unknowns are one tensor. ``kind`` is that of a named tuple."""
 
     names: tuple[Any, ...] | None
     shapes: tuple[tuple[int, ...], ...]
+    kind: Any = None
 
     @property
     def size(self) -> int:
@@ -40,6 +41,10 @@ class UnknownsLayout(NamedTuple):
         parts = flat.split(list(map(prod, self.shapes)), -1)
         shaped = [p.reshape((*p.shape[:-1], *s)) for p, s in zip(parts, self.shapes, strict=True)]
         return dict(zip(self.names, shaped, strict=True))
+
+    def as_given(self, flat: Tensor) -> Any:
+        found = self.unflatten(flat)
+        return self.kind(**found) if self.kind else found
 
     def name_of(self, column: int) -> str:
         for position, shape in enumerate(self.shapes):
@@ -55,11 +60,13 @@ class Unknowns:
         x0, self._group = group.parts.x0, group
         self.held = x0 if isinstance(x0, ModuleParams) else None
         x0 = x0.trained if isinstance(x0, ModuleParams) else x0
+        kind: Any = type(x0) if hasattr(x0, "_asdict") else None
+        x0 = kind._asdict(x0) if kind else x0
         names = tuple(x0) if isinstance(x0, Mapping) else None
         labelled = [(x0, "x0")] if names is None else [(x0[n], f"x0[{n!r}]") for n in names]
         entries = [_start(*pair) for pair in labelled]
         self._start = [piece for pieces, _ in entries for piece in pieces]
-        self.layout = UnknownsLayout(names, tuple(shape for _, shape in entries))
+        self.layout = UnknownsLayout(names, tuple(shape for _, shape in entries), kind)
         if not self.layout.size and group.count:
             what = "no parameter that requires a gradient" if self.held else "no unknowns"
             raise ValueError(f"x0 has {what}, so there is nothing to solve for.")
@@ -71,7 +78,7 @@ class Unknowns:
         return [piece.data for piece in self._start]
 
     def _side(self, side: int) -> list[_Broadcast]:
-        bounds, (names, shapes) = self._group.parts.bounds, self.layout
+        bounds, (names, shapes, _) = self._group.parts.bounds, self.layout
         label = f"bounds' {('lower', 'upper')[side]} side"
         if isinstance(bounds, Mapping):
             limits: Any = {n: _pair(pair, f"bounds[{n!r}]")[side] for n, pair in bounds.items()}

@@ -111,6 +111,7 @@ def test_operations_that_vmap_gets_wrong(function, request):
 def test_finished_problems_leave_the_batch(solve, monkeypatch):
     rows, step = [], stepper.Stepper._step
     monkeypatch.setattr(stepper.Stepper, "_step", lambda s, b: rows.append(b.size) or step(s, b))
+    monkeypatch.setattr("branchpar.solve.call.confirm", lambda *_: None)
     starts = torch.ones(256, 2).double()
     starts[::64, 0] = -30
 
@@ -277,7 +278,7 @@ def test_numpys_arrays_of_any_kind():
     for array in (frozen, frozen.astype(">f8"), frozen[::-1].copy()[::-1], list(frozen)):
         agrees(least_squares(decay, np.array(START), (T.numpy(), Each(array))), scipys(ys))
     masked = least_squares(decay, START, (T, Each(np.ma.masked_equal(frozen, frozen[1, 4]))))
-    assert masked.success.tolist() == [True, False, True]
+    assert masked.success.all() and masked.dof.tolist() == [21, 20, 21]
 
 
 def test_a_function_that_writes_in_place(solve):
@@ -525,13 +526,14 @@ def test_the_printed_summary():
         "Least squares: 3 of 4 problems solved",
         "",
         "        3  GTOL        the gradient is within gtol",
-        "        1  NOT_FINITE  the function is NaN or infinite",
+        "        1  NOT_FINITE  the function is NaN or infinite, or no sample is left",
         "",
-        "Solved                               least        median          most",
-        "[b]<i>                               1.998         4.995       7.99201",
-        "cost                                     1       4.00002       9.00006",
-        "steps                                    1             1             1",
+        "Solved                            5%        median           95%",
+        "[b]<i>                         1.998         4.995       7.99201",
+        "cost                               1       4.00002       9.00006",
+        "steps                              1             1             1",
         "",
+        "For NOT_FINITE, look for NaN in the data, and for a start that overflows.",
         "Ran on the CPU.",
         "Took the tensor path: a kernel is generated from 4,000 problems on.",
     ]

@@ -200,7 +200,7 @@ class Levenberg(Method):
         has_effect = moved.norms > 0
         if self.bounded:
             has_effect = has_effect | (state.lower == state.upper).all(1, keepdim=True)
-        is_sure = (promise <= self.eps**0.5) | (self.gtol is not None)
+        is_sure = self._is_near(moved, promise, self.eps**0.5) | (self.gtol is not None)
         ended = self.verdict(
             state,
             self.unborn(state, has_start, trial, moved.wall),
@@ -226,7 +226,10 @@ class Levenberg(Method):
     def _moved(self, state: LevenbergState, new: Linear, is_taken: Tensor) -> LevenbergState:
         x, size = choose(is_taken, state.trial, state.x), choose(is_taken, new.size, state.size)
         norms = choose(is_taken, new.norms, state.norms)
-        scale, is_due = torch.maximum(state.scale, norms), state.steps % _SCALE_STEPS == _SCALE_STEPS - 1
+        scale, is_due = (
+            torch.maximum(state.scale, norms),
+            state.steps % _SCALE_STEPS == _SCALE_STEPS - 1,
+        )
         return state._replace(
             x=x,
             cost=torch.where(is_taken, size.square() / 2, state.cost),
@@ -292,6 +295,14 @@ class Levenberg(Method):
         predicted = -(change * (2 * state.right + change)).sum(1)
         return state._replace(trial=trial, predicted=predicted)
 
+    def _is_near(self, state: LevenbergState, promise: Tensor, most: float) -> Tensor:
+        """Tell whether a full step promises little, both of the cost and of what x accounts for.
+
+        By the cost alone, a residual that no unknown can change would make any point look good.
+        """
+        share = over((state.norms * state.x.abs()).sum(1), state.size)
+        return (promise <= most) & (promise <= self.tolerance(None) * share.square() + self.eps**2)
+
     def _closing(self, state: LevenbergState, promise: Tensor) -> Tensor:
         """The step that is found to be small enough is still taken."""
         length = (state.trial - state.x).abs()
@@ -299,13 +310,18 @@ class Levenberg(Method):
         is_short = (length <= slack).all(1)
         is_full = state.predicted >= promise / 2
         status = torch.where(is_short & is_full, int(Status.XTOL), RUNNING)
-        status = torch.where(promise <= self.tolerance(self.ftol), int(Status.FTOL), status)
+        is_flat = (
+            self._is_near(state, promise, self.tolerance(None))
+            if self.ftol is None
+            else promise <= self.ftol
+        )
+        status = torch.where(is_flat, int(Status.FTOL), status)
         return torch.where(state.size.isinf(), RUNNING, status)
 
     def _judge_halt(self, state: LevenbergState, gradient: Tensor, promise: Tensor) -> Tensor:
         """No step improves. Tell whether that is because this is an optimum."""
         noise = self._noise(state, state.x.abs())
-        is_optimum = (promise.sqrt() <= 2 * noise) | (promise <= self.eps**0.5)
+        is_optimum = (promise.sqrt() <= 2 * noise) | self._is_near(state, promise, self.eps**0.5)
         if self.bounded:  # Steps cannot land on a bound where the slope is infinite.
             room = self.room(state.x, gradient, state) * state.norms / state.size[:, None]
             gain = torch.where(gradient == 0, 0, gradient.abs() * room).sum(1)
@@ -314,4 +330,5 @@ class Levenberg(Method):
         slopes = gradient * over(state.norms / state.size[:, None], state.longest)
         is_likely = (slopes.abs().amax(1) <= self.eps ** (1 / 3)) & (state.wall == 0)
         is_likely = is_likely | (promise.sqrt() <= 8 * self._noise(state, state.reach))
+        is_likely = is_likely | (promise <= self.eps**0.5)
         return torch.where(is_likely & ~is_optimum, UNCONFIRMED, halted(is_optimum, state.wall))

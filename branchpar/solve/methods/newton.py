@@ -15,6 +15,7 @@ from .method import Evaluate, Method, choose, over, per_row, unstarted, wall_of
 from .triangular import back_substitute, decompose
 
 _LEAST_DAMPING = 500  # In units of the rounding error.
+_MOST_DAMPING = 1000  # With more, a step that only the slopes speak for is no progress.
 _MOST_IDLE = 6
 
 
@@ -76,7 +77,7 @@ class Newton(Method):
     def step(self, state: NewtonState, evaluate: Evaluate) -> NewtonState:
         cost, gradient, hessian = evaluate(state.trial)
         is_finite = (cost + gradient.sum(1) + hessian.sum((1, 2))).isfinite()
-        moved, has_gained = self._moved(state, cost, gradient, hessian, is_finite)
+        moved, has_gained, is_blind = self._moved(state, cost, gradient, hessian, is_finite)
         x, gradient, hessian = moved.x, moved.gradient, moved.hessian
         span = (hessian.diagonal(dim1=1, dim2=2).abs() * x.square()).sum(1).sqrt()
         free = (
@@ -103,7 +104,11 @@ class Newton(Method):
         is_idle = is_level | (
             (moved.trial - x).abs() <= self.eps * (x.abs() + self.eps * moved.reach)
         ).all(1)
-        idle = torch.where(has_gained, 0, state.idle + (is_idle | (damping > self.eps**-2)))
+        idle = torch.where(
+            has_gained,
+            0,
+            state.idle + (is_idle | (damping > torch.where(is_blind, _MOST_DAMPING, 1 / self.eps))),
+        )
         has_effect = ((moved.gradient != 0) | (moved.hessian != 0).any(2)).any(1)
         asked = []
         if self.ftol is not None:
@@ -114,7 +119,7 @@ class Newton(Method):
             (moved.cost.isnan(), wall_of(is_finite, cost, 0)),
             (~has_effect & (state.steps < 0), Status.STALLED),
             *asked,
-            # One step is short also beside the floor of a curved valley. The next is from the floor.
+            # Beside the floor of a curved valley, a first step is short too.
             (is_short & state.was_short, Status.XTOL),
             (is_convex & (slope <= 16 * self.eps * size), Status.ROUNDING),
             (idle >= _MOST_IDLE, torch.where(is_level, int(Status.ROUNDING), int(Status.STALLED))),
@@ -124,8 +129,8 @@ class Newton(Method):
 
     def _moved(
         self, state: NewtonState, cost: Tensor, gradient: Tensor, hessian: Tensor, is_finite: Tensor
-    ) -> tuple[NewtonState, Tensor]:
-        """Take or refuse the trial. Also tell whether it has gained more than rounding could."""
+    ) -> tuple[NewtonState, Tensor, Tensor]:
+        """Take or refuse the trial. Also tell whether the cost shows a gain, or shows nothing."""
         is_first, move = state.cost.isnan(), state.trial - state.x
         span = (state.hessian.diagonal(dim1=1, dim2=2).abs() * state.x.square()).sum(1).sqrt()
         level = state.cost.abs()
@@ -143,16 +148,20 @@ class Newton(Method):
         was_convex, x = state.stiffness > 0, choose(is_taken, state.trial, state.x)
         damping = torch.where(was_convex, torch.where(is_taken, eased, raised), 30 * state.damping)
         radius = (state.radius * torch.where(is_taken, 2, 0.1)).clamp(max=1)
-        return state._replace(
-            x=x,
-            cost=torch.where(is_taken, cost, state.cost),
-            gradient=choose(is_taken, gradient, state.gradient),
-            hessian=choose(is_taken, hessian, state.hessian),
-            reach=torch.maximum(state.reach, x.abs()),
-            damping=damping,
-            growth=torch.where(is_taken, 2, (2 * state.growth).clamp(max=1024)),
-            radius=torch.where(was_convex | is_first, state.radius, radius),
-        ), is_taken & is_seen
+        return (
+            state._replace(
+                x=x,
+                cost=torch.where(is_taken, cost, state.cost),
+                gradient=choose(is_taken, gradient, state.gradient),
+                hessian=choose(is_taken, hessian, state.hessian),
+                reach=torch.maximum(state.reach, x.abs()),
+                damping=damping,
+                growth=torch.where(is_taken, 2, (2 * state.growth).clamp(max=1024)),
+                radius=torch.where(was_convex | is_first, state.radius, radius),
+            ),
+            is_taken & is_seen,
+            ~is_seen,
+        )
 
     def _with_trial(
         self, state: NewtonState, gradient: Tensor, hessian: Tensor, unit: Tensor, size: Tensor

@@ -1,0 +1,67 @@
+"""A solution's values as a table of pandas, a dataset of xarray, or a figure of matplotlib."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..summary import printable
+from .labels import Labels
+
+
+class Curve(NamedTuple):
+    """One problem's samples, with its data and its model where those are known."""
+
+    x: np.ndarray
+    residuals: np.ndarray
+    data: np.ndarray | None = None
+    model: np.ndarray | None = None
+
+
+def as_array(values: Tensor) -> np.ndarray:
+    return values.detach().cpu().resolve_conj().numpy().copy()
+
+
+def data_frame(columns: Mapping[str, Tensor], labels: Labels, shape: Sequence[int]) -> Any:
+    import pandas as pd  # type: ignore[import-untyped]
+
+    dims, index = labels.named(), None
+    levels = [
+        labels.coords[d][1] if d in labels.coords else range(n)
+        for d, n in zip(dims, shape, strict=True)
+    ]
+    if levels:
+        index = (
+            pd.MultiIndex.from_product(levels, names=dims)
+            if levels[1:]
+            else pd.Index(levels[0], name=dims[0])
+        )
+    return pd.DataFrame({name: as_array(own).ravel() for name, own in columns.items()}, index)
+
+
+def dataset(variables: Mapping[str, tuple[Sequence[str], Tensor]], labels: Labels) -> Any:
+    """Each variable comes with the names of the axes that follow those of the problems."""
+    import xarray as xr
+
+    dims = labels.named()
+    found = {name: ((*dims, *more), as_array(own)) for name, (more, own) in variables.items()}
+    return xr.Dataset(found, labels.coords)
+
+
+def figure(curve: Curve, title: str) -> Any:
+    from matplotlib import pyplot
+
+    ratios, order = [3, 1] if curve.data is not None else [1], curve.x.argsort()
+    made, grid = pyplot.subplots(len(ratios), sharex=True, squeeze=False, height_ratios=ratios)
+    top, bottom = grid[0, 0], grid[-1, 0]
+    for part in (np.real, np.imag) if np.iscomplexobj(curve.residuals) else (np.real,):
+        if curve.data is not None and curve.model is not None:
+            (points,) = top.plot(curve.x, part(curve.data), ".")
+            (line,) = top.plot(curve.x[order], part(curve.model)[order])
+            top.legend([points, line], ["data", "fit"])
+        bottom.plot(curve.x, part(curve.residuals), ".")
+    bottom.axhline(0, color="0.6", linewidth=0.8)
+    bottom.set_ylabel("residual")
+    top.set_title(printable(title), parse_math=False)
+    return made

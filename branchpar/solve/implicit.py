@@ -1,0 +1,100 @@
+"""Gradients of a solution by its data, from the implicit function theorem.
+
+At a minimum the cost's gradient g is 0 whatever the data, so x moves by -H⁻¹ dg, with the exact
+Hessian H. The cost moves as it would with x held.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..placement import CPU
+from . import plan
+from .batched import batch
+from .driver import GroupResult
+from .grad_check import select
+from .methods.method import Method, over
+from .tasks import Curvature, SolverTask
+
+
+class _Linked(torch.autograd.Function):
+    """Give x and the cost the gradients of -``inverse`` @ ``slopes`` and of ``costs``."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, slopes: Tensor, costs: Tensor, inverse: Tensor, rows: Tensor, outcome: GroupResult
+    ) -> Any:
+        ctx.save_for_backward(inverse, rows)
+        return outcome.x.clone(), outcome.cost.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, by_x: Tensor, by_cost: Tensor) -> Any:
+        inverse, rows = ctx.saved_tensors
+        by_slopes = -(inverse @ by_x[rows, :, None].double())[..., 0]
+        return by_slopes.to(by_x.dtype), by_cost[rows], None, None, None
+
+
+def with_gradients(task: SolverTask, method: Method, outcome: GroupResult) -> GroupResult:
+    """Failed problems take no part, so that their NaN cannot reach a shared tensor's gradient."""
+    live = [data.live for data in task.inputs if data.live.requires_grad]
+    if not live:
+        return outcome
+    rows = (outcome.status > 0).nonzero()[:, 0]
+    x, chosen = outcome.x[rows], rows.to(CPU)
+    found: tuple[Tensor, ...]
+    if not len(rows):
+        with torch.enable_grad():
+            costs = sum(own.flatten()[:0].real.to(x) for own in live).to(x)  # type: ignore[union-attr]
+            found = costs[:, None] * x, costs, x.double().diag_embed()
+    else:
+        point = [x, *task.unknowns.load(chosen, x.device, x.dtype)[1:]]
+        inverse, is_batched = _inverses(Curvature(task, method).restricted(chosen, point))
+        with torch.enable_grad():
+            found = *_slopes_and_costs(task, method, x, chosen, is_batched=is_batched), inverse
+    with torch.enable_grad():
+        x, cost = _Linked.apply(*found, rows, outcome)
+    return outcome._replace(x=x, cost=cost)
+
+
+def _inverses(task: SolverTask) -> tuple[Tensor, bool]:
+    """Return those of the Hessians of the unknowns that are at no bound, and whether to batch."""
+    device, dtype, found = task.function.home, task.function.precision, []
+    batched, shared = batch(task, device), task.load(None, device)
+    for chunk in plan.cut(
+        task.count, plan.largest_chunk([device], batched.elements * dtype.itemsize)
+    ):
+        x, lower, upper = task.unknowns.load(chunk, device, dtype)
+        hessian = batched.evaluate(x, *task.merge(task.load(chunk, device), shared))[2].double()
+        if task.unknowns.is_bounded:
+            free = (lower < x) & (x < upper)
+            hessian = torch.where(free[:, None] & free[..., None], hessian, 0)
+        roots = hessian.diagonal(dim1=1, dim2=2).abs().sqrt()
+        units = over(torch.ones_like(hessian), roots[:, None] * roots[..., None])
+        is_finite = hessian.isfinite().all(2, keepdim=True).all(1, keepdim=True)
+        # What the data do not determine does not move.
+        scaled = torch.where(is_finite, hessian * units, 0)
+        inverse = torch.linalg.pinv(scaled, rtol=4 * task.function.eps, hermitian=True)
+        found.append(torch.where(is_finite, inverse * units, torch.nan))
+    return torch.cat(found), batched.untuned is None
+
+
+def _slopes_and_costs(
+    task: SolverTask, method: Method, x: Tensor, rows: Tensor, *, is_batched: bool
+) -> tuple[Tensor, ...]:
+    pairs = zip(task.inputs, task.dtypes, strict=True)
+    inputs = [data.rows(rows, is_live=True).to(x.device, dtype) for data, dtype in pairs]
+    are_own = [bool(data.axes) for data in task.inputs]
+    if is_batched:
+        both = torch.func.grad_and_value(lambda *tensors: task.cost(method, *tensors))
+        dims: Any = 0, *(0 if is_own else None for is_own in are_own)
+        return tuple(torch.vmap(both, dims)(x, *inputs))
+    found = []
+    for row, point in enumerate(x):
+        cost = task.cost(
+            method, point := point.clone().requires_grad_(), *select(inputs, are_own, row)
+        )
+        found.append((torch.autograd.grad(cost, point, create_graph=True)[0], cost))
+    return tuple(map(torch.stack, zip(*found, strict=True)))

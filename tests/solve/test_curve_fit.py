@@ -1,0 +1,199 @@
+"""curve_fit, against SciPy and against the statistics of simulated data."""
+
+import pickle
+from functools import partial
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+import torch
+import xarray as xr
+
+from branchpar import Each, Status, curve_fit
+from tests.curves import START, T, close, curves
+from tests.solve.kernels import in_a_kernel
+
+pytestmark = pytest.mark.real_devices
+mpl.use("Agg")
+
+
+def model(t, height, rate, floor, lib=torch):
+    return height * lib.exp(-rate * t) + floor
+
+
+def scipys(y, t=T, **options):
+    tight = {"xtol": 1e-15, "ftol": 1e-15, "gtol": 1e-15, "method": "trf", "jac": "3-point"}
+    function = partial(model, lib=np)
+    return scipy.optimize.curve_fit(function, np.array(t), np.array(y), START, **tight | options)
+
+
+@pytest.fixture
+def stack():
+    coords = {"row": [10, 20], "time": ("time", T.numpy(), {"unit": "s"}), "column": list("abc")}
+    return xr.DataArray(curves(6).view(2, 3, 24).transpose(1, 2).numpy(), coords, list(coords))
+
+
+@pytest.mark.parametrize("absolute_sigma", [False, True])
+@pytest.mark.parametrize(
+    "sigma", [None, 0.1 + T / 9, 0.5 ** (T - T[:, None]).abs()], ids=list("abc")
+)
+def test_parameters_and_covariance_are_scipys(sigma, absolute_sigma, device):
+    ys, options = curves(3), {"sigma": sigma, "absolute_sigma": absolute_sigma}
+    fit = curve_fit(model, T, ys.T, START, dim=0, devices=device, **options)
+    expected = [scipys(y, **options) for y in ys]
+    close(fit.x, [x for x, _ in expected])
+    close(fit.covariance, [covariance for _, covariance in expected], 1e-5, 1e-12)
+    close(fit.stderr, fit.covariance.diagonal(dim1=1, dim2=2).sqrt())
+    close(fit.reduced_chi2, fit.fun.square().sum(1) / 21)
+
+
+def test_one_curve_has_scipys_shapes():
+    y = curves(1)[0]
+    fit, (x, covariance) = curve_fit(model, T.tolist(), y.tolist()), scipys(y)
+    close(fit.x, x)
+    close(fit.covariance, covariance, 1e-5, 1e-12)
+    assert fit.success.shape == () and "1 of 1 problem solved" in str(fit)
+    assert len(fit.to_pandas()) == 1 and float(fit.to_xarray()["rate"]) == fit["rate"]
+    with pytest.raises(TypeError, match="popt and pcov"):
+        _, _ = fit
+
+
+def test_starts_and_bounds_by_position_or_by_name():
+    ys, rows = curves(3), torch.tensor(START).repeat(3, 1)
+    expected = [scipys(y, bounds=(-np.inf, [9, 1.2, 9]))[0] for y in ys]
+    for p0, bounds in (
+        (None, {"rate": (None, 1.2)}),
+        ({"floor": Each([0.0, 0.1, 0.2]), "rate": 1}, (-9, [9, 1.2, 9])),
+        (Each(rows), scipy.optimize.Bounds(-9, [9, 1.2, 9])),
+        ([1, Each(rows[:, 1]), 0], (None, {"rate": Each([1.2] * 3)})),
+    ):
+        close((fit := curve_fit(model, T, ys, p0, bounds=bounds)).x, expected)
+        assert fit.at_bound.tolist() == [[False, own[1] > 1.1999, False] for own in expected]
+    assert "at a bound" in str(fit)
+
+
+def test_parameters_with_defaults_stars_and_equal_bounds():
+    def optional(t, height, rate=1.5, *, floor=0.3):
+        return model(t, height, rate, floor)
+
+    y = curves(1)[0]
+    kept = curve_fit(optional, T, y, {"floor": 0})
+    fixed = curve_fit(lambda t, *p: model(t, *p), T, y, [1, 1.5, 0], bounds={"p1": (1.5, 1.5)})
+    assert kept.parameters == ("height", "floor") and kept.dof == fixed.dof == 22
+    close(kept.x, fixed.x[::2])
+    close(kept.stderr, fixed.stderr[::2])
+    assert not fixed.at_bound.any()
+
+
+def test_several_predictors_and_ragged_curves():
+    u, v = torch.rand(2, 9).double()
+    for x in ((u, v), torch.stack([u, v]), (u, Each(v[None]))):
+        close(curve_fit(lambda x, a, b: a * x[0] + b * x[1], x, 2 * u - v).x.flatten(), [2, -1])
+    ys = [y[:n] for y, n in zip(curves(2), (24, 15), strict=True)]
+    fit = curve_fit(model, Each([T, T[:15]]), Each(ys), START)
+    close(fit.x, [scipys(y, T[: len(y)])[0] for y in ys])
+    assert fit.dof.tolist() == [21, 12]
+
+
+def test_missing_samples(device):
+    ys, t = curves(3).numpy(), T.numpy().copy()
+    ys[0, 3], ys[1] = np.nan, np.nan
+    assert curve_fit(model, t, ys).success.tolist() == [False, False, True]
+    with pytest.raises(ValueError, match="ydata has NaN"):
+        curve_fit(model, t, ys, nan_policy="raise")
+    masked = curve_fit(model, t, np.ma.masked_invalid(ys), nan_policy="raise")
+    close(masked.x[0], scipys(ys[0], nan_policy="omit")[0])
+    t[7] = np.nan
+    fit = in_a_kernel(curve_fit, model, t, ys, START, nan_policy="omit", devices=device)
+    x, covariance = scipys(ys[0], t, nan_policy="omit")
+    close(fit.x[0], x)
+    close(fit.covariance[0], covariance, 1e-5, 1e-12)
+    assert fit.status[1] == Status.NOT_FINITE and fit.dof[[0, 2]].tolist() == [19, 20]
+
+
+def test_counts_get_the_greatest_likelihood_and_fishers_errors():
+    counts = torch.poisson(model(T, 30, 1.5, 0.2).expand(2, -1)).long().numpy()
+    fit = curve_fit(model, T, counts, [20, 1, 1], noise="poisson", bounds=(0, None))
+    assert (counts == 0).any() and fit.success.all()
+    for x, covariance, y in zip(fit.x, fit.covariance, torch.tensor(counts), strict=True):
+
+        def unlikelihood(p, y=y):
+            return -torch.distributions.Poisson(model(T, *torch.as_tensor(p))).log_prob(y).sum()
+
+        options = {"bounds": [(1e-9, None)] * 3, "options": {"xatol": 1e-9, "fatol": 1e-13}}
+        close(x, scipy.optimize.minimize(unlikelihood, x, method="Nelder-Mead", **options).x, 1e-5)
+        slopes = torch.func.jacrev(lambda p: model(T, *p))(x)
+        close(covariance, (slopes.T @ (slopes / model(T, *x)[:, None])).inverse())
+
+
+def test_error_bars_of_counts_cover_the_truth(device):
+    truth, count = torch.tensor([200, 1.5, 4]), 8000
+    counts = torch.poisson(model(T.float(), *truth).expand(count, -1)).numpy().astype(np.uint16)
+    fit = curve_fit(
+        model, T, counts, [150, 1, 5], noise="poisson", dtype=torch.float32, devices=device
+    )
+    assert fit.success.all() and fit.x.dtype is torch.float32 and "one kernel" in fit.notes[0]
+    covered = ((fit.x - truth).abs() < fit.stderr).float().mean(0)
+    assert ((covered - 0.6827).abs() < 3 * (0.6827 * 0.3173 / count) ** 0.5).all(), covered
+
+
+def test_labels_come_back_with_the_results(stack):
+    sigma = xr.full_like(stack, 0.02).transpose("column", "time", "row")
+    start = {"height": stack.isel(time=0).T, "rate": xr.DataArray([0.5, 2], dims="start")}
+    every = curve_fit(model, "time", stack, start, dim="time", sigma=sigma)
+    assert every.to_xarray()["cost"].dims == ("start", "row", "column")
+    for fit in (every.best("start"), pickle.loads(pickle.dumps(every)).best("start")):
+        found, table = fit.to_xarray(), fit.to_pandas()
+        x, covariance = scipys(stack.sel(row=20, column="b"))
+        close(found["rate"].sel(row=20, column="b"), x[1])
+        close(table.loc[(20, "b"), "rate_stderr"], covariance[1, 1] ** 0.5, 1e-5)
+        assert found.coords.keys() == {"row", "column"} and table.index.names == ["row", "column"]
+        assert {"success", "status", "dof", "reduced_chi2", "floor_at_bound"} <= set(table)
+
+
+def test_a_data_frame_has_a_curve_in_each_column():
+    frame = pd.DataFrame(curves(2).T.numpy(), T.numpy(), pd.Index(["a", "b"], name="well"))
+    table = curve_fit(model, frame.index, frame, dim=0).to_pandas()
+    close(table.loc["b", ["height", "rate", "floor"]].astype(float), scipys(frame["b"])[0])
+
+
+def test_the_plot_has_data_fit_and_residuals(stack):
+    start = {"rate": xr.DataArray([np.nan, 2], dims="start")}
+    fit = curve_fit(model, stack.time, stack, start, dim="time").best("start")
+    top, bottom = fit.plot((1, 2)).axes
+    y, curve = stack[1, :, 2].to_numpy(), model(T, *fit.x[1, 2]).numpy()
+    for line, expected in zip([*top.lines, bottom.lines[0]], (y, curve, y - curve), strict=True):
+        close(line.get_xydata(), np.stack([T, expected], 1))
+    assert len(pickle.loads(pickle.dumps(fit)).plot().axes) == 1
+    mpl.pyplot.close("all")
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (
+            {"p0": {"tau": 1}},
+            ValueError,
+            r"p0 names \['tau'\], but f has the parameters \['height'",
+        ),
+        ({"p0": [1, 1]}, ValueError, "p0 has 2 values"),
+        ({"p0": {"rate": [1, 2]}}, ValueError, "Wrap a start for each problem in Each"),
+        ({"bounds": {"tau": (0, 1)}}, ValueError, "bounds names"),
+        ({"dim": "t"}, ValueError, r"dimensions \['row', 'time', 'column'\]"),
+        ({"dim": 3}, ValueError, "ydata has shape"),
+        ({"xdata": T[:5]}, ValueError, r"xdata has shape \(5,\), but ydata has 24 samples"),
+        ({"xdata": ["a"] * 24}, TypeError, "xdata holds an array of text"),
+        ({"xdata": xr.DataArray(T, {"time": T.flip(0)})}, ValueError, "differ along 'time'"),
+        ({"ydata": -curves(1), "dim": 1, "noise": "poisson"}, ValueError, "negative"),
+        ({"noise": "poisson", "sigma": 1}, ValueError, "takes no sigma"),
+        ({"nan_policy": "drop"}, ValueError, "nan_policy must be"),
+        ({"maxfev": 9}, TypeError, "no option 'maxfev'"),
+        ({"f": partial(model, lib=np)}, TypeError, "torch.exp for np.exp"),
+        ({"f": lambda t, a: a * t[:, None]}, ValueError, r"f returns shape \(24, 1\)"),
+    ],
+)
+def test_bad_input(change, error, message, stack):
+    with pytest.raises(error, match=message):
+        curve_fit(**{"f": model, "xdata": T, "ydata": stack, "dim": "time"} | change)

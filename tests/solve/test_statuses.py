@@ -1,0 +1,125 @@
+"""A success is a minimum, whatever the units, the offset and the precision."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from branchpar import Each, Status, least_squares, minimize
+from profiles import mgh
+from tests.curves import START, T, close, curves, decay, scipys
+from tests.solve.kernels import in_a_kernel
+
+pytestmark = pytest.mark.real_devices
+PATHS = {"tensors": lambda solve, *args, **options: solve(*args, **options), "kernel": in_a_kernel}
+
+
+@pytest.fixture(params=PATHS)
+def run(request, device):
+    return partial(PATHS[request.param], devices=device)
+
+
+def as_objective(residual):
+    return lambda *args: residual(*args).square().sum()
+
+
+def test_ivim_is_found_in_any_units(run):
+    def signal(p, b):
+        return p[0] * (p[1] * torch.exp(-b * p[2]) + (1 - p[1]) * torch.exp(-b * p[3]))
+
+    b = 1e6 * np.array([0, 10, 20, 40, 80, 150, 300, 500, 800, 1000])
+    units = np.array([[1, 1, own, own] for own in (1, 1e6, 1e9)])
+    truth, start = np.array([1400, 0.3, 3e-8, 1e-9]), np.array([1000, 0.1, 2e-8, 1e-9])
+    bounds = Each([-np.inf, 0, 3e-9, 0] * units), Each([np.inf, 1, 5e-7, 3e-9] * units)
+    args = Each(b / units[:, 2:3]), signal(torch.tensor(truth), torch.tensor(b))
+    objective = as_objective(lambda p, b, y: signal(p, b) - y)
+    fit = run(minimize, objective, Each(start * units), args, bounds=bounds)
+    assert fit.success.all()
+    close(fit.x, truth * units, 1e-7, 0)
+
+
+def test_a_line_far_from_the_origin_in_float32(run):
+    t = torch.arange(1990.0, 2020)
+    fit = run(minimize, as_objective(lambda p: p[0] + p[1] * t - 0.02 * (t - 2000)), torch.zeros(2))
+    assert fit.success and fit.x.dtype is torch.float32 and fit.cost < 1e-9
+    close(fit.x, [[-40, 0.02]], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("solver", "name"),
+    [
+        *(("least_squares", name) for name in ("Meyer", "Beale", "Osborne 1")),
+        *(("minimize", name) for name in ("Wood", "Biggs EXP6", "Penalty II")),
+    ],
+)
+def test_no_false_success_in_float32(solver, name, device):
+    problem = mgh.PROBLEMS[name]
+    starts, options = Each(torch.tensor(mgh.starts(problem)[:2]).float()), {"devices": device}
+    if solver == "minimize":
+        fit = minimize(as_objective(problem.residual), starts, **options)
+    else:
+        fit = least_squares(problem.residual, starts, max_steps=400, **options)
+    assert fit.success[0] and mgh.is_solved(problem, fit.x[0])
+    assert not any(mgh.can_be_polished(problem, x) for x in fit.x[fit.success])
+
+
+def test_a_stall_goes_on_to_a_minimum(run):
+    fit = run(least_squares, mgh.box_3d, [0, 1000, 2000])
+    assert fit.success and fit.cost < 0.038
+
+
+def test_one_residual_of_ten_unknowns(device):
+    fit = least_squares(lambda x: (x * x).sum(), [1.0] * 10, devices=device)
+    assert fit.success and fit.cost < 1e-99
+
+
+@pytest.mark.parametrize("size", [2, 40])
+def test_a_plateau_is_told_from_a_minimum_at_the_start(size, device):
+    objective = lambda p, weight: weight * (p - 1).pow(4).sum() + 1  # noqa: E731
+    fit = minimize(objective, [1.0] * size, Each([0.0, 1.0]), devices=device)
+    assert fit.status.tolist() == [Status.STALLED, Status.GTOL] and (fit.x == 1).all()
+
+
+def test_a_saddle_is_left(run):
+    fit = run(minimize, lambda p: (p[0] - 2) ** 2 + (p[1] ** 2 - 1) ** 2, [0.0, 0.0])
+    assert fit.success
+    close(fit.x.abs(), [[2, 1]])
+
+
+def test_an_infinite_cost_and_a_fit_to_no_sample_are_failures(run):
+    ys = torch.stack([1e160 * (-1) ** torch.arange(24).double(), *curves(2)])
+    fit = run(least_squares, decay, START, (T, Each(ys)), sigma=Each([1, torch.inf, 1]))
+    assert fit.status[:2].tolist() == [Status.NOT_FINITE] * 2 and fit.success[2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("solver", ["least_squares", "minimize"])
+def test_a_success_is_the_same_minimum_in_any_units_and_with_any_offset(solver, dtype, device):
+    count, ys = 40, curves(1)
+    powers = partial(torch.randint, -6, 7, dtype=torch.float64)
+    units, scales, offsets = (
+        10 ** powers((count, 3)),
+        10 ** powers((count,)),
+        10 ** powers((count,)),
+    )
+
+    def residual(p, t, y, unit, scale, offset):
+        return torch.cat([scale * decay(p / unit, t, y), (scale * offset.sqrt())[None]])
+
+    start = Each((torch.tensor([1, 1, 0.1]) * units).to(dtype))
+    args = T.to(dtype), ys[0].to(dtype), *(Each(own.to(dtype)) for own in (units, scales, offsets))
+    if solver == "minimize":
+        fit = minimize(as_objective(residual), start, args, devices=device)
+    else:
+        fit = least_squares(residual, start, args, devices=device)
+    found = (fit.x / units)[fit.success]
+    assert len(found) > 0.9 * count
+    close(
+        found, np.tile(scipys(ys)[0].x, (len(found), 1)), 1e-3 if dtype is torch.float32 else 1e-5
+    )
+
+
+def test_the_notes_say_when_nothing_confirms_a_minimum():
+    fit = minimize(lambda x: (x - 1).square().sum(), [0.0] * 33)
+    assert fit.success and "no Hessian confirms" in fit.notes[-1]
