@@ -74,6 +74,9 @@ def everything():
     marks = bp.Each(X, dim=1), bp.Args(1, scale=2), bp.Node(torch.add, "a", other="b")
     yield "small", (*marks, bp.Status.FTOL, bp.FallbackWarning("why"))
     yield "functions", (bp.describe, bp.least_squares, bp.minimize, bp.parallelize, bp.profile)
+    if hasattr(bp, "curve_fit"):
+        yield "curve-fit-function", (bp.curve_fit,)
+        yield "curve-fit", bp.curve_fit(lambda t, a, b: a * torch.exp(-b * t), t, data)
 
 
 def behaviour(name, value):

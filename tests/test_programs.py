@@ -97,7 +97,7 @@ def test_the_sweep_example(tmp_path):
     from examples import sweep
 
     history, table = sweep.main(tmp_path, epochs=10)
-    assert table.max(axis=None) >= 0.95 and history.validation[-1].isnan().any()
+    assert table.max(axis=None) >= 0.95 and (history.best_epoch < 9).any()
     assert (tmp_path / "sweep.png").exists()
 
 

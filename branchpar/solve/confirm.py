@@ -23,7 +23,8 @@ from .status import UNCONFIRMED, Status
 from .tasks import Curvature, SolverTask
 
 MOST_CONFIRMED = 32
-_MOST_STEPS = 1000
+# Least squares hands over only its few hard problems, which must not hold up all the others.
+_MOST_STEPS = {Lbfgs: 1000, Levenberg: 100}
 
 
 def confirm(
@@ -73,7 +74,7 @@ def _polished(
     task = Curvature(precise, first).restricted(rows, [x, *bounds])
 
     def method_for(task: SolverTask) -> Method:
-        limits = min(first.max_steps, _MOST_STEPS), first.xtol, first.ftol, None
+        limits = min(first.max_steps, _MOST_STEPS[type(first)]), first.xtol, first.ftol, None
         return Newton(*limits, task.function.eps, first.bounded, max(first.eps, task.function.eps))
 
     options = replace(run.options, compiles=False, has_kernel=run.has_kernel)

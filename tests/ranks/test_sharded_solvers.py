@@ -22,14 +22,14 @@ def test_every_rank_gets_all_solutions(count, world, rank, last):
 
 
 def test_a_rank_solves_only_its_share(world, last, monkeypatch):
-    def counting(workers, chunks, meanwhile):
+    def counting(workers, chunks):
         counts.append(chunks[-1].stop)
-        driver.drive(workers, chunks, meanwhile)
+        driver.drive(workers, chunks)
 
     monkeypatch.setattr(run, "drive", counting)
     ys, counts = curves(2 * (last + 1)), []
     agrees(minimize(squares, START, (T, Each(ys)), shard=world), scipys(ys), rtol=1e-5, atol=1e-6)
-    assert counts == [2]
+    assert counts == [2, 2]  # L-BFGS, and then its confirmation.
 
 
 def test_a_share_may_hold_only_bad_problems(world):

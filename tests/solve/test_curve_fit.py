@@ -120,10 +120,16 @@ def test_counts_get_the_greatest_likelihood_and_fishers_errors():
     for x, covariance, y in zip(fit.x, fit.covariance, torch.tensor(counts), strict=True):
 
         def unlikelihood(p, y=y):
-            return -torch.distributions.Poisson(model(T, *torch.as_tensor(p))).log_prob(y).sum()
+            return (
+                -torch.distributions.Poisson(model(T, *torch.as_tensor(p))).log_prob(y).sum().item()
+            )
 
         options = {"bounds": [(1e-9, None)] * 3, "options": {"xatol": 1e-9, "fatol": 1e-13}}
-        close(x, scipy.optimize.minimize(unlikelihood, x, method="Nelder-Mead", **options).x, 1e-5)
+        close(
+            x,
+            scipy.optimize.minimize(unlikelihood, x.numpy(), method="Nelder-Mead", **options).x,
+            1e-5,
+        )
         slopes = torch.func.jacrev(lambda p: model(T, *p))(x)
         close(covariance, (slopes.T @ (slopes / model(T, *x)[:, None])).inverse())
 

@@ -138,7 +138,7 @@ def test_jacobians(function, device):
     close(found[0], expected[0], 1e-9, 1e-11)
 
 
-@pytest.mark.parametrize("functions", [(spot, sums, indexing), (products, impedance, losses)])
+@pytest.mark.parametrize("functions", [(spot, sums, indexing), (products,), (impedance, losses)])
 def test_gradients(functions, device):
     def objective(*args):
         parts = [own(*args) for own in functions]

@@ -123,7 +123,8 @@ def test_finished_problems_leave_the_batch(solve, monkeypatch):
     close(found.x, torch.ones(256, 2))
     longest = int(alone.steps) + 1
     assert longest > 20 and (found.steps[::64] == alone.steps).all()
-    assert rows == [64] * 4 + [4] * (longest - 1) + [1] * longest
+    shortest = int(found.steps.min()) + 1
+    assert rows == [64] * 4 * shortest + [4] * (longest - shortest) + [1] * longest
 
 
 @settings(max_examples=8)

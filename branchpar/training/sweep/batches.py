@@ -103,11 +103,12 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         return steps_of(self._samples, self._count, self._names, self._seed())
 
-    def _seed(self) -> int:
+    def _seed(self, *, is_peek: bool = False) -> int:
         if not self._samples.shuffle:
             return 0
-        device = CPU if self.generator is None else self.generator.device
-        return int(torch.randint(2**62, (), generator=self.generator, device=device))
+        generator = self.generator or torch.default_generator
+        generator = generator.clone_state() if is_peek else generator
+        return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
     def __repr__(self) -> str:
         lengths = sorted(set(map(len, self._samples.rows)))
@@ -189,3 +190,5 @@ def epoch_of(
     yield from schedule.begin(0 if is_in_order else batches._seed())
     if batches._placement is placement:
         batches._schedules.put(key, schedule)
+        if batches.generator is None or batches.generator.device == CPU:
+            schedule.prepare(batches._seed(is_peek=True))

@@ -172,8 +172,7 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 def _select(data: Tensor, index: Tensor) -> Tensor:
     if data.dtype in _SIGNED:  # Torch cannot index these.
         return data.view(_SIGNED[data.dtype]).index_select(0, index).view(data.dtype)
-    # For short rows, index_select's kernel on a GPU takes twice as long.
-    return data.index_select(0, index) if data.is_cpu else data[index]
+    return data.index_select(0, index)
 
 
 class Feed:
@@ -272,6 +271,10 @@ class Schedule:
         for rows in self._rows.values() if self._is_shuffled else ():
             rows.order.shuffle(seed)
         return self._feeds
+
+    def prepare(self, seed: int) -> None:
+        for rows in self._rows.values() if self._is_shuffled else ():
+            rows.order.prepare(seed)
 
 
 def _rows_on(device: torch.device, samples: Samples, positions: dict[int, int]) -> _DeviceRows:

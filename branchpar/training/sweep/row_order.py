@@ -42,8 +42,21 @@ class RowOrder:
         self._steps = self._places * _STRIDE
         is_ragged = len(set(lengths)) > 1
         self._lengths = torch.tensor(lengths, device=device)[:, None] if is_ragged else None
+        self._ahead: tuple[int, Tensor] | None = None
 
     def shuffle(self, seed: int) -> None:
+        if self._ahead is not None and self._ahead[0] == seed:
+            self.table.copy_(self._ahead[1])
+        else:
+            self._fill(self.table, seed)
+        self._ahead = None
+
+    def prepare(self, seed: int) -> None:
+        """Work out a likely next order while a GPU is still busy with this one's steps."""
+        if not self.table.is_cpu and self.table.numel() <= _MOST_SORTED:
+            self._ahead = seed, self._fill(torch.empty_like(self.table), seed)
+
+    def _fill(self, table: Tensor, seed: int) -> Tensor:
         lines, width = self.table.shape
         places, step = self._places, _MOST_SORTED // width or 1
         for part in (slice(start, start + step) for start in range(0, lines, step)):
@@ -51,4 +64,5 @@ class RowOrder:
             if self._lengths is not None:
                 keys.masked_fill_(places >= self._lengths[part], torch.iinfo(torch.int64).max)
             order = keys.argsort(dim=1, stable=True)
-            torch.gather(self._given[part], 1, order, out=self.table[part])
+            torch.gather(self._given[part], 1, order, out=table[part])
+        return table
