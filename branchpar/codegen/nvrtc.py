@@ -49,7 +49,7 @@ class CudaKernel:
 
     def launch(self, grid: tuple[int, int], threads: int, argument: Array[Any]) -> None:
         with torch.accelerator.device_index(self._device.index):
-            stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+            stream = c_void_p(torch.cuda.current_stream(self._device.index).cuda_stream)
             arguments = (c_void_p * 1)(addressof(argument))
             form = *grid, 1, threads, 1, 1, 0
             _call(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +34,7 @@ class Graph:
     Args:
         draws: Whether it draws random numbers that no observer will report.
         awaits_backward: Whether a later graph reads what it leaves in the pool.
+        is_short_lived: Whether it is replayed too few times to repay the search for side streams.
     """
 
     def __init__(
@@ -43,10 +44,11 @@ class Graph:
         draws: bool = False,
         pool: Pool | None = None,
         awaits_backward: bool = False,
+        is_short_lived: bool = False,
     ) -> None:
         self.segments: list[Any] = []
         self.workspace, self.pool = workspace, pool or workspace.free_pool()
-        self._draws = draws
+        self._draws, self._is_short_lived = draws, is_short_lived
         # Or cuBLAS might keep memory in which another shape's activations wait for backward.
         self.flow = DataFlow(workspace, keeps_to_prepared=awaits_backward and self.pool.graphs > 0)
         self._open = False
@@ -82,6 +84,8 @@ class Graph:
 
     def scheduling(self) -> AbstractContextManager[None]:
         """Inside, operations get streams by their data flow."""
+        if self._is_short_lived:
+            return nullcontext()
         return traced_by(self.flow.on_op, sees_compiled_code=False)
 
     def cut(self) -> None:

@@ -113,10 +113,9 @@ class SolverCall:
                 linked = [with_gradients(run.task, run.method, outcome) for run, outcome in pairs]
             with torch.set_grad_enabled(self._is_differentiable):
                 solution = self._solution(linked, notes, on_demand)
-        with torch.no_grad():
-            for unknowns, outcome in zip(self._unknowns, outcomes, strict=True):
-                if unknowns.held and self._writes_back:
-                    unknowns.held.write_back(unknowns.layout.unflatten(outcome.x))
+        for unknowns, outcome in zip(self._unknowns, outcomes, strict=True):
+            if unknowns.held and self._writes_back:
+                unknowns.held.write_back(unknowns.layout.unflatten(outcome.x))
         return solution
 
     def _solve_all(self, progress: bool | None, ranks: Ranks) -> _Solved:
@@ -181,9 +180,10 @@ class SolverCall:
     def _solution(
         self, outcomes: Sequence[GroupResult], notes: tuple[str, ...], on_demand: Any
     ) -> Solution:
-        x, *others = zip(*outcomes, strict=True)
-        cost, status, steps = map(self._gather.rows, others)
-        found = self._gather.unknowns(x), cost, status, steps
+        x, cost, status, steps = zip(*outcomes, strict=True)
+        # Error bars read x and the cost again, and the caller may have written to its own by then.
+        counts = [self._gather.rows(own, may_share=True) for own in (status, steps)]
+        found = self._gather.unknowns(x), self._gather.rows(cost), counts[0], counts[1]
         labels = Labels.of(self._problems.labelled, self._problems.shape)
         return Solution(*found, self._title, self._problems.names, notes, on_demand, labels)
 
@@ -233,9 +233,7 @@ def _demand(gather: Gather, groups: Callable[[], list[Covariance]], name: str) -
 @contextmanager
 def _own_modes() -> Iterator[None]:
     """The caller's modes are for the caller's networks. A fit in half precision would be wrong."""
-    with ExitStack() as modes:
-        modes.enter_context(torch.inference_mode(False))
-        modes.enter_context(torch.no_grad())
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as modes:
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             modes.enter_context(torch.autocast(kind, enabled=False))
         yield

@@ -24,7 +24,7 @@ from .tasks import Curvature, SolverTask
 
 MOST_CONFIRMED = 32
 # Least squares hands over only its few hard problems, which must not hold up all the others.
-_MOST_STEPS = {Lbfgs: 1000, Levenberg: 100}
+_MOST_STEPS = {Lbfgs: 1000, Levenberg: 150}
 
 
 def confirm(
@@ -35,8 +35,8 @@ def confirm(
 ) -> None:
     """Update the outcome in place."""
     method, status = run.method, outcome.status
-    if isinstance(method, Lbfgs):
-        is_doubtful = (status > 0) & (status != Status.BUDGET) & (method.gtol is None)
+    if isinstance(method, Lbfgs) and method.gtol is None:
+        is_doubtful = (status > 0) & (status != Status.BUDGET)
     elif isinstance(method, Levenberg) and run.lowest_status <= Status.STALLED:
         is_doubtful = status == UNCONFIRMED
         status.masked_fill_(is_doubtful, Status.ROUNDING)

@@ -24,13 +24,14 @@ class Gather:
         if len({layout.names is None for layout in layouts}) > 1:
             raise ValueError("x0 is a dict for some problems and not for others.\nUse one form.")
 
-    def rows(self, parts: Sequence[Tensor | None]) -> Tensor:
-        """Return a new tensor. None stands for a group that lacks the value."""
+    def rows(self, parts: Sequence[Tensor | None], *, may_share: bool = False) -> Tensor:
+        """Return a new tensor, unless it may share. None stands for a group without the value."""
         pairs = zip(self._members, parts, strict=True)
         found = [(own, part) for own, part in pairs if part is not None]
         first = found[0][1]
         if found[0][0] is None:
-            return first.reshape((*self._shape, *first.shape[1:])).clone()
+            whole = first if len(self._shape) == 1 else first.unflatten(0, self._shape)
+            return whole if may_share else whole.clone()
         rank = max(part.dim() for _, part in found)
         found = [(own, part[(..., *[None] * (rank - part.dim()))]) for own, part in found]
         sizes = [max(part.shape[axis] for _, part in found) for axis in range(1, rank)]

@@ -59,6 +59,7 @@ class ModuleParams:
     def parameters(self, name: str) -> list[Tensor]:
         return [module.get_parameter(name) for module in self.modules]
 
+    @torch.no_grad()
     def write_back(self, found: Mapping[str, Tensor]) -> None:
         for name, rows in found.items():
             parameters = self.parameters(name)

@@ -96,7 +96,7 @@ class _StepGraph:
         self.batch, self.needed = batch.like([tensor.clone() for tensor in batch.tensors()]), 0
         self._shared, self._source = [tensor.clone() for tensor in shared], shared
         self._workspace = Workspace(batch.rows.device)
-        self._graph = Graph(self._workspace)
+        self._graph = Graph(self._workspace, is_short_lived=True)
         state = self.batch.state
         with self._graph.capture():
             _overwrite(state, method.start(state.x, state.lower, state.upper))

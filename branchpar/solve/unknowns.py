@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from .. import trees
+from ..cache import BoundedCache
 from ..placement import CPU
 from .data import Data, data_of, is_number, number_as_data
 from .module_params import ModuleParams
 from .problems import Group
+
+_MOST_KEPT = 32
+_rows: BoundedCache[Tensor] = BoundedCache(_MOST_KEPT)
 
 
 class _Broadcast(NamedTuple):
@@ -141,14 +145,25 @@ def _joined(
     if not pieces:
         return torch.empty(count, 0, dtype=dtype, device=device)
     if device != CPU and all(data.tensor.is_cpu and not data.axes for data, _ in pieces):
-        row = moved(_joined(pieces, slice(0, 1), CPU, dtype), device, dtype)  # One copy for all.
-        return row.expand(count, -1).contiguous()
+        return _common_row(pieces, device, dtype).expand(count, -1).clone()
     for data, shape in pieces:
         own = data.shape if data.shape.numel() != 1 else ()
         padded = count if data.axes else 1, *[1] * (len(shape) - len(own)), *own
         rows = moved(data.rows(index), device, dtype).reshape(padded)
         parts.append(rows.expand(count, *shape).reshape(count, prod(shape)))
     return torch.cat(parts, 1)
+
+
+def _common_row(pieces: list[_Broadcast], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A start of Python's numbers is usually that of the last call, and on the device already."""
+
+    def upload() -> Tensor:
+        return _joined(pieces, slice(0, 1), CPU, dtype).to(device)
+
+    if not all(data.is_weak and data.shape.numel() <= _MOST_KEPT for data, _ in pieces):
+        return upload()
+    values = [(repr(data.tensor.tolist()), shape) for data, shape in pieces]
+    return _rows.get_or_make((device, dtype, *values), upload)
 
 
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -70,8 +70,9 @@ def test_a_stall_goes_on_to_a_minimum(run):
 
 
 def test_one_residual_of_ten_unknowns(device):
-    fit = least_squares(lambda x: (x * x).sum(), [1.0] * 10, devices=device)
-    assert fit.success and fit.cost < 1e-99
+    starts = np.stack([np.ones(10), np.arange(1, 11), np.linspace(-3, 2, 10)])
+    fit = least_squares(lambda x: (x * x).sum(), Each(starts), devices=device)
+    assert fit.success.all() and fit.x.abs().max() < 1e-13
 
 
 @pytest.mark.parametrize("size", [2, 40])

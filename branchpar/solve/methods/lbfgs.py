@@ -136,7 +136,9 @@ class Lbfgs(Method):
         trial = self.inside(moved.x + moved.length[:, None] * direction, moved)
         trial = choose(has_start, torch.where(trial.isfinite(), trial, moved.x), self.nudged(state))
         # A start without any slope may be a minimum or a plateau. A step to the side tells which.
-        is_flat = has_start & (moved.steepest == 0) & (self.gtol is None)
+        is_flat = (
+            has_start & (moved.steepest == 0) if self.gtol is None else torch.zeros_like(has_start)
+        )
         trial = choose(is_flat, self._beside(moved), trial)
         ended = self.verdict(
             state,

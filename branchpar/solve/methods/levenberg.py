@@ -200,7 +200,11 @@ class Levenberg(Method):
         has_effect = moved.norms > 0
         if self.bounded:
             has_effect = has_effect | (state.lower == state.upper).all(1, keepdim=True)
-        is_sure = self._is_near(moved, promise, self.eps**0.5) | (self.gtol is not None)
+        level: Tensor | Status = Status.GTOL
+        if self.gtol is None:
+            level = torch.where(
+                self._is_near(moved, promise, self.eps**0.5), int(level), UNCONFIRMED
+            )
         ended = self.verdict(
             state,
             self.unborn(state, has_start, trial, moved.wall),
@@ -209,7 +213,7 @@ class Levenberg(Method):
             (state.closing != RUNNING, state.closing),
             (
                 gradient.abs().amax(1) <= self.tolerance(self.gtol),
-                torch.where(is_sure, int(Status.GTOL), UNCONFIRMED),
+                level,
             ),
             (moved.idle >= _MOST_IDLE, self._judge_halt(moved, gradient, promise)),
             limit=Status.MAX_STEPS,
@@ -306,10 +310,12 @@ class Levenberg(Method):
     def _closing(self, state: LevenbergState, promise: Tensor) -> Tensor:
         """The step that is found to be small enough is still taken."""
         length = (state.trial - state.x).abs()
-        slack = self.tolerance(self.xtol) * state.x.abs() + self.eps**2 * state.reach
-        is_short = (length <= slack).all(1)
+        is_short = (length <= self.tolerance(self.xtol) * state.x.abs()).all(1)
         is_full = state.predicted >= promise / 2
-        status = torch.where(is_short & is_full, int(Status.XTOL), RUNNING)
+        # Steps to a singular minimum at 0 only halve x, and so never get short beside it.
+        is_zero = (state.x.abs() <= 16 * self.eps * state.reach).all(1)
+        is_zero = is_zero & (state.size <= self.eps**1.5 * (state.scale * state.reach).sum(1))
+        status = torch.where((is_short & is_full) | is_zero, int(Status.XTOL), RUNNING)
         is_flat = (
             self._is_near(state, promise, self.tolerance(None))
             if self.ftol is None

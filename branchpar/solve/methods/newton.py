@@ -98,7 +98,7 @@ class Newton(Method):
         moved, move, promise = self._with_trial(moved, gradient, hessian, unit, size)
         is_convex = (moved.stiffness > 0) & (damping <= self.eps**0.5)
 
-        slack = 4 * self.eps * span[:, None] * unit + self.wanted**2 * moved.reach
+        slack = 4 * self.eps * span[:, None] * unit + self.eps * moved.reach
         xtol = self.wanted**0.85 if self.xtol is None else self.xtol
         is_short = is_convex & is_undamped & (move.abs() <= xtol * x.abs() + slack).all(1)
         is_idle = is_level | (
