@@ -153,7 +153,7 @@ def epochs(device, with_peers):
 
 def loaders(device, with_peers):
     contender = Contender("fit with a DataLoader each", partial(with_loaders, device))
-    return table(measure([contender], device, warm_up=2, rounds=2, start_once=True), "epoch"), []
+    return table(measure([contender], device, warm_up=2, rounds=2, start_once=True), "pass"), []
 
 
 def checkpoints(device, with_peers):

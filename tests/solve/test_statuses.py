@@ -64,6 +64,20 @@ def test_no_false_success_in_float32(solver, name, device):
     assert not any(mgh.can_be_polished(problem, x) for x in fit.x[fit.success])
 
 
+def test_unknowns_that_cancel_hide_no_gain_in_float32(run):
+    fit = run(least_squares, mgh.bard, torch.tensor([0.18890321, 45282.59, -45278.96]))
+    assert not fit.success or not mgh.can_be_polished(mgh.PROBLEMS["Bard"], fit.x[0])
+
+
+def test_a_redundant_unknown_is_no_failure_in_float32(device):
+    ys, t = curves(20).float(), T.float()
+    fit = least_squares(
+        lambda p, y: decay([p[0] * p[3], *p[1:3]], t, y), [*START, 2], Each(ys), devices=device
+    )
+    assert fit.success.all()
+    close(fit.cost, [own.cost for own in scipys(ys.double())], 1e-4)
+
+
 def test_a_stall_goes_on_to_a_minimum(run):
     fit = run(least_squares, mgh.box_3d, [0, 1000, 2000])
     assert fit.success and fit.cost < 0.038

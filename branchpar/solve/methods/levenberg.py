@@ -25,6 +25,7 @@ _SCALE_STEPS, _MOST_STALE = 200, 1000
 _MOST_IDLE = 3
 _COLLAPSE = 1e-4
 _MOST_RASH = 6
+_LEAST_PIVOT = 64  # In units of the rounding error.
 _MOST_COMPILED = 12  # The factorisations are unrolled, column by column.
 # An outlier has no curvature under a robust loss. Some is kept, or steps would be far too long.
 _LEAST_CURVATURE = 0.1
@@ -218,6 +219,11 @@ class Levenberg(Method):
             (moved.idle >= _MOST_IDLE, self._judge_halt(moved, gradient, promise)),
             limit=Status.MAX_STEPS,
         )
+        if self.eps > torch.finfo(torch.float64).eps and self.ftol is self.gtol is None:
+            is_unsure = (
+                (ended["status"] > 0) & (state.status == RUNNING) & self._has_lost_rank(moved)
+            )
+            ended["status"] = torch.where(is_unsure, UNCONFIRMED, ended["status"])
         # The residual's size may be finite where its square is not.
         has_overflowed = moved.cost.isinf() & (ended["status"] != RUNNING)
         ended["status"] = torch.where(has_overflowed, int(Status.NOT_FINITE), ended["status"])
@@ -298,6 +304,12 @@ class Levenberg(Method):
         change = (state.factor * over(trial - state.x, unit)[:, None]).sum(2)
         predicted = -(change * (2 * state.right + change)).sum(1)
         return state._replace(trial=trial, predicted=predicted)
+
+    def _has_lost_rank(self, state: LevenbergState) -> Tensor:
+        """Tell whether rounding may hide a direction in which a residual could still fall."""
+        pivots = state.factor.diagonal(dim1=1, dim2=2).abs()
+        is_lost = ((pivots < _LEAST_PIVOT * self.eps) & (state.norms > 0)).any(1)
+        return is_lost & (state.size > 0) & (self._noise(state, state.x.abs()) < 0.5)
 
     def _is_near(self, state: LevenbergState, promise: Tensor, most: float) -> Tensor:
         """Tell whether a full step promises little, both of the cost and of what x accounts for.
