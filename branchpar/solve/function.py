@@ -175,22 +175,18 @@ class PureFunction:
 
     def _choices_of_types(self) -> Iterator[tuple[torch.dtype, ...]]:
         own = [widened(data.tensor.dtype, self.precision) for data in self._given]
-        rounded = zip(
-            self._are_rounded[self.precision], self._are_rounded[torch.float64], strict=True
-        )
-        floats = [
-            dtype
-            if dtype is torch.bool or dtype.is_complex or always
-            else torch.float64
-            if here
-            else self.precision
-            for dtype, (here, always) in zip(own, rounded, strict=True)
-        ]
+        floats = [self._float_type(place, dtype) for place, dtype in enumerate(own)]
         pairs = list(zip(own, floats, strict=True))
         yield tuple(floats)
         yield tuple(new if new is self.precision else old for old, new in pairs)
         for most_bytes in (2, 0):
             yield tuple(new if old.itemsize <= most_bytes else old for old, new in pairs)
+
+    def _float_type(self, place: int, dtype: torch.dtype) -> torch.dtype:
+        """Return the narrowest float type that keeps an argument's digits, or else its own."""
+        if dtype is torch.bool or dtype.is_complex or self._are_rounded[torch.float64][place]:
+            return dtype
+        return torch.float64 if self._are_rounded[self.precision][place] else self.precision
 
     def _probe(self, dtypes: Sequence[torch.dtype]) -> Tensor:
         row = slice(self.sample, self.sample + 1)

@@ -100,11 +100,9 @@ class Solution:
 
     def _demand(self, name: str) -> Any:
         if name not in self._found:
-            if (name == "at_bound" and not self._has(name)) or (
-                self._has("fun") and not self._has(name)
-            ):
-                raise AttributeError(f"{name} was not stored with this Solution.")
             if name not in self._on_demand:
+                if name == "at_bound" or self._has("fun"):
+                    raise AttributeError(f"{name} was not stored with this Solution.")
                 raise AttributeError(f"{name} exists only for a Solution of least_squares.")
             self._found[name] = self._on_demand[name]()
         return self._found[name]
