@@ -1,5 +1,6 @@
 """Data as users hold it, in NumPy, pandas or xarray, as tensors. Neither library is imported."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def is_array(value: Any) -> bool:
@@ -41,12 +44,21 @@ def tensor_of(array: np.ndarray) -> Tensor:
     array, size = np.asarray(array), array.itemsize
     if not array.dtype.isnative or any(step < 0 or step % size for step in array.strides):
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    if array.__array_interface__["data"][
-        1
-    ]:  # It is read-only. Torch would warn, though nothing writes to it.
+    _, is_read_only = array.__array_interface__["data"]
+    if is_read_only:  # Torch would warn, though nothing writes to it.
         form = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=form, owner=array))
     return torch.from_numpy(array)
+
+
+def signed(tensor: Tensor) -> Tensor:
+    """Torch can neither index nor reduce the unsigned types that cameras give, but their views."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+
+
+def indexed(tensor: Tensor, index: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return ``index(tensor)``, for unsigned types too."""
+    return index(signed(tensor)).view(tensor.dtype) if tensor.dtype in _SIGNED else index(tensor)
 
 
 def axis_of(value: Any, dim: Any) -> Any:

@@ -12,7 +12,7 @@ from functools import cache, partial
 from itertools import chain
 from operator import attrgetter, methodcaller
 from types import FunctionType, GeneratorType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -27,8 +27,9 @@ from torch.utils.hooks import RemovableHandle
 
 from .per_thread import PerThread, Shared
 
-__all__ = ["OpOverload", "TorchDispatchMode"]
+__all__ = ["OpOverload"]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _gradient_hooks = attrgetter("_backward_hooks")
 _accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -66,6 +67,14 @@ def forward_mode_turn() -> Iterator[None]:
             yield
         finally:
             _forward_mode_users.pop()
+
+
+class DispatchMode(TorchDispatchMode):
+    """Torch does not wrap a subclass's handler. Decorate it with ``hidden_from_compiler``."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def under_dispatch_mode() -> bool:
@@ -271,6 +280,17 @@ def is_watching_calls() -> bool:
     return _watching.value
 
 
+def hidden_from_compiler(function: _Function) -> _Function:
+    """Keep ``torch.compile`` from taking a callback, and all that it calls, for the user's code.
+
+    ``torch.compiler.disable`` does the same, but imports the compiler, which takes seconds.
+    """
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 @contextmanager
 def profiling(hook: Callable[[Any, str, Any], None]) -> Iterator[None]:
     """Set this thread's hook for profilers, beside any that it has."""
@@ -280,11 +300,7 @@ def profiling(hook: Callable[[Any, str, Any], None]) -> Iterator[None]:
         previous(frame, event, argument)
         hook(frame, event, argument)
 
-    own = both if callable(previous) else hook
-    # The compiler would take it, and all that it calls, for part of the user's code.
-    skip = torch._C._dynamo.eval_frame._FrameAction.SKIP
-    strategy = torch._C._dynamo.eval_frame._FrameExecStrategy(skip, skip)
-    torch._C._dynamo.eval_frame.set_code_exec_strategy(own.__code__, strategy)
+    own = hidden_from_compiler(both if callable(previous) else hook)
     try:
         sys.setprofile(own)
         yield

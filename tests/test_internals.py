@@ -421,6 +421,27 @@ def test_a_mode_is_pushed_for_this_thread_alone():
     assert seen == ["ones", "neg"] and not internals.under_dispatch_mode()
 
 
+def test_the_compiler_leaves_the_tracer_and_its_listener_alone():
+    compiled = []
+
+    def backend(graph, inputs):
+        compiled.extend(node.target for node in graph.graph.nodes if node.op == "call_method")
+        return graph.forward
+
+    def note(tensor):
+        return tensor.cos()
+
+    def listener(op):
+        note(torch.ones(2))
+        return op.run()
+
+    # The generator keeps rand out of the graphs, so it runs while the compiler watches all frames.
+    function = torch.compile(lambda x, g: x.sin() + torch.rand(1, generator=g), backend=backend)
+    with internals.pushed(Tracer(listener)):
+        function(torch.ones(2), torch.Generator())
+    assert compiled == ["sin"]
+
+
 @pytest.mark.parametrize("surround", [contextlib.nullcontext, cProfile.Profile])
 def test_calls_of_modules_and_steps_of_optimizers_are_seen(surround):
     layer, seen = nn.Linear(1, 1), []

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -105,8 +106,8 @@ class SolverCall:
             outcomes, notes, runs = solve(progress, ranks)
             on_demand = {"at_bound": partial(_at_bound, self._gather, self._unknowns, outcomes)}
             if absolute_sigma is not None:
-                after = cache(partial(_covariances, runs, outcomes, absolute_sigma))
-                on_demand |= {own: partial(_demand, self._gather, after, own) for own in _ON_DEMAND}
+                error_bars = _ErrorBars(self._gather, runs, outcomes, absolute_sigma)
+                on_demand |= {own: partial(error_bars.demand, own) for own in _ON_DEMAND}
             linked = outcomes
             if self._is_differentiable:
                 pairs = zip(runs(), outcomes, strict=True)
@@ -217,17 +218,24 @@ def _at_bound(gather: Gather, unknowns: Sequence[Unknowns], outcomes: Sequence[G
     return gather.unknowns(parts)
 
 
-def _covariances(
-    runs: Callable[[], list[GroupSolver]], outcomes: Sequence[GroupResult], is_absolute: bool
-) -> list[Covariance]:
-    pairs = zip(runs(), outcomes, strict=True)
-    return [Covariance(run, outcome, absolute_sigma=is_absolute) for run, outcome in pairs]
+@dataclass
+class _ErrorBars:
+    """Nothing is worked out until it is asked for."""
 
+    gather: Gather
+    runs: Callable[[], list[GroupSolver]]
+    outcomes: Sequence[GroupResult]
+    is_absolute: bool
 
-def _demand(gather: Gather, groups: Callable[[], list[Covariance]], name: str) -> Any:
-    with _own_modes():
-        parts: list[Tensor] = [getattr(group, name)() for group in groups()]
-        return gather.unknowns(parts) if name == "stderr" else gather.rows(parts)
+    @cached_property
+    def _groups(self) -> list[Covariance]:
+        pairs = zip(self.runs(), self.outcomes, strict=True)
+        return [Covariance(run, outcome, absolute_sigma=self.is_absolute) for run, outcome in pairs]
+
+    def demand(self, name: str) -> Any:
+        with _own_modes():
+            parts: list[Tensor] = [getattr(group, name)() for group in self._groups]
+            return self.gather.unknowns(parts) if name == "stderr" else self.gather.rows(parts)
 
 
 @contextmanager

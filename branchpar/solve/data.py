@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import reduce
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from .. import arrays
 from ..placement import CPU
 
 NUMBERS = (int, float, np.integer, np.floating)
+_PRECISIONS = torch.float32, torch.float64
 
 
 class Data:
@@ -49,16 +51,10 @@ class Data:
             index = torch.arange(index.start, index.stop, device=CPU)
         # Flattening the axes could copy all of a stack that hardly fits in memory.
         places = np.unravel_index(index.numpy(), tensor.shape[:axes])
-        chosen = tuple(map(torch.from_numpy, places))
-        if tensor.dtype in _SIGNED:  # Torch cannot index the unsigned types that cameras give.
-            return tensor.view(_SIGNED[tensor.dtype])[chosen].view(tensor.dtype)
-        return tensor[chosen]
+        return arrays.indexed(tensor, itemgetter(tuple(map(torch.from_numpy, places))))
 
     def subset(self, index: Tensor) -> "Data":
         return self.like(self.rows(index, is_live=True), 1) if self.axes else self
-
-
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def is_number(value: Any) -> bool:
@@ -87,20 +83,20 @@ def data_of(value: Any, name: str) -> Data | None:
     return None
 
 
-def is_rounded_by(data: Data, precision: torch.dtype) -> bool:
-    """Tell whether integers or Python's floats, such as times of day, would lose needed digits."""
-    tensor, eps = data.tensor, torch.finfo(precision).eps
-    if not tensor.numel() or tensor.is_complex() or tensor.dtype is torch.bool:
-        return False
-    if tensor.is_floating_point():
-        if not data.is_weak or precision is torch.float64:
-            return False
+def precisions_that_round(data: Data) -> tuple[torch.dtype, ...]:
+    """Return those in which integers or Python's floats, such as times, lose needed digits."""
+    tensor, dtype = data.tensor, data.tensor.dtype
+    if dtype.is_floating_point:
+        if not data.is_weak or not tensor.numel():
+            return ()
         least, most = map(float, tensor.aminmax())
-        return 0 < most - least < 1e4 * eps * max(-least, most)
-    if torch.iinfo(tensor.dtype).max <= 2 / eps:
-        return False
-    least, most = map(int, tensor.view(_SIGNED.get(tensor.dtype, tensor.dtype)).aminmax())
-    return max(-least, most) > 2 / eps or (least < 0 and not tensor.dtype.is_signed)
+        is_narrow = 0 < most - least < 1e4 * torch.finfo(torch.float32).eps * max(-least, most)
+        return (torch.float32,) * is_narrow
+    if dtype.is_complex or dtype.itemsize <= 2 or not tensor.numel():
+        return ()
+    least, most = map(int, arrays.signed(tensor).aminmax())
+    largest = max(-least, most) if dtype.is_signed or least >= 0 else torch.iinfo(dtype).max
+    return tuple(own for own in _PRECISIONS if largest > 2 / torch.finfo(own).eps)
 
 
 def number_as_data(value: Any) -> Data:

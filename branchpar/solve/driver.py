@@ -77,14 +77,15 @@ class Worker:
         task, device = self._task, self._device
         index = slice(self._first + chunk.start, self._first + chunk.stop)
         is_away = self._copy_stream is not None and self._copy_stream.device != device
+        outcome, stepper = self._outcome, self._stepper
+        is_all = chunk == slice(0, outcome.x.shape[0]) and device == task.function.home
+        results = outcome if is_all and isinstance(stepper, KernelStepper) else None
         with streams.on_streams(*filter(None, [self._copy_stream] * is_away)):
-            point = task.unknowns.load(index, device, task.function.precision)
+            start = None if results is None else results.x
+            point = task.unknowns.load(index, device, task.function.precision, start)
             inputs = task.load(index, device)
         rows = torch.arange(chunk.start, chunk.stop, device=device)
-        is_all = (
-            chunk.stop - chunk.start == self._outcome.x.shape[0] and device == task.function.home
-        )
-        return self._stepper.start(rows, point, inputs, self._outcome if is_all else None)
+        return stepper.start(rows, point, inputs, results)
 
     def _advance(self, batch: Batch, keep: int) -> Generator[None, None, list[Batch]]:
         """Step until no more than ``keep`` problems run, and return those."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import internals, trees
 from ..cache import BoundedCache
 from ..each import splice
-from .data import Data, is_rounded_by, precision_of, widened
+from .data import Data, precision_of, precisions_that_round, widened
 from .fingerprint import Fingerprint
 from .probe import DeviceAndDtypeMode, Probe, tied
 from .problems import Group
@@ -87,36 +87,29 @@ class PureFunction:
         self.reads: list[str] = []
         forms = self._tree, unknowns.data, precision, torch.get_default_dtype()
         self._fingerprint = Fingerprint(forms)
-        self._are_rounded = {
-            dtype: tuple([is_rounded_by(data, dtype) for data in self._given])
-            for dtype in (torch.float32, torch.float64)
-        }
-        exact = self._are_rounded.values()
-        self._key = (
-            not held and self._fingerprint.key and (self._fingerprint.key, unknowns.layout, *exact)
-        )
+        self._rounded_in = tuple(map(precisions_that_round, self._given))
+        key = not held and self._fingerprint.key
+        self._key = key and (key, unknowns.layout, self._rounded_in)
         if (found := _known.use(self._key)) is None:
             self._study_with_tables(precision)
         else:
             self.precision, self.dtypes, self.shape, self.eps, self.signature = found[:5]
             self._numbers, self.calls, self._writes = found.numbers, found.calls, found.writes
-            self.is_complex = found.is_complex
+            self.is_complex, self._key = found.is_complex, None  # It is remembered already.
             self._externals = [self._fingerprint.tensors[place] for place in found.externals]
             unknowns.check_bounds(home, self.precision)
         self.inputs = [*self._given, *map(Data, self._externals), *_as_data(self._numbers)]
 
     def remember(self) -> None:
         """A kernel has shown that its operations depend on no values, so it need not be called."""
+        if not self._key or not self.signature:
+            return
         places = {id(tensor): place for place, tensor in enumerate(self._fingerprint.tensors)}
-        if self._key and self.signature and all(id(own) in places for own in self._externals):
+        if all(id(own) in places for own in self._externals):
             found = self.precision, self.dtypes, self.shape, self.eps, self.signature
+            more = self._numbers, self.calls, self._writes, self.is_complex
             externals = [places[id(own)] for own in self._externals]
-            _known.put(
-                self._key,
-                _Findings(
-                    *found, self._numbers, self.calls, self._writes, self.is_complex, externals
-                ),
-            )
+            _known.put(self._key, _Findings(*found, *more, externals))
 
     def _study_with_tables(self, wanted: torch.dtype | None) -> None:
         """A table is data like any other, unless the function needs its methods."""
@@ -129,9 +122,7 @@ class PureFunction:
         kept = [id(data) not in tables for data in self._given]
         self._tree, self._key = trees.substitute(self._tree, tables), None
         self._given = list(compress(self._given, kept))
-        self._are_rounded = {
-            key: tuple(compress(own, kept)) for key, own in self._are_rounded.items()
-        }
+        self._rounded_in = tuple(compress(self._rounded_in, kept))
         return self._study(wanted)
 
     def _study(self, wanted: torch.dtype | None) -> None:
@@ -184,9 +175,10 @@ class PureFunction:
 
     def _float_type(self, place: int, dtype: torch.dtype) -> torch.dtype:
         """Return the narrowest float type that keeps an argument's digits, or else its own."""
-        if dtype is torch.bool or dtype.is_complex or self._are_rounded[torch.float64][place]:
+        rounded_in = self._rounded_in[place]
+        if dtype is torch.bool or dtype.is_complex or torch.float64 in rounded_in:
             return dtype
-        return torch.float64 if self._are_rounded[self.precision][place] else self.precision
+        return torch.float64 if self.precision in rounded_in else self.precision
 
     def _probe(self, dtypes: Sequence[torch.dtype]) -> Tensor:
         row = slice(self.sample, self.sample + 1)

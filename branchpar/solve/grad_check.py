@@ -58,7 +58,7 @@ class BatchedGradCheck:
             x, *inputs = map(Tensor.clone, select(self.rows, self.are_own, row))
             with suppress(RuntimeError, TypeError, IndexError), torch.enable_grad():
                 values = self._task.values(x.requires_grad_(), *inputs)
-                (gradient,) = torch.autograd.grad(values, x, self._weights)
+                (gradient,) = torch.autograd.grad((values * self._weights).sum(), x)
                 if values.isfinite().all():
                     found[row] = values.detach(), gradient
             if len(found) == _MOST_COMPARED:

@@ -108,9 +108,19 @@ class Unknowns:
     def start(self, index: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
         return _joined(self._start, index, device, dtype)
 
-    def load(self, index: slice | Tensor, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-        """Return new tensors with some problems' start, lower bounds and upper bounds."""
-        return [_joined(pieces, index, device, dtype) for pieces in (self._start, *self._sides)]
+    def load(
+        self,
+        index: slice | Tensor,
+        device: torch.device,
+        dtype: torch.dtype,
+        start: Tensor | None = None,
+    ) -> list[Tensor]:
+        """Return some problems' start, lower bounds and upper bounds, as new tensors.
+
+        Given ``start``, the first is written there.
+        """
+        bounds = [_joined(pieces, index, device, dtype) for pieces in self._sides]
+        return [_joined(self._start, index, device, dtype, start), *bounds]
 
     def check_bounds(self, device: torch.device, dtype: torch.dtype) -> None:
         if not self.is_bounded:
@@ -139,19 +149,24 @@ class Unknowns:
 
 
 def _joined(
-    pieces: list[_Broadcast], index: slice | Tensor, device: torch.device, dtype: torch.dtype
+    pieces: list[_Broadcast],
+    index: slice | Tensor,
+    device: torch.device,
+    dtype: torch.dtype,
+    out: Tensor | None = None,
 ) -> Tensor:
     count, parts = index.stop - index.start if isinstance(index, slice) else len(index), []
     if not pieces:
         return torch.empty(count, 0, dtype=dtype, device=device)
     if device != CPU and all(data.tensor.is_cpu and not data.axes for data, _ in pieces):
-        return _common_row(pieces, device, dtype).expand(count, -1).clone()
+        row = _common_row(pieces, device, dtype)
+        return row.expand(count, -1).clone() if out is None else out.copy_(row)
     for data, shape in pieces:
         own = data.shape if data.shape.numel() != 1 else ()
         padded = count if data.axes else 1, *[1] * (len(shape) - len(own)), *own
         rows = moved(data.rows(index), device, dtype).reshape(padded)
         parts.append(rows.expand(count, *shape).reshape(count, prod(shape)))
-    return torch.cat(parts, 1)
+    return torch.cat(parts, 1, out=out)
 
 
 def _common_row(pieces: list[_Broadcast], device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -168,6 +183,8 @@ def _common_row(pieces: list[_Broadcast], device: torch.device, dtype: torch.dty
 
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Copy the narrower of the two types."""
+    if tensor.dtype is dtype and tensor.device == device:
+        return tensor
     tensor = tensor.to(dtype) if dtype.itemsize < tensor.element_size() else tensor
     # From the CPU no wait is needed: the solver reads the statuses before it returns.
     return tensor.to(device, non_blocking=tensor.is_cpu).to(dtype)

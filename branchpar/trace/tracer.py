@@ -15,7 +15,7 @@ from .ops import Op
 _eager_stance = Shared(partial(torch.compiler.set_stance, "force_eager"))
 
 
-class Tracer(internals.TorchDispatchMode):
+class Tracer(internals.DispatchMode):
     """Use it through ``traced_by``."""
 
     supports_higher_order_operators = True
@@ -28,6 +28,7 @@ class Tracer(internals.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Or ``torch.compile`` would give up for good on the code that it meets here.
 
+    @internals.hidden_from_compiler
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -28,6 +28,7 @@ if sys.argv[1:]:
 torch.manual_seed(0)
 t, ys = torch.linspace(0, 1, 40), torch.rand(4000, 40)
 fit = least_squares(lambda p, y: (p[0] * t.T).exp() * 0.3 - y, [0.0], Each(ys))
+assert not {"torch._dynamo", "sympy"} & sys.modules.keys(), "they take seconds to import"
 print(fit.notes, hashlib.sha256(fit.x.numpy().tobytes() + fit.stderr.numpy().tobytes()).hexdigest())
 """
 

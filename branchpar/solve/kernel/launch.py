@@ -75,13 +75,14 @@ class Kernel:
     def blank_state(
         self, point: Sequence[Tensor], results: Sequence[Tensor] | None = None
     ) -> PackedState:
-        """The first launch fills it in. ``point`` is the start with its bounds."""
+        """The first launch fills it in. ``point`` is the start with its bounds.
+
+        It works in the ``results``, if they are given. Their first is the start.
+        """
         x, count = point[0], point[0].shape[0]
         rest = x.new_empty((count, self._row // WORD), dtype=torch.int64)
         if results is None:
             results = x, x.new_empty(count), rest.new_empty(count), rest.new_empty(count)
-        else:
-            results[0].copy_(x)
         return PackedState._make([*results, *point[1:], rest])
 
     def step(

@@ -70,7 +70,7 @@ class Lowering:
         self._seen.append(tensor)
 
     def _buffer_of(self, tensor: Tensor) -> Buffer:
-        if internals.is_symbolic_zero(tensor) or not tensor.numel():
+        if not tensor.numel():
             return self._zeros(tensor)
         if address_of(tensor) not in self._buffers:
             self._keep_values(tensor)
@@ -103,8 +103,9 @@ class Lowering:
         self._operations += 1
         if self._operations > MOST_OPERATIONS:
             raise NoKernel(Cause.LONG_KERNEL())
-        is_shape_only = op.info.is_view or op.name.endswith(("_same_storage_numel", "is_same_size"))
-        if is_shape_only or any(tensor.is_meta for tensor in op.tensors):
+        if op.name == "_efficientzerotensor":
+            return self._zero_tangent(op)
+        if op.info.is_view or op.name.endswith(("_same_storage_numel", "is_same_size")):
             return op.run()
         name, reason = op.name.removesuffix("_"), Cause.NO_SCALAR_FORM(op.label)
         is_literal = name in FILLS or all(map(self.is_literal, op.tensors))
@@ -118,7 +119,7 @@ class Lowering:
         result = op.run()
         changed = [tensor for _, tensor in op.written]
         for index, tensor in enumerate(dict.fromkeys([*tensors_among([result]), *changed])):
-            if tensor.is_meta or internals.is_symbolic_zero(tensor) or not tensor.numel():
+            if not tensor.numel():
                 continue
             if "empty" in name:
                 self._keep(tensor, self._zeros(tensor.zero_(), drops_zeros=False))
@@ -129,6 +130,13 @@ class Lowering:
                 read = _lazily(_RULES.get(name), call, reason)
                 (self._write if changed else self._define)(tensor, read)
         return result
+
+    def _zero_tangent(self, op: Op) -> Tensor:
+        """Arithmetic on torch's symbolic zeros would import its compiler, which takes seconds."""
+        zeros = torch.zeros(*op.args, **op.kwargs)
+        if zeros.numel():
+            self._keep(zeros, self._zeros(zeros))
+        return zeros
 
     def _define(self, tensor: Tensor, read: Read) -> None:
         if tensor.is_contiguous() and not tensor.storage_offset():

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import internals, trees
+from ... import arrays, internals, trees
 from ...each import Call, Each
 from .columns import Column
 from .row_order import RowOrder
@@ -166,13 +166,8 @@ class _Block:
         return [(own,) if self._is_common and at is None else own for own, (_, at) in pairs]
 
 
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
-
 def _select(data: Tensor, index: Tensor) -> Tensor:
-    if data.dtype in _SIGNED:  # Torch cannot index these.
-        return data.view(_SIGNED[data.dtype]).index_select(0, index).view(data.dtype)
-    return data.index_select(0, index)
+    return arrays.indexed(data, lambda own: own.index_select(0, index))
 
 
 class Feed:
