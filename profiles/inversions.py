@@ -21,16 +21,21 @@ from .harness import Bar, Contender, bars_table, begin, markdown, measure, table
 from .inverse_problems import ADAM_STEPS, RATE, START, WIDTH, curve, curves, misfit, wide
 
 TENSORS, PEER = "compile=False", "optimistix"
+FIRST_CALLS = [(name, "least_squares") for name in ("curves", "IVIM", "peaks", "RK4")]
+FIRST_CALLS.append(("curves", "minimize"))
 FIRST_CALL = """
 import sys, time, torch
-from branchpar import Each, least_squares
+from branchpar import Each, least_squares, minimize
 from profiles.inverse_problems import MODELS, simulated
 
 residual, _, start, options = MODELS[sys.argv[1]]
 t, ys, _ = simulated(sys.argv[1], torch.device(sys.argv[2]), 10_000)
 ys.sum().item()
+is_scalar = sys.argv[3] == "minimize"
+solve = minimize if is_scalar else least_squares
+function = (lambda *args: residual(*args).square().sum()) if is_scalar else residual
 began = time.perf_counter()
-fit = least_squares(residual, start, (t, Each(ys)), devices=ys.device, **options)
+fit = solve(function, start, (t, Each(ys)), devices=ys.device, **options)
 print(time.perf_counter() - began)
 assert "one kernel" in fit.notes[0] and fit.success.float().mean() > 0.99, fit
 """
@@ -69,15 +74,18 @@ def first_calls(device, with_peers):
     """Each is a process of its own, and includes the parts of torch that tracing imports."""
     seconds = {}
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"BRANCHPAR_CACHE": folder}
-        for name in ("curves", "RK4"):
-            command = [sys.executable, "-c", FIRST_CALL, name, str(device)]
-            seconds[name] = [float(subprocess.check_output(command, env=environment)) for _ in "ab"]
+        # NVRTC has a cache of its own.
+        environment = os.environ | {"BRANCHPAR_CACHE": folder, "CUDA_CACHE_PATH": folder}
+        for name, solver in FIRST_CALLS:
+            command = [sys.executable, "-c", FIRST_CALL, name, str(device), solver]
+            both = [float(subprocess.check_output(command, env=environment)) for _ in "ab"]
+            seconds[f"{name}, {solver}"] = both
     rows = [[name, *(f"{own:.2f}" for own in both)] for name, both in seconds.items()]
     print(markdown(["10,000 problems", "s, empty cache", "s, a later process"], rows))
+    first, later = seconds["curves, least_squares"]
     return [
-        Bar("The first call with a new function", seconds["curves"][0], 5, True, unit=" s"),
-        Bar("The same in a later process", seconds["curves"][1], 1, True, unit=" s"),
+        Bar("The first call with a new function", first, 5, True, unit=" s"),
+        Bar("The same in a later process", later, 1, True, unit=" s"),
     ]
 
 

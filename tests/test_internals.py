@@ -371,6 +371,7 @@ def test_a_registered_container_is_opened_and_rebuilt():
 
 @pytest.mark.gpus(1)
 def test_an_abandoned_pool_is_given_back():
+    torch.cuda.init()
     device, pool = torch.device("cuda", 0), torch.cuda.graph_pool_handle()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
