@@ -20,7 +20,7 @@ def is_array(value: Any) -> bool:
 def array_of(value: Any, name: str) -> np.ndarray:
     """Return numbers, with NaN for missing ones in a table. A masked array keeps its mask."""
     try:
-        array = np.asanyarray(value)
+        array = _with_masks(value)
     except ValueError:
         raise ValueError(f"the rows of {name} differ in length.\nPad them to one.") from None
     if array.dtype == object and hasattr(value, "to_numpy") and not _has_text(array):
@@ -31,6 +31,20 @@ def array_of(value: Any, name: str) -> np.ndarray:
         kind = "text" if array.dtype.kind in "US" or _has_text(array) else array.dtype
         raise TypeError(f"{name} holds an array of {kind}, but only numbers can be used.")
     return array
+
+
+def _with_masks(value: Any) -> np.ndarray:
+    """NumPy would drop the masks of the rows of a list."""
+    return (
+        np.ma.stack(list(map(_with_masks, value)))
+        if _has_masked_rows(value)
+        else np.asanyarray(value)
+    )
+
+
+def _has_masked_rows(value: Any) -> bool:
+    has_rows = isinstance(value, list | tuple) and bool(value) and not np.isscalar(value[0])
+    return has_rows and any(np.ma.is_masked(row) or _has_masked_rows(row) for row in value)
 
 
 def _has_text(array: np.ndarray) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import fallback
+from .. import fallback, trees
 from ..distributed.ranks import Ranks
 from ..placement import CPU
 from ..progress import Bar
@@ -56,12 +56,9 @@ class SolverCall:
         self._writes_back = self._problems.count == 1 or not isinstance(given.x0, nn.Module)
         check_apart([own.held for own in self._unknowns if own.held and self._writes_back])
         self._is_differentiable = is_differentiable and torch.is_grad_enabled()
-        if torch.is_grad_enabled() and not is_differentiable and _needs_gradient(groups):
-            fallback.warn(
-                "args has a tensor that requires a gradient, but the solution will have none. Pass "
-                "differentiable=True, or detach it.",
-                UserWarning,
-            )
+        if torch.is_grad_enabled():
+            _warn_of_lost_gradients(groups, is_differentiable=is_differentiable)
+        self._labels = Labels.of(self._problems.labelled, self._problems.shape)
         self._home = _home_of([*groups[0].given, *self._unknowns[0].data])
         layouts = [unknowns.layout for unknowns in self._unknowns]
         self._gather = Gather(self._problems.shape, [group.members for group in groups], layouts)
@@ -185,8 +182,7 @@ class SolverCall:
         # Error bars read x and the cost again, and the caller may have written to its own by then.
         counts = [self._gather.rows(own, may_share=True) for own in (status, steps)]
         found = self._gather.unknowns(x), self._gather.rows(cost), counts[0], counts[1]
-        labels = Labels.of(self._problems.labelled, self._problems.shape)
-        return Solution(*found, self._title, self._problems.names, notes, on_demand, labels)
+        return Solution(*found, self._title, self._problems.names, notes, on_demand, self._labels)
 
     def _empty(self, *, has_errors: bool) -> Solution:
         data = [*self._problems.groups[0].given, *self._unknowns[0].data]
@@ -203,8 +199,22 @@ class SolverCall:
         return self._solution([outcome], (), at_bound | (on_demand if has_errors else {}))
 
 
-def _needs_gradient(groups: Sequence[Group]) -> bool:
-    return any(data.live.requires_grad for group in groups for data in group.given)
+def _warn_of_lost_gradients(groups: Sequence[Group], *, is_differentiable: bool) -> None:
+    for group in groups:
+        if is_differentiable and _needs_gradient(trees.leaves(group.parts.bounds)):
+            words = "bounds has a tensor that requires a gradient, but it will get none. Detach it."
+        elif not is_differentiable and _needs_gradient([*group.given, group.parts.sigma]):
+            words = (
+                "args or sigma has a tensor that requires a gradient, but the solution will have "
+                "none. Pass differentiable=True, or detach it."
+            )
+        else:
+            continue
+        return fallback.warn(words, UserWarning)
+
+
+def _needs_gradient(values: Sequence[Any]) -> bool:
+    return any(isinstance(own, Data) and own.live.requires_grad for own in values)
 
 
 def _at_bound(gather: Gather, unknowns: Sequence[Unknowns], outcomes: Sequence[GroupResult]) -> Any:

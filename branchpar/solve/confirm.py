@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..placement import CPU
 from ..reasons import first_line
+from ..summary import plural
 from .driver import GroupResult
 from .methods.lbfgs import Lbfgs
 from .methods.levenberg import Levenberg
@@ -57,6 +58,10 @@ def confirm(
     except (RuntimeError, TypeError, ValueError) as error:
         progress.notes[f"No Hessian confirms the minima: {first_line(error)}"] = None
         return
+    if unknown := int(found.cost.isnan().sum()):
+        progress.notes[f"No Hessian confirms {plural(unknown, 'problem')}: it is not finite."] = (
+            None
+        )
     # Where the Hessian is 0 or not finite, it has nothing to add.
     has_run = (found.steps > 0) | (found.status > 0)
     rows, (x, cost, verdict, steps) = rows[has_run], (own[has_run] for own in found)
@@ -75,7 +80,8 @@ def _polished(
 
     def method_for(task: SolverTask) -> Method:
         limits = min(first.max_steps, _MOST_STEPS[type(first)]), first.xtol, first.ftol, None
-        return Newton(*limits, task.function.eps, first.bounded, max(first.eps, task.function.eps))
+        eps, is_fit = task.function.eps, isinstance(first, Levenberg)
+        return Newton(*limits, eps, first.bounded, max(first.eps, eps), is_fit)
 
     options = replace(run.options, compiles=False, has_kernel=run.has_kernel)
     return GroupSolver(task, method_for, options, range(len(rows)))(progress.muted())

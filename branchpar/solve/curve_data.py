@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import arrays, trees
 from ..each import Each
 from .data import data_of, is_number
+from .labels import refuse_other_order
 
 
 def _is_named(value: Any) -> bool:
@@ -24,6 +25,13 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if isinstance(value, Tensor) else np.shape(value)
+
+
+def _shape_for_one(value: Any) -> tuple[int | None, ...]:
+    """None stands for the sizes of an ``Each`` that has no values, or ``Each`` as its values."""
+    if not isinstance(value, Each):
+        return shape_of(value)
+    return shape_of(value[0]) if len(value) and not isinstance(value[0], Each) else (None,)
 
 
 class CurveData:
@@ -62,29 +70,48 @@ class CurveData:
         return Each(self.given, self.axes) if self.axes else self.given
 
     def x(self, xdata: Any) -> Any:
+        found = self._predictor(xdata)
+        parts = trees.leaves(found, (Each, list))
+        are_single = [not _shape_for_one(own) for own in parts]
+        if (self.samples or 0) > 1 and all(are_single) and any(isinstance(p, Each) for p in parts):
+            axis = repr(self.given.dims[self._axis]) if self.dims else f"axis {self._axis}"
+            raise ValueError(
+                f"xdata does not vary along {axis}, where ydata has its samples.\nSay with dim "
+                "which axis has the samples."
+            )
+        return found
+
+    def _predictor(self, xdata: Any) -> Any:
         if isinstance(xdata, str):
             if xdata not in (coords := getattr(self.given, "coords", {})):
                 raise ValueError(f"xdata is {xdata!r}, but ydata's coordinates are {list(coords)}.")
             xdata = coords[xdata]
         if isinstance(xdata, tuple) and not all(map(is_number, xdata)):
-            return tuple(map(self.x, xdata))
+            return tuple(map(self._predictor, xdata))
         if isinstance(xdata, range | tuple):
             xdata = list(xdata)
+        self._check_order(xdata, "xdata")
         xdata = self.by_name(xdata, "xdata")
         if not isinstance(xdata, Each) and data_of(xdata, "xdata") is None:
             arrays.array_of(xdata, "xdata")  # It says why these are no numbers.
-        one = xdata[0] if isinstance(xdata, Each) and len(xdata) else xdata
-        if self.samples is not None and not isinstance(one, Each):
-            shape = shape_of(one)
-            if shape and self.samples not in shape:
-                raise ValueError(
-                    f"xdata has shape {shape}, but ydata has {self.samples} samples along axis "
-                    f"{self._axis} of {self.shape}.\nSay with dim which axis has the samples."
-                )
+        shape = _shape_for_one(xdata)
+        if self.samples is not None and shape and None not in shape and self.samples not in shape:
+            raise ValueError(
+                f"xdata has shape {shape}, but ydata has {self.samples} samples along axis "
+                f"{self._axis} of {self.shape}.\nSay with dim which axis has the samples."
+            )
         return xdata
+
+    def _check_order(self, value: Any, name: str) -> None:
+        """A series of pandas runs along the samples, and a data frame is like ``ydata``."""
+        ours, theirs = getattr(self.given, "axes", ()), getattr(value, "axes", ())
+        ours = [ours[self._axis]] if len(theirs) < len(ours) else ours
+        for first, second in zip(ours, theirs, strict=False):
+            refuse_other_order(first, second, f"{name} and ydata")
 
     def sigma(self, sigma: Any) -> Any:
         """One of ``ydata``'s shape has a value for each problem and sample."""
+        self._check_order(sigma, "sigma")
         if self.axes and not _is_named(sigma) and not isinstance(sigma, Each) and sigma is not None:
             shape = shape_of(sigma)
             if shape == self.shape == (self.samples,) * 2:
@@ -95,7 +122,8 @@ class CurveData:
             if len(shape) == len(self.shape) and all(
                 a in (1, b) for a, b in zip(shape, self.shape, strict=True)
             ):
-                return Each(sigma, self.axes)
+                is_list = isinstance(sigma, list)
+                return Each(arrays.array_of(sigma, "sigma") if is_list else sigma, self.axes)
         return self.by_name(sigma, "sigma")
 
     def by_name(self, value: Any, name: str) -> Any:

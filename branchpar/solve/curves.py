@@ -1,9 +1,7 @@
 """``curve_fit``: a model with named parameters, fitted along one axis of the data."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,10 @@ from .. import trees
 from ..each import Each
 from ..pickles import public
 from . import counts
-from .api import fit_residuals, warn_of_pairs
-from .curve_data import CurveData, as_tensor, refuse_nan, refuse_negative, shape_of
-from .data import data_of, is_number
+from .api import fit_residuals
+from .curve_data import CurveData, refuse_nan, refuse_negative
+from .curve_parameters import by_label, limits_by_name, parameters_of, start_by_name
+from .data import data_of
 from .export import Curve, as_array
 from .problems import Parts
 from .solution import Solution, by_parameter
@@ -67,7 +66,8 @@ def curve_fit(
         A ``Solution`` whose ``x`` and ``stderr`` have the parameters on their last axis.
     """
     _check_choices(nan_policy, noise, dtype, sigma, options)
-    names, positional = _parameters_of(f, p0)
+    p0 = by_label(p0)
+    names, positional = parameters_of(f, p0)
     data = CurveData(ydata, dim, (p0, bounds))
     x, y, sigma = data.x(xdata), data.y(), data.sigma(sigma)
     if nan_policy == "raise":
@@ -75,8 +75,8 @@ def curve_fit(
     if noise == "poisson":
         refuse_negative(y)
     p0, bounds = trees.map_leaves(partial(data.by_name, name="p0 or bounds"), (p0, bounds))
-    limits = _limits_by_name(bounds, names)
-    start = _start_by_name(p0, names, limits)
+    limits = limits_by_name(bounds, names)
+    start = start_by_name(p0, names, limits)
 
     def solve(compare: Any, start: Any, **options: Any) -> Solution:
         residual = partial(_residual, f, positional, compare)
@@ -159,95 +159,3 @@ def _check_choices(
         )
     if noise == "poisson" and (sigma is not None or options.get("loss", "linear") != "linear"):
         raise ValueError('noise="poisson" says how much counts vary, so it takes no sigma or loss.')
-
-
-def _parameters_of(f: Any, p0: Any) -> tuple[tuple[str, ...], int]:
-    """Return the names of those that are fitted, and how many of them go by position."""
-    if not callable(f):
-        raise TypeError(f"f must be a function, not {type(f).__name__}.")
-    every = list(inspect.signature(f).parameters.values())
-    rest = next((own.name for own in every if own.kind is own.VAR_POSITIONAL), None)
-    named = [own for own in every[1:] if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
-    in_order = [own.name for own in named if own.kind is not own.KEYWORD_ONLY]
-    names = [own.name for own in named if own.default is own.empty]
-    if isinstance(p0, Mapping):
-        _refuse_unknown("p0", p0, [own.name for own in named])
-        names = [own.name for own in named if own.name in names or own.name in p0]
-    elif p0 is not None:
-        count = len(_by_position(p0))
-        in_order += [f"{rest}{i}" for i in range(count - len(in_order)) if rest]
-        if not set(names) <= set(in_order[:count]) or count > len(in_order):
-            raise ValueError(
-                f"p0 has {count} values, but f has the parameters {[own.name for own in named]}."
-            )
-        names = in_order[:count]
-    if not names:
-        raise ValueError("f has no named parameter after x.\nName them, or give p0 by position.")
-    pairs = zip(names, in_order, strict=False)
-    return tuple(names), sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-
-
-def _refuse_unknown(what: str, given: Mapping[Any, Any], names: Sequence[str]) -> None:
-    if unknown := [name for name in given if name not in names]:
-        raise ValueError(f"{what} names {unknown}, but f has the parameters {list(names)}.")
-
-
-def _by_position(values: Any) -> list[Any]:
-    """``Each`` of rows gives an ``Each`` for each column."""
-    if not isinstance(values, Each):
-        return [values] if is_number(values) else list(values)
-    if isinstance(values.values, list | dict):
-        return [Each(list(column)) for column in zip(*values, strict=True)]
-    dims = values.dims
-    array = as_tensor(values.values, "p0 or bounds").movedim(dims, tuple(range(len(dims))))
-    if array.ndim == len(dims):
-        return [values]
-    return [Each(array[..., i], tuple(range(len(dims)))) for i in range(array.shape[-1])]
-
-
-def _limits_by_name(bounds: Any, names: Sequence[str]) -> Any:
-    if bounds is None or isinstance(bounds, Mapping):
-        _refuse_unknown("bounds", bounds or {}, names)
-        return bounds or None
-    sides = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
-    if not isinstance(sides, tuple | list) or len(sides) != 2:
-        raise TypeError("bounds must be (lower, upper), or a dict of such pairs by name.")
-    warn_of_pairs(sides)
-    columns = []
-    for side in sides:
-        if isinstance(side, Mapping):
-            _refuse_unknown("bounds", side, names)
-            side = list(map(side.get, names))
-        own = [None] if side is None else _by_position(side)
-        if len(own) not in (1, len(names)):
-            raise ValueError(
-                f"bounds has {len(own)} values on a side, but f has the parameters {list(names)}."
-            )
-        columns.append(own * (len(names) // len(own)))
-    return dict(zip(names, zip(*columns, strict=True), strict=True))
-
-
-def _start_by_name(p0: Any, names: Sequence[str], limits: Any) -> dict[str, Any]:
-    if p0 is not None and not isinstance(p0, Mapping):
-        p0 = dict(zip(names, _by_position(p0), strict=True))
-    start = {name: (p0 or {}).get(name) for name in names}
-    for name, value in start.items():
-        one = value[0] if isinstance(value, Each) and len(value) else value
-        if value is None:
-            start[name] = _usual_start(name, *(limits or {}).get(name, (None, None)))
-        elif not isinstance(one, Each) and (shape := shape_of(one)):
-            raise ValueError(
-                f"p0 for {name!r} has shape {shape}, but a parameter is one number.\nWrap a start "
-                "for each problem in Each."
-            )
-    return start
-
-
-def _usual_start(name: str, low: Any, high: Any) -> float:
-    """As in SciPy: 1, or the middle of two bounds, or 1 inside a single bound."""
-    if isinstance(low, Each) or isinstance(high, Each):
-        raise ValueError(f"the bounds of {name!r} differ between problems, so p0 has to start it.")
-    low, high = float(-np.inf if low is None else low), float(np.inf if high is None else high)
-    if np.isfinite(low) and np.isfinite(high):
-        return (low + high) / 2
-    return low + 1 if np.isfinite(low) else high - 1 if np.isfinite(high) else 1.0

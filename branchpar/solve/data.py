@@ -1,5 +1,6 @@
 """The arrays of a call, as tensors that are either shared or have a row for each problem."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import reduce
@@ -83,13 +84,19 @@ def data_of(value: Any, name: str) -> Data | None:
     return None
 
 
-def precisions_that_round(data: Data) -> tuple[torch.dtype, ...]:
-    """Return those in which integers or Python's floats, such as times, lose needed digits."""
+def precisions_that_round(data: Data, wanted: torch.dtype | None) -> tuple[torch.dtype, ...]:
+    """Return those in which data such as times would lose needed digits.
+
+    An array of floats decides the precision itself, unless one is ``wanted``.
+    """
     tensor, dtype = data.tensor, data.tensor.dtype
     if dtype.is_floating_point:
-        if not data.is_weak or not tensor.numel():
+        may_round = dtype is torch.float64 and (data.is_weak or wanted is torch.float32)
+        if not may_round or not tensor.numel():
             return ()
         least, most = map(float, tensor.aminmax())
+        if not math.isfinite(least + most) and len(finite := tensor[tensor.isfinite()]):
+            least, most = map(float, finite.aminmax())
         is_narrow = 0 < most - least < 1e4 * torch.finfo(torch.float32).eps * max(-least, most)
         return (torch.float32,) * is_narrow
     if dtype.is_complex or dtype.itemsize <= 2 or not tensor.numel():

@@ -45,7 +45,11 @@ def dataset(variables: Mapping[str, tuple[Sequence[str], Tensor]], labels: Label
     import xarray as xr
 
     dims = labels.named()
-    found = {name: ((*dims, *more), as_array(own)) for name, (more, own) in variables.items()}
+    taken = {*dims, *labels.coords}
+    found = {
+        f"fit_{name}" if name in taken else name: ((*dims, *more), as_array(own))
+        for name, (more, own) in variables.items()
+    }
     return xr.Dataset(found, labels.coords)
 
 

@@ -62,7 +62,7 @@ class Fingerprint:
         self._places[id(value)] = len(self._places)
         if kind is Tensor:
             self.tensors.append(value)
-            return value.shape, value.dtype, value.device, value.layout
+            return value.shape, value.dtype, value.device, value.layout, self._of(vars(value))
         if kind is not FunctionType:
             raise _Opaque
         found = [cell.cell_contents for cell in value.__closure__ or ()]

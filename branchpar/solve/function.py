@@ -87,7 +87,7 @@ class PureFunction:
         self.reads: list[str] = []
         forms = self._tree, unknowns.data, precision, torch.get_default_dtype()
         self._fingerprint = Fingerprint(forms)
-        self._rounded_in = tuple(map(precisions_that_round, self._given))
+        self._rounded_in = tuple([precisions_that_round(data, precision) for data in self._given])
         key = not held and self._fingerprint.key
         self._key = key and (key, unknowns.layout, self._rounded_in)
         if (found := _known.use(self._key)) is None:

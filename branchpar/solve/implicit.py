@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .. import fallback, internals
 from ..placement import CPU
 from . import plan
 from .batched import batch
 from .driver import GroupResult
 from .grad_check import select
+from .methods.levenberg import Levenberg
 from .methods.method import Method, over
 from .tasks import Curvature, SolverTask
 
@@ -51,7 +53,7 @@ def with_gradients(task: SolverTask, method: Method, outcome: GroupResult) -> Gr
             found = costs[:, None] * x, costs, x.double().diag_embed()
     else:
         point = [x, *task.unknowns.load(chosen, x.device, x.dtype)[1:]]
-        inverse, is_batched = _inverses(Curvature(task, method).restricted(chosen, point))
+        inverse, is_batched = _inverses(task, method, chosen, point)
         with torch.enable_grad():
             found = *_slopes_and_costs(task, method, x, chosen, is_batched=is_batched), inverse
     with torch.enable_grad():
@@ -59,26 +61,72 @@ def with_gradients(task: SolverTask, method: Method, outcome: GroupResult) -> Gr
     return outcome._replace(x=x, cost=cost)
 
 
-def _inverses(task: SolverTask) -> tuple[Tensor, bool]:
+def _inverses(
+    given: SolverTask, method: Method, rows: Tensor, point: list[Tensor]
+) -> tuple[Tensor, bool]:
     """Return those of the Hessians of the unknowns that are at no bound, and whether to batch."""
+    task = Curvature(given, method).restricted(rows, point)
     device, dtype, found = task.function.home, task.function.precision, []
     batched, shared = batch(task, device), task.load(None, device)
+    is_batched, warn = batched.untuned is None, fallback.WarnOnce()
     for chunk in plan.cut(
         task.count, plan.largest_chunk([device], batched.elements * dtype.itemsize)
     ):
         x, lower, upper = task.unknowns.load(chunk, device, dtype)
-        hessian = batched.evaluate(x, *task.merge(task.load(chunk, device), shared))[2].double()
+        inputs = task.merge(task.load(chunk, device), shared)
+        hessian = batched.evaluate(x, *inputs)[2].double()
+        is_lost = ~hessian.isfinite().flatten(1).all(1)
+        if is_batched and isinstance(method, Levenberg) and is_lost.any():
+            are_own = [True, *(bool(data.axes) for data in task.inputs)]
+            lost = select([x, *inputs], are_own, is_lost)
+            mended, is_exact = _by_samples(given, method, lost, are_own)
+            hessian[is_lost] = mended.double()
+            if not is_exact:
+                warn(
+                    f"{task.function.name} has second derivatives that are not finite, as x ** 1.5 "
+                    "has at 0. They count as 0 there, so gradients through the fit are less exact."
+                )
         if task.unknowns.is_bounded:
             free = (lower < x) & (x < upper)
             hessian = torch.where(free[:, None] & free[..., None], hessian, 0)
         roots = hessian.diagonal(dim1=1, dim2=2).abs().sqrt()
         units = over(torch.ones_like(hessian), roots[:, None] * roots[..., None])
         is_finite = hessian.isfinite().all(2, keepdim=True).all(1, keepdim=True)
+        if not is_finite.all():
+            warn("the Hessian of some problems is not finite, so their gradients will be NaN.")
         # What the data do not determine does not move.
         scaled = torch.where(is_finite, hessian * units, 0)
         inverse = torch.linalg.pinv(scaled, rtol=4 * task.function.eps, hermitian=True)
         found.append(torch.where(is_finite, inverse * units, torch.nan))
-    return torch.cat(found), batched.untuned is None
+    return torch.cat(found), is_batched
+
+
+def _by_samples(
+    task: SolverTask, method: Levenberg, rows: list[Tensor], are_own: list[bool]
+) -> tuple[Tensor, bool]:
+    """Return Hessians from each residual's own, and whether all of those were finite.
+
+    In reverse mode, one NaN spoils the whole Hessian, even that of a sample that is left out.
+    """
+
+    def for_one(x: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        def values(x: Tensor) -> Tensor:
+            return task.values(x, *inputs)
+
+        level, slopes = values(x), (jacobian := torch.func.jacfwd(values))(x)
+        bends = torch.func.jacfwd(jacobian)(x)
+
+        def cost(move: Tensor) -> Tensor:
+            return method.cost_of(level + (slopes + bends.nan_to_num(0, 0, 0) @ move / 2) @ move)
+
+        return torch.func.jacrev(torch.func.grad(cost))(torch.zeros_like(x)), bends.isfinite().all()
+
+    dims: Any = tuple(0 if is_own else None for is_own in are_own)
+    size = 16 * task.samples * task.size**2 * rows[0].element_size()
+    chunk_size = plan.largest_chunk([rows[0].device], size)
+    with internals.forward_mode_turn():
+        hessians, are_finite = torch.vmap(for_one, dims, chunk_size=chunk_size)(*rows)
+    return hessians, bool(are_finite.all())
 
 
 def _slopes_and_costs(

@@ -18,11 +18,15 @@ class Labels(NamedTuple):
     def of(cls, labelled: Sequence[Each], shape: tuple[int, ...]) -> "Labels":
         dims: list[Any] = [None] * len(shape)
         coords: dict[Any, Any] = {}
+        firsts: dict[int, np.ndarray] = {}
         for each in labelled:
             names, own = _read(each.labelled)
             places = range(len(shape) - len(each.dims), len(shape))
             kept = {}
             for axis, place, size in zip(each.dims, places, each.shape, strict=True):
+                if size == shape[place] and names[axis] in own:
+                    index = own[names[axis]][1]
+                    refuse_other_order(firsts.setdefault(place, index), index, "two Each")
                 if size == shape[place] and dims[place] in (None, names[axis]):
                     dims[place] = kept[names[axis]] = names[axis]
             coords = {name: c for name, c in own.items() if set(c[0]) <= kept.keys()} | coords
@@ -41,6 +45,14 @@ class Labels(NamedTuple):
         gone, dims = self.dims[axis], list(self.dims)
         del dims[axis]
         return Labels(tuple(dims), {name: c for name, c in self.coords.items() if gone not in c[0]})
+
+
+def refuse_other_order(first: Any, second: Any, subjects: str) -> None:
+    """Data are matched by position, which is surely wrong if the same labels are shuffled."""
+    if len(first) != len(second) or np.array_equal(first, second):
+        return
+    if set(first.tolist()) == set(second.tolist()):
+        raise ValueError(f"{subjects} have the same labels in another order.\nAlign them first.")
 
 
 def _read(value: Any) -> tuple[Sequence[Any], dict[Any, Any]]:

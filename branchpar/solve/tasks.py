@@ -16,7 +16,6 @@ from .. import internals
 from .data import Data, is_number, number_as_data
 from .function import PureFunction
 from .methods.levenberg import Levenberg
-from .methods.losses import RHO
 from .methods.method import Method
 from .problems import Group
 from .unknowns import broadcasts, moved
@@ -95,9 +94,7 @@ class SolverTask(abc.ABC):
 
     def cost(self, method: Method, x: Tensor, *inputs: Tensor) -> Tensor:
         values = self.values(x, *inputs)
-        if not isinstance(method, Levenberg):
-            return values[0]
-        return RHO[method.loss]((values / method.f_scale).square()).sum() * (method.f_scale**2 / 2)
+        return method.cost_of(values) if isinstance(method, Levenberg) else values[0]
 
     @abc.abstractmethod
     def by_autograd(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -156,7 +153,8 @@ class Residuals(SolverTask):
             i: self._gap_shape(data) for i, data in enumerate(self.inputs) if data.has_gaps
         }
         if group.parts.sigma is not None:
-            self.inputs.append(self._checked(group.parts.sigma))
+            with torch.enable_grad():  # It may need a gradient through the fit.
+                self.inputs.append(self._checked(group.parts.sigma))
             self.dtypes.append(function.precision)
         self._has_sigma = group.parts.sigma is not None
         self.ways = [self._forward, self._reverse][:: -1 if self.size > 2 * self.samples else 1]
@@ -194,7 +192,7 @@ class Residuals(SolverTask):
                 f"sigma must be a number, an array or Each, not {type(sigma).__name__}."
             )
         if data.has_gaps:
-            data = Data(data.tensor.nan_to_num(torch.inf, torch.inf, -torch.inf), data.axes)
+            data = Data(data.live.nan_to_num(torch.inf, torch.inf, -torch.inf), data.axes)
         self._sigma_shape = self._fitting_shape(data)
         if self._sigma_shape is not None:
             if not data.axes and not (data.tensor.double() > 0).all():
@@ -207,7 +205,7 @@ class Residuals(SolverTask):
             )
         if self._gaps:
             raise ValueError("sigma is a covariance matrix, so no sample can be left out.")
-        root, failures = torch.linalg.cholesky_ex(data.tensor.double())
+        root, failures = torch.linalg.cholesky_ex(data.live.double())
         if not data.axes and failures.any():
             raise ValueError("sigma is a covariance matrix, but is not positive definite.")
         identity = torch.eye(size, dtype=root.dtype, device=root.device)

@@ -165,6 +165,55 @@ def test_a_data_frame_has_a_curve_in_each_column():
     close(table.loc["b", ["height", "rate", "floor"]].astype(float), scipys(frame["b"])[0])
 
 
+def test_starts_and_bounds_go_by_their_labels():
+    start, ys = {"floor": 0.1, "height": 2.0, "rate": 3.0}, curves(2)
+    frame = pd.DataFrame([start] * 2)
+    for p0 in (pd.Series(start), Each(frame), Each(frame.T, 1), Each([start] * 2)):
+        fit = curve_fit(model, T, ys, p0, bounds=(pd.Series(start), None), max_steps=0)
+        close(fit.x, [[2, 3, 0.1]] * 2)
+    close(curve_fit(lambda t, a: a * t, T, 2 * T, np.array(1.0)).x, [2])
+
+
+def test_labels_in_another_order_are_refused():
+    frame = pd.DataFrame(curves(2).T.numpy(), T.numpy(), ["a", "b"])
+    given = {"f": model, "xdata": T, "ydata": frame, "dim": 0}
+    for change in (
+        {"sigma": frame[["b", "a"]].abs()},
+        {"sigma": frame["a"][::-1].abs()},
+        {"xdata": frame.index.to_series()[::-1]},
+        {"p0": {"rate": Each(pd.Series({"b": 1, "a": 2}))}},
+    ):
+        with pytest.raises(ValueError, match="same labels in another order"):
+            curve_fit(**given | change)
+    assert curve_fit(**given | {"xdata": pd.Series(T.numpy())}).success.all()
+
+
+def test_lists_keep_their_masks_and_their_meaning():
+    y = np.ma.masked_array(curves(1)[0].numpy(), np.arange(24) == 3)
+    y.data[3] = 99
+    fit = curve_fit(model, T, [[y, y]], START, sigma=[[[1.0] * 24] * 2])
+    close(fit.x[0], [scipys(y.compressed(), T[~y.mask])[0]] * 2)
+    with pytest.warns(UserWarning, match=r"read as \(lower, upper\)"):
+        curve_fit(lambda t, a, b: a + b * t, T, y, bounds=[(0, None), (0, None)])
+
+
+def test_float32_is_not_forced_on_times_that_need_more():
+    t, y = 1.7e9 + T.numpy(), model(T, 2, 1.5, 0.3)
+    t[3], options = np.nan, {"nan_policy": "omit", "dtype": torch.float32}
+    fit = curve_fit(lambda t, *p: model(t - 1.7e9, *p), t, y, START, **options)
+    assert fit.x.dtype is torch.float32
+    close(fit.x, [2, 1.5, 0.3], 1e-5)
+
+
+def test_a_name_that_is_taken_gets_a_prefix(stack):
+    fit = curve_fit(lambda t, row, cost: row + cost * t, "time", stack, dim="time")
+    found = fit.to_xarray()
+    close(
+        [found.fit_row, found.cost, found.fit_cost],
+        torch.stack([fit["row"], fit["cost"], fit.cost]),
+    )
+
+
 def test_the_plot_has_data_fit_and_residuals(stack):
     start = {"rate": xr.DataArray([np.nan, 2], dims="start")}
     fit = curve_fit(model, stack.time, stack, start, dim="time").best("start")
@@ -188,6 +237,10 @@ def test_the_plot_has_data_fit_and_residuals(stack):
         ({"p0": {"rate": [1, 2]}}, ValueError, "Wrap a start for each problem in Each"),
         ({"bounds": {"tau": (0, 1)}}, ValueError, "bounds names"),
         ({"dim": "t"}, ValueError, r"dimensions \['row', 'time', 'column'\]"),
+        ({"bounds": {"rate": 3}}, TypeError, "must be the pair"),
+        ({"p0": Each([{"rate": 1}, {"floor": 1}])}, ValueError, "differ in their names"),
+        ({"p0": pd.Series({"tau": 1})}, ValueError, r"p0 names \['tau'\]"),
+        ({"xdata": "time", "dim": -1}, ValueError, "does not vary along 'column'"),
         ({"dim": 3}, ValueError, "ydata has shape"),
         ({"xdata": T[:5]}, ValueError, r"xdata has shape \(5,\), but ydata has 24 samples"),
         ({"xdata": ["a"] * 24}, TypeError, "xdata holds an array of text"),

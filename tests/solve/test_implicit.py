@@ -81,3 +81,49 @@ def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(x.square().sum(), y, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         gradient.sum().backward()
+
+
+def gradient_by_y(model, t, y, start, **options):
+    y = y.clone().requires_grad_()
+    fit = curve_fit(model, t, y, start, differentiable=True, **options)
+    return torch.autograd.grad(fit.x.sum(), y)[0]
+
+
+@pytest.mark.parametrize("loss", ["linear", "soft_l1"])
+def test_a_gap_in_xdata_spoils_no_gradient(loss, device):
+    def model(t, *p):
+        return decay(p, t, 0)
+
+    t, ys, is_kept = T.clone(), curves(2, noise=0.1), torch.arange(len(T)) != 3
+    t[3], options = torch.nan, {"loss": loss, "f_scale": 0.1, "devices": device}
+    found = gradient_by_y(model, t, ys, START, nan_policy="omit", **options)
+    close(found[:, is_kept], gradient_by_y(model, T[is_kept], ys[:, is_kept], START, **options))
+    assert not found[:, 3].any()
+
+
+def test_second_derivatives_that_are_not_finite_get_a_warning():
+    def model(t, tau, power):
+        return torch.exp(-((t / tau) ** power))
+
+    y = model(T, 0.7, 1.3) + 0.01 * torch.sin(9 * T)
+    with pytest.warns(FallbackWarning, match="second derivatives"):
+        found = gradient_by_y(model, T, y, [0.75, 1.25])
+    close(found, gradient_by_y(model, T + 1e-14, y, [0.75, 1.25]))
+    c = torch.zeros(1, requires_grad=True)
+    with pytest.warns(FallbackWarning, match="gradients will be NaN"):
+        minimize(lambda x, c: (x.square() + (c * x).pow(1.5)).sum(), [0.0], c, differentiable=True)
+
+
+def test_a_covariance_gets_a_gradient_and_a_bound_a_warning():
+    y = curves(1, noise=0.1)[0]
+
+    def solve(share, **options):
+        sigma = share ** (T - T[:, None]).abs()
+        return least_squares(decay, START, (T, y), sigma=sigma, **TIGHT | options).x
+
+    share = torch.tensor(0.01, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(solve, share, eps=1e-5)
+    with pytest.warns(UserWarning, match="differentiable=True"):
+        solve(share, differentiable=False)
+    with pytest.warns(UserWarning, match="bounds has a tensor"):
+        solve(share, bounds=(share - 1, None))

@@ -153,6 +153,13 @@ def test_a_repeated_call_notices_what_has_changed(place, device, monkeypatch):
         check(1.0, lower=1)
 
 
+def test_a_repeated_call_notices_an_attribute_of_a_tensor(device):
+    scale = torch.ones(1)
+    for scale.offset in (1.0, 5.0):
+        fit = in_a_kernel(least_squares, lambda p: p * scale - scale.offset, [0.0], devices=device)
+        close(fit.x, [[scale.offset]])
+
+
 def test_kernels_that_differ_only_in_a_table_keep_their_own(device):
     for last in (1, 2, 3):
         fit = in_a_kernel(

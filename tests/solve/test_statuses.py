@@ -138,3 +138,60 @@ def test_a_success_is_the_same_minimum_in_any_units_and_with_any_offset(solver, 
 def test_the_notes_say_when_nothing_confirms_a_minimum():
     fit = minimize(lambda x: (x - 1).square().sum(), [0.0] * 33)
     assert fit.success and "no Hessian confirms" in fit.notes[-1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_two_equal_components_are_a_saddle(dtype, run):
+    def residual(p, t, y):
+        return p[0] * torch.exp(-p[1] * t) + p[2] * torch.exp(-p[3] * t) - y
+
+    t, truth = 3 * T, torch.tensor([3, 3, 2, 0.3])
+    ys = residual(truth, t, 0) + 0.01 * torch.randn(8, len(t), dtype=t.dtype)
+    fit = run(least_squares, residual, [1.0] * 4, (t.to(dtype), Each(ys.to(dtype))))
+    assert fit.success.all()
+    close(fit.cost, [own.cost for own in scipys(ys, t, truth.double(), residual)], 1e-3)
+
+
+@pytest.mark.parametrize("bounds", [None, (-9, 9)])
+def test_an_unknown_without_a_slope_may_be_at_a_saddle(bounds, device):
+    def residual(p):
+        return p[0] * torch.cos(p[1] * T) - 2 * torch.cos(T / 2)
+
+    fit = least_squares(residual, [1.0, 0.0], bounds=bounds, devices=device)
+    assert fit.success
+    close(fit.x.abs(), [[2, 0.5]])
+
+
+def test_a_large_unknown_hides_no_error_of_the_others_in_float32(run):
+    def residual(p, t, y):
+        return p[0] * torch.exp(-(((t - p[1]) / p[2]) ** 2)) - y
+
+    t, truth = 1_700_000_000 + 60 * np.arange(40), 1.7e9 + np.linspace(900, 1500, 100)
+    ys = (200 * np.exp(-(((t - truth[:, None]) / 300) ** 2))).astype(np.float32)
+    fit = run(least_squares, residual, [150, 1.7e9 + 1200, 300], (t, Each(ys)))
+    assert fit.success.all() and fit.x.dtype is torch.float32
+    close(fit.x[:, 1], truth, 0, 64)  # Half a step of float32.
+    for (height, middle, width), y in zip(fit.x.double().numpy(), ys, strict=True):
+        shape = np.exp(-(((t - middle) / width) ** 2))
+        errors = height / 200 - 1, height * (shape @ shape) / (shape @ y) - 1
+        assert min(map(abs, errors)) < 1e-3  # It is best for the true middle, or the rounded one.
+
+
+def test_a_large_unknown_makes_no_slope_look_level(device):
+    def residual(p, t, y):
+        return p[0] * torch.exp(-(((t - p[1]) / p[2]) ** 2)) - y
+
+    t, middles = 10**7 + np.arange(40), 1e7 + np.linspace(15, 16, 20)
+    ys = (200 * np.exp(-(((t - middles[:, None]) / 2) ** 2))).astype(np.float32)
+    fit = least_squares(residual, [150, 1e7 + 20, 2], (t, Each(ys)), devices=device)
+    assert (fit.cost < 1e-6).any()
+    for row in (fit.success & (fit.cost > 1e-6)).nonzero()[:, 0]:
+        x, y = fit.x[row].double().numpy() - [0, 1e7, 0], torch.tensor(ys[row : row + 1])
+        assert scipys(y, torch.arange(40.0), x, residual)[0].cost > 0.999 * fit.cost[row]
+
+
+def test_the_notes_count_the_hessians_that_are_not_finite():
+    fit = minimize(
+        lambda x, c: (x - 1).square().sum() + (c * x.abs()).pow(1.5).sum(), [2.0], Each([0.0, 1.0])
+    )
+    assert fit.success.all() and "No Hessian confirms 1 problem:" in fit.notes[-1]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...reasons import Cause, FallbackReason
 from ..status import RUNNING, UNCONFIRMED, Status
-from .losses import LOSSES
+from .losses import LOSSES, RHO
 from .method import Evaluate, Method, choose, halted, over, per_row, unstarted, wall_of
 from .triangular import damped_solve, factorize
 
@@ -25,6 +25,7 @@ _SCALE_STEPS, _MOST_STALE = 200, 1000
 _MOST_IDLE = 3
 _COLLAPSE = 1e-4
 _MOST_RASH = 6
+_MOST_DOMINANT = 100
 _LEAST_PIVOT = 64  # In units of the rounding error.
 _MOST_COMPILED = 12  # The factorisations are unrolled, column by column.
 # An outlier has no curvature under a robust loss. Some is kept, or steps would be far too long.
@@ -120,6 +121,10 @@ class Levenberg(Method):
     f_scale: float
     patches: bool = False
 
+    def cost_of(self, residuals: Tensor) -> Tensor:
+        """Return one problem's, in a way that can be differentiated."""
+        return RHO[self.loss]((residuals / self.f_scale).square()).sum() * (self.f_scale**2 / 2)
+
     def rows_at(self, x: Tensor, lower: Tensor, upper: Tensor, evaluate: Evaluate) -> Tensor:
         (rows,) = evaluate(x)
         if not self.patches:
@@ -170,7 +175,7 @@ class Levenberg(Method):
         new = linearize(rows, self.loss, self.f_scale, self.eps, _LEAST_CURVATURE)
         is_first, is_finite = state.size.isinf(), new.is_finite
         ratio = new.size / state.size
-        actual, noise = (1 - ratio) * (1 + ratio), self._noise(state, state.x.abs())
+        actual, noise = (1 - ratio) * (1 + ratio), self._excused(state)
         # A change that rounding hides is taken on trust. That gives the last few digits.
         is_blind = (state.predicted.abs() <= noise) & (actual.abs() <= noise) & ~is_first
         is_taken = is_finite & ((actual > 0) | is_blind) & (state.status == RUNNING)
@@ -185,11 +190,13 @@ class Levenberg(Method):
 
         gradient = (moved.factor * moved.right[..., None]).sum(1)
         factor, promise = moved.factor, moved.right.square().sum(1)
+        is_dependent = self._is_dependent(factor)
         if self.bounded:
             free = self.free(moved.x, gradient, moved)
             gradient, factor = gradient * free, factor * free[:, None]
-            columns = torch.cat([factor.mT, moved.right[:, None]], 1)
-            promise = factorize(columns, self.eps)[..., -1].square().sum(1)
+            reduced = factorize(torch.cat([factor.mT, moved.right[:, None]], 1), self.eps)
+            promise = reduced[..., -1].square().sum(1)
+            is_dependent = self._is_dependent(reduced) & free
 
         moved = self._adapted(moved, actual, promise, is_taken & ~is_blind, is_taken & is_blind)
         moved = moved._replace(damping=torch.where(is_first, _FIRST_DAMPING, moved.damping))
@@ -219,10 +226,10 @@ class Levenberg(Method):
             (moved.idle >= _MOST_IDLE, self._judge_halt(moved, gradient, promise)),
             limit=Status.MAX_STEPS,
         )
-        if self.eps > torch.finfo(torch.float64).eps and self.ftol is self.gtol is None:
-            is_unsure = (
-                (ended["status"] > 0) & (state.status == RUNNING) & self._has_lost_rank(moved)
-            )
+        if self.ftol is self.gtol is None:
+            # Where the Jacobian has lost rank, only the Hessian tells a minimum from a saddle.
+            is_unsure = (ended["status"] > 0) & (state.status == RUNNING) & is_dependent.any(1)
+            is_unsure = is_unsure & (moved.size > 0) & (self._noise(moved, moved.x.abs()) < 0.5)
             ended["status"] = torch.where(is_unsure, UNCONFIRMED, ended["status"])
         # The residual's size may be finite where its square is not.
         has_overflowed = moved.cost.isinf() & (ended["status"] != RUNNING)
@@ -232,6 +239,19 @@ class Levenberg(Method):
     def _noise(self, state: LevenbergState, magnitudes: Tensor) -> Tensor:
         """Return the share of the cost that rounding may change."""
         return 2 * self.eps * (2 + over((state.norms * magnitudes).sum(1), state.size))
+
+    def _excused(self, state: LevenbergState) -> Tensor:
+        """Return the share of the cost that is put down to rounding.
+
+        That of a large unknown, such as a date, must not excuse errors in the others. Below
+        float64, Newton's method can tell more.
+        """
+        noise = self._noise(state, state.x.abs())
+        if self.eps <= torch.finfo(torch.float64).eps:
+            return noise
+        parts = state.norms * state.x.abs()
+        least = over(torch.where(parts > 0, parts, torch.inf).amin(1), state.size)
+        return torch.minimum(noise, (self.eps**0.5 * least).clamp(min=self.eps**0.25 / 2))
 
     def _moved(self, state: LevenbergState, new: Linear, is_taken: Tensor) -> LevenbergState:
         x, size = choose(is_taken, state.trial, state.x), choose(is_taken, new.size, state.size)
@@ -305,18 +325,20 @@ class Levenberg(Method):
         predicted = -(change * (2 * state.right + change)).sum(1)
         return state._replace(trial=trial, predicted=predicted)
 
-    def _has_lost_rank(self, state: LevenbergState) -> Tensor:
-        """Tell whether rounding may hide a direction in which a residual could still fall."""
-        pivots = state.factor.diagonal(dim1=1, dim2=2).abs()
-        is_lost = ((pivots < _LEAST_PIVOT * self.eps) & (state.norms > 0)).any(1)
-        return is_lost & (state.size > 0) & (self._noise(state, state.x.abs()) < 0.5)
+    def _is_dependent(self, factor: Tensor) -> Tensor:
+        """Tell which columns of the Jacobian add nothing to those before them."""
+        return factor.diagonal(dim1=1, dim2=2).abs() < _LEAST_PIVOT * self.eps
 
     def _is_near(self, state: LevenbergState, promise: Tensor, most: float) -> Tensor:
         """Tell whether a full step promises little, both of the cost and of what x accounts for.
 
         By the cost alone, a residual that no unknown can change would make any point look good.
+        One unknown that dwarfs the others is an origin, such as a date, and accounts for nothing.
         """
-        share = over((state.norms * state.x.abs()).sum(1), state.size)
+        parts = state.norms * state.x.abs()
+        others = torch.where(parts < parts.amax(1, keepdim=True), parts, 0).sum(1)
+        most_counted = torch.where(others > 0, _MOST_DOMINANT * others, torch.inf)
+        share = over(torch.minimum(parts.sum(1), most_counted), state.size)
         return (promise <= most) & (promise <= self.tolerance(None) * share.square() + self.eps**2)
 
     def _closing(self, state: LevenbergState, promise: Tensor) -> Tensor:
@@ -338,7 +360,7 @@ class Levenberg(Method):
 
     def _judge_halt(self, state: LevenbergState, gradient: Tensor, promise: Tensor) -> Tensor:
         """No step improves. Tell whether that is because this is an optimum."""
-        noise = self._noise(state, state.x.abs())
+        noise = self._excused(state)
         is_optimum = (promise.sqrt() <= 2 * noise) | self._is_near(state, promise, self.eps**0.5)
         if self.bounded:  # Steps cannot land on a bound where the slope is infinite.
             room = self.room(state.x, gradient, state) * state.norms / state.size[:, None]

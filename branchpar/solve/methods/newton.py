@@ -49,9 +49,13 @@ class NewtonState(NamedTuple):
 
 @dataclass(frozen=True)
 class Newton(Method):
-    """``wanted`` is the rounding error of the precision in which x is returned."""
+    """Attributes:
+    wanted: The rounding error of the precision in which x is returned.
+    is_fit: Whether the cost is of residuals, so that a plateau above 0 is no minimum.
+    """
 
     wanted: float
+    is_fit: bool
 
     def elements(self, unknowns: int, samples: int) -> int:
         return 12 * unknowns * (unknowns + 2) + 20
@@ -110,6 +114,9 @@ class Newton(Method):
             state.idle + (is_idle | (damping > torch.where(is_blind, _MOST_DAMPING, 1 / self.eps))),
         )
         has_effect = ((moved.gradient != 0) | (moved.hessian != 0).any(2)).any(1)
+        needs_effect = state.steps < 0
+        if self.is_fit:
+            needs_effect = needs_effect | (moved.cost > 0)
         asked = []
         if self.ftol is not None:
             is_flat = promise <= self.ftol * moved.cost.abs()
@@ -117,7 +124,7 @@ class Newton(Method):
         ended = self.verdict(
             state,
             (moved.cost.isnan(), wall_of(is_finite, cost, 0)),
-            (~has_effect & (state.steps < 0), Status.STALLED),
+            (~has_effect & needs_effect, Status.STALLED),
             *asked,
             # Beside the floor of a curved valley, a first step is short too.
             (is_short & state.was_short, Status.XTOL),
