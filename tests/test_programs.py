@@ -168,9 +168,11 @@ def test_a_short_soak_leaves_no_tensors_or_threads_behind(kind, device):
     def usage():
         gc.collect()
         tensors = sum(type(own) in (torch.Tensor, torch.nn.Parameter) for own in gc.get_objects())
-        return tensors, threading.active_count()
+        return tensors, [thread.name for thread in threading.enumerate()]
 
     soak.run(kind, device, 200, lambda: None)
-    before = usage()
+    tensors, threads = usage()
     soak.run(kind, device, 200, lambda: None)
-    assert all(now <= then for now, then in zip(usage(), before, strict=True))
+    tensors_after, threads_after = usage()
+    assert tensors_after <= tensors
+    assert len(threads_after) <= len(threads), (threads, threads_after)

@@ -90,12 +90,10 @@ if __name__ == "__main__":
     choose, kills = random.Random(0), 0
     while True:
         moment = (choose.randint(1, 300_000), ())
-        if kills % 2:
-            moment = (
-                (choose.randint(100, 1500), ("write_record",))
-                if kills % 4 == 1
-                else (2, ("fsync",))
-            )
+        if kills % 4 == 1:  # Torch asks for each storage's size just before it writes that.
+            moment = choose.randint(100, 1500), ("nbytes",)
+        elif kills % 4 == 3:
+            moment = 2, ("fsync",)
         if (child := os.fork()) == 0:
             trainer, arguments = build(static, seed=kills if os.path.exists(path) else 0)
             die_at(*moment)
