@@ -263,12 +263,12 @@ def test_a_solvers_copies_do_not_wait_behind_the_first_devices_work(device, monk
         return real(self, batch, steps)
 
     order, answers, ys = Order(device), [], curves(4)
-    order.is_on = True  # With a second evaluation at once, the first device's queue would fill.
+    order.is_on = True  # With more steps at once, the first device's queue would fill.
     monkeypatch.setattr(Stepper, "__call__", step)
     solve = partial(
-        least_squares, decay, torch.tensor(START, dtype=T.dtype).to(device), max_steps=0
+        least_squares, decay, torch.tensor(START, dtype=T.dtype).to(device), max_steps=1
     )
     found = solve((T.to(device), Each(ys.to(device))), devices=visible_accelerators()[:2])
     assert answers == [False]
     monkeypatch.undo()
-    assert_close(found.cost.cpu(), solve((T, Each(ys)), devices="cpu").cost.cpu())
+    assert_close(found.x.cpu(), solve((T, Each(ys)), devices="cpu").x.cpu())

@@ -190,13 +190,16 @@ class Levenberg(Method):
 
         gradient = (moved.factor * moved.right[..., None]).sum(1)
         factor, promise = moved.factor, moved.right.square().sum(1)
-        is_dependent = self._is_dependent(factor)
         if self.bounded:
             free = self.free(moved.x, gradient, moved)
             gradient, factor = gradient * free, factor * free[:, None]
             reduced = factorize(torch.cat([factor.mT, moved.right[:, None]], 1), self.eps)
             promise = reduced[..., -1].square().sum(1)
             is_dependent = self._is_dependent(reduced) & free
+        else:
+            is_dependent = self._is_dependent(factor)
+        is_slight = self._is_slight(moved, promise)
+        is_near = is_slight & (promise <= self.eps**0.5)
 
         moved = self._adapted(moved, actual, promise, is_taken & ~is_blind, is_taken & is_blind)
         moved = moved._replace(damping=torch.where(is_first, _FIRST_DAMPING, moved.damping))
@@ -210,20 +213,15 @@ class Levenberg(Method):
             has_effect = has_effect | (state.lower == state.upper).all(1, keepdim=True)
         level: Tensor | Status = Status.GTOL
         if self.gtol is None:
-            level = torch.where(
-                self._is_near(moved, promise, self.eps**0.5), int(level), UNCONFIRMED
-            )
+            level = torch.where(is_near, int(level), UNCONFIRMED)
         ended = self.verdict(
             state,
             self.unborn(state, has_start, trial, moved.wall),
             (moved.size == 0, Status.FTOL),
             (~has_effect.any(1), Status.STALLED),
             (state.closing != RUNNING, state.closing),
-            (
-                gradient.abs().amax(1) <= self.tolerance(self.gtol),
-                level,
-            ),
-            (moved.idle >= _MOST_IDLE, self._judge_halt(moved, gradient, promise)),
+            (gradient.abs().amax(1) <= self.tolerance(self.gtol), level),
+            (moved.idle >= _MOST_IDLE, self._judge_halt(moved, gradient, promise, is_near)),
             limit=Status.MAX_STEPS,
         )
         if self.ftol is self.gtol is None:
@@ -234,7 +232,8 @@ class Levenberg(Method):
         # The residual's size may be finite where its square is not.
         has_overflowed = moved.cost.isinf() & (ended["status"] != RUNNING)
         ended["status"] = torch.where(has_overflowed, int(Status.NOT_FINITE), ended["status"])
-        return moved._replace(**ended, trial=trial, closing=self._closing(moved, promise))
+        closing = self._closing(moved, promise, is_slight)
+        return moved._replace(**ended, trial=trial, closing=closing)
 
     def _noise(self, state: LevenbergState, magnitudes: Tensor) -> Tensor:
         """Return the share of the cost that rounding may change."""
@@ -256,10 +255,8 @@ class Levenberg(Method):
     def _moved(self, state: LevenbergState, new: Linear, is_taken: Tensor) -> LevenbergState:
         x, size = choose(is_taken, state.trial, state.x), choose(is_taken, new.size, state.size)
         norms = choose(is_taken, new.norms, state.norms)
-        scale, is_due = (
-            torch.maximum(state.scale, norms),
-            state.steps % _SCALE_STEPS == _SCALE_STEPS - 1,
-        )
+        scale = torch.maximum(state.scale, norms)
+        is_due = state.steps % _SCALE_STEPS == _SCALE_STEPS - 1
         return state._replace(
             x=x,
             cost=torch.where(is_taken, size.square() / 2, state.cost),
@@ -329,8 +326,8 @@ class Levenberg(Method):
         """Tell which columns of the Jacobian add nothing to those before them."""
         return factor.diagonal(dim1=1, dim2=2).abs() < _LEAST_PIVOT * self.eps
 
-    def _is_near(self, state: LevenbergState, promise: Tensor, most: float) -> Tensor:
-        """Tell whether a full step promises little, both of the cost and of what x accounts for.
+    def _is_slight(self, state: LevenbergState, promise: Tensor) -> Tensor:
+        """Tell whether a full step promises little, beside what x accounts for.
 
         By the cost alone, a residual that no unknown can change would make any point look good.
         One unknown that dwarfs the others is an origin, such as a date, and accounts for nothing.
@@ -339,9 +336,9 @@ class Levenberg(Method):
         others = torch.where(parts < parts.amax(1, keepdim=True), parts, 0).sum(1)
         most_counted = torch.where(others > 0, _MOST_DOMINANT * others, torch.inf)
         share = over(torch.minimum(parts.sum(1), most_counted), state.size)
-        return (promise <= most) & (promise <= self.tolerance(None) * share.square() + self.eps**2)
+        return promise <= self.tolerance(None) * share.square() + self.eps**2
 
-    def _closing(self, state: LevenbergState, promise: Tensor) -> Tensor:
+    def _closing(self, state: LevenbergState, promise: Tensor, is_slight: Tensor) -> Tensor:
         """The step that is found to be small enough is still taken."""
         length = (state.trial - state.x).abs()
         is_short = (length <= self.tolerance(self.xtol) * state.x.abs()).all(1)
@@ -350,18 +347,18 @@ class Levenberg(Method):
         is_zero = (state.x.abs() <= 16 * self.eps * state.reach).all(1)
         is_zero = is_zero & (state.size <= self.eps**1.5 * (state.scale * state.reach).sum(1))
         status = torch.where((is_short & is_full) | is_zero, int(Status.XTOL), RUNNING)
-        is_flat = (
-            self._is_near(state, promise, self.tolerance(None))
-            if self.ftol is None
-            else promise <= self.ftol
-        )
+        is_flat = promise <= self.tolerance(self.ftol)
+        if self.ftol is None:
+            is_flat = is_flat & is_slight
         status = torch.where(is_flat, int(Status.FTOL), status)
         return torch.where(state.size.isinf(), RUNNING, status)
 
-    def _judge_halt(self, state: LevenbergState, gradient: Tensor, promise: Tensor) -> Tensor:
+    def _judge_halt(
+        self, state: LevenbergState, gradient: Tensor, promise: Tensor, is_near: Tensor
+    ) -> Tensor:
         """No step improves. Tell whether that is because this is an optimum."""
         noise = self._excused(state)
-        is_optimum = (promise.sqrt() <= 2 * noise) | self._is_near(state, promise, self.eps**0.5)
+        is_optimum = (promise.sqrt() <= 2 * noise) | is_near
         if self.bounded:  # Steps cannot land on a bound where the slope is infinite.
             room = self.room(state.x, gradient, state) * state.norms / state.size[:, None]
             gain = torch.where(gradient == 0, 0, gradient.abs() * room).sum(1)

@@ -46,6 +46,11 @@ class NewtonState(NamedTuple):
     idle: Tensor
     was_short: Tensor
 
+    @property
+    def span(self) -> Tensor:
+        """The length of x, in units in which the Hessian's diagonal is 1."""
+        return (self.hessian.diagonal(dim1=1, dim2=2).abs() * self.x.square()).sum(1).sqrt()
+
 
 @dataclass(frozen=True)
 class Newton(Method):
@@ -83,7 +88,7 @@ class Newton(Method):
         is_finite = (cost + gradient.sum(1) + hessian.sum((1, 2))).isfinite()
         moved, has_gained, is_blind = self._moved(state, cost, gradient, hessian, is_finite)
         x, gradient, hessian = moved.x, moved.gradient, moved.hessian
-        span = (hessian.diagonal(dim1=1, dim2=2).abs() * x.square()).sum(1).sqrt()
+        span = moved.span
         free = (
             self.free(x, gradient, moved) if self.bounded else torch.ones_like(x, dtype=torch.bool)
         )
@@ -139,8 +144,7 @@ class Newton(Method):
     ) -> tuple[NewtonState, Tensor, Tensor]:
         """Take or refuse the trial. Also tell whether the cost shows a gain, or shows nothing."""
         is_first, move = state.cost.isnan(), state.trial - state.x
-        span = (state.hessian.diagonal(dim1=1, dim2=2).abs() * state.x.square()).sum(1).sqrt()
-        level = state.cost.abs()
+        span, level = state.span, state.cost.abs()
         noise = self.eps**0.75 * (level + span * (level.sqrt() + self.eps**0.5 * span))
         is_seen = (state.cost - cost).abs() > noise
         # Where rounding or an offset hides the change of the cost, the slopes still show it.
