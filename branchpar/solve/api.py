@@ -126,10 +126,10 @@ def fit_residuals(
         most = 1000 if max_steps is None else _count("max_steps", max_steps)
         limits = _limits(most, xtol, ftol, gtol)
         is_absolute = _flag("absolute_sigma", absolute_sigma)
+        is_differentiable = _flag("differentiable", differentiable)
         call = SolverCall(
-            "Least squares", name, given, is_differentiable=_flag("differentiable", differentiable)
+            "Least squares", name, given, precision, is_differentiable=is_differentiable
         )
-        call.precision = precision
         call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, loss, scale)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
@@ -185,9 +185,8 @@ def minimize(
         title = "Adam" if method == "adam" else "L-BFGS"
         warn_of_pairs(bounds)
         given = Parts(objective, x0, _tuple(args), None, bounds)
-        call = SolverCall(
-            title, "objective", given, is_differentiable=_flag("differentiable", differentiable)
-        )
+        is_differentiable = _flag("differentiable", differentiable)
+        call = SolverCall(title, "objective", given, None, is_differentiable=is_differentiable)
         call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, method, rate)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)

@@ -67,8 +67,7 @@ def batch(task: SolverTask, device: torch.device, problems: Sequence[int] = ()) 
 
 
 def _build(task: SolverTask, check: BatchedGradCheck, problems: Sequence[int]) -> Batched:
-    function, are_own, ways = task.function, check.are_own, task.ways
-    dims: Any = tuple(0 if is_own else None for is_own in are_own)
+    function, are_own, dims, ways = task.function, task.are_own, task.dims, task.ways
     isolating = partial(partial, _isolating, task.shapes, are_own)
     guess = _UNTRACED_COPIES * (task.size + 1) * task.samples + task.own_elements
     reason = Cause.USES(function.reads[0], "") if function.reads else None

@@ -40,15 +40,18 @@ _Solved = tuple[list[GroupResult], tuple[str, ...], Callable[[], list[GroupSolve
 
 
 class SolverCall:
-    """Attributes:
-    precision: That of the solve, if the data are not to decide.
-    """
+    """``precision`` is that of the solve, if the data are not to decide."""
 
     def __init__(
-        self, title: str, function_name: str, given: Parts, *, is_differentiable: bool
+        self,
+        title: str,
+        function_name: str,
+        given: Parts,
+        precision: torch.dtype | None,
+        *,
+        is_differentiable: bool,
     ) -> None:
-        self._title, self._name = title, function_name
-        self.precision: torch.dtype | None = None
+        self._title, self._name, self._precision = title, function_name, precision
         self._problems = Problems(given, function_name)
         groups = self._problems.groups
         self._unknowns = list(map(Unknowns, groups))
@@ -171,7 +174,7 @@ class SolverCall:
 
     def _runs(self, rows: dict[int, range]) -> list[GroupSolver]:
         pairs = zip(
-            [self._task(index, self.precision) for index in rows], rows.values(), strict=True
+            [self._task(index, self._precision) for index in rows], rows.values(), strict=True
         )
         return [GroupSolver(task, self._method_for, self._options, own) for task, own in pairs]
 
@@ -200,17 +203,16 @@ class SolverCall:
 
 
 def _warn_of_lost_gradients(groups: Sequence[Group], *, is_differentiable: bool) -> None:
-    for group in groups:
-        if is_differentiable and _needs_gradient(trees.leaves(group.parts.bounds)):
+    if is_differentiable:
+        if _needs_gradient(trees.leaves([group.parts.bounds for group in groups])):
             words = "bounds has a tensor that requires a gradient, but it will get none. Detach it."
-        elif not is_differentiable and _needs_gradient([*group.given, group.parts.sigma]):
-            words = (
-                "args or sigma has a tensor that requires a gradient, but the solution will have "
-                "none. Pass differentiable=True, or detach it."
-            )
-        else:
-            continue
-        return fallback.warn(words, UserWarning)
+            fallback.warn(words, UserWarning)
+    elif any(_needs_gradient([*group.given, group.parts.sigma]) for group in groups):
+        fallback.warn(
+            "args or sigma has a tensor that requires a gradient, but the solution will have none. "
+            "Pass differentiable=True, or detach it.",
+            UserWarning,
+        )
 
 
 def _needs_gradient(values: Sequence[Any]) -> bool:

@@ -47,21 +47,17 @@ def confirm(
     if not len(rows):
         return
     if run.task.size > MOST_CONFIRMED:
-        progress.notes[f"With over {MOST_CONFIRMED} unknowns, no Hessian confirms the minima."] = (
-            None
-        )
+        progress.note(f"With over {MOST_CONFIRMED} unknowns, no Hessian confirms the minima.")
         return
     try:
         found = _polished(run, outcome.x[rows], rows.to(CPU), in_float64(), progress)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError) as error:
-        progress.notes[f"No Hessian confirms the minima: {first_line(error)}"] = None
+        progress.note(f"No Hessian confirms the minima: {first_line(error)}")
         return
     if unknown := int(found.cost.isnan().sum()):
-        progress.notes[f"No Hessian confirms {plural(unknown, 'problem')}: it is not finite."] = (
-            None
-        )
+        progress.note(f"No Hessian confirms {plural(unknown, 'problem')}: it is not finite.")
     # Where the Hessian is 0 or not finite, it has nothing to add.
     has_run = (found.steps > 0) | (found.status > 0)
     rows, (x, cost, verdict, steps) = rows[has_run], (own[has_run] for own in found)

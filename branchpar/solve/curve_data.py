@@ -27,7 +27,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if isinstance(value, Tensor) else np.shape(value)
 
 
-def _shape_for_one(value: Any) -> tuple[int | None, ...]:
+def shape_for_one(value: Any) -> tuple[int | None, ...]:
     """None stands for the sizes of an ``Each`` that has no values, or ``Each`` as its values."""
     if not isinstance(value, Each):
         return shape_of(value)
@@ -72,7 +72,7 @@ class CurveData:
     def x(self, xdata: Any) -> Any:
         found = self._predictor(xdata)
         parts = trees.leaves(found, (Each, list))
-        are_single = [not _shape_for_one(own) for own in parts]
+        are_single = [not shape_for_one(own) for own in parts]
         if (self.samples or 0) > 1 and all(are_single) and any(isinstance(p, Each) for p in parts):
             axis = repr(self.given.dims[self._axis]) if self.dims else f"axis {self._axis}"
             raise ValueError(
@@ -94,7 +94,7 @@ class CurveData:
         xdata = self.by_name(xdata, "xdata")
         if not isinstance(xdata, Each) and data_of(xdata, "xdata") is None:
             arrays.array_of(xdata, "xdata")  # It says why these are no numbers.
-        shape = _shape_for_one(xdata)
+        shape = shape_for_one(xdata)
         if self.samples is not None and shape and None not in shape and self.samples not in shape:
             raise ValueError(
                 f"xdata has shape {shape}, but ydata has {self.samples} samples along axis "

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..each import Each
 from .api import warn_of_pairs
-from .curve_data import as_tensor, shape_of
+from .curve_data import as_tensor, shape_for_one
 from .data import is_number
 
 
@@ -115,10 +115,9 @@ def start_by_name(p0: Any, names: Sequence[str], limits: Any) -> dict[str, Any]:
         p0 = dict(zip(names, _by_position(p0), strict=True))
     start = {name: (p0 or {}).get(name) for name in names}
     for name, value in start.items():
-        one = value[0] if isinstance(value, Each) and len(value) else value
         if value is None:
             start[name] = _usual_start(name, *(limits or {}).get(name, (None, None)))
-        elif not isinstance(one, Each) and (shape := shape_of(one)):
+        elif (shape := shape_for_one(value)) and None not in shape:
             raise ValueError(
                 f"p0 for {name!r} has shape {shape}, but a parameter is one number.\nWrap a start "
                 "for each problem in Each."

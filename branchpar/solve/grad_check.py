@@ -34,7 +34,7 @@ class BatchedGradCheck:
             task.sample,
             *spread(task.count, _ROWS)[1:],
         ]
-        self.are_own = [True, *(bool(data.axes) for data in task.inputs)]
+        self.are_own = task.are_own
         loads = [
             [*task.unknowns.load(row, device, function.precision), *task.load(row, device)]
             for row in (slice(problem, problem + 1) for problem in islice(cycle(problems), _ROWS))

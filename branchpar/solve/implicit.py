@@ -77,9 +77,8 @@ def _inverses(
         hessian = batched.evaluate(x, *inputs)[2].double()
         is_lost = ~hessian.isfinite().flatten(1).all(1)
         if is_batched and isinstance(method, Levenberg) and is_lost.any():
-            are_own = [True, *(bool(data.axes) for data in task.inputs)]
-            lost = select([x, *inputs], are_own, is_lost)
-            mended, is_exact = _by_samples(given, method, lost, are_own)
+            lost = select([x, *inputs], task.are_own, is_lost)
+            mended, is_exact = _by_samples(given, method, lost)
             hessian[is_lost] = mended.double()
             if not is_exact:
                 warn(
@@ -101,9 +100,7 @@ def _inverses(
     return torch.cat(found), is_batched
 
 
-def _by_samples(
-    task: SolverTask, method: Levenberg, rows: list[Tensor], are_own: list[bool]
-) -> tuple[Tensor, bool]:
+def _by_samples(task: SolverTask, method: Levenberg, rows: list[Tensor]) -> tuple[Tensor, bool]:
     """Return Hessians from each residual's own, and whether all of those were finite.
 
     In reverse mode, one NaN spoils the whole Hessian, even that of a sample that is left out.
@@ -121,11 +118,10 @@ def _by_samples(
 
         return torch.func.jacrev(torch.func.grad(cost))(torch.zeros_like(x)), bends.isfinite().all()
 
-    dims: Any = tuple(0 if is_own else None for is_own in are_own)
     size = 16 * task.samples * task.size**2 * rows[0].element_size()
     chunk_size = plan.largest_chunk([rows[0].device], size)
     with internals.forward_mode_turn():
-        hessians, are_finite = torch.vmap(for_one, dims, chunk_size=chunk_size)(*rows)
+        hessians, are_finite = torch.vmap(for_one, task.dims, chunk_size=chunk_size)(*rows)
     return hessians, bool(are_finite.all())
 
 
@@ -134,15 +130,12 @@ def _slopes_and_costs(
 ) -> tuple[Tensor, ...]:
     pairs = zip(task.inputs, task.dtypes, strict=True)
     inputs = [data.rows(rows, is_live=True).to(x.device, dtype) for data, dtype in pairs]
-    are_own = [bool(data.axes) for data in task.inputs]
     if is_batched:
         both = torch.func.grad_and_value(lambda *tensors: task.cost(method, *tensors))
-        dims: Any = 0, *(0 if is_own else None for is_own in are_own)
-        return tuple(torch.vmap(both, dims)(x, *inputs))
-    found = []
-    for row, point in enumerate(x):
-        cost = task.cost(
-            method, point := point.clone().requires_grad_(), *select(inputs, are_own, row)
-        )
+        return tuple(torch.vmap(both, task.dims)(x, *inputs))
+    found, are_own = [], task.are_own
+    for row in range(len(x)):
+        point, *own = select([x, *inputs], are_own, row)
+        cost = task.cost(method, point := point.clone().requires_grad_(), *own)
         found.append((torch.autograd.grad(cost, point, create_graph=True)[0], cost))
     return tuple(map(torch.stack, zip(*found, strict=True)))

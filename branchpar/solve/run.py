@@ -59,8 +59,11 @@ class SolveProgress:
         self._bar.show(self.done, f"step {step}")
         self._pulse()
 
-    def warn(self, message: str) -> None:
+    def note(self, message: str) -> None:
         self.notes[message] = None
+
+    def warn(self, message: str) -> None:
+        self.note(message)
         self._warn(message)
 
     def muted(self) -> "SolveProgress":
@@ -220,11 +223,9 @@ class GroupSolver:
                 name = task.function.name
                 progress.warn(f"{name} runs more slowly than it could: {stepper.untuned}.")
         pieces = f" in {plural(len(chunks), 'chunk')}" if len(chunks) > 1 else ""
-        progress.notes[
-            ", ".join([f"Ran on {words_for(devices)}{pieces}", *steppers[0].ways]) + "."
-        ] = None
+        progress.note(", ".join([f"Ran on {words_for(devices)}{pieces}", *steppers[0].ways]) + ".")
         if isinstance(self._kernels, FallbackReason):
-            progress.notes[f"Took the tensor path: {self._kernels}."] = None
+            progress.note(f"Took the tensor path: {self._kernels}.")
 
     def _stepper(self, index: int, compiled_size: int | None) -> Stepper | KernelStepper:
         task, method, device = self.task, self.method, self.devices[index]

@@ -81,6 +81,16 @@ class SolverTask(abc.ABC):
         ]
 
     @property
+    def are_own(self) -> list[bool]:
+        """For x and then each input, whether it differs between problems."""
+        return [True, *(bool(data.axes) for data in self.inputs)]
+
+    @property
+    def dims(self) -> Any:
+        """The same as ``vmap`` takes it."""
+        return tuple(0 if is_own else None for is_own in self.are_own)
+
+    @property
     def places(self) -> Places:
         counters = count(), count()
         return [(bool(data.axes), next(counters[bool(data.axes)])) for data in self.inputs]
@@ -226,7 +236,7 @@ class Residuals(SolverTask):
         def count(*inputs: Tensor) -> Tensor:
             return self.samples - self._left_out(inputs).sum()  # type: ignore[union-attr]
 
-        dims: Any = tuple(0 if data.axes else None for data in self.inputs)
+        dims = self.dims[1:]
         return torch.vmap(count, dims)(*inputs) if 0 in dims else count(*inputs)
 
     def _flat(self, inputs: tuple[Tensor, ...], x: Tensor) -> Tensor:

@@ -113,7 +113,7 @@ def _whole(task: SolverTask, method: Method) -> Program:
         raise NoKernel(Cause.LONG_KERNEL())
     row = slice(task.sample, task.sample + 1)
     point = task.unknowns.load(row, CPU, function.precision)
-    are_own = [bool(data.axes) for data in task.inputs]
+    are_own = task.are_own[1:]
     inputs = select(task.merge(task.load(row, CPU), task.load(None, CPU)), are_own, 0)
     refusal = None
     for way in task.ways:
