@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .branches.parallel_branches import ParallelBranches
 from .each import Args, Each
 from .fallback import FallbackWarning
-from .modules.branches import ParallelBranches
 from .pickles import register_moved_modules
 
 if TYPE_CHECKING:
-    from .modules.graph.graph import BranchGraph
-    from .modules.graph.wiring import Node
+    from .branches.graph.graph import BranchGraph
+    from .branches.graph.wiring import Node
     from .modules.parallelize.wrapper import Parallelized, parallelize
     from .report.describe import describe
     from .report.placement_report import PlacementReport
@@ -62,8 +62,8 @@ __all__ = [
 
 # These are loaded on first use, to keep `import branchpar` quick.
 _LATER = {
-    "BranchGraph": ".modules.graph.graph",
-    "Node": ".modules.graph.wiring",
+    "BranchGraph": ".branches.graph.graph",
+    "Node": ".branches.graph.wiring",
     "describe": ".report.describe",
     "PlacementReport": ".report.placement_report",
     "parallelize": ".modules.parallelize.wrapper",

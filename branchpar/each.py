@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from . import arrays, trees
 from .pickles import public
 from .summary import plural_of
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+from .trees import Call
 
 
 @public

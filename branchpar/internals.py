@@ -6,6 +6,7 @@ tests/test_internals.py exercises each one, so that a change in torch fails ther
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -198,22 +199,35 @@ def running_scalers() -> list[torch.amp.GradScaler]:
 
 
 def running_checkpoints() -> Iterator[tuple[Any, int | None]]:
-    """Yield, from the inside out, an object for each ``checkpoint`` that this thread is in.
+    """Yield, from the inside out, an object for each checkpoint that this thread may be in.
 
-    One that is repeating its forward comes with the number of that backward, and is the last.
+    Any ``autograd.Function`` may be one. One that is repeating its forward comes with the number
+    of that backward, and is the last.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        first = code.co_varnames[0] if code.co_argcount else ""
+        is_forward = code.co_name == "forward" and first != "self"
+        is_backward = frame.f_globals is vars(torch.autograd.function) and first == "self"
+        if (is_forward or is_backward) and is_python_node(context := frame.f_locals.get(first)):
+            yield context, torch._C._current_graph_task_id() if is_backward else None
+            if is_backward:
+                return
         if frame.f_globals is not vars(_checkpoint):
             continue
-        name, own = frame.f_code.co_name, frame.f_locals
-        if name == "forward" and "ctx" in own:
-            yield own["ctx"], None
-        elif isinstance(steps := own.get("gen"), GeneratorType) and steps.gi_frame is not None:
+        name, own = code.co_name, frame.f_locals
+        if isinstance(steps := own.get("gen"), GeneratorType) and steps.gi_frame is not None:
             if "new_frame" in steps.gi_frame.f_locals:
                 yield steps.gi_frame.f_locals["new_frame"], None
-        elif (key := {"backward": "ctx", "unpack_hook": "frame"}.get(name, "")) in own:
-            yield own[key], torch._C._current_graph_task_id()
+        elif name == "unpack_hook" and "frame" in own:
+            yield own["frame"], torch._C._current_graph_task_id()
             return
+
+
+def is_torchs_checkpoint(checkpoint: Any) -> bool:
+    """Tell this of an object from ``running_checkpoints``."""
+    kind = getattr(checkpoint, "_forward_cls", type(checkpoint))
+    return kind.__module__ == _checkpoint.__name__
 
 
 def scaler_settings(scaler: torch.amp.GradScaler) -> tuple[Any, ...]:
@@ -247,6 +261,10 @@ def hooks_registered() -> int:
 def module_hooks(module: nn.Module) -> list[dict[int, Any]]:
     """Return the live tables of the hooks that a call of the module fires."""
     return [getattr(module, name) for name in _MODULE_HOOKS]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def has_global_module_hooks() -> bool:
@@ -345,7 +363,6 @@ def node_hooks(node: Any) -> dict[int, Any]:
 
 # The count of in-place writes to a tensor and its views.
 version: Callable[[Tensor], int] = attrgetter("_version")
-version_and_requires_grad = attrgetter("_version", "requires_grad")
 
 
 # Some derivatives, such as that of sgn, are zeros without any memory.
@@ -651,6 +668,19 @@ def abandon_pool(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -
         torch._C._cuda_endAllocateToPool(device.index, pool)
     if torch.__version__ < "2.14.0.dev0":
         torch._C._cuda_releasePool(device.index, pool)
+
+
+class PoolHold:
+    """Sends this thread's allocations on a device to a graph's pool, and keeps that pool alive."""
+
+    def __init__(self, device: torch.device, pool: Any) -> None:
+        torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+        self._end = [partial(torch._C._cuda_endAllocateToPool, device.index, pool)]
+        weakref.finalize(self, torch._C._cuda_releasePool, device.index, pool).atexit = False
+
+    def stop_allocating(self) -> None:
+        while self._end:
+            self._end.pop()()
 
 
 # CUDA

@@ -9,9 +9,10 @@ _Named = TypeVar("_Named")
 
 # Modules that the pickles of a release name and that are gone, with what has taken their place.
 MOVED = {
-    "branchpar.graphs": "branchpar.modules.graph",
-    "branchpar.graphs.graph": "branchpar.modules.graph.graph",
-    "branchpar.graphs.wiring": "branchpar.modules.graph.wiring",
+    "branchpar.graphs": "branchpar.branches.graph",
+    "branchpar.graphs.graph": "branchpar.branches.graph.graph",
+    "branchpar.graphs.wiring": "branchpar.branches.graph.wiring",
+    "branchpar.modules.branches": "branchpar.branches.parallel_branches",
     "branchpar.training.fit": "branchpar.training.sweep.history",
     "branchpar.traced": "branchpar.modules.parallelize",
     "branchpar.traced.wrapper": "branchpar.modules.parallelize.wrapper",

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +30,19 @@ class Tie:
 
 def is_accelerator(device: torch.device | None) -> bool:
     return device is not None and device.type not in ("cpu", "meta")
+
+
+@cache
+def has_float64(device: torch.device) -> bool:
+    """Tell whether a device computes in float64, which Apple's GPUs and some others do not."""
+    if device.type in ("cpu", "cuda", "meta"):
+        return True
+    try:
+        with internals.without_dispatch_modes():
+            torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def visible_accelerators() -> list[torch.device]:
@@ -58,7 +72,8 @@ def unused_gpus(
 ) -> Iterator[str]:
     """Advise more devices, if this many tasks could use some, or say what keeps them together."""
     visible = list(filter(is_accelerator, usable_devices()))
-    if (count := sum(map(is_accelerator, used))) >= min(len(visible), tasks):
+    is_by_hand = bool(placed_by_hand(list(modules.values())))
+    if is_by_hand or (count := sum(map(is_accelerator, used))) >= min(len(visible), tasks):
         return
     ties, names = find_ties(list(modules.values())), list(modules)
     if not ties or count < len(connected(len(names), [(own.first, own.second) for own in ties])):
@@ -114,7 +129,10 @@ def plan_placement(
     ties = find_ties(modules)
     entries: Sequence[Any]
     if isinstance(devices, str) and devices == "auto":
-        entries = spread_over(modules, usable_devices(), in_runs=in_runs)
+        kept = placed_by_hand(modules)
+        free = [module for index, module in enumerate(modules) if index not in kept]
+        slots = iter(spread_over(free, usable_devices(), in_runs=in_runs))
+        entries = [None if index in kept else next(slots) for index in range(len(modules))]
     else:
         entries = one_device_each(devices, names, noun)
 
@@ -172,6 +190,13 @@ def spread_over(
             slots[index] = slot
     placed = {index: slot for group, slot in zip(groups, slots, strict=True) for index in group}
     return [placed[index] for index in range(len(modules))]
+
+
+def placed_by_hand(modules: Sequence[nn.Module]) -> set[int]:
+    """Return those that the user has spread over several devices, and those tied to them."""
+    spread = {index for index, module in enumerate(modules) if spread_of(weights_of(module))}
+    ties = [(tie.first, tie.second) for tie in find_ties(modules)] if spread else []
+    return {i for team in connected(len(modules), ties) if spread.intersection(team) for i in team}
 
 
 def usable_devices() -> list[torch.device]:
@@ -246,6 +271,12 @@ def values_key(tensor: Tensor) -> Hashable:
     return _identity(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
+def memory_of(tensor: Tensor) -> Hashable:
+    """Return something that is equal for tensors over the same storage."""
+    address = tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
+    return (tensor.device, address) if address else id(tensor)
+
+
 def own_weights(module: nn.Module) -> list[Tensor]:
     """Return its parameters and buffers, without those of its children."""
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
@@ -269,6 +300,12 @@ def location_of(tensors: Iterable[Tensor]) -> torch.device | None:
     """Return the device of the tensors, or None unless they have exactly one."""
     devices = {tensor.device for tensor in tensors}
     return devices.pop() if len(devices) == 1 else None
+
+
+def spread_of(weights: Iterable[Tensor]) -> tuple[torch.device, ...]:
+    """Return the devices of weights that lie on several, as the user has placed them, else none."""
+    devices = tuple(dict.fromkeys(weight.device for weight in weights if not weight.is_meta))
+    return devices if len(devices) > 1 else ()
 
 
 def size_in_bytes(tensors: Iterable[Tensor]) -> int:

@@ -3,12 +3,15 @@
 import html
 import io
 import random
+from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 WIDTH = 80
+# A string cannot know where it will be written, and many files and terminals lack these.
+_TO_ASCII = str.maketrans("─│├┤┼┴╰╯●·…", "-|++++''o.~")
 
 
 @cache
@@ -20,13 +23,25 @@ def load_rich() -> None:
 
 
 class Report:
-    """A subclass is a dataclass with a ``__rich_console__``."""
+    """A subclass is a dataclass that says in ``_renderables`` what it shows."""
+
+    def _renderables(self, console: Any, options: Any) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
+        table = _TO_ASCII if options.ascii_only else {}
+        for part in self._renderables(console, options):
+            for segment in console.render(part, options):
+                yield segment._replace(text=segment.text.translate(table))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as dicts, lists, strings and numbers."""
         return _plain(self)
 
     def __str__(self) -> str:
+        return self._drawn().translate(_TO_ASCII)
+
+    def _drawn(self) -> str:
         load_rich()
         from rich.console import Console
 
@@ -38,7 +53,7 @@ class Report:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return preformatted(str(self))
+        return preformatted(self._drawn())
 
 
 def _plain(value: Any) -> Any:

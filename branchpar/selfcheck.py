@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise, permutations
 from typing import Any
@@ -15,13 +16,14 @@ from rich.console import Console
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from . import CapturedStep, ParallelBranches, __version__, describe, profile
+from . import CapturedStep, ParallelBranches, PlacementReport, __version__, describe, profile
 from .placement import CPU, visible_accelerators
-from .replay.workspace import can_capture
+from .runtime.streams import can_capture
 
 _STEPS = 12
 _TOLERANCE = 1e-4  # Relative. Gradients may be summed in another order.
 _OVERLAPPING = 0.75  # The share of the possible gain that counts as overlap.
+_GAIN = 1.1  # Less is within the noise of so short a timing.
 _DEEP = 1500  # Layers, which are more launches than a stream can queue.
 
 Findings = dict[str, str]  # For the block at the end.
@@ -116,11 +118,11 @@ def _check_training(
     trunk, head = nn.Linear(128, 128).to(home), nn.Linear(32 * count, 1).to(home)
     towers = [_tower([128, *[64 + 16 * (i % 8)] * (2 + i % 3), 32]) for i in range(count)]
     placed = ParallelBranches(towers, "auto", merge="cat")
-    middles: dict[str, nn.Module] = {"plain loop": _PlainLoop(towers), "ParallelBranches": placed}
+    plain = "plain loop" if len(devices) == 1 else "plain .to()"
+    middles: dict[str, nn.Module] = {plain: _PlainLoop(towers), "ParallelBranches": placed}
     if can_capture(home):
         middles["static=True"] = ParallelBranches(towers, placed.devices, merge="cat", static=True)
-        if len(devices) == 1:
-            middles["CapturedStep"] = placed
+        middles["CapturedStep"] = placed
 
     batches = torch.randn(_STEPS, 128, 128).to(home)
     models, steps, results = {}, {}, {}
@@ -132,16 +134,30 @@ def _check_training(
         steps[name] = CapturedStep(step, optimizer) if name == "CapturedStep" else step
         results[name] = [[steps[name](x).detach(), *_gradients(model)] for x in batches]
     times = _seconds([partial(step, batches[0]) for step in steps.values()], repeats=5)
-    errors = [max(map(_largest_error, own, results["plain loop"])) for own in results.values()]
+    errors = [max(map(_largest_error, own, results[plain])) for own in results.values()]
 
+    quickest = min(list(steps)[1:], key=dict(zip(steps, times, strict=True)).__getitem__)
+    subject = steps[quickest] if quickest == "CapturedStep" else models[quickest]
     console.print()
-    console.print(describe(models.get("static=True", models["ParallelBranches"])))
+    console.print(_without_advice(describe(subject)))
     console.print(f"\nTraining: outputs and gradients of {_STEPS} steps", style="bold")
     for name, seconds, error in zip(middles, times, errors, strict=True):
         console.print(f"{_timing(name, seconds, times[0])}   {_judged(error)}")
-    found["training"] = f"up to {times[0] / min(times[1:]):.2f}x, {_judged(max(errors))}"
-    quickest = steps.get("CapturedStep") or models.get("static=True", models["ParallelBranches"])
-    return max(errors) <= _TOLERANCE, partial(profile, quickest, batches[0])
+    gain = times[0] / min(times[1:])
+    advice = f"{quickest}, at {gain:.2f}x" if gain > _GAIN else f"none is faster than the {plain}"
+    console.print(f"  Fastest here: {advice}")
+    found["training"] = f"{advice}, {_judged(max(errors))}"
+    return max(errors) <= _TOLERANCE, partial(profile, subject, batches[0])
+
+
+def _without_advice(report: PlacementReport) -> PlacementReport:
+    """Drop a report's guesses at what would be faster, since that has been measured."""
+    return PlacementReport(
+        tuple(
+            replace(section, notes=tuple(n for n in section.notes if not n.startswith("Faster")))
+            for section in report.sections
+        )
+    )
 
 
 def _timing(name: str, seconds: float, baseline: float) -> str:
@@ -199,8 +215,8 @@ def _check_depth(console: Console, found: Findings, devices: Sequence[torch.devi
     branches = [_Deep(width).to(device) for device in devices]
     x = torch.randn(width, width, device=devices[0])
     loop, parallel = _PlainLoop(branches), ParallelBranches(branches, merge="cat")
-    outputs = [parallel(x) for _ in range(4)]  # The fourth is the first that may use threads.
-    error = _largest_error(outputs, [loop(x)] * 4)
+    outputs = [parallel(x) for _ in range(5)]  # By the fifth, they have their threads.
+    error = _largest_error(outputs, [loop(x)] * 5)
     console.print(f"\nDepth: two branches of {2 * _DEEP:,} kernels, forward", style="bold")
     words = "one device, so nothing to overlap"
     if devices[0] != devices[1]:

@@ -15,16 +15,19 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import internals
 
-_ATOMS = frozenset({Tensor, nn.Parameter, type(None), bool, int, float, str, torch.Size})
+ATOMS = frozenset({Tensor, nn.Parameter, type(None), bool, int, float, str, torch.Size})
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def unpack(value: Any) -> tuple[Sequence[Any], Any] | None:
     """Return a container's children and whatever else tells it apart, or None for a leaf."""
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in ATOMS:
         return None
     if kind is tuple or kind is list:
         return value, None
+    if kind is dict:
+        return list(value.values()), tuple(value)
     if isinstance(value, PackedSequence):
         # batch_sizes is not a child, since it has to stay on the CPU.
         return (value.data, value.sorted_indices, value.unsorted_indices), value.batch_sizes
@@ -93,6 +96,18 @@ def leaves(tree: Any, stop: tuple[type, ...] = ()) -> list[Any]:
     return [leaf for child in opened[0] for leaf in leaves(child, stop)]
 
 
+def is_flat(call: Call) -> bool:
+    """Tell whether all of a call's arguments are tensors, numbers or the like."""
+    args, kwargs = call
+    return ATOMS.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args))
+
+
+def leaves_of_call(call: Call) -> Sequence[Any]:
+    """Return the leaves of a call's arguments, quickly if none of those is a container."""
+    values = (*call[0], *call[1].values()) if call[1] else call[0]
+    return values if ATOMS.issuperset(map(type, values)) else leaves(values)
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     """Return the distinct tensors in the tree, in order."""
     if type(tree) is Tensor:
@@ -127,6 +142,19 @@ def map_leaves(
 def substitute(tree: Any, by_id: Mapping[int, Any], *, always_copy: bool = False) -> Any:
     """Replace the leaves whose ``id`` is in the mapping."""
     return map_leaves(lambda leaf: by_id.get(id(leaf), leaf), tree, always_copy=always_copy)
+
+
+def substitute_arguments(call: Call, by_id: Mapping[int, Any]) -> Call:
+    """Replace the whole arguments whose ``id`` is in the mapping, without a look inside them."""
+    args, kwargs = call
+    if kwargs:
+        kwargs = {name: by_id.get(id(value), value) for name, value in kwargs.items()}
+    return tuple([by_id.get(id(value), value) for value in args]), kwargs
+
+
+def copy_of(tree: Any) -> Any:
+    """Return the same leaves in new containers."""
+    return tree if type(tree) in ATOMS else substitute(tree, {}, always_copy=True)
 
 
 class Slots:

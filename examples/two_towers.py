@@ -1,7 +1,7 @@
 """Match handwritten digits with captions, as CLIP does. Run `python -m examples.two_towers`.
 
 The towers are transformers' ViT and BERT, unmodified. They start from random weights, so nothing is
-downloaded. Those of `from_pretrained` go in the same way.
+downloaded. Those of `from_pretrained` go in the same way. With two GPUs, each tower gets one.
 """
 
 import copy
@@ -46,25 +46,29 @@ def make_towers():
 
 
 def similarity(image, text):
-    return 10 * normalize(image.pooler_output) @ normalize(text.pooler_output).T
+    return 10 * normalize(image) @ normalize(text).T
 
 
 class Before(nn.Module):
-    def __init__(self, towers):
+    def __init__(self, towers, devices):
         super().__init__()
-        self.towers = nn.ModuleDict(towers)
+        self.towers = nn.ModuleDict({name: towers[name].to(devices[name]) for name in towers})
+        self.away = devices["text"]
 
     def forward(self, pixels, tokens):
-        return similarity(self.towers["image"](pixels), self.towers["text"](**tokens))
+        image = self.towers["image"](pixels).pooler_output
+        text = self.towers["text"](**{name: t.to(self.away) for name, t in tokens.items()})
+        return similarity(image, text.pooler_output.to(pixels.device))
 
 
 class After(nn.Module):
-    def __init__(self, towers):
+    def __init__(self, towers, devices):
         super().__init__()
-        self.towers = ParallelBranches(towers)
+        self.towers = ParallelBranches(towers, devices)
 
     def forward(self, pixels, tokens):
-        return similarity(**self.towers(Each({"image": pixels, "text": Args(**tokens)})))
+        outputs = self.towers(Each({"image": pixels, "text": Args(**tokens)}))
+        return similarity(outputs["image"].pooler_output, outputs["text"].pooler_output)
 
 
 def make_step(model, optimizer, device):
@@ -116,7 +120,8 @@ def zero_shot_accuracy(model, pixels, digits, device):
 
 
 def main(steps=500):
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    places = [f"cuda:{index}" for index in range(torch.cuda.device_count())[:2]] or ["cpu"]
+    device, devices = places[0], {"image": places[0], "text": places[-1]}
     torch.manual_seed(0)
     data, order = load_digits(), torch.randperm(1797)
     pixels = torch.tensor(data.images, dtype=torch.float32)[order, None] / 8 - 1
@@ -127,7 +132,7 @@ def main(steps=500):
     print("step = CapturedStep(step, optimizer)\n")
     results = {}
     for kind in (Before, After):
-        model = kind(copy.deepcopy(towers)).to(device)
+        model = kind(copy.deepcopy(towers), devices)
         step, losses, seconds = train(model, batches, device)
         if kind is After:
             print(f"{describe(step)}\n")

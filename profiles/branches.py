@@ -8,7 +8,6 @@ from torch import nn
 
 from branchpar import CapturedStep, ParallelBranches
 
-from .halves import half_streams
 from .harness import Bar, Contender, bars_table, begin, measure, table
 from .networks import NETWORKS, Forked, Loop, mlp
 
@@ -155,86 +154,6 @@ def forward_and_backward(make, x):
     return step
 
 
-def halves(device):
-    first, second = half_streams()
-    x = torch.randn(4096, 4096, device=device, requires_grad=True)
-
-    def branches():
-        torch.manual_seed(0)
-        with device:
-            return [mlp(*[4096] * 5) for _ in range(2)]
-
-    makers = {
-        "both on one half": lambda: Forked(branches(), [first, first]),
-        "by hand": lambda: Forked(branches(), [first, second]),
-        "ParallelBranches": lambda: ParallelBranches(branches(), [first, second], merge="cat"),
-    }
-    contenders = [Contender(n, partial(forward_and_backward, m, x)) for n, m in makers.items()]
-    results = measure(contenders, device, warm_up=2, rounds=7)
-    gain = results["both on one half"].median / results["ParallelBranches"].median
-    return results, [Bar("two halves of one GPU, speed against one half", gain, 1.9)]
-
-
-class Deep(nn.Module):
-    def __init__(self, width, depth):
-        super().__init__()
-        self.weight, self.depth = nn.Parameter(torch.randn(width, width) / width**0.5), depth
-
-    def forward(self, x):
-        for _ in range(self.depth):
-            x = torch.tanh(x @ self.weight)
-        return x
-
-
-def forward_only(make, x):
-    model = make()
-    return lambda: model(x).detach().abs().mean()
-
-
-def on_halves(width, depth, device, baseline, rounds):
-    """Forward only: the halves share one autograd thread, which two GPUs do not."""
-    first, second = half_streams()
-    x = torch.randn(width, width, device=device)
-
-    def branches():
-        torch.manual_seed(0)
-        return [Deep(width, depth).to(device) for _ in range(2)]
-
-    def ours(**options):
-        return lambda: ParallelBranches(branches(), [first, second], merge="cat", **options)
-
-    makers = {
-        "plain loop": lambda: Loop(branches()),
-        "both on one half": lambda: Forked(branches(), [first, first]),
-        "by hand, one thread": lambda: Forked(branches(), [first, second]),
-        "ParallelBranches": ours(),
-        'strategy="threads"': ours(strategy="threads"),
-    }
-    if baseline != "plain loop":  # It has the whole GPU, and its kernels round differently.
-        del makers["plain loop"]
-    contenders = [Contender(name, partial(forward_only, own, x)) for name, own in makers.items()]
-    results = measure(contenders, device, warm_up=4, rounds=rounds)
-    return results, results[baseline].median / results["ParallelBranches"].median
-
-
-def deep_halves(device):
-    results, gain = on_halves(1024, 1500, device, "both on one half", 5)
-    return results, [Bar("deep branches on two halves, speed against one half", gain, 1.8)]
-
-
-def shallow_halves(device):
-    results, gain = on_halves(1024, 50, device, "both on one half", 5)
-    return results, [Bar("shallow branches on two halves, speed against one half", gain, 0.95)]
-
-
-def small_halves(device):
-    """Shallow, and with kernels so small that the host sets the pace."""
-    results, gain = on_halves(256, 50, device, "plain loop", 21)
-    return results, [
-        Bar("small shallow branches on two halves, speed against the loop", gain, 0.95)
-    ]
-
-
 class Moved(nn.Module):
     """Branches on devices of their own, with copies one at a time, or all first and all last."""
 
@@ -285,8 +204,7 @@ def cpu_beside_gpu(device):
 
 
 def main():
-    extras = {"cpu-beside-gpu": cpu_beside_gpu, "halves": halves, "deep-halves": deep_halves}
-    extras |= {"shallow-halves": shallow_halves, "small-halves": small_halves}
+    extras = {"cpu-beside-gpu": cpu_beside_gpu}
     device, chosen, with_peers = begin(
         "branches", "Branches", [*NETWORKS, *extras], [*NETWORKS], "torch's own tools"
     )

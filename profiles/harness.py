@@ -109,8 +109,8 @@ def measure(
 def _start(contender: Contender, device: torch.device, warm_up: int):
     on_gpu = device.type == "cuda"
     if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        _on_all_gpus(torch.cuda.reset_peak_memory_stats)
+        before = _on_all_gpus(torch.cuda.memory_allocated, torch.cuda.memory_reserved)
     step, outputs = contender.build(), []
 
     def keeping() -> None:
@@ -123,7 +123,7 @@ def _start(contender: Contender, device: torch.device, warm_up: int):
     cold = total + timed(step, device, COLD_STEPS - warm_up) if contender.cold else None
     memory = None, None
     if on_gpu:
-        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        peaks = _on_all_gpus(torch.cuda.max_memory_allocated, torch.cuda.max_memory_reserved)
         memory = [peak - base for peak, base in zip(peaks, before, strict=True)]
     return step, torch.stack(outputs).cpu(), Result(first_call, total, cold, *memory)
 
@@ -151,16 +151,26 @@ def timed(step: Callable[[], object], device: torch.device, count: int) -> float
     return time.perf_counter() - start
 
 
+def _on_all_gpus(*functions: Callable[[int], int | None]) -> list[int]:
+    """Return each function's sum over the GPUs that are in use."""
+    used = list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    return [sum(function(index) or 0 for index in used) for function in functions]
+
+
+def synchronize() -> None:
+    _on_all_gpus(torch.cuda.synchronize)
+
+
 def _wait(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.synchronize()
+        synchronize()
 
 
 def _clean(device: torch.device) -> None:
     torch.compiler.reset()
     gc.collect()
     if device.type == "cuda":
-        torch.cuda.synchronize()
+        synchronize()
         # Each stream keeps a workspace, which must count for the contender that needs it.
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
@@ -188,7 +198,7 @@ def graphed(step):
 
 
 def begin(
-    module: str, title: str, on_gpu: Sequence[str], on_cpu: Sequence[str], peers: str
+    module: str, title: str, on_gpu: Sequence[str], on_cpu: Sequence[str], peers: str, gpus: int = 1
 ) -> tuple[torch.device, Sequence[str], bool]:
     """Read the command line and print the heading. Return device, workloads and use of peers."""
     parser = argparse.ArgumentParser(description=f"Benchmarks: {title.lower()}.")
@@ -201,16 +211,32 @@ def begin(
     known = on_gpu if device.type == "cuda" else on_cpu
     if unknown := set(options.workloads) - set(known):
         parser.error(f"cannot run {sorted(unknown)} on {device}; choose from {known}")
+    if gpus > max(1, torch.cuda.device_count()):
+        parser.error(f"it needs {gpus} GPUs; on one, put tests/virtual_gpus/run {gpus} before it")
     warnings.simplefilter("error", FallbackWarning)
 
-    command = " ".join([f"python -m profiles.{module}", *sys.argv[1:]])
-    print(f"# {title} on {'the CPU' if device.type == 'cpu' else 'one GPU'}\n")
-    print(f"`{command}` on {machine(device)}.")
+    print_heading(module, title, device, gpus)
     return device, options.workloads or known, not options.no_peers
 
 
+def print_heading(module: str, title: str, device: torch.device, gpus: int = 1) -> None:
+    virtual = os.environ.get("VIRTUAL_GPUS")
+    kind = "virtual GPU" if virtual else "GPU"
+    place = f"{gpus} {kind}s" if gpus > 1 else f"one {kind}"
+    prefix = [f"tests/virtual_gpus/run {virtual}"] if virtual else []
+    command = " ".join([*prefix, f"python -m profiles.{module}", *sys.argv[1:]])
+    print(f"# {title} on {'the CPU' if device.type == 'cpu' else place}\n")
+    print(f"`{command}` on {machine(device)}.")
+
+
 def machine(device: torch.device) -> str:
-    gpu = f"one {torch.cuda.get_device_name()}, " if device.type == "cuda" else ""
+    gpu = ""
+    if device.type == "cuda":
+        gpus, name = torch.cuda.device_count(), torch.cuda.get_device_name()
+        gpu = f"one {name}, " if gpus == 1 else f"{gpus} x {name}, "
+        if "VIRTUAL_GPUS" in os.environ:
+            size = torch.cuda.get_device_properties(0).multi_processor_count
+            gpu = f"one {name} shown as {gpus} virtual GPUs of {size} multiprocessors, "
     count = torch.get_num_threads()
     threads = f"{count} thread{'s' * (count > 1)} on {os.cpu_count()} {platform.machine()} cores"
     return f"{gpu}{threads}, torch {torch.__version__}, Python {platform.python_version()}"

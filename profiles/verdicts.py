@@ -2,7 +2,6 @@
 
 import random
 import time
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -11,7 +10,6 @@ from torch import nn
 from branchpar import ParallelBranches, profile
 from branchpar.planner import Piece, Planner
 
-from .halves import half_streams
 from .harness import Bar, Contender, bars_table, begin, markdown, measure
 from .networks import mlp, towers
 
@@ -78,25 +76,18 @@ def planted(device):
         (block(pair, strategy="streams"), None),
     )
 
-    halves = partial(ParallelBranches, pair, half_streams(), merge="cat")
-    yield (
-        "in turn",
-        "halves, without sequential",
-        (halves(strategy="sequential"), x),
-        (halves(), None),
-    )
-    yield "overlapping", "none: the halves of the GPU", (halves(), x), None
+    if torch.cuda.device_count() > 1:
+        apart = partial(ParallelBranches, pair, ["cuda:0", "cuda:1"], merge="cat")
+        yield "in turn", "without sequential", (apart(strategy="sequential"), x), (apart(), None)
+        yield "overlapping", "none: two devices", (apart(), x), None
 
 
-def step_of(model, x, stream=None):
+def step_of(model, x):
     ones = torch.ones_like(model(x))
 
     def step():
         model.zero_grad()
-        with stream or nullcontext():
-            (y := model(x)).backward(ones)
-        if stream is not None:
-            stream.synchronize()
+        (y := model(x)).backward(ones)
         return y.detach()[0, 0]
 
     return step
@@ -132,12 +123,10 @@ def verdicts(device):
         rows.append([*row, f"{slow / fast:.2f}x" if after else ""])
     print(markdown(["planted", "verdict", "overlap", "ms a step", "remedy", "its speed"], rows))
     right = sum(row[0] == row[1] for row in rows)
-    return [
-        Bar("Verdicts right", right, len(rows), unit=""),
-        *bars,
-        Bar("Overlap on the halves", reports["overlapping"].overlap, 1.8),
-        Bar("Overlap on the halves, sequential", reports["in turn"].overlap, 1.01, True),
-    ]
+    if "overlapping" in reports:
+        bars.append(Bar("Overlap on two devices", reports["overlapping"].overlap, 1.8))
+        bars.append(Bar("The same, sequential", reports["in turn"].overlap, 1.01, True))
+    return [Bar("Verdicts right", right, len(rows), unit=""), *bars]
 
 
 def accuracy(device):
@@ -146,15 +135,9 @@ def accuracy(device):
     x, rows = torch.randn(width, width, device=device), []
     with device:
         branches = [mlp(*[width] * depth) for depth in (2, 3, 4)]
-    for place, devices in {"whole": [device] * 3, "halves": on_gpu and half_streams()}.items():
-        if devices:
-            model = ParallelBranches(branches[: len(devices)], devices)
-            pairs = zip(branches, devices, strict=False)
-            alone = [(branch, x, None if own == device else own) for branch, own in pairs]
-            for own, time_alone in zip(
-                profile(model, x).branches, seconds(alone, device), strict=True
-            ):
-                rows.append([f"{place}, branch {own.name}", own.forward + own.backward, time_alone])
+    reported = profile(ParallelBranches(branches), x).branches
+    for branch, alone in zip(reported, seconds([(b, x) for b in branches], device), strict=True):
+        rows.append([f"branch {branch.name}", branch.forward + branch.backward, alone])
     shown = [[name, *(f"{own * 1e3:.2f}" for own in times)] for name, *times in rows]
     print(markdown(["", "ms reported", "ms alone"], shown))
     error = max(abs(reported / alone - 1) for _, reported, alone in rows)

@@ -13,10 +13,10 @@ from queue import SimpleQueue
 import torch
 from torch import nn
 
-from branchpar import CapturedStep, FallbackWarning, ParallelBranches, ParallelTrainer
+from branchpar import Args, CapturedStep, Each, FallbackWarning, ParallelBranches, ParallelTrainer
 
 from .architectures import LISTED, OTHERS
-from .harness import Bar, bars_table, machine, markdown
+from .harness import Bar, bars_table, markdown, print_heading
 
 STEPS = 20
 LAST = 5  # Of these last steps, only one may run Python, for a periodic check.
@@ -148,7 +148,61 @@ def examine_in(dtype, name, device):
     return [name, *verdicts, next(iter(reasons), "")]
 
 
-def examine_on(workers, device, name):
+def pair_step(names, devices, dtype, is_captured):
+    """Return two architectures on two devices, their step, and their batches."""
+    torch.manual_seed(0)
+    made, ran = [(LISTED | OTHERS)[name]() for name in names], []
+    pairs = zip(made, devices, strict=True)
+    models = [Counted(m.train().to(d, dtype), lambda: ran.append(1)) for (m, _), d in pairs]
+    optimizer, branches = SGD(nn.ModuleList(models).parameters()), ParallelBranches(models)
+
+    def step(*batches):
+        optimizer.zero_grad()
+        if is_captured:
+            outputs = branches(Each([Args(**batch) for batch in batches]))
+        else:
+            rows = zip(models, batches, devices, strict=True)
+            outputs = [m(**{k: placed(v, d, dtype) for k, v in b.items()}) for m, b, d in rows]
+        losses = torch.stack([loss_of(output).to(devices[0]) for output in outputs])
+        losses.sum().backward()
+        optimizer.step()
+        return losses.detach()
+
+    return models, CapturedStep(step, optimizer) if is_captured else step, made, ran
+
+
+def run_pair(names, dtype, is_captured):
+    """Return the same as ``run``."""
+    devices = torch.device("cuda:0"), torch.device("cuda:1")
+    models, step, made, ran = pair_step(names, devices, dtype, is_captured)
+    start, losses, in_python = weights_of(models), [], 0
+    for number in range(STEPS):
+        torch.manual_seed(number)
+        torch.cuda.default_generators[1].manual_seed(number + STEPS)
+        batches = [{k: placed(v, devices[0], dtype) for k, v in draw().items()} for _, draw in made]
+        ran.clear()
+        losses.append(step(*batches).cpu())
+        in_python += bool(ran) and number >= STEPS - LAST
+    return torch.stack(losses), weights_of(models) - start, in_python
+
+
+def examine_pair(names, device):
+    """Return a row with the verdict on two architectures in one ``CapturedStep``."""
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    torch.set_num_threads(1)
+    for dtype in ERRORS:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", FallbackWarning)
+            found = verdict(run_pair(names, dtype, True), run_pair(names, dtype, False))
+        if found != "WRONG":
+            break
+    notes = ["Judged in float64."] * (dtype is torch.float64)
+    notes += [str(warning.message).partition("eagerly: ")[2] for warning in caught[:1]]
+    return [" and ".join(names), found, " ".join(notes)]
+
+
+def examine_on(workers, examine, device, name):
     """A process that fails is replaced, since an error on the GPU would spoil later runs."""
     worker = workers.get()
     row = worker.submit(examine, name, device)
@@ -156,7 +210,11 @@ def examine_on(workers, device, name):
         traceback.print_exception(error)
         worker.shutdown()
     workers.put(new_worker() if error else worker)
-    return [name, *["WRONG"] * len(FRONT_ENDS), type(error).__name__] if error else row.result()
+    if not error:
+        return row.result()
+    if examine is examine_pair:
+        return [" and ".join(name), "WRONG", type(error).__name__]
+    return [name, *["WRONG"] * len(FRONT_ENDS), type(error).__name__]
 
 
 def new_worker():
@@ -167,14 +225,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="architectures; by default all")
     parser.add_argument("--jobs", type=int, default=4, help="processes that share the GPU")
+    parser.add_argument("--pairs", action="store_true", help="two at a time, on two devices")
     options, device = parser.parse_args(), torch.device("cuda:0")
     names = options.names or [*LISTED, *OTHERS]
-    print(f"# Public architectures on one GPU\n\n`python -m profiles.zoo` on {machine(device)}.")
-    workers = SimpleQueue()
+    print_heading("zoo", "Public architectures", device, 1 + options.pairs)
+    work = list(zip(names[::2], [*names[1::2], names[0]], strict=False)) if options.pairs else names
+    workers, how = SimpleQueue(), examine_pair if options.pairs else examine
     for _ in range(options.jobs):
         workers.put(new_worker())
     with ThreadPoolExecutor(options.jobs) as threads:
-        rows = list(threads.map(partial(examine_on, workers, device), names))
+        rows = list(threads.map(partial(examine_on, workers, how, device), work))
+    if options.pairs:
+        print(f"\n{markdown(['cuda:0 and cuda:1', '`CapturedStep`', 'note'], rows)}")
 
     bars = []
     for title, group in {"Listed": LISTED, "Others": OTHERS}.items():

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 
+from branchpar.branches.execution.executor import Execution
 from branchpar.placement import visible_accelerators
 from branchpar.replay.cuda import CudaGraph
 from branchpar.replay.workspace import BACKENDS
-from branchpar.runtime.executor import _Execution
 from branchpar.runtime.streams import OWN_STREAMS
 
 settings.register_profile(
@@ -101,6 +101,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real_devices") and item.config.getoption("--simulator"):
         pytest.skip("it runs on real devices")
+    if (marker := item.get_closest_marker("separate_gpus")) and "VIRTUAL_GPUS" in os.environ:
+        pytest.skip(f"virtual GPUs cannot show {marker.args[0]}")
     found = visible_accelerators()
     counts = {"accelerators": len(found), "gpus": sum(d.type == "cuda" for d in found)}
     for name, count in counts.items():
@@ -143,12 +145,15 @@ def held_streams(request, monkeypatch):
 
     def held(method):
         def call(*args):
-            torch.cuda._sleep(generator.choice([1, 2_000_000]))
+            others = args[0].devices[1:] if isinstance(args[0], CudaGraph) else []
+            for device in [None, *others]:
+                with torch.cuda.device(device):
+                    torch.cuda._sleep(generator.choice([1, 2_000_000]))
             return method(*args)
 
         return call
 
-    for owner, name in [(_Execution, "fork"), (_Execution, "call"), (CudaGraph, "replay")]:
+    for owner, name in [(Execution, "complete"), (Execution, "call"), (CudaGraph, "replay")]:
         monkeypatch.setattr(owner, name, held(getattr(owner, name)))
 
 

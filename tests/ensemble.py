@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from branchpar import Each, ParallelTrainer
-from tests.loop import assert_close, on_cpu, section, state_of
+from tests.loop import assert_close, on_cpu, section, seed, state_of
 
 STEPS = 7  # Enough for warm-up, a first fused call, a recording and replays.
 # With the default eps, Adam scales the rounding noise of a zero gradient up to a full step.
@@ -117,7 +117,7 @@ class Both:
         results, calls = ([], []), range(self.calls, self.calls + steps)
         for side, found in zip(self.sides, results, strict=True):
             for call in calls:
-                torch.manual_seed(call)
+                seed(call)
                 result = side.step(*(batch(call) if batch else self.batch()))
                 found.append((result[0], list(result[1])) if isinstance(result, tuple) else result)
                 after(side, call)

@@ -15,7 +15,7 @@ from branchpar import (
     ParallelTrainer,
     parallelize,
 )
-from tests.loop import assert_close, mlp, state_of
+from tests.loop import assert_close, mlp, seed, state_of
 
 ADAM = partial(torch.optim.Adam, lr=0.01, eps=1e-3)
 WARM = 10  # Calls after which every entry point replays.
@@ -118,7 +118,7 @@ class Twins:
         for step in self.steps:
             results.append([])
             for call in calls:
-                torch.manual_seed(call)
+                seed(call)
                 self.ran.clear()
                 results[-1].append(self._outcome(step, (batch or self.batch)(call).to(self.device)))
                 in_python += [call] * len(self.ran) * (step is self.steps[0])

@@ -11,6 +11,16 @@ import branchpar
 CALLS = 7  # Enough for warm-up, recording, and replays of forward and backward.
 
 
+def seed(number):
+    """Seed torch, and each further device differently, so that branchpar leaves the seeds alone."""
+    torch.manual_seed(number)
+    if (count := torch.accelerator.device_count()) > 1:
+        module = torch.get_device_module(torch.accelerator.current_accelerator())
+        module._lazy_init()
+        for index in range(1, count):
+            module.default_generators[index].manual_seed(number + 1000 * index)
+
+
 class Loop(nn.ModuleList):
     """Runs the branches one after another, each on its own copy of the inputs."""
 
@@ -84,7 +94,7 @@ def assert_acts_alike(model, loop, scenario, calls=CALLS, **tolerances):
     for module in (model, loop):
         results.append([])
         for call in range(calls):
-            torch.manual_seed(call)
+            seed(call)
             results[-1].append(scenario(module))
     assert_close(*results, **tolerances)
     assert_close(state_of(model), state_of(loop), **tolerances)

@@ -130,7 +130,7 @@ def test_versions_and_node_numbers():
     assert internals.node_number(y.grad_fn) == number
     assert not internals.is_python_node(y.grad_fn)
     y.detach()[0].zero_()
-    assert internals.version(y) == 1 and internals.version_and_requires_grad(y) == (1, True)
+    assert internals.version(y) == 1
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")

@@ -19,6 +19,7 @@ LAYERS = [
     {"training"},
     {"solve"},
     {"replay"},
+    {"branches"},
     {"fuse", "optim"},
     {"trace", "codegen"},
     {"runtime", "distributed"},

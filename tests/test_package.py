@@ -81,6 +81,17 @@ def test_importing_it_loads_little_and_does_not_start_cuda():
     assert (is_started, outside) == ("False", set())
 
 
+def test_an_eager_call_loads_nothing_of_replay():
+    code = (
+        "import sys, torch; from branchpar import ParallelBranches; "
+        "model = ParallelBranches([torch.nn.Linear(2, 2) for _ in range(4)], 'auto', merge='sum'); "
+        "[model(torch.ones(1, 2)).sum().backward() for _ in range(3)]; print(model, *sys.modules)"
+    )
+    loaded = re.findall(r"\bbranchpar\.(\w+)", run(sys.executable, "-c", code))
+    assert "branches" in loaded
+    assert {"replay", "fuse", "optim", "codegen", "training"}.isdisjoint(loaded)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_outside_the_checkout(source, tmp_path):
     if source == "git" and not shutil.which("git"):

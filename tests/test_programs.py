@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from branchpar import selfcheck
+from branchpar.branches.merge import Merge
 from branchpar.placement import visible_accelerators
-from branchpar.runtime.merge import Merge
 from profiles import soak
 from profiles.harness import Contender, measure, table
 from tests.commands import run
@@ -46,6 +46,8 @@ def test_the_self_check_on_several_devices(monkeypatch, capsys):
     printed, count = capsys.readouterr().out, len(visible_accelerators())
     assert printed.count("GB/s") == count * (count + 1) + 1
     assert "The devices overlap: 100%" in printed
+    assert all(f"  {name} " in printed for name in ("plain .to()", "CapturedStep"))
+    assert "Fastest here: none is faster" in printed and "Faster" not in printed
     block = printed.split("```")[1]
     assert all(own in block for own in ("deep branches: 1.00x", "checkpoint: largest", "match"))
 
@@ -71,6 +73,19 @@ def test_the_two_towers_example():
     torch.testing.assert_close(losses[:40], loop_losses[:40], rtol=1e-3, atol=0)
     assert accuracy >= 0.9
     assert ("replay, 1 recording" in repr(step)) == torch.cuda.is_available()
+    assert ("over 2 devices" in repr(step)) == (torch.cuda.device_count() > 1)
+
+
+@pytest.mark.real_devices
+def test_the_two_stacks_example():
+    from examples import two_stacks
+
+    results, step = two_stacks.main(steps=10)
+    (expected, _), *others = results.values()
+    for losses, _ in others:
+        torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
+    assert expected[-1] < expected[0]
+    assert ("over 2 devices" in repr(step)) == (torch.cuda.device_count() > 1)
 
 
 @pytest.mark.real_devices

@@ -1,1 +1,1 @@
-"""The modules that users put in their models."""
+"""``parallelize``, which finds the branches of an unmodified model."""

@@ -22,6 +22,7 @@ from .rules import RULES, Form, Rule
 
 # In half precision, a setting such as 0.999 would round to 1.
 _DTYPES = (torch.float32, torch.float64)
+_Place = tuple[torch.device, torch.dtype]  # The settings of each are one tensor.
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -65,13 +66,15 @@ def lacks_state(optimizer: Optimizer, stepped: Collection[int]) -> bool:
     return False
 
 
-def fits(optimizer: Optimizer, stepped: Collection[int], device: torch.device) -> bool:
+def fits(optimizer: Optimizer, stepped: Collection[int], devices: Collection[Any]) -> bool:
     """Tell whether the parameters with these ids, and their state, suit the rules."""
     for group in optimizer.param_groups:
         names = RULES[type(optimizer)].state_names(Form.of(group))
         for parameter in group["params"]:
             if id(parameter) in stepped:
-                state = optimizer.state.get(parameter, {})
+                state, device = optimizer.state.get(parameter, {}), parameter.device
+                if device not in devices:
+                    return False
                 for tensor in (parameter, *map(state.get, names)):
                     if tensor is None or not is_plain(tensor) or tensor.device != device:
                         return False
@@ -118,7 +121,7 @@ class _Counters:
 
 @dataclass
 class _Bucket:
-    """Parameters of one group, dtype and step count, which share all their settings.
+    """Parameters of one group, device, dtype and step count, which share all their settings.
 
     Attributes:
         counts: The step counts, if the kernel reads them itself. They may then differ.
@@ -142,29 +145,30 @@ class Update:
     def __init__(self, optimizer: Optimizer, stepped: Collection[int]) -> None:
         self._optimizer = optimizer
         self._rule: Rule = RULES[type(optimizer)]
-        members: dict[tuple[int, torch.dtype, UpdateKernel | None, float], list[Tensor]] = {}
+        members: dict[tuple[int, _Place, UpdateKernel | None, float], list[Tensor]] = {}
         for index, group in enumerate(optimizer.param_groups):
             for parameter in group["params"]:
                 if id(parameter) in stepped:
                     kernel = self._kernel_for(parameter, Form.of(group))
-                    key = index, parameter.dtype, kernel, self._count_of(parameter, kernel)
+                    place = parameter.device, parameter.dtype
+                    key = index, place, kernel, self._count_of(parameter, kernel)
                     members.setdefault(key, []).append(parameter)
 
-        self._buckets: dict[torch.dtype, list[_Bucket]] = {}
-        for (index, dtype, kernel, count), parameters in members.items():
+        self._buckets: dict[_Place, list[_Bucket]] = {}
+        for (index, place, kernel, count), parameters in members.items():
             counts = [state["step"] for state in map(self._state, parameters) if "step" in state]
             known, unknown = ([], counts) if count == math.inf else (counts, [])
             bucket = _Bucket(index, parameters, kernel, _Counters(known), unknown)
             if kernel and known:
                 bucket.mirror = parameters[0].new_empty((), dtype=torch.float32)
-            self._buckets.setdefault(dtype, []).append(bucket)
-        self._settings: dict[torch.dtype, Tensor] = {}
-        self._sent: dict[torch.dtype, list[list[float]]] = {}
+            self._buckets.setdefault(place, []).append(bucket)
+        self._settings: dict[_Place, Tensor] = {}
+        self._sent: dict[_Place, list[list[float]]] = {}
         self.written: list[Tensor] = []
-        for dtype, buckets in self._buckets.items():
+        for place, buckets in self._buckets.items():
             names = list(self._rule.scalars(optimizer.param_groups[0], 1))
-            self._settings[dtype] = buckets[0].parameters[0].new_empty(len(buckets), len(names))
-            for bucket, row in zip(buckets, self._settings[dtype], strict=True):
+            self._settings[place] = buckets[0].parameters[0].new_empty(len(buckets), len(names))
+            for bucket, row in zip(buckets, self._settings[place], strict=True):
                 bucket.scalars = dict(zip(names, row, strict=True))
 
     def _state(self, parameter: Tensor) -> dict[str, Any]:
@@ -219,7 +223,7 @@ class Update:
     def prepare(self) -> None:
         """Send the settings if they changed. Call ``is_current`` first."""
         groups, counts = self._optimizer.param_groups, iter(self._counts)
-        for dtype, buckets in self._buckets.items():
+        for place, buckets in self._buckets.items():
             rows = []
             for bucket in buckets:
                 bucket.counters.forget()
@@ -232,11 +236,11 @@ class Update:
                     bucket.mirror.fill_(taken)
                 count = math.inf if bucket.counts or bucket.mirror is not None else taken + 1
                 rows.append(list(self._rule.scalars(groups[bucket.group], count).values()))
-            if rows != self._sent.get(dtype):
-                values = torch.tensor(rows, dtype=dtype, device="cpu")
-                self._sent.pop(dtype, None)
-                self._settings[dtype].copy_(values, non_blocking=True)
-                self._sent[dtype] = rows
+            if rows != self._sent.get(place):
+                values = torch.tensor(rows, dtype=place[1], device="cpu")
+                self._sent.pop(place, None)
+                self._settings[place].copy_(values, non_blocking=True)
+                self._sent[place] = rows
 
     def conclude(self) -> None:
         """Count the step."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..cache import BoundedCache
-from ..fuse.session import FusionSession
 from ..reasons import FallbackReason
 from ..trace.ops import Wait
 from ..trace.signature import Read, Trace
+from .static.session import FusionSession
 
 _Recording = TypeVar("_Recording")
 

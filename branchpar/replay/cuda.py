@@ -7,26 +7,52 @@ import torch
 
 from .. import internals
 from ..runtime import driver
-from ..runtime.streams import generic, on_streams
+from ..runtime.streams import generic, on_device, on_streams
+from ..trace.ops import Op
+from ..trace.tracer import traced_by
 
 # Destroying a graph would break a capture, and the garbage collector may do so at any time.
 _capturing: list[torch.device] = []
 _dead: list[Any] = []
 
 
-class CudaGraph:
-    """Captures the current stream, and can always be brought to an end."""
+class _GraphGenerator:
+    """A graph's own state of a device's generator.
 
-    def __init__(self, device: torch.device, pool: Any, *, draws: bool) -> None:
-        self._device = device
+    Graphs of one state share an offset tensor, which would race between replays on different
+    streams, and a failed capture leaves its state unusable.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.default = torch.cuda.default_generators[device.index]
+        self.state = self.default.clone_state()
+        self.users_state = self.default.graphsafe_get_state()
+
+    def before_replay(self) -> None:
+        """Draw from where the user's generator stands."""
+        self.state.manual_seed(self.default.initial_seed())
+        self.state.set_offset(self.default.get_offset())
+
+    def after_replay(self) -> None:
+        """Move the user's generator on, as eager work would."""
+        # Through the generator itself, this would have cuDNN seed its dropout state anew.
+        self.default.graphsafe_get_state().set_offset(self.state.get_offset())
+
+
+class CudaGraph:
+    """Captures the first device's current stream, and can always be brought to an end.
+
+    Streams of further devices take part once they wait for that one. Torch knows only of the
+    first device, so the others' memory pools and generators are attached here.
+    """
+
+    def __init__(self, devices: Sequence[torch.device], pool: Any, *, draws: bool) -> None:
+        self.devices, (self._device, *self._others) = devices, devices
         self._pool = pool
         self.draws = draws  # It may be set until the capture ends.
         self._graph, self._is_empty = torch.cuda.CUDAGraph(), False
-        self._default = torch.cuda.default_generators[device.index]
-        # Graphs of one generator state share an offset tensor, which would race between replays
-        # on different streams, and a failed capture leaves its state unusable.
-        self._generator = self._default.clone_state()
-        self._users_state = self._default.graphsafe_get_state()
+        self._generators = list(map(_GraphGenerator, devices))
+        self._holds: list[internals.PoolHold] = []
 
     def __del__(self) -> None:
         if _capturing or torch.cuda.is_current_stream_capturing():  # Ours, or one of the user's.
@@ -73,16 +99,24 @@ class CudaGraph:
     def begin(self) -> None:
         self._origin = torch.cuda.current_stream(self._device)
         try:
-            self._default.graphsafe_set_state(self._generator)
+            for generator in self._generators:
+                generator.default.graphsafe_set_state(generator.state)
+            for device, generator in zip(self._others, self._generators[1:], strict=True):
+                with on_device(device):  # Its seed and offset are kept on the current one.
+                    self._graph.register_generator_state(generator.state)
             _capturing.append(self._device)
             # Other threads, such as a data loader's, may go on using the GPU.
             self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            self._holds.extend(internals.PoolHold(device, self._pool) for device in self._others)
         except BaseException:
             self._leave()
             raise
 
     def _leave(self) -> None:
-        self._default.graphsafe_set_state(self._users_state)
+        for hold in self._holds:
+            hold.stop_allocating()
+        for generator in self._generators:
+            generator.default.graphsafe_set_state(generator.users_state)
         _capturing.clear()
         _dead.clear()
 
@@ -102,10 +136,10 @@ class CudaGraph:
                 self._end_capture()
         finally:
             self._leave()
-        if self.draws:
-            # As a capture begins, torch resets the graph's random offset on this stream. If that
-            # ran late, the first replay would repeat the draws of offset 0.
-            origin.synchronize()
+        # As a capture begins, torch resets the graph's random offsets on these streams. If that
+        # ran late, the first replay would repeat the draws of offset 0.
+        for device in self.devices if self.draws else ():
+            torch.accelerator.current_stream(device.index).synchronize()
 
     def _end_capture(self) -> None:
         self._is_empty = self.launches() == 0
@@ -123,9 +157,22 @@ class CudaGraph:
         if not self.draws:
             self._graph.replay()
             return
-        # Draw from where the user's generator stands, and move it on as eager work would.
-        self._generator.manual_seed(self._default.initial_seed())
-        self._generator.set_offset(self._default.get_offset())
-        self._graph.replay()
-        # Through the generator itself, this would have cuDNN seed its dropout state anew.
-        self._default.graphsafe_get_state().set_offset(self._generator.get_offset())
+        for generator in self._generators:
+            generator.before_replay()
+        if self._others:
+            with traced_by(self._fill_seed, sees_compiled_code=False):
+                self._graph.replay()
+        else:
+            self._graph.replay()
+        for generator in self._generators:
+            generator.after_replay()
+
+    def _fill_seed(self, op: Op) -> Any:
+        """Run one of the fills with which torch sets seeds and offsets just before a launch.
+
+        Each goes to the current stream of its own device, which the launch would not wait for.
+        """
+        result, launching = op.run(), torch.accelerator.current_stream(self._device.index)
+        for device in op.accelerators - {self._device}:
+            launching.wait_stream(torch.accelerator.current_stream(device.index))
+        return result

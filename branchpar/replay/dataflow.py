@@ -6,7 +6,7 @@ point the rest of a capture can go on as a plain one.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -103,7 +103,7 @@ class DataFlow:
     def start(self, segment: Any) -> None:
         if self._workspace.why_plain is None:
             self._accesses = Accesses[_Node]()
-            self._began = self._workspace.stream.record_event()
+            self._began = self._workspace.streams[0].record_event()
             self._launches, self._operations = segment.launches(), 0
             self._segment = segment
 
@@ -125,8 +125,10 @@ class DataFlow:
             return op.run()
         if not (op.accelerators or op.info.has_unknown_effects):
             return op.run()
-        own = torch.accelerator.current_stream(self._workspace.device.index)
-        if barrier := self._why_not(op, own):
+        # A copy between devices takes a stream on each.
+        devices = op.devices or [self._workspace.device]
+        currents = [torch.accelerator.current_stream(device.index) for device in devices]
+        if barrier := self._why_not(op, currents):
             self.stop(barrier)
             return op.run()
 
@@ -138,30 +140,37 @@ class DataFlow:
             needs += self._accesses.before_write(span_of(tensor))
         needs = sorted({id(node): node for node in needs}.values(), key=lambda node: -node.end)
         sizes = [tensor.nbytes for tensor in tensors]
-        lane = self._choose(own, op, needs, is_large=max(sizes, default=0) >= _LARGE)
-        for node in needs:
-            lane.wait_for(node)
-        lane.release()
+        is_large = max(sizes, default=0) >= _LARGE
+        choices = [self._candidates(currents[0], op, is_large=is_large)]
+        choices += map(self._workspace.receiving_streams, currents[1:])
+        lanes = [self._choose(candidates, needs) for candidates in choices]
+        for lane in lanes:
+            for node in needs:
+                lane.wait_for(node)
+            lane.release()
 
         storages = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
         try:
-            with streams.on_streams(lane.stream):
+            with streams.on_streams(*(lane.stream for lane in lanes)):
                 result = op.run()
         finally:
-            node = self._add_node(lane, own, sum(sizes))
-        self._note(node, tensors, [*written, *tensors_among([result])], storages.keys())
+            for lane, current in zip(lanes[:-1], currents, strict=False):
+                lanes[-1].wait_for(self._add_node(lane, current, sum(sizes)))
+            node = self._add_node(lanes[-1], currents[-1], sum(sizes))
+        homes = {device: lane.stream for device, lane in zip(devices, lanes, strict=True)}
+        self._note(node, tensors, [*written, *tensors_among([result])], storages.keys(), homes)
         if any(at != tensor.untyped_storage().data_ptr() for at, tensor in storages.items()):
             self.stop(f"{op.label}, which resizes a tensor")
         return result
 
     def _has_memory(self, tensor: Tensor) -> bool:
-        return tensor.device == self._workspace.device and is_plain(tensor) and tensor.numel() > 0
+        return tensor.device in self._workspace.devices and is_plain(tensor) and tensor.numel() > 0
 
-    def _why_not(self, op: Op, own: torch.Stream) -> str | None:
+    def _why_not(self, op: Op, currents: list[torch.Stream]) -> str | None:
         self._operations += 1
         if self._segment.launches() != self._launches:
             return "a kernel that is none of torch's operations"
-        if own not in self._workspace.stream_pool.acquired:
+        if not all(stream in self._workspace.stream_pool.acquired for stream in currents):
             return "an operation on a stream of the code's own"
         if self._operations > _MOST_OPERATIONS:
             return f"{_MOST_OPERATIONS:,} operations"
@@ -170,8 +179,7 @@ class DataFlow:
         )
         return op.label if op.info.has_unknown_effects or is_odd else None
 
-    def _choose(self, own: torch.Stream, op: Op, needs: list[_Node], *, is_large: bool) -> _Lane:
-        """Prefer a stream that adds no wait, then the idle one that fits best, then a new one."""
+    def _candidates(self, own: torch.Stream, op: Op, *, is_large: bool) -> list[torch.Stream]:
         if self._keeps_to_prepared:
             candidates = self._workspace.prepared_streams(own)
         else:
@@ -179,7 +187,10 @@ class DataFlow:
             self._products[own] += op.info.uses_blas / (2 if "bmm" in op.name else 1)
             how = {"for_products": op.info.uses_blas}
             candidates = self._workspace.side_streams(own, self._products[own], **how)
-        candidates = candidates[-1:] if is_large else candidates
+        return candidates[-1:] if is_large else candidates
+
+    def _choose(self, candidates: list[torch.Stream], needs: list[_Node]) -> _Lane:
+        """Prefer a stream that adds no wait, then the idle one that fits best, then a new one."""
         used = [self._lanes[stream] for stream in candidates if stream in self._lanes]
         ready = needs[0].end if needs else 0.0
         free = [
@@ -211,7 +222,12 @@ class DataFlow:
         return lane.last
 
     def _note(
-        self, node: _Node, read: list[Tensor], written: list[Tensor], known: Iterable[int]
+        self,
+        node: _Node,
+        read: list[Tensor],
+        written: list[Tensor],
+        known: Iterable[int],
+        homes: Mapping[torch.device, torch.Stream],
     ) -> None:
         lane, known = node.lane, set(known)
         for tensor in read:
@@ -223,5 +239,6 @@ class DataFlow:
         for tensor in filter(self._has_memory, written):
             storage, span = tensor.untyped_storage(), span_of(tensor)
             if (address := storage.data_ptr()) not in known:
-                self._homes[address], span = lane.stream, (address, address + storage.nbytes())
+                self._homes[address] = homes[tensor.device]
+                span = address, address + storage.nbytes()
             self._accesses.write(span, node)

@@ -53,11 +53,10 @@ class Graph:
         self.flow = DataFlow(workspace, keeps_to_prepared=awaits_backward and self.pool.graphs > 0)
         self._open = False
         self._uploaded: list[Tensor] = []
-        device = workspace.device
         # Torch frees the cuBLAS workspace of a graph's first stream along with the graph, though
         # other graphs may use it. So a capture starts on a stream that runs nothing.
-        self._origin = streams.ring(device, PRIORITY, streams.RING_SIZE)
-        self._caller = torch.accelerator.current_stream(device.index)
+        self._origins = [streams.ring(d, PRIORITY, streams.RING_SIZE) for d in workspace.devices]
+        self._callers = workspace.current_streams()
 
     @property
     def keeps_its_memory(self) -> bool:
@@ -67,8 +66,8 @@ class Graph:
     @contextmanager
     def capture(self) -> Iterator[None]:
         """Record the work inside, without running it. Raise ``Unreplayable`` if that fails."""
-        pool, stream = streams.using_pool(self.workspace.stream_pool), self.workspace.stream
-        with lock, pool, streams.on_streams(stream), on_this_thread():
+        pool = streams.using_pool(self.workspace.stream_pool)
+        with lock, pool, on_each_device(self.workspace.streams), on_this_thread():
             BACKENDS[self.workspace.device.type].free_cached_memory()
             self.workspace.measure_room()
             self.pool.graphs += 1
@@ -94,14 +93,15 @@ class Graph:
         self._begin()
 
     def outside(self, work: Callable[[], _Result]) -> _Result:
-        """During a capture, run work at once, on the caller's stream and outside the pool.
+        """During a capture, run work at once, on the callers' streams and outside the pool.
 
         CUDA forbids only the capturing thread to allocate, copy and wait.
         """
 
         def run() -> _Result:
-            torch.accelerator.set_device_index(self.workspace.device.index)
-            torch.accelerator.set_stream(self._caller)
+            for caller in reversed(self._callers):
+                torch.accelerator.set_device_index(caller.device_index)
+                torch.accelerator.set_stream(caller)
             return work()
 
         with ThreadPoolExecutor(1, "branchpar") as thread:
@@ -127,23 +127,23 @@ class Graph:
     def upload(self, op: Op, tensor: Tensor, *, varies: bool) -> Tensor:
         if varies:
             raise NeedsHost(op.label)
-        self._uploaded.append(self.outside(lambda: tensor.detach().to(self.workspace.device)))
+        self._uploaded.append(self.outside(lambda: tensor.detach().to(op.devices[-1])))
         return self._uploaded[-1]
 
     # Segments
 
     def _begin(self) -> None:
-        workspace, device = self.workspace, self.workspace.device
+        workspace, backend = self.workspace, BACKENDS[self.workspace.device.type]
         # Outside inference mode, since every replay writes to tensors that torch makes here.
-        with streams.on_streams(self._origin), torch.inference_mode(False):
-            segment = BACKENDS[device.type](device, self.pool.handle, draws=self._draws)
+        with on_each_device(self._origins), torch.inference_mode(False):
+            segment = backend(workspace.devices, self.pool.handle, draws=self._draws)
             self.segments.append(segment)
             self._open = True  # First, so that an interrupt cannot leave it open unseen.
             segment.begin()
         # A cut may come in the middle of a branch, whose stream has to go on in this segment.
         is_first = len(self.segments) == 1
-        for stream in [workspace.stream] if is_first else workspace.stream_pool.acquired:
-            stream.wait_stream(self._origin)
+        for stream in workspace.streams if is_first else workspace.stream_pool.acquired:
+            stream.wait_stream(self._origins[0])
         workspace.stream_pool.segments += 1
         self.flow.start(segment)
 
@@ -152,9 +152,10 @@ class Graph:
             raise Unreplayable(BROKEN)
         workspace = self.workspace
         self.flow.end_segment()
-        workspace.stream_pool.include(torch.accelerator.current_stream(workspace.device.index))
+        for stream in workspace.current_streams():
+            workspace.stream_pool.include(stream)
         try:
-            with streams.on_streams(self._origin):
+            with on_each_device(self._origins):
                 self.segments[-1].end(workspace.stream_pool.acquired)
         except RuntimeError as error:
             self._open, self.pool.is_broken = False, True
@@ -173,6 +174,26 @@ class Graph:
             isinstance(error, torch.OutOfMemoryError) or "captur" in str(error)
         ):
             raise _failure(error) from None
+
+
+def launch(workspace: Workspace, segment: Any) -> None:
+    """Replay a segment, after the callers' work on all its devices and before their next."""
+    if len(workspace.devices) == 1:
+        return segment.replay()
+    first, *others = workspace.current_streams()
+    for other in others:  # Or it could read an input or a weight that is being written there.
+        first.wait_stream(other)
+    try:
+        segment.replay()
+    finally:
+        done = first.record_event()
+        for other in others:  # Or a caller there could read a result that is being written.
+            other.wait_event(done)
+
+
+def on_each_device(current: Sequence[torch.Stream]) -> AbstractContextManager[None]:
+    """Make a stream current on each of a graph's devices, and the first one's device too."""
+    return streams.on_streams(*reversed(current))
 
 
 def _failure(error: Exception) -> Unreplayable:

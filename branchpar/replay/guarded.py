@@ -16,9 +16,8 @@ from torch import Tensor
 from .. import internals
 from ..placement import is_accelerator
 from ..reasons import Cause, Unreplayable
-from ..runtime import streams
 from ..trace.ops import Op
-from .graph import BROKEN, Graph, copy_into, stand_ins
+from .graph import BROKEN, Graph, copy_into, launch, on_each_device, stand_ins
 from .host import HostWork, Rerun, check_count
 from .rollback import Rollback
 from .workspace import Pool, Workspace
@@ -33,7 +32,7 @@ class GuardedGraph(Graph):
         super().__init__(workspace, pool=pool, awaits_backward=awaits_backward)
         self.host = HostWork()
         self.before_write: Callable[[Sequence[Tensor]], None] | None = None
-        self._rollback = Rollback(workspace.device)
+        self._rollback = Rollback(workspace.devices)
         self._steps: list[Callable[[], Any]] = []
         self._guarded = 0  # How many steps there are up to the last guard.
         self._inputs: dict[int, Tensor] = {}
@@ -98,7 +97,7 @@ class GuardedGraph(Graph):
             raise Unreplayable(Cause.WAITS_AFTER_STEP(self._last_action, where))
         self._end()
         try:
-            with streams.on_streams(self._caller), self.workspace.turn():
+            with on_each_device(self._callers), self.workspace.turn():
                 self._rollback.save_protected()
                 self._catch_up()
                 yield
@@ -136,7 +135,7 @@ class GuardedGraph(Graph):
 
     def _end(self) -> None:
         super()._end()
-        self._steps.append(self.segments[-1].replay)
+        self._steps.append(partial(launch, self.workspace, self.segments[-1]))
 
     def _catch_up(self) -> None:
         """Run what has been captured since the last pause."""

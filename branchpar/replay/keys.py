@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from .. import internals, trees
+from ..branches.execution import executor_hook, workers
 from ..each import Call, Each
 from ..per_thread import PerThread
 from ..placement import CPU, is_plain
 from ..reasons import Cause, Unreplayable
-from ..runtime import executor_hook, streams, workers
-from ..runtime.observation import current_observer
+from ..runtime import streams
 
 _CONSTANTS = (
     *(NoneType, EllipsisType, bool, int, str, bytes, range, frozenset, enum.Enum, type),
@@ -45,11 +45,6 @@ def must_run_eagerly() -> bool:
         or workers.is_beside_other_threads()
         or executor_hook.way() != "usual"
     )
-
-
-def is_how_it_usually_runs() -> bool:
-    """Tell whether reports should describe this call. A check and a profile's trials are not."""
-    return (current_observer() is None or streams.is_capturing()) and executor_hook.way() == "usual"
 
 
 def current_modes() -> Hashable:

@@ -57,7 +57,7 @@ class ModuleReplayer(Replayer):
         return len(trace.operations) >= _FEWEST_STEPS
 
     def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Replayable:
-        self.workspace = self.workspace or Workspace(self.device, self._first_stream)
+        self.workspace = self.workspace or Workspace(self.device, first_stream=self._first_stream)
         self.workspace.serves_many_shapes |= self.cache.has_varied_shapes
         return Recording(self.function, call, inputs, guards, trace, self.workspace)
 

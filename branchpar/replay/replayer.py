@@ -8,10 +8,9 @@ from torch import Tensor
 
 from .. import internals, trees
 from ..each import Call
-from ..fuse.session import FusionSession
+from ..placement import memory_of
 from ..reasons import Cause, FallbackReason, Unreplayable
 from ..runtime.generators import AllGenerators, generator_states, why_draws_differ
-from ..runtime.side_effects import memory_of
 from ..trace.memory import address_of
 from ..trace.ops import Wait
 from ..trace.signature import Read, Trace
@@ -21,6 +20,7 @@ from .cache import Action, Entry, RecordingCache
 from .guards import Guards
 from .life_cycle import LifeCycle, Request
 from .paths import NoPath, Outdated, Paths, Replayable
+from .static.session import FusionSession
 
 _MOST_CHANGED_SIZES = 2
 _Request = Request[Call, Paths]

@@ -5,40 +5,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from .. import trees
+from .. import objects, trees
 from ..reasons import Unreplayable
 from ..trace.observer import Observer
 from . import keys
-
-_MOST_OBJECTS = 1024
 
 
 @dataclass
 class _Attributes:
     """Stands for an object that is nothing but its attributes, such as a distribution."""
 
-    kind: type
+    kind: Any
     values: dict[str, Any]
-
-
-def _is_only_attributes(value: Any) -> bool:
-    kind = type(value)
-    return (
-        kind.__new__ is object.__new__
-        and hasattr(value, "__dict__")
-        and not isinstance(value, nn.Module)
-        and not hasattr(kind, "__del__")
-        and not any(vars(base).get("__slots__") for base in kind.__mro__)
-    )
 
 
 def _rebuilt(leaf: Any) -> Any:
     if not isinstance(leaf, _Attributes):
         return leaf
-    value: Any = object.__new__(leaf.kind)
-    vars(value).update(trees.map_leaves(_rebuilt, leaf.values, (_Attributes,)))
+    value: Any = leaf.kind.__new__(leaf.kind)
+    objects.set_attributes(value, trees.map_leaves(_rebuilt, leaf.values, (_Attributes,)))
     return value
 
 
@@ -57,12 +44,14 @@ class Template:
         self.tensors = trees.tensors_in(self.tree)
 
     def _open(self, leaf: Any) -> Any:
-        is_new = id(leaf) not in self._opened and len(self._opened) < _MOST_OBJECTS
-        if not is_new or not _is_only_attributes(leaf):
+        is_new = id(leaf) not in self._opened and len(self._opened) < objects.MOST_PARTS
+        # Only a weak reference can tell whether the object outlasts the call.
+        kind: Any = type(leaf)
+        if not (is_new and objects.is_plain_class(kind) and kind.__weakrefoffset__):
             return leaf
         self._opened.add(id(leaf))
         self.objects.append(weakref.ref(leaf))
-        return _Attributes(type(leaf), trees.map_leaves(self._open, dict(vars(leaf))))
+        return _Attributes(kind, trees.map_leaves(self._open, objects.attributes_by_name(leaf)))
 
     def hold(self, tensors: list[Tensor]) -> None:
         """Keep these in place of the result's own."""

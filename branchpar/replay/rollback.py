@@ -14,12 +14,12 @@ from .graph import copy_into
 class Rollback:
     """Keeps copies only of what is written before the last guard."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
         self._known: set[Address] = set()
         self._unsaved: list[Tensor] = []
-        self._memory: list[Tensor] = []
-        self._copies: list[Tensor] = []
+        # The memory and its copies, by device, since only then does one kernel copy a whole list.
+        self._saved: dict[torch.device, tuple[list[Tensor], list[Tensor]]] = {}
         self.save_generators()
 
     def protect(self, tensors: Sequence[Tensor]) -> None:
@@ -32,22 +32,25 @@ class Rollback:
     def save_protected(self) -> None:
         """A guard follows those writes, which have not run yet."""
         for memory in map(bytes_of, self._unsaved):
-            self._copies.append(memory.clone())
-            self._memory.append(memory)
+            originals, copies = self._saved.setdefault(memory.device, ([], []))
+            copies.append(memory.clone())
+            originals.append(memory)
         self._unsaved.clear()
 
     def end_capture(self) -> None:
         self._unsaved.clear()
 
     def save_generators(self) -> None:
-        self._generators = TorchGenerators([self._device])
+        self._generators = TorchGenerators(self._devices)
 
     def save_memory(self) -> None:
-        copy_into(self._copies, self._memory)
+        for originals, copies in self._saved.values():
+            copy_into(copies, originals)
 
     def restore_generators(self) -> None:
         self._generators.restore()
 
     def restore_memory(self) -> None:
         with torch.inference_mode():
-            copy_into(self._memory, self._copies)
+            for originals, copies in self._saved.values():
+                copy_into(originals, copies)

@@ -43,17 +43,13 @@ _events: dict[torch.Stream, torch.Event] = {}
 # By capture stream: where the last graph that was captured on it was replayed, and its end.
 _last_turn: dict[torch.Stream, tuple[torch.Stream, torch.Event]] = {}
 # By device, the same for the latest replay, with its capture streams. Most repeat it.
-_latest: dict[torch.device, tuple[torch.Event, torch.Stream, tuple[torch.Stream, ...]]] = {}
+_latest: dict[torch.device, tuple[torch.Event, torch.Stream, list[torch.Stream]]] = {}
 
 
 @cache
 def _side_stream(own: torch.Stream, number: int) -> torch.Stream:
     """It serves only that capture stream, so recordings that take turns on one do on both."""
     return BACKENDS[own.device.type].new_stream(own.device, PRIORITY)
-
-
-def can_capture(device: torch.device | None) -> bool:
-    return device is not None and device.type in BACKENDS
 
 
 class Pool:
@@ -88,21 +84,32 @@ class Pool:
 
 
 class Workspace:
-    def __init__(self, device: torch.device, first_stream: int = 0) -> None:
-        self.device = device
+    """Serves graphs on one device, or on several at once.
+
+    Attributes:
+        device: Where its graphs are launched.
+        streams: For each device, the stream that is current there during a capture.
+    """
+
+    def __init__(self, *devices: torch.device, first_stream: int = 0) -> None:
+        self.devices, self.device = devices, devices[0]
         self.stream_pool = streams.StreamPool(PRIORITY, first_stream)
-        self.stream = self.stream_pool.acquire(device)
-        self._done = _events.setdefault(self.stream, torch.Event(device))
+        self.streams = [self.stream_pool.acquire(device) for device in devices]
+        self._done = [_events.setdefault(s, torch.Event(s.device)) for s in self.streams]
         self._pools: list[weakref.ref[Pool]] = []
         self.serves_many_shapes = False  # Each would leave blocks of its sizes on every stream.
         self.why_plain: str | None = None  # Why the next capture takes no side streams.
         self._for_products: dict[torch.Stream, int] = {}  # The most that each stream has had.
         self.stream_use = StreamUse()  # That of the latest capture.
 
+    def current_streams(self) -> list[torch.Stream]:
+        return [torch.accelerator.current_stream(device.index) for device in self.devices]
+
     def measure_room(self) -> None:
         """Before a capture, decide whether its memory allows side streams."""
-        peak, most = BACKENDS[self.device.type].memory(self.device)
-        self.why_plain = "Memory is short" if _ROOM * peak > most else None
+        memories = map(BACKENDS[self.device.type].memory, self.devices)
+        is_short = any(_ROOM * peak > most for peak, most in memories)
+        self.why_plain = "Memory is short" if is_short else None
         if self.serves_many_shapes:
             self.why_plain = "Many shapes share its memory"
 
@@ -110,8 +117,8 @@ class Workspace:
         self, own: torch.Stream, products: float, *, for_products: bool
     ) -> list[torch.Stream]:
         """Return those that work under a stream of the code may take, with products' ones last."""
-        forks = len(self.stream_pool.acquired) - 1
-        found = [_FOR_THE_MAIN] * (own == self.stream)
+        forks = sum(s.device_index == own.device_index for s in self.stream_pool.acquired) - 1
+        found = [_FOR_THE_MAIN] * (own in self.streams)
         found += [rule for most, rule in _FOR_BRANCHES.items() if forks <= most]
         if not found:
             return [own]
@@ -119,6 +126,11 @@ class Workspace:
         self._for_products[own] = max(count, self._for_products.get(own, 0))
         numbers = *range(0 if for_products else -found[0].others, 0), *reversed(range(count))
         return [_side_stream(own, number) for number in numbers]
+
+    def receiving_streams(self, own: torch.Stream) -> list[torch.Stream]:
+        """Return those for a copy from another device, which must not hold up any product."""
+        candidates = self.side_streams(own, 0, for_products=False)
+        return candidates[:-1] or candidates
 
     def prepared_streams(self, own: torch.Stream) -> list[torch.Stream]:
         """Return those that an earlier capture could take for products, or else that stream."""
@@ -138,7 +150,7 @@ class Workspace:
         for own in self.stream_pool.acquired:
             for stream in {own, *self.prepared_streams(own)}:
                 with lock, streams.on_streams(stream):
-                    BACKENDS[self.device.type].prepare_stream(self.device)
+                    BACKENDS[self.device.type].prepare_stream(own.device)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -147,31 +159,27 @@ class Workspace:
         Their kernels use those streams' cuBLAS workspaces, wherever they are replayed. This also
         keeps a pool safe when its graphs are replayed on one stream and then another.
         """
-        stream = torch.accelerator.current_stream(self.device.index)
+        used = self.stream_pool.acquired
+        turns = list(zip(self.devices, self._done, self.current_streams(), strict=True))
         with lock, streams.on_device(self.device):
-            is_repeat = _latest.get(self.device) == (
-                self._done,
-                stream,
-                tuple(self.stream_pool.acquired),
-            )
-            for used in () if is_repeat else self.stream_pool.acquired:
-                last = _last_turn.get(used)
-                if last is not None and last[0] != stream:
-                    stream.wait_event(last[1])
+            for device, done, stream in turns:
+                for capture_stream in () if _latest.get(device) == (done, stream, used) else used:
+                    last = _last_turn.get(capture_stream)
+                    if last and last[0].device == device and last[0] != stream:
+                        stream.wait_event(last[1])
             try:
                 yield
             finally:
-                self._done.record(stream)
-                if _latest.get(self.device) != (
-                    now := (self._done, stream, tuple(self.stream_pool.acquired))
-                ):
-                    used_by = dict.fromkeys(self.stream_pool.acquired, (stream, self._done))
-                    _last_turn.update(used_by)
-                    _latest[self.device] = now
+                for device, done, stream in turns:
+                    done.record(stream)
+                    if _latest.get(device) != (done, stream, used):
+                        here = (other for other in used if other.device == device)
+                        _last_turn.update(dict.fromkeys(here, (stream, done)))
+                        _latest[device] = done, stream, used[:]
 
 
-class Workspaces(dict[torch.device, Workspace]):
-    """One for each device, made on first use."""
+class Workspaces(dict[tuple[torch.device, ...], Workspace]):
+    """One for each set of devices, made on first use."""
 
-    def __missing__(self, device: torch.device) -> Workspace:
-        return self.setdefault(device, Workspace(device))
+    def __missing__(self, devices: tuple[torch.device, ...]) -> Workspace:
+        return self.setdefault(devices, Workspace(*devices))

@@ -24,7 +24,7 @@ class PlacementReport(Report):
 
     sections: tuple[Summary, ...]
 
-    def __rich_console__(self, console: "Console", options: Any) -> Iterator["RenderableType"]:
+    def _renderables(self, console: "Console", options: Any) -> Iterator["RenderableType"]:
         # rich is imported on first use, to keep `import branchpar` quick.
         from rich.text import Text
 
@@ -110,7 +110,7 @@ def _crossings(section: Summary) -> Iterator[str]:
         if None not in pair and pair[0] != pair[1]:
             found.setdefault((edge.source, pair[1]), []).append(edge.target)
     for (source, device), targets in found.items():
-        yield f"{source} → {', '.join(targets)}: crosses once, from {devices[source]} to {device}."
+        yield f"{source} -> {', '.join(targets)}: crosses once, from {devices[source]} to {device}."
 
 
 def _folded(branches: tuple[BranchSummary, ...]) -> Iterator[tuple[Any, ...]]:

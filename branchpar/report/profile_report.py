@@ -109,7 +109,7 @@ class ProfileReport(Report):
         with open(path, "w", encoding="utf-8") as file:
             json.dump(timeline.as_trace(self.timeline), file)
 
-    def __rich_console__(self, console: "Console", options: Any) -> Iterator["RenderableType"]:
+    def _renderables(self, console: "Console", options: Any) -> Iterator["RenderableType"]:
         from rich.text import Text
 
         width = min(options.max_width, WIDTH)

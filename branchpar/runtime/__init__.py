@@ -1,1 +1,1 @@
-"""One executor for a graph of tasks, with its lanes and transfers."""
+"""What eager calls and replays share: streams, random generators, and the names in errors."""

@@ -1,15 +1,18 @@
-"""The state of the global random generators: compare it, or put it back."""
+"""The state of the global random generators: compare it, put it back, or set devices apart."""
 
+import hashlib
 import random
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from .. import internals
 from ..placement import is_accelerator
 from ..reasons import Cause, FallbackReason
+from . import streams
 
 States = dict[Hashable, Hashable]
 
@@ -91,6 +94,31 @@ def generators_kept(devices: Iterable[torch.device]) -> Iterator[None]:
         yield
     finally:
         before.restore()
+
+
+def in_order(devices: Iterable[torch.device | None]) -> list[torch.device]:
+    """Return the distinct accelerators among the devices, by their index."""
+    accelerators = {device for device in devices if device and is_accelerator(device)}
+    return sorted(accelerators, key=lambda device: device.index)
+
+
+def separate(devices: Sequence[torch.device]) -> None:
+    """Reseed each device that has the seed of an earlier one, so that they draw independently.
+
+    ``torch.manual_seed`` gives all GPUs one seed, and so like branches the same dropout masks. The
+    new seed follows from the old state, so a seed still repeats a run.
+    """
+    if len(devices) < 2 or streams.is_capturing():
+        return
+    generators, seeds = torch.get_device_module(devices[0].type).default_generators, set()
+    for device in devices:
+        generator = generators[device.index]
+        if generator.initial_seed() in seeds:
+            with internals.without_dispatch_modes():
+                state = generator.get_state().numpy().tobytes()
+            digest = hashlib.blake2b(state + b"%d" % device.index, digest_size=7).digest()
+            generator.manual_seed(int.from_bytes(digest))
+        seeds.add(generator.initial_seed())
 
 
 def advanced(before: States, after: States) -> set[Hashable]:

@@ -1,7 +1,7 @@
 """Side streams: which lane gets which, and how work is ordered between them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,11 @@ RING_SIZE = 31
 OWN_STREAMS: dict[str, Callable[[torch.device, int], torch.Stream]] = {"cuda": driver.new_stream}
 
 _pool: "PerThread[StreamPool | None]" = PerThread(None)
+
+
+def can_capture(device: torch.device | None) -> bool:
+    """Tell whether work on a device can be replayed, which takes streams of our own."""
+    return device is not None and device.type in OWN_STREAMS
 
 
 @cache
@@ -139,5 +144,7 @@ def record_use(tree: Any, stream: torch.Stream) -> None:
     tensor: Tensor
     for tensor in trees.tensors_in(tree):
         if tensor.device == stream.device and not internals.is_batched(tensor):
-            for part in internals.dense_parts(tensor):
-                part.record_stream(stream)
+            # A backend that lacks this has only one stream, as Apple's does.
+            with suppress(NotImplementedError):
+                for part in internals.dense_parts(tensor):
+                    part.record_stream(stream)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import arrays
-from ..placement import CPU
+from ..placement import CPU, has_float64
 
 NUMBERS = (int, float, np.integer, np.floating)
 _PRECISIONS = torch.float32, torch.float64
@@ -34,6 +34,7 @@ class Data:
     def __init__(
         self, tensor: Tensor, axes: int = 0, *, is_weak: bool = False, has_gaps: bool = False
     ) -> None:
+        tensor = tensor if has_float64(tensor.device) else tensor.cpu()  # It is solved there.
         self.live, self.tensor = tensor, tensor.detach() if tensor.requires_grad else tensor
         self.axes, self.is_weak, self.has_gaps = axes, is_weak, has_gaps
         self.shape = tensor.shape[axes:]

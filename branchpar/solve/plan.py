@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..placement import parse_device, usable_devices
+from ..placement import CPU, has_float64, parse_device, usable_devices
 
 # On the CPU, a chunk that fits in the caches is quicker than a larger one.
 _BYTES_A_THREAD = 2**24
@@ -15,7 +15,15 @@ _LEAST_BYTES_A_DEVICE = 2**26  # Less keeps no GPU busy.
 
 
 def chosen_devices(devices: Any, home: torch.device) -> list[torch.device]:
-    """The data's own device comes first, if it is among them."""
+    """The data's own device comes first, if it is among them.
+
+    Minima are confirmed in float64, so the CPU stands in for a device that lacks it.
+    """
+    named = _named_devices(devices, home)
+    return list(dict.fromkeys(device if has_float64(device) else CPU for device in named))
+
+
+def _named_devices(devices: Any, home: torch.device) -> list[torch.device]:
     if devices is None:
         return [home]
     if isinstance(devices, str) and devices == "auto":

@@ -15,7 +15,8 @@ from ..reasons import Cause, FallbackReason, Unreplayable, first_line
 from ..replay.cache import RecordingCache, WarmUpPolicy
 from ..replay.graph import Graph, copy_into, on_this_thread
 from ..replay.life_cycle import LifeCycle, Request
-from ..replay.workspace import Workspace, can_capture
+from ..replay.workspace import Workspace
+from ..runtime.streams import can_capture
 from .batched import Batched
 from .methods.method import Method, State
 from .tasks import Places, SolverTask, merged

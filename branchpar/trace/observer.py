@@ -4,7 +4,7 @@ The observer gives each call a signature, so that two calls which should be the 
 compared. During a capture, it also hands over the operations that a CUDA graph cannot hold.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol
@@ -64,6 +64,7 @@ class Observer:
 
     Args:
         expected: What an eager call of the captured code did.
+        may_span: Whether the call may use several GPUs. A capture is limited to those expected.
         forward: For a backward that is observed on its own, what its forward did.
     """
 
@@ -74,6 +75,7 @@ class Observer:
         *,
         expected: Trace | None = None,
         forward: Trace | None = None,
+        may_span: bool = False,
     ) -> None:
         self.trace = Trace(masks=dict(forward.masks) if forward else {})
         if not all(is_accelerator(tensor.device) for tensor in inputs):
@@ -81,6 +83,7 @@ class Observer:
         self.branch: str | None = None
         self.unsigned = False  # Set around the library's own copies, which vary between calls.
         self._capture, self._forward = capture, forward
+        self._may_span, self._expected = may_span, expected
         self._traces_functions = expected is not None and expected.uses_host
         self._origins = Origins(self.trace, inputs)
         self.describe, self.outlasts_call = self._origins.describe, self._origins.outlasts_call
@@ -112,6 +115,14 @@ class Observer:
             self.trace.fallback_reasons.append(fallback)
         if self._capture is not None:
             raise Unreplayable(fallback)
+
+    def note_devices(self, devices: Iterable[torch.device]) -> None:
+        trace, expected = self.trace, self._expected
+        trace.devices.update(filter(is_accelerator, devices))
+        if not self._may_span and len(trace.devices) > 1:
+            self.refuse(trace.spans())
+        elif self._may_span and expected and (others := trace.devices - expected.devices):
+            self.refuse(Cause.NEW_DEVICE(others.pop()))
 
     def has_made(self, tensor: Tensor) -> bool:
         return id(tensor) in self._origins.made and address_of(tensor) not in self.trace.external
@@ -183,9 +194,8 @@ class Observer:
             return masks.run_without_masks(op, self._on_op, self._positions_in)
 
         details = self.describe(tuple(op.named.items()))
-        self.trace.devices |= {device for device in accelerators if device.index is not None}
-        if len(self.trace.devices) > 1:
-            self.refuse(self.trace.spans())
+        if not accelerators <= self.trace.devices:
+            self.note_devices(op.devices)
         if op.info.is_seeded and op.draws:
             self._note_draw(op)
         if op.name == _UNSCALE:

@@ -148,6 +148,15 @@ class Op:
         return set(filter(is_accelerator, devices))  # type: ignore[arg-type]
 
     @property
+    def devices(self) -> list[torch.device]:
+        """The same GPUs, each with its index. The one that gets the result comes last."""
+        target = self.named.get("device") or next((t.device for _, t in self.written), None)
+        devices = sorted(self.accelerators, key=lambda device: device == target)
+        if devices and devices[-1].index is None:
+            devices[-1] = torch.device(devices[-1].type, torch.accelerator.current_device_index())
+        return list(dict.fromkeys(devices))
+
+    @property
     def is_indexing(self) -> bool:
         return self.name in _INDEXING
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,10 +10,28 @@ import torch
 from .. import internals
 from ..references import is_users_module
 from ..runtime import observation
-from ..runtime.plan import Workload
-from ..runtime.shared_state import Codes
+from ..runtime.shared_state import Codes, SharedState
 from .ops import Op
 from .tracer import traced_by
+
+
+@dataclass
+class Workload:
+    """What one call of a task was seen to do.
+
+    Attributes:
+        shared: The Python state to look at as it runs.
+        devices: Those whose tensors its operations touch.
+        switches: Whether it seeds torch, or changes a setting that holds for all threads.
+    """
+
+    shared: SharedState
+    codes: Codes = field(default_factory=set)
+    operations: int = 0
+    devices: set[torch.device] = field(default_factory=set)
+    draws: bool = False
+    is_checkpointed: bool = False
+    switches: bool = False
 
 
 def _process_wide_settings() -> tuple[Any, ...]:

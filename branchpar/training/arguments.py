@@ -1,6 +1,5 @@
 """Check a trainer's models, optimizers and losses, and only then place them."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -10,22 +9,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import fallback
+from ..branches.moving import move
 from ..distributed.ranks import Ranks
 from ..each import Each, check_fit
 from ..optim.update import parameters_of
 from ..placement import (
     CPU,
     Devices,
-    location_of,
     one_device_each,
     parse_device,
     plan_placement,
     spread_over,
     usable_devices,
-    weights_of,
 )
-from ..runtime.moving import move
 from ..summary import named
+from .criteria import Criteria, is_trained
 from .learner import Learner, Recipe, needs_closure
 from .sharding import Shard
 
@@ -100,7 +98,7 @@ def enlist(
     devices: Devices,
     recipes: list[Recipe],
     ranks: Ranks,
-) -> tuple[Shard, Callable[[], list[Learner]]]:
+) -> tuple[Shard, Callable[[], tuple[list[Learner], Criteria]]]:
     """Check everything. Nothing moves until the function that is returned is called."""
     names = list(models)
     losses = one_each(loss, names, "loss") if isinstance(loss, Each) else [loss] * len(names)
@@ -112,8 +110,8 @@ def enlist(
             )
     # A criterion with parameters is trained, and so tied to its models and moved with them.
     bundles: dict[str, nn.Module] = {
-        name: nn.ModuleDict({"model": models[name], "loss": own}) if _learns(own) else models[name]
-        for name, own in zip(names, losses, strict=True)
+        name: nn.ModuleDict({"model": model, "loss": own}) if is_trained(own) else model
+        for (name, model), own in zip(models.items(), losses, strict=True)
     }
     if callable(optimizers):
         optimizers = [optimizers(list(bundle.parameters())) for bundle in bundles.values()]
@@ -124,12 +122,11 @@ def enlist(
     pairs = zip(names, _devices_for(bundles, devices, shard), strict=True)
     chosen = {name: device for name, device in pairs if device is not None}
 
-    def place() -> list[Learner]:
+    def place() -> tuple[list[Learner], Criteria]:
         _place(bundles, optimizers, chosen)
-        rows = zip(
-            names, models.values(), optimizers, _beside(models, losses), recipes, strict=True
-        )
-        return [Learner(index, *row) for index, row in enumerate(rows)]
+        criteria = Criteria(list(models.values()), losses)
+        rows = zip(names, models.values(), optimizers, criteria.placed, recipes, strict=True)
+        return [Learner(index, *row) for index, row in enumerate(rows)], criteria
 
     return shard, place
 
@@ -149,25 +146,6 @@ def _devices_for(
             entries = [usable_devices()[0]] * len(models)
         devices = [entry if own else CPU for entry, own in zip(entries, shard.own, strict=True)]
     return plan_placement(devices, models, "model", in_runs=True)[0]
-
-
-def _learns(loss: Callable[..., Any]) -> bool:
-    return isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters())
-
-
-def _beside(models: dict[str, nn.Module], losses: list[Any]) -> list[Any]:
-    """Move a criterion with tensors to its first model's device, and copy it to any other."""
-    placed: dict[int, dict[torch.device, nn.Module]] = {}
-    found = []
-    for model, loss in zip(models.values(), losses, strict=True):
-        device = location_of(weights_of(model))
-        if device and isinstance(loss, nn.Module) and weights_of(loss) and not _learns(loss):
-            known = placed.setdefault(id(loss), {})
-            if device not in known:
-                known[device] = (copy.deepcopy(loss) if known else loss).to(device)
-            loss = known[device]
-        found.append(loss)
-    return found
 
 
 def _check_optimizers(models: dict[str, nn.Module], optimizers: list[Any], recipe: Recipe) -> None:

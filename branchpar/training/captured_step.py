@@ -12,14 +12,14 @@ from ..pickles import public
 from ..placement import visible_accelerators
 from ..reasons import Cause, FallbackReason
 from ..replay import keys
-from ..replay.workspace import can_capture
+from ..runtime.streams import can_capture
 from ..summary import Inventory, Summary, in_one_line, plural
 from .step_replayer import StepReplayer
 
 
 @public
 class CapturedStep:
-    """Replays a whole step as one CUDA graph, with the branches inside it on forked streams.
+    """Replays a whole step as one CUDA graph, on one GPU or over several.
 
     >>> import torch
     >>> model = torch.nn.Linear(4, 1)
@@ -102,9 +102,10 @@ class CapturedStep:
             notes.append("Its shapes or settings change too often for a recording to pay off.")
         elif replayer.recordings:
             headline = f"replay, {plural(replayer.recordings, 'recording')}"
-            notes += [
-                note for own in replayer.workspaces.values() for note in own.stream_use.notes()
-            ]
+            for devices, workspace in replayer.workspaces.items():
+                if len(devices) > 1:
+                    notes.append(f"It is one CUDA graph over {len(devices)} devices.")
+                notes += workspace.stream_use.notes()
             notes += [
                 f"{name} steps eagerly, between two graphs: {reason}."
                 for name, reason in replayer.eager_optimizers.items()

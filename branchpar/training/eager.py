@@ -4,27 +4,25 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import internals, trees
+from .. import internals, objects, trees
+from ..branches.execution import executor_hook
+from ..branches.execution.executor import execute
+from ..branches.execution.plan import Plan, Task
+from ..branches.execution.side_effects import SideEffectsCache
+from ..branches.module_index import ModuleIndex
+from ..branches.traits import Traits, traits_of
 from ..each import Call, Each, call_for, check_fit, split_tensors
 from ..placement import CPU, is_accelerator
-from ..runtime import executor_hook
+from ..runtime import generators
 from ..runtime.blame import add_note
-from ..runtime.executor import execute
-from ..runtime.inputs import state_of
-from ..runtime.module_index import ModuleIndex
-from ..runtime.plan import Plan, Task
-from ..runtime.side_effects import SideEffectsCache
-from ..runtime.traits import Traits, traits_of
-from ..runtime.transfer import visible_copy
 from ..summary import Depth
-from ..trace.workload import measuring
 from .learner import Job, Learner, Outcome
 
 Work = Mapping[int, Callable[[Call], Outcome]]
@@ -52,6 +50,8 @@ class EagerTrainer:
         self.module_index.refresh()
         for learner, device in zip(self._learners, self.module_index.locations, strict=True):
             learner.device = device
+        spreads = self.module_index.spreads
+        self.accelerators = generators.in_order([*self.module_index.locations, *chain(*spreads)])
         devices = [device for device in self.module_index.locations if device is not None]
         devices = devices or [next(self._learners[0].model.parameters()).device]
         # Losses that were gathered on the CPU would make every step wait for the GPU.
@@ -90,6 +90,7 @@ class EagerTrainer:
         """``instead`` has what does the job for some of the models."""
         if self._may_have_moved():
             self.locate()
+            generators.separate(self.accelerators)
         work = {index: partial(self._learners[index].run, job) for index in chosen}
         return self.run({**work, **(instead or {})}, call, job, may_thread=not instead)
 
@@ -115,7 +116,7 @@ class EagerTrainer:
             plan = self._plan(learners, runs, calls)
             traits = tuple(task.traits for task in plan.tasks)
             if may_thread and None not in devices and not any(own.is_compiled for own in traits):
-                plan = replace(plan, measure=measuring)
+                plan = replace(plan, may_thread=True)
             mode = (kind, *work), self.module_index.switches(), self.module_index.locations, traits
             effects = self._effects_cache.of((), mode)
             outcomes = execute(plan, [((), {})] * len(runs), effects, home=None)
@@ -173,27 +174,16 @@ def _with_stacks_on(device: torch.device | None, call: Call) -> Call:
 class _Supply:
     """The arguments of one call, on the models' devices.
 
-    Models run one after another, backward included. So on each device they take turns with a
-    single spare copy of a shared tensor, which is renewed after a model has written to it.
+    Each model gets its copy of a shared tensor as it starts, so only one is alive at a time.
     """
 
     def __init__(
         self, learners: Sequence[Learner], calls: Mapping[int, Call], common: set[int]
     ) -> None:
         self._calls = calls
-        self._is_flat = all(
-            not kwargs and all(type(arg) is Tensor for arg in args)
-            for args, kwargs in calls.values()
-        )
-        self._tensors = {
-            index: list({id(x): x for x in call[0]}.values())
-            if self._is_flat
-            else trees.tensors_in(call)
-            for index, call in calls.items()
-        }
+        self._tensors = objects.tensors_by_task(calls, {x.index: x.device for x in learners})
         users = Counter(id(tensor) for found in self._tensors.values() for tensor in found)
         self._shared = common | {key for key, count in users.items() if count > 1}
-        self._spares: dict[Hashable, tuple[Tensor, tuple[int, bool]]] = {}
         # A copy between devices is a barrier for both, so all come before any model starts.
         self._moved: dict[Hashable, Tensor] = {}
         for learner in learners:
@@ -203,20 +193,9 @@ class _Supply:
                     self._moved[key] = tensor if is_there else tensor.to(learner.device)
 
     def lend(self, learner: Learner, work: Callable[[Call], Outcome]) -> Outcome:
-        given = {id(t): self._tensor_for(t, learner.device) for t in self._tensors[learner.index]}
-        if self._is_flat:
-            return work((tuple([given[id(x)] for x in self._calls[learner.index][0]]), {}))
-        own = trees.Substitution(self._calls[learner.index], given)
-        outcome = work(own.tree)
-        own.write_back()
+        tensors = {id(t): self._moved[id(t), learner.device] for t in self._tensors[learner.index]}
+        tensors.update({key: tensors[key].clone() for key in tensors if key in self._shared})
+        arguments = objects.Arguments(self._calls[learner.index], tensors, learner.device)
+        outcome = work(arguments.call)
+        arguments.write_back()
         return outcome
-
-    def _tensor_for(self, tensor: Tensor, device: torch.device | None) -> Tensor:
-        key = id(tensor), device
-        if id(tensor) not in self._shared:
-            return self._moved[key]
-        spare, state = self._spares.get(key, (None, None))
-        if spare is None or state_of(spare) != state:
-            spare = visible_copy(self._moved[key])
-            self._spares[key] = spare, state_of(spare)
-        return spare

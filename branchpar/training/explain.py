@@ -1,18 +1,20 @@
 """Put into words where a trainer's models run, which are fused, and why others are not."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 import torch
 
 from ..placement import (
     device_totals,
     size_of,
+    spread_of,
     unused_gpus,
     weights_of,
     words_for,
 )
-from ..replay.workspace import can_capture
-from ..summary import BranchSummary, Depth, Summary, group_note, named, plural
+from ..runtime.streams import can_capture
+from ..summary import BranchSummary, Depth, Summary, group_note, listed, named, plural
 from .learner import Job, Learner
 from .sharding import Shard
 from .static.step_plan import RunStatus
@@ -53,11 +55,13 @@ def summarize(
         for learner, status in zip(learners, statuses, strict=True)
     ]
     own = [learner for learner in learners if shard.own[learner.index]]
-    devices = list(dict.fromkeys(x.device for x in own if x.device is not None))
+    spreads = {x.name: spread_of(weights_of(x.model)) for x in own if x.device is None}
+    devices = list(filter(None, dict.fromkeys(chain((x.device for x in own), *spreads.values()))))
     share = f"Rank {shard.ranks.rank} of {shard.ranks.size} trains {plural(len(own), 'model')}."
     notes = [
         *[f"{share} The others' weights here are not current."] * (shard.ranks.size > 1),
         *(["Shared arguments are copied once to each device."] if len(devices) > 1 else []),
+        *(f"Model {n} is spread over {listed(on)}." for n, on in spreads.items() if on),
         *([depth.note("model")] if depth else []),
         *_groups(learners, statuses),
         *_reasons(learners, statuses),

@@ -64,11 +64,13 @@ def share_outgoing(graph: Graph, before: Gradients) -> None:
     for leaf, home in zip(homeless, homes, strict=True):
         pool.gradients[id(leaf)] = leaf, home
     moved = {leaf: own for leaf, own in new.items() if own is not pool.gradients[id(leaf)][1]}
-    homes, sources = [pool.gradients[id(leaf)][1] for leaf in moved], list(moved.values())
-    copy_into(homes, sources)
-    # A branch's stream may have allocated them, and would reuse them while they are being copied.
-    streams.record_use(sources, torch.accelerator.current_stream(graph.workspace.device.index))
-    set_gradients(list(zip(moved, homes, strict=True)))
+    for stream in graph.workspace.current_streams():
+        here = [leaf for leaf in moved if leaf.device == stream.device]
+        homes, sources = [pool.gradients[id(leaf)][1] for leaf in here], [moved[p] for p in here]
+        copy_into(homes, sources)
+        # A branch's stream may have allocated them, and would reuse them while they are copied.
+        streams.record_use(sources, stream)
+        set_gradients(list(zip(here, homes, strict=True)))
 
 
 class GradientWatch:

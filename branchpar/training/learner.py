@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import trees
+from ..branches.execution import executor_hook
 from ..each import Call
 from ..optim.update import parameters_of
-from ..runtime import executor_hook
 from ..runtime.blame import note_for
 
 # The loss, which a prediction lacks, and then the extra value or the prediction if there is one.

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import fallback
+from ..branches.execution.transfer import gather
 from ..distributed.ranks import Ranks
 from ..optim.update import parameters_of
 from ..placement import CPU, is_accelerator, spread_over, usable_devices
-from ..runtime.transfer import gather
 
 
 class Shard:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .. import internals, trees
 from ..each import Call
 from ..optim.update import parameters_of, why_eager
-from ..placement import is_accelerator, is_plain
+from ..placement import is_plain
 from ..reasons import Cause, FallbackReason
 from ..replay.results import sign_result
 from ..runtime.observation import current_observer
@@ -66,8 +66,8 @@ def observe_step(
         stack.enter_context(noting_use(used, watch.notice_bypass))
         # A weight may be used inside a branch and outside, on streams that the user never chose.
         stack.enter_context(internals.no_stream_mismatch_warning())
-        observer = watch.observer = Observer(inputs, graph, expected=expected)
-        observer.trace.devices.update(filter(is_accelerator, (x.device for x in inputs)))
+        observer = watch.observer = Observer(inputs, graph, expected=expected, may_span=True)
+        observer.note_devices(tensor.device for tensor in inputs)
         with observer.watching():
             result = step(*call[0], **call[1])
     watch.notice_settings()
@@ -168,7 +168,7 @@ class _OptimizerWatch:
         taken = OptimizerStep(optimizer, frozenset(gradients))
         origins = observer.describe(list(filter(is_plain, gradients.values())))
         observer.sign(_STEP, (taken, len(origins)))
-        observer.trace.devices |= {g.device for g in gradients.values() if is_accelerator(g.device)}
+        observer.note_devices(gradient.device for gradient in gradients.values())
 
         self._stepping = True
         try:

@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 from .. import internals, trees
 from ..each import Call
 from ..optim.update import Update, fits, parameters_of, why_eager
+from ..placement import memory_of
 from ..reasons import Cause, FallbackReason, Unreplayable
 from ..replay.guarded import GuardedGraph
 from ..replay.paths import Outdated
 from ..replay.results import Template, with_tensors
 from ..replay.workspace import Workspace
-from ..runtime.side_effects import memory_of
 from ..trace.signature import Trace
 from .gradients import (
     Gradients,
@@ -128,12 +128,14 @@ class StepRecording:
         if gradients and (scale := getattr(optimizer, "grad_scale", None)) is not None:
             graph.protect([old for _, old in self._before if old is not None])
             with torch.no_grad():
-                internals.foreach_div_(gradients, scale)
+                for device in dict.fromkeys(gradient.device for gradient in gradients):
+                    here = [gradient for gradient in gradients if gradient.device == device]
+                    internals.foreach_div_(here, scale.to(device))
 
         reason = self._why_eager[optimizer]
         if reason is None and self._step_counts[optimizer] > 1:
             reason = Cause.STEPS_TWICE()
-        if reason is None and not fits(optimizer, stepped, graph.workspace.device):
+        if reason is None and not fits(optimizer, stepped, graph.workspace.devices):
             reason = Cause.OTHER_DTYPES()
         if reason is None:
             update = self._updates[optimizer] = graph.outside(partial(_prepared, step))

@@ -18,7 +18,9 @@ from ..replay import keys
 from ..replay.guards import Guards
 from ..replay.paths import Replayable
 from ..replay.replayer import Replayer
-from ..replay.workspace import Workspaces, can_capture
+from ..replay.trial import why_not_across
+from ..replay.workspace import Workspaces
+from ..runtime.streams import can_capture
 from ..trace.signature import Trace
 from .discovery import noting_use
 from .gradients import GradientWatch, guard_leaves
@@ -31,6 +33,12 @@ _GUARDED = nn.Module, Optimizer, GradScaler
 
 def _modules_among(call: Call) -> list[Any]:
     return [leaf for leaf in trees.leaves(call) if isinstance(leaf, nn.Module | GradScaler)]
+
+
+def _devices_of(trace: Trace) -> tuple[torch.device, ...]:
+    """Return a step's GPUs, the current one first, since that stays current in a capture."""
+    current = torch.accelerator.current_device_index()
+    return tuple(sorted(trace.devices, key=lambda device: (device.index != current, device.index)))
 
 
 class StepReplayer(Replayer):
@@ -49,6 +57,7 @@ class StepReplayer(Replayer):
         self._loose: dict[int, Tensor] = {}  # Trained tensors outside any module.
         self._leaves: list[Tensor] = []
         self._gradients = GradientWatch()
+        self._placed: list[Any] = []  # The modules that set their devices' generators apart.
         self._learn([*used, *named_by(step, (nn.Module, GradScaler))])
 
     def _learn(self, used: Iterable[Any]) -> None:
@@ -85,6 +94,7 @@ class StepReplayer(Replayer):
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 guards.watch_table(group["params"])
+        self._placed = [m for m in guards.modules if hasattr(type(m), "_separate_generators")]
         self._leaves = guard_leaves(guards)
         self._gradients.follow(self._leaves)
         for optimizer in self._optimizers:
@@ -100,6 +110,12 @@ class StepReplayer(Replayer):
         if any(t.requires_grad and (t.is_leaf or torch.is_grad_enabled()) for t in tensors):
             raise Unreplayable(Cause.ARGUMENT_NEEDS_GRADIENT())
         return key, tensors
+
+    def find_guards(self) -> Guards | None:
+        guards = super().find_guards()
+        for module in self._placed:  # A capture cannot reseed, and a replay runs none of its code.
+            module._separate_generators()
+        return guards
 
     def other_state(self) -> Hashable:
         # Backward adds to a gradient that is there, and creates one that is not.
@@ -121,16 +137,16 @@ class StepReplayer(Replayer):
         self._learn_from(trace, used)
         if not any(map(can_capture, trace.devices)):
             trace.fallback_reasons = [Cause.NO_GPU_WORK()]
-        elif len(trace.devices) > 1:
-            trace.fallback_reasons = [trace.spans()]
         return result, trace
 
     def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Replayable:
-        (device,) = trace.devices
+        if reason := why_not_across(devices := _devices_of(trace)):
+            raise Unreplayable(reason)
+        workspace = self.workspaces[devices]
         at_rest = [scaler for scaler in self._scalers if not internals.is_scaler_mid_step(scaler)]
         used: list[Any] = []
-        self.workspaces[device].serves_many_shapes |= self.cache.has_varied_shapes
-        known = self._gradients, self._optimizers, used, trace, self.workspaces[device]
+        workspace.serves_many_shapes |= self.cache.has_varied_shapes
+        known = self._gradients, self._optimizers, used, trace, workspace
         try:
             recording = StepRecording(self.function, call, inputs, *known)
         except Unreplayable:

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import trees
+from ..branches.execution.transfer import gather
+from ..branches.merge import Merge
 from ..distributed.ranks import Ranks
 from ..each import Call, Each
 from ..pickles import public
 from ..placement import Devices, size_in_bytes, weights_of
 from ..replay import keys
-from ..runtime.merge import Merge
-from ..runtime.transfer import gather
+from ..runtime import generators
 from ..summary import Inventory, Summary, in_one_line
 from . import arguments, checkpoint
 from .eager import EagerTrainer
@@ -88,7 +89,7 @@ class ParallelTrainer:
             collective.result = list(named), self._shard.owners, recipes
         collective.check_agreement("models or options", "Build all models on every rank.")
         with ranks.together("ParallelTrainer"):
-            self._learners = place()
+            self._learners, self._criteria = place()
         self._eager = EagerTrainer(self._learners, self._shard.own)
         self._everyone = tuple(range(len(self._learners)))
         self._mask = np.ones(len(self._learners), bool)
@@ -247,6 +248,8 @@ class ParallelTrainer:
 
     def _run_here(self, job: Job, given: Call | Feed, mask: np.ndarray) -> list[Results]:
         with self._lock:
+            generators.separate(self._eager.accelerators)
+            self._criteria.refresh()
             key = mask.tobytes()
             if key != self._choice[0]:
                 self._choice = key, tuple(np.flatnonzero(mask).tolist())
@@ -261,14 +264,17 @@ class ParallelTrainer:
 
     def _run_once(self, call: TrainerCall) -> Results:
         if self._replayer is not None and not keys.must_run_eagerly():
-            return self._replayer(call)
-        results = Results()
-        results.add(self._eager.run_plainly(call.job, call.call, call.chosen))
+            results = self._replayer(call)
+        else:
+            results = Results()
+            results.add(self._eager.run_plainly(call.job, call.call, call.chosen))
+        self._criteria.check()
         return results
 
     def _compute(self, learner: Learner, job: Job, call: Call) -> Outcome:
         call = trees.substitute(call, {id(own): own.clone() for own in trees.tensors_in(call)})
         with self._lock, keys.eagerly():
+            self._criteria.refresh()
             return self._eager.run({learner.index: partial(learner.compute, job)}, call, None)[
                 learner.index
             ]
@@ -427,7 +433,7 @@ class ParallelTrainer:
             "format": checkpoint.FORMAT,
             "models": self._in_order(learner.model for learner in learners),
             "optimizers": [learner.optimizer for learner in learners],
-            "losses": [learner.loss for learner in learners],
+            "losses": self._criteria.given,
             "options": options,
             "active": self._mask.tolist(),
             "windows": list(map(checkpoint.window_of, learners)),

@@ -41,7 +41,12 @@ def test_three_ranks_and_then_two(tmp_path):
     on_ranks(2, tmp_path / "run.pt", tests="checkpoint or every_rank or branches")
 
 
-@pytest.mark.parametrize("count", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
+TWO_GPUS = pytest.mark.gpus(2), pytest.mark.separate_gpus("NCCL between two ranks")
+
+
+@pytest.mark.parametrize(
+    "count", [pytest.param(1, marks=pytest.mark.gpus(1)), pytest.param(2, marks=TWO_GPUS)]
+)
 def test_nccl(count):
     on_ranks(count, "", "nccl", "not checkpoint")
 

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from branchpar import CapturedStep, FallbackWarning, ParallelBranches, describe, parallelize
 from branchpar.placement import CPU, visible_accelerators
-from branchpar.replay.workspace import can_capture
-from tests.loop import assert_acts_alike, assert_close, mlp, runs_as, section, training
+from branchpar.runtime.streams import can_capture
+from tests.loop import assert_acts_alike, assert_close, mlp, runs_as, section, seed, training
 
 
 class Net(nn.Module):
@@ -361,8 +361,7 @@ def test_chains_are_spread_over_devices(name, has_example, device):
     fast = parallelize(copy.deepcopy(model), (x,) * has_example, devices="auto")
     model.to(device)
     results = [
-        [(torch.manual_seed(call), training(device)(net)[:2])[1] for call in range(5)]
-        for net in (fast, model)
+        [(seed(call), training(device)(net)[:2])[1] for call in range(5)] for net in (fast, model)
     ]
     assert_close(*results, rtol=1e-3, atol=1e-4)
     assert_close(

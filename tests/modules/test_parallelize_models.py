@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from branchpar import parallelize
-from tests.loop import assert_close, loss_of, runs_as, section, state_of
+from tests.loop import assert_close, loss_of, runs_as, section, seed, state_of
 
 pytestmark = pytest.mark.real_devices
 
@@ -76,7 +76,7 @@ def test_it_gives_what_the_model_gives(name, how, device, monkeypatch):
         for call in range(6 if how == "static" else 3):
             own, results = {key: varied(value) for key, value in inputs.items()}, []
             for net in (fast, model):
-                torch.manual_seed(call)
+                seed(call)
                 net.train(is_training).zero_grad()
                 with torch.set_grad_enabled(is_training):
                     results.append(net(**own))

@@ -222,7 +222,7 @@ def test_a_step_under_autocast(device):
 
 SANITIZED = """
 import sys, torch
-from branchpar.runtime.executor import _Execution
+from branchpar.branches.execution.executor import Execution
 from tests.loop import assert_acts_alike, mlp, pair, training
 
 # The sanitizer numbers operations with one unguarded counter, so two threads can confuse it.
@@ -234,7 +234,8 @@ for devices in (["cuda:0"] * 3, ["cuda:0", "cpu", "cuda:0"]):
         assert_acts_alike(*models, training("cuda:0", (8, 4)), calls=3)
 print("clean", flush=True)
 
-_Execution.join = lambda self: None
+run = Execution.go_through
+Execution.go_through = lambda self, actions: actions is self.schedule.join or run(self, actions)
 training("cuda:0")(pair([mlp(), mlp()], "cuda:0", strategy="streams")[0])
 """
 

@@ -1,4 +1,4 @@
-"""Where replay cannot pay, the library stops trying, and calls take the direct eager path."""
+"""Where replay cannot pay, the library stops trying, and calls take the shortest eager path."""
 
 import random
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from branchpar import BranchGraph, Each, FallbackWarning, Node, ParallelBranches
-from branchpar.runtime import executor
+from branchpar.branches.runner import Runner
 from tests.loop import (
     Apply,
     assert_acts_alike,
@@ -24,9 +24,9 @@ from tests.loop import (
 
 @pytest.fixture
 def scheduled(monkeypatch):
-    """Has an entry for each call that has gone through the executor."""
-    calls, complete = [], executor._Execution.complete
-    monkeypatch.setattr(executor._Execution, "complete", lambda *a: calls.append(1) or complete(*a))
+    """Has an entry for each call that was planned anew, and took no shortcut."""
+    calls, locate = [], Runner.locate
+    monkeypatch.setattr(Runner, "locate", lambda *args: calls.append(1) or locate(*args))
     return calls
 
 
@@ -56,7 +56,7 @@ def test_small_branches_with_ever_other_sizes(device, scheduled, keeps_the_loss)
 
 @pytest.mark.accelerators(1)
 def test_shapes_that_settle_are_replayed_after_all(device, monkeypatch):
-    monkeypatch.setattr("branchpar.modules.runner._RETRY_CALLS", 16)
+    monkeypatch.setattr("branchpar.replay.static.runner._RETRY_CALLS", 16)
     model, loop = pair([mlp(), mlp()], device, static=True)
     for call in range(1, 24):
         x = torch.randn(min(call, 13), 4).to(device)

@@ -9,22 +9,46 @@ from rich.cells import cell_len
 from rich.console import Console
 from torch import nn
 
-from branchpar import CapturedStep, FallbackWarning, ParallelBranches, PlacementReport, describe
+from branchpar import (
+    CapturedStep,
+    FallbackWarning,
+    ParallelBranches,
+    ParallelTrainer,
+    PlacementReport,
+    describe,
+    profile,
+)
 from branchpar.summary import BranchSummary, DeviceSummary, Summary
+from tests.ensemble import ADAM
+from tests.graphs import five
 from tests.loop import CALLS, Apply, mlp, runs_as, section
 
 SAVED = """\
 encoders: 6 branches on 2 GPUs, gathered on cuda:0
 
 Branch  Module              Device  Lane        Runs as  Params   Weights
-─────────────────────────────────────────────────────────────────────────
+-------------------------------------------------------------------------
 image   ResNet              cuda:0  stream 0    replay   23.5 M  89.6 MiB
 t0..t3  4 x Linear          cuda:0  stream 1-4  replay      300   1.2 KiB
 text    TransformerEncoder  cuda:1  in line     eager    18.9 M  72.1 MiB
-─────────────────────────────────────────────────────────────────────────
+-------------------------------------------------------------------------
                             cuda:0                       23.5 M  89.6 MiB
 
 A note."""
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_reports_print_into_any_stream(encoding):
+    branches = ParallelBranches({"long" * 30: mlp(), "b": mlp()})
+    history = ParallelTrainer([mlp()], ADAM, nn.MSELoss()).fit([(torch.ones(1, 4),) * 2])
+    profiled = profile(branches, torch.ones(1, 4), steps=1)
+    for report in (describe(branches), describe(five(devices="auto")[0]), profiled, history):
+        with io.TextIOWrapper(io.BytesIO(), encoding) as stream:
+            print(report, file=stream, flush=True)
+            size = stream.tell()
+            Console(file=stream).print(report)
+            assert 0 < size < stream.tell()
+    assert "─" in describe(branches)._repr_html_()
 
 
 def test_the_printout():

@@ -29,9 +29,9 @@ from branchpar import (
     parallelize,
     profile,
 )
+from branchpar.branches.execution.workers import is_beside_other_threads
 from branchpar.placement import visible_accelerators
 from branchpar.report.profiling import stopwatch, suggestion
-from branchpar.runtime.workers import is_beside_other_threads
 from tests.loop import Apply, assert_close, mlp, state_of
 
 SAVED = Path(__file__).parents[1] / "data"
@@ -498,6 +498,7 @@ def test_the_kernels_of_a_trainer_and_of_a_parallelized_model():
 
 
 @pytest.mark.gpus(2)
+@pytest.mark.separate_gpus("the profiler's device numbers")
 def test_two_gpus_have_lanes_and_copies():
     model = ParallelBranches([mlp(), mlp()], visible_accelerators()[:2])
     found = profile(model, X.cuda(), steps=3)

@@ -27,10 +27,14 @@ def devices_of(indices):
 
 
 class Probe(nn.Module):
-    """Marks the start and the end of its forward and of its backward."""
+    """Marks the start and the end of its forward and of its backward.
 
-    def __init__(self):
+    In line, what follows the input's gradient may wait for the copies that take those back.
+    """
+
+    def __init__(self, is_in_line=False):
         super().__init__()
+        self.is_in_line = is_in_line
         self.weight = nn.Parameter(torch.ones(2))
         self.marks = {"forward": [], "backward": []}
         self.finished = threading.Event()
@@ -43,17 +47,20 @@ class Probe(nn.Module):
         self.finished.clear()
         self.mark("forward")
         weight = self.weight * 1
-        output = x * weight
+        output = (x := x * 1) * weight
         self.mark("forward")
         output.register_hook(lambda _: self.mark("backward"))
-        weight.register_hook(lambda _: self.mark("backward") or self.finished.set())
+        (x if self.is_in_line and x.requires_grad else weight).register_hook(
+            lambda _: self.mark("backward") or self.finished.set()
+        )
         return output
 
 
-def any_ordered(probes, phase):
+def any_ordered(probes, phase, *, across_devices=False):
     return any(
         simulator.ordered(early, late)
         for first, second in combinations(probes, 2)
+        if not across_devices or first.weight.device != second.weight.device
         for early in first.marks[phase]
         for late in second.marks[phase]
     )
@@ -73,12 +80,16 @@ def step(model, *, stall=False):
 @pytest.mark.parametrize("strategy", ["auto", "streams", "threads"])
 @pytest.mark.parametrize("stall", [False, True])
 def test_no_branch_waits_for_another(indices, strategy, stall):
-    model = ParallelBranches([Probe() for _ in indices], devices_of(indices), strategy=strategy)
+    is_in_line = strategy == "auto"
+    probes = [Probe(is_in_line) for _ in indices]
+    model = ParallelBranches(probes, devices_of(indices), strategy=strategy)
     for _ in range(3):
         # The home device's thread cannot wait for a branch that it has to run itself.
         step(model, stall=stall and indices[-1] != 0)
-        assert not any_ordered(model, "forward")
-        assert not any_ordered(model, "backward")
+        assert not any_ordered(model, "forward", across_devices=is_in_line)
+        # In line, a second gradient for a device may queue behind what the first has started there.
+        if not is_in_line or len(set(indices)) == len(indices):
+            assert not any_ordered(model, "backward")
 
 
 @placements
@@ -109,8 +120,7 @@ def test_nested_branches_get_streams_of_their_own():
         ParallelBranches([Probe(), Probe()], HOME, merge="sum", strategy="streams") for _ in "ab"
     ]
     model = ParallelBranches(inner, strategy="streams")
-    for _ in range(2):  # A first call waits for the device, to see whether its input was changed.
-        model(torch.ones(2, device=HOME))
+    model(torch.ones(2, device=HOME))
     assert not any_ordered([*inner[0], *inner[1]], "forward")
 
 
@@ -118,6 +128,15 @@ def test_own_inputs_are_copied_before_any_branch_starts():
     model = ParallelBranches([Probe() for _ in range(3)], devices_of((0, 1, 2)))
     model(Each(torch.ones(3, 2, device=HOME)))
     assert not any_ordered(model, "forward")
+
+
+def test_the_home_branch_does_not_wait_for_the_gradient_of_anothers_own_input():
+    model = ParallelBranches([Probe(), Probe()], devices_of((0, 1)))
+    inputs = [torch.ones(2, device=HOME, requires_grad=True) * 1 for _ in model]
+    outputs = model(Each(inputs))
+    outputs[0].register_hook(lambda _: None if model[1].finished.wait(60) else pytest.fail())
+    torch.cat(outputs).sum().backward()
+    assert not any_ordered(model, "backward")
 
 
 def test_a_shared_input_is_copied_once_for_each_device(monkeypatch):

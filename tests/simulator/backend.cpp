@@ -247,7 +247,12 @@ struct SimGuard final : c10::impl::DeviceGuardImplInterface {
   }
 
   bool queryEvent(void*) const override { return true; }
-  bool queryStream(const Stream&) const override { return true; }
+  // A stream is as slow as can be: it is busy until the host has waited for its work.
+  bool queryStream(const Stream& stream) const override {
+    std::lock_guard lock(state.mutex);
+    const int lane = lane_of(stream);
+    return state.host_clock[lane] >= state.lane_clocks[lane][lane];
+  }
 
   void synchronizeEvent(void* event) const override {
     std::lock_guard lock(state.mutex);

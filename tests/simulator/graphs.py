@@ -5,6 +5,8 @@ every write and every draw, and fills what it allocated with NaN. A replay runs 
 memory, and is logged as one operation; races within it are found as it is captured.
 It also spoils all that it could overwrite in a real pool:
 what later graphs allocated there, and what earlier ones had lent before its capture.
+
+A graph may span devices. As on GPUs, its replay is ordered on the first device's stream alone.
 """
 
 import threading
@@ -33,6 +35,8 @@ def capturing(device: torch.device | None = None) -> "Graph | None":
     if device is None or (graph is None and not _by_lane):
         return graph
     if graph is not None:
+        if device not in graph.devices:  # Nothing would keep its memory for a replay.
+            graph.forbid()
         _by_lane[current_lane(device)] = graph
     return _by_lane.get(current_lane(device))
 
@@ -57,8 +61,8 @@ class Pool:
 class Graph:
     """Has the interface of ``branchpar.replay.cuda.CudaGraph``."""
 
-    def __init__(self, device: torch.device, pool: Any, *, draws: bool) -> None:
-        self._device, self._pool, self.draws = device, pool, draws
+    def __init__(self, devices: list[torch.device], pool: Any, *, draws: bool) -> None:
+        self.devices, self._device, self._pool, self.draws = devices, devices[0], pool, draws
         self._position, self._lent = len(pool.graphs), pool.lent[:]
         pool.graphs.append(weakref.ref(self))
         self._tape: list[Callable[[], None]] = []
@@ -112,10 +116,15 @@ class Graph:
         self._undo += [(host, host.clone()) for host in map(_host, tensors)]
 
     def add(
-        self, name: str, kernel, reads: list[Tensor], writes: list[Tensor], created: list[Tensor]
+        self,
+        name: str,
+        lane: int,
+        kernel: Callable[[], None],
+        reads: list[Tensor],
+        writes: list[Tensor],
+        created: list[Tensor],
     ) -> None:
         self._tape.append(kernel)
-        lane = current_lane(self._device)
         self.kernels.append(launch(name, lane, reads, writes + created, self._log))
         # Aliases, since a reference to a gradient itself would make autograd copy it.
         for kept, tensors in [

@@ -33,6 +33,20 @@ _aten_library = torch.library.Library("aten", "IMPL")
 _fallback_library = torch.library.Library("_", "IMPL")
 
 
+LACKS: set[Any] = set()  # A test may put torch.float64 or "record_stream" here, as Apple's GPUs do.
+
+
+def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
+    if "record_stream" in LACKS:
+        raise NotImplementedError("record_stream is not implemented for this device")
+    record_stream(tensor, stream)
+
+
+def _check_dtypes(tensors: list[Tensor]) -> None:
+    if LACKS and any(is_simulated(tensor) and tensor.dtype in LACKS for tensor in tensors):
+        raise TypeError("this device does not support float64")
+
+
 def register() -> None:
     _fallback_library.fallback(_run_on_cpu, "PrivateUse1")
     # Autocast can be entered, but casts nothing.
@@ -40,7 +54,7 @@ def register() -> None:
     for operator in _BYPASSES_FALLBACK:
         _aten_library.impl(operator, partial(_run_on_cpu, operator), "PrivateUse1")
     _aten_library.impl("_copy_from", _copy_from, "PrivateUse1")
-    _aten_library.impl("record_stream", record_stream, "PrivateUse1")
+    _aten_library.impl("record_stream", _record_stream, "PrivateUse1")
     # These have no CPU kernel. Registered above autograd, they need no backward of their own.
     _aten_library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
     _aten_library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
@@ -65,27 +79,27 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
+    _check_dtypes([source, destination])
     if not destination.numel():
         return destination
     on_devices = is_simulated(source) and is_simulated(destination)
-    if graph := graphs.capturing((destination if is_simulated(destination) else source).device):
-        if source.device != destination.device:
-            graph.forbid()
+    # As between GPUs: the copy runs at the source, and is a barrier for both streams.
+    devices = [tensor.device for tensor in (source, destination) if is_simulated(tensor)]
+    lane, far_lane = current_lane(devices[0]), current_lane(devices[-1])
+    name = "copy" if lane == far_lane else "peer_copy"
+    graph = graphs.capturing(devices[0])
+    if graph is not graphs.capturing(devices[-1]) or (graph and not on_devices):
+        (graph or graphs.capturing(devices[-1])).forbid()
+    backend.sim_lane_wait(lane, far_lane)
+    if graph:
         graph.protect([destination])
         kernel = partial(_on_host(destination).copy_, _on_host(source))
-        graph.add("copy", kernel, [source], [destination], [])
-    elif on_devices and source.device != destination.device:
-        # As between GPUs: the copy runs at the source, and is a barrier for both streams.
-        source_lane = current_lane(source.device)
-        destination_lane = current_lane(destination.device)
-        backend.sim_lane_wait(source_lane, destination_lane)
-        launch("peer_copy", source_lane, reads=[source], writes=[destination])
-        backend.sim_lane_wait(destination_lane, source_lane)
+        graph.add(name, lane, kernel, [source], [destination], [])
     else:
-        lane = current_lane(destination.device if is_simulated(destination) else source.device)
-        launch("copy", lane, reads=[source], writes=[destination])
-        if not on_devices and not non_blocking:
-            backend.sim_host_wait(lane)
+        launch(name, lane, reads=[source], writes=[destination])
+    backend.sim_lane_wait(far_lane, lane)
+    if not on_devices and not non_blocking:
+        backend.sim_host_wait(lane)
     _on_host(destination).copy_(_on_host(source))
     return destination
 
@@ -135,6 +149,7 @@ def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         tensor.resize_(filled.shape)
         _on_host(tensor).copy_(filled)
     result = _mapped(to_device, cpu_result)
+    _check_dtypes(simulated + created)
     if operator.__name__.startswith("_foreach"):  # These count their own writes, on the aliases.
         torch.autograd.graph.increment_version(mutated)
 
@@ -142,7 +157,7 @@ def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         generator_of(device).set_state(random_state)
         outputs = [_on_host(tensor) for tensor in _tensors_in(result)]
         kernel = partial(_run_again, partial(run, *cpu_args, **cpu_kwargs), outputs)
-        graph.add(operator.__name__, kernel, simulated, mutated, created)
+        graph.add(operator.__name__, current_lane(device), kernel, simulated, mutated, created)
         return result
 
     lane = current_lane(device)

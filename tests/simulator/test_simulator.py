@@ -318,7 +318,7 @@ def test_a_capture_takes_any_threads_work_on_its_streams(is_pooled: bool) -> Non
                 counter.add_(1)
 
     counters = [torch.zeros(1, device=HOME) for _ in range(32)]
-    graph = simulator.Graph(HOME, simulator.Graph.new_pool(), draws=False)
+    graph = simulator.Graph([HOME], simulator.Graph.new_pool(), draws=False)
     stream = torch.Stream(HOME) if is_pooled else simulator.own_stream(HOME)
     with stream, ThreadPoolExecutor(1) as t:
         graph.begin()

@@ -319,7 +319,7 @@ TABLE = """\
 
                        Validation  Validation  Train
 Model    Epochs  Best       top 1        loss   loss
-────────────────────────────────────────────────────
+----------------------------------------------------
 <b>$\\x$       2     0         0.8           6      2
 [bold]a       2     1        0.25           4      1
 _c\\n          0     -         nan         nan    nan

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 from branchpar import CapturedStep, Each, FallbackWarning
-from tests.loop import Apply, assert_close, mlp, pair, runs_as, section, state_of
+from tests.loop import Apply, assert_close, mlp, pair, runs_as, section, seed, state_of
 
 replays = pytest.mark.accelerators(1)
 PLAIN_SGD = partial(SGD, lr=0.1)
@@ -60,7 +60,7 @@ def compare(
     for run in both:
         results.append([])
         for call in range(calls):
-            torch.manual_seed(call)
+            seed(call)
             results[-1].append(run.step(torch.randn(size(call), 4).to(run.model[0].weight)))
             between(run, call)
     tolerances = tolerances or {"rtol": 1e-4, "atol": 1e-5}
@@ -373,17 +373,13 @@ def test_any_strategy_can_be_captured(device, options):
     assert_replays(both, device)
 
 
-@pytest.mark.parametrize(
-    "other",
-    [pytest.param("cpu", marks=replays), pytest.param(1, marks=pytest.mark.accelerators(2))],
-)
-def test_a_step_that_spans_devices_runs_eagerly(device, other):
+@replays
+def test_a_step_that_trains_on_the_cpu_too_runs_eagerly(device):
     both = runs(device, static=True)
-    other = torch.device(device.type, other) if other == 1 else other
-    both[0].model[1].place([device, other])
-    both[1].model[1][1].to(other)
-    both[1].model[1].devices = [device, other]
-    with pytest.warns(FallbackWarning, match="spans|between the CPU and the GPU|works on the CPU"):
+    both[0].model[1].place([device, "cpu"])
+    both[1].model[1][1].cpu()
+    both[1].model[1].devices = [device, "cpu"]
+    with pytest.warns(FallbackWarning, match="between the CPU and the GPU|works on the CPU"):
         compare(both, device)
     assert runs_as(both[0].model)[0] == "replay"
 
@@ -449,7 +445,7 @@ def test_gradients_that_share_a_storage(device):
     both = runs(device, body=update, static=True)
     for run in both:
         for call in range(12):
-            torch.manual_seed(call)
+            seed(call)
             run.model(torch.randn(6, 4).to(device)).pow(2).mean().backward()
             run.step()
     assert_close(*(state_of(run.model) for run in both))

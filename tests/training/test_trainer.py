@@ -356,7 +356,7 @@ REPORT = """\
 ParallelTrainer: 11 models on the CPU, losses on cpu
 
 Model  Module          Device  Lane     Runs as   Params  Weights
-─────────────────────────────────────────────────────────────────
+-----------------------------------------------------------------
 0..4   5 x Sequential  cpu     group 1  fused         25    100 B
 5      Sequential      cpu     group 2  fused         25    100 B
 6      Sequential      cpu     group 2  fused         25    100 B
@@ -364,7 +364,7 @@ Model  Module          Device  Lane     Runs as   Params  Weights
 8      Sequential      cpu     group 3  fused         26    104 B
 9      Sequential      cpu     group 3  fused         26    104 B
 10     Sequential      cpu     -        inactive      25    100 B
-─────────────────────────────────────────────────────────────────
+-----------------------------------------------------------------
                        cpu                           307  1.2 KiB
 
 Group 1 runs 5 models as one: 0, 1, 2, 3 and 4.

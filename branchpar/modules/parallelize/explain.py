@@ -6,11 +6,11 @@ from itertools import takewhile
 
 from torch import nn
 
+from ...branches.explain import lane_name
 from ...placement import device_totals, is_accelerator, size_of, weights_of, words_for
 from ...reasons import FallbackReason
-from ...replay.workspace import can_capture
+from ...runtime.streams import can_capture
 from ...summary import BranchSummary, Edge, Summary, plural
-from ..explain import lane_name
 from . import region
 from .program import ForkedProgram, Partition
 from .region import RegionSettings, Route

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import torch
 
+from ...branches.execution.lanes import assign_lanes
 from ...placement import connected, is_accelerator
-from ...runtime.lanes import assign_lanes
 from .recorder import ForwardTape, TorchCall, Value
 
 _MOVES = ("to", "cuda", "cpu")

@@ -14,17 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from ... import trees
+from ...branches.execution.executor import execute
+from ...branches.execution.plan import Plan, Result, Task
+from ...branches.execution.side_effects import SideEffects
+from ...branches.layout import BranchPlacement, Layout, Strategy
+from ...branches.traits import Traits, has_rnn_dropout
 from ...each import Call
 from ...placement import is_accelerator
 from ...runtime import blame, streams
-from ...runtime.executor import execute
-from ...runtime.plan import Plan, Result, Task
-from ...runtime.side_effects import SideEffects
-from ...runtime.traits import Traits, has_rnn_dropout
 from ...summary import Depth
 from ...trace.tape import last_uses
-from ...trace.workload import measuring
-from ..layout import BranchPlacement, Layout, Strategy
 from .flow import Flow
 from .recorder import ForwardTape, Modes, TorchCall, Value, leaves_of
 
@@ -169,7 +168,7 @@ class ForkedProgram:
         for partition in self.partitions:
             partition.seal()
         self._all = [*self.partitions, last]
-        self._plan, self._effects = self._make_plan(strategy), SideEffects(writers=set())
+        self._plan, self._effects = self._make_plan(strategy), SideEffects(is_new=False)
 
     def _cut(self, record: ForwardTape) -> None:
         """A partition ends where another lane needs it, and where it needs another lane."""
@@ -208,8 +207,8 @@ class ForkedProgram:
         layout = Layout(placements, (), "threads" if strategy == "threads" else "streams")
         plan = layout.plan(chains, [tuple(own.needs) for own in chains], [c.lane for c in chains])
         collect = Task(self._collect, None, None, needs=tuple(self._all[-1].needs))
-        measure = measuring if replace(layout, strategy=strategy).may_thread else None
-        return Plan((*plan.tasks, collect), (len(chains),), layout.host, False, measure)
+        may_thread = replace(layout, strategy=strategy).may_thread
+        return Plan((*plan.tasks, collect), (len(chains),), layout.host, False, may_thread)
 
     @property
     def depth(self) -> Depth | None:

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from ... import internals
+from ...branches.execution import executor_hook
+from ...branches.layout import Strategy
 from ...each import Call
 from ...fallback import WarnOnce
-from ...placement import is_accelerator
+from ...placement import is_accelerator, memory_of
 from ...reasons import Cause, FallbackReason, Unreplayable
 from ...replay import keys
 from ...replay.cache import RecordingCache, WarmUpPolicy
 from ...replay.guards import Guards
 from ...replay.life_cycle import LifeCycle, Request, refuse_global_hooks
-from ...runtime import executor_hook, streams
+from ...runtime import streams
 from ...runtime.observation import current_observer
-from ...runtime.side_effects import memory_of
-from ..layout import Strategy
 from .flow import Flow
 from .program import ForkedProgram
 from .recorder import ForwardTape, GraphBreak, Modes, record
@@ -152,7 +152,7 @@ class Region(LifeCycle[Call, Route]):
 
     def _follow(self, route: Route, call: Call, tensors: list[Tensor]) -> Any:
         forks = self._forks(route)
-        if keys.is_how_it_usually_runs():
+        if executor_hook.is_how_it_usually_runs():
             self.latest, self.has_forked, self.was_captured = route, forks, streams.is_capturing()
         if route.program is not None and forks:
             return route.program(tensors)

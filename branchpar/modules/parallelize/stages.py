@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import nn
 
 from ... import internals, trees
+from ...branches.layout import BranchPlacement, Layout
+from ...branches.options import Options
+from ...branches.task_graph import Common, Shortcut, Sources, TaskGraph
 from ...each import Call
 from ...placement import location_of, weights_of
 from ...reasons import Cause, FallbackReason
-from ...replay.workspace import can_capture
-from ..layout import BranchPlacement, Layout
-from ..options import Options
-from ..runner import Runner
-from ..static import TaskFallbacks
-from ..task_graph import Common, Shortcut, Sources, TaskGraph
+from ...replay.static.runner import StaticRunner
+from ...replay.static.task_replayers import TaskFallbacks, TaskReplayers
+from ...runtime import generators
+from ...runtime.streams import can_capture
 from .region import Region, RegionSettings, forwarding
 
 
@@ -38,7 +38,7 @@ class _Forward(TaskGraph):
     def can_group(self, layout: Layout, calls: Sequence[Call], common: Common) -> bool:
         return True
 
-    def shortcut(self, layout: Layout, home: torch.device, calls: list[Call]) -> Shortcut | None:
+    def shortcut(self, layout: Layout, home: Any, calls: list[Call]) -> Shortcut | None:
         return None
 
     def run(self, layout: Layout, home: Any, calls: list[Call], common: Common) -> Any:
@@ -64,7 +64,7 @@ class Stage:
         self.region = Region(module, stages.settings, take_over)
         self._is_static = stages.options.static
         self._fallbacks = _ForwardFallbacks(name, stages.settings)
-        self.runner = Runner(_Forward(self.region, name, stages.options), self._fallbacks)
+        self.runner = StaticRunner(_Forward(self.region, name, stages.options), self._fallbacks)
         devices = {tensor.device for tensor in weights_of(module)}
         self._spans = len(devices) > 1 and any(map(can_capture, devices))
 
@@ -72,8 +72,8 @@ class Stage:
         if not self._is_static:
             return self.region((args, kwargs))
         info = self.runner.latest  # One task needs no placing, so any call may take the shortcut.
-        if info and info.static and info.static.is_one_replay():
-            return info.static.replay([(args, kwargs)], None)
+        if isinstance(static := info and info.static, TaskReplayers) and static.is_one_replay():
+            return static.replay([(args, kwargs)], None)
         if self._spans:
             self._fallbacks.warn(None, Cause.SPANS("devices"))
         return self.runner(args, kwargs)
@@ -93,6 +93,7 @@ class Stages:
         self._lock = threading.RLock()  # The modules are changed for the length of a call.
         self.by_module: dict[nn.Module, Stage] = {}
         self.root = self._stage_of(model)
+        self.accelerators = generators.in_order(weight.device for weight in weights_of(model))
 
     def _stage_of(self, module: nn.Module) -> Stage:
         if module not in self.by_module:

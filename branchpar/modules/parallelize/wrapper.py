@@ -9,27 +9,29 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ... import internals, trees
+from ... import internals, objects, trees
+from ...branches.checkpoints import same_draws
+from ...branches.execution import executor_hook
+from ...branches.execution.transfer import anchor, gather
+from ...branches.layout import Strategy
+from ...branches.merge import Merge
+from ...branches.moving import announce, keeping_ties, moved_to
+from ...branches.options import Options
+from ...branches.placed import parse_home
 from ...each import Call
 from ...fallback import WarnOnce
 from ...pickles import public
 from ...placement import (
     DeviceLike,
     is_accelerator,
+    location_of,
     own_weights,
     parse_device,
     usable_devices,
     weights_of,
 )
-from ...runtime import executor_hook
-from ...runtime.checkpoints import same_draws
-from ...runtime.merge import Merge
-from ...runtime.moving import keeping_ties, moved_to
-from ...runtime.transfer import anchor
+from ...runtime import generators
 from ...summary import Inventory, Summary
-from ..layout import Strategy
-from ..options import Options
-from ..placed import parse_home
 from . import explain, spread
 from .region import RegionSettings, route_for, words_for
 from .stages import Stages
@@ -115,14 +117,21 @@ class Parallelized(nn.Module):
 
     def _run_placed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options = self._scratch.options
+        self._separate_generators()
         if not options.devices and options.home is None:
             return self._stages()(args, kwargs)
         given = trees.tensors_in((args, kwargs))
-        if options.devices:
-            first = next(iter(weights_of(self._model)))
-            args, kwargs = moved_to((args, kwargs), first.device)
-        home = options.current_home or (given[0].device if given else None)
-        return moved_to(self._stages()(args, kwargs), home)
+        device = next(iter(weights_of(self._model))).device if options.devices else None
+        # In a spread model an object's tensors follow the layers, as those of a cache have to.
+        arguments = objects.arguments_on(
+            None if self._is_spread() else device, moved_to((args, kwargs), device)
+        )
+        result = self._stages()(*arguments.call)
+        arguments.write_back()
+        return gather(result, options.current_home or (given[0].device if given else None))
+
+    def _separate_generators(self) -> None:
+        generators.separate(self._stages().accelerators)
 
     @property
     def _is_static(self) -> bool:
@@ -207,6 +216,8 @@ class Parallelized(nn.Module):
 
         with keeping_ties({"": self._model}):
             self._model._apply(placed)
+            for module in self._model.modules() if devices else ():
+                announce(module, location_of(weights_of(module)))
         self.reset()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from ... import internals, trees
 from ...fallback import users_line
-from ...placement import is_accelerator, is_plain
-from ...runtime.side_effects import memory_of
+from ...placement import is_accelerator, is_plain, memory_of
 from ...trace.ops import Op
 from ...trace.tracer import traced_by
 from . import stopwatch

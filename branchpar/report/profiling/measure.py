@@ -18,9 +18,10 @@ from typing import Any
 import torch
 
 from ... import internals
+from ...branches.execution import executor_hook
 from ...pickles import public
 from ...placement import is_accelerator
-from ...runtime import executor_hook, streams
+from ...runtime import streams
 from ..profile_report import ProfileReport
 from . import stopwatch
 from .analysis import Measurements, analyse
@@ -79,6 +80,11 @@ def _measure(subject: Subject, restorer: StateRestorer, steps: int) -> Measureme
     with restorer.watching():
         first = Inspection(restorer).run(step)
     devices = sorted(filter(is_accelerator, first.devices), key=str)
+    with streams.near(devices):  # Events and torch's profiler open a context on the current one.
+        return _time(step, steps, devices)
+
+
+def _time(step: Callable[[], Any], steps: int, devices: list[torch.device]) -> Measurements:
     on_gpu = any(device.type == "cuda" for device in devices)
 
     def watched(way: executor_hook.Way, count: int, warm_up: int) -> list[Stopwatch]:

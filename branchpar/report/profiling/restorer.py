@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ... import internals
-from ...placement import is_plain, visible_accelerators
+from ...placement import is_plain, memory_of, visible_accelerators
 from ...runtime.generators import generators_kept
-from ...runtime.side_effects import memory_of
 from ...training.discovery import scheduler_states
 
 KINDS = nn.Module, Optimizer, torch.amp.GradScaler, torch.Generator

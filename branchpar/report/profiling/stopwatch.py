@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from ... import internals, trees
+from ...branches.execution import workers
+from ...branches.execution.executor_hook import ExecutorHook, Follower, Way
+from ...branches.execution.plan import Plan, Result, Task
 from ...each import Call
 from ...modules.parallelize.program import Partition
-from ...runtime import streams, workers
+from ...runtime import streams
 from ...runtime.blame import nodes_between
-from ...runtime.executor_hook import ExecutorHook, Follower, Way
 from ...runtime.observation import current_observer
-from ...runtime.plan import Plan, Result, Task
 
 
 def now() -> float:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...reasons import Cause, FallbackReason, Unreplayable
 from ...replay.graph import NeedsHost
-from ...replay.workspace import can_capture
 from ...runtime.generators import AllGenerators
+from ...runtime.streams import can_capture
 from ..learner import Job, metrics_in
 from ..sweep.feed import Feed
 from .device_step import DeviceStep, FedDeviceStep, RecordedDeviceStep
@@ -100,7 +100,7 @@ def _recorded(
     if not can_capture(device):
         return DeviceStep(device, units)
     draws = any(model.group.tape.draws for model in fast)
-    generators, workspace = AllGenerators(()), models[0].model_cache.workspaces[device]
+    generators, workspace = AllGenerators(()), models[0].model_cache.workspaces[(device,)]
     try:
         in_order = sorted(units, key=lambda unit: unit.indices)
         kind: Any = FedDeviceStep if isinstance(given, Feed) else RecordedDeviceStep

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...branches.execution.executor import execute
+from ...branches.execution.plan import Plan, Task
+from ...branches.execution.side_effects import SideEffects
 from ...replay.graph import Graph, copy_into, stand_ins
 from ...replay.workspace import Workspace
 from ...runtime import streams
-from ...runtime.executor import execute
-from ...runtime.plan import Plan, Task
-from ...runtime.side_effects import SideEffects
 from ...summary import StreamUse
 from ..results import Results
 from ..sweep.feed import Feed
@@ -157,4 +157,4 @@ def _fork(graph: Graph, units: Sequence[Unit], tensors: Mapping[int, Tensor]) ->
         for lane, unit in enumerate(units)
     )
     plan = Plan(tasks, tuple(range(len(tasks))))
-    return execute(plan, [((), {})] * len(tasks), SideEffects(writers=set()), home=None)
+    return execute(plan, [((), {})] * len(tasks), SideEffects(is_new=False), home=None)

@@ -32,7 +32,7 @@ def why_stepped_eagerly(learner: Learner, stepped: Collection[int]) -> FallbackR
         return Cause.SCALER_DECIDES()
     if reason := why_eager(learner.optimizer):
         return reason
-    if not fits(learner.optimizer, stepped, learner.device):
+    if not fits(learner.optimizer, stepped, [learner.device]):
         return Cause.OTHER_DTYPES()
     return None
 

@@ -10,10 +10,9 @@ from torch import Tensor
 from ...fuse.choice import why_not_worth
 from ...fuse.difference import first_difference
 from ...optim.update import lacks_state, why_eager
-from ...placement import connected, weights_of
+from ...placement import connected, has_float64, memory_of, weights_of
 from ...reasons import Cause, FallbackReason
-from ...replay.workspace import can_capture
-from ...runtime.side_effects import memory_of
+from ...runtime.streams import can_capture
 from ..learner import Job
 from .model_cache import FusionGroup, trained_by
 from .model_call import ExecMode, ModelCall
@@ -103,6 +102,8 @@ def _assign_untaped(model: ModelCall, job: Job) -> FusionGroup | None:
     """Return the model's fusion group if it has a usable one. Otherwise set its mode."""
     if model.known is not None and model.learner.device is None:
         model.record.fallback_reason = Cause.SPANS("several devices")
+    elif model.known is not None and model.learner.device and not has_float64(model.learner.device):
+        model.record.fallback_reason = Cause.NO_FLOAT64(model.learner.device)
     if model.fallback_reason is not None or model.is_separate:
         # It runs after the others, which is wrong if its loss reads their weights.
         is_known = job is not Job.TRAIN or model.model_cache.reads is not None

@@ -14,7 +14,8 @@ from ...reasons import Cause, Unreplayable
 from ...replay import keys
 from ...replay.cache import FEW_KINDS, MOST_RECORDINGS, Action, Entry, RecordingCache, is_checked
 from ...replay.life_cycle import LifeCycle, Request, refuse_global_hooks
-from ...replay.workspace import Workspaces, can_capture
+from ...replay.workspace import Workspaces
+from ...runtime.streams import can_capture
 from ..eager import EagerTrainer
 from ..learner import Job, Learner
 from ..results import Results
@@ -220,7 +221,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         tensors = _tensors_of(request) if records else None
         for device in filter(None, {model.learner.device for model in models} if records else ()):
             if can_capture(device):
-                self._workspaces[device].serves_many_shapes |= self.cache.has_varied_shapes
+                self._workspaces[(device,)].serves_many_shapes |= self.cache.has_varied_shapes
         forget = partial(self._forget_all_but, request.key)
         job, feed = request.call.job, request.call.feed
         return build_step_plan(job, models, tensors, self._model_caches, forget, feed)

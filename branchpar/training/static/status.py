@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ... import fallback
 from ...reasons import Cause, FallbackReason
-from ...replay.workspace import can_capture
+from ...runtime.streams import can_capture
 from ...summary import named
 from ..learner import Job, Learner
 from .separate import SeparateStep

@@ -139,7 +139,7 @@ class History(Report):
         rest = f" to_dict() has the other {more} too." if more > 0 else ""
         return f"Values are those of each model's best epoch.{rest}"
 
-    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
+    def _renderables(self, console: Any, options: Any) -> Iterator[Any]:
         from rich import box
         from rich.table import Table
         from rich.text import Text

@@ -27,7 +27,7 @@ class Averager:
     def _read(self) -> None:
         for device in dict.fromkeys(part[2].device for part in self._unread):
             parts = [part for part in self._unread if part[2].device == device]
-            values = torch.cat([part[2].double() for part in parts]).cpu().numpy()
+            values = torch.cat([part[2] for part in parts]).cpu().double().numpy()
             ends = np.cumsum([len(part[1]) for part in parts])
             for (name, indices, _, samples, steps), end in zip(parts, ends, strict=True):
                 sums, at = self._sums[name], np.array(indices)

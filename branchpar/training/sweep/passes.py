@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ... import trees
+from ...branches.execution.transfer import gather
 from ...each import Args, Call, Each
-from ...runtime.transfer import gather
 from ..handle import TrainerHandle
 from ..learner import Job, Learner, is_criterion, metrics_in
 from ..rehearsal import undone

@@ -1,0 +1,1 @@
+"""``ParallelBranches`` and ``BranchGraph``: where each part runs, and its eager calls."""

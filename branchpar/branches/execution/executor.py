@@ -1,0 +1,251 @@
+"""Make one call of a plan, by going through its schedule."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import internals, trees
+from ...each import Call
+from ...runtime import blame, streams
+from ...runtime.observation import current_observer
+from . import buckets, executor_hook, handover, reordering
+from .inputs import Inputs
+from .plan import Plan, Result
+from .schedule import Action, CopyInputs, Gather, Lane, Record, Run, Send, Wait, schedule_of
+from .side_effects import SideEffects
+from .transfer import anchor, gather
+
+
+def execute(
+    plan: Plan,
+    calls: Sequence[Call],
+    effects: SideEffects,
+    *,
+    home: torch.device | None,
+    common: Collection[int] | None = None,
+) -> list[Any]:
+    """Call each task with its arguments, and return the plan's outputs on the home device.
+
+    ``common`` has the ids of the tensors that count as shared even if only one task uses them.
+    With None, all do. Tasks cannot change shared tensors for one another or for the caller.
+    """
+    if executor_hook.way() == "turns":
+        plan = plan.one_by_one
+    execution = Execution(plan, calls, effects, home, common)
+    if not execution.schedule.lanes:
+        return execution.complete()
+    pool = streams.current_stream_pool() or streams.StreamPool()
+    with streams.using_pool(pool), pool.round(), streams.near(plan.devices):
+        execution.find_streams(pool)
+        try:
+            return execution.complete()
+        finally:
+            execution.events.clear()  # Destroying one opens a context on the current device.
+
+
+class Execution:
+    """The state of one call, and what each action does."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        calls: Sequence[Call],
+        effects: SideEffects,
+        home: torch.device | None,
+        common: Collection[int] | None,
+    ) -> None:
+        self.plan, self.calls, self.effects = plan, calls, effects
+        self.home, self.common = home, common
+        # A checkpoint repeats this call inside backward, where nothing would order the side
+        # streams of the repeat with those of the nodes that read its tensors.
+        self.under_hooks = internals.under_users_saved_tensor_hooks()
+        is_captured = plan.has_lanes and streams.is_capturing()
+        self.schedule = schedule_of(plan, forks=not self.under_hooks, is_captured=is_captured)
+        self.inputs = Inputs(plan, plan.host == "threads" or effects.threads is not None)
+        self.streams: dict[Lane, torch.Stream] = {}
+        self.events: dict[Hashable, tuple[int, torch.Event]] = {}
+        self.results: dict[int, Any] = {}
+        self.received: dict[int, dict[int, Any]] = {}  # By task, what each Result stands for.
+        self.outputs: list[Any] = []
+        self.holds_gradients = False
+        self.observer = current_observer()
+        self.follower: executor_hook.Follower | None = None
+        self.measure: Callable[[int], AbstractContextManager[Any]] | None = None
+
+    def find_streams(self, pool: streams.StreamPool) -> None:
+        for lane in self.schedule.lanes:
+            if lane.role == "caller":
+                stream: Any = torch.accelerator.current_stream(lane.device.index)
+            elif lane.role == "given":
+                stream = self.plan.tasks[lane.number].lane
+            else:
+                stream = pool.acquire(lane.device)
+            self.streams[lane] = stream
+            if stream != self.streams[Lane(lane.device)]:
+                self.holds_gradients = True
+                if pool.priority:  # A capture also has to know the user's own streams.
+                    pool.include(stream)
+        self.holds_gradients &= handover.is_needed()
+
+    def complete(self) -> list[Any]:
+        plan, schedule = self.plan, self.schedule
+        if (listener := executor_hook.current()) is not None:
+            self.follower = listener.follow(plan, self.calls, self.home)
+        try:
+            self.go_through(schedule.start)
+            if reordering.is_in_listed_order(plan, self.effects):
+                self.go_through(schedule.tasks)
+            else:
+                reordering.Reordering(self).issue()
+        finally:
+            self.go_through(schedule.join)
+        self.go_through(schedule.gather)
+        self.effects.is_new = False
+        is_anchored = self.under_hooks and len(plan.devices) > 1 and plan.isolates
+        return anchor(self.outputs) if is_anchored else self.outputs
+
+    def go_through(self, actions: Iterable[Action]) -> None:
+        for action in actions:
+            _METHODS[type(action)](self, action)
+
+    def stream_of(self, index: int) -> torch.Stream | None:
+        """Return the stream that a task runs on, if it runs on one accelerator."""
+        device = self.plan.tasks[index].device
+        (run,) = [action for action in self.schedule.by_task[index] if isinstance(action, Run)]
+        if run.lane is not None:
+            return self.streams[run.lane]
+        if device not in self.plan.accelerators:
+            return None
+        return torch.accelerator.current_stream(device)
+
+    # The actions
+
+    def copy_inputs(self, action: CopyInputs) -> None:
+        arrivals = {lane.device: self.streams[lane] for lane in action.lanes}
+        self.inputs.deliver(dict(enumerate(self.calls)), self.common, arrivals)
+
+    def record(self, action: Record) -> None:
+        event = self.streams[action.lane].record_event()
+        self.events[action.event] = streams.current_segment(), event
+
+    def wait(self, action: Wait) -> None:
+        segment, event = self.events[action.event]
+        # An earlier graph of a capture has ended before this one begins, and its events are void.
+        if segment == streams.current_segment():
+            self.streams[action.lane].wait_event(event)
+
+    def run(self, action: Run) -> None:
+        index = action.task
+        task = self.plan.tasks[index]
+        try:
+            for lane in action.readers:
+                # An input that is saved for backward is read on this stream long after the join.
+                streams.record_use(self.inputs.delivered(index), self.streams[lane])
+            if action.lane is not None:
+                with streams.on_streams(self.streams[action.lane]):
+                    self.results[index] = self.call(index)
+            elif len(self.plan.accelerators) > 1 and task.device in self.plan.accelerators:
+                with streams.on_device(task.device):
+                    self.results[index] = self.call(index)
+            else:
+                self.results[index] = self.call(index)
+        except BaseException as error:
+            if task.name is not None:
+                blame.add_note(error, task.note)
+            raise
+
+    def send(self, action: Send) -> None:
+        index, is_output = action.task, action.task in self.plan.outputs
+        result = self.results[index] if is_output else self.results.pop(index)
+        parts: dict[int, Call] = {}
+        for later in self.plan.dependents[index]:
+            args, kwargs = self.calls[later]
+            wishes = [arg for arg in (*args, *kwargs.values()) if type(arg) is Result]
+            values = {id(w): trees.copy_of(w.select(result)) for w in wishes if w.task == index}
+            self.received.setdefault(later, {}).update(values)
+            parts[later] = tuple(values.values()), {}
+        kept = list(map(id, trees.tensors_in(result))) if is_output else ()
+        if not action.lanes:
+            return self.inputs.deliver(parts, kept)
+        ends = [self.streams[lane] for lane in action.lanes]
+        self.order_strays(index, result, ends)
+        with streams.on_streams(*ends):
+            self.inputs.deliver(parts, kept)
+
+    def gather(self, action: Gather) -> None:
+        result = self.results[action.task]
+        if action.lane is not None:
+            # The side stream would reuse an output's memory while the caller's still reads it.
+            streams.record_use(result, self.streams[Lane(action.lane.device)])
+        result = gather(result, self.home)
+        self.outputs.append(handover.guard_entries(result) if self.holds_gradients else result)
+
+    # One task
+
+    def call(self, index: int) -> Any:
+        task, call, observer = self.plan.tasks[index], self.calls[index], self.observer
+        if task.needs:
+            call = trees.substitute_arguments(call, self.received.pop(index, {}))
+        first_node, hooks = internals.next_node_number(), internals.hooks_registered()
+        delivered = self.inputs.delivered(index)
+        arguments = self.inputs.take(index, call)
+        args, kwargs = arguments.call
+        if observer is not None and observer.branch is None and task.name is not None:
+            observer.switch_to(task.name)
+            result = task.run(*args, **kwargs)
+            observer.switch_to(None)
+        elif self.measure is not None:
+            with self.measure(index):
+                result = task.run(*args, **kwargs)
+        elif self.follower is not None:
+            result = self.follower(index, lambda: task.run(*args, **kwargs), delivered)
+        else:
+            result = task.run(*args, **kwargs)
+        arguments.write_back()
+
+        # Walking the graph is too slow to do on every call without a reason.
+        effects, is_hooked = self.effects, hooks != internals.hooks_registered()
+        is_suspect = effects.is_new or is_hooked or index in effects.python_backward
+        if is_suspect and task.name is not None and torch.is_grad_enabled():
+            outputs = trees.tensors_in(result)
+            if blame.mark_backward(outputs, delivered, first_node, task.note):
+                effects.python_backward.add(index)
+        if self.holds_gradients:
+            self.guard_backward(index, trees.tensors_in(result), delivered, first_node)
+        return result
+
+    def guard_backward(
+        self, index: int, outputs: list[Tensor], inputs: list[Tensor], first_node: int
+    ) -> None:
+        handover.guard_exits(outputs, inputs, first_node)
+        if not (self.plan.takes_turns or internals.under_data_parallel()):
+            return
+        if (stream := self.stream_of(index)) is None:
+            return
+        if self.plan.takes_turns:
+            later = [self.stream_of(other) for other in range(index, len(self.plan.tasks))]
+            handover.wait_in_backward(outputs, stream, later)
+        if internals.under_data_parallel():
+            buckets.order_copies(outputs, inputs, first_node, self.streams[Lane(stream.device)])
+
+    def order_strays(self, index: int, result: Any, ends: list[torch.Stream]) -> None:
+        """Wait for tensors that a task has left on another device, on the caller's stream there."""
+        devices = {tensor.device for tensor in trees.tensors_in(result)}
+        strays = devices.intersection(self.plan.accelerators)
+        for device in strays.difference([self.plan.tasks[index].device]):
+            for stream in ends:
+                stream.wait_stream(self.streams[Lane(device)])
+                streams.record_use(result, stream)
+
+
+_METHODS: dict[type, Callable[[Execution, Any], None]] = {
+    CopyInputs: Execution.copy_inputs,
+    Record: Execution.record,
+    Wait: Execution.wait,
+    Run: Execution.run,
+    Send: Execution.send,
+    Gather: Execution.gather,
+}

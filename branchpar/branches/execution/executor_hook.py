@@ -1,0 +1,69 @@
+"""Where a profile listens in on calls, and can ask for the plain loop in their place."""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ...each import Call
+from ...per_thread import PerThread
+from ...runtime import streams
+from ...runtime.observation import current_observer
+from .plan import Plan
+
+# As the user's settings say; as the plain loop; or as eager tasks, one at a time.
+Way = Literal["usual", "loop", "turns"]
+# It runs a task, given its index, its work and its tensors.
+Follower = Callable[[int, Callable[[], Any], Sequence[Tensor]], Any]
+_hook: "PerThread[ExecutorHook | None]" = PerThread(None)
+
+
+class ExecutorHook(abc.ABC):
+    """``owner`` is the innermost module or trainer that is scheduling work."""
+
+    def __init__(self, way: Way) -> None:
+        self.way = way
+        self.owner: Any = None
+
+    def listening(self) -> AbstractContextManager[None]:
+        return _hook.set_to(self)
+
+    @contextmanager
+    def inside(self, owner: Any) -> Iterator[None]:
+        previous, self.owner = self.owner, owner
+        try:
+            yield
+        finally:
+            self.owner = previous
+
+    @abc.abstractmethod
+    def follow(
+        self, plan: Plan, calls: Sequence[Call], home: torch.device | None
+    ) -> Follower | None:
+        """A plan is about to run."""
+
+    @abc.abstractmethod
+    def mark(self, phase: str) -> None:
+        """The running task, which is a model's whole step, enters another phase."""
+
+
+def current() -> ExecutorHook | None:
+    return _hook.value
+
+
+def way() -> Way:
+    hook = _hook.value
+    return "usual" if hook is None else hook.way
+
+
+def is_how_it_usually_runs() -> bool:
+    """Tell whether reports should describe this call. A check and a profile's trials are not."""
+    return (current_observer() is None or streams.is_capturing()) and way() == "usual"
+
+
+def mark(phase: str) -> None:
+    if (hook := _hook.value) is not None:
+        hook.mark(phase)

@@ -1,0 +1,105 @@
+"""Give each task its tensors: on its device, and as a copy of its own if others use them too."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ... import objects
+from ...each import Call
+from ...placement import memory_of
+from ...runtime import streams
+from ...runtime.observation import unsigned
+from .plan import Plan
+from .transfer import share
+
+
+class Inputs:
+    """The tensors of one call, from their delivery until their task takes them."""
+
+    def __init__(self, plan: Plan, is_threaded: bool) -> None:
+        self._plan, self._is_threaded = plan, is_threaded
+        # For each task, by the id of a tensor that it was called with: that one on its device.
+        self._delivered: list[dict[int, Tensor]] = [{} for _ in plan.tasks]
+        self._shared: list[list[int]] = [[] for _ in plan.tasks]  # Those that others can reach.
+        self._always_copies = False
+
+    def deliver(
+        self,
+        calls: Mapping[int, Call],
+        common: Collection[int] | None,
+        arrivals: Mapping[torch.device, torch.Stream] | None = None,
+    ) -> None:
+        """Move the tensors of some tasks' calls, with one copy for each device.
+
+        Args:
+            common: The ids of those that are shared even if one task uses them. None means all.
+            arrivals: The streams that take the copies, if the current ones are not to.
+        """
+        wanted = objects.tensors_by_task(calls, self._plan.destinations)
+        users: dict[int, tuple[Tensor, list[int]]] = {}
+        for index, tensors in wanted.items():
+            for tensor in tensors:
+                users.setdefault(id(tensor), (tensor, []))[1].append(index)
+        shared: Collection[int] = ()
+        if self._plan.isolates:
+            shared = users.keys() if common is None else _overlapping(wanted).union(common)
+        for key, (tensor, indices) in users.items():
+            # The gradient of a leaf is tied to the streams that it has come by before.
+            if not arrivals or (tensor.requires_grad and tensor.is_leaf):
+                self._deliver_one(tensor, indices, key in shared)
+                continue
+            away = {self._plan.destinations[index] for index in indices} - {tensor.device}
+            with streams.on_streams(*(arrivals[device] for device in arrivals if device in away)):
+                self._deliver_one(tensor, indices, key in shared)
+
+    def _deliver_one(self, tensor: Tensor, indices: list[int], is_shared: bool) -> None:
+        plan, key, source = self._plan, id(tensor), tensor.device
+        devices = [plan.destinations[index] or source for index in indices]
+        crosses = devices.count(source) < len(devices)
+        # Between threads, gradients would add up in any order.
+        one_node = len(indices) > 1 and (crosses or self._is_threaded or _is_cast_once(tensor))
+        # A leaf that is used directly on a side stream has its gradient tied to that stream.
+        one_node |= plan.has_lanes and tensor.is_leaf
+        copies: Sequence[Tensor] = [tensor] * len(indices)
+        if crosses or one_node:
+            with unsigned():
+                copies = share(tensor, devices, one_node=one_node)
+        if is_shared and tensor.is_inference() and not torch.is_inference_mode_enabled():
+            self._always_copies = True  # Unlike a copy, it could not be saved for backward.
+        counts = Counter(devices) if crosses else {}
+        for index, device, copy in zip(indices, devices, copies, strict=True):
+            self._delivered[index][key] = copy
+            # The copy on another device is a task's own, if it is the only task there.
+            if is_shared and (not crosses or device == source or counts[device] > 1):
+                self._shared[index].append(key)
+
+    def delivered(self, index: int) -> list[Tensor]:
+        return list(self._delivered[index].values())
+
+    def take(self, index: int, call: Call) -> objects.Arguments:
+        """Return a task's arguments. Its copies are made now, and so on its own stream."""
+        task, tensors, shared = self._plan.tasks[index], self._delivered[index], self._shared[index]
+        self._delivered[index] = {}
+        if shared and (self._always_copies or not task.may_share()):
+            with unsigned():
+                tensors.update({key: tensors[key].clone() for key in shared})
+        return objects.Arguments(call, tensors, self._plan.destinations[index])
+
+
+def _is_cast_once(tensor: Tensor) -> bool:
+    """Tell whether autocast would keep one cast for all tasks, and add their gradients in it."""
+    if not (tensor.requires_grad and tensor.is_leaf):
+        return False
+    kind = tensor.device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+def _overlapping(wanted: Mapping[int, list[Tensor]]) -> set[int]:
+    """Return the ids of the tensors whose memory more than one task can reach."""
+    memory = {id(t): memory_of(t) for tensors in wanted.values() for t in tensors}
+    if len(set(memory.values())) == sum(map(len, wanted.values())):
+        return set()
+    reach = Counter(m for tensors in wanted.values() for m in {memory[id(t)] for t in tensors})
+    return {key for key, place in memory.items() if reach[place] > 1}

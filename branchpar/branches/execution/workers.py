@@ -1,0 +1,150 @@
+"""Threads for branches that are deep or block the host. They are started once and kept."""
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import torch
+
+from ... import internals
+from ...per_thread import PerThread
+from ...placement import is_accelerator, visible_accelerators
+from ...runtime import streams
+
+Work = Callable[[], None]
+_Queue = SimpleQueue[tuple[Work, threading.Event]]
+
+# By the device that they last served. Libraries keep handles and plans for each thread.
+_idle: dict[torch.device | None, list[_Queue]] = {}
+_beside_others = PerThread(False)
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)  # A child has the list, but not the threads.
+
+
+class Job(NamedTuple):
+    work: Work
+    devices: Sequence[torch.device | None]
+
+
+def can_reorder() -> bool:
+    """Tell whether tasks may leave the listed order or the calling thread.
+
+    Modes and saved-tensor hooks belong to one thread, and checkpoints also count on the order.
+    """
+    return not (
+        internals.under_dispatch_mode()
+        or internals.under_function_mode()
+        or internals.saved_tensor_hooks() is not None
+        or streams.is_capturing()
+    )
+
+
+def is_unnoticed() -> bool:
+    """Tell whether threads that the user has not asked for would leave all else as it is."""
+    return can_reorder() and not (
+        internals.in_backward()
+        or internals.in_custom_function()
+        or internals.has_global_module_hooks()
+        or internals.has_global_optimizer_hooks()
+        or internals.is_watching_calls()
+    )
+
+
+def is_beside_other_threads() -> bool:
+    return _beside_others.value
+
+
+def run_together(jobs: Sequence[Job], cancel: Work) -> None:
+    """Run the first job here and each other one on a worker, and wait for all of them."""
+    enter = _capture_thread_state()
+
+    def carried(job: Job) -> Work:
+        def run() -> None:
+            with enter():
+                for device in filter(is_accelerator, set(job.devices)):
+                    with streams.on_device(device):  # type: ignore[arg-type]
+                        torch.accelerator.current_stream().query()  # It gives this the context.
+                job.work()
+
+        context = contextvars.copy_context()
+        return lambda: context.run(run)
+
+    endings: list[threading.Event] = []
+    try:
+        endings.extend(_submit(carried(job), job.devices[0]) for job in jobs[1:])
+        with _beside_others.set_to(True):
+            jobs[0].work()
+        for ending in endings:
+            ending.wait()
+    except BaseException:
+        # After Ctrl-C, no branch may go on changing the model. A second one stops the wait.
+        cancel()
+        for ending in endings:
+            ending.wait()
+        raise
+
+
+def _submit(work: Work, device: torch.device | None) -> threading.Event:
+    # A busy worker is never waited for, so nested calls cannot deadlock.
+    idle = _idle.setdefault(device, [])
+    try:
+        queue = idle.pop()
+    except IndexError:
+        queue = SimpleQueue()
+        threading.Thread(target=_serve, args=(queue, idle), name="branchpar", daemon=True).start()
+    ending = threading.Event()
+    queue.put((work, ending))
+    return ending
+
+
+def _serve(queue: _Queue, idle: list[_Queue]) -> None:
+    _beside_others.value = True
+    while True:
+        work, ending = queue.get()
+        try:
+            work()
+            del work  # It holds the call's tensors.
+            idle.append(queue)
+        finally:
+            ending.set()
+
+
+def _capture_thread_state() -> Callable[[], ExitStack]:
+    """Return a function that gives another thread this one's modes, device and streams."""
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    thread_count, pool = torch.get_num_threads(), streams.current_stream_pool()
+    accelerators = visible_accelerators()
+    autocasts = [
+        (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        for kind in {"cpu", *(device.type for device in accelerators)}
+    ]
+    backward_threads = torch.autograd.is_multithreading_enabled()
+    cache = torch.is_autocast_cache_enabled()
+    device_index, current = None, []
+    if accelerators and torch.get_device_module(accelerators[0]).is_initialized():
+        device_index = torch.accelerator.current_device_index()
+        current = [s for s in map(torch.accelerator.current_stream, accelerators) if s.stream_id]
+
+    def enter() -> ExitStack:
+        if torch.get_num_threads() != thread_count:
+            torch.set_num_threads(thread_count)
+        stack = ExitStack()
+        stack.enter_context(torch.inference_mode(inference))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(backward_threads))
+        torch.set_autocast_cache_enabled(cache)
+        for kind, dtype, enabled in autocasts:
+            torch.set_autocast_dtype(kind, dtype)
+            if enabled:
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=cache))
+        stack.enter_context(streams.on_streams(*current))
+        stack.enter_context(torch.accelerator.device_index(device_index))
+        stack.enter_context(streams.using_pool(pool))
+        return stack
+
+    return enter

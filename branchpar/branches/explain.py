@@ -1,0 +1,170 @@
+"""Put into words where a module's tasks run, how and why, and what would be faster."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..placement import device_totals, is_accelerator, size_of, unused_gpus, weights_of, words_for
+from ..reasons import FallbackReason
+from ..runtime.streams import can_capture
+from ..summary import BranchSummary, Edge, Summary, group_note, listed, named, plural, plural_of
+from .execution.plan import Task
+from .graph.functions import title_of
+from .layout import Layout
+from .replay_seam import FusionStatus
+from .runner import RunInfo, Runner
+from .task_graph import TaskGraph
+
+
+def summarize(runner: Runner, name: str) -> Summary:
+    """Describe the latest call, or before any, the plan for the first. Nothing is run."""
+    graph, info, (layout, sources) = runner.graph, runner.latest, runner.graph.locate(())
+    pairs = zip(layout.placements, info.layout.placements if info else (), strict=False)
+    if info is None or any(now.device not in (None, then.device) for now, then in pairs):
+        info = RunInfo(layout, graph.options.current_home, sources)
+    layout, rows, reasons = info.layout, [], dict[str, None]()
+    is_one = bool(graph.edges and info.static and info.static.is_whole)
+    for index, (runs_as, why, task) in enumerate(_states(graph, info)):
+        own, part = graph.module_index.names[index], graph.module_index.branches[index]
+        place = str(task.device) if task.device else None, _lane(task, graph, layout, index)
+        rows.append(BranchSummary(own, title_of(part), *place, runs_as, *size_of(weights_of(part))))
+        if why is not None:
+            reasons[f"{'The graph' if is_one else own} runs eagerly: {why}."] = None
+    statuses = {
+        row.name: graph.fusion[row.name]
+        for row in rows
+        if row.name in graph.fusion and (row.runs_as == "replay" or runner.fuses_on_cpu)
+    }
+    groups = {own.group: own for own in statuses.values() if own.group}
+    numbers = {name: number for number, group in enumerate(groups, 1) for name in group}
+    rows = [
+        replace(row, lane=f"group {numbers[row.name]}", runs_as="fused")
+        if row.name in numbers
+        else row
+        for row in rows
+    ]
+    notes = *_copies(graph, info), *_schedule(graph, layout, rows), *_fusion(statuses), *reasons
+    notes += tuple(info.static.stream_use().notes() if info.static else ())
+    notes += tuple(_advice(graph, info, rows))
+    headline = f"{plural(len(rows), graph.noun)} on {words_for(layout.all_devices)}"
+    headline += f", gathered on {info.home}" if info.home else ""
+    edges = [Edge(s, row.name) for row, own in zip(rows, graph.edges, strict=False) for s in own]
+    inputs = [
+        BranchSummary(own, "input", str(device) if device else None, "", "input", 0, 0)
+        for own, device in zip(graph.inputs, info.sources, strict=False)
+    ]
+    totals = device_totals([t for part in graph.parts.values() for t in weights_of(part)])
+    return Summary(name, headline, (*inputs, *rows), totals, notes, graph.noun, tuple(edges))
+
+
+def _states(graph: TaskGraph, info: RunInfo) -> Iterator[tuple[str, FallbackReason | None, Task]]:
+    layout, static = info.layout, info.static
+    in_graph = graph.plan(replace(layout.only(range(len(graph.parts))), capturing=True)).tasks
+    for index, task in enumerate(graph.plan(layout).tasks[: len(graph.parts)]):
+        if layout.capturing:
+            yield "replay", None, task
+        elif static is None:
+            will_record = graph.options.static and can_capture(task.device)
+            yield "warm-up" if will_record else "eager", None, task
+        else:
+            runs_as, reason, own = static.state_of(index)
+            own = in_graph[index] if runs_as == "replay" and own.name is None else own
+            yield ("eager", reason, task) if info.has_given_up else (runs_as, reason, own)
+
+
+def _lane(task: Task, graph: TaskGraph, layout: Layout, index: int) -> str:
+    has_thread = layout.host == "threads" and not layout.capturing and not task.leads and task.name
+    if has_thread and not graph.edges and not isinstance(task.lane, torch.Stream):
+        return f"thread {next(i for i, team in enumerate(layout.teams) if index in team)}"
+    return lane_name(task.lane)
+
+
+def lane_name(lane: torch.Stream | int | None) -> str:
+    if isinstance(lane, torch.Stream):
+        return "own stream"
+    return "in line" if lane is None else f"stream {lane}"
+
+
+def _fusion(statuses: dict[str, FusionStatus]) -> Iterator[str]:
+    groups = {own.group: own.unbatched for own in statuses.values() if own.group}
+    for number, (names, unbatched) in enumerate(groups.items(), 1):
+        yield group_note(number, list(names), "branch", unbatched)
+    by_reason: dict[str, list[str]] = {}
+    for name, status in statuses.items():
+        if status.reason is not None:
+            by_reason.setdefault(str(status.reason), []).append(name)
+    for reason, own in by_reason.items():
+        yield f"{named(own)} {'is' if len(own) == 1 else 'are'} not fused: {reason}."
+
+
+def _copies(graph: TaskGraph, info: RunInfo) -> Iterator[str]:
+    for place in (place for place in info.layout.placements if place.spread):
+        yield f"{place.name} is spread over {listed(place.spread)}, and moves its own inputs."
+    moving = [own for own in info.layout.placements if own.moves_inputs and not graph.edges]
+    targets = list(dict.fromkeys(placement.device for placement in moving))
+    if not info.sources and len(targets) > 1:
+        yield "Inputs are copied once to each other device, before any branch starts."
+    elif away := [device for device in targets if set(info.sources) - {device}]:
+        yield f"Inputs are copied once to {listed(away)}, before any branch starts."
+
+
+def _modes(rows: Sequence[BranchSummary]) -> set[str]:
+    """Fused branches are replayed too, except on the CPU."""
+    return {
+        row.runs_as if row.runs_as != "fused" else "eager" if row.device == "cpu" else "replay"
+        for row in rows
+    }
+
+
+def _schedule(graph: TaskGraph, layout: Layout, rows: Sequence[BranchSummary]) -> Iterator[str]:
+    modes, tasks = _modes(rows), plural_of(graph.noun)
+    waits = "each waits only for its own inputs" if graph.edges else "none waits for another"
+    if layout.capturing:
+        yield f"The {tasks} are part of the CUDA graph that was captured around them."
+    elif "replay" in modes:
+        yield f"Static {tasks} are replayed as CUDA graphs."
+    elif "warm-up" in modes:
+        yield f"Static {tasks} are recorded once a call has come a few times."
+    elif layout.strategy == "sequential":
+        yield f'The {tasks} run one after another, as strategy="sequential" asks.'
+    elif layout.strategy == "threads":
+        yield f"{tasks.title()} run on threads; those that draw from one generator share a thread."
+    elif any(row.lane != "in line" and row.runs_as != "fused" for row in rows):
+        yield f"{tasks.title()} run on side streams, so that {waits}."
+    elif layout.host == "listed" and sum(map(is_accelerator, layout.all_devices)) > 1:
+        yield f"Each device runs its {tasks} in line, and no device waits for another."
+    elif layout.host == "listed" and any(map(is_accelerator, layout.all_devices)):
+        yield f"{tasks.title()} run in line: on one GPU, eager streams cost more than they gain."
+    elif layout.host == "listed":
+        yield f"{tasks.title()} run in line: on the CPU, each operation can use all cores."
+    if graph.depth and layout.may_thread and modes == {"eager"}:
+        yield graph.depth.note(graph.noun)
+    elif layout.host == "cpu last":
+        yield f"The CPU's {tasks} start once the others are launched, and overlap them."
+    for team in layout.teams:
+        if len(team) > 1:
+            yield f"{listed([rows[i].name for i in team])} share state, so they share a lane."
+
+
+def _advice(graph: TaskGraph, info: RunInfo, rows: Sequence[BranchSummary]) -> Iterator[str]:
+    options, layout, used = graph.options, info.layout, info.layout.accelerators
+    tasks, modes = plural_of(graph.noun), _modes(rows)
+    if options.parked is not None and any(map(is_accelerator, options.devices.values())):
+        placed = listed(sorted(set(map(str, options.devices.values()))))
+        yield f"The {tasks} are parked. A move to an accelerator puts them back on {placed}."
+    elif not options.devices:
+        yield from unused_gpus(used, 2 if graph.edges else len(rows), graph.parts, graph.noun)
+    if not used and not options.static and graph.like_tasks(layout):
+        yield "Faster, if shapes repeat: static=True, which fuses like branches."
+    elif layout.capturing or not any(map(can_capture, used)):
+        if not used and layout.strategy == "auto" and len(layout.teams) > 1 and not graph.edges:
+            yield 'If branches wait for something else, strategy="threads" overlaps them.'
+    elif not options.static:
+        yield "Faster, if shapes repeat: static=True, or CapturedStep around the whole step."
+    elif "replay" in modes:
+        could_group = not graph.edges and len(layout.teams) > len(used)
+        if could_group and info.static and not info.static.grouped:
+            yield "Faster: with shared inputs and a built-in merge, each device gets one graph."
+        if modes == {"replay"}:
+            yield "Faster: CapturedStep around the whole step."

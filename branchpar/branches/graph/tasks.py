@@ -1,0 +1,136 @@
+"""The nodes of a ``BranchGraph`` as a graph of tasks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import trees
+from ...cache import BoundedCache
+from ...each import Call
+from ...placement import (
+    balance,
+    connected,
+    find_ties,
+    is_accelerator,
+    placed_by_hand,
+    size_in_bytes,
+    usable_devices,
+    weights_of,
+)
+from ..execution.executor import execute
+from ..execution.lanes import assign_lanes
+from ..execution.plan import Plan, Result, Task, always, in_turn
+from ..layout import Layout
+from ..options import Options
+from ..task_graph import Common, Sources, TaskGraph
+from .functions import FunctionNode, WeightUseCheck
+from .wiring import Wire, Wiring
+
+
+def _ordered_needs(wiring: Wiring, teams: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """Nodes that share state also need the one before them."""
+    needs = list(wiring.needs)
+    for team in teams:
+        for first, second in pairwise(team):
+            needs[second] = tuple(dict.fromkeys((*needs[second], first)))
+    return needs
+
+
+def spread(wiring: Wiring, parts: Sequence[nn.Module]) -> list[torch.device | None]:
+    """Give nodes that can overlap different devices, and keep each chain on one."""
+    teams = connected(len(parts), [(tie.first, tie.second) for tie in find_ties(parts)])
+    lanes = assign_lanes(_ordered_needs(wiring, teams), [None] * len(parts), teams)
+    sizes = [0] * (max(lanes) + 1)
+    for lane, part in zip(lanes, parts, strict=True):
+        sizes[lane] += size_in_bytes(part.parameters()) + (not isinstance(part, FunctionNode))
+    devices = usable_devices()
+    slots = balance(sizes, devices)
+    # The devices are taken in the order of the nodes, so that a graph starts on the first.
+    renamed = dict(zip(dict.fromkeys(slots), devices, strict=False))
+    kept = placed_by_hand(parts)
+    return [None if index in kept else renamed[slots[lane]] for index, lane in enumerate(lanes)]
+
+
+class NodeTasks(TaskGraph):
+    """A call has the values of the graph's inputs, by position."""
+
+    noun = "node"
+
+    def __init__(self, wiring: Wiring, parts: dict[str, nn.Module], options: Options) -> None:
+        super().__init__(parts, options)
+        self._wiring, self.inputs = wiring, wiring.inputs
+        self.edges = [wiring.sources[name] for name in wiring.names]
+        self.needs_check = any(isinstance(part, FunctionNode) for part in parts.values())
+        self._shared_weights: list[tuple[int, int]] = []
+        self._layouts: BoundedCache[Layout] = BoundedCache()
+
+    def locate(self, calls: Sequence[Call]) -> tuple[Layout, Sources]:
+        """A node without weights or an assigned device goes where its first input is."""
+        values = calls[0][0] if calls else [None] * len(self.inputs)
+        sources = tuple(own[0].device if own else None for own in map(trees.tensors_in, values))
+        key = self.placements(), self.module_index.teams, sources
+        return self._layouts.get_or_make(key, lambda: self._layout(sources)), sources
+
+    def _layout(self, sources: Sources) -> Layout:
+        places, placements = dict(zip(self.inputs, sources, strict=True)), list(self.placements())
+        for index, own in enumerate(placements):
+            if own.device is None and self.module_index.weightless[index]:
+                device = next(filter(None, map(places.get, self.edges[index])), None)
+                placements[index] = own._replace(device=device, moves_inputs=device is not None)
+            places[own.name] = placements[index].device
+        pairs = [(team[0], member) for team in self.module_index.teams for member in team[1:]]
+        teams = connected(len(placements), pairs + self._shared_weights)
+        layout = Layout(tuple(placements), tuple(map(tuple, teams)), self.options.strategy)
+        return replace(layout, copies_midway=sum(map(is_accelerator, layout.all_devices)) > 1)
+
+    def can_group(self, layout: Layout, calls: Sequence[Call], common: Common) -> bool:
+        """A backward through one output must not reach the history of another's inputs."""
+        histories = sum(tensor.grad_fn is not None for tensor in trees.tensors_in(calls))
+        ends = len({wire.source for wire in self._wiring.outputs})
+        places = {(placement.device, placement.stream) for placement in layout.placements}
+        return places == {(layout.accelerators[0], None)} and (histories < 2 or ends < 2)
+
+    def plan(self, layout: Layout) -> Plan:
+        """The last task only collects the outputs."""
+        needs = _ordered_needs(self._wiring, layout.teams)
+        plan = layout.plan(self.module_index.branches, needs, noun=self.noun)
+        ends = self._wiring.nodes_among([wire.source for wire in self._wiring.outputs])
+        collect = Task(lambda *values: values, None, None, needs=ends, may_share=always)
+        return replace(plan, tasks=(*plan.tasks, collect), outputs=(len(plan.tasks),))
+
+    def wire(self, calls: list[Call]) -> list[Call]:
+        wiring, given = self._wiring, dict(zip(self.inputs, calls[0][0], strict=True))
+
+        def argument(wire: Wire) -> Any:
+            if wire.source not in given:
+                return Result(wiring.position[wire.source], wire.select)
+            return trees.copy_of(wire.select(given[wire.source]))
+
+        return [
+            (tuple(map(argument, args)), {key: argument(wire) for key, wire in kwargs.items()})
+            for args, kwargs in (*wiring.calls, (wiring.outputs, {}))
+        ]
+
+    def run(
+        self, layout: Layout, home: torch.device | None, calls: list[Call], common: Common
+    ) -> Any:
+        if not self.needs_check:
+            return super().run(layout, home, calls, common)
+        # The first call runs in order, since a function may turn out to share a node's state.
+        (plan, effects), parts = self.prepare(layout, calls), self.module_index.branches
+        owners = {id(t): index for index, part in enumerate(parts) for t in weights_of(part)}
+        tasks, checks = in_turn(plan.tasks[:-1]), {}
+        for index, (name, part) in enumerate(self.parts.items()):
+            if isinstance(part, FunctionNode):
+                checks[index] = WeightUseCheck(name, part, owners)
+                tasks[index] = replace(tasks[index], run=checks[index])
+        plan = replace(plan, tasks=(*tasks, plan.tasks[-1]))
+        outputs = execute(plan, self.wire(calls), effects, home=home)
+        self._shared_weights = [(i, owner) for i in checks for owner in checks[i].owners_used]
+        self._layouts.clear()
+        self.needs_check = False
+        return self.join(outputs)

@@ -1,0 +1,104 @@
+"""Move branches to their devices, without breaking what they share."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import trees
+from ..placement import is_accelerator, location_of, memory_of, weights_of
+
+Branches = Mapping[str, nn.Module]
+
+
+def move(branches: Branches, devices: Mapping[str, torch.device]) -> None:
+    """Move the branches that have a device here. If that fails, move them back."""
+    origins = {name: location_of(weights_of(branches[name])) for name in devices}
+    with keeping_ties(branches):
+        try:
+            for name, device in devices.items():
+                _move(branches[name], origins[name], device)
+        except BaseException:
+            for name, origin in origins.items():
+                if origin is not None:
+                    _move(branches[name], location_of(weights_of(branches[name])), origin)
+            raise
+
+
+def _move(branch: nn.Module, origin: torch.device | None, device: torch.device) -> None:
+    if any(weight.is_meta for weight in weights_of(branch)):
+        branch._apply(partial(_to, device))
+    elif origin != device:
+        branch.to(device)  # Its class may do more in there, such as keep a note of its device.
+    else:
+        announce(branch, device)
+
+
+def announce(module: nn.Module, device: torch.device | None) -> None:
+    """Tell a module that keeps a note of its device in ``to`` that its weights have moved there."""
+    if device is None or device.type == "meta" or type(module).to is nn.Module.to:
+        return
+    # Some refuse any call of it, as quantized ones do, so it is spared those that know already.
+    if getattr(module, "device", None) != device:
+        module.to(device)
+
+
+def convert(
+    branches: Branches, devices: Mapping[str, torch.device], function: Callable[[Tensor], Tensor]
+) -> bool:
+    """Apply what ``Module.to`` and its like apply, but keep the placement. Tell if memory moved."""
+    before = _memory(branches)
+    with keeping_ties(branches):
+        for name, branch in branches.items():
+            own = partial(_then_place, function, devices[name]) if name in devices else function
+            branch._apply(own)
+            if name in devices:
+                announce(branch, location_of(weights_of(branch)))
+    return _memory(branches) != before
+
+
+def _to(device: torch.device, tensor: Tensor) -> Tensor:
+    # A meta tensor has no values yet. to_empty or a state dict will place it.
+    return tensor if tensor.is_meta else tensor.to(device)
+
+
+def _then_place(
+    function: Callable[[Tensor], Tensor], device: torch.device, tensor: Tensor
+) -> Tensor:
+    result = function(tensor)
+    return result.to(device) if is_accelerator(result.device) else result
+
+
+def _memory(branches: Branches) -> list[Any]:
+    return [memory_of(tensor) for branch in branches.values() for tensor in weights_of(branch)]
+
+
+@contextmanager
+def keeping_ties(branches: Branches) -> Iterator[None]:
+    """Torch converts a buffer, and between some devices a parameter, once for each owner."""
+    owners: dict[int, list[tuple[Any, str]]] = {}
+    for module in (module for branch in branches.values() for module in branch.modules()):
+        for table in (module._parameters, module._buffers):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    owners.setdefault(id(tensor), []).append((table, name))
+    try:
+        yield
+    finally:
+        for (first, first_name), *others in owners.values():
+            for table, name in others:
+                if table[name].device == first[first_name].device:
+                    table[name] = first[first_name]
+
+
+def moved_to(tree: Any, device: torch.device | None) -> Any:
+    """Return the tree with its tensors on a device, in a way that compilers can follow."""
+    tensors = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
+    if device is None or all(tensor.device == device for tensor in tensors):
+        return tree
+    return trees.map_leaves(
+        lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree, always_copy=True
+    )

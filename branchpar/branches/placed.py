@@ -1,0 +1,256 @@
+"""A module whose parts have devices of their own, and keep them when it is moved or loaded."""
+
+import abc
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .. import internals
+from ..placement import (
+    CPU,
+    DeviceLike,
+    Devices,
+    is_accelerator,
+    location_of,
+    parse_device,
+    plan_placement,
+    weights_of,
+)
+from ..runtime import generators, streams
+from ..summary import Inventory, Summary, named
+from .checkpoints import same_draws
+from .execution import executor_hook
+from .explain import summarize
+from .moving import convert, move
+from .options import Options
+from .replay_seam import static_runner
+from .runner import Runner
+from .task_graph import TaskGraph
+
+
+def parse_home(home: DeviceLike | None) -> torch.device | None:
+    return None if home is None else parse_device(home, "home is")
+
+
+_MOST_LISTED = 4
+
+
+class _Scratch:
+    """What changes as the module runs, out of sight of the guards on its attributes."""
+
+    __slots__ = ("assigning", "runner")
+
+    def __init__(self) -> None:
+        self.runner: Runner | None = None
+        self.assigning = False
+
+
+class Placed(nn.Module):
+    """What ``ParallelBranches`` and ``BranchGraph`` have in common."""
+
+    _NOUN, _TITLE = "branch", "ParallelBranches"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        self._options, self._scratch = options, _Scratch()
+        self.register_load_state_dict_post_hook(_restore_placement)
+
+    @abc.abstractmethod
+    def _branches(self) -> dict[str, nn.Module]:
+        """Return the parts by name."""
+
+    @abc.abstractmethod
+    def _task_graph(self, known: TaskGraph | None) -> TaskGraph:
+        """Return the known one if it is still of these very modules."""
+
+    @abc.abstractmethod
+    def _plain_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The specification, for compilers and transforms, which schedule the work themselves."""
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or internals.under_transform():
+            return self._plain_loop(args, kwargs)
+        if not internals.may_be_checkpointed():
+            return self._dispatch(args, kwargs)
+        devices = {*self._options.devices.values(), *(t.device for t in weights_of(self))}
+        with same_draws(self, devices, (args, kwargs)):
+            return self._dispatch(args, kwargs)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (listener := executor_hook.current()) is None:
+            return self._runner()(args, kwargs)
+        with listener.inside(self):
+            return (self._plain_loop if listener.way == "loop" else self._runner())(args, kwargs)
+
+    def _runner(self) -> Runner:
+        runner = self._scratch.runner
+        graph = self._task_graph(runner.graph if runner else None)
+        if runner is None or graph is not runner.graph:
+            make = static_runner if self._options.static else Runner
+            runner = self._scratch.runner = make(graph)
+        return runner
+
+    def _summary(self) -> Summary:
+        return summarize(self._runner(), self._TITLE)
+
+    def _separate_generators(self) -> None:
+        """Do what a call does before its branches draw, for a replay that skips the call."""
+        if (runner := self._scratch.runner) and runner.latest:
+            generators.separate(runner.latest.accelerators)
+
+    def _resolve(self, devices: Devices) -> Devices:
+        return devices
+
+    @property
+    def _is_static(self) -> bool:
+        return self._options.static
+
+    @property
+    def _named(self) -> bool:
+        return self._options.named
+
+    def _add(self, name: Any, branch: Any) -> None:
+        if not isinstance(branch, nn.Module):
+            raise TypeError(
+                f"{self._NOUN} {name!r} is a {type(branch).__name__}, not a module.\n"
+                "Wrap it in an nn.Module."
+            )
+        if not isinstance(name, str):
+            raise TypeError(f"the name {name!r} is not a string.\nUse strings, or pass a list.")
+        if not name or "." in name or (name not in self._modules and hasattr(self, name)):
+            raise ValueError(
+                f"{name!r} cannot name a {self._NOUN}: it is empty, has a dot, or is an attribute "
+                f"of {type(self).__name__}.\nChoose another name."
+            )
+        self.add_module(name, branch)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def keys(self) -> Iterable[str]:
+        return self._modules.keys()
+
+    def values(self) -> Iterable[nn.Module]:
+        return self._modules.values()  # type: ignore[return-value]
+
+    def items(self) -> Iterable[tuple[str, nn.Module]]:
+        return self._modules.items()  # type: ignore[return-value]
+
+    def reset(self) -> None:
+        """Free the recordings, and forget what was learnt about the branches."""
+        self._scratch.runner = None
+
+    @property
+    def devices(self) -> list[str | None] | dict[str, str | None]:
+        """Where each branch is now, as ``place`` takes it. None if it has no single device."""
+        places = {own.name: own.device for own in self._runner().graph.placements()}
+        found = {name: str(places[name]) if places[name] else None for name in self._branches()}
+        return found if self._named else list(found.values())
+
+    def place(self, devices: Devices) -> Self:
+        """Change the placement. Like ``.to()``, this does not move optimizer state."""
+        branches = self._branches()
+        chosen, lanes = plan_placement(self._resolve(devices), branches, self._NOUN)
+        assigned = {name: d for name, d in zip(branches, chosen, strict=True) if d is not None}
+        move(branches, assigned)
+        given = {name: own for name, own in zip(branches, lanes, strict=True) if own}
+        pinned = {name: streams.generic(s) for name, s in given.items() if is_accelerator(s.device)}
+        self._change(devices=assigned, streams=pinned, parked=None)
+        self.reset()
+        return self
+
+    def _change(self, **changes: Any) -> None:
+        changed = replace(self._options, **changes)
+        if changed != self._options:
+            self._options = changed
+            self.reset()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        options = self._options
+        anchor = next(filter(is_accelerator, (*options.devices.values(), options.home)), None)
+        if anchor is not None and recurse:
+            # Only what fn does to a tensor tells a move to the CPU from a change of dtype.
+            target = fn(torch.empty(0, device=options.parked or anchor)).device
+            self._change(parked=None if is_accelerator(target) else target)
+        if recurse and convert(self._branches(), options.devices, fn):
+            self.reset()  # Recordings would keep the old weights' memory.
+        return super()._apply(fn, recurse=False)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._scratch.assigning = bool(local_metadata.get("assign_to_params_buffers"))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        every = self._load_state_dict_post_hooks
+        hooks = {key: hook for key, hook in every.items() if hook is not _restore_placement}
+        state = super().__getstate__() | {"_options": self._options.to_state(), "_scratch": None}
+        return state | {"_load_state_dict_post_hooks": OrderedDict(hooks)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = Options.from_state(state["_options"])
+        super().__setstate__(state | {"_options": options, "_scratch": _Scratch()})
+        self.register_load_state_dict_post_hook(_restore_placement)
+        # map_location may have put the weights anywhere. On the CPU, they count as parked.
+        places = {location_of(weights_of(b)) for b in self._branches().values() if weights_of(b)}
+        saved = state["_options"]["devices"].items()
+        was_away = any(own != "cpu" and weights_of(self._branches()[name]) for name, own in saved)
+        if places == {CPU} and was_away:
+            self._change(parked=CPU)
+
+    def __branchpar_inventory__(self) -> Inventory:
+        options, weights = self._options, {n: weights_of(b) for n, b in self._branches().items()}
+        how: Any = {"strategy": options.strategy, "is_static": options.static}
+        return Inventory.of_rows(self._summary(), weights, self.devices, **how)
+
+    def extra_repr(self) -> str:
+        options, summary = self._options, self._summary()
+        places = self.devices
+        own = list(places.values() if isinstance(places, dict) else places)
+        is_folded = len(own) > _MOST_LISTED and len(set(own)) == 1
+        settings = [
+            f"devices={own[0] if is_folded else places!r}",
+            f"strategy={options.strategy!r}",
+        ]
+        if options.home is not None:
+            settings.append(f"home={str(options.home)!r}")
+        if options.merge.how is not None:
+            settings.append(f"merge={getattr(options.merge.how, '__name__', options.merge.how)!r}")
+        if options.static:
+            settings.append("static=True")
+        notes = [line for note in summary.notes for line in textwrap.wrap(note, 72)]
+        return "\n".join([*textwrap.wrap(", ".join(settings), 74), *(f"# {own}" for own in notes)])
+
+    def __repr__(self) -> str:
+        """Fold runs of like branches, as ``nn.ModuleList`` does."""
+        lines = self.extra_repr().splitlines()
+        for text, run in groupby(self._modules.items(), lambda item: repr(item[1])):
+            names = [name for name, _ in run]
+            label = (
+                names[0]
+                if len(names) == 1
+                else named(names)
+                if self._named
+                else f"{names[0]}-{names[-1]}"
+            )
+            lines.append(f"({label}): {f'{len(names)} x ' * (len(names) > 1)}{text}")
+        body = textwrap.indent("\n".join(lines), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"
+
+
+def _restore_placement(module: Placed, incompatible_keys: Any) -> None:
+    """After ``load_state_dict(assign=True)``, the weights are wherever the state dict had them."""
+    if module._scratch.assigning:
+        options = module._options
+        if options.parked is not None and options.parked.type == "meta":
+            module._change(parked=None)
+        places = {name: module._options.device_of(name) for name in module._branches()}
+        move(module._branches(), {name: d for name, d in places.items() if d is not None})
+        module.reset()

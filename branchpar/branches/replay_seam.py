@@ -1,0 +1,39 @@
+"""All that branches know of replay, which is loaded only for ``static=True`` or a whole step."""
+
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol
+
+from ..per_thread import PerThread
+from ..reasons import FallbackReason
+from ..summary import StreamUse
+from .execution.plan import Task
+
+
+class FusionStatus(NamedTuple):
+    """For reports: a branch's group and what runs for each member of it, or why it is in none."""
+
+    group: tuple[str, ...] = ()
+    unbatched: tuple[str, ...] = ()
+    reason: FallbackReason | None = None
+
+
+class Recordings(Protocol):
+    """For reports: how a static module's tasks are replayed."""
+
+    grouped: bool  # Whether the tasks on one device may share a recording.
+    is_whole: bool  # Whether one recording has the whole call.
+
+    def state_of(self, index: int) -> tuple[str, FallbackReason | None, Task]:
+        """Return how a task runs, the reason if that is eagerly, and what stands for it."""
+
+    def stream_use(self) -> StreamUse:
+        """Return that of the recording with the most streams."""
+
+
+# While a call is being recorded, the session that fuses the like branches inside it.
+fusion_session: PerThread[Any] = PerThread(None)
+
+
+def static_runner(graph: Any) -> Any:
+    """Return a runner that replays the graph's tasks."""
+    return import_module("..replay.static.runner", __package__).StaticRunner(graph)

@@ -1,0 +1,1 @@
+"""What ``static=True`` adds to branches and graphs: recordings, and fused like branches."""

@@ -1,0 +1,78 @@
+"""The life cycle of static branches on the CPU, where fusing like ones is all there is to gain."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import fallback
+from ...branches.task_graph import TaskGraph
+from ...each import Call
+from ...reasons import Cause
+from .. import keys
+from ..cache import FEW_KINDS, RecordingCache
+from ..guards import Guards
+from ..life_cycle import LifeCycle, Request
+from .session import FusionSession
+
+_Call = tuple[Callable[[], Any], list[Call]]  # What runs the branches, and their arguments.
+_Request = Request[_Call, FusionSession]
+
+
+class CpuFusion(LifeCycle[_Call, FusionSession]):
+    """Its recordings are fusion sessions. What cannot be fused runs as it would without it."""
+
+    def __init__(self, graph: TaskGraph) -> None:
+        super().__init__(RecordingCache(FEW_KINDS))
+        self._graph = graph
+
+    def build_guards(self) -> Guards:
+        return Guards(self._graph.parts.items(), is_selective=self.guards_cache.is_selective)
+
+    def look_up(self, call: _Call) -> _Request | None:
+        distinct = list({id(own): own for own in call[1]}.values())
+        form, tensors = keys.describe_call(((distinct,), {}))
+        if (guards := self.find_guards()) is None:
+            return None
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        return self.decide(call, (form, keys.current_modes(), autocast), tensors, guards)
+
+    def run_plainly(self, call: _Call) -> Any:
+        return call[0]()
+
+    def warm_up(self, request: _Request) -> Any:
+        result = request.call[0]()
+        self.changed_itself(request.guards)
+        return result
+
+    def observe(self, request: _Request) -> Any:
+        with request.entry.fusion.active():
+            result = request.call[0]()
+        request.entry.observations += not self.changed_itself(request.guards)
+        return result
+
+    def record(self, request: _Request) -> Any:
+        fusion = request.entry.fusion
+        if request.entry.recording is not None:
+            return self._check(request, fusion)
+        if not fusion.settle():
+            self.block(request.key, [Cause.ALONE()])
+        else:
+            self.cache.keep(request.key, fusion)
+        return self.replay(request, fusion)
+
+    def replay(self, request: _Request, recording: FusionSession) -> Any:
+        self.count_replay()
+        with recording.active():
+            return request.call[0]()
+
+    def _check(self, request: _Request, held: FusionSession) -> Any:
+        self.count_replay()
+        with (fresh := FusionSession()).active():
+            result = request.call[0]()
+        for key in fresh.sites.keys() & held.sites.keys():
+            if reason := fresh.sites[key].difference_from(held.sites[key]):
+                self.stop([reason])
+                fallback.warn(f"the branches are no longer fused: {reason}.")
+                break
+        return result

@@ -1,0 +1,98 @@
+"""Like branches as one task of the executor."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import trees
+from ...branches.execution.plan import Task
+from ...branches.merge import Merge
+from ...each import Call
+from ...fuse import program
+from ...fuse.fused_calls import FusedCalls, Outputs, Repeat
+from ...reasons import Cause, FallbackReason, first_line
+from ...runtime import blame
+from ...runtime.observation import unsigned
+from ..aliases import swapped
+from ..results import with_tensors
+
+
+@dataclass
+class FusedGroup:
+    """Runs the branches on batched kernels, or where those will not do, one by one.
+
+    Attributes:
+        template: The containers of a branch's result, and the stand-ins for its tensors.
+        failure: How the batched form has failed, for good.
+        reason: Why the latest call was not fused.
+    """
+
+    calls: FusedCalls
+    template: tuple[Any, list[Tensor]]
+    failure: FallbackReason | None = None
+    reason: FallbackReason | None = None
+
+    def can_merge(self, merge: Merge) -> bool:
+        """Tell whether the merge can take the rows as they are, with no tensor for each branch."""
+        if self.failure or not merge.is_built_in or not isinstance(self.template[0], Tensor):
+            return False
+        (view,) = self.calls.taped.tape.outputs
+        is_in_order = list(view.stride) == sorted(view.stride, reverse=True)
+        return is_in_order and view.dtype.is_floating_point
+
+    def run(self, tasks: Sequence[Task], merge: Merge, outputs: Outputs, *calls: Call) -> Any:
+        """Take one call for all, or one for each. Return their results, or else the merged one."""
+        inputs, repeats = list(map(trees.tensors_in, calls)), len(tasks) // len(calls)
+        calls, inputs = calls * repeats, inputs * repeats
+        columns, failure = self.calls.columns_of(inputs), self.failure
+        self.reason = failure or self.calls.why_not(columns, outputs)
+        try:
+            rows = [] if self.reason else self.calls(columns, _repeater(tasks, calls), outputs)
+        except program.FAILURES as error:
+            failure = Cause.BATCHED_FORM_FAILED(first_line(error))
+        if failure or self.reason:
+            users = Counter(id(tensor) for tensors in inputs for tensor in tensors)
+            results = list(map(partial(_run_alone, users), tasks, calls))
+            # Their own code has not raised, so the fault lies with the batched form.
+            self.failure, self.reason = failure, failure or self.reason
+            return merge.of_rows(torch.stack(results)) if outputs is Outputs.ROWS else results
+        if outputs is Outputs.ROWS:
+            return merge.of_rows(rows[0])
+        return [with_tensors(*self.template, rows[row :: len(tasks)]) for row in range(len(tasks))]
+
+
+def _run_alone(users: Counter[int], task: Task, call: Call) -> Any:
+    if not task.may_share():  # The group was given the shared tensors themselves.
+        tensors = [tensor for tensor in trees.tensors_in(call) if users[id(tensor)] > 1]
+        with unsigned():
+            call = trees.substitute(call, {id(tensor): tensor.clone() for tensor in tensors})
+    try:
+        return task.run(*call[0], **call[1])
+    except BaseException as error:
+        blame.add_note(error, task.note)
+        raise
+
+
+def _repeater(tasks: Sequence[Task], calls: Sequence[Call]) -> Repeat:
+    """Return what runs a branch once more as it would run now."""
+    branches: list[Any] = [task.run for task in tasks]
+    kind = tasks[0].device.type if tasks[0].device else "cpu"
+    autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    modes = [own.training for own in branches[0].modules()]
+
+    def repeat(row: int, tensors: list[Tensor], *weights: list[Tensor]) -> list[Tensor]:
+        if [own.training for own in branches[row].modules()] != modes:
+            raise RuntimeError(
+                "a fused branch changed its mode between its forward and a backward with "
+                "create_graph=True, which has to repeat that forward.\nUse static=False."
+            )
+        args, kwargs = with_tensors(calls[row], trees.tensors_in(calls[row]), tensors)
+        with torch.autocast(kind, *autocast), swapped(branches[row].modules(), *weights):
+            return trees.tensors_in(branches[row](*args, **kwargs))
+
+    return repeat

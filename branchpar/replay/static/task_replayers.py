@@ -1,0 +1,256 @@
+"""Split static tasks into recordings, and run those as the tasks of a plan."""
+
+import threading
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import fallback
+from ...branches.branch_tasks import BranchTasks
+from ...branches.execution.executor import execute
+from ...branches.execution.plan import Task, always
+from ...branches.execution.side_effects import SideEffectsCache, leaves_of
+from ...branches.graph.functions import FunctionNode
+from ...branches.layout import Layout
+from ...branches.merge import Merge
+from ...branches.task_graph import Common, TaskGraph
+from ...each import Call
+from ...reasons import FallbackReason
+from ...runtime import streams
+from ...runtime.streams import can_capture
+from ...summary import StreamUse, plural_of
+from .. import keys
+from ..recording import ModuleReplayer
+
+_SWITCHED = "branchpar: made before a switch of streams"
+
+
+class _Part(NamedTuple):
+    """The tasks that one recording is for. A group returns all their outputs."""
+
+    members: tuple[int, ...]
+    is_group: bool
+
+
+def _run_group(graph: TaskGraph, layouts: list[Layout], /, *args: Any, **kwargs: Any) -> Any:
+    return graph.run(layouts[streams.is_capturing()], None, *graph.split((args, kwargs)))
+
+
+def _replay_or_run(replayer: ModuleReplayer, /, *args: Any, **kwargs: Any) -> Any:
+    return (replayer.function if keys.must_run_eagerly() else replayer)(*args, **kwargs)
+
+
+class TaskReplayers:
+    """The recordings for one layout.
+
+    If ``grouped``, a device's tasks make one recording, in which they are forked. A task that
+    cannot be replayed leaves its group, and a group with edges then falls apart. Any other task has
+    a recording and a stream of its own.
+    """
+
+    def __init__(
+        self,
+        graph: TaskGraph,
+        layout: Layout,
+        home: torch.device | None,
+        grouped: bool,
+        fallbacks: "TaskFallbacks",
+    ) -> None:
+        self._graph, self._home, self.grouped, self._fallbacks = graph, home, grouped, fallbacks
+        # Replays launch fast enough for streams to pay on one device too.
+        is_crowded = len(layout.teams) > len(layout.accelerators)
+        forks = layout.strategy == "auto" and not grouped and is_crowded
+        self.layout = replace(layout, strategy="streams") if forks else layout
+        self._names = graph.module_index.names
+        self._apart = {i for i, name in enumerate(self._names) if name in fallbacks.broken}
+        self._blocking: set[int] = set()
+        self.replayers: dict[_Part, ModuleReplayer] = {}
+        self._may_be_tied = False
+        self._arrange()
+
+    def _find_parts(self) -> list[_Part]:
+        places, groups = self.layout.placements, dict[Hashable, list[int]]()
+        may_group = self.grouped and not (self._graph.edges and self._apart)
+        for team in self.layout.teams:
+            is_free = all(can_capture(places[i].device) and places[i].stream is None for i in team)
+            joins = may_group and is_free and self._apart.isdisjoint(team)
+            for index in team:
+                groups.setdefault(places[index].device if joins else index, []).append(index)
+        return sorted(_Part(tuple(sorted(m)), type(key) is not int) for key, m in groups.items())
+
+    def _arrange(self) -> None:
+        layout, graph = self.layout, self._graph
+        self._parts = parts = self._find_parts()
+        # Independent branches are merged at home, so only there can their recording do it.
+        is_joined = bool(graph.edges) or layout.placements[0].device == self._home
+        self.is_whole = len(parts) == 1 and parts[0].is_group and is_joined
+        if any(part.is_group for part in parts):
+            firsts = [graph.module_index.branches[part.members[0]] for part in parts]
+            plan = layout.merged([part.members for part in parts]).plan(firsts)
+        else:
+            plan = graph.plan(layout)
+        tasks, previous, self.replayers = list(plan.tasks), self.replayers, {}
+        lanes = list(dict.fromkeys((task.device, task.lane) for task in tasks[: len(parts)]))
+        for position, part in enumerate(parts):
+            task = tasks[position]
+            # A function is a few operations, which cost less than a replay's copies.
+            is_function = isinstance(task.run, FunctionNode) and not part.is_group
+            if is_function or task.device is None or not can_capture(task.device):
+                continue
+            first = lanes.index((task.device, task.lane)) * max(1, streams.RING_SIZE // len(lanes))
+            self.replayers[part] = previous.get(part) or self._replayer(part, task.device, first)
+            team = next(team for team in layout.teams if part.members[0] in team)
+            tasks[position] = replace(
+                task,
+                run=partial(_replay_or_run, self.replayers[part]),
+                name=None if part.is_group else task.name,
+                may_share=always if part.is_group else task.may_share,  # A group makes its copies.
+                leads=layout.strategy == "threads" and self._blocking.isdisjoint(team),
+            )
+        self.plan = replace(plan, tasks=tuple(tasks), may_thread=False)  # A replay is one launch.
+        self._effects_cache = SideEffectsCache()
+        is_in_place = self.is_whole and tasks[0].destination in (None, self._home)
+        self._only = self.replayers[parts[0]] if is_in_place and tasks[0].lane is None else None
+
+    def _replayer(self, part: _Part, device: torch.device, first_stream: int) -> ModuleReplayer:
+        graph, names = self._graph, [self._names[index] for index in part.members]
+        modules = {name: graph.parts[name] for name in names}
+        function: Any = modules[names[0]]
+        if part.is_group:
+            if not self.is_whole:
+                options = replace(graph.options, merge=Merge(None, None), named=False)
+                graph = BranchTasks(modules, options)
+                graph.fusion = self._graph.fusion
+            layout = self.layout.only(part.members)
+            function = partial(_run_group, graph, [layout, replace(layout, capturing=True)])
+        replayer = ModuleReplayer(function, modules, device, first_stream)
+        if not part.is_group and (broken := self._fallbacks.broken.get(names[0])):
+            replayer.stop([broken])
+        return replayer
+
+    def __call__(self, calls: list[Call], common: Common) -> Any:
+        if self._only is not None and not self.plan.tasks[0].moves_inputs:
+            return self.replay(calls, common)
+        with self._fallbacks.lock:
+            graph, parts, is_whole = self._graph, self._parts, self.is_whole
+            has_groups = any(part.is_group for part in parts)
+            switches = None if self.plan.host == "listed" else graph.module_index.switches()
+            effects = self._effects_cache.of(leaves_of(calls), switches)
+            calls = [calls[part.members[0]] for part in parts] if has_groups else graph.wire(calls)
+            results = execute(self.plan, calls, effects, home=self._home, common=common)
+            self._handle_fallbacks()
+        if is_whole or not has_groups:
+            return results[0] if is_whole else graph.join(results)
+        outputs: dict[int, Any] = {}
+        for part, result in zip(parts, results, strict=True):
+            outputs.update(zip(part.members, result if part.is_group else [result], strict=True))
+        return graph.join([outputs[index] for index in range(len(outputs))])
+
+    def is_one_replay(self) -> bool:
+        """Tell whether the latest call was just one recording, as the next is likely to be."""
+        return self._only is not None and self._only.replaying and not keys.must_run_eagerly()
+
+    def is_all_replay(self) -> bool:
+        """Tell the same of recordings for all tasks, whose guards see what planning would."""
+        replaying = [replayer.replaying for replayer in self.replayers.values()]
+        is_all = len(replaying) == len(self._parts) and all(replaying)
+        return is_all and not self._may_be_tied and not keys.must_run_eagerly()
+
+    def replay(self, calls: list[Call], common: Common) -> Any:
+        """Call that recording, with arguments that need no move."""
+        with self._fallbacks.lock:
+            if (replayer := self._only) is None:  # Another thread has just found a fallback.
+                return self(calls, common)
+            result = replayer(*calls[0][0], **calls[0][1])
+            if replayer.fallback_reasons:
+                self._handle_fallbacks()
+            return result
+
+    def is_scattered(self) -> bool:
+        return any(own.is_scattered for own in self.replayers.values())
+
+    def is_futile(self) -> bool:
+        """Tell whether calls like the latest would be faster without the promise."""
+        # A few small recordings gain less than a scattered neighbour loses on this path.
+        is_scattered = self.is_scattered()
+        return all(r.is_futile or (is_scattered and r.is_small) for r in self.replayers.values())
+
+    def try_again(self) -> None:
+        for replayer in self.replayers.values():
+            replayer.cache.forget_variety()  # The shapes may have settled meanwhile.
+        self.note_switch()
+
+    def note_switch(self) -> None:
+        """The next calls run with the promise where the last ran without, or the other way."""
+        for node in self._gradient_nodes() if self.plan.has_lanes else ():
+            node.metadata[_SWITCHED] = self._may_be_tied = True
+
+    def may_have_tied_streams(self) -> bool:
+        """A weight's gradient keeps its stream of before a switch while an old loss is alive."""
+        if self._may_be_tied and torch.is_grad_enabled():
+            self._may_be_tied = any(_SWITCHED in node.metadata for node in self._gradient_nodes())
+        return self._may_be_tied and torch.is_grad_enabled()
+
+    def _gradient_nodes(self) -> Iterator[Any]:
+        for branch in () if torch.is_inference_mode_enabled() else self._graph.parts.values():
+            for weight in islice((p for p in branch.parameters() if p.requires_grad), 1):
+                yield torch.autograd.graph.get_gradient_edge(weight).node
+
+    def _handle_fallbacks(self) -> None:
+        names, before = self._names, (len(self._apart), len(self._blocking))
+        found: list[tuple[str | None, FallbackReason]] = []
+        for part, replayer in self.replayers.items():
+            for reason in replayer.fallback_reasons[: None if self._fallbacks.splits else 1]:
+                if reason.general or not self._fallbacks.splits:
+                    found.append((None, reason))
+                    continue
+                culprits = [i for i in part.members if names[i] == reason.branch] or part.members
+                self._apart.update(culprits)
+                # Without a name, each task is left to find out on its own whether it is the one.
+                if len(culprits) == 1 or reason.lasting:
+                    self._blocking.update(culprits)
+                    found.append((names[culprits[0]] if len(culprits) == 1 else None, reason))
+                if reason.lasting:
+                    self._fallbacks.broken.update({names[i]: reason for i in culprits})
+        if before != (len(self._apart), len(self._blocking)):
+            self._arrange()
+        for name, reason in found:
+            self._fallbacks.warn(name, reason)
+
+    def stream_use(self) -> StreamUse:
+        replayers = (replayer for replayer in self.replayers.values() if replayer.replaying)
+        uses = [replayer.workspace.stream_use for replayer in replayers if replayer.workspace]
+        return max(uses, key=lambda use: use.streams, default=StreamUse())
+
+    def state_of(self, index: int) -> tuple[str, FallbackReason | None, Task]:
+        """Return how a task runs, the reason if that is eagerly, and what stands for it."""
+        position = next(i for i, part in enumerate(self._parts) if index in part.members)
+        replayer, task = self.replayers.get(self._parts[position]), self.plan.tasks[position]
+        if replayer is None:
+            return "eager", None, task
+        if index in self._blocking and not replayer.cache.calls and not replayer.fallback_reasons:
+            return "eager", self._fallbacks.latest.get(self._names[index]), task
+        return *replayer.state(), task
+
+
+class TaskFallbacks:
+    """What has been found about each task, by name. It outlasts a change of layout."""
+
+    splits = True  # Whether the tasks have a quicker way than their group's plain call.
+
+    def __init__(self, noun: str) -> None:
+        self._noun = noun
+        self.lock = threading.RLock()  # The recordings serve one thread at a time.
+        self.broken: dict[str, FallbackReason] = {}
+        self.latest: dict[str | None, FallbackReason] = {}
+        self._warn = fallback.WarnOnce()
+
+    def warn(self, name: str | None, reason: FallbackReason) -> None:
+        self.latest[name] = reason
+        who = f"{self._noun} {name!r} runs" if name else f"the {plural_of(self._noun)} run"
+        # A finding about a whole group comes back from each of its tasks.
+        self._warn(f"{who} eagerly: {reason}.", (None if reason.lasting else name, str(reason)))
