@@ -1,7 +1,7 @@
 """What the executor needs to know of the observer that is watching a call, if there is one."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol
 
 from ..per_thread import PerThread
@@ -16,18 +16,21 @@ class CallObserver(Protocol):
 
 observer: PerThread[CallObserver | None] = PerThread(None)
 is_counting = PerThread(False)  # Whether a forward is traced, but its backward will not be.
+_UNOBSERVED = nullcontext()
 
 
 def current_observer() -> CallObserver | None:
     return observer.value
 
 
-@contextmanager
-def unsigned() -> Iterator[None]:
+def unsigned() -> AbstractContextManager[None]:
     """Leave the library's own copies out of the signature, if the call is being observed."""
-    if (own := observer.value) is None or own.unsigned:
-        yield
-        return
+    own = observer.value
+    return _UNOBSERVED if own is None or own.unsigned else _unsigned_for(own)
+
+
+@contextmanager
+def _unsigned_for(own: CallObserver) -> Iterator[None]:
     own.unsigned = True
     try:
         yield

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import internals, trees
+from ... import internals, objects, trees
 from ...each import Call
 from ...runtime import blame, streams
 from ...runtime.observation import current_observer
@@ -68,6 +68,7 @@ class Execution:
         self.streams: dict[Lane, torch.Stream] = {}
         self.events: dict[Hashable, tuple[int, torch.Event]] = {}
         self.results: dict[int, Any] = {}
+        self.wishes: dict[int, list[tuple[int, Result]]] = {}  # By task, who wants its result.
         self.received: dict[int, dict[int, Any]] = {}  # By task, what each Result stands for.
         self.outputs: list[Any] = []
         self.holds_gradients = False
@@ -125,7 +126,16 @@ class Execution:
 
     def copy_inputs(self, action: CopyInputs) -> None:
         arrivals = {lane.device: self.streams[lane] for lane in action.lanes}
-        self.inputs.deliver(dict(enumerate(self.calls)), self.common, arrivals)
+        calls = dict(enumerate(self.calls))
+        for index in self.plan.receivers:
+            args, kwargs = calls.pop(index)
+            for argument in (*args, *kwargs.values()):
+                if type(argument) is Result:
+                    self.wishes.setdefault(argument.task, []).append((index, argument))
+                else:
+                    calls[index] = (*calls.get(index, ((),))[0], argument), {}
+        wanted = objects.tensors_by_task(dict(sorted(calls.items())), self.plan.destinations)
+        self.inputs.deliver(wanted, self.common, arrivals)
 
     def record(self, action: Record) -> None:
         event = self.streams[action.lane].record_event()
@@ -160,13 +170,17 @@ class Execution:
     def send(self, action: Send) -> None:
         index, is_output = action.task, action.task in self.plan.outputs
         result = self.results[index] if is_output else self.results.pop(index)
-        parts: dict[int, Call] = {}
-        for later in self.plan.dependents[index]:
-            args, kwargs = self.calls[later]
-            wishes = [arg for arg in (*args, *kwargs.values()) if type(arg) is Result]
-            values = {id(w): trees.copy_of(w.select(result)) for w in wishes if w.task == index}
-            self.received.setdefault(later, {}).update(values)
-            parts[later] = tuple(values.values()), {}
+        wanted: dict[int, dict[int, Tensor]] = {}
+        for later, wish in self.wishes.get(index, ()):
+            part = wish.select(result)
+            if type(part) is Tensor:
+                wanted.setdefault(later, {})[id(part)] = part
+            else:
+                part = trees.copy_of(part)  # A task may change the containers that it is given.
+                tensors = objects.tensors_for(trees.leaves(part), self.plan.destinations[later])
+                wanted.setdefault(later, {}).update(zip(map(id, tensors), tensors, strict=True))
+            self.received.setdefault(later, {})[id(wish)] = part
+        parts = {later: tensors.values() for later, tensors in wanted.items()}
         kept = list(map(id, trees.tensors_in(result))) if is_output else ()
         if not action.lanes:
             return self.inputs.deliver(parts, kept)

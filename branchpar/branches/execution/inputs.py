@@ -1,7 +1,7 @@
 """Give each task its tensors: on its device, and as a copy of its own if others use them too."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,24 +27,23 @@ class Inputs:
 
     def deliver(
         self,
-        calls: Mapping[int, Call],
+        wanted: Mapping[int, Iterable[Tensor]],
         common: Collection[int] | None,
         arrivals: Mapping[torch.device, torch.Stream] | None = None,
     ) -> None:
-        """Move the tensors of some tasks' calls, with one copy for each device.
+        """Move tensors to the tasks that want them, with one copy for each device.
 
         Args:
             common: The ids of those that are shared even if one task uses them. None means all.
             arrivals: The streams that take the copies, if the current ones are not to.
         """
-        wanted = objects.tensors_by_task(calls, self._plan.destinations)
         users: dict[int, tuple[Tensor, list[int]]] = {}
         for index, tensors in wanted.items():
             for tensor in tensors:
                 users.setdefault(id(tensor), (tensor, []))[1].append(index)
         shared: Collection[int] = ()
         if self._plan.isolates:
-            shared = users.keys() if common is None else _overlapping(wanted).union(common)
+            shared = users.keys() if common is None else _overlapping(users).union(common)
         for key, (tensor, indices) in users.items():
             # The gradient of a leaf is tied to the streams that it has come by before.
             if not arrivals or (tensor.requires_grad and tensor.is_leaf):
@@ -84,7 +83,8 @@ class Inputs:
         self._delivered[index] = {}
         if shared and (self._always_copies or not task.may_share()):
             with unsigned():
-                tensors.update({key: tensors[key].clone() for key in shared})
+                for key in shared:
+                    tensors[key] = tensors[key].clone()
         return objects.Arguments(call, tensors, self._plan.destinations[index])
 
 
@@ -96,10 +96,12 @@ def _is_cast_once(tensor: Tensor) -> bool:
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
-def _overlapping(wanted: Mapping[int, list[Tensor]]) -> set[int]:
+def _overlapping(users: Mapping[int, tuple[Tensor, list[int]]]) -> set[int]:
     """Return the ids of the tensors whose memory more than one task can reach."""
-    memory = {id(t): memory_of(t) for tensors in wanted.values() for t in tensors}
-    if len(set(memory.values())) == sum(map(len, wanted.values())):
-        return set()
-    reach = Counter(m for tensors in wanted.values() for m in {memory[id(t)] for t in tensors})
-    return {key for key, place in memory.items() if reach[place] > 1}
+    if len(users) == 1:
+        return {key for key, (_, indices) in users.items() if len(indices) > 1}
+    memory = {key: memory_of(tensor) for key, (tensor, _) in users.items()}
+    reach: dict[Hashable, set[int]] = {}
+    for key, (_, indices) in users.items():
+        reach.setdefault(memory[key], set()).update(indices)
+    return {key for key, place in memory.items() if len(reach[place]) > 1}

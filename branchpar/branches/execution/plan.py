@@ -110,6 +110,11 @@ class Plan:
         return dependents
 
     @cached_property
+    def receivers(self) -> list[int]:
+        """The tasks that need others, and so may have a ``Result`` among their arguments."""
+        return [index for index, task in enumerate(self.tasks) if task.needs]
+
+    @cached_property
     def destinations(self) -> list[torch.device | None]:
         return [task.destination for task in self.tasks]
 

@@ -67,6 +67,18 @@ class NodeTasks(TaskGraph):
         self.needs_check = any(isinstance(part, FunctionNode) for part in parts.values())
         self._shared_weights: list[tuple[int, int]] = []
         self._layouts: BoundedCache[Layout] = BoundedCache()
+        # Each task's arguments. Wires from the graph's inputs stay, for each call to fill in.
+        self._wired: list[Call] = []
+        self._from_inputs: dict[int, list[Wire]] = {}
+        for args, kwargs in (*wiring.calls, (wiring.outputs, {})):
+            keywords = {name: self._argument(wire) for name, wire in kwargs.items()}
+            self._wired.append((tuple(map(self._argument, args)), keywords))
+
+    def _argument(self, wire: Wire) -> Any:
+        if wire.source in self._wiring.position:
+            return Result(self._wiring.position[wire.source], wire.select)
+        self._from_inputs.setdefault(len(self._wired), []).append(wire)
+        return wire
 
     def locate(self, calls: Sequence[Call]) -> tuple[Layout, Sources]:
         """A node without weights or an assigned device goes where its first input is."""
@@ -103,17 +115,11 @@ class NodeTasks(TaskGraph):
         return replace(plan, tasks=(*plan.tasks, collect), outputs=(len(plan.tasks),))
 
     def wire(self, calls: list[Call]) -> list[Call]:
-        wiring, given = self._wiring, dict(zip(self.inputs, calls[0][0], strict=True))
-
-        def argument(wire: Wire) -> Any:
-            if wire.source not in given:
-                return Result(wiring.position[wire.source], wire.select)
-            return trees.copy_of(wire.select(given[wire.source]))
-
-        return [
-            (tuple(map(argument, args)), {key: argument(wire) for key, wire in kwargs.items()})
-            for args, kwargs in (*wiring.calls, (wiring.outputs, {}))
-        ]
+        given, wired = dict(zip(self.inputs, calls[0][0], strict=True)), self._wired[:]
+        for index, wires in self._from_inputs.items():
+            values = {id(wire): trees.copy_of(wire.select(given[wire.source])) for wire in wires}
+            wired[index] = trees.substitute_arguments(wired[index], values)
+        return wired
 
     def run(
         self, layout: Layout, home: torch.device | None, calls: list[Call], common: Common
