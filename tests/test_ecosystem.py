@@ -282,7 +282,9 @@ def test_hugging_face_encoders(static, device):
             outputs = {"image": loop["image"](pixel_values=pixels), "text": loop["text"](**tokens)}
         else:
             outputs = model(Each({"text": Args(**tokens), "image": Args(pixel_values=pixels)}))
-        two_towers.similarity(**outputs).pow(2).mean().backward()
+        two_towers.similarity(*(own.pooler_output for own in outputs.values())).pow(
+            2
+        ).mean().backward()
         kinds.append([(type(own), list(own)) for own in outputs.values()])
         return [(own.last_hidden_state, own[1]) for own in outputs.values()]
 

@@ -85,7 +85,8 @@ def test_an_eager_call_loads_nothing_of_replay():
     code = (
         "import sys, torch; from branchpar import ParallelBranches; "
         "model = ParallelBranches([torch.nn.Linear(2, 2) for _ in range(4)], 'auto', merge='sum'); "
-        "[model(torch.ones(1, 2)).sum().backward() for _ in range(3)]; print(model, *sys.modules)"
+        "[model(torch.ones(1, 2)).sum().backward() for _ in range(3)]; "
+        "print(model, *(name for name, own in sys.modules.items() if '__file__' in dir(own)))"
     )
     loaded = re.findall(r"\bbranchpar\.(\w+)", run(sys.executable, "-c", code))
     assert "branches" in loaded

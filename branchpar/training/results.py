@@ -81,6 +81,8 @@ class Results:
             return losses if losses.device == home else losses.to(home)
         # A copy from the CPU's ordinary memory is safe without a wait.
         parts = [part.to(home, non_blocking=part.is_cpu) for _, part in self._parts]
+        if sum((indices for indices, _ in self._parts), ()) == order and parts:
+            return torch.cat(parts)
         dtype = parts[0].dtype if parts else None
         parts.append(torch.full((1,), torch.nan, dtype=dtype, device=home))
         positions = _positions(tuple(indices for indices, _ in self._parts), len(order))

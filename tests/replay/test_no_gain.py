@@ -116,7 +116,9 @@ def test_a_gradient_penalty_now_and_then_keeps_the_replay(device):
     assert runs_as(model) == ["replay", "replay"]
 
 
-def test_a_graph_on_one_device_needs_no_executor_and_still_sees_a_late_write(device, scheduled):
+def test_a_graph_on_one_device_takes_the_shortcut_and_still_isolates_a_late_write(
+    device, scheduled
+):
     writes = []
 
     def first(x, parts):
@@ -135,18 +137,15 @@ def test_a_graph_on_one_device_needs_no_executor_and_still_sees_a_late_write(dev
         assert_close(graph(x), (x.sin() * x.cos(), x.sin()))
     assert not scheduled
     writes.append(1)
-    with pytest.raises(RuntimeError, match="wrote in place") as caught:
-        graph(x)
-    assert caught.value.__notes__ == [f"Raised in node 'first' on {device}."]
     assert_close(graph(x), ((x.sin() + 1) * x.cos(), x.sin()))
 
 
-def test_each_on_one_device_needs_no_executor_and_still_sees_a_late_write(device, scheduled):
+def test_each_on_one_device_takes_the_shortcut_and_still_isolates_a_late_write(device, scheduled):
     model = ParallelBranches([nn.ReLU(inplace=True), nn.Tanh()], device)
     for _ in range(3):
         scheduled.clear()
         x, y = -torch.ones(2, device=device), -torch.ones(2, device=device)
         assert_close(model(Each([x, y])), (torch.zeros_like(x), y.tanh()))
     assert not scheduled and not x.any()  # A tensor of its own is the branch's to change.
-    with pytest.raises(RuntimeError, match="wrote in place"):
-        model(Each([y, y]))
+    assert_close(model(Each([y, y])), (torch.zeros_like(y), -torch.ones_like(y).tanh()))
+    assert y.tolist() == [-1, -1]

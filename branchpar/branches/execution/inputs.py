@@ -1,6 +1,5 @@
 """Give each task its tensors: on its device, and as a copy of its own if others use them too."""
 
-from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 import torch
@@ -12,7 +11,7 @@ from ...placement import memory_of
 from ...runtime import streams
 from ...runtime.observation import unsigned
 from .plan import Plan
-from .transfer import share
+from .transfer import copies_on, fan_out
 
 
 class Inputs:
@@ -57,22 +56,31 @@ class Inputs:
         plan, key, source = self._plan, id(tensor), tensor.device
         devices = [plan.destinations[index] or source for index in indices]
         crosses = devices.count(source) < len(devices)
-        # Between threads, gradients would add up in any order.
-        one_node = len(indices) > 1 and (crosses or self._is_threaded or _is_cast_once(tensor))
-        # A leaf that is used directly on a side stream has its gradient tied to that stream.
-        one_node |= plan.has_lanes and tensor.is_leaf
         copies: Sequence[Tensor] = [tensor] * len(indices)
-        if crosses or one_node:
+        if tensor.requires_grad and torch.is_grad_enabled() and self._fans_out(tensor, devices):
             with unsigned():
-                copies = share(tensor, devices, one_node=one_node)
+                copies = fan_out(tensor, devices, apart=plan.has_lanes or self._is_threaded)
+        elif crosses:
+            with unsigned():
+                copies = copies_on(tensor, devices)
         if is_shared and tensor.is_inference() and not torch.is_inference_mode_enabled():
             self._always_copies = True  # Unlike a copy, it could not be saved for backward.
-        counts = Counter(devices) if crosses else {}
+        crowded = (
+            {device for device in set(devices) if devices.count(device) > 1} if crosses else ()
+        )
         for index, device, copy in zip(indices, devices, copies, strict=True):
             self._delivered[index][key] = copy
             # The copy on another device is a task's own, if it is the only task there.
-            if is_shared and (not crosses or device == source or counts[device] > 1):
+            if is_shared and (device == source or device in crowded):
                 self._shared[index].append(key)
+
+    def _fans_out(self, tensor: Tensor, devices: list[torch.device]) -> bool:
+        """Tell whether the users of a tensor have to send its gradient through one node."""
+        if self._plan.has_lanes and tensor.is_leaf:
+            return True  # Used directly on a side stream, its gradient would be tied to that one.
+        crosses = devices.count(tensor.device) < len(devices)
+        # Between threads, gradients would add up in any order.
+        return len(devices) > 1 and (crosses or self._is_threaded or _is_cast_once(tensor))
 
     def delivered(self, index: int) -> list[Tensor]:
         return list(self._delivered[index].values())
@@ -90,7 +98,7 @@ class Inputs:
 
 def _is_cast_once(tensor: Tensor) -> bool:
     """Tell whether autocast would keep one cast for all tasks, and add their gradients in it."""
-    if not (tensor.requires_grad and tensor.is_leaf):
+    if not tensor.is_leaf:
         return False
     kind = tensor.device.type
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

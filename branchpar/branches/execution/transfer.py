@@ -11,14 +11,22 @@ from ...placement import is_accelerator
 from ...runtime import streams
 
 
-def share(tensor: Tensor, devices: Sequence[torch.device], *, one_node: bool) -> Sequence[Tensor]:
-    """Return the tensor on each of the devices, with one copy for those that repeat.
+def copies_on(tensor: Tensor, devices: Sequence[torch.device]) -> list[Tensor]:
+    """Return the tensor on each of the devices, with one copy for those that repeat."""
+    copies = {device: tensor.to(device) for device in dict.fromkeys(devices)}
+    return [copies[device] for device in devices]
 
-    With ``one_node``, gradients return only once all users have theirs.
+
+def fan_out(tensor: Tensor, devices: Sequence[torch.device], *, apart: bool) -> Sequence[Tensor]:
+    """Do the same as one autograd node, so that gradients return only once all users have theirs.
+
+    With ``apart`` it adds them up in a fixed order. Otherwise autograd does that on each device.
     """
-    if one_node and tensor.requires_grad and torch.is_grad_enabled():
-        return _fan_out(tensor, devices)
-    return _copies(tensor, devices)
+    if apart:
+        return _apply_fan_out(tensor, devices)
+    distinct = list(dict.fromkeys([tensor.device, *devices]))
+    copies = dict(zip(distinct, _apply_fan_out(tensor, distinct), strict=True))
+    return [copies[device] for device in devices]
 
 
 def gather(result: Any, home: torch.device | None) -> Any:
@@ -28,11 +36,6 @@ def gather(result: Any, home: torch.device | None) -> Any:
     if type(result) is Tensor:
         return result if result.device == home else result.to(home)
     return objects.arguments_on(home, ((result,), {})).call[0][0]
-
-
-def _copies(tensor: Tensor, devices: Sequence[torch.device]) -> list[Tensor]:
-    copies = {device: tensor.to(device) for device in dict.fromkeys(devices)}
-    return [copies[device] for device in devices]
 
 
 def anchor(outputs: Any) -> Any:
@@ -70,29 +73,28 @@ class _FanOut(torch.autograd.Function):
         ctx.set_materialize_grads(False)  # An unused task must not turn None into zeros.
         ctx.device = tensor.device
         ctx.node_device = next(filter(is_accelerator, devices), None)
-        # An alias for each task, or autograd would add their gradients up as they arrive.
-        return tuple([copy.detach() for copy in _copies(tensor, devices)])
+        return tuple([copy.detach() for copy in copies_on(tensor, devices)])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None]:
-        # Reversed, which is the order in which the plain loop adds them.
-        present = [gradient for gradient in reversed(gradients) if gradient is not None]
-        senders = set(filter(is_accelerator, {gradient.device for gradient in present}))
-        devices = filter(is_accelerator, {ctx.device, ctx.node_device, *senders})
-        current = {device: torch.accelerator.current_stream(device) for device in devices}
-        for device in senders - {ctx.node_device}:
-            # Autograd makes only this node's own stream wait for the gradients.
-            current[device].wait_stream(current[ctx.node_device])
-        total = None
-        for gradient in present:
-            if gradient.device in senders:
-                streams.record_use(gradient, current[gradient.device])
-            gradient = gradient.to(ctx.device)
+        total, source, node_device = None, ctx.device, ctx.node_device
+        for gradient in reversed(gradients):  # The order in which the plain loop adds them.
+            if gradient is None:
+                continue
+            if (device := gradient.device) != node_device and is_accelerator(device):
+                stream = torch.accelerator.current_stream(device)
+                # Autograd makes only this node's own stream wait for the gradients. A copy to
+                # that stream's device waits for it anyway.
+                if source != node_device:
+                    stream.wait_stream(torch.accelerator.current_stream(node_device))
+                streams.record_use(gradient, stream)
+            gradient = gradient.to(source)
             total = gradient if total is None else total + gradient
-        if ctx.device in current and ctx.node_device not in (None, ctx.device):
+        if node_device not in (None, source) and is_accelerator(source):
             # Autograd takes the result to be ready once this node's own stream is.
-            current[ctx.node_device].wait_stream(current[ctx.device])
+            node_stream = torch.accelerator.current_stream(node_device)
+            node_stream.wait_stream(torch.accelerator.current_stream(source))
         return total, None
 
 
-_fan_out = internals.direct_apply(_FanOut)
+_apply_fan_out = internals.direct_apply(_FanOut)
