@@ -31,7 +31,8 @@ def is_plain_class(kind: Any) -> bool:
     is_python = kind.__new__ in (object.__new__, SimpleNamespace.__new__)
     has_attributes = bool(kind.__dictoffset__ or _slots_of(kind))
     is_open = not issubclass(kind, _CLOSED) and not hasattr(kind, "__del__")
-    return is_python and has_attributes and is_open
+    is_ours = str(kind.__module__).startswith(f"{__package__}.")
+    return is_python and has_attributes and is_open and not is_ours
 
 
 @lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from functools import partial
 
 import pytest
@@ -261,15 +262,16 @@ def test_auto_spreads_the_models_and_their_optimizers_follow():
 
 
 @pytest.mark.accelerators(1)
-def test_shared_data_is_on_a_device_once(device):
+def test_one_copy_of_shared_data_is_alive_at_a_time(device):
     seen = []
 
     def loss(model, x):
-        seen.append(x)
+        assert x.device == device and not any(earlier() is not None for earlier in seen)
+        seen.append(weakref.ref(x))
         return model(x).sum()
 
     ParallelTrainer(nets(), Adam, loss, devices=device).step(torch.randn(5, 4))
-    assert len({x.data_ptr() for x in seen}) == 1 and seen[0].device == device
+    assert len(seen) == 3
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

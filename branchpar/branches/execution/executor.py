@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -112,15 +113,14 @@ class Execution:
         for action in actions:
             _METHODS[type(action)](self, action)
 
-    def stream_of(self, index: int) -> torch.Stream | None:
-        """Return the stream that a task runs on, if it runs on one accelerator."""
-        device = self.plan.tasks[index].device
-        (run,) = [action for action in self.schedule.by_task[index] if isinstance(action, Run)]
-        if run.lane is not None:
-            return self.streams[run.lane]
-        if device not in self.plan.accelerators:
-            return None
-        return torch.accelerator.current_stream(device)
+    @cached_property
+    def task_streams(self) -> list[torch.Stream | None]:
+        """The stream that each task runs on, if it runs on one accelerator."""
+        found: dict[Any, torch.Stream] = dict(self.streams)
+        for device in self.plan.accelerators:
+            found[device] = found.get(Lane(device)) or torch.accelerator.current_stream(device)
+        runs = [action for action in self.schedule.tasks if isinstance(action, Run)]
+        return [found.get(run.lane or self.plan.tasks[run.task].device) for run in runs]
 
     # The actions
 
@@ -237,11 +237,10 @@ class Execution:
         handover.guard_exits(outputs, inputs, first_node)
         if not (self.plan.takes_turns or internals.under_data_parallel()):
             return
-        if (stream := self.stream_of(index)) is None:
+        if (stream := self.task_streams[index]) is None:
             return
         if self.plan.takes_turns:
-            later = [self.stream_of(other) for other in range(index, len(self.plan.tasks))]
-            handover.wait_in_backward(outputs, stream, later)
+            handover.wait_in_backward(outputs, stream, self.task_streams[index:])
         if internals.under_data_parallel():
             buckets.order_copies(outputs, inputs, first_node, self.streams[Lane(stream.device)])
 

@@ -37,7 +37,8 @@ class CallState(Protocol):
 
     def go_through(self, actions: Iterable[Action]) -> None: ...
 
-    def stream_of(self, index: int) -> torch.Stream | None: ...
+    @property
+    def task_streams(self) -> list[torch.Stream | None]: ...
 
 
 def is_in_listed_order(plan: Plan, effects: SideEffects) -> bool:
@@ -129,7 +130,7 @@ class Reordering:
             uses.append(set(map(host_order.queue_of, tasks)))
         else:
             for index, task in enumerate(tasks if self.plan.host == "threads" else ()):
-                stream = self.execution.stream_of(index)
+                stream = self.execution.task_streams[index]
                 uses[index].update(host_order.uses_on_threads(task, stream))
             groups = host_order.groups_of(tasks, uses)
             self.run_in_order(sorted(early := host_order.leading(tasks, groups, draws)))
@@ -177,7 +178,7 @@ class Reordering:
 
     def look_for_lag(self, index: int) -> None:
         is_last = index + 1 == len(self.plan.tasks)  # It holds up no other task.
-        if self.looks and not is_last and (stream := self.execution.stream_of(index)):
+        if self.looks and not is_last and (stream := self.execution.task_streams[index]):
             self.effects.is_behind = host_order.is_behind(stream)
             self.looks = not self.effects.is_behind
 
