@@ -112,11 +112,13 @@ def tensors_for(leaves: Sequence[Any], device: torch.device | None) -> list[Tens
 def tensors_by_task(calls: Mapping[int, Call], devices: Any) -> dict[int, list[Tensor]]:
     """Return the tensors that each task needs on its device. Many may have the very same call."""
     wanted: dict[int, list[Tensor]] = {}
-    last: tuple[Any, Any, list[Tensor]] = None, None, []
+    flat: tuple[Any, list[Tensor]] = None, []  # The latest call that had nothing to look into.
     for index, call in calls.items():
-        if call is not last[0] or devices[index] != last[1]:
-            last = call, devices[index], tensors_for(trees.leaves_of_call(call), devices[index])
-        wanted[index] = last[2]
+        if call is not flat[0] and trees.is_flat(call):
+            values = (*call[0], *call[1].values())
+            flat = call, list({id(t): t for t in values if isinstance(t, Tensor)}.values())
+        is_flat = call is flat[0]
+        wanted[index] = flat[1] if is_flat else tensors_for(trees.leaves(call), devices[index])
     return wanted
 
 

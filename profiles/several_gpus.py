@@ -153,7 +153,9 @@ def branches(name):
     # Adam magnifies rounding, above all in bfloat16.
     options = {"warm_up": 8, "start_once": True, "rtol": 0.1 if network.autocast else 1e-3}
     contenders = [Contender(*way) for way in ways.items()]
-    results = measure(contenders, HOME, rounds=11, round_seconds=0.06, **options)
+    results = measure(
+        contenders, HOME, rounds=15 if network.autocast else 31, round_seconds=0.04, **options
+    )
 
     def bar(contender, baseline, limit):
         ratio = results[baseline].median / results[contender].median
@@ -168,14 +170,24 @@ def branches(name):
 
 
 def lenets(name):
-    def step(devices):
+    def step(devices, share=slice(None)):
         work = made_on(HOME, real.lenets)
         loss = lambda model, x, y: work.loss(model(x), y)  # noqa: E731
-        trainer = ParallelTrainer(work.models, torch.optim.Adam, loss, devices=devices, static=True)
-        return partial(trainer.step, work.x, work.targets[0])
+        options = {"devices": devices, "static": True}
+        trainer = ParallelTrainer(work.models[share], torch.optim.Adam, loss, **options)
+        return partial(trainer.step, work.x.to(devices[0]), work.targets[0].to(devices[0]))
 
-    ways = {"one device": partial(step, HOME), "two devices": partial(step, list(DEVICES))}
-    contenders = [Contender(*way) for way in ways.items()]
+    def apart():
+        """Nothing orders these two, so they show what the devices can do together at best."""
+        first, second = step([HOME], slice(32)), step([AWAY], slice(32, None))
+        return lambda: (second(), first())[1]
+
+    contenders = [
+        Contender("one device", partial(step, [HOME])),
+        Contender("two devices", partial(step, list(DEVICES))),
+        Contender("a trainer and data on each", apart, checked=False),
+        Contender("32 models on one device", partial(step, [HOME], slice(32)), checked=False),
+    ]
     results = measure(contenders, HOME, warm_up=8, rounds=7, rtol=2e-2, start_once=True)
     gain = results["one device"].median / results["two devices"].median
     return results, [Bar("64 LeNets in a static trainer, two devices against one", gain, 1.7)]

@@ -11,7 +11,7 @@ from ..placement import connected, find_ties, location_of, spread_of, weights_of
 from ..references import attributes_of
 from .traits import Traits, TraitsWatch, traits_of
 
-_device_of = attrgetter("device")
+_device_of, _mode_of = attrgetter("device"), attrgetter("training")
 _NUMBERS = (bool, int, float)
 
 
@@ -56,9 +56,10 @@ class ModuleIndex:
         is_same = branches is self._children[0] and tuple(branches) == self.names
         return is_same and self._children == self._children_seen
 
-    def sample_devices(self) -> tuple[Any, ...]:
-        """Return the device of one weight of each branch, which shows a branch that was moved."""
-        return tuple([getattr(table.get(name), "device", None) for table, name in self._samples])
+    def sample(self) -> tuple[Any, ...]:
+        """Return each branch's mode and the device of one weight, which shows if it was moved."""
+        devices = [getattr(table.get(name), "device", None) for table, name in self._samples]
+        return *devices, *map(_mode_of, self.branches)
 
     def refresh(self) -> bool:
         """Return whether a weight has moved or been replaced, or a trait may have changed."""

@@ -52,7 +52,7 @@ class Runner:
         is_watched = internals.under_dispatch_mode() or streams.is_capturing()
         if is_watched or executor_hook.current() or fusion_session.value:
             return self.run(self.locate(calls), calls, common, None)
-        key = mode_of(leaves_of(calls)), self.graph.module_index.sample_devices(), common is None
+        key = mode_of(leaves_of(calls)), self.graph.module_index.sample(), common is None
         if (known := self.shortcuts.get(key)) is None or not known[0].is_valid():
             return self.run(self.locate(calls), calls, common, key)
         shortcut, self.latest = known

@@ -131,9 +131,5 @@ class TaskGraph(abc.ABC):
         plan, effects = self.prepare(layout, calls)
         if plan.has_lanes or plan.host != "listed" or self.needs_check:
             return None
-        read = self.module_index.switches
-        switches = read()
-        return Shortcut(
-            lambda: not effects.considers_threads and read() == switches,
-            partial(self.execute, plan, effects, home),
-        )
+        run = partial(self.execute, plan, effects, home)
+        return Shortcut(lambda: not effects.considers_threads, run)

@@ -93,6 +93,9 @@ class DataFlow:
         self._began: Any = None
         self._lanes: dict[torch.Stream, _Lane] = {}
         self._products: defaultdict[torch.Stream, float] = defaultdict(float)
+        # By device, its latest copy to another. Beside large kernels it would get its turn late,
+        # while the other device idles, so in a narrow graph later operations wait for it.
+        self._sent: dict[torch.device, _Node] = {}
         self._most_streams = 0
         self._barrier: str | None = None
 
@@ -118,7 +121,7 @@ class DataFlow:
         # Events that were left to the garbage collector would open a context on another device.
         for lane in self._lanes.values():
             lane.held, lane.last = {}, None
-        self._lanes, self._accesses, self._began = {}, Accesses(), None
+        self._lanes, self._sent, self._accesses, self._began = {}, {}, Accesses(), None
 
     def on_op(self, op: Op) -> Any:
         if self._segment is None or op.info.is_view:
@@ -138,11 +141,12 @@ class DataFlow:
         needs = [node for tensor in tensors for node in self._accesses.before_read(span_of(tensor))]
         for tensor in filter(self._has_memory, written):
             needs += self._accesses.before_write(span_of(tensor))
+        needs += filter(None, [self._sent.get(devices[0])])
         needs = sorted({id(node): node for node in needs}.values(), key=lambda node: -node.end)
         sizes = [tensor.nbytes for tensor in tensors]
-        is_large = max(sizes, default=0) >= _LARGE
-        choices = [self._candidates(currents[0], op, is_large=is_large)]
-        choices += map(self._workspace.receiving_streams, currents[1:])
+        choices = list(map(self._workspace.copy_streams, currents)) if devices[1:] else []
+        is_large = self._workspace.is_narrow or max(sizes, default=0) >= _LARGE
+        choices = choices or [self._candidates(currents[0], op, is_large=is_large)]
         lanes = [self._choose(candidates, needs) for candidates in choices]
         for lane in lanes:
             for node in needs:
@@ -157,6 +161,8 @@ class DataFlow:
             for lane, current in zip(lanes[:-1], currents, strict=False):
                 lanes[-1].wait_for(self._add_node(lane, current, sum(sizes)))
             node = self._add_node(lanes[-1], currents[-1], sum(sizes))
+        if devices[1:] and self._workspace.is_narrow:
+            self._sent[devices[0]] = node
         homes = {device: lane.stream for device, lane in zip(devices, lanes, strict=True)}
         self._note(node, tensors, [*written, *tensors_among([result])], storages.keys(), homes)
         if any(at != tensor.untyped_storage().data_ptr() for at, tensor in storages.items()):

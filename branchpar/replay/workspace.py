@@ -3,7 +3,7 @@
 import threading
 import weakref
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ class _SideStreams(NamedTuple):
 _FOR_THE_MAIN = _SideStreams((7, 14, 28, 56, 112, 224, 448), 16)
 _FOR_BRANCHES = {4: _SideStreams((7, 28), 8), 12: _SideStreams((), 2)}  # By how many there are.
 _ROOM = 3  # With less than this many times the peak memory, a capture takes no side streams.
+_FILLING = 4 * 2**20  # Bytes of an average operation.
 lock = threading.RLock()
 # By capture stream. They are kept, since destroying one opens a context on the current device.
 _events: dict[torch.Stream, torch.Event] = {}
@@ -98,6 +99,7 @@ class Workspace:
         self._done = [_events.setdefault(s, torch.Event(s.device)) for s in self.streams]
         self._pools: list[weakref.ref[Pool]] = []
         self.serves_many_shapes = False  # Each would leave blocks of its sizes on every stream.
+        self.is_narrow = False  # Whether the next capture takes side streams only for copies.
         self.why_plain: str | None = None  # Why the next capture takes no side streams.
         self._for_products: dict[torch.Stream, int] = {}  # The most that each stream has had.
         self.stream_use = StreamUse()  # That of the latest capture.
@@ -113,6 +115,13 @@ class Workspace:
         if self.serves_many_shapes:
             self.why_plain = "Many shapes share its memory"
 
+    def measure_work(self, sizes: Sequence[int]) -> None:
+        """Before a capture, decide from the bytes of its operations whether they fill a GPU.
+
+        Across devices, the driver handles a wide graph of such operations worse than a narrow one.
+        """
+        self.is_narrow = len(self.devices) > 1 and sum(sizes) > _FILLING * len(sizes)
+
     def side_streams(
         self, own: torch.Stream, products: float, *, for_products: bool
     ) -> list[torch.Stream]:
@@ -127,8 +136,8 @@ class Workspace:
         numbers = *range(0 if for_products else -found[0].others, 0), *reversed(range(count))
         return [_side_stream(own, number) for number in numbers]
 
-    def receiving_streams(self, own: torch.Stream) -> list[torch.Stream]:
-        """Return those for a copy from another device, which must not hold up any product."""
+    def copy_streams(self, own: torch.Stream) -> list[torch.Stream]:
+        """Return those for a copy between devices, which must not hold up any product."""
         candidates = self.side_streams(own, 0, for_products=False)
         return candidates[:-1] or candidates
 

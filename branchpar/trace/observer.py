@@ -246,6 +246,8 @@ class Observer:
 
     def _run_on_gpu(self, op: Op, lasting: list[Tensor]) -> Any:
         capture = self._capture
+        if not op.info.is_view:
+            self.trace.sizes.append(sum(tensor.nbytes for tensor in op.tensors))
         if capture is not None and lasting:
             capture.protect(lasting)
         on_cpu = [t for t in op.tensors if not is_accelerator(t.device) and t.numel()]

@@ -38,6 +38,7 @@ class Trace(Tape[Operation]):
         seeds: What its draws have saved for backward, and an eager backward expects on the CPU.
         result_objects: Weak references to the objects, other than containers, that it returns.
         replaced: By their slots, the tensors that it put in the containers of its arguments.
+        sizes: For each operation on a GPU that is no view, the bytes of its arguments.
         scalers: The ``GradScaler`` objects that it used.
     """
 
@@ -65,6 +66,7 @@ class Trace(Tape[Operation]):
     backward_nodes: set[int] = field(default_factory=set)  # The numbers of those that ran.
     result_objects: list[weakref.ref[Any]] = field(default_factory=list)
     replaced: dict[int, Tensor] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=list)
     scalers: list[torch.amp.GradScaler] = field(default_factory=list)
 
     @property

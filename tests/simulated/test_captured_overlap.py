@@ -30,7 +30,9 @@ def captured(kind):
 
 
 @pytest.mark.parametrize("kind", ["branches", "by hand"])
-def test_the_branches_overlap_forward_and_backward(monkeypatch, kind):
+@pytest.mark.parametrize("filling", [0, 2**22], ids=["narrow", "wide"])
+def test_the_branches_overlap_forward_and_backward(monkeypatch, kind, filling):
+    monkeypatch.setattr("branchpar.replay.workspace._FILLING", filling)
     step, replayed, replay = captured(kind), [], simulator.Graph.replay
     monkeypatch.setattr(simulator.Graph, "replay", lambda g: replayed.append(g) or replay(g))
     for _ in range(8):

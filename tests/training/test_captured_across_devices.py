@@ -217,7 +217,10 @@ def test_it_is_ordered_with_the_callers_work_on_the_second_device(device, has_ow
 
 @settings(max_examples=8)
 @given(spec=specs())
-def test_random_graphs_on_random_placements(device, spec):
+@pytest.mark.parametrize("filling", [0, 2**22], ids=["narrow", "wide"])
+def test_random_graphs_on_random_placements(device, monkeypatch, filling, spec):
+    monkeypatch.setattr("branchpar.replay.workspace._FILLING", filling)
+
     def step(model, optimizer, x):
         optimizer.zero_grad()
         outputs = model(x)

@@ -43,11 +43,17 @@ class CallState(Protocol):
 
 def is_in_listed_order(plan: Plan, effects: SideEffects) -> bool:
     """Count a call, and tell whether it simply issues its tasks one after another."""
-    if not (plan.may_thread and workers.is_unnoticed()):
-        return plan.host == "listed" or not workers.can_reorder()
-    effects.calls += 1
+    is_listed = plan.host == "listed"
+    if not plan.may_thread:
+        return is_listed or not workers.can_reorder()
     is_settled = effects.draws is not None and not effects.considers_threads
-    return plan.host == "listed" and is_settled and effects.calls not in _LOOKS
+    if is_listed and is_settled and effects.calls + 1 not in _LOOKS:
+        effects.calls += 1
+        return True
+    if not workers.is_unnoticed():
+        return is_listed or not workers.can_reorder()
+    effects.calls += 1
+    return False
 
 
 class Reordering:
