@@ -52,6 +52,8 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):  # The other workers need the other cores.
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"  # For the programs that tests start.
+        # With 32 for each virtual GPU, many workers would use up the GPU's hardware queues.
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"
     if config.getoption("--simulator"):
         from tests import simulator
 
