@@ -86,6 +86,11 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+def without_transforms() -> AbstractContextManager[Any]:
+    """Leave ``torch.func``'s transforms, under which no tensor's memory can be read."""
+    return torch._C._DisableFuncTorch()
+
+
 @contextmanager
 def pushed(mode: TorchDispatchMode) -> Iterator[None]:
     """Enter a mode on this thread, without the flags that torch sets for the whole process."""
@@ -306,6 +311,15 @@ def hidden_from_compiler(function: _Function) -> _Function:
     frames = torch._C._dynamo.eval_frame
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def run_while_compiling(function: _Function) -> _Function:
+    """Have ``torch.compile`` call a function of constants as it traces, and leave it out.
+
+    ``torch.compiler.assume_constant_result`` does the same, but imports the compiler.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 

@@ -1,13 +1,14 @@
 """Move the tensors that plain objects hold, such as a distribution's, between devices.
 
 Unlike a container, an object is passed on as it is, unless one of its tensors has to move. Then a
-copy stands in for it, and for each object or container on the way to that tensor.
+copy stands in for it, and for each object or container on the way to that tensor. What is done to
+those copies is then done to the originals.
 """
 
 import copy
 import logging
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
@@ -16,13 +17,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from . import trees
+from . import internals, trees
 from .trees import Call
 
 MOST_PARTS = 1024  # Items in one container, and objects and containers in all. More is data.
 _CONTAINERS = dict, list, tuple, deque
 # Their tensors are placed by other means.
 _CLOSED = nn.Module, torch.optim.Optimizer, Dataset, DataLoader, logging.Logger
+# By id, the tensors of objects that were copied ahead, with their counts of writes then. It keeps
+# them alive, or a new tensor might take the id that a copy goes by.
+Copied = dict[int, tuple[Tensor, int | None]]
 
 
 @lru_cache(maxsize=1024)
@@ -65,15 +69,17 @@ def _is_plain(value: Any) -> bool:
 
 def _parts_of(holder: Any) -> dict[Any, Any]:
     """Return what a container or a plain object holds, by key, position or name."""
+    if isinstance(holder, tuple):  # Some hold more than their children, as a PackedSequence does.
+        return dict(enumerate((trees.unpack(holder) or ((),))[0]))
     if isinstance(holder, _CONTAINERS):
         return dict(holder.items() if isinstance(holder, dict) else enumerate(holder))
     return attributes_by_name(holder)
 
 
 class _Holders:
-    """The objects and containers that lead from some objects to tensors away from a device."""
+    """The tensors that some objects hold, and the objects and containers on the way to them."""
 
-    def __init__(self, roots: Iterable[Any], device: torch.device) -> None:
+    def __init__(self, roots: Iterable[Any]) -> None:
         self.tensors: dict[int, Tensor] = {}
         self._parents: dict[int, list[Any]] = {}
         pending, opened = deque(roots), set[int]()
@@ -82,13 +88,25 @@ class _Holders:
                 continue
             opened.add(id(holder))
             for part in _parts_of(holder).values():
-                if isinstance(part, Tensor) and part.device != device and not part.is_meta:
+                if isinstance(part, Tensor):
                     self.tensors[id(part)] = part
                 elif len(part) <= MOST_PARTS if isinstance(part, _CONTAINERS) else _is_plain(part):
                     pending.append(part)
                 else:
                     continue
                 self._parents.setdefault(id(part), []).append(holder)
+
+    def away_from(self, device: torch.device) -> dict[int, Tensor]:
+        """Return those that have to move to be used there.
+
+        Tensors on the CPU stay if they are all scalars, which any device can use, or if others are
+        on a GPU, since they are then there on purpose, as the lengths of sequences are.
+        """
+        tensors = {key: tensor for key, tensor in self.tensors.items() if not tensor.is_meta}
+        all_on_cpu = all(tensor.is_cpu for tensor in tensors.values())
+        moves_cpu = all_on_cpu and any(tensor.dim() for tensor in tensors.values())
+        movable = {key: t for key, t in tensors.items() if moves_cpu or not t.is_cpu}
+        return {key: tensor for key, tensor in movable.items() if tensor.device != device}
 
     def leading_to(self, ids: Iterable[int]) -> dict[int, Any]:
         holders: dict[int, Any] = {}
@@ -101,15 +119,37 @@ class _Holders:
         return holders
 
 
-def tensors_for(leaves: Sequence[Any], device: torch.device | None) -> list[Tensor]:
+def _writes_to(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else internals.version(tensor)
+
+
+def _holders_among(leaves: Iterable[Any]) -> list[_Holders]:
+    return [_Holders([leaf]) for leaf in leaves if _is_plain(leaf)]
+
+
+def tensors_inside(tree: Any) -> list[Tensor]:
+    """Return the tensors that the plain objects among a tree's leaves hold."""
+    return list(_Holders(filter(_is_plain, trees.leaves(tree))).tensors.values())
+
+
+def all_tensors(tree: Any) -> list[Tensor]:
+    """Return a tree's own tensors and those."""
+    return [tree] if type(tree) is Tensor else trees.tensors_in(tree) + tensors_inside(tree)
+
+
+def tensors_for(leaves: Sequence[Any], device: torch.device | None, copied: Copied) -> list[Tensor]:
     """Return the distinct tensors among leaves, and those that objects there hold elsewhere."""
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-    if device and len(tensors) < len(leaves) and (roots := list(filter(_is_plain, leaves))):
-        tensors |= _Holders(roots, device).tensors
+    if device is not None:
+        for holders in _holders_among(leaves):
+            tensors |= (away := holders.away_from(device))
+            copied.update({key: (t, _writes_to(t)) for key, t in away.items() if key not in copied})
     return list(tensors.values())
 
 
-def tensors_by_task(calls: Mapping[int, Call], devices: Any) -> dict[int, list[Tensor]]:
+def tensors_by_task(
+    calls: Mapping[int, Call], devices: Any, copied: Copied
+) -> dict[int, list[Tensor]]:
     """Return the tensors that each task needs on its device. Many may have the very same call."""
     wanted: dict[int, list[Tensor]] = {}
     flat: tuple[Any, list[Tensor]] = None, []  # The latest call that had nothing to look into.
@@ -117,85 +157,123 @@ def tensors_by_task(calls: Mapping[int, Call], devices: Any) -> dict[int, list[T
         if call is not flat[0] and trees.is_flat(call):
             values = (*call[0], *call[1].values())
             flat = call, list({id(t): t for t in values if isinstance(t, Tensor)}.values())
-        is_flat = call is flat[0]
-        wanted[index] = flat[1] if is_flat else tensors_for(trees.leaves(call), devices[index])
+        if call is flat[0]:
+            wanted[index] = flat[1]
+        else:
+            wanted[index] = tensors_for(trees.leaves(call), devices[index], copied)
     return wanted
 
 
-class Arguments:
-    """A call with other tensors in it, for a function that may change its containers and objects.
+def _copies_with(holders: _Holders, tensors: Mapping[int, Tensor]) -> dict[int, tuple[Any, Any]]:
+    """Copy all that leads to some tensors, with these in their places. Return it in pairs."""
+    changed = holders.leading_to(tensors)
+    # Blank ones first, since objects may refer to one another.
+    mutable = [holder for holder in changed.values() if not isinstance(holder, tuple)]
+    new = {**tensors, **{id(holder): _blank(holder) for holder in mutable}}
+
+    def copy_of(part: Any) -> Any:
+        if id(part) in changed and id(part) not in new:
+            children, context = trees.unpack(part) or ((), None)
+            new[id(part)] = trees.repack(part, context, list(map(copy_of, children)))
+        return new.get(id(part), part)
+
+    for holder in mutable:
+        _fill(new[id(holder)], {key: copy_of(part) for key, part in _parts_of(holder).items()}, {})
+    return {key: (holder, new[key]) for key, holder in changed.items() if key in new}
+
+
+def substitute(tree: Any, by_id: Mapping[int, Tensor]) -> Any:
+    """Replace the tensors whose ``id`` is in the mapping, also inside plain objects."""
+    holders = _Holders(filter(_is_plain, trees.leaves(tree)))
+    copies = _copies_with(holders, {key: by_id[key] for key in holders.tensors if key in by_id})
+    return trees.substitute(tree, {**by_id, **{key: pair[1] for key, pair in copies.items()}})
+
+
+class _StandIns:
+    """Copies of the objects among some arguments, with their tensors on a device.
 
     Args:
-        by_id: By the id of a tensor, the one to put in its place.
-        device: Where those are. With None, objects are left as they are.
+        moved: By the id of a tensor, a copy on that device that was made beforehand.
     """
 
-    __slots__ = ("_containers", "_copies", "_originals", "_origins", "call")
-
-    def __init__(self, call: Call, by_id: Mapping[int, Any], device: torch.device | None) -> None:
-        self._containers: trees.Substitution | None = None
-        if not by_id or trees.is_flat(call):
-            self.call = trees.substitute_arguments(call, by_id)
-            return
-        self._copies: list[tuple[Any, Any, dict[Any, Any]]] = []
-        if device and (roots := list(filter(_is_plain, trees.leaves_of_call(call)))):
-            by_id = {**by_id, **self._copy_holders(_Holders(roots, device), by_id)}
-        self._containers = trees.Substitution(call, by_id)
-        self.call = self._containers.tree
-
-    def _copy_holders(self, holders: _Holders, by_id: Mapping[int, Any]) -> dict[int, Any]:
-        new = {key: by_id[key] for key in holders.tensors if key in by_id}
-        self._origins = {holders.tensors[key].device for key in new}
-        changed = holders.leading_to(new)
-        # Blank ones first, since objects may refer to one another.
-        mutable = [holder for holder in changed.values() if not isinstance(holder, tuple)]
-        new |= {id(holder): _blank(holder) for holder in mutable}
-
-        def copy_of(part: Any) -> Any:
-            if id(part) in changed and id(part) not in new:
-                new[id(part)] = tuple.__new__(type(part), map(copy_of, part))
-            return new.get(id(part), part)
-
-        for holder in mutable:
-            parts = {key: copy_of(part) for key, part in _parts_of(holder).items()}
-            _fill(new[id(holder)], parts, {})
-            self._copies.append((holder, new[id(holder)], parts))
-        originals = holders.tensors | changed
-        self._originals = {id(duplicate): originals[key] for key, duplicate in new.items()}
-        return new
+    def __init__(self, leaves: Sequence[Any], device: torch.device, moved: Mapping[int, Any]):
+        roots = list(filter(_is_plain, leaves))
+        away = {k: t for own in _holders_among(roots) for k, t in own.away_from(device).items()}
+        tensors = {k: _counting(moved[k] if k in moved else t.to(device)) for k, t in away.items()}
+        self._origins = {tensor.device for tensor in away.values()}
+        self._tensors = [(away[key], new, internals.version(new)) for key, new in tensors.items()]
+        pairs = _copies_with(_Holders(roots), tensors) if tensors else {}
+        self.by_id = {key: duplicate for key, (_, duplicate) in pairs.items()}
+        self.originals = {id(duplicate): holder for holder, duplicate in pairs.values()}
+        self._parts = [(old, new, _parts_of(new)) for old, new in pairs.values()]
 
     def write_back(self) -> None:
-        """Make the function's changes to the originals too."""
-        if self._containers is None:
-            return
-        self._containers.write_back()
-        for holder, duplicate, before in self._copies:
+        originals = self.originals | {id(new): old for old, new, _ in self._tensors}
+
+        def for_caller(leaf: Any) -> Any:
+            """A new tensor joins the object's others, so that the caller can go on using it."""
+            is_due = isinstance(leaf, Tensor) and len(self._origins) == 1
+            if id(leaf) in originals or not is_due:
+                return originals.get(id(leaf), leaf)
+            return leaf.to(*self._origins)
+
+        for old, new, version in self._tensors:
+            if internals.version(new) != version:
+                (old.detach() if old.is_leaf and old.requires_grad else old).copy_(new)
+        for holder, duplicate, before in self._parts:
             after = _parts_of(duplicate)
             if after.keys() != before.keys() or any(after[k] is not before[k] for k in after):
-                known = {id(part): part for part in before.values()} | self._originals
+                known = {id(part): part for part in before.values()} | originals
                 parts = {
-                    key: known[id(part)] if id(part) in known else self._for_caller(part)
+                    key: known[id(part)]
+                    if id(part) in known
+                    else trees.map_leaves(for_caller, part)
                     for key, part in after.items()
                 }
                 _fill(holder, parts, before)
 
-    def _for_caller(self, part: Any) -> Any:
-        """New tensors join the object's others, so that the caller can go on using it."""
 
-        def moved(leaf: Any) -> Any:
-            if id(leaf) in self._originals:
-                return self._originals[id(leaf)]
-            is_due = isinstance(leaf, Tensor) and len(self._origins) == 1
-            return leaf.to(*self._origins) if is_due else leaf
-
-        return trees.map_leaves(moved, part)
+def _counting(tensor: Tensor) -> Tensor:
+    """Return the tensor, or a copy if it does not count writes, as one from inference mode."""
+    if not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return tensor.clone()
 
 
-def arguments_on(device: torch.device | None, call: Call) -> Arguments:
-    """Return a call with all its tensors on a device."""
-    tensors = tensors_for(trees.leaves_of_call(call), device) if device else []
-    away = {id(tensor): tensor.to(device) for tensor in tensors if tensor.device != device}
-    return Arguments(call, away, device)
+def call_with(
+    function: Callable[..., Any],
+    call: Call,
+    by_id: Mapping[int, Any],
+    device: torch.device | None,
+    copied: Copied,
+) -> Any:
+    """Call a function with other tensors, and pass on its changes to containers and objects.
+
+    Args:
+        by_id: By the id of a tensor, the one to put in its place.
+        device: Where the tensors of objects go. With None, objects are passed as they are.
+    """
+    if trees.is_flat(call):
+        args, kwargs = trees.substitute_arguments(call, by_id)
+        return function(*args, **kwargs)
+    leaves, stand_ins = trees.leaves(call), None
+    if device is not None and any(map(_is_plain, leaves)):
+        # An earlier task may have written to one since. And if it is an argument too, its copy
+        # takes writes that nobody is to see.
+        fresh = {
+            key for key, (t, n) in list(copied.items()) if n is not None and _writes_to(t) == n
+        }
+        usable = fresh.intersection(by_id).difference(map(id, leaves))
+        stand_ins = _StandIns(leaves, device, {key: by_id[key] for key in usable})
+    containers = trees.Substitution(call, {**by_id, **stand_ins.by_id} if stand_ins else by_id)
+    try:
+        result = function(*containers.tree[0], **containers.tree[1])
+    finally:
+        containers.write_back()
+        if stand_ins:
+            stand_ins.write_back()
+    return trees.substitute(result, stand_ins.originals) if stand_ins else result
 
 
 def _blank(holder: Any) -> Any:

@@ -193,8 +193,12 @@ def spread_over(
 
 
 def placed_by_hand(modules: Sequence[nn.Module]) -> set[int]:
-    """Return those that the user has spread over several devices, and those tied to them."""
-    spread = {index for index, module in enumerate(modules) if spread_of(weights_of(module))}
+    """Return those that the user has spread over several GPUs, and those tied to them.
+
+    One that is partly on the CPU does not count: a new head may just not have been moved yet.
+    """
+    counts = [sum(map(is_accelerator, spread_of(weights_of(module)))) for module in modules]
+    spread = {index for index, count in enumerate(counts) if count > 1}
     ties = [(tie.first, tie.second) for tie in find_ties(modules)] if spread else []
     return {i for team in connected(len(modules), ties) if spread.intersection(team) for i in team}
 

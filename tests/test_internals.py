@@ -537,3 +537,20 @@ def test_headers_and_views():
         others[1]
     )
     assert internals.dispatch_keys(tensor) != internals.dispatch_keys(tensor.to_sparse())
+
+
+def test_memory_can_be_read_beside_a_transform():
+    def read():
+        with internals.without_transforms():
+            return torch.ones(1).numpy().tolist()
+
+    seen = []
+    torch.func.grad(lambda x: seen.append(read()) or x)(torch.ones(()))
+    assert seen == [[1]]
+
+
+def test_a_function_of_constants_runs_only_while_compiling():
+    calls = []
+    note = internals.run_while_compiling(lambda: calls.append(1))
+    compiled = torch.compile(lambda x: (note(), x + 1)[1], backend="eager", fullgraph=True)
+    assert [compiled(torch.ones(())).item() for _ in range(3)] == [2] * 3 and calls == [1]

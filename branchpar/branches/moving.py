@@ -1,6 +1,6 @@
 """Move branches to their devices, without breaking what they share."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import trees
+from .. import objects, trees
 from ..placement import is_accelerator, location_of, memory_of, weights_of
+from .execution.transfer import gather
 
 Branches = Mapping[str, nn.Module]
 
@@ -102,3 +103,25 @@ def moved_to(tree: Any, device: torch.device | None) -> Any:
     return trees.map_leaves(
         lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree, always_copy=True
     )
+
+
+def call_on(device: torch.device | None, home: torch.device | None, branch: Any, call: Any) -> Any:
+    """Call a branch with its arguments on its device, in a way that compilers can follow.
+
+    They may not follow the search inside plain objects, so that is made only where it matters.
+    """
+    args, kwargs = moved_to(call, device)
+    if device not in (None, home) and _has_objects((args, kwargs)):
+        return objects.call_with(branch, (args, kwargs), {}, device, {})
+    return branch(*args, **kwargs)
+
+
+def brought_to(home: torch.device | None, outputs: Any, devices: Iterable[Any]) -> Any:
+    """Return the outputs of branches on these devices at home, in the same way."""
+    is_away = any(device not in (None, home) for device in devices)
+    return gather(outputs, home) if is_away and _has_objects(outputs) else moved_to(outputs, home)
+
+
+def _has_objects(tree: Any) -> bool:
+    simple = Tensor, int, float, str, type(None)
+    return not all(isinstance(leaf, simple) for leaf in trees.leaves(tree))

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from .. import trees
 from ..each import call_for
 from ..pickles import public
-from ..placement import DeviceLike, Devices, location_of, plan_placement, weights_of
+from ..placement import DeviceLike, Devices, plan_placement
+from ..runtime.generators import separate_once
 from .branch_tasks import BranchTasks
 from .layout import Strategy
 from .merge import Merge
-from .moving import move, moved_to
+from .moving import brought_to, call_on, move
 from .options import Options
 from .placed import Placed, parse_home
 from .task_graph import TaskGraph
@@ -80,15 +81,15 @@ class ParallelBranches(Placed):
     def _plain_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options, names = self._options, list(self._modules)
         given = [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        home, outputs = options.current_home or (given[0].device if given else None), []
-        for index, (name, branch) in enumerate(self._branches().items()):
-            weights = weights_of(branch)
-            device = location_of(weights) if weights else options.device_of(name)
-            home = home or device
-            call = call_for(args, kwargs, names, index, torch.clone)
-            own_args, own_kwargs = moved_to(call, device)
-            outputs.append(branch(*own_args, **own_kwargs))
-        return options.merge(moved_to(outputs, home), names, named=options.named)
+        devices = [self._device_of(name, branch) for name, branch in self._branches().items()]
+        home = options.current_home or (given[0].device if given else None)
+        home = home or next((device for device in devices if device is not None), None)
+        separate_once((home, *devices))
+        outputs = [
+            call_on(devices[index], home, branch, call_for(args, kwargs, names, index, torch.clone))
+            for index, branch in enumerate(self._branches().values())
+        ]
+        return options.merge(brought_to(home, outputs, devices), names, named=options.named)
 
     def train(self, mode: bool = True) -> Self:
         # A merge that is a module is no submodule, since it must not count as a branch.

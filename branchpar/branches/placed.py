@@ -99,6 +99,10 @@ class Placed(nn.Module):
     def _summary(self) -> Summary:
         return summarize(self._runner(), self._TITLE)
 
+    def _device_of(self, name: str, branch: nn.Module) -> torch.device | None:
+        weights = weights_of(branch)
+        return location_of(weights) if weights else self._options.device_of(name)
+
     def _separate_generators(self) -> None:
         """Do what a call does before its branches draw, for a replay that skips the call."""
         if (runner := self._scratch.runner) and runner.latest:

@@ -114,11 +114,17 @@ def separate(devices: Sequence[torch.device]) -> None:
     for device in devices:
         generator = generators[device.index]
         if generator.initial_seed() in seeds:
-            with internals.without_dispatch_modes():
+            with internals.without_dispatch_modes(), internals.without_transforms():
                 state = generator.get_state().numpy().tobytes()
             digest = hashlib.blake2b(state + b"%d" % device.index, digest_size=7).digest()
             generator.manual_seed(int.from_bytes(digest))
         seeds.add(generator.initial_seed())
+
+
+@internals.run_while_compiling
+def separate_once(devices: tuple[torch.device | None, ...]) -> None:
+    """Do the same for code that may be compiled. It then happens as that is traced, not after."""
+    separate(in_order(devices))
 
 
 def advanced(before: States, after: States) -> set[Hashable]:

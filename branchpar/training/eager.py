@@ -181,7 +181,9 @@ class _Supply:
         self, learners: Sequence[Learner], calls: Mapping[int, Call], common: set[int]
     ) -> None:
         self._calls = calls
-        self._tensors = objects.tensors_by_task(calls, {x.index: x.device for x in learners})
+        self._copied: objects.Copied = {}
+        devices = {learner.index: learner.device for learner in learners}
+        self._tensors = objects.tensors_by_task(calls, devices, self._copied)
         users = Counter(id(tensor) for found in self._tensors.values() for tensor in found)
         self._shared = common | {key for key, count in users.items() if count > 1}
         # A copy between devices is a barrier for both, so all come before any model starts.
@@ -195,7 +197,11 @@ class _Supply:
     def lend(self, learner: Learner, work: Callable[[Call], Outcome]) -> Outcome:
         tensors = {id(t): self._moved[id(t), learner.device] for t in self._tensors[learner.index]}
         tensors.update({key: tensors[key].clone() for key in tensors if key in self._shared})
-        arguments = objects.Arguments(self._calls[learner.index], tensors, learner.device)
-        outcome = work(arguments.call)
-        arguments.write_back()
-        return outcome
+        call = self._calls[learner.index]
+        return objects.call_with(
+            partial(_with_call, work), call, tensors, learner.device, self._copied
+        )
+
+
+def _with_call(work: Callable[[Call], Outcome], /, *args: Any, **kwargs: Any) -> Outcome:
+    return work((args, kwargs))

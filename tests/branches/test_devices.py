@@ -178,6 +178,17 @@ def test_the_chains_of_a_parallelized_model_draw_independently(device):
         assert not torch.equal(first == 0, second == 0)
 
 
+@two_devices
+@pytest.mark.parametrize("how", ["compiled", "transformed"])
+def test_the_plain_loop_that_stands_in_draws_independently_too(device, how):
+    model = ParallelBranches([nn.Dropout(), nn.Dropout()], visible_accelerators()[:2])
+    torch.manual_seed(0)
+    torch.compiler.reset()  # Compiled code sets the devices apart only as it is traced.
+    x, is_compiled = torch.ones(64, device=device), how == "compiled"
+    masks = torch.compile(model, backend="eager")(x) if is_compiled else torch.func.vjp(model, x)[0]
+    assert not torch.equal(*masks)
+
+
 @one_device
 def test_the_seed_of_a_device_that_works_alone_is_kept(device):
     last = visible_accelerators()[-1]
@@ -263,6 +274,45 @@ def test_a_criterion_that_changes_itself_cannot_span_devices():
     trainer = ParallelTrainer([mlp(), mlp()], ADAM, criterion, devices=devices)
     with pytest.raises(ValueError, match="Give each model its own with Each"):
         trainer.step(torch.ones(2, 4), torch.arange(2))
+
+
+class Perceptual(nn.Module):
+    """Reaches its frozen layers through a list, a hook and a bound method, and notes its loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp().requires_grad_(False)
+        self.net[0].register_forward_hook(self.keep)
+        self.taps, self.distance = [self.net[0]], self.squared
+
+    def keep(self, module, args, output):
+        self.features = output
+
+    def squared(self, output, target):
+        self.net(output)
+        return (self.features - self.taps[0](target)).square().mean()
+
+    def forward(self, output, target):
+        self.latest = (loss := self.distance(output, target)).detach()
+        return loss
+
+
+@two_devices
+def test_a_criterions_copy_refers_to_its_own_parts():
+    criterion, models, (x, y) = Perceptual(), [mlp(), mlp()], torch.randn(2, 8, 4)
+    expected = torch.stack([criterion(model(x), y) for model in models]).detach()
+    frozen = partial(torch.optim.SGD, lr=0)
+    trainer = ParallelTrainer(models, frozen, criterion, devices=visible_accelerators()[:2])
+    for _ in range(3):
+        assert_close(trainer.step(x, y).cpu(), expected)
+
+
+@one_device
+def test_auto_places_a_branch_that_is_partly_on_the_cpu(device):
+    branch, x = mlp(), torch.ones(2, 4)
+    expected = branch(x)
+    branch[0].to(device)
+    assert_close(ParallelBranches([branch], "auto")(x)[0], expected)
 
 
 class Halved(nn.Module):

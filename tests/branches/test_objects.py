@@ -1,13 +1,17 @@
 """Plain objects with tensors in them, as arguments and as results, in every front end."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.checkpoint import checkpoint
 
 from branchpar import BranchGraph, Node, ParallelBranches, ParallelTrainer, parallelize
+from branchpar.placement import visible_accelerators
 from tests.ensemble import SGD
 from tests.loop import CALLS, Apply, assert_close
 
@@ -95,3 +99,89 @@ def test_a_trainers_models_get_objects_on_their_devices(device):
     models, prior = [nn.Linear(2, 2), nn.Linear(2, 2)], Normal(torch.ones(2), 2)
     expected = torch.stack([loss(model, prior) for model in models]).detach()
     assert_close(ParallelTrainer(models, SGD, loss, devices=device).step(prior).cpu(), expected)
+
+
+@front_ends
+@falls_back
+def test_a_write_into_an_objects_tensor_reaches_the_caller(device, kind):
+    def count(self, meter):
+        meter.counts += 1
+        return self.linear.bias * 1
+
+    meter = SimpleNamespace(counts=(counts := torch.zeros(2)))
+    model = front_end(kind, Apply(count), device)
+    for _ in range(CALLS):
+        model(meter)
+    assert meter.counts is counts and counts.tolist() == [CALLS] * 2
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_each_branch_sees_what_the_one_before_left_in_an_object(device, is_in_place):
+    def count(self, meter):
+        meter.total = meter.total.add_(1) if is_in_place else meter.total + 1
+
+    meter = SimpleNamespace(total=torch.zeros(1))
+    model = ParallelBranches([Apply(count) for _ in range(4)], device)
+    for _ in range(20):  # Enough for a new tensor to get the id of a dead one.
+        model(meter)
+    assert meter.total.tolist() == [80]
+
+
+def test_an_object_keeps_its_identity_and_what_was_written_before_an_error(device):
+    def touch(self, state):
+        state.calls += 1
+        return [state][state.calls - 1]
+
+    state = SimpleNamespace(tensor=torch.ones(1), calls=0)
+    model = ParallelBranches([Apply(touch)], device, home="cpu")
+    assert model(state)[0] is state
+    with pytest.raises(IndexError):
+        model(state)
+    assert state.calls == 2
+
+
+def test_tensors_that_belong_on_the_cpu_stay_there(device):
+    def places(self, batch):
+        return batch.lengths.device, batch.packed.batch_sizes.device, batch.packed.data.device
+
+    last, packed = visible_accelerators()[-1], pack_sequence([torch.ones(2, 4)])
+    batch = SimpleNamespace(lengths=torch.tensor([2]), packed=packed.to(device))
+    found = ParallelBranches([Apply(places)], last)(batch)[0]
+    assert [place.type for place in found[:2]] == ["cpu", "cpu"] and found[2] == last
+
+
+def test_torchs_named_tuples_inside_an_object_are_gathered(device):
+    branch, x = Apply(lambda self, x: SimpleNamespace(top=self.linear(x).topk(2))), torch.eye(4)
+    expected = branch(x).top
+    assert_close(ParallelBranches([branch], device, home="cpu")(x)[0].top, expected)
+
+
+def policies():
+    def policy(self, x):
+        return Normal(self.linear(x).tanh(), self.linear(x).exp(), validate_args=False)
+
+    return [Apply(policy), Apply(policy)]
+
+
+def gradient_through(run, x):
+    x = x.clone().requires_grad_()
+    sum((normal.loc * normal.scale).sum() for normal in run(x)).backward()
+    return x.grad.cpu()
+
+
+@pytest.mark.parametrize("strategy", ["auto", "streams"])
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_distributions_are_ordered_like_tensors(device, strategy, is_checkpointed):
+    branches, x = policies(), torch.randn(3, 4)
+    expected = gradient_through(lambda x: [branch(x) for branch in branches], x)
+    model = ParallelBranches(branches, (visible_accelerators() * 2)[-2:], strategy=strategy)
+    run = partial(checkpoint, model, use_reentrant=False) if is_checkpointed else model
+    for _ in range(4):
+        assert_close(gradient_through(run, x.to(device)), expected)
+
+
+def test_a_distribution_is_gathered_under_a_transform(device):
+    branches, x = policies(), torch.randn(3, 4)
+    expected = branches[1](x).log_prob(x)
+    model = ParallelBranches(branches, visible_accelerators()[-1], home="cpu")
+    assert_close(torch.func.vjp(lambda x: model(x)[1].log_prob(x), x)[0], expected)

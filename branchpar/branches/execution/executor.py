@@ -73,6 +73,7 @@ class Execution:
         self.received: dict[int, dict[int, Any]] = {}  # By task, what each Result stands for.
         self.outputs: list[Any] = []
         self.holds_gradients = False
+        self.other_devices: Collection[torch.device] = ()
         self.observer = current_observer()
         self.follower: executor_hook.Follower | None = None
         self.measure: Callable[[int], AbstractContextManager[Any]] | None = None
@@ -94,6 +95,9 @@ class Execution:
 
     def complete(self) -> list[Any]:
         plan, schedule = self.plan, self.schedule
+        if len(plan.accelerators) > 1:
+            current = torch.accelerator.current_device_index()
+            self.other_devices = [d for d in plan.accelerators if d.index != current]
         if (listener := executor_hook.current()) is not None:
             self.follower = listener.follow(plan, self.calls, self.home)
         try:
@@ -134,7 +138,8 @@ class Execution:
                     self.wishes.setdefault(argument.task, []).append((index, argument))
                 else:
                     calls[index] = (*calls.get(index, ((),))[0], argument), {}
-        wanted = objects.tensors_by_task(dict(sorted(calls.items())), self.plan.destinations)
+        calls = dict(sorted(calls.items())) if self.plan.receivers else calls
+        wanted = objects.tensors_by_task(calls, self.plan.destinations, self.inputs.copied)
         self.inputs.deliver(wanted, self.common, arrivals)
 
     def record(self, action: Record) -> None:
@@ -153,11 +158,11 @@ class Execution:
         try:
             for lane in action.readers:
                 # An input that is saved for backward is read on this stream long after the join.
-                streams.record_use(self.inputs.delivered(index), self.streams[lane])
+                streams.record_use(self.tensors_read_by(index), self.streams[lane])
             if action.lane is not None:
                 with streams.on_streams(self.streams[action.lane]):
                     self.results[index] = self.call(index)
-            elif len(self.plan.accelerators) > 1 and task.device in self.plan.accelerators:
+            elif task.device and task.device in self.other_devices:
                 with streams.on_device(task.device):
                     self.results[index] = self.call(index)
             else:
@@ -177,7 +182,8 @@ class Execution:
                 wanted.setdefault(later, {})[id(part)] = part
             else:
                 part = trees.copy_of(part)  # A task may change the containers that it is given.
-                tensors = objects.tensors_for(trees.leaves(part), self.plan.destinations[later])
+                device = self.plan.destinations[later]
+                tensors = objects.tensors_for(trees.leaves(part), device, self.inputs.copied)
                 wanted.setdefault(later, {}).update(zip(map(id, tensors), tensors, strict=True))
             self.received.setdefault(later, {})[id(wish)] = part
         parts = {later: tensors.values() for later, tensors in wanted.items()}
@@ -193,42 +199,46 @@ class Execution:
         result = self.results[action.task]
         if action.lane is not None:
             # The side stream would reuse an output's memory while the caller's still reads it.
-            streams.record_use(result, self.streams[Lane(action.lane.device)])
+            streams.record_use(objects.all_tensors(result), self.streams[Lane(action.lane.device)])
         result = gather(result, self.home)
         self.outputs.append(handover.guard_entries(result) if self.holds_gradients else result)
 
     # One task
+
+    def tensors_read_by(self, index: int) -> list[Tensor]:
+        """Return those that were delivered to a task, and those that stay inside its objects."""
+        given = self.calls[index], list(self.received.get(index, {}).values())
+        is_flat = trees.is_flat(self.calls[index])
+        return self.inputs.delivered(index) + ([] if is_flat else objects.tensors_inside(given))
 
     def call(self, index: int) -> Any:
         task, call, observer = self.plan.tasks[index], self.calls[index], self.observer
         if task.needs:
             call = trees.substitute_arguments(call, self.received.pop(index, {}))
         first_node, hooks = internals.next_node_number(), internals.hooks_registered()
-        delivered = self.inputs.delivered(index)
-        arguments = self.inputs.take(index, call)
-        args, kwargs = arguments.call
+        delivered, inputs = self.inputs.delivered(index), self.inputs
+        work = task.run, call, inputs.take(index), self.plan.destinations[index], inputs.copied
         if observer is not None and observer.branch is None and task.name is not None:
             observer.switch_to(task.name)
-            result = task.run(*args, **kwargs)
+            result = objects.call_with(*work)
             observer.switch_to(None)
         elif self.measure is not None:
             with self.measure(index):
-                result = task.run(*args, **kwargs)
+                result = objects.call_with(*work)
         elif self.follower is not None:
-            result = self.follower(index, lambda: task.run(*args, **kwargs), delivered)
+            result = self.follower(index, lambda: objects.call_with(*work), delivered)
         else:
-            result = task.run(*args, **kwargs)
-        arguments.write_back()
+            result = objects.call_with(*work)
 
         # Walking the graph is too slow to do on every call without a reason.
         effects, is_hooked = self.effects, hooks != internals.hooks_registered()
         is_suspect = effects.is_new or is_hooked or index in effects.python_backward
         if is_suspect and task.name is not None and torch.is_grad_enabled():
-            outputs = trees.tensors_in(result)
+            outputs = objects.all_tensors(result)
             if blame.mark_backward(outputs, delivered, first_node, task.note):
                 effects.python_backward.add(index)
         if self.holds_gradients:
-            self.guard_backward(index, trees.tensors_in(result), delivered, first_node)
+            self.guard_backward(index, objects.all_tensors(result), delivered, first_node)
         return result
 
     def guard_backward(
@@ -246,12 +256,13 @@ class Execution:
 
     def order_strays(self, index: int, result: Any, ends: list[torch.Stream]) -> None:
         """Wait for tensors that a task has left on another device, on the caller's stream there."""
-        devices = {tensor.device for tensor in trees.tensors_in(result)}
+        tensors = objects.all_tensors(result)
+        devices = {tensor.device for tensor in tensors}
         strays = devices.intersection(self.plan.accelerators)
         for device in strays.difference([self.plan.tasks[index].device]):
             for stream in ends:
                 stream.wait_stream(self.streams[Lane(device)])
-                streams.record_use(result, stream)
+                streams.record_use(tensors, stream)
 
 
 _METHODS: dict[type, Callable[[Execution, Any], None]] = {

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ... import objects
-from ...each import Call
 from ...placement import memory_of
 from ...runtime import streams
 from ...runtime.observation import unsigned
@@ -23,6 +22,7 @@ class Inputs:
         self._delivered: list[dict[int, Tensor]] = [{} for _ in plan.tasks]
         self._shared: list[list[int]] = [[] for _ in plan.tasks]  # Those that others can reach.
         self._always_copies = False
+        self.copied: objects.Copied = {}
 
     def deliver(
         self,
@@ -85,15 +85,15 @@ class Inputs:
     def delivered(self, index: int) -> list[Tensor]:
         return list(self._delivered[index].values())
 
-    def take(self, index: int, call: Call) -> objects.Arguments:
-        """Return a task's arguments. Its copies are made now, and so on its own stream."""
+    def take(self, index: int) -> dict[int, Tensor]:
+        """Return a task's tensors. Its own copies are made now, and so on its own stream."""
         task, tensors, shared = self._plan.tasks[index], self._delivered[index], self._shared[index]
         self._delivered[index] = {}
         if shared and (self._always_copies or not task.may_share()):
             with unsigned():
                 for key in shared:
                     tensors[key] = tensors[key].clone()
-        return objects.Arguments(call, tensors, self._plan.destinations[index])
+        return tensors
 
 
 def _is_cast_once(tensor: Tensor) -> bool:

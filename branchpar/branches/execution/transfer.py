@@ -35,7 +35,9 @@ def gather(result: Any, home: torch.device | None) -> Any:
         return result
     if type(result) is Tensor:
         return result if result.device == home else result.to(home)
-    return objects.arguments_on(home, ((result,), {})).call[0][0]
+    tensors = objects.tensors_for(trees.leaves(result), home, {})
+    away = {id(tensor): tensor.to(home) for tensor in tensors if tensor.device != home}
+    return objects.substitute(result, away) if away else result
 
 
 def anchor(outputs: Any) -> Any:
@@ -44,8 +46,8 @@ def anchor(outputs: Any) -> Any:
     The first unpacking makes a checkpoint repeat its forward. If that were left to the branches,
     the autograd threads of two devices would both start to, and mix up their tensors.
     """
-    found = [tensor for tensor in trees.tensors_in(outputs) if tensor.requires_grad]
-    return trees.substitute(outputs, {id(tensor): _Anchor.apply(tensor) for tensor in found})
+    found = [tensor for tensor in objects.all_tensors(outputs) if tensor.requires_grad]
+    return objects.substitute(outputs, {id(tensor): _Anchor.apply(tensor) for tensor in found})
 
 
 class _Anchor(torch.autograd.Function):

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from ... import trees
 from ...pickles import public
-from ...placement import DeviceLike, Devices, location_of, weights_of
+from ...placement import DeviceLike, Devices, weights_of
+from ...runtime.generators import separate_once
 from ..layout import Strategy
 from ..merge import Merge
-from ..moving import moved_to
+from ..moving import brought_to, call_on
 from ..options import Options
 from ..placed import Placed, parse_home
 from ..task_graph import TaskGraph
@@ -110,19 +111,21 @@ class BranchGraph(Placed):
         wiring, options = self._derived.wiring, self._options
         found = {name: values[index] for index, name in enumerate(wiring.inputs)}
 
+        devices = [self._device_of(name, part) for name, part in self._in_order().items()]
+        home = options.current_home or _first_device(values)
+        is_at_home = all(device in (None, home) for device in devices)
+        separate_once((home, *devices))
+
         def own(wire: Wire) -> Any:
             return trees.map_leaves(_copy, wire.select(found[wire.source]), always_copy=True)
 
         for index, (name, part) in enumerate(self._in_order().items()):
             args, kwargs = wiring.calls[index]
             call = tuple(own(wire) for wire in args), {k: own(wire) for k, wire in kwargs.items()}
-            weights = weights_of(part)
-            chosen = options.device_of(name) or _first_device(call)
-            device = location_of(weights) if weights else chosen
-            own_args, own_kwargs = moved_to(call, device)
-            found[name] = part(*own_args, **own_kwargs)
+            device = devices[index] or (None if weights_of(part) else _first_device(call))
+            found[name] = call_on(device, home if is_at_home else None, part, call)
         outputs = [wire.select(found[wire.source]) for wire in wiring.outputs]
-        return moved_to(outputs, options.current_home or _first_device(values))
+        return brought_to(home, outputs, devices)
 
     # Placement
 

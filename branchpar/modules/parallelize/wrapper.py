@@ -31,6 +31,7 @@ from ...placement import (
     weights_of,
 )
 from ...runtime import generators
+from ...runtime.generators import separate_once
 from ...summary import Inventory, Summary
 from . import explain, spread
 from .region import RegionSettings, route_for, words_for
@@ -95,6 +96,7 @@ class Parallelized(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or internals.under_transform():
+            separate_once(tuple(self._scratch.options.devices.values()))
             with spread.following(self._model) if self._is_spread() else nullcontext():
                 return self._model(*args, **kwargs)
         if (listener := executor_hook.current()) is None:
@@ -123,12 +125,12 @@ class Parallelized(nn.Module):
         given = trees.tensors_in((args, kwargs))
         device = next(iter(weights_of(self._model))).device if options.devices else None
         # In a spread model an object's tensors follow the layers, as those of a cache have to.
-        arguments = objects.arguments_on(
-            None if self._is_spread() else device, moved_to((args, kwargs), device)
-        )
-        result = self._stages()(*arguments.call)
-        arguments.write_back()
+        call, for_objects = moved_to((args, kwargs), device), None if self._is_spread() else device
+        result = objects.call_with(self._call_stages, call, {}, for_objects, {})
         return gather(result, options.current_home or (given[0].device if given else None))
+
+    def _call_stages(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._stages()(args, kwargs)
 
     def _separate_generators(self) -> None:
         generators.separate(self._stages().accelerators)
