@@ -41,17 +41,14 @@ def test_three_ranks_and_then_two(tmp_path):
     on_ranks(2, tmp_path / "run.pt", tests="checkpoint or every_rank or branches")
 
 
-TWO_GPUS = pytest.mark.gpus(2), pytest.mark.separate_gpus("NCCL between two ranks")
-
-
-@pytest.mark.parametrize(
-    "count", [pytest.param(1, marks=pytest.mark.gpus(1)), pytest.param(2, marks=TWO_GPUS)]
-)
+@pytest.mark.separate_gpus("NCCL")
+@pytest.mark.parametrize("count", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
 def test_nccl(count):
     on_ranks(count, "", "nccl", "not checkpoint")
 
 
 @pytest.mark.real_devices
+@pytest.mark.separate_gpus("NCCL")
 def test_the_torchrun_example():
     printed = torchrun(2, "-m", "examples.ranks")
     assert "12 of 12 models have learnt" in printed and "1000 of 1000 problems solved" in printed
