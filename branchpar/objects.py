@@ -119,7 +119,8 @@ class _Holders:
         return holders
 
 
-def _writes_to(tensor: Tensor) -> int | None:
+def writes_to(tensor: Tensor) -> int | None:
+    """Return a tensor's count of in-place writes. One from inference mode has none."""
     return None if tensor.is_inference() else internals.version(tensor)
 
 
@@ -143,7 +144,7 @@ def tensors_for(leaves: Sequence[Any], device: torch.device | None, copied: Copi
     if device is not None:
         for holders in _holders_among(leaves):
             tensors |= (away := holders.away_from(device))
-            copied.update({key: (t, _writes_to(t)) for key, t in away.items() if key not in copied})
+            copied.update({key: (t, writes_to(t)) for key, t in away.items() if key not in copied})
     return list(tensors.values())
 
 
@@ -261,9 +262,7 @@ def call_with(
     if device is not None and any(map(_is_plain, leaves)):
         # An earlier task may have written to one since. And if it is an argument too, its copy
         # takes writes that nobody is to see.
-        fresh = {
-            key for key, (t, n) in list(copied.items()) if n is not None and _writes_to(t) == n
-        }
+        fresh = {key for key, (t, n) in list(copied.items()) if n is not None and writes_to(t) == n}
         usable = fresh.intersection(by_id).difference(map(id, leaves))
         stand_ins = _StandIns(leaves, device, {key: by_id[key] for key in usable})
     containers = trees.Substitution(call, {**by_id, **stand_ins.by_id} if stand_ins else by_id)

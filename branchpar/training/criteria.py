@@ -14,6 +14,7 @@ from ..placement import location_of, weights_of
 
 _APART = {"_parameters", "_buffers", "_modules"}  # A module's other attributes are its settings.
 _DATA = int, float, str, bytes, type(None), np.ndarray, np.generic, torch.dtype
+_EDITABLE = Tensor, dict, list, tuple
 _DEEPEST = 4
 
 
@@ -72,6 +73,33 @@ def _is_data(value: Any, depth: int = _DEEPEST) -> bool:
     return True
 
 
+class _Contents:
+    """What a tensor or a container holds at one time. Two are equal if nothing was edited."""
+
+    def __init__(self, setting: Any) -> None:
+        self._leaves = trees.leaves(setting)  # Kept, so that nothing else takes their ids.
+        writes = [objects.writes_to(leaf) for leaf in self._leaves if isinstance(leaf, Tensor)]
+        self._marks = list(map(id, self._leaves)), writes
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Contents) and self._marks == other._marks
+
+
+class _Leftover(Tensor):
+    """A tensor that the last step stored in an attribute. If the next one uses it, it is state."""
+
+    is_used = False
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = nn.Parameter.__torch_function__(func, types, args, kwargs or {})  # No subclass.
+        if isinstance(result, Tensor | float):  # To ask for its shape or device is no use of it.
+            for leaf in trees.leaves((args, kwargs)):
+                if isinstance(leaf, cls):
+                    leaf.is_used = True
+        return result
+
+
 class _Replica:
     """A criterion's copy. It is changed in place, since recordings read and guard its parts."""
 
@@ -79,35 +107,67 @@ class _Replica:
         self._original, self._device = original, device
         self.module = self._copy(original, {})
         move({"": self.module}, {"": device})
+        self._duplicates = dict(zip(original.modules(), self.module.modules(), strict=True))
         self._note_settings()
         self._state: list[Any] = []
+        self._tensors: list[tuple[nn.Module, str, Tensor, int | None]] = []
 
     @staticmethod
     def _copy(value: Any, memo: dict[int, Any]) -> Any:
-        """Copy deeply, but share the settings that are data, so that edits to those are seen."""
+        """Copy deeply, but share data and plain tensors, so that edits to those are seen."""
         modules = value.modules() if isinstance(value, nn.Module) else ()
         settings = [own for module in modules for own in _settings_of(module).values()]
+        weights = set(map(id, weights_of(value))) if isinstance(value, nn.Module) else set()
         for setting in (*settings, value):
-            if _is_data(setting) or (isinstance(setting, Tensor) and not setting.is_leaf):
-                memo.setdefault(id(setting), setting)
+            for shared in [setting] if _is_data(setting) else trees.tensors_in(setting):
+                if id(shared) not in weights:
+                    memo.setdefault(id(shared), shared)
         return copy.deepcopy(value, memo)
+
+    def _unshared(self, original: nn.Module) -> dict[str, Any]:
+        """Return a layer's tensors and containers of which the copy has its own."""
+        copied = vars(self._duplicates[original]) if original in self._duplicates else {}
+        unshared = {k: v for k, v in vars(original).items() if v is not copied.get(k, v)}
+        return {k: v for k, v in unshared.items() if k not in _APART and isinstance(v, _EDITABLE)}
 
     def _note_settings(self) -> None:
         self._settings = {module: _settings_of(module) for module in self._original.modules()}
+        self._contents = {
+            (module, name): _Contents(setting)
+            for module in self._settings
+            for name, setting in self._unshared(module).items()
+        }
 
     @torch.no_grad()
     def refresh(self) -> None:
-        pairs = list(self._pairs(self._original, self.module))
-        for original, duplicate in pairs:
+        self._duplicates = dict(self._pairs(self._original, self.module))
+        for original, duplicate in self._duplicates.items():
             for name in ("_parameters", "_buffers"):
                 self._follow_weights(getattr(original, name), getattr(duplicate, name))
             now, before = _settings_of(original), self._settings.get(original, {})
             for name in before.keys() - now.keys():
-                vars(duplicate).pop(name, None)
-            for name in (name for name in now if before.get(name, before) is not now[name]):
-                vars(duplicate)[name] = self._copy(now[name], {id(a): b for a, b in pairs})
+                duplicate.__dict__.pop(name, None)
+            for name, setting in now.items():
+                contents = self._contents.get((original, name))
+                is_edited = contents is not None and contents != _Contents(setting)
+                if is_edited or before.get(name, before) is not setting:
+                    self._follow_setting(duplicate, name, setting)
         self._note_settings()
         self._state = self._read()
+        self._tensors = [
+            (duplicate, name, tensor, objects.writes_to(tensor))
+            for original, duplicate in self._duplicates.items()
+            for name, tensor in vars(duplicate).items()
+            if isinstance(tensor, Tensor) and tensor is not vars(original).get(name)
+        ]
+
+    def _follow_setting(self, duplicate: nn.Module, name: str, setting: Any) -> None:
+        memo: dict[int, Any] = {id(layer): copied for layer, copied in self._duplicates.items()}
+        present, new = vars(duplicate).get(name), self._copy(setting, memo)
+        # The criterion has moved the last one, so it expects this one there too.
+        was_moved = isinstance(present, Tensor) and present.device == self._device
+        is_due = was_moved and isinstance(new, Tensor) and not new.is_cpu
+        vars(duplicate)[name] = new.to(self._device) if is_due else new
 
     def _pairs(self, original: nn.Module, duplicate: nn.Module) -> Iterator[tuple[Any, Any]]:
         """Yield each layer with its copy. A layer that is new gets one."""
@@ -148,9 +208,25 @@ class _Replica:
         settings = (_settings_of(module).values() for module in self.module.modules())
         return [weights, [repr(own) for values in settings for own in values if _is_number(own)]]
 
+    def _carries_tensors_over(self) -> bool:
+        """Tell whether a plain tensor attribute is state, as a running mean is.
+
+        A cache is read and stays, and a note of the latest loss is replaced unread. Neither is.
+        """
+        for module, name, before, writes in self._tensors:
+            now = vars(module).get(name)
+            if now is before:
+                if objects.writes_to(before) != writes:
+                    return True
+            elif isinstance(now, Tensor) and now.shape == before.shape:
+                if isinstance(before, _Leftover) and before.is_used:
+                    return True
+                vars(module)[name] = now.as_subclass(_Leftover)
+        return False
+
     def check(self) -> None:
         self._note_settings()  # What the original has just done to itself is no edit to pass on.
-        if self._read() != self._state:
+        if self._read() != self._state or self._carries_tensors_over():
             raise ValueError(
                 f"the criterion {type(self._original).__name__} changes its own state as it runs, "
                 f"which the models on {self._device} cannot share with those elsewhere.\n"

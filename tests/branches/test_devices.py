@@ -276,6 +276,71 @@ def test_a_criterion_that_changes_itself_cannot_span_devices():
         trainer.step(torch.ones(2, 4), torch.arange(2))
 
 
+class Scaled(nn.MSELoss):
+    """Has a buffer, so that it is copied, and holds its scale as a plain attribute."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.register_buffer("unused", torch.ones(1))
+        self.way, self.scale, self.scales = way, torch.ones(4), {"a": torch.ones(4)}
+
+    def _apply(self, function):
+        if self.way == "moved along":
+            self.scale = function(self.scale)
+        return super()._apply(function)
+
+    def forward(self, output, target):
+        if self.way == "moved when called":
+            self.scale = self.scale.to(output.device)
+        scale = self.scale.to(output.device) * self.scales["a"].to(output.device)
+        return super().forward(scale * output, target)
+
+
+@two_devices
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+@pytest.mark.parametrize("way", ["left", "moved along", "moved when called"])
+def test_edits_to_a_criterions_plain_tensors_reach_every_device(way, static):
+    criterion, models, (x, y) = Scaled(way), [mlp(), mlp()], torch.randn(2, 8, 4)
+    outputs, devices = [model(x).detach() for model in models], visible_accelerators()[:2]
+    frozen = partial(torch.optim.SGD, lr=0)
+    trainer = ParallelTrainer(models, frozen, criterion, devices=devices, static=static)
+    changes = [
+        lambda: None,
+        lambda: criterion.scale[0].fill_(5),
+        lambda: criterion.scales["a"].data[1].fill_(3),
+        lambda: criterion.scales.update(a=torch.arange(4.0)),
+        lambda: setattr(criterion, "scale", criterion.scale.flip(0)),
+    ]
+    for change in changes:
+        change()
+        scale = criterion.scale.cpu() * criterion.scales["a"]
+        expected = torch.stack([(scale * output - y).square().mean() for output in outputs])
+        for _ in range(5):
+            assert_close(trainer.step(x, y).cpu(), expected)
+
+
+@two_devices
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_criterion_with_a_running_mean_cannot_span_devices(in_place, static):
+    class Centred(nn.CrossEntropyLoss):
+        centre = None
+
+        def forward(self, scores, target):
+            mean = scores.detach().mean(0)
+            if self.centre is not None and in_place:
+                self.centre.lerp_(mean, 0.1)
+            else:
+                self.centre = mean if self.centre is None else self.centre.lerp(mean, 0.1)
+            return super().forward(scores - self.centre, target)
+
+    criterion, devices = Centred(torch.ones(4)), visible_accelerators()[:2]
+    trainer = ParallelTrainer([mlp(), mlp()], ADAM, criterion, devices=devices, static=static)
+    with pytest.raises(ValueError, match="Give each model its own with Each"):
+        for _ in range(3):
+            trainer.step(torch.ones(2, 4), torch.arange(2))
+
+
 class Perceptual(nn.Module):
     """Reaches its frozen layers through a list, a hook and a bound method, and notes its loss."""
 
@@ -298,12 +363,14 @@ class Perceptual(nn.Module):
 
 
 @two_devices
-def test_a_criterions_copy_refers_to_its_own_parts():
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+def test_a_criterions_copy_refers_to_its_own_parts(static):
     criterion, models, (x, y) = Perceptual(), [mlp(), mlp()], torch.randn(2, 8, 4)
     expected = torch.stack([criterion(model(x), y) for model in models]).detach()
     frozen = partial(torch.optim.SGD, lr=0)
-    trainer = ParallelTrainer(models, frozen, criterion, devices=visible_accelerators()[:2])
-    for _ in range(3):
+    devices = visible_accelerators()[:2]
+    trainer = ParallelTrainer(models, frozen, criterion, devices=devices, static=static)
+    for _ in range(6):
         assert_close(trainer.step(x, y).cpu(), expected)
 
 
