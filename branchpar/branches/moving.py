@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import objects, trees
+from .. import trees
 from ..placement import is_accelerator, location_of, memory_of, weights_of
+from .execution.lost_writes import checked_call
 from .execution.transfer import gather
 
 Branches = Mapping[str, nn.Module]
@@ -112,7 +113,7 @@ def call_on(device: torch.device | None, home: torch.device | None, branch: Any,
     """
     args, kwargs = moved_to(call, device)
     if device not in (None, home) and _has_objects((args, kwargs)):
-        return objects.call_with(branch, (args, kwargs), {}, device, {})
+        return checked_call(branch, (args, kwargs), device)
     return branch(*args, **kwargs)
 
 

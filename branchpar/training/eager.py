@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import internals, objects, trees
 from ..branches.execution import executor_hook
 from ..branches.execution.executor import execute
+from ..branches.execution.lost_writes import WriteCheck
 from ..branches.execution.plan import Plan, Task
 from ..branches.execution.side_effects import SideEffectsCache
 from ..branches.module_index import ModuleIndex
@@ -122,6 +123,7 @@ class EagerTrainer:
             outcomes = execute(plan, [((), {})] * len(runs), effects, home=None)
         else:
             outcomes = list(map(_run_as, learners, runs))
+        supply.writes.raise_if_lost()
         return {learner.index: found for learner, found in zip(learners, outcomes, strict=True)}
 
     def _plan(
@@ -180,7 +182,7 @@ class _Supply:
     def __init__(
         self, learners: Sequence[Learner], calls: Mapping[int, Call], common: set[int]
     ) -> None:
-        self._calls = calls
+        self._calls, self.writes = calls, WriteCheck()
         self._copied: objects.Copied = {}
         devices = {learner.index: learner.device for learner in learners}
         self._tensors = objects.tensors_by_task(calls, devices, self._copied)
@@ -198,7 +200,7 @@ class _Supply:
         tensors = {id(t): self._moved[id(t), learner.device] for t in self._tensors[learner.index]}
         tensors.update({key: tensors[key].clone() for key in tensors if key in self._shared})
         call = self._calls[learner.index]
-        return objects.call_with(
+        return self.writes.call_with(
             partial(_with_call, work), call, tensors, learner.device, self._copied
         )
 

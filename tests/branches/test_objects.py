@@ -10,7 +10,14 @@ from torch.distributions import Categorical, Independent, Normal
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.checkpoint import checkpoint
 
-from branchpar import BranchGraph, Node, ParallelBranches, ParallelTrainer, parallelize
+from branchpar import (
+    BranchGraph,
+    CapturedStep,
+    Node,
+    ParallelBranches,
+    ParallelTrainer,
+    parallelize,
+)
 from branchpar.placement import visible_accelerators
 from tests.ensemble import SGD
 from tests.loop import CALLS, Apply, assert_close
@@ -115,6 +122,63 @@ def test_a_write_into_an_objects_tensor_reaches_the_caller(device, kind):
     assert meter.counts is counts and counts.tolist() == [CALLS] * 2
 
 
+UNCOUNTED = {
+    "data": lambda meter: meter.mean.data.add_(1),
+    "a view's data": lambda meter: meter.mean[1:].data.add_(1),
+    "new data": lambda meter: setattr(meter.mean, "data", meter.mean.repeat(2)),
+    "batch_norm": lambda meter: nn.functional.batch_norm(
+        meter.rows, meter.mean, meter.variance, training=True
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ["branches", "static", "graph", "parallelize", "trainer"])
+@pytest.mark.parametrize("way", UNCOUNTED)
+@falls_back
+def test_a_write_that_cannot_be_passed_on_is_an_error(device, kind, way):
+    def note(self, meter):
+        if meter.is_due:
+            UNCOUNTED[way](meter)
+        return self.linear.bias + meter.variance.data.sum()
+
+    meter = SimpleNamespace(mean=torch.zeros(2), variance=torch.ones(2), rows=torch.ones(3, 2))
+    meter.gap, meter.is_due, branch = torch.full((1,), torch.nan), False, Apply(note)
+    if kind == "trainer":
+        model = ParallelTrainer([branch], SGD, nn.MSELoss(), devices=device).predict
+    else:
+        model = front_end(kind, branch, device)
+    for _ in range(CALLS):
+        model(meter)
+    meter.is_due = True
+    with pytest.raises(RuntimeError, match="that write would be lost"):
+        model(meter)
+    assert meter.mean.tolist() == [0, 0]
+
+
+def test_such_a_write_is_an_error_at_home_only_if_another_branch_has_a_copy(device):
+    def branches():
+        return [Apply(lambda self, meter: UNCOUNTED["data"](meter)), Apply(lambda self, meter: 0)]
+
+    meter = SimpleNamespace(mean=torch.zeros(2))
+    ParallelBranches(branches(), "cpu")(meter)
+    assert meter.mean.tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="that write would be lost"):
+        ParallelBranches(branches(), ["cpu", device])(meter)
+
+
+@pytest.mark.accelerators(2)
+def test_a_step_that_moves_an_object_is_still_replayed(device):
+    def step(x):
+        return model(SimpleNamespace(x=x * 2)).detach()
+
+    branches = [Apply(lambda self, batch: self.linear(batch.x)) for _ in "ab"]
+    model = ParallelBranches(branches, visible_accelerators()[:2], merge="sum")
+    captured = CapturedStep(step)
+    for x in torch.randn(CALLS, 2, 4).to(device):
+        assert_close(captured(x), step(x))
+    assert "replay" in repr(captured)
+
+
 @pytest.mark.parametrize("is_in_place", [False, True])
 def test_each_branch_sees_what_the_one_before_left_in_an_object(device, is_in_place):
     def count(self, meter):
@@ -185,3 +249,19 @@ def test_a_distribution_is_gathered_under_a_transform(device):
     expected = branches[1](x).log_prob(x)
     model = ParallelBranches(branches, visible_accelerators()[-1], home="cpu")
     assert_close(torch.func.vjp(lambda x: model(x)[1].log_prob(x), x)[0], expected)
+
+
+@pytest.mark.parametrize("mode", ["compiled", "inference"])
+def test_an_object_reaches_its_branch_and_a_lost_write_is_found_in_other_modes(device, mode):
+    def note(self, meter, writes):
+        if writes:
+            meter.mean.data.add_(1)
+        return meter.mean + 1
+
+    model = ParallelBranches([Apply(note)], device, home="cpu", merge="sum")
+    run = torch.compile(model, backend="eager") if mode == "compiled" else model
+    meter = SimpleNamespace(mean=torch.zeros(2))
+    with torch.inference_mode(mode == "inference"):
+        assert run(meter, False).tolist() == [1, 1]
+        with pytest.raises(RuntimeError, match="that write would be lost"):
+            run(meter, True)

@@ -14,6 +14,7 @@ from ...runtime import blame, streams
 from ...runtime.observation import current_observer
 from . import buckets, executor_hook, handover, reordering
 from .inputs import Inputs
+from .lost_writes import WriteCheck
 from .plan import Plan, Result
 from .schedule import Action, CopyInputs, Gather, Lane, Record, Run, Send, Wait, schedule_of
 from .side_effects import SideEffects
@@ -66,6 +67,7 @@ class Execution:
         is_captured = plan.has_lanes and streams.is_capturing()
         self.schedule = schedule_of(plan, forks=not self.under_hooks, is_captured=is_captured)
         self.inputs = Inputs(plan, plan.host == "threads" or effects.threads is not None)
+        self.writes = WriteCheck()
         self.streams: dict[Lane, torch.Stream] = {}
         self.events: dict[Hashable, tuple[int, torch.Event]] = {}
         self.results: dict[int, Any] = {}
@@ -109,6 +111,7 @@ class Execution:
         finally:
             self.go_through(schedule.join)
         self.go_through(schedule.gather)
+        self.writes.raise_if_lost()
         self.effects.is_new = False
         is_anchored = self.under_hooks and len(plan.devices) > 1 and plan.isolates
         return anchor(self.outputs) if is_anchored else self.outputs
@@ -220,15 +223,15 @@ class Execution:
         work = task.run, call, inputs.take(index), self.plan.destinations[index], inputs.copied
         if observer is not None and observer.branch is None and task.name is not None:
             observer.switch_to(task.name)
-            result = objects.call_with(*work)
+            result = self.writes.call_with(*work)
             observer.switch_to(None)
         elif self.measure is not None:
             with self.measure(index):
-                result = objects.call_with(*work)
+                result = self.writes.call_with(*work)
         elif self.follower is not None:
-            result = self.follower(index, lambda: objects.call_with(*work), delivered)
+            result = self.follower(index, lambda: self.writes.call_with(*work), delivered)
         else:
-            result = objects.call_with(*work)
+            result = self.writes.call_with(*work)
 
         # Walking the graph is too slow to do on every call without a reason.
         effects, is_hooked = self.effects, hooks != internals.hooks_registered()

@@ -9,9 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ... import internals, objects, trees
+from ... import internals, trees
 from ...branches.checkpoints import same_draws
 from ...branches.execution import executor_hook
+from ...branches.execution.lost_writes import checked_call
 from ...branches.execution.transfer import anchor, gather
 from ...branches.layout import Strategy
 from ...branches.merge import Merge
@@ -126,7 +127,7 @@ class Parallelized(nn.Module):
         device = next(iter(weights_of(self._model))).device if options.devices else None
         # In a spread model an object's tensors follow the layers, as those of a cache have to.
         call, for_objects = moved_to((args, kwargs), device), None if self._is_spread() else device
-        result = objects.call_with(self._call_stages, call, {}, for_objects, {})
+        result = checked_call(self._call_stages, call, for_objects)
         return gather(result, options.current_home or (given[0].device if given else None))
 
     def _call_stages(self, /, *args: Any, **kwargs: Any) -> Any:
