@@ -131,11 +131,28 @@ def test_own_inputs_are_copied_before_any_branch_starts():
 
 
 def test_the_home_branch_does_not_wait_for_the_gradient_of_anothers_own_input():
-    model = ParallelBranches([Probe(), Probe()], devices_of((0, 1)))
+    """The home branch gets its gradient, and then the other's goes home before it launches."""
+    begun, returned = threading.Event(), threading.Event()
+
+    def wait_for(event):
+        assert event.wait(60)
+
+    class Home(Probe):
+        def forward(self, x):
+            output = super().forward(x) * 1
+            output.register_hook(lambda _: begun.set() or wait_for(returned))
+            return output
+
+    class Away(Probe):
+        def forward(self, x):
+            x.grad_fn.register_hook(lambda *_: returned.set())
+            output = super().forward(x) * 1
+            output.register_hook(lambda _: wait_for(begun))
+            return output
+
+    model = ParallelBranches([Home(), Away()], devices_of((0, 1)))
     inputs = [torch.ones(2, device=HOME, requires_grad=True) * 1 for _ in model]
-    outputs = model(Each(inputs))
-    outputs[0].register_hook(lambda _: None if model[1].finished.wait(60) else pytest.fail())
-    torch.cat(outputs).sum().backward()
+    torch.cat(model(Each(inputs))).sum().backward()
     assert not any_ordered(model, "backward")
 
 
