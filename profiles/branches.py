@@ -8,7 +8,7 @@ from torch import nn
 
 from branchpar import CapturedStep, ParallelBranches
 
-from .harness import Bar, Contender, bars_table, begin, measure, table
+from .harness import Bar, Contender, begin, measure, print_sections, table
 from .networks import NETWORKS, Forked, Loop, mlp
 
 
@@ -211,13 +211,12 @@ def main():
     # The contenders by hand use leaves on several streams, which is safe here.
     torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
 
-    bars = []
-    for name in chosen:
-        run = extras.get(name) or partial(one_device, name, with_peers=with_peers)
-        results, found = run(device)
-        bars += found
-        print(f"\n## {name}\n\n{table(results)}", flush=True)
-    print(f"\n## Bars\n\n{bars_table(bars)}")
+    def run(name):
+        workload = extras.get(name) or partial(one_device, name, with_peers=with_peers)
+        results, bars = workload(device)
+        return table(results), bars
+
+    print_sections(chosen, run)
 
 
 if __name__ == "__main__":

@@ -263,6 +263,16 @@ def table(results: dict[str, Result], unit: str = "step") -> str:
     return markdown([*header, "peak MiB", "reserved MiB"], rows)
 
 
+def print_sections(names: Sequence[str], run: Callable[[str], tuple[str, list[Bar]]]) -> None:
+    """Run each workload and print its text under its name, and then all their bars."""
+    bars = []
+    for name in names:
+        text, new_bars = run(name)
+        bars += new_bars
+        print(f"\n## {name}\n\n{text}", flush=True)
+    print(f"\n## Bars\n\n{bars_table(bars)}")
+
+
 def bars_table(bars: Sequence[Bar]) -> str:
     rows = [
         [

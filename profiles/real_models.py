@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 from branchpar import Args, CapturedStep, Each, ParallelBranches
 
-from .harness import Bar, Contender, bars_table, begin, graphed, markdown, measure, table
+from .harness import Bar, Contender, begin, graphed, markdown, measure, print_sections, table
 from .networks import mlp
 from .no_gain import NO_GAIN
 
@@ -220,12 +220,7 @@ WORKLOADS = {
 
 def main():
     device, chosen, _ = begin("real_models", "Real models", [*WORKLOADS], [*NO_GAIN], "nothing")
-    bars = []
-    for name in chosen:
-        text, found = WORKLOADS[name](device)
-        bars += found
-        print(f"\n## {name}\n\n{text}", flush=True)
-    print(f"\n## Bars\n\n{bars_table(bars)}")
+    print_sections(chosen, lambda name: WORKLOADS[name](device))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from branchpar import CapturedStep, Each, ParallelBranches, ParallelTrainer
 
 from . import real_workloads as real
 from .by_hand import copy_of, made_on
-from .harness import Bar, Contender, bars_table, begin, measure, synchronize, table
+from .harness import Bar, Contender, begin, measure, print_sections, synchronize, table
 from .networks import mlp
 
 DEVICES = HOME, AWAY = torch.device("cuda:0"), torch.device("cuda:1")
@@ -239,12 +239,12 @@ def main():
     _, chosen, _ = begin("several_gpus", "Branches and models", [*WORKLOADS], [], "nothing", gpus=2)
     # Torch 2.11 warns of any gradient that reaches a leaf from another device.
     torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
-    bars = []
-    for name in chosen:
-        results, found = WORKLOADS[name](name)
-        bars += found
-        print(f"\n## {name}\n\n{table(results)}", flush=True)
-    print(f"\n## Bars\n\n{bars_table(bars)}")
+
+    def run(name):
+        results, bars = WORKLOADS[name](name)
+        return table(results), bars
+
+    print_sections(chosen, run)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from branchpar import Batches, Each, ParallelTrainer
 
-from .harness import Bar, Contender, bars_table, begin, markdown, measure, table
+from .harness import Bar, Contender, begin, markdown, measure, print_sections, table
 from .networks import mlp
 
 MODELS, SAMPLES, BATCH = 256, 1792, 64
@@ -203,12 +203,7 @@ WORKLOADS = {"epochs": epochs, "loaders": loaders, "checkpoints": checkpoints, "
 def main():
     on_cpu = ["epochs", "checkpoints"]
     device, chosen, with_peers = begin("sweeps", "Sweeps", list(WORKLOADS), on_cpu, "JAX")
-    bars = []
-    for name in chosen:
-        text, found = WORKLOADS[name](device, with_peers)
-        bars += found
-        print(f"\n## {name}\n\n{text}", flush=True)
-    print(f"\n## Bars\n\n{bars_table(bars)}")
+    print_sections(chosen, lambda name: WORKLOADS[name](device, with_peers))
 
 
 if __name__ == "__main__":
