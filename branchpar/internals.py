@@ -230,7 +230,7 @@ def running_checkpoints() -> Iterator[tuple[Any, int | None]]:
 
 
 def is_torchs_checkpoint(checkpoint: Any) -> bool:
-    """Tell this of an object from ``running_checkpoints``."""
+    """Tell whether an object from ``running_checkpoints`` is of ``torch.utils.checkpoint``."""
     kind = getattr(checkpoint, "_forward_cls", type(checkpoint))
     return kind.__module__ == _checkpoint.__name__
 

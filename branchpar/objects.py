@@ -97,7 +97,7 @@ class _Holders:
                 self._parents.setdefault(id(part), []).append(holder)
 
     def away_from(self, device: torch.device) -> dict[int, Tensor]:
-        """Return those that have to move to be used there.
+        """Return, by id, the tensors that have to move to be used on a device.
 
         Tensors on the CPU stay if they are all scalars, which any device can use, or if others are
         on a GPU, since they are then there on purpose, as the lengths of sequences are.
@@ -134,7 +134,7 @@ def tensors_inside(tree: Any) -> list[Tensor]:
 
 
 def all_tensors(tree: Any) -> list[Tensor]:
-    """Return a tree's own tensors and those."""
+    """Return a tree's tensors, including those inside its plain objects."""
     return [tree] if type(tree) is Tensor else trees.tensors_in(tree) + tensors_inside(tree)
 
 
@@ -199,7 +199,9 @@ class _StandIns:
 
     def __init__(self, leaves: Sequence[Any], device: torch.device, moved: Mapping[int, Any]):
         roots = list(filter(_is_plain, leaves))
-        away = {k: t for own in _holders_among(roots) for k, t in own.away_from(device).items()}
+        away: dict[int, Tensor] = {}
+        for holders in _holders_among(roots):
+            away |= holders.away_from(device)
         tensors = {k: _counting(moved[k] if k in moved else t.to(device)) for k, t in away.items()}
         self._origins = {tensor.device for tensor in away.values()}
         self._tensors = [(away[key], new, internals.version(new)) for key, new in tensors.items()]
@@ -212,7 +214,7 @@ class _StandIns:
         originals = self.originals | {id(new): old for old, new, _ in self._tensors}
 
         def for_caller(leaf: Any) -> Any:
-            """A new tensor joins the object's others, so that the caller can go on using it."""
+            """Return a copy's original, or a new tensor on the device of the object's others."""
             is_due = isinstance(leaf, Tensor) and len(self._origins) == 1
             if id(leaf) in originals or not is_due:
                 return originals.get(id(leaf), leaf)

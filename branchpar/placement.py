@@ -193,7 +193,7 @@ def spread_over(
 
 
 def placed_by_hand(modules: Sequence[nn.Module]) -> set[int]:
-    """Return those that the user has spread over several GPUs, and those tied to them.
+    """Return the indices of modules that the user has spread over GPUs, or that are tied to one.
 
     One that is partly on the CPU does not count: a new head may just not have been moved yet.
     """

@@ -11,7 +11,7 @@ from torch import nn
 from .. import trees
 from ..cache import BoundedCache
 from ..each import Call, split_call
-from ..placement import is_accelerator, location_of, weights_of
+from ..placement import location_of, weights_of
 from .execution import handover
 from .execution.plan import NO_TRAITS
 from .layout import Layout
@@ -45,7 +45,7 @@ class BranchTasks(TaskGraph):
         distinct = list({id(call): call for call in calls}.values())
         sources = tuple(dict.fromkeys(tensor.device for tensor in trees.tensors_in(distinct)))
         layout = Layout(tuple(placements), known.teams, self.options.strategy)
-        if calls and sum(map(is_accelerator, layout.all_devices)) > 1:
+        if calls and layout.spans_accelerators:
             layout = replace(layout, copies_midway=any(known.spreads) or _returns_early(distinct))
             self._forks.add(layout.copies_midway)
         return layout, sources

@@ -132,7 +132,7 @@ def _schedule(graph: TaskGraph, layout: Layout, rows: Sequence[BranchSummary]) -
         yield f"{tasks.title()} run on threads; those that draw from one generator share a thread."
     elif any(row.lane != "in line" and row.runs_as != "fused" for row in rows):
         yield f"{tasks.title()} run on side streams, so that {waits}."
-    elif layout.host == "listed" and sum(map(is_accelerator, layout.all_devices)) > 1:
+    elif layout.host == "listed" and layout.spans_accelerators:
         yield f"Each device runs its {tasks} in line, and no device waits for another."
     elif layout.host == "listed" and any(map(is_accelerator, layout.all_devices)):
         yield f"{tasks.title()} run in line: on one GPU, eager streams cost more than they gain."

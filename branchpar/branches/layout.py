@@ -52,9 +52,13 @@ class Layout:
 
     @cached_property
     def all_devices(self) -> list[torch.device]:
-        """Those of all branches, also of those that are spread over several."""
+        """The devices of all branches, including branches that are spread over several."""
         devices = (device for place in self.placements for device in (place.device, *place.spread))
         return list(filter(None, dict.fromkeys(devices)))
+
+    @cached_property
+    def spans_accelerators(self) -> bool:
+        return sum(map(is_accelerator, self.all_devices)) > 1
 
     @property
     def forks(self) -> bool:

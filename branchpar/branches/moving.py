@@ -118,7 +118,7 @@ def call_on(device: torch.device | None, home: torch.device | None, branch: Any,
 
 
 def brought_to(home: torch.device | None, outputs: Any, devices: Iterable[Any]) -> Any:
-    """Return the outputs of branches on these devices at home, in the same way."""
+    """Bring the outputs of branches on these devices home, in a way that compilers can follow."""
     is_away = any(device not in (None, home) for device in devices)
     return gather(outputs, home) if is_away and _has_objects(outputs) else moved_to(outputs, home)
 

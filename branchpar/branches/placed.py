@@ -104,7 +104,7 @@ class Placed(nn.Module):
         return location_of(weights) if weights else self._options.device_of(name)
 
     def _separate_generators(self) -> None:
-        """Do what a call does before its branches draw, for a replay that skips the call."""
+        """Give the branches' devices different seeds, for a replay that skips ``forward``."""
         if (runner := self._scratch.runner) and runner.latest:
             generators.separate(runner.latest.accelerators)
 

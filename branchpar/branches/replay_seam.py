@@ -27,7 +27,7 @@ class Recordings(Protocol):
         """Return how a task runs, the reason if that is eagerly, and what stands for it."""
 
     def stream_use(self) -> StreamUse:
-        """Return that of the recording with the most streams."""
+        """Return how the recording with the most streams uses them."""
 
 
 # While a call is being recorded, the session that fuses the like branches inside it.

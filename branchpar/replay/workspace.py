@@ -85,7 +85,7 @@ class Pool:
 
 
 class Workspace:
-    """Serves graphs on one device, or on several at once.
+    """The streams and memory pools that graphs share, on one device or across several.
 
     Attributes:
         device: Where its graphs are launched.
@@ -137,7 +137,7 @@ class Workspace:
         return [_side_stream(own, number) for number in numbers]
 
     def copy_streams(self, own: torch.Stream) -> list[torch.Stream]:
-        """Return those for a copy between devices, which must not hold up any product."""
+        """Return the streams for a copy between devices, which must not hold up any product."""
         candidates = self.side_streams(own, 0, for_products=False)
         return candidates[:-1] or candidates
 

@@ -123,7 +123,7 @@ def separate(devices: Sequence[torch.device]) -> None:
 
 @internals.run_while_compiling
 def separate_once(devices: tuple[torch.device | None, ...]) -> None:
-    """Do the same for code that may be compiled. It then happens as that is traced, not after."""
+    """Reseed devices that share a seed. In compiled code, it happens only as that is traced."""
     separate(in_order(devices))
 
 

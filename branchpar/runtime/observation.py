@@ -25,14 +25,14 @@ def current_observer() -> CallObserver | None:
 
 def unsigned() -> AbstractContextManager[None]:
     """Leave the library's own copies out of the signature, if the call is being observed."""
-    own = observer.value
-    return _UNOBSERVED if own is None or own.unsigned else _unsigned_for(own)
+    watcher = observer.value
+    return _UNOBSERVED if watcher is None or watcher.unsigned else _unsigned_for(watcher)
 
 
 @contextmanager
-def _unsigned_for(own: CallObserver) -> Iterator[None]:
-    own.unsigned = True
+def _unsigned_for(watcher: CallObserver) -> Iterator[None]:
+    watcher.unsigned = True
     try:
         yield
     finally:
-        own.unsigned = False
+        watcher.unsigned = False

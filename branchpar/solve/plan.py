@@ -15,7 +15,7 @@ _LEAST_BYTES_A_DEVICE = 2**26  # Less keeps no GPU busy.
 
 
 def chosen_devices(devices: Any, home: torch.device) -> list[torch.device]:
-    """The data's own device comes first, if it is among them.
+    """Return the devices to solve on, with the data's own first if it is among them.
 
     Minima are confirmed in float64, so the CPU stands in for a device that lacks it.
     """

@@ -149,7 +149,7 @@ class Op:
 
     @property
     def devices(self) -> list[torch.device]:
-        """The same GPUs, each with its index. The one that gets the result comes last."""
+        """The GPUs that it touches, each with its index. The one with the result comes last."""
         target = self.named.get("device") or next((t.device for _, t in self.written), None)
         devices = sorted(self.accelerators, key=lambda device: device == target)
         if devices and devices[-1].index is None:

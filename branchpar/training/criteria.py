@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -116,7 +117,7 @@ class _Replica:
     def _copy(value: Any, memo: dict[int, Any]) -> Any:
         """Copy deeply, but share data and plain tensors, so that edits to those are seen."""
         modules = value.modules() if isinstance(value, nn.Module) else ()
-        settings = [own for module in modules for own in _settings_of(module).values()]
+        settings = [setting for module in modules for setting in _settings_of(module).values()]
         weights = set(map(id, weights_of(value))) if isinstance(value, nn.Module) else set()
         for setting in (*settings, value):
             for shared in [setting] if _is_data(setting) else trees.tensors_in(setting):
@@ -191,9 +192,10 @@ class _Replica:
             present = target.get(name)
             if value is None:
                 target[name] = None
-            elif present is not None and (present.shape, present.dtype) == (
-                value.shape,
-                value.dtype,
+            elif (
+                present is not None
+                and present.shape == value.shape
+                and present.dtype == value.dtype
             ):
                 present.copy_(value)  # Always, since a write through .data leaves no trace.
             else:
@@ -205,8 +207,8 @@ class _Replica:
     def _read(self) -> list[Any]:
         """Return its weights with their counts of writes, and its numbers."""
         weights = [(id(weight), internals.version(weight)) for weight in weights_of(self.module)]
-        settings = (_settings_of(module).values() for module in self.module.modules())
-        return [weights, [repr(own) for values in settings for own in values if _is_number(own)]]
+        settings = chain(*(_settings_of(module).values() for module in self.module.modules()))
+        return [weights, list(map(repr, filter(_is_number, settings)))]
 
     def _carries_tensors_over(self) -> bool:
         """Tell whether a plain tensor attribute is state, as a running mean is.

@@ -123,11 +123,12 @@ class Execution:
     @cached_property
     def task_streams(self) -> list[torch.Stream | None]:
         """The stream that each task runs on, if it runs on one accelerator."""
-        found: dict[Any, torch.Stream] = dict(self.streams)
+        by_place: dict[Any, torch.Stream] = dict(self.streams)
         for device in self.plan.accelerators:
-            found[device] = found.get(Lane(device)) or torch.accelerator.current_stream(device)
+            caller = by_place.get(Lane(device))
+            by_place[device] = caller or torch.accelerator.current_stream(device)
         runs = [action for action in self.schedule.tasks if isinstance(action, Run)]
-        return [found.get(run.lane or self.plan.tasks[run.task].device) for run in runs]
+        return [by_place.get(run.lane or self.plan.tasks[run.task].device) for run in runs]
 
     # The actions
 
@@ -209,7 +210,7 @@ class Execution:
     # One task
 
     def tensors_read_by(self, index: int) -> list[Tensor]:
-        """Return those that were delivered to a task, and those that stay inside its objects."""
+        """Return the tensors that were delivered to a task, and those inside its objects."""
         given = self.calls[index], list(self.received.get(index, {}).values())
         is_flat = trees.is_flat(self.calls[index])
         return self.inputs.delivered(index) + ([] if is_flat else objects.tensors_inside(given))

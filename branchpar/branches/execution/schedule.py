@@ -118,7 +118,10 @@ class Schedule:
 
 
 def schedule_of(plan: Plan, *, forks: bool = True, is_captured: bool = False) -> Schedule:
-    """Without ``forks``, tasks stay off side streams. A captured call follows no earlier one."""
+    """Return a plan's schedule, which is worked out on first use.
+
+    Without ``forks``, tasks stay off side streams. A captured call follows no earlier one.
+    """
     if (schedule := plan.schedules.get((forks, is_captured))) is None:
         schedule = _Scheduler(plan, forks, is_captured).schedule()
         plan.schedules[forks, is_captured] = schedule
@@ -168,7 +171,7 @@ class _Scheduler:
         return self.lanes[index] if self.lanes[index] in self.forked else None
 
     def fork(self) -> Iterator[Action]:
-        """Without these waits, a task could read an input or a weight that is being written."""
+        """Make side streams wait for the callers', or they could read an unfinished input."""
         for arrival in self.arrivals:
             yield Record(arrival, ("arrived", arrival))
             yield Wait(Lane(arrival.device), ("arrived", arrival))
@@ -178,7 +181,7 @@ class _Scheduler:
             yield Wait(lane, ("fork", lane.device))
 
     def join(self) -> Iterator[Action]:
-        """Without these, the caller could read an output that is still being written."""
+        """Make the callers' streams wait for the others, or they could read unfinished outputs."""
         for lane in self.forked:
             yield Record(lane, ("join", lane))
             yield Wait(Lane(lane.device), ("join", lane))
@@ -193,7 +196,7 @@ class _Scheduler:
             yield from self.send(index)
 
     def send(self, index: int) -> Iterator[Action]:
-        """Without the waits that this adds, a task could read a result that is being written."""
+        """Send a task's result on, and make its users wait, or they could read it unfinished."""
         tasks, source = self.plan.tasks, self.lanes[index]
         origins = [source] if source else self.callers if tasks[index].device is None else []
         ends = {lane.device: lane for lane in origins}

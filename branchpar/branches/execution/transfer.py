@@ -18,9 +18,9 @@ def copies_on(tensor: Tensor, devices: Sequence[torch.device]) -> list[Tensor]:
 
 
 def fan_out(tensor: Tensor, devices: Sequence[torch.device], *, apart: bool) -> Sequence[Tensor]:
-    """Do the same as one autograd node, so that gradients return only once all users have theirs.
+    """Copy a tensor to the devices in one autograd node, which waits for all their gradients.
 
-    With ``apart`` it adds them up in a fixed order. Otherwise autograd does that on each device.
+    With ``apart`` it adds those up in a fixed order. Otherwise autograd does that on each device.
     """
     if apart:
         return _apply_fan_out(tensor, devices)
@@ -46,8 +46,8 @@ def anchor(outputs: Any) -> Any:
     The first unpacking makes a checkpoint repeat its forward. If that were left to the branches,
     the autograd threads of two devices would both start to, and mix up their tensors.
     """
-    found = [tensor for tensor in objects.all_tensors(outputs) if tensor.requires_grad]
-    return objects.substitute(outputs, {id(tensor): _Anchor.apply(tensor) for tensor in found})
+    trained = [tensor for tensor in objects.all_tensors(outputs) if tensor.requires_grad]
+    return objects.substitute(outputs, {id(tensor): _Anchor.apply(tensor) for tensor in trained})
 
 
 class _Anchor(torch.autograd.Function):

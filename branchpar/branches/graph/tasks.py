@@ -15,7 +15,6 @@ from ...placement import (
     balance,
     connected,
     find_ties,
-    is_accelerator,
     placed_by_hand,
     size_in_bytes,
     usable_devices,
@@ -97,7 +96,7 @@ class NodeTasks(TaskGraph):
         pairs = [(team[0], member) for team in self.module_index.teams for member in team[1:]]
         teams = connected(len(placements), pairs + self._shared_weights)
         layout = Layout(tuple(placements), tuple(map(tuple, teams)), self.options.strategy)
-        return replace(layout, copies_midway=sum(map(is_accelerator, layout.all_devices)) > 1)
+        return replace(layout, copies_midway=layout.spans_accelerators)
 
     def can_group(self, layout: Layout, calls: Sequence[Call], common: Common) -> bool:
         """A backward through one output must not reach the history of another's inputs."""

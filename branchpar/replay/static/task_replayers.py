@@ -155,7 +155,7 @@ class TaskReplayers:
         return self._only is not None and self._only.replaying and not keys.must_run_eagerly()
 
     def is_all_replay(self) -> bool:
-        """Tell the same of recordings for all tasks, whose guards see what planning would."""
+        """Tell whether every task was last replayed, so that guards see what planning would."""
         replaying = [replayer.replaying for replayer in self.replayers.values()]
         is_all = len(replaying) == len(self._parts) and all(replaying)
         return is_all and not self._may_be_tied and not keys.must_run_eagerly()
