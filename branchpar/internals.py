@@ -314,15 +314,6 @@ def hidden_from_compiler(function: _Function) -> _Function:
     return function
 
 
-def run_while_compiling(function: _Function) -> _Function:
-    """Have ``torch.compile`` call a function of constants as it traces, and leave it out.
-
-    ``torch.compiler.assume_constant_result`` does the same, but imports the compiler.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 @contextmanager
 def profiling(hook: Callable[[Any, str, Any], None]) -> Iterator[None]:
     """Set this thread's hook for profilers, beside any that it has."""

@@ -547,10 +547,3 @@ def test_memory_can_be_read_beside_a_transform():
     seen = []
     torch.func.grad(lambda x: seen.append(read()) or x)(torch.ones(()))
     assert seen == [[1]]
-
-
-def test_a_function_of_constants_runs_only_while_compiling():
-    calls = []
-    note = internals.run_while_compiling(lambda: calls.append(1))
-    compiled = torch.compile(lambda x: (note(), x + 1)[1], backend="eager", fullgraph=True)
-    assert [compiled(torch.ones(())).item() for _ in range(3)] == [2] * 3 and calls == [1]

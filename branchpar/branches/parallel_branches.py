@@ -11,7 +11,7 @@ from .. import trees
 from ..each import call_for
 from ..pickles import public
 from ..placement import DeviceLike, Devices, plan_placement
-from ..runtime.generators import separate_once
+from ..runtime.generators import separate_even_if_compiled
 from .branch_tasks import BranchTasks
 from .layout import Strategy
 from .merge import Merge
@@ -84,7 +84,7 @@ class ParallelBranches(Placed):
         devices = [self._device_of(name, branch) for name, branch in self._branches().items()]
         home = options.current_home or (given[0].device if given else None)
         home = home or next((device for device in devices if device is not None), None)
-        separate_once((home, *devices))
+        separate_even_if_compiled((home, *devices))
         outputs = [
             call_on(devices[index], home, branch, call_for(args, kwargs, names, index, torch.clone))
             for index, branch in enumerate(self._branches().values())

@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -121,10 +122,28 @@ def separate(devices: Sequence[torch.device]) -> None:
         seeds.add(generator.initial_seed())
 
 
-@internals.run_while_compiling
-def separate_once(devices: tuple[torch.device | None, ...]) -> None:
-    """Reseed devices that share a seed. In compiled code, it happens only as that is traced."""
-    separate(in_order(devices))
+class _Separator(ModuleType):
+    """Separates the devices that an attribute's name lists, whenever that attribute is read.
+
+    ``torch.compile`` cannot trace ``separate``. But it reads a module's attribute again before each
+    call of the compiled code, to see whether it has changed.
+    """
+
+    def __getattr__(self, name: str) -> bool:
+        if not name.startswith("devices "):
+            raise AttributeError(name)
+        separate(in_order(map(torch.device, name.split()[1:])))
+        return True
+
+
+_separator = _Separator(f"{__name__}.separator")
+
+
+def separate_even_if_compiled(devices: Iterable[torch.device | None]) -> None:
+    """Reseed devices that share a seed, on every call of code that may be compiled."""
+    names = [str(device) for device in devices if device is not None]
+    if not getattr(_separator, " ".join(["devices", *names])):  # The test makes it a guard.
+        raise AssertionError
 
 
 def advanced(before: States, after: States) -> set[Hashable]:

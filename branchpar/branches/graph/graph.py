@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ... import trees
 from ...pickles import public
 from ...placement import DeviceLike, Devices, weights_of
-from ...runtime.generators import separate_once
+from ...runtime.generators import separate_even_if_compiled
 from ..layout import Strategy
 from ..merge import Merge
 from ..moving import brought_to, call_on
@@ -114,7 +114,7 @@ class BranchGraph(Placed):
         devices = [self._device_of(name, part) for name, part in self._in_order().items()]
         home = options.current_home or _first_device(values)
         is_at_home = all(device in (None, home) for device in devices)
-        separate_once((home, *devices))
+        separate_even_if_compiled((home, *devices))
 
         def own(wire: Wire) -> Any:
             return trees.map_leaves(_copy, wire.select(found[wire.source]), always_copy=True)

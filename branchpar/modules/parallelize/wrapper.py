@@ -32,7 +32,7 @@ from ...placement import (
     weights_of,
 )
 from ...runtime import generators
-from ...runtime.generators import separate_once
+from ...runtime.generators import separate_even_if_compiled
 from ...summary import Inventory, Summary
 from . import explain, spread
 from .region import RegionSettings, route_for, words_for
@@ -97,7 +97,7 @@ class Parallelized(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or internals.under_transform():
-            separate_once(tuple(self._scratch.options.devices.values()))
+            separate_even_if_compiled(tuple(self._scratch.options.devices.values()))
             with spread.following(self._model) if self._is_spread() else nullcontext():
                 return self._model(*args, **kwargs)
         if (listener := executor_hook.current()) is None:
