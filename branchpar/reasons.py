@@ -36,6 +36,10 @@ class Cause(enum.Enum):
     SPANS = "it spans {what}"
     NEW_DEVICE = "it uses {what}{where} on some calls only"
     NO_GRAPH_ACROSS = "one CUDA graph over {where} fails a trial ({what}); use static=True"
+    STATEFUL_CRITERION = (
+        "the criterion {what} changes itself as it runs, so models on all devices take turns with "
+        "it; give each its own with Each"
+    )
     NO_FLOAT64 = "{what} has no float64, which fused models need"
     NO_GPU_WORK = "it does no work on a GPU"
     ODD_TENSOR = "{what} is a sparse, nested or subclassed tensor"

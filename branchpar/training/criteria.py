@@ -2,16 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import internals, objects, trees
-from ..branches.moving import move
+from .. import objects, trees
+from ..branches.moving import call_on, move
 from ..placement import location_of, weights_of
+from ..runtime import streams
 
 _APART = {"_parameters", "_buffers", "_modules"}  # A module's other attributes are its settings.
 _DATA = int, float, str, bytes, type(None), np.ndarray, np.generic, torch.dtype
@@ -33,29 +33,83 @@ class Criteria:
 
     def __init__(self, models: Sequence[nn.Module], losses: Sequence[Any]) -> None:
         self.given, self.placed = list(losses), list(losses)
-        self._replicas: list[_Replica] = []
-        by_device: dict[int, dict[torch.device, nn.Module]] = {}
+        self._shared: list[_Shared] = []
+        users: dict[int, dict[int, torch.device]] = {}  # By criterion, its models' devices.
         for index, (model, loss) in enumerate(zip(models, losses, strict=True)):
             device = location_of(weights_of(model))
             if device and isinstance(loss, nn.Module) and weights_of(loss) and not is_trained(loss):
-                known = by_device.setdefault(id(loss), {})
-                if device not in known:
-                    if known:
-                        self._replicas.append(_Replica(loss, device))
-                    else:
-                        move({"": loss}, {"": device})
-                    known[device] = self._replicas[-1].module if known else loss
-                self.placed[index] = known[device]
+                users.setdefault(id(loss), {})[index] = device
+        for devices in users.values():
+            loss = losses[next(iter(devices))]
+            home, *others = dict.fromkeys(devices.values())
+            move({"": loss}, {"": home})
+            if others:
+                self._shared.append(shared := _Shared(loss, home, others))
+                for index, device in devices.items():
+                    self.placed[index] = shared.callers[device]
 
     def refresh(self) -> None:
         """Before a step, pass on whatever the user has changed."""
-        for replica in self._replicas:
-            replica.refresh()
+        for shared in self._shared:
+            for replica in () if shared.is_stateful else shared.replicas:
+                replica.refresh()
 
-    def check(self) -> None:
-        """After a step, raise if a copy has changed itself, which the next refresh would undo."""
-        for replica in self._replicas:
-            replica.check()
+    def stateful(self) -> nn.Module | None:
+        """Return a criterion that changes itself, and so runs on one device for all its models."""
+        return next((shared.original for shared in self._shared if shared.is_stateful), None)
+
+
+class _Shared:
+    """A criterion whose models are on several devices.
+
+    Attributes:
+        is_stateful: Whether a call has changed it or a copy. Each model then has to see what the
+            one before it left, so the copies are given up.
+    """
+
+    def __init__(self, original: nn.Module, home: torch.device, others: list[torch.device]) -> None:
+        self.original, self.home, self.is_stateful = original, home, False
+        self.replicas = [_Replica(original, device) for device in others]
+        copies = {home: original} | {replica.device: replica.module for replica in self.replicas}
+        self.callers = {device: _Caller(self, copies[device], device) for device in copies}
+        self.compared: set[tuple[torch.device, bool]] = set()
+
+
+class _Caller(nn.Module):
+    """Calls a shared criterion for the models of one device."""
+
+    def __init__(self, shared: _Shared, criterion: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self._shared, self.criterion, self._device = shared, criterion, device
+
+    def forward(self, *args: Any) -> Any:
+        shared, criterion = self._shared, self.criterion
+        if not shared.is_stateful:
+            before, mode = _state_of(criterion), (self._device, criterion.training)
+            # A write through .data shows only in the values, and to read those waits for the GPU.
+            is_new = mode not in shared.compared and not streams.is_capturing()
+            values = [(tensor, tensor.clone()) for tensor in before.tensors] if is_new else []
+            result = criterion(*args)
+            if is_new:
+                shared.compared.add(mode)
+            if before == _state_of(criterion) and all(torch.equal(*pair) for pair in values):
+                return result
+            shared.is_stateful = True
+            if criterion is shared.original:
+                return result
+        result = call_on(shared.home, self._device, shared.original, (args, {}))
+        return trees.substitute(
+            result, {id(t): t.to(self._device) for t in trees.tensors_in(result)}
+        )
+
+
+def original_of(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the user's own loss, given what a model calls."""
+    return loss._shared.original if isinstance(loss, _Caller) else loss
+
+
+def _state_of(criterion: nn.Module) -> "_Contents":
+    return _Contents([vars(module) for module in criterion.modules()])
 
 
 def _settings_of(module: nn.Module) -> dict[str, Any]:
@@ -79,39 +133,22 @@ class _Contents:
 
     def __init__(self, setting: Any) -> None:
         self._leaves = trees.leaves(setting)  # Kept, so that nothing else takes their ids.
-        writes = [objects.writes_to(leaf) for leaf in self._leaves if isinstance(leaf, Tensor)]
-        self._marks = list(map(id, self._leaves)), writes
+        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        self._marks = list(map(id, self._leaves)), list(map(objects.writes_to, self.tensors))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Contents) and self._marks == other._marks
-
-
-class _Leftover(Tensor):
-    """A tensor that the last step stored in an attribute. If the next one uses it, it is state."""
-
-    is_used = False
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = nn.Parameter.__torch_function__(func, types, args, kwargs or {})  # No subclass.
-        if isinstance(result, Tensor | float):  # To ask for its shape or device is no use of it.
-            for leaf in trees.leaves((args, kwargs)):
-                if isinstance(leaf, cls):
-                    leaf.is_used = True
-        return result
 
 
 class _Replica:
     """A criterion's copy. It is changed in place, since recordings read and guard its parts."""
 
     def __init__(self, original: nn.Module, device: torch.device) -> None:
-        self._original, self._device = original, device
+        self._original, self.device = original, device
         self.module = self._copy(original, {})
         move({"": self.module}, {"": device})
         self._duplicates = dict(zip(original.modules(), self.module.modules(), strict=True))
         self._note_settings()
-        self._state: list[Any] = []
-        self._tensors: list[tuple[nn.Module, str, Tensor, int | None]] = []
 
     @staticmethod
     def _copy(value: Any, memo: dict[int, Any]) -> Any:
@@ -154,21 +191,14 @@ class _Replica:
                 if is_edited or before.get(name, before) is not setting:
                     self._follow_setting(duplicate, name, setting)
         self._note_settings()
-        self._state = self._read()
-        self._tensors = [
-            (duplicate, name, tensor, objects.writes_to(tensor))
-            for original, duplicate in self._duplicates.items()
-            for name, tensor in vars(duplicate).items()
-            if isinstance(tensor, Tensor) and tensor is not vars(original).get(name)
-        ]
 
     def _follow_setting(self, duplicate: nn.Module, name: str, setting: Any) -> None:
         memo: dict[int, Any] = {id(layer): copied for layer, copied in self._duplicates.items()}
         present, new = vars(duplicate).get(name), self._copy(setting, memo)
         # The criterion has moved the last one, so it expects this one there too.
-        was_moved = isinstance(present, Tensor) and present.device == self._device
+        was_moved = isinstance(present, Tensor) and present.device == self.device
         is_due = was_moved and isinstance(new, Tensor) and not new.is_cpu
-        vars(duplicate)[name] = new.to(self._device) if is_due else new
+        vars(duplicate)[name] = new.to(self.device) if is_due else new
 
     def _pairs(self, original: nn.Module, duplicate: nn.Module) -> Iterator[tuple[Any, Any]]:
         """Yield each layer with its copy. A layer that is new gets one."""
@@ -181,7 +211,7 @@ class _Replica:
                 children[name] = None
                 continue
             if child not in self._settings or children.get(name) is None:
-                children[name] = self._copy(child, {}).to(self._device)
+                children[name] = self._copy(child, {}).to(self.device)
                 self._settings |= {module: _settings_of(module) for module in child.modules()}
             yield from self._pairs(child, children[name])
 
@@ -200,41 +230,6 @@ class _Replica:
                 present.copy_(value)  # Always, since a write through .data leaves no trace.
             else:
                 with torch.inference_mode(False):
-                    moved = value.detach().to(self._device, copy=True)
+                    moved = value.detach().to(self.device, copy=True)
                     is_parameter = isinstance(value, nn.Parameter)
                     target[name] = nn.Parameter(moved, False) if is_parameter else moved
-
-    def _read(self) -> list[Any]:
-        """Return its weights with their counts of writes, and its numbers."""
-        weights = [(id(weight), internals.version(weight)) for weight in weights_of(self.module)]
-        settings = chain(*(_settings_of(module).values() for module in self.module.modules()))
-        return [weights, list(map(repr, filter(_is_number, settings)))]
-
-    def _carries_tensors_over(self) -> bool:
-        """Tell whether a plain tensor attribute is state, as a running mean is.
-
-        A cache is read and stays, and a note of the latest loss is replaced unread. Neither is.
-        """
-        for module, name, before, writes in self._tensors:
-            now = vars(module).get(name)
-            if now is before:
-                if objects.writes_to(before) != writes:
-                    return True
-            elif isinstance(now, Tensor) and now.shape == before.shape:
-                if isinstance(before, _Leftover) and before.is_used:
-                    return True
-                vars(module)[name] = now.as_subclass(_Leftover)
-        return False
-
-    def check(self) -> None:
-        self._note_settings()  # What the original has just done to itself is no edit to pass on.
-        if self._read() != self._state or self._carries_tensors_over():
-            raise ValueError(
-                f"the criterion {type(self._original).__name__} changes its own state as it runs, "
-                f"which the models on {self._device} cannot share with those elsewhere.\n"
-                "Give each model its own with Each, or keep the models on one device."
-            )
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)

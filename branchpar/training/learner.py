@@ -18,6 +18,7 @@ from ..branches.execution import executor_hook
 from ..each import Call
 from ..optim.update import parameters_of
 from ..runtime.blame import note_for
+from .criteria import original_of
 
 # The loss, which a prediction lacks, and then the extra value or the prediction if there is one.
 Outcome = tuple[Any, ...]
@@ -104,7 +105,8 @@ class Learner:
 
     @property
     def modules(self) -> list[nn.Module]:
-        return [self.model, self.loss] if isinstance(self.loss, nn.Module) else [self.model]
+        loss = original_of(self.loss)
+        return [self.model, loss] if isinstance(loss, nn.Module) else [self.model]
 
     @property
     def dtype(self) -> torch.dtype:

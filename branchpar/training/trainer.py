@@ -20,6 +20,7 @@ from ..distributed.ranks import Ranks
 from ..each import Call, Each
 from ..pickles import public
 from ..placement import Devices, size_in_bytes, weights_of
+from ..reasons import Cause
 from ..replay import keys
 from ..runtime import generators
 from ..summary import Inventory, Summary, in_one_line
@@ -264,11 +265,11 @@ class ParallelTrainer:
 
     def _run_once(self, call: TrainerCall) -> Results:
         if self._replayer is not None and not keys.must_run_eagerly():
-            results = self._replayer(call)
-        else:
-            results = Results()
-            results.add(self._eager.run_plainly(call.job, call.call, call.chosen))
-        self._criteria.check()
+            if (criterion := self._criteria.stateful()) is not None:
+                self._replayer.stop([Cause.STATEFUL_CRITERION(type(criterion).__name__)])
+            return self._replayer(call)
+        results = Results()
+        results.add(self._eager.run_plainly(call.job, call.call, call.chosen))
         return results
 
     def _compute(self, learner: Learner, job: Job, call: Call) -> Outcome:

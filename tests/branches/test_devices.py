@@ -182,11 +182,11 @@ def test_the_chains_of_a_parallelized_model_draw_independently(device):
 @pytest.mark.parametrize("how", ["compiled", "transformed"])
 def test_the_plain_loop_that_stands_in_draws_independently_too(device, how):
     model = ParallelBranches([nn.Dropout(), nn.Dropout()], visible_accelerators()[:2])
-    torch.manual_seed(0)
-    torch.compiler.reset()  # Compiled code sets the devices apart only as it is traced.
-    x, is_compiled = torch.ones(64, device=device), how == "compiled"
-    masks = torch.compile(model, backend="eager")(x) if is_compiled else torch.func.vjp(model, x)[0]
-    assert not torch.equal(*masks)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    run = compiled if how == "compiled" else lambda x: torch.func.vjp(model, x)[0]
+    runs = [(torch.manual_seed(0), run(torch.ones(64, device=device)))[1] for _ in range(3)]
+    assert not torch.equal(*runs[0])
+    assert_close(runs[1:], runs[:2])
 
 
 @one_device
@@ -263,19 +263,6 @@ def test_a_criterions_changes_reach_every_device(static):
             assert_close(trainer.step(x, y).cpu(), expected)
 
 
-@two_devices
-def test_a_criterion_that_changes_itself_cannot_span_devices():
-    class Counting(nn.CrossEntropyLoss):
-        def forward(self, scores, target):
-            self.weight.add_(1)
-            return super().forward(scores, target)
-
-    criterion, devices = Counting(torch.ones(4)), visible_accelerators()[:2]
-    trainer = ParallelTrainer([mlp(), mlp()], ADAM, criterion, devices=devices)
-    with pytest.raises(ValueError, match="Give each model its own with Each"):
-        trainer.step(torch.ones(2, 4), torch.arange(2))
-
-
 class Scaled(nn.MSELoss):
     """Has a buffer, so that it is copied, and holds its scale as a plain attribute."""
 
@@ -319,26 +306,47 @@ def test_edits_to_a_criterions_plain_tensors_reach_every_device(way, static):
             assert_close(trainer.step(x, y).cpu(), expected)
 
 
+class Centred(nn.CrossEntropyLoss):
+    """Subtracts a running mean, which it keeps in one of several ways."""
+
+    def __init__(self, way):
+        super().__init__(torch.ones(4))
+        self.way, self.calls = way, 0
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, scores, target):
+        mean = scores.detach().mean(0)
+        if self.way == "assigned":
+            self.centre = self.centre.lerp(mean, 0.5)
+        elif self.way == "created":
+            self.plain = getattr(self, "plain", mean).lerp(mean, 0.5)
+        elif self.way == "counted":
+            self.calls += 1
+        else:
+            (self.centre.data if self.way == "through data" else self.centre).lerp_(mean, 0.5)
+        centre = getattr(self, "plain", self.centre).clone()
+        return super().forward(scores - centre, target) + self.calls
+
+
 @two_devices
 @pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_criterion_with_a_running_mean_cannot_span_devices(in_place, static):
-    class Centred(nn.CrossEntropyLoss):
-        centre = None
-
-        def forward(self, scores, target):
-            mean = scores.detach().mean(0)
-            if self.centre is not None and in_place:
-                self.centre.lerp_(mean, 0.1)
-            else:
-                self.centre = mean if self.centre is None else self.centre.lerp(mean, 0.1)
-            return super().forward(scores - self.centre, target)
-
-    criterion, devices = Centred(torch.ones(4)), visible_accelerators()[:2]
-    trainer = ParallelTrainer([mlp(), mlp()], ADAM, criterion, devices=devices, static=static)
-    with pytest.raises(ValueError, match="Give each model its own with Each"):
-        for _ in range(3):
-            trainer.step(torch.ones(2, 4), torch.arange(2))
+@pytest.mark.parametrize("way", ["assigned", "created", "counted", "in place", "through data"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_criterion_that_changes_itself_gives_the_loops_losses(way, first, static):
+    criterion, reference, models = Centred(way), Centred(way), [mlp(), mlp()]
+    x, y = torch.randn(8, 4), torch.arange(8) % 4
+    outputs, devices = [model(x).detach() for model in models], visible_accelerators()[:2]
+    frozen = partial(torch.optim.SGD, lr=0)
+    trainer = ParallelTrainer(models, frozen, criterion, devices=devices, static=static)
+    for step in range(7):
+        chosen = range(0 if step else first, 2)  # The copy may be the first to change.
+        trainer.active = [index in chosen for index in range(2)]
+        expected = torch.stack([reference(outputs[index], y) for index in chosen])
+        assert_close(trainer.step(x, y).cpu()[chosen.start :], expected)
+    assert_close(criterion.centre.cpu(), reference.centre)
+    loaded = ParallelTrainer([mlp(), mlp()], frozen, fresh := Centred(way), devices=devices[0])
+    loaded.load_state_dict(trainer.state_dict())
+    assert_close(fresh.centre.cpu(), reference.centre)
 
 
 class Perceptual(nn.Module):
