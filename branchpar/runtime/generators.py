@@ -130,7 +130,7 @@ class _Separator(ModuleType):
     """
 
     def __getattr__(self, name: str) -> bool:
-        if not name.startswith("devices "):
+        if not name.startswith("devices"):
             raise AttributeError(name)
         separate(in_order(map(torch.device, name.split()[1:])))
         return True
