@@ -26,10 +26,14 @@ class Cause(enum.Enum):
     REGISTERS_HOOK = f"it registers a hook as it runs, {_NO_HOOKS}"
     DATA_PARALLEL = "DistributedDataParallel works through hooks"
     TORCHSCRIPT = "{what} is TorchScript, whose modes and attributes cannot be guarded"
-    CHANGES_ITSELF = "it changes {what} as it runs, and a replay would not"
+    CHANGES_ITSELF = (
+        "it changes {what} as it runs{where}, and a replay would not; "
+        "move that line out of the replayed code, or update a tensor in place"
+    )
+    ITERATOR = "it uses the iterator {what}{where}; take its items outside, and pass them in"
     TOO_MUCH_STATE = (
         "{what} holds more than can be checked before each replay; "
-        "keep it outside the model, or in a buffer"
+        "pass in the part that a call needs, or keep it in a tensor"
     )
     RESTLESS = "{what} changes between nearly all calls; keep what changes in a tensor, in place"
     UNSETTLED = "its shapes or settings change too often for a recording"
@@ -40,10 +44,15 @@ class Cause(enum.Enum):
         "the criterion {what} changes itself as it runs, so models on all devices take turns with "
         "it; give each its own with Each"
     )
+    NO_ROOM = "its recording would hold {what}, and leave too little memory for eager calls"
     NO_FLOAT64 = "{what} has no float64, which fused models need"
     NO_GPU_WORK = "it does no work on a GPU"
     ODD_TENSOR = "{what} is a sparse, nested or subclassed tensor"
     ODD_OBJECT = "{what}, whose contents a replay cannot follow"
+    ARGUMENT_ATTRIBUTE = (
+        "it reads {what}{where}, an attribute of an argument that a replay cannot follow; "
+        "pass that value as an argument of its own"
+    )
     KEPT_RESULT = "a result is a {what} that outlasts the call"
     CHANGES_ARGUMENTS = "it changes a container or a flag of its arguments"
     ARGUMENT_NEEDS_GRADIENT = "an argument needs a gradient"

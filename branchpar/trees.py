@@ -139,6 +139,14 @@ def map_leaves(
     return result
 
 
+def map_parts(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """Offer the function whole containers too, from the outside in, until it replaces one."""
+    if (other := function(tree)) is not tree or (opened := unpack(tree)) is None:
+        return other
+    children = [map_parts(child, function) for child in opened[0]]
+    return tree if all(map(is_, children, opened[0])) else repack(tree, opened[1], children)
+
+
 def substitute(tree: Any, by_id: Mapping[int, Any], *, always_copy: bool = False) -> Any:
     """Replace the leaves whose ``id`` is in the mapping."""
     return map_leaves(lambda leaf: by_id.get(id(leaf), leaf), tree, always_copy=always_copy)
@@ -194,6 +202,11 @@ class Substitution:
     def __init__(self, tree: Any, by_id: Mapping[int, Any]) -> None:
         self._copies: list[tuple[Any, Any, list[Any]]] = []
         self.tree = map_leaves(lambda leaf: by_id.get(id(leaf), leaf), tree, copies=self._copies)
+
+    def with_originals(self, result: Any) -> Any:
+        """Return the function's result, with the original of each container that it gives back."""
+        originals = {id(duplicate): original for original, duplicate, _ in self._copies}
+        return map_parts(result, lambda part: originals.get(id(part), part))
 
     def write_back(self) -> bool:
         """Make the same changes to the original containers. Tell whether there were any."""

@@ -15,7 +15,7 @@ from branchpar import (
     ParallelTrainer,
     parallelize,
 )
-from tests.loop import assert_close, mlp, seed, state_of
+from tests.loop import Unseen, assert_close, mlp, seed, state_of
 
 ADAM = partial(torch.optim.Adam, lr=0.01, eps=1e-3)
 WARM = 10  # Calls after which every entry point replays.
@@ -98,7 +98,7 @@ class Twins:
     """``make(note)`` returns the module, whose forward calls ``note()``."""
 
     def __init__(self, make, front_end, device, optimizer=ADAM):
-        self.device, self.calls, self.ran = device, 0, []
+        self.device, self.calls, self.ran = device, 0, Unseen()
         self.tolerances = {"rtol": 1e-4, "atol": 1e-5}
         ran = self.ran
         first = Pair(make(lambda: ran.append(1)))

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .. import internals
-from ..references import attributes_of, reached_from
+from ..state.kinds import attributes_of
+from ..state.walker import reached_from
 
 
 class Traits(NamedTuple):

@@ -13,11 +13,9 @@ from ..reasons import Cause, FallbackReason
 from ..runtime import blame
 from ..runtime.generators import generator_states
 from ..runtime.observation import unsigned
-from ..runtime.shared_state import Codes, OwnState
 from ..trace.memory import address_of, is_dense
 from ..trace.ops import Op, is_statistic
 from ..trace.tracer import FunctionTracer, on_this_thread, traced_by
-from ..trace.workload import noting_code
 from .recorder import Recorder
 from .recurrent import unrolled
 from .tape import EMPTY, FusionTape, View
@@ -42,7 +40,6 @@ class TapedCall:
     ends: list[int] = field(default_factory=list)
     differentiable: list[int] = field(default_factory=list)
     leaves: list[int] = field(default_factory=list)
-    codes: Codes = field(default_factory=set)
 
     @property
     def signature(self) -> tuple[Any, ...]:
@@ -95,7 +92,7 @@ def tape_call(
         incoming = _gradients_like(earlier.tape.inputs[len(inputs) :], device) if earlier else []
         checked = earlier if verifies else None
         check = checked and TapeCheck(checked.tape, inputs + incoming, checked.externals)
-    state, generators = earlier and OwnState([module], earlier.codes), generator_states([device])
+    generators = generator_states([device])
 
     def on_op(op: Op) -> Any:
         if internals.saved_tensor_hooks() != saved_hooks or internals.in_backward():
@@ -107,7 +104,7 @@ def tape_call(
         on_this_thread(),
         FunctionTracer(recorder.on_function),
         FunctionTracer(unrolled),
-        noting_code(taped.codes, on_op),
+        traced_by(on_op, sees_compiled_code=False),
     ):
         result = run(inputs)
     outputs = trees.tensors_in(result)
@@ -122,8 +119,6 @@ def tape_call(
         recorder.refuse(Cause.REGISTERS_HOOK())
     if generators != generator_states([device]):
         recorder.refuse(Cause.DRAWS())
-    if state and (change := state.change()):
-        recorder.refuse(Cause.CHANGES_ITSELF(change))
 
     with internals.without_dispatch_modes(), internals.without_function_modes():
         gradients = _tape_backwards(recorder, taped, inputs, outputs, weights)

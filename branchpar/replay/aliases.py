@@ -7,8 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .contents import items_of
-
 
 @contextmanager
 def swapped(
@@ -21,7 +19,7 @@ def swapped(
         tables: list[Any] = [value for value in vars(module).values() if type(value) is list]
         tables.append(module._parameters)
         for table in tables:
-            for key, value in items_of(table):
+            for key, value in table.items() if isinstance(table, dict) else enumerate(table):
                 is_weak = isinstance(value, weakref.ref)
                 other = by_id.get(id(value() if is_weak else value))
                 if other is not None:

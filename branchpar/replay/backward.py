@@ -14,11 +14,13 @@ from torch import Tensor
 from .. import internals
 from ..reasons import Cause, FallbackReason, Unreplayable
 from ..runtime import streams
+from ..state.reads import Reads
 from ..trace.observer import Observer
 from ..trace.signature import Trace
 from ..trace.tracer import on_this_thread
 from .graph import copy_into
 from .guarded import GuardedGraph
+from .guards import Guards
 from .workspace import BACKENDS, Pool
 
 Pattern = tuple[int, ...]  # The outputs that have a gradient.
@@ -35,7 +37,7 @@ class _Captured:
 
 @dataclass
 class _BackwardChecks:
-    """What the observed backwards have shown. A check of the recording adds to the same."""
+    """What the observed backwards have shown. A confirming capture adds to the same."""
 
     traces: dict[Pattern, Trace] = field(default_factory=dict)
     fallback_reason: FallbackReason | None = None
@@ -43,9 +45,16 @@ class _BackwardChecks:
 
 class Backward:
     def __init__(
-        self, forward: GuardedGraph, trace: Trace, outputs: list[Tensor], leaves: list[Tensor]
+        self,
+        forward: GuardedGraph,
+        guards: Guards,
+        trace: Trace,
+        outputs: list[Tensor],
+        leaves: list[Tensor],
     ) -> None:
         self._workspace, self._forward_pool, self._forward = forward.workspace, forward.pool, trace
+        self._guards = guards
+        self._runs_users_code = False
         self._outputs = outputs
         self._leaves = leaves
         self._captured: dict[Pattern, _Captured] = {}
@@ -58,13 +67,17 @@ class Backward:
             return [None] * len(self._leaves)
         is_wrapped = internals.under_transform() or any(map(internals.is_batched, incoming))
         with self._workspace.turn():
-            if is_wrapped:
+            if is_wrapped or self._is_outdated():
                 return self._run_eagerly(pattern, incoming)
             captured = self._captured.get(pattern)
             if captured is None:
                 return self._observe(pattern, incoming)
             captured.graph.run(incoming)
             return captured.gradients.copy_out()
+
+    def _is_outdated(self) -> bool:
+        """A custom Function's backward may read what has changed since its forward."""
+        return self._runs_users_code and not self._guards.holds()
 
     def _differentiate(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         with on_this_thread(), torch.autocast(self._workspace.device.type, enabled=False):
@@ -88,9 +101,17 @@ class Backward:
 
     def _observe(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         strided = [gradient for gradient in incoming if gradient.layout is torch.strided]
-        with Observer(strided, forward=self._forward).watching() as observer:
+        guards, reads = self._guards, Reads()
+        did_hold = guards.holds()
+        with reads.watching(), Observer(strided, forward=self._forward).watching() as observer:
             gradients = self._run_eagerly(pattern, incoming)
-        trace, checks = observer.trace, self.checks
+        trace, checks, is_unproven = observer.trace, self.checks, False
+        if reads.users_code:
+            self._runs_users_code = True
+            guards.reads.update(reads)
+            if did_hold and not guards.holds():
+                trace.fallback_reasons.append(guards.change())
+            is_unproven = not guards.holds() or guards.extend()
         first = checks.traces.setdefault(pattern, Trace(operations=trace.operations))
         if problems := trace.fallback_reasons or trace.escapes:
             checks.fallback_reason = Cause.IN_BACKWARD(problems[0])
@@ -100,7 +121,7 @@ class Backward:
             checks.fallback_reason = Cause.BACKWARD_WRITES()
         elif difference := trace.difference_from(first):
             checks.fallback_reason = difference
-        elif pattern not in self._captured and len(self._captured) < _MOST_PATTERNS:
+        elif not is_unproven and len(self._captured) < _MOST_PATTERNS:
             self._next = pattern
         return gradients
 
@@ -111,7 +132,7 @@ class Backward:
     def capture_next(self) -> None:
         """Capture the backward that last ran eagerly. Its activations must still be there."""
         pattern, self._next = self._next, None
-        if pattern is None:
+        if pattern is None or self._is_outdated():
             return
         outputs, shared = [self._outputs[index] for index in pattern], self._forward_pool
         # The forward's pool counts the activations as free, so a backward needs another.

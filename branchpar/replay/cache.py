@@ -21,7 +21,6 @@ _USUAL_KINDS = 5  # Training and evaluation, a short last batch for each, and th
 _MOST_CANDIDATES = 128
 _MOST_THREADS = 8
 _OBSERVED_CALLS = 2
-_CHECKED_CALLS = frozenset(16**power for power in range(1, 16))
 _RECENT_CALLS = 64
 # For each recording that fits, how many calls one must go unused before another takes its place.
 _IDLE_CALLS = 8
@@ -45,21 +44,18 @@ class Action(enum.Enum):
     OBSERVE = enum.auto()
     RECORD = enum.auto()
     REPLAY = enum.auto()
-    CHECK = enum.auto()
 
 
 class WarmUpPolicy(NamedTuple):
     """The calls that a kind of call goes through before it is recorded.
 
     Attributes:
-        is_checked: Whether a recording is compared with a fresh one now and then.
         is_cheap: Whether recording costs so little that any replay refills the budget, and the
             least recently used recording always makes room.
     """
 
     plain: int = 1  # A first call may set things up, and its like may never come again.
     observed: int = _OBSERVED_CALLS
-    is_checked: bool = True
     is_cheap: bool = False
 
 
@@ -68,25 +64,20 @@ class Entry(Generic[_Recording]):
     """What is known about one kind of call.
 
     Attributes:
-        unfused: If like branches are fused, the trace of a call that ran their own code.
         threads: Some of those that have made such a call eagerly.
-        owes_check: Whether a check has been put off.
     """
 
     calls: int = 0
     first_call: int = 0
     last_call: int = 0
     observations: int = 0
-    last_check: int = 0
     writes_inputs: bool = False
     trace: Trace | None = None
     recording: _Recording | None = None
     fallback_reasons: tuple[FallbackReason, ...] = ()
     credit: int = _FIRST_CREDIT
     fusion: FusionSession = field(default_factory=FusionSession)
-    unfused: Trace | None = None
     threads: set[threading.Thread] = field(default_factory=set)
-    owes_check: bool = False
 
     def is_new_thread(self) -> bool:
         """Note the calling thread. After many, a new one finds the handles of those that ended."""
@@ -102,10 +93,6 @@ class Entry(Generic[_Recording]):
         """Tell whether to go on. A size has many values, so a new one may never come back."""
         self.credit -= 3 if is_new and read.wait is Wait.SIZE else 1
         return self.credit > 0
-
-
-def is_checked(call: int) -> bool:
-    return call in _CHECKED_CALLS
 
 
 class RecordingCache(Generic[_Recording]):
@@ -128,16 +115,9 @@ class RecordingCache(Generic[_Recording]):
         self.calls += 1
         entry = self.recorded.use(key)
         if entry is not None:
-            previous, entry.last_call = entry.last_call, self.calls
+            entry.last_call = self.calls
             entry.calls += 1
             self._recent.append(entry.first_call)
-            # After the owner's calls 16, 256 and so on, and the recording's own if it came later.
-            is_due = (self.calls.bit_length() - 1) // 4 > (previous.bit_length() - 1) // 4 or (
-                self.calls - entry.last_check > 8 and entry.calls in _CHECKED_CALLS
-            )
-            if (is_due or entry.owes_check) and self._policy.is_checked:
-                entry.last_check, entry.owes_check = self.calls, False
-                return entry, Action.CHECK
             self.earn(_BUDGET if self._policy.is_cheap else _EARNED_BY_REPLAY)
             return entry, Action.REPLAY
 
@@ -155,7 +135,7 @@ class RecordingCache(Generic[_Recording]):
         return entry, Action.RECORD if is_known else Action.OBSERVE
 
     def count_repeats(self, entry: Entry[_Recording], count: int) -> None:
-        """A call was replayed so many times more. The next one makes any check that fell due."""
+        """Note that a call was replayed so many times more."""
         self.calls += count
         entry.calls += count
 

@@ -1,7 +1,7 @@
 """One CUDA graph. This is the only place where replay uses ``torch.cuda``."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,6 +37,15 @@ class _GraphGenerator:
         """Move the user's generator on, as eager work would."""
         # Through the generator itself, this would have cuDNN seed its dropout state anew.
         self.default.graphsafe_get_state().set_offset(self.state.get_offset())
+
+
+class Memory(NamedTuple):
+    """A device's bytes: in tensors, held by torch, in tensors at the peak, and at most."""
+
+    allocated: int
+    reserved: int
+    peak: int
+    limit: int
 
 
 class CudaGraph:
@@ -84,12 +93,13 @@ class CudaGraph:
         return generic(driver.new_stream(device, priority))
 
     @staticmethod
-    def memory(device: torch.device) -> tuple[int, int]:
-        """Return the bytes that were allocated at the peak, and the most that can be."""
+    def memory(device: torch.device) -> Memory:
         free, total = torch.cuda.mem_get_info(device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        most = min(allowed, free + torch.cuda.memory_reserved(device))
-        return torch.cuda.max_memory_allocated(device), most
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        limit = min(allowed, free + reserved["current"])
+        return Memory(allocated["current"], reserved["current"], allocated["peak"], limit)
 
     def launches(self) -> int:
         """Return how many have been captured, or -1 if the capture has failed."""

@@ -14,6 +14,7 @@ from ..reasons import Cause, Unreplayable, first_line
 from ..runtime import streams
 from ..trace.ops import Op
 from ..trace.tracer import on_this_thread, traced_by
+from .cuda import Memory
 from .dataflow import DataFlow
 from .workspace import BACKENDS, PRIORITY, Pool, Workspace, lock
 
@@ -48,6 +49,7 @@ class Graph:
     ) -> None:
         self.segments: list[Any] = []
         self.workspace, self.pool = workspace, pool or workspace.free_pool()
+        self._awaits_backward = awaits_backward
         self._draws, self._is_short_lived = draws, is_short_lived
         # Or cuBLAS might keep memory in which another shape's activations wait for backward.
         self.flow = DataFlow(workspace, keeps_to_prepared=awaits_backward and self.pool.graphs > 0)
@@ -69,17 +71,26 @@ class Graph:
         pool = streams.using_pool(self.workspace.stream_pool)
         with lock, pool, on_each_device(self.workspace.streams), on_this_thread():
             BACKENDS[self.workspace.device.type].free_cached_memory()
-            self.workspace.measure_room()
+            self.workspace.measure_room(memories := self.workspace.memories())
             self.pool.graphs += 1
             try:
                 self._begin()
                 with self.scheduling():
                     yield
                 self._end()
+                self._refuse_without_room(memories)
                 self.workspace.stream_use = self.flow.stream_use
             except BaseException as error:
                 self._abort(error)
                 raise
+
+    def _refuse_without_room(self, memories: list[Memory]) -> None:
+        """No other code can use a pool's memory, and eager calls must still fit beside it."""
+        for before, now in zip(memories, self.workspace.memories(), strict=True):
+            # A backward's pool will take about as much again.
+            held = (now.reserved - before.allocated) * (1 + self._awaits_backward)
+            if now.reserved > before.reserved and before.peak + held > now.limit:
+                raise Unreplayable(Cause.NO_ROOM(f"{held / 2**20:,.0f} MiB"))
 
     def scheduling(self) -> AbstractContextManager[None]:
         """Inside, operations get streams by their data flow."""

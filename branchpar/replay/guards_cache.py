@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ..reasons import Cause, FallbackReason
+from ..state.reads import Reads
 from .guards import Guards
 
 _MOST_KEPT = 4  # Enough for training and evaluation, each with a part frozen or not.
@@ -19,8 +20,7 @@ class GuardsCache:
     Attributes:
         kept: The most recently used comes first.
         misses: How many calls in a row have found none.
-        is_selective: Whether attributes have changed so often that new guards are to watch only
-            those which the code names.
+        reads: What the watched calls have used, for all guards that are built.
         restless: Names what changes, once so many calls have missed that few still build guards.
     """
 
@@ -28,22 +28,19 @@ class GuardsCache:
         self.kept: list[Guards] = []
         self.misses = 0
         self._retry = retry
-        self._self_changes = self._attribute_changes = 0
-        self.is_selective = False
+        self._self_changes = 0
+        self.reads = Reads()
         self.restless: FallbackReason | None = None
 
     def find(self, take: Callable[[], Guards]) -> Guards | None:
         for position, guards in enumerate(self.kept):
             if guards.holds():
-                self.misses = self._attribute_changes = 0
+                self.misses = 0
                 self.restless = None
                 if position:
                     self.kept.insert(0, self.kept.pop(position))
                 return guards
         self.misses += 1
-        if self.kept and not self.is_selective and not self.kept[0].has_attributes():
-            self._attribute_changes += 1
-            self.is_selective = self._attribute_changes >= _MOST_CHANGES
         if self.misses == MOST_MISSES + 1 and self.kept:
             self.restless = Cause.RESTLESS(self.kept[0].changed_place().path, general=True)
         if self.misses > MOST_MISSES and self.misses % self._retry:

@@ -1,7 +1,7 @@
 """Describe a call, so that it meets only a recording that was made for its like."""
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager
 from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType
 from typing import Any
@@ -17,12 +17,15 @@ from ..per_thread import PerThread
 from ..placement import CPU, is_plain
 from ..reasons import Cause, Unreplayable
 from ..runtime import streams
+from ..state.kinds import dict_of
 
 _CONSTANTS = (
     *(NoneType, EllipsisType, bool, int, str, bytes, range, frozenset, enum.Enum, type),
     *(FunctionType, BuiltinFunctionType),
     *(torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout),
 )
+_NUMBERS = float, complex, np.generic
+_BUILT_IN = tuple, list, dict
 _is_eager = PerThread(False)
 
 
@@ -79,19 +82,56 @@ def _describe(
         if not is_plain(value):
             raise Unreplayable(Cause.ODD_TENSOR(role, general=True))
         index = found.setdefault(id(value), (len(found), value))[0]
-        return index, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+        form = value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+        return index, *form, *value.__dict__
     if type(value) is Each:  # The same as below, but quicker.
         return Each, value.dim, _describe(value.values, found, by_identity, role)
     if (opened := trees.unpack(value)) is not None:
         children = [_describe(child, found, by_identity, role) for child in opened[0]]
+        if type(value) not in _BUILT_IN:
+            children += [_describe(item, {}, (), role) for item in _attributes_of(value)[0].items()]
         return type(value), _frozen(opened[1]), *children
-    if isinstance(value, float | complex | np.generic):
+    if isinstance(value, _NUMBERS):
         return type(value), repr(value)  # NaN equals itself, and -0.0 differs from 0.0.
     if isinstance(value, slice):
         return slice, _describe((value.start, value.stop, value.step), {}, by_identity, role)
     if isinstance(value, _CONSTANTS + by_identity):
         return type(value), value
     raise Unreplayable(Cause.ODD_OBJECT(f"{role} is a {type(value).__name__}", general=True))
+
+
+def _attributes_of(value: Any) -> tuple[dict[str, Any], list[str]]:
+    """Return a container's or a tensor's other attributes: the constants, and the rest by name.
+
+    A private one that is no constant is taken to be part of how the container works.
+    """
+    parts = set(map(id, (trees.unpack(value) or [()])[0]))
+    constants, others = {}, []
+    for name, attribute in (dict_of(value) or {}).items() if type(value) is not Each else ():
+        leaves = [] if id(attribute) in parts else trees.leaves(attribute)
+        is_constant = [isinstance(leaf, (*_CONSTANTS, *_NUMBERS)) for leaf in leaves]
+        if leaves and all(is_constant) and not isinstance(value, Tensor):
+            constants[name] = attribute
+        elif not parts.issuperset(map(id, leaves)) and not name.startswith("_"):
+            others.append(name)
+    return constants, others
+
+
+def unkeyed_attributes(tree: Any) -> Iterator[tuple[type, str]]:
+    """Yield, by class and name, the attributes in a call that its description leaves out."""
+    opened = trees.unpack(tree)
+    if opened is not None or isinstance(tree, Tensor):
+        yield from ((type(tree), name) for name in _attributes_of(tree)[1])
+    for child in opened[0] if opened else ():
+        yield from unkeyed_attributes(child)
+
+
+def clones_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Return copies of a call's tensors, with their attributes."""
+    clones = [tensor.clone() for tensor in tensors]
+    for clone, tensor in zip(clones, tensors, strict=True):
+        clone.__dict__.update(tensor.__dict__)
+    return clones
 
 
 def _frozen(context: Any) -> Hashable:

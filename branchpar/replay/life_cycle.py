@@ -1,4 +1,4 @@
-"""The one life cycle of replayed work: warm up, observe, record, replay, check, or give up."""
+"""The one life cycle of replayed work: warm up, observe, record, replay, or give up."""
 
 import abc
 from collections.abc import Hashable, Sequence
@@ -15,7 +15,6 @@ from .guards_cache import MOST_MISSES, GuardsCache
 _Call = TypeVar("_Call")
 _Recording = TypeVar("_Recording")
 _NO_GUARDS = Guards()
-_CAPTURING = Action.RECORD, Action.CHECK
 
 
 class Request(NamedTuple, Generic[_Call, _Recording]):
@@ -60,9 +59,8 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         if request.action is Action.REPLAY:
             assert request.entry.recording is not None
             return self.replay(request, request.entry.recording)
-        if self.captures and request.entry.is_new_thread() and request.action in _CAPTURING:
+        if self.captures and request.entry.is_new_thread() and request.action is Action.RECORD:
             # A thread's first use of cuBLAS or cuDNN creates a handle, which breaks a capture.
-            request.entry.owes_check = request.action is Action.CHECK
             return self.run_plainly(call)
         if request.action is Action.PLAIN:
             self.fallback_reasons = request.entry.fallback_reasons
@@ -86,7 +84,7 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
 
     @abc.abstractmethod
     def record(self, request: Request[_Call, _Recording]) -> Any:
-        """Make the call, and keep a recording of it. If there is one already, check that."""
+        """Make the call, and keep a recording of it."""
 
     @abc.abstractmethod
     def replay(self, request: Request[_Call, _Recording], recording: _Recording) -> Any: ...
@@ -123,6 +121,15 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         if fatal or self.guards_cache.keep_changing:
             self.stop([guards.change()])
         return True
+
+    def learns_more(self, guards: Guards) -> bool:
+        """After a watched call that has changed nothing, guard what it has used.
+
+        Tell whether some of that is new, so that only another call can show it to be unwritten.
+        """
+        is_new = guards.extend()
+        self.fallback_reasons = guards.fallback_reasons
+        return is_new
 
     def count_replay(self) -> None:
         self.replaying, self._calls_without_replay = True, 0

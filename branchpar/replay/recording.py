@@ -48,7 +48,7 @@ class ModuleReplayer(Replayer):
         self.workspace: Workspace | None = None
 
     def build_guards(self) -> Guards:
-        return Guards(self.modules.items(), is_selective=self.guards_cache.is_selective)
+        return Guards(self.modules.items(), self.guards_cache.reads)
 
     def trace(self, call: Call, inputs: list[Tensor]) -> tuple[Any, Trace]:
         return _observe(Observer(inputs), self.function, call, inputs, self.device)
@@ -144,7 +144,7 @@ class Recording:
         self._unused_inputs = [i for i, leaf in enumerate(inputs) if id(leaf) not in reached]
         self._differentiable = bool(reached)
         leaves = inputs + [aliases[index] for index in used]
-        self._backward = Backward(graph, self.trace, self.outputs, leaves)
+        self._backward = Backward(graph, guards, self.trace, self.outputs, leaves)
         addresses = set(map(address_of, saved.tensors))
         self._saved = [tensor for tensor in guards.tensors if address_of(tensor) in addresses]
         self._written = list(self.trace.written.values())

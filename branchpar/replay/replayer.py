@@ -20,7 +20,6 @@ from .cache import Action, Entry, RecordingCache
 from .guards import Guards
 from .life_cycle import LifeCycle, Request
 from .paths import NoPath, Outdated, Paths, Replayable
-from .static.session import FusionSession
 
 _MOST_CHANGED_SIZES = 2
 _Request = Request[Call, Paths]
@@ -147,44 +146,32 @@ class Replayer(LifeCycle[Call, Paths]):
 
     def observe(self, request: _Request) -> Any:
         entry = request.entry
-        result = self._observe(request, entry.fusion)
+        result = self._observe(request)
         trace, is_due = entry.trace, entry.fusion.is_fusing is None and entry.observations > 1
         if is_due and trace and entry.fusion.settle(may_fuse=not trace.differentiates_twice):
             # One more call loads the batched kernels, and shows what a capture will run.
-            entry.observations = 1
-            entry.unfused, entry.trace = entry.trace, None
+            entry.observations, entry.trace = 1, None
             self.cache.earn(1)
         return result
 
-    def _check_unfused(self, request: _Request) -> Any:
-        """A capture would run none of the fused branches' code, so this check is an eager call."""
-        entry = request.entry
-        fused, entry.trace = entry.trace, entry.unfused
-        try:
-            result = self._observe(request, FusionSession())
-        finally:
-            entry.trace = fused
-        if not self.fallback_reasons:
-            self.count_replay()
-        return result
-
-    def _observe(self, request: _Request, fusion: FusionSession) -> Any:
+    def _observe(self, request: _Request) -> Any:
         call, tensors, guards, key, entry, _ = request
         # A recording works on copies of its inputs. So does this call, to run the same operations.
-        copies = [tensor.clone() for tensor in tensors]
+        copies = keys.clones_of(tensors)
         own = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
-        form, slots = self.describe_call(own.tree)[0], trees.Slots(call)
+        form, slots = self.describe_call(own.tree)[0], list(map(trees.Slots, (call, own.tree)))
         devices = entry.trace.devices if entry.trace else {tensor.device for tensor in tensors}
         start = generator_states(devices)
-        with on_this_thread(), fusion.active():
+        with on_this_thread(), entry.fusion.active(), guards.watching(call):
             result, trace = self.trace(own.tree, copies)
         trace.generators = start, generator_states(devices)
-        trace.uses_host |= guards.has_cpu_tensors
         if entry.trace and (reason := _why_not_repeatable(trace, entry.trace, is_eager=True)):
             trace.fallback_reasons.append(reason)
         if own.write_back() or not self._has_form(own.tree, form):
             trace.fallback_reasons.append(Cause.CHANGES_ARGUMENTS())
-        slots.assign(trace.replaced)
+        for places in slots:
+            places.assign(trace.replaced)
+        result = own.with_originals(result)
         trace.replaced = {}
         if not trace.written.keys().isdisjoint(map(address_of, tensors)):
             trace.fallback_reasons.append(Cause.WRITES_ARGUMENT(" under another name"))
@@ -194,6 +181,10 @@ class Replayer(LifeCycle[Call, Paths]):
 
         self.cache.takes_many = self.is_worth_many_recordings(trace)
         if guards not in self.guards_cache.kept or self.changed_itself(guards):
+            return result
+        is_unproven = self.learns_more(guards)
+        trace.uses_host |= guards.has_cpu_tensors
+        if self.fallback_reasons:
             return result
         if trace.fallback_reasons:
             self.block(key, trace.fallback_reasons)
@@ -205,7 +196,7 @@ class Replayer(LifeCycle[Call, Paths]):
             if entry.trace is not None and (read := trace.departure_from(entry.trace)):
                 self._count_miss(entry, read)
             entry.trace = trace
-            entry.observations += 1
+            entry.observations = 1 if is_unproven else entry.observations + 1
         return result
 
     def _has_form(self, call: Call, form: Hashable) -> bool:
@@ -215,14 +206,12 @@ class Replayer(LifeCycle[Call, Paths]):
             return False
 
     def record(self, request: _Request, *, is_new_path: bool = False) -> Any:
-        """Make the call under a capture: for a first recording, another path, or a check."""
+        """Make the call under a capture: for a first recording, another path, or to confirm one."""
         call, tensors, guards, key, entry, _ = request
-        if request.action is Action.CHECK and entry.unfused is not None:
-            return self._check_unfused(request)
         assert entry.trace is not None
         recording, generators = None, AllGenerators(())
         try:
-            with entry.fusion.active():
+            with entry.fusion.active(), guards.watching():
                 recording = self.capture(call, tensors, guards, entry.trace)
         except Unreplayable as error:
             if not is_new_path:  # Or else the other paths still hold.
@@ -236,16 +225,19 @@ class Replayer(LifeCycle[Call, Paths]):
         entry.trace.uses_host |= recording.trace.uses_host  # The next capture looks more closely.
         recording.trace.generators = generators.states(), generator_states(())
         if guards in self.guards_cache.kept and not self.changed_itself(guards, fatal=True):
+            is_unproven = self.learns_more(guards)
             if entry.recording is None:
-                self._keep_first(key, entry, recording)
+                self._keep_first(key, entry, recording, is_unproven=is_unproven)
             else:
-                self._compare(entry, recording, is_new_path=is_new_path)
+                self._compare(entry, recording, is_unproven=is_unproven)
         if not self.fallback_reasons:
             self.count_replay()
         # Whatever the recording differs in, it is what the function did on this call.
         return recording(call, tensors)
 
-    def _keep_first(self, key: Hashable, entry: Entry[Paths], recording: Replayable) -> None:
+    def _keep_first(
+        self, key: Hashable, entry: Entry[Paths], recording: Replayable, *, is_unproven: bool
+    ) -> None:
         trace, eager = recording.trace, entry.trace
         assert eager is not None
         if trace.escapes:
@@ -257,12 +249,12 @@ class Replayer(LifeCycle[Call, Paths]):
         # Code may take another path under a capture. Then only a second capture can confirm it.
         paths = Paths()
         is_repeat = trace.repeats(eager) and not _why_not_repeatable(trace, eager, is_eager=False)
-        (paths.confirm if is_repeat else paths.propose)(recording)
+        (paths.confirm if is_repeat and not is_unproven else paths.propose)(recording)
         self.cache.keep(key, paths)  # Only now, so that Ctrl-C leaves no empty one behind.
         if read := trace.departure_from(eager):
             self._count_miss(entry, read)
 
-    def _compare(self, entry: Entry[Paths], fresh: Replayable, *, is_new_path: bool) -> None:
+    def _compare(self, entry: Entry[Paths], fresh: Replayable, *, is_unproven: bool) -> None:
         paths, trace = entry.recording, fresh.trace
         assert paths is not None
         known = [*paths.recordings, *paths.candidates]
@@ -271,15 +263,13 @@ class Replayer(LifeCycle[Call, Paths]):
                 self.stop([difference])
                 return
         twin = next((held for held in known if trace.repeats(held.trace)), None)
-        if twin is None:
-            if (is_new_path or not paths.recordings) and not trace.escapes:
+        if twin is None or is_unproven:
+            if not trace.escapes:
                 paths.propose(fresh)
             if not paths.recordings and (read := trace.departure_from(known[0].trace)):
                 self._count_miss(entry, read)
-        elif twin in paths.recordings and is_new_path:  # The twin's memory is busy.
+        elif twin in paths.recordings:  # The twin's memory is busy.
             paths.confirm(fresh)
-        elif twin in paths.recordings:
-            fresh.check_against(twin)
         else:
             escape = trace.escapes[0] if trace.escapes else None
             if reason := escape or _why_not_repeatable(trace, twin.trace, is_eager=False):

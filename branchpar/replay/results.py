@@ -3,11 +3,13 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
 from .. import objects, trees
+from ..each import Call
 from ..reasons import Unreplayable
 from ..trace.observer import Observer
 from . import keys
@@ -19,6 +21,37 @@ class _Attributes:
 
     kind: Any
     values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """Stands for a container of the call's arguments, by its position among them."""
+
+    position: int
+
+
+def _containers_in(tree: Any) -> list[Any]:
+    children = (trees.unpack(tree) or [None])[0]
+    return [] if children is None else [tree, *chain(*map(_containers_in, children))]
+
+
+def _mutable_in(call: Call) -> list[Any]:
+    containers = _containers_in([*call[0], *call[1].values()])[1:]
+    return [container for container in containers if not isinstance(container, tuple)]
+
+
+def without_arguments(result: Any, call: Call) -> Any:
+    """Return the result with a mark for each container of the call that it gives back."""
+    marks = {id(container): _Argument(i) for i, container in enumerate(_mutable_in(call))}
+    return trees.map_parts(result, lambda part: marks.get(id(part), part)) if marks else result
+
+
+def with_arguments(result: Any, call: Call) -> Any:
+    """Undo that, with the containers of another call of the same form."""
+    containers = _mutable_in(call)
+    return trees.map_parts(
+        result, lambda part: containers[part.position] if type(part) is _Argument else part
+    )
 
 
 def _rebuilt(leaf: Any) -> Any:

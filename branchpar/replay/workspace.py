@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..runtime import streams
 from ..summary import StreamUse
-from .cuda import CudaGraph
+from .cuda import CudaGraph, Memory
 
 # By device type, the class that can capture there.
 BACKENDS: dict[str, Any] = {"cuda": CudaGraph}
@@ -107,10 +107,12 @@ class Workspace:
     def current_streams(self) -> list[torch.Stream]:
         return [torch.accelerator.current_stream(device.index) for device in self.devices]
 
-    def measure_room(self) -> None:
+    def memories(self) -> list[Memory]:
+        return list(map(BACKENDS[self.device.type].memory, self.devices))
+
+    def measure_room(self, memories: list[Memory]) -> None:
         """Before a capture, decide whether its memory allows side streams."""
-        memories = map(BACKENDS[self.device.type].memory, self.devices)
-        is_short = any(_ROOM * peak > most for peak, most in memories)
+        is_short = any(_ROOM * memory.peak > memory.limit for memory in memories)
         self.why_plain = "Memory is short" if is_short else None
         if self.serves_many_shapes:
             self.why_plain = "Many shapes share its memory"

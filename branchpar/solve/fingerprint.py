@@ -6,8 +6,7 @@ arguments, closure and globals, is plain and as it was.
 """
 
 import builtins
-import dis
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType, ModuleType, NoneType
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..state.bytecode import accesses_of, nested_codes
 from .data import Data
 
 _MOST_VALUES = 256
@@ -65,11 +65,11 @@ class Fingerprint:
             return value.shape, value.dtype, value.device, value.layout, self._of(vars(value))
         if kind is not FunctionType:
             raise _Opaque
-        found = [cell.cell_contents for cell in value.__closure__ or ()]
+        reached = [cell.cell_contents for cell in value.__closure__ or ()]
         for name in _globals_of(value.__code__):
-            found.append(value.__globals__.get(name, getattr(builtins, name, _Opaque)))
+            reached.append(value.__globals__.get(name, getattr(builtins, name, _Opaque)))
         defaults = value.__defaults__, value.__kwdefaults__, vars(value)
-        return value.__code__, *map(self._of, (*found, *defaults))
+        return value.__code__, *map(self._of, (*reached, *defaults))
 
 
 def _is_pure(value: Any) -> bool:
@@ -85,14 +85,7 @@ def _is_pure(value: Any) -> bool:
 
 @lru_cache(256)
 def _globals_of(code: CodeType) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_names_in(code)))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            yield instruction.argval
-        elif instruction.opname == "IMPORT_NAME":
-            yield "__import__"
-        elif isinstance(instruction.argval, CodeType):
-            yield from _names_in(instruction.argval)
+    """Return the globals of a function and of those inside it. An import counts as a builtin."""
+    parts = list(map(accesses_of, nested_codes(code)))
+    imports = ["__import__"] * any(part.imports for part in parts)
+    return *sorted({name for part in parts for name in part.globals}), *imports

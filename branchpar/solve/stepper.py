@@ -152,7 +152,7 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
     ) -> None:
         self._key = compiled_size and (batched, method, compiled_size)
         plain = 1 if compiled_size else _EAGER_STEPS
-        policy = WarmUpPolicy(plain, observed=0, is_checked=False, is_cheap=True)
+        policy = WarmUpPolicy(plain, observed=0, is_cheap=True)
         # Another thread that solves the same function must not share them.
         super().__init__(_idle.take(self._key) or RecordingCache(_MOST_RECORDINGS, policy))
         self._method = method

@@ -1,6 +1,6 @@
 """Count a task's operations, and notice what would not be safe beside another thread."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from .. import internals
-from ..references import is_users_module
 from ..runtime import observation
-from ..runtime.shared_state import Codes, SharedState
+from ..state.reads import Reads
+from ..state.shared import SharedState
 from .ops import Op
 from .tracer import traced_by
 
@@ -26,7 +26,7 @@ class Workload:
     """
 
     shared: SharedState
-    codes: Codes = field(default_factory=set)
+    reads: Reads = field(default_factory=Reads)
     operations: int = 0
     devices: set[torch.device] = field(default_factory=set)
     draws: bool = False
@@ -36,28 +36,6 @@ class Workload:
 
 def _process_wide_settings() -> tuple[Any, ...]:
     return internals.kernel_choices(), torch.initial_seed()
-
-
-@contextmanager
-def noting_code(codes: Codes, listener: Callable[[Op], Any]) -> Iterator[None]:
-    """Trace the operations, and note which of the user's functions run around them."""
-    in_operation = 0
-
-    def on_call(frame: Any, event: str, _: Any) -> None:
-        scope = frame.f_globals
-        if event == "call" and not in_operation and is_users_module(scope.get("__name__")):
-            codes.add(frame.f_code)
-
-    def on_op(op: Op) -> Any:
-        nonlocal in_operation
-        in_operation += 1
-        try:
-            return listener(op)
-        finally:
-            in_operation -= 1
-
-    with traced_by(on_op, sees_compiled_code=False), internals.profiling(on_call):
-        yield
 
 
 @contextmanager
@@ -74,6 +52,10 @@ def measuring(workload: Workload) -> Iterator[None]:
             workload.shared.look()  # A change may be undone before the task ends.
         return op.run()
 
-    with observation.is_counting.set_to(True), noting_code(workload.codes, count):
+    with (
+        observation.is_counting.set_to(True),
+        traced_by(count, sees_compiled_code=False),
+        workload.reads.watching(),
+    ):
         yield
     workload.shared.look()

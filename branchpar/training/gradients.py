@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import internals
 from ..reasons import Cause
-from ..replay import headers
 from ..replay.graph import Graph, copy_into
 from ..replay.guards import Guards
 from ..replay.workspace import Pool
@@ -83,22 +82,17 @@ class GradientWatch:
     def __init__(self) -> None:
         self.leaves: list[Tensor] = []
         self._seen: list[int] = []
-        self._is_unchanged: headers.Check = bool
         self.pattern: tuple[bytes] = (b"",)
 
     def follow(self, leaves: list[Tensor]) -> None:
         if list(map(id, leaves)) != list(map(id, self.leaves)):
-            self.leaves, self._seen, self._is_unchanged = leaves, [0], bool
+            self.leaves, self._seen = leaves, [0]
 
     def read(self) -> tuple[bytes]:
-        if self._is_unchanged():
-            return self.pattern
-        gradients, self._is_unchanged = list(map(_gradient_of, self.leaves)), bool
+        gradients = list(map(_gradient_of, self.leaves))
         if (seen := list(map(id, gradients))) != self._seen:
             self.pattern = (bytes(map(is_, gradients, repeat(None))),)
             self._seen = seen
-        else:  # They have come to rest.
-            self._is_unchanged = headers.gradient_check(self.leaves)
         return self.pattern
 
 
@@ -109,14 +103,9 @@ class KeptGradients:
         self._pairs = pairs
         self._leaves = [leaf for leaf, _ in pairs]
         self._gradients = [gradient for _, gradient in pairs]
-        self._were_attached: headers.Check = bool
 
     def _are_attached(self) -> bool:
-        if self._were_attached():
-            return True
-        if found := all(map(is_, map(_gradient_of, self._leaves), self._gradients)):
-            self._were_attached = headers.gradient_check(self._leaves)
-        return found
+        return all(map(is_, map(_gradient_of, self._leaves), self._gradients))
 
     def can_be_filled(self) -> bool:
         """Tell whether the same leaves have a gradient now."""

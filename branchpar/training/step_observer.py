@@ -13,8 +13,9 @@ from ..each import Call
 from ..optim.update import parameters_of, why_eager
 from ..placement import is_plain
 from ..reasons import Cause, FallbackReason
-from ..replay.results import sign_result
+from ..replay.results import sign_result, without_arguments
 from ..runtime.observation import current_observer
+from ..state.reads import unwatched
 from ..trace.observer import Capture, Observer
 from ..trace.signature import Trace
 from .discovery import noting_use, scheduler_states
@@ -73,7 +74,7 @@ def observe_step(
     watch.notice_settings()
     watch.notice_schedulers()
 
-    outputs, trace = sign_result(observer, result), observer.trace
+    outputs, trace = sign_result(observer, without_arguments(result, call)), observer.trace
     trace.replaced = slots.take_replaced()
     trace.sign("its arguments", observer.describe(list(trace.replaced.items())))
     if _awaits_backward([*outputs, *trace.replaced.values()], trace):
@@ -172,7 +173,8 @@ class _OptimizerWatch:
 
         self._stepping = True
         try:
-            with internals.without_dispatch_modes():
+            # A replay makes this step too, or has guards of its own for it.
+            with internals.without_dispatch_modes(), unwatched():
                 if self._instead is None:
                     return real(*args, **kwargs)
                 with internals.without_function_modes():

@@ -16,7 +16,7 @@ from ..placement import memory_of
 from ..reasons import Cause, FallbackReason, Unreplayable
 from ..replay.guarded import GuardedGraph
 from ..replay.paths import Outdated
-from ..replay.results import Template, with_tensors
+from ..replay.results import Template, with_arguments, with_tensors, without_arguments
 from ..replay.workspace import Workspace
 from ..trace.signature import Trace
 from .gradients import (
@@ -73,9 +73,10 @@ class StepRecording:
         try:
             with graph.capture():
                 self._inputs = graph.stand_ins(tensors)
+                captured = with_tensors(call, tensors, self._inputs)
                 result, self.trace = observe_step(
                     step,
-                    with_tensors(call, tensors, self._inputs),
+                    captured,
                     self._inputs + [gradient for _, gradient in incoming],
                     optimizers,
                     used,
@@ -83,7 +84,10 @@ class StepRecording:
                 )
                 self.trace.raise_if_refused()
                 changed = [(leaf, old) for leaf, old in self._before if leaf.grad is not old]
-                self._result = Template((result, self.trace.replaced))
+                trees.Slots(captured).assign(self.trace.replaced)
+                marked = without_arguments(result, captured)
+                self._returns_arguments = marked is not result
+                self._result = Template((marked, self.trace.replaced))
                 self._result.hold(_detached(self._result.tensors, changed))
                 share_outgoing(graph, changed)
         except BaseException as error:
@@ -191,7 +195,7 @@ class StepRecording:
         result, replaced = self._result.fill(outputs)
         if replaced:
             trees.Slots(call).assign(replaced)
-        return result
+        return with_arguments(result, call) if self._returns_arguments else result
 
 
 def _detached(results: list[Tensor], replaced: Gradients) -> list[Tensor]:

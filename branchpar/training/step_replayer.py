@@ -13,7 +13,6 @@ from .. import internals, trees
 from ..each import Call
 from ..optim.update import form_of, why_eager
 from ..reasons import Cause, FallbackReason, Unreplayable
-from ..references import named_by
 from ..replay import keys
 from ..replay.guards import Guards
 from ..replay.paths import Replayable
@@ -21,6 +20,7 @@ from ..replay.replayer import Replayer
 from ..replay.trial import why_not_across
 from ..replay.workspace import Workspaces
 from ..runtime.streams import can_capture
+from ..state.walker import named_by
 from ..trace.signature import Trace
 from .discovery import noting_use
 from .gradients import GradientWatch, guard_leaves
@@ -87,13 +87,15 @@ class StepReplayer(Replayer):
 
     def build_guards(self) -> Guards:
         self._learn(named_by(self.function))
-        roots = [(None, module) for module in self.modules.values()]
-        guards = Guards(roots, [self.function], is_selective=self.guards_cache.is_selective)
+        roots = [(None, root) for root in (*self.modules.values(), self.function)]
+        guards = Guards(roots, self.guards_cache.reads)
         for tensor in self._loose.values():
             guards.watch_tensor(tensor)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                guards.watch_table(group["params"])
+                guards.watch_entries(group["params"])
+                for parameter in group["params"]:
+                    guards.watch_tensor(parameter)
         self._placed = [m for m in guards.modules if hasattr(type(m), "_separate_generators")]
         self._leaves = guard_leaves(guards)
         self._gradients.follow(self._leaves)

@@ -18,8 +18,8 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import Each, FallbackWarning, ParallelTrainer
-from tests.ensemble import SGD, Both, net, nets, squared_error
+from branchpar import Each, FallbackWarning
+from tests.ensemble import Both, net, nets, squared_error
 from tests.front_ends import FRONT_ENDS, WARM, Twins
 from tests.loop import Apply, mlp
 
@@ -166,16 +166,6 @@ def test_a_setting_however_it_is_held(device, holder):
 
 
 @needs_replay
-@pytest.mark.parametrize(
-    "holder", ["a UserDict", "a ChainMap", "a partial", "a bound method", "an enum", "slots"]
-)
-def test_also_when_only_named_attributes_are_followed(device, holder):
-    twins = reading(*HOLDERS[holder], "static merged", device)
-    twins.models[0].tested.history = [[0.0]] * 50_000
-    assert_obeys(twins, HOLDERS[holder][1])
-
-
-@needs_replay
 def test_a_loggers_level(device):
     twins = reading(
         lambda: logging.Logger("own"), lambda c: [c.isEnabledFor(10)], "captured", device
@@ -201,7 +191,7 @@ def test_a_dead_proxy_and_a_hook_that_is_never_fired_do_no_harm(device):
 @pytest.mark.parametrize("front_end", ["static merged", "captured", "trainer"])
 def test_a_setting_that_changes_before_every_call_is_named(device, front_end):
     twins = reading(*HOLDERS["a list in an object"], front_end, device)
-    with pytest.warns(FallbackWarning, match=r"cfg\.w changes between nearly all calls"):
+    with pytest.warns(FallbackWarning, match=r"cfg\.w\[0\] changes between nearly all calls"):
         for step in range(12):
             for model in twins.models:
                 model.tested.cfg.w[0] = 1 + step / 100
@@ -266,28 +256,15 @@ def test_a_second_parameter_hook_counts_at_once(device):
 
 
 @pytest.mark.parametrize("changed", range(3))
-def test_a_check_finds_the_closure_of_any_fused_model(changed):
-    def loss_with(index):
-        return lambda model, x, y: squared_error(model, x, y) * scales[index]
+def test_the_closure_of_any_fused_model(device, changed):
+    def loss_with(scale):
+        return lambda model, x, y: squared_error(model, x, y) * scale[0]
 
-    scales = [1.0] * 3
-    trainer = ParallelTrainer(nets(3), SGD, Each([loss_with(i) for i in range(3)]), static=True)
-    with pytest.warns(FallbackWarning, match="its work changes between calls"):
-        for call in range(1, 17):
-            scales[changed] = 1.0 if call < 9 else 0.5
-            trainer.step(torch.ones(2, 4), torch.ones(2, 1))
-
-
-@pytest.mark.real_devices
-@pytest.mark.parametrize("changed", range(2))
-def test_models_with_one_loss_are_checked_in_turn(changed):
-    models = nets(2)
-    scales = dict.fromkeys(map(id, models), 1.0)
-    trainer = ParallelTrainer(models, SGD, lambda m, x: m(x).mean() * scales[id(m)], static=True)
-    with pytest.warns(FallbackWarning, match="its work changes between calls"):
-        for call in range(1, 257):
-            scales[id(models[changed])] = 1.0 if call < 9 else 0.5
-            trainer.step(torch.ones(2, 4))
+    scales = [[1.0] for _ in range(3)]
+    both = Both(nets(3), device, loss=Each(list(map(loss_with, scales)))).run(6)
+    assert both.runs_as == ["fused"] * 3
+    scales[changed][0] = 0.5
+    both.run(2)
 
 
 # Any change at any step
@@ -403,8 +380,7 @@ def test_random_changes(device, front_end, share):
 
 @pytest.mark.real_devices
 @pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
-# The old memory of a transposed state lives on, which the trainer's page names as a limit.
-@pytest.mark.parametrize("name", [name for name in CHANGES if name != "state transposed"])
+@pytest.mark.parametrize("name", CHANGES)
 def test_each_change_to_one_of_some_fused_models(device, name):
     chooser = random.Random(name)
     both = Both([net(Subject()).double() for _ in range(3)], device).run(chooser.randint(5, 8))

@@ -13,6 +13,7 @@ from torch import nn
 from branchpar import CapturedStep
 from branchpar.replay import dataflow
 from branchpar.replay.accesses import Accesses
+from branchpar.replay.cuda import Memory
 from branchpar.replay.workspace import BACKENDS
 from tests.loop import assert_close, section
 
@@ -162,7 +163,7 @@ def test_the_programs_catch_memory_that_is_used_again_too_soon(device, held_back
 
 
 def test_with_little_memory_a_capture_is_a_plain_one(device, monkeypatch):
-    monkeypatch.setattr(BACKENDS[device.type], "memory", lambda _: (60, 100))
+    monkeypatch.setattr(BACKENDS[device.type], "memory", lambda _: Memory(1, 1, 60, 100))
     results, notes = both_results(program(0), device)
     assert_close(*results)
     assert "Memory is short" in notes and "data flow" not in notes

@@ -2,7 +2,6 @@
 
 import random
 import threading
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +16,7 @@ from tests.front_ends import is_capturing
 from tests.loop import (
     CALLS,
     Apply,
+    Unseen,
     assert_acts_alike,
     assert_close,
     loss_of,
@@ -38,14 +38,14 @@ def counted(ran):
     return Apply(lambda self, x: ran.append(1) or self.linear(x))
 
 
-def test_python_runs_only_for_the_warm_up_and_the_checks(make, device):
-    ran, eager_calls = [], []
+def test_python_runs_only_for_the_warm_up(make, device):
+    ran, eager_calls = Unseen(), []
     model, _ = make(counted(ran), mlp())
     for call in range(1, 20):
         ran.clear()
         training(device)(model)
         eager_calls += [call] * len(ran)
-    assert eager_calls == [1, 2, 3, 4, 16]
+    assert eager_calls == [1, 2, 3, 4]
     assert runs_as(model) == ["replay", "replay"]
     model.reset()
     training(device)(model)
@@ -53,7 +53,7 @@ def test_python_runs_only_for_the_warm_up_and_the_checks(make, device):
 
 
 def test_backward_is_replayed_too(make, device):
-    ran = []
+    ran = Unseen()
 
     class Counted(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 1)
@@ -285,7 +285,7 @@ def test_hooks_on_parameters_fire(make, device):
 
 
 def test_arguments_and_modes_have_recordings_of_their_own(make, device):
-    ran = []
+    ran = Unseen()
     branch = Apply(lambda self, x, scale: ran.append(1) or self.linear(x) * scale)
     model, loop = make(branch)
 
@@ -306,7 +306,7 @@ def test_arguments_and_modes_have_recordings_of_their_own(make, device):
 
 
 def test_ever_changing_shapes(device):
-    observed = []
+    observed = Unseen()
 
     def forward(self, x):
         observed.append(torch._C._len_torch_dispatch_stack())
@@ -409,9 +409,9 @@ class Reverse(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: (-ctx.weight * gradient, None))
 
 
-@pytest.mark.parametrize("changes_at", [2, 3, 4, 10])
+@pytest.mark.parametrize("changes_at", [2, 3, 4, 7])
 @pytest.mark.parametrize("kind", ["number", "tensor", "layer", "backward"])
-def test_a_broken_promise_is_found_at_the_next_check(make, device, kind, changes_at):
+def test_a_change_in_a_closure_counts_at_once(make, device, kind, changes_at):
     now = {}
 
     def forward(self, x):
@@ -421,24 +421,20 @@ def test_a_broken_promise_is_found_at_the_next_check(make, device, kind, changes
         return Reverse.apply(y, now["number"]) if kind == "backward" else y * now[kind]
 
     model, loop = make(mlp(), Apply(forward))
-    x, found_at = torch.randn(3, 4).to(device), []
-    for call in range(1, 20):
-        if call in (1, changes_at + 1):
-            now.update(number=float(call), tensor=torch.full((1,), float(call), device=device))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            results = [m(x) for m in (model, loop)]
-        found_at += [call for warning in caught if "changes between calls" in str(warning.message)]
-        gradients = [
-            torch.autograd.grad(loss_of(result), list(m.parameters()))
-            for m, result in zip((model, loop), results, strict=True)
-        ]
-        if found_at or call <= changes_at or changes_at < 4:
-            assert_close((results[0], gradients[0]), (results[1], gradients[1]))
-    if (kind, changes_at) == ("layer", 3):  # Two captures agree, so the new path counts as theirs.
-        assert not found_at and runs_as(model)[1] == "replay"
-        return
-    assert found_at == [changes_at + 1 if changes_at < 4 else 16]
+    for number, calls in [(1.0, changes_at), (2.0, CALLS)]:
+        now.update(number=number, tensor=torch.full((1,), number, device=device))
+        assert_acts_alike(model, loop, training(device), calls=calls)
+    assert runs_as(model) == ["replay", "replay"]
+
+
+@pytest.mark.parametrize("changes_at", [2, 3])
+def test_the_warm_up_finds_a_change_that_no_guard_sees(make, device, changes_at):
+    scale = Unseen([1.0])
+    model, loop = make(mlp(), Apply(lambda self, x: self.linear(x) * scale[0]))
+    assert_acts_alike(model, loop, training(device), calls=changes_at)
+    scale[0] = 2.0
+    with pytest.warns(FallbackWarning, match="its work changes between calls"):
+        assert_acts_alike(model, loop, training(device), calls=3)
     assert runs_as(model)[1] == "eager"
 
 
@@ -482,7 +478,7 @@ def test_two_threads_call_one_module(make, device):
 
 @pytest.mark.accelerators(1)
 def test_a_thread_runs_a_call_eagerly_before_it_records_one(device):
-    captured = []
+    captured = Unseen()
     branch = Apply(lambda self, x: captured.append(is_capturing()) or self.linear(x))
     model, x = ParallelBranches([branch], device, static=True), torch.ones(2, 4, device=device)
 
@@ -491,10 +487,10 @@ def test_a_thread_runs_a_call_eagerly_before_it_records_one(device):
             for _ in range(count):
                 model(x)
 
-    for count in (3, 12, 3):  # The second thread records, and the third checks.
+    for count in (3, 4, 3):  # The second thread records, and the third only replays.
         (thread := threading.Thread(target=call, args=(count,))).start()
         thread.join()
-    assert captured == [False] * 4 + [True, False, True]
+    assert captured == [False] * 4 + [True]
 
 
 def test_a_vectorised_jacobian(make, device):
@@ -518,7 +514,7 @@ def test_a_graph_of_gradients_when_the_input_depends_on_the_weights(device):
         assert_acts_alike(*pair([mlp()], device, static=True), scenario)
 
 
-def test_a_number_that_only_backward_reads_is_checked(make, device):
+def test_a_number_that_only_backward_reads(make, device):
     weight = [1.0]
 
     class Scaled(torch.autograd.Function):
@@ -526,10 +522,34 @@ def test_a_number_that_only_backward_reads_is_checked(make, device):
         backward = staticmethod(lambda ctx, gradient: gradient * weight[0])
 
     model, loop = make(Apply(lambda self, x: Scaled.apply(self.linear(x))))
-    assert_acts_alike(model, loop, training(device), calls=15)
-    weight[0] = 2.0
-    with pytest.warns(FallbackWarning, match="changes between calls"):
-        assert_acts_alike(model, loop, training(device), calls=4)
+    for weight[0] in (1.0, 2.0):
+        assert_acts_alike(model, loop, training(device), calls=CALLS + 1)
+        assert runs_as(model) == ["replay"]
+
+    def changes_before_backward(module):
+        weight[0] = 2.0
+        loss = loss_of(module(torch.randn(3, 4).to(device)))
+        weight[0] = 3.0
+        return torch.autograd.grad(loss, list(module.parameters()))
+
+    assert_acts_alike(model, loop, changes_before_backward, calls=3)
+
+
+def test_a_backward_that_keeps_a_log(make, device):
+    log = []
+
+    class Logged(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, gradient: log.append(1) or gradient)
+
+    model, loop = make(Apply(lambda self, x: Logged.apply(self.linear(x))))
+
+    def scenario(module):
+        log.clear()
+        return training(device)(module), len(log)
+
+    with pytest.warns(FallbackWarning, match=here("in its backward, it changes log")):
+        assert_acts_alike(model, loop, scenario, calls=10)
 
 
 def test_the_gradient_of_an_output_that_feeds_another_is_refused(device):

@@ -4,6 +4,8 @@ Importing this package makes them the process's accelerator for good. Import it 
 first ``backward()``, because the autograd engine counts devices only once.
 """
 
+from branchpar.state.reads import UNWATCHED
+
 from . import device, kernels
 from .device import own_stream, take_contexts
 from .graphs import Graph
@@ -14,3 +16,4 @@ __all__ += ["own_stream", "take_contexts"]
 
 device.register()
 kernels.register()
+UNWATCHED.append(__name__)  # It stands for code in C++.

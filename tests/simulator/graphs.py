@@ -18,6 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from branchpar.replay.cuda import Memory
+
 from .device import own_stream
 from .library import backend
 from .ordering import Log, Operation, accesses_of, current_lane, launch, launch_with
@@ -99,8 +101,8 @@ class Graph:
         return own_stream(device, is_side=True)
 
     @staticmethod
-    def memory(device: torch.device) -> tuple[int, int]:
-        return 1, 2**40
+    def memory(device: torch.device) -> Memory:
+        return Memory(1, 1, 1, 2**40)
 
     def launches(self) -> int:
         return len(self._tape)

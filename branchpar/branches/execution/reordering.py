@@ -15,7 +15,8 @@ import torch
 from ... import fallback, trees
 from ...each import Call
 from ...runtime import generators, streams
-from ...runtime.shared_state import Codes, SharedState
+from ...state.reads import Reads
+from ...state.shared import SharedState
 from . import host_order, workers
 from .plan import Plan
 from .schedule import Action, Schedule
@@ -105,12 +106,15 @@ class Reordering:
         if effects.conflict is None and groups == proposal:
             effects.threads = groups
         elif effects.conflict is None and proposal is None:
-            effects.proposal, effects.codes = groups, [workload.codes for workload in workloads]
+            effects.proposal, effects.reads = groups, [workload.reads for workload in workloads]
 
-    def reached_by(self, indices: list[int]) -> tuple[list[Any], Codes]:
+    def reached_by(self, indices: list[int]) -> tuple[list[Any], Reads]:
         tasks, calls = self.plan.tasks, self.execution.calls
         roots = [(tasks[index].run, tasks[index].reaches, calls[index]) for index in indices]
-        return trees.leaves(roots), set(chain(*(self.effects.codes[i] for i in indices)))
+        reads = Reads()
+        for index in indices:
+            reads.update(self.effects.reads[index])
+        return trees.leaves(roots), reads
 
     def generator_states(self) -> dict[Hashable, Hashable]:
         return generators.generator_states(self.plan.devices)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import trees
 from ...cache import BoundedCache
 from ...each import Call
-from ...runtime.shared_state import Codes
+from ...state.reads import Reads
 from ...summary import Depth
 from . import executor_hook
 
@@ -28,7 +28,7 @@ class SideEffects:
         is_behind: Whether a device lagged behind the host, so the next call counts operations.
         threads: If some are deep, the tasks for each thread. The caller's come first.
         proposal: The same, until the next call has shown that they share no Python state.
-        codes: Meanwhile, the Python code that each task ran.
+        reads: Meanwhile, what each task's Python code has used.
         conflict: Why deep tasks have to stay on one thread.
         python_backward: The tasks whose backward runs Python code.
     """
@@ -39,7 +39,7 @@ class SideEffects:
     is_behind: bool = False
     threads: list[list[int]] | None = None
     proposal: list[list[int]] | None = None
-    codes: Sequence[Codes] = ()
+    reads: Sequence[Reads] = ()
     conflict: str | None = None
     python_backward: set[int] = field(default_factory=set)
 

@@ -22,6 +22,7 @@ from ...replay.guards import Guards
 from ...replay.life_cycle import LifeCycle, Request, refuse_global_hooks
 from ...runtime import streams
 from ...runtime.observation import current_observer
+from ...state.reads import is_watched
 from .flow import Flow
 from .program import ForkedProgram
 from .recorder import ForwardTape, GraphBreak, Modes, record
@@ -103,7 +104,7 @@ class Region(LifeCycle[Call, Route]):
         return is_asked or streams.is_capturing() or executor_hook.way() == "turns"
 
     def _forks(self, route: Route) -> bool:
-        is_free = current_observer() is None or streams.is_capturing()
+        is_free = not (current_observer() or is_watched()) or streams.is_capturing()
         may = self._settings.strategy != "sequential" or executor_hook.way() == "turns"
         return bool(route.program) and is_free and may and (route.spans or self._wants_lanes())
 
@@ -112,11 +113,8 @@ class Region(LifeCycle[Call, Route]):
             return self.forward(*call[0], **call[1])
 
     def build_guards(self) -> Guards:
-        guards = Guards([(None, self.module)], is_selective=self.guards_cache.is_selective)
         # Tracing finds the hooks that matter to a program.
-        found = guards.fallback_reasons
-        found[:] = [reason for reason in found if reason.cause is Cause.TOO_MUCH_STATE]
-        return guards
+        return Guards([(None, self.module)], self.guards_cache.reads, runs_modules=True)
 
     def look_up(self, call: Call) -> Request[Call, Route] | None:
         form, tensors = keys.describe_call(call)
@@ -167,22 +165,26 @@ class Region(LifeCycle[Call, Route]):
             return self._follow(route, call, tensors)
         if not _may_trace():
             return self._forward(call)
-        result, found = record(self.forward, call, self._settings.within())
-        if route is not None:  # Python's state outside the modules may have changed the forward.
-            broken = found.graph_breaks and Cause.WORK_CHANGES(found.graph_breaks[0].reason)
-            route.is_confirmed = not (reason := broken or found.difference_from(route.record))
-            if not reason:
-                return result
-            self.stop([reason])
-            route = Route(reason=reason)
-        elif not self.changed_itself(guards):
-            self.cache.keep(key, route := route_for(self.module, found, self._settings))
-        elif self.is_stopped:
+        with guards.watching(call):
+            result, found = record(self.forward, call, self._settings.within())
+        has_changed = self.changed_itself(guards)
+        is_unproven = not has_changed and self.learns_more(guards)
+        self._memories.pop(guards, None)
+        if self.fallback_reasons:
             found.graph_breaks.append(GraphBreak(self.fallback_reasons[0]))
             route = route_for(self.module, found, self._settings)
             self._last_parts = route.parts
-        else:  # The first calls may fill caches.
+        elif has_changed:  # The first calls may fill caches.
             return result
+        elif route is None:
+            self.cache.keep(key, route := route_for(self.module, found, self._settings))
+        else:  # The forward may depend on what no guard sees.
+            broken = found.graph_breaks and Cause.WORK_CHANGES(found.graph_breaks[0].reason)
+            if not (reason := broken or found.difference_from(route.record)):
+                route.is_confirmed = not is_unproven
+                return result
+            self.stop([reason])
+            route = Route(reason=reason)
         self.latest, self.has_forked = self._announced(route), False
         if not route.spans and not route.parts:
             self._in_line.add(self._mode())

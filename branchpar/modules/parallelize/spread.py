@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ... import trees
 from ...each import Call
 from ...placement import balance, size_in_bytes, weights_of
-from ...references import attributes_of
 from ...runtime.generators import generators_kept
+from ...state.kinds import attributes_of
 from ...trace.ops import is_in_place
 from ...trace.tracer import FunctionTracer
 from .flow import Flow

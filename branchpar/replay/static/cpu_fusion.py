@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ... import fallback
 from ...branches.task_graph import TaskGraph
 from ...each import Call
 from ...reasons import Cause
@@ -27,7 +26,7 @@ class CpuFusion(LifeCycle[_Call, FusionSession]):
         self._graph = graph
 
     def build_guards(self) -> Guards:
-        return Guards(self._graph.parts.items(), is_selective=self.guards_cache.is_selective)
+        return Guards(self._graph.parts.items(), self.guards_cache.reads)
 
     def look_up(self, call: _Call) -> _Request | None:
         distinct = list({id(own): own for own in call[1]}.values())
@@ -46,15 +45,15 @@ class CpuFusion(LifeCycle[_Call, FusionSession]):
         return result
 
     def observe(self, request: _Request) -> Any:
-        with request.entry.fusion.active():
-            result = request.call[0]()
-        request.entry.observations += not self.changed_itself(request.guards)
+        (run, calls), _, guards, _, entry, _ = request
+        with entry.fusion.active(), guards.watching(calls):
+            result = run()
+        if not self.changed_itself(guards):
+            entry.observations = 1 if self.learns_more(guards) else entry.observations + 1
         return result
 
     def record(self, request: _Request) -> Any:
         fusion = request.entry.fusion
-        if request.entry.recording is not None:
-            return self._check(request, fusion)
         if not fusion.settle():
             self.block(request.key, [Cause.ALONE()])
         else:
@@ -65,14 +64,3 @@ class CpuFusion(LifeCycle[_Call, FusionSession]):
         self.count_replay()
         with recording.active():
             return request.call[0]()
-
-    def _check(self, request: _Request, held: FusionSession) -> Any:
-        self.count_replay()
-        with (fresh := FusionSession()).active():
-            result = request.call[0]()
-        for key in fresh.sites.keys() & held.sites.keys():
-            if reason := fresh.sites[key].difference_from(held.sites[key]):
-                self.stop([reason])
-                fallback.warn(f"the branches are no longer fused: {reason}.")
-                break
-        return result

@@ -126,15 +126,6 @@ class FusionSite:
                 self.groups[tuple(indices)] = FusedGroup(FusedCalls(modules, calls), template)
         return bool(self.groups)
 
-    def difference_from(self, earlier: "FusionSite") -> FallbackReason | None:
-        """Say how the branches that are fused there have now done other work."""
-        for index in (index for group in earlier.groups for index in group):
-            if reason := self.reasons.get(index):
-                return Cause.WORK_CHANGES(reason)
-            if reason := _difference(self._members[index], earlier._members[index]):
-                return reason
-        return None
-
     # Running
 
     @property

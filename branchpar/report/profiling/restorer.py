@@ -1,23 +1,23 @@
 """Take note of all that a step may change, and put it back afterwards."""
 
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ... import internals
-from ...placement import is_plain, memory_of, visible_accelerators
+from ...placement import is_plain, memory_of, visible_accelerators, weights_of
 from ...runtime.generators import generators_kept
+from ...state.backup import Backup
+from ...state.reads import Reads
+from ...state.walker import MOST_ITEMS_ONCE, Place, Walk
 from ...training.discovery import scheduler_states
 
 KINDS = nn.Module, Optimizer, torch.amp.GradScaler, torch.Generator
-_CONTAINERS = dict, OrderedDict, defaultdict, Counter, deque, set, np.ndarray
 
 
 class StateRestorer:
@@ -30,6 +30,7 @@ class StateRestorer:
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []
         self._seen: dict[int, Any] = {}
+        self._backup = Backup(KINDS)
         self._places: set[Hashable] = set()
         self._undo = ExitStack()  # It runs backwards, so the oldest copy of some memory wins.
 
@@ -41,50 +42,38 @@ class StateRestorer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._undo.close()
+        with self._undo:
+            self._backup.restore()
 
-    def watching(self) -> AbstractContextManager[None]:
-        """Keep each module and optimizer just before it is first used."""
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Keep each module, optimizer and global just before it is first used."""
 
         def note(used: Any) -> None:
             if id(used) not in self._seen:
                 with internals.without_dispatch_modes(), internals.without_function_modes():
                     self.keep(used)
 
-        return internals.watching_calls(note)
+        with internals.watching_calls(note), self._backup.watching():
+            yield
 
-    def keep(self, value: Any) -> None:
-        if isinstance(value, nn.Module) and id(value) not in self._seen:
-            self.modules.append(value)
-        self._keep(value)
-
-    def _keep(self, value: Any) -> None:
-        is_known = isinstance(value, (*KINDS, Tensor, list, tuple)) or type(value) in _CONTAINERS
-        if id(value) in self._seen or not is_known:
+    def keep(self, root: Any) -> None:
+        """Keep its Python state, and the tensors and generators that it plainly holds."""
+        if id(root) in self._seen:
             return
-        self._seen[id(value)] = value
-        children: Any = ()
-        if isinstance(value, Tensor):
-            self._keep_tensor(value)
-        elif isinstance(value, torch.Generator):
-            self._undo.callback(value.set_state, value.get_state())
-        elif isinstance(value, dict):
-            self._undo.callback(_restore_table, value, dict(value))
-            children = list(value.values())
-        elif isinstance(value, list | tuple | deque | set):
-            self._undo.callback(_restore_items, value, children := list(value))
-        elif isinstance(value, np.ndarray):
-            if value.flags.writeable:
-                self._undo.callback(np.copyto, value, value.copy())
-        elif isinstance(value, Optimizer):
-            children = [vars(value), *scheduler_states(value)]
-        elif isinstance(value, nn.Module):  # TorchScript keeps its weights out of its attributes.
-            own = *value.parameters(recurse=False), *value.buffers(recurse=False)
-            children = [vars(value), *own, *value.children()]
-        else:
-            children = [vars(value)]
-        for child in children:
-            self._keep(child)
+        self.modules += [root] * isinstance(root, nn.Module)
+        self._backup.add([root])
+        walk = Walk([(root, Place(None, ""))], Reads(KINDS), MOST_ITEMS_ONCE, skipped=self._seen)
+        self._seen |= walk.objects
+        for value, _ in walk.objects.values():
+            if isinstance(value, Tensor):
+                self._keep_tensor(value)
+            elif isinstance(value, torch.Generator):
+                self._undo.callback(value.set_state, value.get_state())
+            elif isinstance(value, Optimizer):
+                self.keep(scheduler_states(value))
+            elif isinstance(value, torch.jit.ScriptModule):  # Its weights are no attributes.
+                self.keep(weights_of(value))
 
     def _keep_tensor(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -95,7 +84,7 @@ class StateRestorer:
         self.keep_values(tensor)
         if tensor.is_leaf:
             self._undo.callback(setattr, tensor, "grad", tensor.grad)
-            self._keep(tensor.grad)
+            self.keep(tensor.grad)
 
     def keep_values(self, tensor: Tensor) -> None:
         """The tensor may be a passing view, as ``weight.data`` is."""
@@ -132,18 +121,3 @@ def _restore_if_written(tensor: Tensor, saved: Tensor, version: int | None) -> N
     if version is not None and internals.version(tensor) != version:
         with torch.no_grad():
             tensor.copy_(saved)
-
-
-def _restore_table(table: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    """Only a real change is written, since any write makes the guards of recordings look again."""
-    if table.keys() != saved.keys():
-        table.clear()
-    for key, own in saved.items():
-        if table.get(key, table) is not own:
-            table[key] = own
-
-
-def _restore_items(values: Any, saved: list[Any]) -> None:
-    if list(map(id, values)) != list(map(id, saved)):
-        values.clear()
-        (values.update if isinstance(values, set) else values.extend)(saved)

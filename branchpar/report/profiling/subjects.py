@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ... import trees
 from ...each import Call
 from ...modules.parallelize.wrapper import Parallelized, awaits_placement, place_for
-from ...references import named_by
+from ...state.walker import named_by
 from ...training.captured_step import CapturedStep
 from ...training.learner import Job
 from ...training.trainer import ParallelTrainer, handle_of
@@ -43,7 +43,7 @@ def subject_for(obj: Any, call: Call, restorer: StateRestorer, *, backward: bool
             f"not {type(obj).__name__}."
         )
     inventory = obj.__branchpar_inventory__()
-    for used in (*named_by(obj.step, KINDS), *inventory.modules, *obj.optimizers):
+    for used in (*named_by(obj.step, KINDS), *inventory.modules, *obj.optimizers, obj.step):
         restorer.keep(used)
     return Subject(obj, inventory.summaries[0].name, lambda: _called(obj, call), "whole step")
 

@@ -1,11 +1,12 @@
 """What is known about each model, and about each kind of work that several may share."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...cache import BoundedCache
 from ...fuse.tape import FusionTape
@@ -34,7 +35,7 @@ class FusionGroup:
         broken: How one of them was seen to break the promise.
         is_verified: Whether the tape was seen to give what a model gives.
         has_run: Whether it has run for a whole group, which loads the kernels for a capture.
-        attempts: How often it has been verified or checked, which says whose turn it is.
+        attempts: How often it has been verified, which says whose turn it is.
     """
 
     tape: FusionTape
@@ -62,6 +63,7 @@ class ModelRecord:
         numbers: Its own values for the numbers in which the models of a group may differ.
         trace: The signature to hold a capture of the model's own code to.
         captured: That of an earlier capture, if the code takes another path under one.
+        is_proven: Whether a call has been seen to change nothing of all that its code uses.
     """
 
     guards: Guards
@@ -75,7 +77,7 @@ class ModelRecord:
     trace: Trace | None = None
     captured: Trace | None = None
     observations: int = 0
-    is_searched: bool = False  # Whether its externals have been searched for other models' weights.
+    is_proven: bool = False
     draws: tuple[States, States] | None = None  # Before and after the latest observed call.
 
 
@@ -87,7 +89,6 @@ class ModelCache:
         self.separate: dict[Job, SeparateStep] = {}
         self.stopped: FallbackReason | None = None
         self.reads: list[Tensor] | None = None  # The parameters that its training was seen to use.
-        self._teachers: list[nn.Module] = []
         self._guards_cache = GuardsCache(retry=MOST_MISSES)
         self._records: BoundedCache[ModelRecord] = BoundedCache(_MOST_RECORDS)
         self._parameters: list[Tensor] = []
@@ -99,30 +100,29 @@ class ModelCache:
         known = self._guards_cache.kept[0].fallback_reasons if self._guards_cache.kept else ()
         return self.stopped or next(iter(known), self._guards_cache.restless) or Cause.UNSETTLED()
 
-    def record_for(
-        self, key: Hashable, helpers: Callable[[], Sequence[nn.Module]]
-    ) -> ModelRecord | None:
-        """``helpers`` gives the other modules that the loss refers to."""
-        guards = None if self.stopped else self._find_guards(helpers)
+    def record_for(self, key: Hashable) -> ModelRecord | None:
+        guards = None if self.stopped else self._find_guards()
         if guards is None:
             return None
         new = partial(ModelRecord, guards, next(iter(guards.fallback_reasons), None))
         return self._records.get_or_make((guards, key), new)
 
-    def _find_guards(self, helpers: Callable[[], Sequence[nn.Module]]) -> Guards | None:
+    def _find_guards(self) -> Guards | None:
         parameters = parameters_of(self.learner.optimizer)
         if list(map(id, parameters)) != list(map(id, self._parameters)):
             self._parameters = parameters
             self._forget()
-        guards = self._guards_cache.find(lambda: self.build_guards(helpers()))
+        guards = self._guards_cache.find(self.build_guards)
         if self._guards_cache.misses:
             self._drop_orphans()
         return guards
 
-    def build_guards(self, helpers: Sequence[nn.Module]) -> Guards:
-        modules = *self.learner.modules, *helpers, *self._teachers
-        roots, is_selective = [(None, own) for own in modules], self._guards_cache.is_selective
-        guards = Guards(roots, [self.learner.loss], is_selective=is_selective)
+    @property
+    def roots(self) -> list[Any]:
+        return [*self.learner.modules, self.learner.loss]
+
+    def build_guards(self) -> Guards:
+        guards = Guards([(None, root) for root in self.roots], self._guards_cache.reads)
         for parameter in self._parameters:
             guards.watch_tensor(parameter)
         guard_leaves(guards)
@@ -135,10 +135,9 @@ class ModelCache:
         self._guards_cache.kept.clear()
         self._records.clear()
 
-    def guard_too(self, models: Sequence[nn.Module]) -> None:
-        """Start anew, with other models of the trainer that this one's loss turns out to use."""
-        self._teachers += models
-        self._forget()
+    def try_again(self) -> None:
+        """Build guards on the next calls, since what kept changing may have come to rest."""
+        self._guards_cache.misses = 0
 
     def set_apart(self, job: Job, record: ModelRecord) -> None:
         """Give this job recordings of its own from now on."""
@@ -156,14 +155,19 @@ class ModelCache:
         if fallback.lasting:
             self.stop(fallback)
 
-    def after_call(self, record: ModelRecord, *, is_check: bool) -> bool:
-        """Count an eager call. Tell whether it left the model's Python state as it was."""
+    def after_call(self, record: ModelRecord) -> None:
+        """Count an eager call that has left Python's state as it was, and guard what it used."""
+        guards, modules = record.guards, len(record.guards.modules)
+        if not self._guards_cache.survived(guards):
+            record.calls = 0
+            if not guards.fallback_reasons and self._guards_cache.keep_changing:
+                self.stop(guards.change())
+            return
         record.calls += 1
-        if self._guards_cache.survived(record.guards):
-            return True
-        if not record.guards.fallback_reasons and (is_check or self._guards_cache.keep_changing):
-            self.stop(record.guards.change())
-        return False
+        record.is_proven = not guards.extend() and record.fusion_group is not None
+        record.fallback_reason = next(iter(guards.fallback_reasons), record.fallback_reason)
+        if len(guards.modules) > modules:  # A teacher's layers decide how a call is taped.
+            record.fusion_group, record.is_proven = None, False
 
     @contextmanager
     def moving(self) -> Iterator[None]:

@@ -3,16 +3,14 @@
 import enum
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ... import trees
 from ...each import Call, Each, check_fit
-from ...placement import weights_of
 from ...reasons import FallbackReason
-from ...references import named_by
 from ...replay import keys
 from ..eager import EagerTrainer
 from ..learner import Job, Learner
@@ -120,42 +118,10 @@ def model_calls_of(
 
     split = trees.map_leaves(sliced, call, (Each,))  # It keeps the slices' ids from being reused.
     calls, _ = eager.split(split, chosen)
-    helpers, models = _Helpers(caches), []
-    for index, own in calls.items():
+    models = []
+    for index, model_call in calls.items():
         cache = caches[index]
-        form, found = keys.describe_call(own)
-        find = partial(cache.record_for, (job, form, modes), partial(helpers.of, cache.learner))
-        record = None if job in cache.separate else find()
-        if record is not None and record.fusion_group is not None and not record.is_searched:
-            record.is_searched = True
-            if teachers := helpers.models_behind(record):
-                cache.guard_too(teachers)
-                record = find()
-        models.append(ModelCall(cache, job, record, own, [sources[id(tensor)] for tensor in found]))
+        form, inputs = keys.describe_call(model_call)
+        record = None if job in cache.separate else cache.record_for((job, form, modes))
+        models.append(ModelCall(cache, job, record, model_call, [sources[id(t)] for t in inputs]))
     return models
-
-
-class _Helpers:
-    """Finds the modules that a loss function refers to, such as a teacher or a criterion."""
-
-    def __init__(self, caches: Sequence[ModelCache]) -> None:
-        self._models = {id(cache.learner.model): cache.learner.model for cache in caches}
-        self._found: dict[int, list[nn.Module]] = {}
-
-    def of(self, learner: Learner) -> list[nn.Module]:
-        if id(learner.loss) not in self._found:
-            self._found[id(learner.loss)] = [
-                module
-                for module in named_by(learner.loss)
-                if self._models.keys().isdisjoint(map(id, module.modules()))
-            ]
-        return self._found[id(learner.loss)]
-
-    @cached_property
-    def _owners(self) -> dict[int, nn.Module]:
-        return {id(t): model for model in self._models.values() for t in weights_of(model)}
-
-    def models_behind(self, record: ModelRecord) -> list[nn.Module]:
-        """A loss may name all the models. Only those whose weights it reads count."""
-        unknown = set(map(id, record.externals)) - set(map(id, record.guards.tensors))
-        return list(dict.fromkeys(self._owners[key] for key in unknown if key in self._owners))

@@ -135,8 +135,8 @@ class ParamStore:
         return row is not None and self._places[row] == _places_of(self._tensors_of(learner))
 
 
-def _places_of(tensors: list[Tensor]) -> list[int]:
-    return [*map(id, tensors), *map(Tensor.data_ptr, tensors)]
+def _places_of(tensors: list[Tensor]) -> list[Any]:
+    return [*map(id, tensors), *map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors)]
 
 
 def _is_free(rivals: Collection[ParamStore], tensor: Tensor) -> bool:

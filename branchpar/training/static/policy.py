@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,15 +23,8 @@ _TRUSTED_CALLS = 3  # As many as a warm-up has.
 _WATCHED = (ExecMode.READS_TRACED, ExecMode.TAPED, ExecMode.VERIFIED, ExecMode.OBSERVED)
 
 
-class Checks(NamedTuple):
-    """Which models are due to be checked on a call."""
-
-    fused: bool
-    solo: bool
-
-
 def assign_modes(
-    models: Sequence[ModelCall], job: Job, checks: Checks, *, may_watch: bool, is_repeatable: bool
+    models: Sequence[ModelCall], job: Job, *, may_watch: bool, is_repeatable: bool
 ) -> None:
     """Give each model its ``ExecMode``. Without ``may_watch``, none is taped or observed.
 
@@ -48,7 +40,7 @@ def assign_modes(
                 if model.reason is None:
                     like.setdefault(fusion_group, []).append(model)
                 else:
-                    _assign_solo(model, job, checks.solo)
+                    _assign_solo(model, job)
     for fusion_group, group in like.items():
         is_settled = fusion_group.is_verified and not is_repeatable
         reason = None if is_settled else why_not_worth(fusion_group.tape, len(group))
@@ -59,18 +51,16 @@ def assign_modes(
         for model in group:
             model.reason = reason
             if reason is not None:
-                _assign_solo(model, job, checks.solo)
+                _assign_solo(model, job)
             elif fusion_group.is_verified and _is_ready(model, job):
                 model.exec_mode = ExecMode.FUSED
-        if reason is None and checks.fused and fusion_group.is_verified:
-            _assign_checks(fusion_group, group)
-        elif reason is None and not fusion_group.is_verified:
+        if reason is None and not fusion_group.is_verified:
             # They take turns, since a model whose loss is NaN can verify nothing.
             group[fusion_group.attempts % len(group)].exec_mode = ExecMode.VERIFIED
     for team in teams:
         _keep_in_order(team, job)
     for model in models:
-        if model.exec_mode in _WATCHED and not (may_watch or checks.solo):
+        if model.exec_mode in _WATCHED and not may_watch:
             model.exec_mode = ExecMode.WAITING
 
 
@@ -78,24 +68,14 @@ def may_be_rehearsed(model: ModelCall) -> bool:
     """Tell whether it is on its way to being fused, and has shown that its code can run twice."""
     if model.fallback_reason or model.is_separate or model.reason:
         return False
-    is_due = model.record.fusion_group is None or model.exec_mode is ExecMode.VERIFIED
+    record = model.record
+    is_due = not (record.fusion_group and record.is_proven) or model.exec_mode is ExecMode.VERIFIED
     return is_due and model.learner.plain_calls[model.job] >= _TRUSTED_CALLS
 
 
 def _why_unlike(model: ModelCall, other: ModelCall) -> FallbackReason:
     words = first_difference(model.group.tape, other.group.tape)
     return Cause.UNLIKE(words, repr(other.learner.name))
-
-
-def _assign_checks(fusion_group: FusionGroup, group: list[ModelCall]) -> None:
-    """Each closure is checked every time. The models that share all theirs take turns."""
-    by_closures: dict[Hashable, list[ModelCall]] = {}
-    for model in group:
-        key = id(model.learner.loss), *sorted(model.record.guards.functions)
-        by_closures.setdefault(key, []).append(model)
-    for own in by_closures.values():
-        own[fusion_group.attempts % len(own)].exec_mode = ExecMode.VERIFIED
-    fusion_group.attempts += 1
 
 
 def _assign_untaped(model: ModelCall, job: Job) -> FusionGroup | None:
@@ -123,20 +103,20 @@ def _why_alone(model: ModelCall, team: list[ModelCall], job: Job) -> FallbackRea
     return model.group.refusal
 
 
-def _assign_solo(model: ModelCall, job: Job, is_check: bool) -> None:
+def _assign_solo(model: ModelCall, job: Job) -> None:
     if not can_capture(model.learner.device):
         model.exec_mode = ExecMode.EAGER
-    elif is_check or model.record.observations < _OBSERVED_CALLS:
+    elif model.record.observations < _OBSERVED_CALLS:
         model.exec_mode = ExecMode.OBSERVED
     elif _is_ready(model, job):
         model.exec_mode = ExecMode.SOLO
 
 
 def _is_ready(model: ModelCall, job: Job) -> bool:
-    """Tell whether the gradients and the optimizer's state that recorded work needs are there."""
+    """Tell whether recorded work has what it needs: guards, gradients and optimizer state."""
     learner, graded = model.learner, model.record.graded
-    if job is not Job.TRAIN:
-        return True
+    if job is not Job.TRAIN or not model.record.is_proven:
+        return model.record.is_proven
     misfits = ((p.grad is not None) != (id(p) in graded) for p in trained_by(learner))
     if not learner.phase.is_first and any(misfits):
         return False

@@ -12,10 +12,11 @@ from ... import trees
 from ...each import Call
 from ...reasons import Cause, Unreplayable
 from ...replay import keys
-from ...replay.cache import FEW_KINDS, MOST_RECORDINGS, Action, Entry, RecordingCache, is_checked
+from ...replay.cache import FEW_KINDS, MOST_RECORDINGS, Action, Entry, RecordingCache
 from ...replay.life_cycle import LifeCycle, Request, refuse_global_hooks
 from ...replay.workspace import Workspaces
 from ...runtime.streams import can_capture
+from ...state.backup import Backup
 from ..eager import EagerTrainer
 from ..learner import Job, Learner
 from ..results import Results
@@ -23,7 +24,7 @@ from ..sweep.feed import Feed
 from .assembly import build_step_plan
 from .model_cache import ModelCache
 from .model_call import ExecMode, ModelCall, model_calls_of
-from .policy import Checks, assign_modes, may_be_rehearsed
+from .policy import assign_modes, may_be_rehearsed
 from .separate import SeparateStep
 from .status import TrainerStatus
 from .step_plan import StepPlan
@@ -32,6 +33,7 @@ from .warm_up import WarmUp
 # A fused call saves nearly all of a plain one, so a call that keeps coming pays for a warm-up soon.
 _EARNED, _OFTEN = 0.4, 16
 _MOST_REHEARSALS = 8
+_RETRY_FACTOR = 4  # Restless models get another try once the calls have grown so many times.
 _SETTLED = (ExecMode.EAGER, ExecMode.SOLO, ExecMode.FUSED)
 
 
@@ -94,12 +96,19 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
             raise Unreplayable(Cause.ARGUMENT_NEEDS_GRADIENT())
         phases = self._accumulates and trains and tuple(x.phase for x in self._learners)
         request = self.decide(call, (form, _modes(), call.mask, phases), tensors)
-        if request.entry.recording is not None and not request.entry.recording.holds():
+        if (plan := request.entry.recording) is not None and not self._may_use(plan):
             self.block(request.key, [])
             return request._replace(entry=Entry(), action=Action.PLAIN)
         if request.entry.recording is not None or request.entry.calls > _OFTEN:
             self.cache.earn(_EARNED)
         return request
+
+    def _may_use(self, plan: StepPlan) -> bool:
+        if plan.restless and self.cache.calls > _RETRY_FACTOR * plan.made_at:
+            for model_cache in plan.restless:
+                model_cache.try_again()
+            return False
+        return plan.holds()
 
     def run_plainly(self, call: TrainerCall) -> Results:
         results = self._run_some(call, Results(), call.chosen)
@@ -133,49 +142,34 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         """Until its graphs are recorded, a kind of call may have a plan without any."""
         plan = request.entry.recording
         request.entry.observations += request.action is Action.OBSERVE
-        if plan is not None and not is_checked(self.cache.calls):
+        if plan is not None:
             return self.replay(request, plan)
-        is_idle = plan is None and request.action is Action.PLAIN and self.unsettled
+        is_idle = request.action is Action.PLAIN and self.unsettled
         if is_idle and not self._is_repeatable(request.call):
             return self.run_plainly(request.call)
         return self.record(request)
 
     def record(self, request: _Request) -> Results:
         _, _, _, key, entry, action = request
-        plan, is_check = entry.recording, action is Action.CHECK or is_checked(self.cache.calls)
         models = self._model_calls(request)
-        recaptures = action is Action.CHECK and _are_checked_by_capture(models)
-        is_check &= not recaptures
         before = _reasons_of(models)
-        checks = Checks(fused=is_check, solo=is_check)
         if is_repeatable := self._is_repeatable(request.call):
-            models, checks = self._rehearse(request, models, checks)
+            models = self._rehearse(request, models)
         may_watch = action is not Action.PLAIN
-        assign_modes(
-            models, request.call.job, checks, may_watch=may_watch, is_repeatable=is_repeatable
-        )
-        fresh = None
-        is_settled = not checks.fused and all(model.exec_mode in _SETTLED for model in models)
-        if is_settled and is_check and plan is not None:  # The rehearsal was the whole check.
-            if before == _reasons_of(models) and not plan.has_unguarded and plan.holds():
-                return self.replay(request, plan)
-            is_settled = False
-        if is_settled:
-            fresh = self._build_step_plan(
-                request, models, records=action is Action.RECORD or recaptures
-            )
-        if fresh is None:
-            results = self._watch_models(request, models, is_check=is_check)
+        assign_modes(models, request.call.job, may_watch=may_watch, is_repeatable=is_repeatable)
+        plan = None
+        if all(model.exec_mode in _SETTLED for model in models):
+            plan = self._build_step_plan(request, models, records=action is Action.RECORD)
+        if plan is None:
+            results = self._watch_models(request, models)
         else:
-            fresh.guard(models)
-            entry.recording = fresh
-            if action is Action.RECORD and fresh.is_complete:
-                self.cache.keep(key, fresh)
-            results = self.replay(request, fresh)
+            plan.guard(models)
+            entry.recording, plan.made_at = plan, self.cache.calls
+            if action is Action.RECORD and plan.is_complete:
+                self.cache.keep(key, plan)
+            results = self.replay(request, plan)
         if before != _reasons_of(models):
             self._forget_all_but(None)  # Other plans may count on those models.
-        elif is_check and plan is not None and plan.has_unguarded:
-            self.block(key, [])  # They may have come to rest.
         self.status.warn({model.learner.index: model.fallback_reason for model in models})
         return results
 
@@ -188,28 +182,30 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         """To rehearse ever new shapes would take several times as long as the plain loop."""
         return call.is_of_fit and (call.feed is not None or not self.cache.sees_many_kinds)
 
-    def _rehearse(
-        self, request: _Request, models: list[ModelCall], checks: Checks
-    ) -> tuple[list[ModelCall], Checks]:
-        """Warm up and check without any effect, so that the step itself is fused.
+    def _rehearse(self, request: _Request, models: list[ModelCall]) -> list[ModelCall]:
+        """Warm up without any effect, so that the step itself is fused.
 
         Fused models round and draw in their own way. A resumed run, which warms up anew, would
         otherwise depart from an unbroken one.
         """
-        job, checked = request.call.job, checks._replace(fused=False)
+        job, backup, rehearsed = request.call.job, Backup(), set[ModelCache]()
         for _ in range(_MOST_REHEARSALS):
-            assign_modes(models, job, checks, may_watch=True, is_repeatable=True)
+            assign_modes(models, job, may_watch=True, is_repeatable=True)
             due = [model for model in models if may_be_rehearsed(model)]
             if not due:
                 for model in models:
                     model.exec_mode, model.reason = ExecMode.WAITING, None
                 break
-            work: Any = {
-                m.learner.index: partial(self._warm_up_calls.rehearse, m, job) for m in due
-            }
+            backup.add(root for model in due for root in model.model_cache.roots)
+            rehearsed.update(model.model_cache for model in due)
+            rehearse = self._warm_up_calls.rehearse
+            work: Any = {m.learner.index: partial(rehearse, m, backup, job) for m in due}
             self._eager.run(work, request.call.call, job)
-            models, checks = self._model_calls(request), checked
-        return models, checks
+            models = self._model_calls(request)
+        # What a first call sets up may stay, but a counter must count the real calls only.
+        if any(model_cache.stopped for model_cache in rehearsed):
+            backup.restore()
+        return models
 
     def forget_dead_feeds(self) -> None:
         for cache in self._caches.values():
@@ -226,10 +222,8 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         job, feed = request.call.job, request.call.feed
         return build_step_plan(job, models, tensors, self._model_caches, forget, feed)
 
-    def _watch_models(
-        self, request: _Request, models: list[ModelCall], *, is_check: bool
-    ) -> Results:
-        """Run a call on which some model has yet to show something."""
+    def _watch_models(self, request: _Request, models: list[ModelCall]) -> Results:
+        """Run a step while some models are still being traced."""
         job, results = request.call.job, Results()
         # These go first, since what one of them shows may keep its group from being fused.
         work: dict[int, Any] = {
@@ -250,9 +244,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
             run_plainly([m.learner.index for m in rest if not m.group.is_fusable])
         if fused:
             self.count_replay()
-        has_news = any(m.fallback_reason for m in models if m.exec_mode is not ExecMode.EAGER)
-        if has_news or not is_check:  # A check is not how the models usually run.
-            self.status.latest[job] = plan.statuses_with(models)
+        self.status.latest[job] = plan.statuses_with(models)
         return results
 
     def _forget_all_but(self, kept: Hashable) -> None:
@@ -267,12 +259,6 @@ def _reasons_of(models: list[ModelCall]) -> list[Any]:
 def _tensors_of(request: _Request) -> list[Tensor]:
     """A feed's batch is gathered only if the host needs it."""
     return trees.tensors_in(request.call.call) if request.call.feed else request.tensors
-
-
-def _are_checked_by_capture(models: list[ModelCall]) -> bool:
-    """An eager call says little about code that takes another path under a capture."""
-    fast = [model for model in models if not (model.fallback_reason or model.is_separate)]
-    return bool(fast) and all(model.record.captured for model in fast)
 
 
 def _modes() -> Hashable:

@@ -36,7 +36,7 @@ class SeparateStep:
 
 
 def _work(learner: Learner, loss: Any, job: Job, phase: Phase | None, *call: Any) -> Outcome:
-    """The loss is among the arguments so that the guards see which names its code has."""
+    """Do one job. The loss is among the arguments so that the guards reach it."""
     if phase and phase.is_first:
         learner.optimizer.zero_grad()
     outcome = learner.compute(job, call)

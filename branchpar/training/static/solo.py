@@ -83,7 +83,8 @@ class SoloUnit(Unit):
         parameters = parameters_of(learner.optimizer) if self.job is Job.TRAIN else []
         if learner.phase.is_first:
             set_gradients([(parameter, None) for parameter in parameters])
-        outcome, trace = observe_call(learner, self.job, call, inputs, self._graph)
+        with record.guards.watching():
+            outcome, trace = observe_call(learner, self.job, call, inputs, self._graph)
         trace.raise_if_refused()
         if record.trace is None or not trace.repeats(record.trace):
             earlier, record.captured = record.captured, trace
@@ -93,6 +94,8 @@ class SoloUnit(Unit):
             if earlier is not None and (difference := trace.difference_from(earlier)):
                 model.model_cache.stop(difference)  # This capture is still what the call does.
         fallback = None if record.guards.holds() else record.guards.change()
+        if fallback is None and record.guards.extend():  # Only under a capture does it use that.
+            self.is_confirmed, fallback = False, next(iter(record.guards.fallback_reasons), None)
         if fallback is None and record.graded != {id(p) for p in parameters if p.grad is not None}:
             fallback = Cause.OTHER_GRADIENTS()
         if fallback is not None:

@@ -50,6 +50,8 @@ class StepPlan:
         is_complete: Whether all that can be recorded has been.
         is_spoilt: Whether a fused group has turned out not to work.
         is_fed: Whether its graphs gather their own batches.
+        restless: The models that have changed too often to be guarded.
+        made_at: How many calls the trainer had made then.
     """
 
     def __init__(
@@ -68,9 +70,9 @@ class StepPlan:
         self.is_spoilt = False
         self._fed = [step for step in steps if isinstance(step, FedDeviceStep)]
         self.is_fed = bool(self._fed)
-        self.has_unguarded = any(
-            m.known is None and not (m.model_cache.stopped or m.is_separate) for m in models
-        )
+        unguarded = (m.model_cache for m in models if m.known is None and not m.is_separate)
+        self.restless = [cache for cache in unguarded if not cache.stopped]
+        self.made_at = 0
 
     def statuses_with(self, models: Sequence[ModelCall]) -> dict[int, RunStatus]:
         found, groups = {}, count(1)

@@ -20,6 +20,7 @@ from ...reasons import Cause, Unreplayable
 from ...replay import keys
 from ...replay.results import sign_result
 from ...runtime.generators import generator_states, why_draws_differ
+from ...state.backup import Backup
 from ...trace.observer import Capture, Observer
 from ...trace.ops import Wait
 from ...trace.signature import Trace
@@ -48,21 +49,19 @@ class WarmUp:
         counts[job] = counts[job] + 1 if is_clean else 0
         return outcome
 
-    def rehearse(self, model: ModelCall, job: Job, call: Call) -> None:
+    def rehearse(self, model: ModelCall, backup: Backup, job: Job, call: Call) -> None:
         """Learn the same, but leave the model as it is."""
         learner = model.learner
-        with undone(learner):
+        with undone(learner), backup.watching():
             self._watch(model, job, lambda compute: (compute or learner.compute)(job, call))
 
     def _watch(self, model: ModelCall, job: Job, run: Callable[[Any], Outcome]) -> Outcome:
         record, mode = model.known, model.exec_mode
         compute: Any = None
-        is_check = False
         if mode in (ExecMode.TAPED, ExecMode.VERIFIED):
             compute = self._tape
-            is_check = mode is ExecMode.VERIFIED and model.group.is_verified
         elif mode is ExecMode.OBSERVED:
-            compute, is_check = self._observe, model.record.observations > 1
+            compute = self._observe
         watched = compute and (lambda job, call: _on_copies(model, compute, job, call))
         if mode is ExecMode.READS_TRACED:
             watched = partial(_trace_reads, model)
@@ -72,13 +71,10 @@ class WarmUp:
         here = torch.autograd.set_multithreading_enabled
         with keys.eagerly() if is_first else nullcontext(), here(False):
             outcome = run(watched)
-        if record is not None and not model.model_cache.after_call(record, is_check=is_check):
-            record.calls = 0
-        fallback = model.fallback_reason
-        if fallback and mode is ExecMode.VERIFIED:
+        if (fallback := model.fallback_reason) and mode is ExecMode.VERIFIED:
             model.group.broken = fallback  # The others are taken to run the same code.
-        if fallback and is_check:
-            model.model_cache.stop(fallback)
+        if record is not None:
+            model.model_cache.after_call(record)
         return outcome
 
     def _tape(self, model: ModelCall, job: Job, call: Call, inputs: list[Tensor]) -> Outcome:
@@ -204,10 +200,10 @@ def observe_call(
 def _on_copies(model: ModelCall, compute: Callable[..., Outcome], job: Job, call: Call) -> Outcome:
     """The fast path works on dense copies of the arguments. So does a call that stands for it."""
     tensors = trees.tensors_in(call)
-    copies = [tensor.clone() for tensor in tensors]
+    copies = keys.clones_of(tensors)
     versions = [0 if copy.is_inference() else internals.version(copy) for copy in copies]
     own = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
-    with on_this_thread():
+    with on_this_thread(), model.record.guards.watching(call):
         outcome = compute(model, job, own.tree, copies)
     if own.write_back():
         model.model_cache.block(model.record, Cause.CHANGES_ARGUMENTS())
@@ -227,7 +223,7 @@ def _moved(now: list[Tensor], before: list[Tensor]) -> bool:
 def _conclude(
     group: FusionGroup, tape_check: TapeCheck, outputs: list[Tensor], gradients: list[Tensor | None]
 ) -> None:
-    """A tape that has been verified once is only compared, as a signature."""
+    """Check the recorded operations against eager outputs and gradients, once for each group."""
     if tape_check.uses_other_generators():
         group.broken = Cause.WORK_CHANGES(Cause.DRAWS_OUTSIDE_TORCH(), lasting=True)
     elif not group.is_verified:

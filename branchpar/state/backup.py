@@ -1,0 +1,63 @@
+"""Undo what some calls do to Python state."""
+
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from .reads import Reads, UsersCode
+from .snapshot import changed_keys
+from .tables import Entries, Table
+from .walker import MOST_ITEMS_ONCE, Place, Walk
+
+_NOWHERE = Place(None, "")
+
+
+class Backup:
+    """Copies all that some objects lead to, and puts back the part that the watched code uses.
+
+    The rest may belong to another thread, as a data loader's queue does.
+
+    Args:
+        whole: The classes of whose objects every attribute is put back.
+    """
+
+    def __init__(self, whole: tuple[type, ...] = ()) -> None:
+        self._reads = Reads(whole)
+        self._roots: list[tuple[Any, Place]] = []
+        self._copied: dict[int, Any] = {}
+        self._saved: dict[Hashable, tuple[Table, dict[Any, Any]]] = {}
+
+    def add(self, roots: Iterable[Any]) -> None:
+        self._roots += (placed := [(root, _NOWHERE) for root in roots])
+        self._copy(placed, Reads((object,)))
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Inside, the globals of each function are copied just before it first runs."""
+        return self._reads.watching(before_first_run=self._copy_globals)
+
+    def _copy_globals(self, function: UsersCode) -> None:
+        reads = Reads((object,))
+        reads.users_code[function.code, id(function.scope)] = function
+        reads.loose_names.update(function.code.co_names)  # Of Python modules, only these count.
+        self._copy([], reads)
+
+    def _copy(self, roots: list[tuple[Any, Place]], reads: Reads) -> None:
+        walk = Walk(roots, reads, MOST_ITEMS_ONCE, skipped=self._copied)
+        self._copied |= walk.objects
+        for table, *_ in (*walk.state, *walk.weights):
+            if table.key not in self._saved:
+                whole = Entries(table.owner) if isinstance(table, Entries) else table
+                self._saved[table.key] = table, whole.read()
+
+    def restore(self) -> None:
+        """Put it all back. An object that returns to its place may lead to further changes."""
+        has_changed, restored = True, set[Hashable]()
+        while has_changed:
+            walk, has_changed = Walk(self._roots, self._reads, MOST_ITEMS_ONCE), False
+            for table, *_ in (*walk.state, *walk.weights):
+                if table.key in self._saved and table.part not in restored:
+                    restored.add(table.part)
+                    saved = {k: v for k, v in self._saved[table.key][1].items() if table.covers(k)}
+                    if changed_keys(table, saved):
+                        table.restore(saved)
+                        has_changed = True

@@ -1,0 +1,251 @@
+"""Find in a function's bytecode which variables and attributes it can use, and on which objects."""
+
+import dis
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+_BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
+_INDIRECT = _BY_NAME | {"vars", "dir"}
+_IGNORED = {"PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "RESUME"}
+_CONSUMERS = "POP_", "STORE_", "DELETE_", "JUMP_", "END_", "LIST_", "SET_", "MAP_ADD", "DICT_"
+_ENDS = "RETURN_VALUE", "RETURN_CONST", "RAISE_", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"
+_JUMPS = frozenset(dis.hasjrel)
+
+
+class Path(NamedTuple):
+    """A variable, and the attributes that are read from it in turn, as in ``self.config.beta``."""
+
+    variable: str
+    is_global: bool
+    attributes: tuple[str, ...] = ()
+
+
+class _Operand(NamedTuple):
+    """What is known of a value on the interpreter's stack.
+
+    Attributes:
+        name: The variable or attribute that it was loaded from, unless that is a local.
+        method_of: For the method ``get``, the same of the object that has it.
+    """
+
+    path: Path | None = None
+    text: str | None = None
+    name: str | None = None
+    method_of: str | None = None
+
+
+_UNKNOWN = _Operand()
+
+
+class Accesses:
+    """What one function can read or write, by itself.
+
+    Attributes:
+        paths: The attributes whose objects a frame of it can tell.
+        names: All other attributes. They may be those of any object.
+        computed: Each object that it reads by a computed name, with that name. None is unknown.
+        keys: For a name that is only ever indexed with strings, as in ``options["rate"]``, those.
+            None for any other name.
+        subscripts: All strings that it indexes anything with.
+        lines: Where each name is first stored, or else first loaded, and whether it is stored.
+    """
+
+    def __init__(self, code: CodeType) -> None:
+        self.globals: set[str] = set()
+        self.imports: set[str] = set()
+        self.paths: set[Path] = set()
+        self.names: set[str] = set()
+        self.computed: set[tuple[Path | None, Path | None]] = set()
+        self.subscripts: set[str] = set()
+        self.lines: dict[str, tuple[bool, int]] = {}
+        self._keys: dict[str, set[str]] = {}
+        self._open_uses: Counter[str] = Counter()  # Loads that no index or call accounts for.
+        self._stack: list[_Operand] = []
+        self._first = Path(code.co_varnames[0], False) if code.co_argcount else None
+        instructions = list(dis.get_instructions(code))
+        self._rebound = _rebound_variables(code, instructions)
+        self._follow(instructions)
+        if any(self._open_uses[name] for name in _INDIRECT & self.globals):  # As in map(vars, ...).
+            self.computed.add((None, None))
+        uses = self._open_uses.items()
+        self.keys = {name: None if count else self._keys.get(name, set()) for name, count in uses}
+        self.paths -= {path._replace(attributes=path.attributes[:-1]) for path in self.paths}
+
+    def _follow(self, instructions: list[dis.Instruction]) -> None:
+        """Go through the code once. Where two ways meet, keep only what holds on both."""
+        arriving: dict[int, list[_Operand]] = {}
+        is_reached = True
+        for instruction in instructions:
+            if (other := arriving.pop(instruction.offset, None)) is not None:
+                self._stack = _merged(self._stack, other) if is_reached else other
+            elif not is_reached:
+                self._stack = []
+            if instruction.opcode in _JUMPS:
+                stack, target = self._stack[:], instruction.argval
+                _apply_effect(stack, instruction, jump=True)
+                arriving[target] = _merged(stack, arriving.get(target, stack))
+            if instruction.opname not in _IGNORED:
+                self._step(instruction)
+            is_reached = not instruction.opname.startswith(_ENDS)
+
+    def _step(self, instruction: dis.Instruction) -> None:
+        operation, value, stack = instruction.opname, instruction.argval, self._stack
+        effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        if instruction.opcode in dis.hasname or operation.endswith("_DEREF"):
+            self._note_line(instruction)
+        if operation in ("LOAD_GLOBAL", "LOAD_NAME"):
+            self.globals.add(value)
+            path = Path(value, True) if operation == "LOAD_GLOBAL" else None
+            stack += [self._loaded(value, path)] * effect
+        elif operation == "LOAD_DEREF":
+            stack.append(self._loaded(value, self._path_to(value)))
+        elif "LOAD_FAST" in operation:
+            stored = _stored_by(instruction)
+            self._pop(len(stored))
+            stack += [_Operand(self._path_to(name)) for name in _variables(value)[len(stored) :]]
+        elif operation in ("LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL"):
+            stack.append(_Operand(text=value if type(value) is str else None))
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            stack += [self._attribute(self._pop(1)[0], value)] * (effect + 1)
+        elif operation in ("STORE_ATTR", "DELETE_ATTR"):
+            self._attribute(self._pop(-effect)[-1], value)
+        elif operation == "CALL":
+            self._call(self._pop(value + 2))
+        elif operation == "COPY":
+            operands = self._pop(value)
+            self._open_uses.update(filter(None, [operands[0].name or operands[0].method_of]))
+            stack += [*operands, operands[0]]
+        elif operation == "SWAP":
+            first, *middle, last = self._pop(value)
+            stack += [last, *middle, first]
+        else:
+            self._note_other(instruction)
+            _apply_effect(stack, instruction, jump=False)
+
+    def _note_other(self, instruction: dis.Instruction) -> None:
+        operation, value = instruction.opname, instruction.argval
+        is_subscript = operation == "BINARY_OP" and instruction.argrepr == "[]"
+        if is_subscript or operation.endswith("_SUBSCR"):
+            self._stack += (operands := self._pop(2))
+            self._index(operands[0].name, operands[1])
+        elif operation.endswith(("_GLOBAL", "_GLOBALS")):
+            self.globals.add(value)
+        elif operation == "IMPORT_NAME":
+            self.imports.add(value)
+        elif operation == "MATCH_CLASS":
+            self.computed.add((None, None))
+        elif instruction.opcode in dis.hasname:
+            self._attribute(_UNKNOWN, value)
+
+    def _pop(self, count: int) -> list[_Operand]:
+        operands = self._stack[max(0, len(self._stack) - count) :]
+        del self._stack[len(self._stack) - len(operands) :]
+        return [_UNKNOWN] * (count - len(operands)) + operands
+
+    def _path_to(self, variable: str) -> Path | None:
+        return None if variable in self._rebound else Path(variable, False)
+
+    def _loaded(self, name: str, path: Path | None) -> _Operand:
+        self._open_uses[name] += 1
+        return _Operand(path, name=name)
+
+    def _attribute(self, owner: _Operand, name: str) -> _Operand:
+        if name == "__dict__":
+            self.computed.add((owner.path, None))
+        elif name == "__getattribute__":  # As a rule, a class passes on what it is asked.
+            self.computed.add((self._first, None))
+        if (path := owner.path) is None:
+            self.names.add(name)
+        else:
+            self.paths.add(path := path._replace(attributes=(*path.attributes, name)))
+        operand = self._loaded(name, path)
+        return operand._replace(method_of=owner.name) if name == "get" else operand
+
+    def _index(self, name: str | None, key: _Operand) -> None:
+        if key.text is not None:
+            self.subscripts.add(key.text)
+            if name is not None:
+                self._keys.setdefault(name, set()).add(key.text)
+                self._open_uses[name] -= 1
+
+    def _call(self, operands: list[_Operand]) -> None:
+        """The function is one of the first two operands. Which, depends on Python's version."""
+        function = next((operand for operand in operands[1::-1] if operand.name), _UNKNOWN)
+        first, second, *_ = *operands[2:], _UNKNOWN, _UNKNOWN
+        result, name = _UNKNOWN, function.name
+        if name == "get":
+            self._index(function.method_of, first)
+        elif name in ("attrgetter", "methodcaller"):
+            for operand in operands[2 : 3 if name == "methodcaller" else None]:
+                self.names.update((operand.text or "").split("."))
+                self.computed.update([(None, None)] if operand.text is None else ())
+        elif name == "__setattr__" and second.text is not None and len(operands) == 5:
+            self._attribute(first, second.text)
+        elif name in _INDIRECT and function.path == Path(name, True):
+            self._open_uses[name] -= 1
+            if name in _BY_NAME and second.text is not None:
+                attribute = self._attribute(first, second.text)
+                result = attribute if name == "getattr" and len(operands) == 4 else _UNKNOWN
+            else:
+                self.computed.add((first.path, second.path))
+        self._stack.append(result)
+
+    def _note_line(self, instruction: dis.Instruction) -> None:
+        is_store = instruction.opname.startswith(("STORE_", "DELETE_"))
+        line = instruction.positions and instruction.positions.lineno
+        if line and is_store > self.lines.get(instruction.argval, (-1,))[0]:
+            self.lines[instruction.argval] = is_store, line
+
+
+@lru_cache(maxsize=8192)
+def accesses_of(code: CodeType) -> Accesses:
+    return Accesses(code)
+
+
+def nested_codes(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_codes(constant)
+
+
+def _variables(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    """From Python 3.13 on, one instruction may be for two variables."""
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _stored_by(instruction: dis.Instruction) -> tuple[str, ...]:
+    if not instruction.opname.startswith(("STORE_FAST", "STORE_DEREF", "DELETE_FAST", "DELETE_DE")):
+        return ()
+    return _variables(instruction.argval)[: 1 if "LOAD" in instruction.opname else None]
+
+
+def _rebound_variables(code: CodeType, instructions: list[dis.Instruction]) -> set[str]:
+    """Return the local variables that may hold more than one object during a call."""
+    loops = [range(i.argval, i.offset) for i in instructions if i.opcode in _JUMPS]
+    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags >> 2 & 3).bit_count()
+    stores = Counter([*code.co_varnames[:count], *code.co_freevars])
+    for instruction in instructions:
+        for variable in _stored_by(instruction):
+            stores[variable] += 1 + any(instruction.offset in loop for loop in loops)
+    return {variable for variable, count in stores.items() if count > 1}
+
+
+def _apply_effect(stack: list[_Operand], instruction: dis.Instruction, *, jump: bool) -> None:
+    """Do to the stack what any instruction does, and forget all that it may have replaced."""
+    effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
+    if instruction.opname.startswith("BUILD_") and not instruction.arg:
+        results = effect
+    else:
+        results = max(0, effect) + (not instruction.opname.startswith(_CONSUMERS))
+    del stack[max(0, len(stack) + effect - results) :]
+    stack += [_UNKNOWN] * results
+
+
+def _merged(first: list[_Operand], second: list[_Operand]) -> list[_Operand]:
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return [a if a == b else _UNKNOWN for a, b in pairs][::-1]

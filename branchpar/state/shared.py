@@ -1,0 +1,70 @@
+"""Find out whether tasks share Python state that would make it wrong to run them on threads."""
+
+import random
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import internals
+from .reads import Reads
+from .snapshot import changed_keys
+from .tables import Probe, Table, is_iterator
+from .walker import MOST_ITEMS_ONCE, Found, Place, Walk, name_of
+
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+
+
+class SharedState:
+    """Watches, during a call on one thread, all that several groups of tasks can reach.
+
+    Args:
+        groups: For each thread, the modules, functions and arguments of its tasks, and what
+            their code used on an earlier call.
+
+    Attributes:
+        conflict: What was found that needs one thread, in words.
+    """
+
+    def __init__(self, groups: Sequence[tuple[list[Any], Reads]]) -> None:
+        walks = [
+            Walk([(root, Place(None, name_of(root))) for root in roots], reads, MOST_ITEMS_ONCE)
+            for roots, reads in groups
+        ]
+        self.conflict: str | None = None
+        # By the key of a table, the parts of it that each thread reaches.
+        self._parts: dict[Hashable, dict[int, list[Table]]] = defaultdict(dict)
+        tables, reachers = list[Found](), Counter(key for walk in walks for key in walk.objects)
+        for thread, walk in enumerate(walks):
+            for found in (*walk.state, *walk.weights, *_writes_to_tensors(walk)):
+                self._parts[found.table.key].setdefault(thread, []).append(found.table)
+                tables.append(found)
+            for value, _ in walk.objects.values():
+                is_sequence = isinstance(value, _GENERATORS) or is_iterator(value)
+                if is_sequence and reachers[id(value)] > 1:
+                    self.conflict = f"they draw from one {type(value).__name__}"
+                elif thread and isinstance(value, threading.local) and vars(value):
+                    self.conflict = "they can read a threading.local"
+        shared = [found for found in tables if len(self._parts[found.table.key]) > 1]
+        self._watched = [(found, found.table.read()) for found in shared]
+
+    def look(self) -> None:
+        for found, saved in () if self.conflict else self._watched:
+            threads = self._parts[found.table.key].values()
+            for key in changed_keys(found.table, saved):
+                if sum(any(table.covers(key) for table in tables) for tables in threads) > 1:
+                    name = found.changed_place(key, saved).path
+                    self.conflict = f"they share {name}, which changes during a call"
+                    return
+
+
+def _writes_to_tensors(walk: Walk) -> list[Found]:
+    return [
+        Found(Probe(value, internals.version, is_copy=True), place)
+        for value, place in walk.objects.values()
+        if isinstance(value, Tensor) and not value.is_inference()
+    ]

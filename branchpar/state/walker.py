@@ -1,0 +1,358 @@
+"""The one walker of Python objects: find all that some code can reach."""
+
+import io
+import logging
+import operator
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from functools import partial
+from types import CodeType, EllipsisType, FunctionType, MethodType, ModuleType, NoneType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .bytecode import accesses_of
+from .kinds import WEIGHT_TABLES, dict_of, is_machinery, is_ours, is_users, target_of
+from .reads import Names, Reads
+from .tables import (
+    ClassEntries,
+    Entries,
+    Items,
+    Probe,
+    Table,
+    array_size,
+    attribute_tables,
+    contents_of,
+    fixed_parts,
+    is_iterator,
+    variables_of,
+)
+
+ATOMS = frozenset(
+    {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range, CodeType, object}
+    | {torch.dtype, torch.device, torch.Size}
+)
+# What may be reached, in items of lists. To check that many takes a fraction of a millisecond.
+MOST_ITEMS = 20_000
+MOST_ITEMS_ONCE = 200 * MOST_ITEMS  # For what is not checked on every call.
+_ITEMS_A_MODULE, _ITEMS_A_TABLE, _ENTRIES_AN_ITEM, _BYTES_AN_ITEM = 128, 4, 16, 64
+_OUTPUTS = io.IOBase, logging.Handler
+# What code that is not watched reads of them.
+_OF_MODULES = frozenset({"training", "forward", "__call__", "_compiled_call_impl"})
+_OF_LOGGERS = frozenset({"level", "disabled", "parent"})
+_DEEPEST = 5
+_LONGEST = 1024
+
+
+class Place(NamedTuple):
+    """Where an object was found, for messages. ``name`` is the last one along its path."""
+
+    branch: str | None
+    path: str
+    name: str = ""
+
+    def inside(self, key: Any, *, is_name: bool = True) -> "Place":
+        if key is None or type(key) not in (str, int):
+            return self
+        if not is_name or type(key) is int:
+            return Place(self.branch, f"{self.path}[{key!r}]", self.name)
+        name = self.name if key.startswith("__") else key
+        return Place(self.branch, f"{self.path}.{key}" if self.path else key, name)
+
+
+class Found(NamedTuple):
+    """A table, and where it is. ``has_names`` tells attributes and variables from a dict's keys."""
+
+    table: Table
+    place: Place
+    has_names: bool = True
+
+    def place_of(self, key: Any) -> Place:
+        return self.place.inside(key, is_name=self.has_names)
+
+    def changed_place(self, key: Any, saved: dict[Any, Any]) -> Place:
+        """Name a change at a key. A list that has grown or shrunk is named as a whole."""
+        is_resized = isinstance(self.table, Items) and len(self.table.owner) != len(saved)
+        return self.place if is_resized else self.place_of(key)
+
+
+class Walk:
+    """All that watched code can reach, from some roots and from its globals.
+
+    It goes through containers, closures, defaults and classes, and through those attributes that
+    the code can read. The nearest objects come first.
+
+    Args:
+        most: How many items may be reached, beside an allowance for each module.
+        skipped: The ids of objects that an earlier walk has gone through.
+
+    Attributes:
+        state: The tables of all that can change, except for the next.
+        weights: The tables of the parameters, buffers and submodules of ``modules``.
+        modules: Those that are used as a whole. Of any other, only what the code names counts.
+        objects: By id, everything that was reached.
+        iterators: Where those are. No look at one shows whether it was used.
+        excess: Where there first was too much. Of such a container, only the length counts.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[tuple[Any, Place]],
+        reads: Reads,
+        most: int = MOST_ITEMS,
+        skipped: Container[int] = (),
+    ) -> None:
+        self._skipped = skipped
+        self.state: list[Found] = []
+        self.weights: list[Found] = []
+        self.modules: list[tuple[nn.Module, Place]] = []
+        self.objects: dict[int, tuple[Any, Place]] = {}
+        self.iterators: list[Place] = []
+        self.excess: Place | None = None
+        self._reads, self._room, self._seen = reads, most, set[Hashable]()
+        self._names: dict[int, Names] = {}
+        self._pending: deque[tuple[Any, Place, Names]] = deque()
+        roots, called = list(roots), list(reads.modules)
+        self._whole = _parts_of([root for root, _ in roots] + called)
+        self._go_through(roots)
+        self._go_through(self._globals())
+        # An argument, or an object that the call makes, may get at the attributes of its class.
+        others = *called, *reads.arguments, *filter(is_users, reads.owners)
+        self._go_through((value, Place(None, name_of(value))) for value in others)
+
+    def _globals(self) -> Iterator[tuple[Any, Place]]:
+        for code, scope, branch, _ in list(self._reads.users_code.values()):
+            accesses, place = accesses_of(code), Place(branch, "")
+            names = None if "globals" in accesses.globals else frozenset(accesses.globals)
+            if names is None or names:
+                self._add(Entries(scope, names), place)
+            yield from ((sys.modules.get(name), place.inside(name)) for name in accesses.imports)
+        if type(os.environ) in self._reads.owners:
+            yield os.environ, Place(None, "os.environ", "environ")
+
+    def _go_through(self, roots: Iterable[tuple[Any, Place]]) -> None:
+        self._pending += [(root, place, None) for root, place in roots]
+        while self._pending:
+            value, place, keys = self._pending.popleft()
+            value = target_of(value)
+            if id(value) in self._skipped and type(value) is not ModuleType:
+                continue
+            if type(value) is dict and keys is not None:
+                self._add(Entries(value, keys), place, has_names=False)
+            elif type(value) not in ATOMS and id(value) not in self.objects:
+                self.objects[id(value)] = value, place
+                self._visit(value, place)
+
+    def _visit(self, value: Any, place: Place) -> None:
+        kind: Any = type(value)
+        if issubclass(kind, _OUTPUTS):
+            return
+        if callable(value) and (wrapped := (dict_of(value) or {}).get("__wrapped__")):
+            self._pending.append((wrapped, place, None))
+        if is_machinery(kind):
+            return
+        if issubclass(kind, type):
+            self._visit_classes(value, self._names_for(value), place)
+        elif issubclass(kind, ModuleType):
+            if is_users(value):
+                self._add(Entries(vars(value), self._names_for(value)), place)
+        elif issubclass(kind, nn.Module):
+            self._visit_module(value, place)
+        elif issubclass(kind, Tensor | FunctionType):
+            self._visit_leaf(value, place)
+        elif issubclass(kind, torch.optim.Optimizer):
+            self._visit_optimizer(value, place)
+        else:
+            self._visit_contents(value, place)
+            self._visit_attributes(value, self._names_for(kind), place)
+
+    def _names_for(self, owner: Any) -> Names:
+        if id(owner) not in self._names:
+            names = self._reads.names_for(owner)
+            kind = owner if isinstance(owner, type) else ModuleType
+            if issubclass(kind, logging.Logger):
+                names = _OF_LOGGERS
+            elif issubclass(kind, nn.Module) and names is not None:
+                names |= _OF_MODULES
+            self._names[id(owner)] = None if is_ours(kind) else names
+        return self._names[id(owner)]
+
+    def _add(self, table: Table, place: Place, *, has_names: bool = True) -> None:
+        """Note a table, and go on to what it holds."""
+        names = table.names if isinstance(table, Entries) else None
+        if table.part in self._seen or not self._take_room(_ITEMS_A_TABLE, place):
+            return
+        self._seen.add(table.part)
+        self.state.append(found := Found(table, place, has_names))
+        is_named = has_names and (names is not None or isinstance(table, Probe))
+        for key, value in table.read().items():
+            if type(value) not in ATOMS and not (has_names and key in _NOT_FOLLOWED):
+                keys = self._reads.keys_for(key) if is_named and type(value) is dict else None
+                self._pending.append((value, found.place_of(key), keys))
+            if not has_names and type(key) not in ATOMS:
+                self._pending.append((key, place, None))
+
+    def _take_room(self, items: int, place: Place) -> bool:
+        if items > self._room:
+            self.excess = self.excess or place
+            return False
+        self._room -= items
+        return True
+
+    def _visit_contents(self, value: Any, place: Place) -> None:
+        table = contents_of(value)
+        if isinstance(table, Entries | Items) or isinstance(value, tuple | frozenset):
+            # A dict is compared only after a write, and a tuple never.
+            size = len(value) // (1 if isinstance(table, Items) else _ENTRIES_AN_ITEM)
+        else:
+            size = ((table and array_size(value)) or 0) // _BYTES_AN_ITEM
+        if not self._take_room(size, place):
+            if isinstance(table, Entries | Items):
+                self.state.append(Found(Probe(value, len, is_copy=True), place))
+            return
+        if table is not None:
+            self._add(table, place, has_names=False)
+        self._pending += [(p, place, None) for p in fixed_parts(value) if type(p) not in ATOMS]
+        if isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._reads.loose_names.update(re.findall(r"\w+", repr(value)))
+        elif is_iterator(value):
+            self.iterators.append(place)
+
+    def _visit_attributes(self, value: Any, names: Names, place: Place) -> None:
+        kind = type(value)
+        if kind is partial:  # Its dict is among its fixed parts.
+            return
+        for table in attribute_tables(value, names):
+            self._add(table, place)
+            if isinstance(table, Entries):
+                table.is_quiet |= isinstance(value, nn.Module)
+                if not isinstance(value, nn.Module):
+                    self.state.append(Found(Probe(value, vars), place))
+        if is_users(kind) or isinstance(value, nn.Module):
+            self.state.append(Found(Probe(value, type, "__class__"), place))
+            self._visit_classes(kind, names, place)
+
+    def _visit_classes(self, kind: type, names: Names, place: Place) -> None:
+        """Methods that have run count whether or not any code names them, as ``__call__`` does."""
+        if ("class", id(kind)) in self._seen:
+            return
+        self._seen.add(("class", id(kind)))
+        for base in filter(is_users, kind.__mro__):
+            ran = [name for name, value in vars(base).items() if self._has_run(value)]
+            table = ClassEntries(base, None if names is None else names.union(ran))
+            self._add(table, Place(place.branch, base.__name__))
+
+    def _has_run(self, method: Any) -> bool:
+        is_wrapper = isinstance(method, property | staticmethod | classmethod)
+        functions = fixed_parts(method) if is_wrapper else [method]
+        return any(type(f) is FunctionType and self._reads.has_run(f) for f in functions)
+
+    def _visit_leaf(self, value: Any, place: Place) -> None:
+        """Tensors and functions may carry attributes, most of which are a library's."""
+        if attributes := dict_of(value):
+            names = self._reads.names_for(type(value), is_sure=True)
+            names = None if names is None else names | self._reads.loose_names
+            if names is None or not names.isdisjoint(attributes):
+                self._add(Entries(attributes, names), place)
+        if type(value) is FunctionType and self._reads.has_run(value):
+            for table in variables_of(value):  # A variable goes by its own name.
+                is_cell = table.owner is not value
+                self._add(table, Place(place.branch, "") if is_cell else place)
+
+    def _visit_module(self, module: nn.Module, place: Place) -> None:
+        is_whole, names = id(module) in self._whole, self._names_for(type(module))
+        if is_whole:
+            self.modules.append((module, place))
+            self._room += _ITEMS_A_MODULE
+        if isinstance(module, torch.jit.ScriptModule):
+            return
+        self._visit_attributes(module, names, place)
+        for name in WEIGHT_TABLES:
+            table = vars(module).get(name, {})
+            if is_whole:
+                self.weights.append(Found(Entries(table), place))
+                self._pending += [(part, place.inside(key), None) for key, part in table.items()]
+            elif names is None or name in names:
+                self._add(Entries(table), place)
+            elif module in self._reads.touched:
+                self._add(Entries(table, names), place)
+
+    def _visit_optimizer(self, optimizer: Any, place: Place) -> None:
+        """Its rates change all the time, so only the settings that the user's code names count."""
+        kind, reads = type(optimizer), self._reads
+        names, sure = self._names_for(kind), reads.names_for(kind, is_sure=True)
+        if sure is not None:
+            names = sure | reads.loose_names if names is None else names
+            names -= {"state"} - sure  # Too many objects have one.
+            groups = vars(optimizer).get("param_groups", ()) if "param_groups" in names else ()
+            for index, group in enumerate(groups):
+                self.objects[id(group)] = group, (inner := place.inside("param_groups"))
+                table = Entries(group, frozenset(reads.subscripts))
+                self._add(table, inner.inside(index), has_names=False)
+        self._visit_attributes(optimizer, names, place)
+
+
+_NOT_FOLLOWED = frozenset({*WEIGHT_TABLES, "__builtins__", "__annotations__", "__class__"})
+
+
+def _parts_of(roots: Iterable[Any]) -> set[int]:
+    """Return the ids of the modules among some objects, and of their submodules."""
+    ids, pending = set[int](), [root for root in roots if isinstance(root, nn.Module)]
+    while pending:
+        if id(module := pending.pop()) not in ids:
+            ids.add(id(module))
+            if not isinstance(module, torch.jit.ScriptModule):
+                children = vars(module).get("_modules", {}).values()
+                pending += [child for child in children if child is not None]
+    return ids
+
+
+def name_of(value: Any) -> str:
+    """Return what messages call an object that no variable leads to."""
+    if isinstance(value, MethodType):
+        return "self"
+    is_named = isinstance(value, type | FunctionType | ModuleType)
+    return str((value if is_named else type(value)).__name__)
+
+
+def named_by(function: Callable[..., Any], kinds: tuple[type, ...] = (nn.Module,)) -> list[Any]:
+    """Return the objects of some kinds that a function refers to, without running it."""
+    return [value for value in reached_from(function, kinds) if isinstance(value, kinds)]
+
+
+def reached_from(function: Callable[..., Any], ends: tuple[type, ...] = ()) -> Iterator[Any]:
+    """Yield what a function's own names lead to in a few steps, up to objects of the ``ends``."""
+    seen: dict[Hashable, Any] = {}
+    level = [(root, frozenset[str]()) for root in (function, getattr(function, "__call__", None))]  # noqa: B004
+    for _ in range(_DEEPEST):
+        current, level = level, []
+        for held, names in current:
+            value = target_of(held)
+            if type(value) not in ATOMS and (id(value), names) not in seen:
+                seen[id(value), names] = value
+                yield value
+                level += () if isinstance(value, ends) else _named_parts(value, names)
+
+
+def _named_parts(value: Any, names: frozenset[str]) -> list[tuple[Any, frozenset[str]]]:
+    """Return what the value holds, each with the names that its users have."""
+    tables: list[Any] = []
+    parts: list[Any] = []
+    if isinstance(value, partial | MethodType | FunctionType):
+        code = getattr(value.func if isinstance(value, partial) else value, "__code__", None)
+        names = frozenset(getattr(code, "co_names", ()))
+    if isinstance(value, FunctionType):
+        tables = [Entries(value.__globals__, names), *variables_of(value)]
+    elif isinstance(value, partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif type(value) in (MethodType, list, tuple, dict):
+        if isinstance(value, MethodType) or len(value) <= _LONGEST:
+            tables, parts = [*filter(None, [contents_of(value)])], [*fixed_parts(value)]
+    elif not isinstance(value, ModuleType | type):
+        tables = list(attribute_tables(value, names))
+    parts += [part for table in tables for part in table.read().values()]
+    return [(part, names) for part in parts]
