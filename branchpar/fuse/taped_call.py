@@ -13,6 +13,9 @@ from ..reasons import Cause, FallbackReason
 from ..runtime import blame
 from ..runtime.generators import generator_states
 from ..runtime.observation import unsigned
+from ..state.reads import Reads
+from ..state.snapshot import Snapshot
+from ..state.walker import Place, Walk, name_of
 from ..trace.memory import address_of, is_dense
 from ..trace.ops import Op, is_statistic
 from ..trace.tracer import FunctionTracer, on_this_thread, traced_by
@@ -40,6 +43,7 @@ class TapedCall:
     ends: list[int] = field(default_factory=list)
     differentiable: list[int] = field(default_factory=list)
     leaves: list[int] = field(default_factory=list)
+    reads: Reads = field(default_factory=Reads)
 
     @property
     def signature(self) -> tuple[Any, ...]:
@@ -93,6 +97,9 @@ def tape_call(
         checked = earlier if verifies else None
         check = checked and TapeCheck(checked.tape, inputs + incoming, checked.externals)
     generators = generator_states([device])
+    # The caller may use what the module leaves, and undo it before any guard looks.
+    walk = earlier and Walk([(module, Place(None, name_of(module)))], earlier.reads)
+    state = Snapshot(walk.state if walk else ())
 
     def on_op(op: Op) -> Any:
         if internals.saved_tensor_hooks() != saved_hooks or internals.in_backward():
@@ -105,6 +112,7 @@ def tape_call(
         FunctionTracer(recorder.on_function),
         FunctionTracer(unrolled),
         traced_by(on_op, sees_compiled_code=False),
+        taped.reads.watching(),
     ):
         result = run(inputs)
     outputs = trees.tensors_in(result)
@@ -119,6 +127,9 @@ def tape_call(
         recorder.refuse(Cause.REGISTERS_HOOK())
     if generators != generator_states([device]):
         recorder.refuse(Cause.DRAWS())
+    if place := state.change():
+        line = taped.reads.line_of(place.name, is_write=True)
+        recorder.refuse(Cause.CHANGES_ITSELF(place.path, line))
 
     with internals.without_dispatch_modes(), internals.without_function_modes():
         gradients = _tape_backwards(recorder, taped, inputs, outputs, weights)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -164,13 +164,16 @@ class Reads:
     ) -> Iterator[None]:
         """Learn from the code that this thread runs. ``branch`` tells whose that is at present."""
         watch = _Watch(self, branch, before_first_run)
+        # They go around all other callbacks of the collector.
+        first, last = partial(watch.on_collection, "start"), partial(watch.on_collection, "stop")
         try:
-            gc.callbacks.append(watch.on_collection)
+            gc.callbacks.insert(0, first)
+            gc.callbacks.append(last)
             with _is_watched.set_to(True), internals.profiling(watch.on_event):
                 yield
         finally:
-            if watch.on_collection in gc.callbacks:
-                gc.callbacks.remove(watch.on_collection)
+            for callback in filter(gc.callbacks.__contains__, (first, last)):
+                gc.callbacks.remove(callback)
 
     def note_frame(self, frame: FrameType, *, is_users: bool) -> None:
         """As a function returns, its variables tell whose attributes it has used."""
@@ -244,9 +247,9 @@ class _Watch:
         self._is_collecting = False
         self._thread = threading.get_ident()
 
-    def on_collection(self, phase: str, _: Any) -> None:
+    def on_collection(self, awaited: str, phase: str, _: Any) -> None:
         """The garbage collector runs code that has nothing to do with the call."""
-        if threading.get_ident() == self._thread:
+        if phase == awaited and threading.get_ident() == self._thread:
             self._is_collecting = phase == "start"
 
     def on_event(self, frame: FrameType, event: str, _: Any) -> None:

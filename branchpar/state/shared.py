@@ -4,6 +4,7 @@ import random
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,10 @@ class SharedState:
                 elif thread and isinstance(value, threading.local) and vars(value):
                     self.conflict = "they can read a threading.local"
         shared = [found for found in tables if len(self._parts[found.table.key]) > 1]
-        self._watched = [(found, found.table.read()) for found in shared]
+        # Each thread has a context variable's value for itself.
+        self._watched = [
+            (f, f.table.read()) for f in shared if type(f.table.owner) is not ContextVar
+        ]
 
     def look(self) -> None:
         for found, saved in () if self.conflict else self._watched:

@@ -151,10 +151,12 @@ class Walk:
         kind: Any = type(value)
         if issubclass(kind, _OUTPUTS):
             return
+        if is_machinery(kind):  # It changes as it works, so it says itself what matters of it.
+            if state_of := getattr(kind, "_users_state", None):
+                self._add(Probe(value, state_of, is_copy=True), place)
+            return
         if callable(value) and (wrapped := (dict_of(value) or {}).get("__wrapped__")):
             self._pending.append((wrapped, place, None))
-        if is_machinery(kind):
-            return
         if issubclass(kind, type):
             self._visit_classes(value, self._names_for(value), place)
         elif issubclass(kind, ModuleType):

@@ -64,7 +64,8 @@ class Observer:
 
     Args:
         expected: What an eager call of the captured code did.
-        may_span: Whether the call may use several GPUs. A capture is limited to those expected.
+        is_whole_step: Whether the call includes its backward, so that the hooks which it registers
+            fire inside it. It may then use several GPUs: in a capture, those expected.
         forward: For a backward that is observed on its own, what its forward did.
     """
 
@@ -75,7 +76,7 @@ class Observer:
         *,
         expected: Trace | None = None,
         forward: Trace | None = None,
-        may_span: bool = False,
+        is_whole_step: bool = False,
     ) -> None:
         self.trace = Trace(masks=dict(forward.masks) if forward else {})
         if not all(is_accelerator(tensor.device) for tensor in inputs):
@@ -83,7 +84,7 @@ class Observer:
         self.branch: str | None = None
         self.unsigned = False  # Set around the library's own copies, which vary between calls.
         self._capture, self._forward = capture, forward
-        self._may_span, self._expected = may_span, expected
+        self._is_whole_step, self._expected = is_whole_step, expected
         self._traces_functions = expected is not None and expected.uses_host
         self._origins = Origins(self.trace, inputs)
         self.describe, self.outlasts_call = self._origins.describe, self._origins.outlasts_call
@@ -119,9 +120,9 @@ class Observer:
     def note_devices(self, devices: Iterable[torch.device]) -> None:
         trace, expected = self.trace, self._expected
         trace.devices.update(filter(is_accelerator, devices))
-        if not self._may_span and len(trace.devices) > 1:
+        if not self._is_whole_step and len(trace.devices) > 1:
             self.refuse(trace.spans())
-        elif self._may_span and expected and (others := trace.devices - expected.devices):
+        elif self._is_whole_step and expected and (others := trace.devices - expected.devices):
             self.refuse(Cause.NEW_DEVICE(others.pop()))
 
     def has_made(self, tensor: Tensor) -> bool:
@@ -134,7 +135,7 @@ class Observer:
 
     def _notice_hooks(self) -> None:
         before, self._hooks_registered = self._hooks_registered, internals.hooks_registered()
-        if before != self._hooks_registered:
+        if before != self._hooks_registered and not self._is_whole_step:
             self.refuse(Cause.REGISTERS_HOOK())
 
     def _note_varying_data(self) -> None:

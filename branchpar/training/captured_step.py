@@ -85,6 +85,9 @@ class CapturedStep:
         step = self.step.func if isinstance(self.step, partial) else self.step
         return getattr(step, "__name__", type(step).__name__)
 
+    def _users_state(self) -> tuple[Any, ...]:
+        return (self.step,)
+
     def __branchpar_inventory__(self) -> Inventory:
         modules = list(self._replayer.modules.values())
         return Inventory([self._summary()], modules=modules, is_replaying=self._replayer.replaying)

@@ -67,7 +67,7 @@ def observe_step(
         stack.enter_context(noting_use(used, watch.notice_bypass))
         # A weight may be used inside a branch and outside, on streams that the user never chose.
         stack.enter_context(internals.no_stream_mismatch_warning())
-        observer = watch.observer = Observer(inputs, graph, expected=expected, may_span=True)
+        observer = watch.observer = Observer(inputs, graph, expected=expected, is_whole_step=True)
         observer.note_devices(tensor.device for tensor in inputs)
         with observer.watching():
             result = step(*call[0], **call[1])

@@ -161,6 +161,10 @@ class ParallelTrainer:
     def __len__(self) -> int:
         return len(self._learners)
 
+    def _users_state(self) -> tuple[Any, ...]:
+        parts = ((learner.model, learner.loss, learner.pending) for learner in self._learners)
+        return self._mask.tobytes(), *parts
+
     # One call
 
     def step(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -183,16 +183,16 @@ def through_a_global(x):
 
 
 SHARED = {
-    "a list,": lambda: through_a_global,
+    "CALLS[0],": lambda: through_a_global,
     "one Generator": from_holder(lambda: np.random.default_rng(0), lambda own: own.random()),
     "one Random": from_holder(lambda: random.Random(0), lambda own: own.random()),
     "one Generator.": from_holder(torch.Generator, lambda own: torch.rand([], generator=own)),
     "one count": from_holder(itertools.count, next),
-    "a list": from_holder(list, lambda own: own.append(0) or len(own)),
-    "a Tensor": from_holder(lambda: torch.zeros([]), lambda own: own.add_(1)),
-    "a ndarray": from_holder(lambda: np.zeros(1), lambda own: own.__iadd__(1)[0]),
-    "a cell": through_a_variable,
-    "a dict": set_and_undone,
+    "holder.inner": from_holder(list, lambda own: own.append(0) or len(own)),
+    "holder.inner,": from_holder(lambda: torch.zeros([]), lambda own: own.add_(1)),
+    "holder.inner, which": from_holder(lambda: np.zeros(1), lambda own: own.__iadd__(1)[0]),
+    "share count": through_a_variable,
+    "flags": set_and_undone,
     "threading.local": per_thread,
     "a setting of torch": lambda: switching,
     "rewinds": lambda: rewinding,

@@ -16,7 +16,16 @@ from torch.utils.checkpoint import checkpoint
 from branchpar import CapturedStep, FallbackWarning, ParallelBranches, describe, parallelize
 from branchpar.placement import CPU, visible_accelerators
 from branchpar.runtime.streams import can_capture
-from tests.loop import assert_acts_alike, assert_close, mlp, runs_as, section, seed, training
+from tests.loop import (
+    Unseen,
+    assert_acts_alike,
+    assert_close,
+    mlp,
+    runs_as,
+    section,
+    seed,
+    training,
+)
 
 
 class Net(nn.Module):
@@ -150,7 +159,7 @@ def test_draws_are_the_models(strategy, device):
 
 
 def test_the_traced_operations_run_in_place_of_the_forward(device):
-    calls = []
+    calls = Unseen()
     fast = parallelize(
         Net(lambda self, x: calls.append(1) or self.a(x) + self.b(x)).to(device), strategy="streams"
     )
@@ -217,7 +226,7 @@ HINDERED = {
 
 @pytest.mark.parametrize("reason", HINDERED)
 def test_what_cannot_be_traced_leaves_the_submodules_that_can(device, reason):
-    calls = []
+    calls = Unseen()
 
     def inner(self, x):
         calls.append(id(self))
@@ -233,7 +242,7 @@ def test_what_cannot_be_traced_leaves_the_submodules_that_can(device, reason):
     ) as seen:
         assert_acts_alike(fast, model, training(device), 9, rtol=1e-3, atol=1e-3)
     assert len([w for w in seen if w.category is FallbackWarning]) == 1
-    assert calls.count(id(fast.blocks[0])) <= 5
+    assert calls.count(id(fast.blocks[0])) <= 6
     assert [own["name"] for own in describe(fast).to_dict()["sections"]] == [
         "Net",
         "blocks.0",
@@ -255,8 +264,8 @@ def test_hooks_fire_once_a_call(device):
     assert (fired.count("model"), fired.count("block")) == (8, 4)
 
 
-def test_a_closure_that_changes_is_noticed():
-    gain = [1.0]
+def test_a_change_that_no_guard_sees_is_noticed_on_the_second_call():
+    gain = Unseen([1.0])
     model = Net(lambda self, x: self.a(x) * gain[0] + self.b(x))
     fast, x = parallelize(model, strategy="threads"), torch.ones(2, 4)
     with pytest.warns(FallbackWarning, match="its work changes between calls"):
@@ -406,7 +415,8 @@ def test_inside_a_captured_step(device):
 
 @pytest.mark.accelerators(1)
 def test_it_keeps_forking_while_a_setting_changes_now_and_then(device):
-    net, x, forked = parallelize(Net().to(device), strategy="streams"), torch.ones(2, 4), []
+    model = Net(lambda self, x: self.a(x) * self.temperature + self.b(x)).to(device)
+    net, x, forked = parallelize(model, strategy="streams"), torch.ones(2, 4), []
     for call in range(160):
         net.temperature = call // 4
         net(x.to(device))

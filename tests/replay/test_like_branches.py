@@ -9,9 +9,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from branchpar import CapturedStep, Each, FallbackWarning, ParallelBranches
+from branchpar import CapturedStep, Each, ParallelBranches
 from tests.loop import (
     Apply,
+    Unseen,
     assert_acts_alike,
     assert_close,
     loss_of,
@@ -153,14 +154,13 @@ def test_a_change_takes_effect_at_once(place):
     assert "0, 1, 3 and 4" in notes_of(model)
 
 
-def test_a_check_finds_a_changed_closure(place):
+def test_a_changed_closure(place):
     scale = [1.0]
     make = applying(lambda self, x: self.linear(x) * scale[0])
     model, loop = pair(like(make), place, "cat", static=True)
-    assert_acts_alike(model, loop, training(place), 15, **EXACT)
-    scale[0] = 2.0
-    with pytest.warns(FallbackWarning, match="work changes between calls: mul at test_like"):
-        assert_acts_alike(model, loop, training(place), 3, **EXACT)
+    for scale[0] in (1.0, 2.0):
+        assert_acts_alike(model, loop, training(place), 7, **EXACT)
+        assert set(runs_as(model)) == {"fused"}
 
 
 @pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
@@ -412,7 +412,7 @@ def test_a_decision_of_the_step_that_reaches_the_branches(device):
         scale[0] = 2.0 if x.sum() > 0 else 3.0
         return model(x)
 
-    scale = [1.0]
+    scale = Unseen([1.0])
     model, loop = pair(like(applying(lambda self, x: self.linear(x) * scale[0])), device, "cat")
     captured = CapturedStep(partial(step, model))
     with torch.no_grad():

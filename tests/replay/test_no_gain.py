@@ -11,6 +11,7 @@ from branchpar import BranchGraph, Each, FallbackWarning, Node, ParallelBranches
 from branchpar.branches.runner import Runner
 from tests.loop import (
     Apply,
+    Unseen,
     assert_acts_alike,
     assert_close,
     loss_of,
@@ -33,7 +34,7 @@ def scheduled(monkeypatch):
 @pytest.mark.accelerators(1)
 @pytest.mark.parametrize("keeps_the_loss", [False, True])
 def test_small_branches_with_ever_other_sizes(device, scheduled, keeps_the_loss):
-    watched, sizes, kept = [], random.Random(0), []
+    watched, sizes, kept = Unseen(), random.Random(0), []
     expert = partial(
         Apply, lambda s, x: watched.append(torch._C._len_torch_dispatch_stack()) or s.linear(x)
     )
@@ -74,7 +75,7 @@ def test_branches_that_route_are_not_even_captured(device):
         watched.append(torch._C._len_torch_dispatch_stack())
         return x * sum(self.linear(x[x[:, column] > 0]).sum() for column in range(4))
 
-    watched = []
+    watched = Unseen()
     model, loop = pair([Apply(route), Apply(route)], device, "cat", static=True)
     with pytest.warns(FallbackWarning, match="outcome of indexing with a mask"):
         assert_acts_alike(model, loop, lambda module: module(torch.randn(99, 4).to(device)))

@@ -18,6 +18,7 @@ from tests.loop import (
     assert_acts_alike,
     assert_close,
     mlp,
+    runs_as,
     section,
     seed,
     state_of,
@@ -119,7 +120,7 @@ def test_state_that_the_loss_of_fused_models_uses(device, uses_fit, number):
                 for _ in range(0 if uses_fit else count):
                     trainer.step(x)
             assert_close(*([state_of(m)["state"] for m in t.models] for t in trainers), **CLOSE)
-            return "fused" in repr(trainers[0])
+            return runs_as(trainers[0]) == ["fused"] * 3
 
         return run
 
