@@ -1,6 +1,5 @@
 """Benchmarks of ParallelTrainer. Run `python -m profiles.models`."""
 
-import math
 import sys
 from functools import partial
 from unittest import mock
@@ -107,8 +106,7 @@ def forced(fuses, work):
     calls = iter(range(sys.maxsize))
 
     def call():
-        count = next(calls)
-        if count > 6 and math.log2(count + 1) % 4:  # Only the warm-up and the checks decide.
+        if next(calls) > 6:  # Only the warm-up decides.
             return step()
         with patch:
             return step()

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import random
 from functools import partial
 
@@ -178,10 +179,10 @@ def lengths(device):
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        before, model, ran = torch.cuda.memory_reserved(), copy.deepcopy(original).to(device), []
+        before, model = torch.cuda.memory_reserved(), copy.deepcopy(original).to(device)
         optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
-        forward = model.forward
-        model.forward = lambda **tokens: ran.append(1) or forward(**tokens)
+        forward, log = model.forward, io.StringIO()  # A counter would prevent replay.
+        model.forward = lambda **tokens: log.write(".") and forward(**tokens)
         branches = ParallelBranches([model], static=way == "static=True")
 
         def step(tokens):
@@ -190,10 +191,10 @@ def lengths(device):
         wrapped = {"CapturedStep": CapturedStep(step, optimizer)}.get(way, step)
         losses = torch.stack([wrapped(batches[length]) for length in order]).cpu()
         replayed = 0
-        for length in set(order):  # One of two calls may be a periodic check.
-            ran.clear()
-            wrapped(batches[length]), wrapped(batches[length])
-            replayed += len(ran) < 2
+        for length in set(order):
+            calls = log.tell()
+            wrapped(batches[length])
+            replayed += log.tell() == calls
         return losses, replayed, torch.cuda.max_memory_reserved() - before
 
     order = random.Random(0).choices(LENGTHS, k=400)

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import faulthandler
+import io
 import multiprocessing
 import traceback
 import warnings
@@ -19,21 +20,21 @@ from .architectures import LISTED, OTHERS
 from .harness import Bar, bars_table, markdown, print_heading
 
 STEPS = 20
-LAST = 5  # Of these last steps, only one may run Python, for a periodic check.
+LAST = 5  # None of these last steps may run Python.
 # The relative errors allowed in a loss, and in the whole change of the weights.
 ERRORS = {torch.float32: (1e-3, 0.05), torch.float64: (1e-10, 1e-9)}
 SGD = partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
 
 
 class Counted(nn.Module):
-    """Calls ``note`` whenever the model's Python code runs."""
+    """Writes to a file whenever the model's Python code runs. A counter would prevent replay."""
 
-    def __init__(self, model, note):
+    def __init__(self, model, log):
         super().__init__()
-        self.model, self.note = model, note
+        self.model, self.log = model, log
 
     def forward(self, **batch):
-        self.note()
+        self.log.write(".")
         return self.model(**batch)
 
 
@@ -88,16 +89,14 @@ def weights_of(models):
 
 def run(build, originals, batches, device):
     """Return the losses, the change of the weights, and how many of the last steps ran Python."""
-    ran, losses = set(), []
-    models = [
-        Counted(copy.deepcopy(model).to(device), lambda: ran.add(len(losses)))
-        for model in originals
-    ]
+    log, losses, in_python = io.StringIO(), [], 0
+    models = [Counted(copy.deepcopy(model).to(device), log) for model in originals]
     start, step = weights_of(models), build(models)
     for number, batch in enumerate(batches):
         torch.manual_seed(number)
+        before = log.tell()
         losses.append(step(batch).cpu())
-    in_python = sum(number >= STEPS - LAST for number in ran)
+        in_python += log.tell() > before and number >= STEPS - LAST
     return torch.stack(losses), weights_of(models) - start, in_python
 
 
@@ -107,7 +106,7 @@ def verdict(found, expected):
     is_right = torch.allclose(losses, right_losses, rtol=loss_error, atol=0)
     if not (is_right and (update - right_update).norm() <= update_error * right_update.norm()):
         return "WRONG"
-    return "replays" if in_python <= 1 else "eager"
+    return "eager" if in_python else "replays"
 
 
 def placed(value, device, dtype):
@@ -151,9 +150,9 @@ def examine_in(dtype, name, device):
 def pair_step(names, devices, dtype, is_captured):
     """Return two architectures on two devices, their step, and their batches."""
     torch.manual_seed(0)
-    made, ran = [(LISTED | OTHERS)[name]() for name in names], []
+    made, log = [(LISTED | OTHERS)[name]() for name in names], io.StringIO()
     pairs = zip(made, devices, strict=True)
-    models = [Counted(m.train().to(d, dtype), lambda: ran.append(1)) for (m, _), d in pairs]
+    models = [Counted(m.train().to(d, dtype), log) for (m, _), d in pairs]
     optimizer, branches = SGD(nn.ModuleList(models).parameters()), ParallelBranches(models)
 
     def step(*batches):
@@ -168,21 +167,21 @@ def pair_step(names, devices, dtype, is_captured):
         optimizer.step()
         return losses.detach()
 
-    return models, CapturedStep(step, optimizer) if is_captured else step, made, ran
+    return models, CapturedStep(step, optimizer) if is_captured else step, made, log
 
 
 def run_pair(names, dtype, is_captured):
     """Return the same as ``run``."""
     devices = torch.device("cuda:0"), torch.device("cuda:1")
-    models, step, made, ran = pair_step(names, devices, dtype, is_captured)
+    models, step, made, log = pair_step(names, devices, dtype, is_captured)
     start, losses, in_python = weights_of(models), [], 0
     for number in range(STEPS):
         torch.manual_seed(number)
         torch.cuda.default_generators[1].manual_seed(number + STEPS)
         batches = [{k: placed(v, devices[0], dtype) for k, v in draw().items()} for _, draw in made]
-        ran.clear()
+        before = log.tell()
         losses.append(step(*batches).cpu())
-        in_python += bool(ran) and number >= STEPS - LAST
+        in_python += log.tell() > before and number >= STEPS - LAST
     return torch.stack(losses), weights_of(models) - start, in_python
 
 

@@ -8,7 +8,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
-_INDIRECT = _BY_NAME | {"vars", "dir"}
+INDIRECT = _BY_NAME | {"vars", "dir"}
 _IGNORED = {"PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "RESUME"}
 _CONSUMERS = "POP_", "STORE_", "DELETE_", "JUMP_", "END_", "LIST_", "SET_", "MAP_ADD", "DICT_"
 _ENDS = "RETURN_VALUE", "RETURN_CONST", "RAISE_", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"
@@ -16,11 +16,16 @@ _JUMPS = frozenset(dis.hasjrel)
 
 
 class Path(NamedTuple):
-    """A variable, and the attributes that are read from it in turn, as in ``self.config.beta``."""
+    """A variable, and the attributes that are read from it in turn, as in ``self.config.beta``.
+
+    Attributes:
+        is_rebound: Whether the variable may hold another object later in the same call.
+    """
 
     variable: str
     is_global: bool
     attributes: tuple[str, ...] = ()
+    is_rebound: bool = False
 
 
 class _Operand(NamedTuple):
@@ -46,7 +51,8 @@ class Accesses:
     Attributes:
         paths: The attributes whose objects a frame of it can tell.
         names: All other attributes. They may be those of any object.
-        computed: Each object that it reads by a computed name, with that name. None is unknown.
+        opened: The objects of which it may use any attribute. None is an unknown one.
+        computed: By the offset of a call such as ``getattr``, its object and its computed name.
         keys: For a name that is only ever indexed with strings, as in ``options["rate"]``, those.
             None for any other name.
         subscripts: All strings that it indexes anything with.
@@ -58,7 +64,8 @@ class Accesses:
         self.imports: set[str] = set()
         self.paths: set[Path] = set()
         self.names: set[str] = set()
-        self.computed: set[tuple[Path | None, Path | None]] = set()
+        self.opened: set[Path | None] = set()
+        self.computed: dict[int, tuple[Path | None, Path | None]] = {}
         self.subscripts: set[str] = set()
         self.lines: dict[str, tuple[bool, int]] = {}
         self._keys: dict[str, set[str]] = {}
@@ -68,8 +75,8 @@ class Accesses:
         instructions = list(dis.get_instructions(code))
         self._rebound = _rebound_variables(code, instructions)
         self._follow(instructions)
-        if any(self._open_uses[name] for name in _INDIRECT & self.globals):  # As in map(vars, ...).
-            self.computed.add((None, None))
+        if any(self._open_uses[name] for name in INDIRECT & self.globals):  # As in map(vars, ...).
+            self.opened.add(None)
         uses = self._open_uses.items()
         self.keys = {name: None if count else self._keys.get(name, set()) for name, count in uses}
         self.paths -= {path._replace(attributes=path.attributes[:-1]) for path in self.paths}
@@ -113,7 +120,7 @@ class Accesses:
         elif operation in ("STORE_ATTR", "DELETE_ATTR"):
             self._attribute(self._pop(-effect)[-1], value)
         elif operation == "CALL":
-            self._call(self._pop(value + 2))
+            self._call(self._pop(value + 2), instruction.offset)
         elif operation == "COPY":
             operands = self._pop(value)
             self._open_uses.update(filter(None, [operands[0].name or operands[0].method_of]))
@@ -136,7 +143,7 @@ class Accesses:
         elif operation == "IMPORT_NAME":
             self.imports.add(value)
         elif operation == "MATCH_CLASS":
-            self.computed.add((None, None))
+            self.opened.add(None)
         elif instruction.opcode in dis.hasname:
             self._attribute(_UNKNOWN, value)
 
@@ -145,8 +152,8 @@ class Accesses:
         del self._stack[len(self._stack) - len(operands) :]
         return [_UNKNOWN] * (count - len(operands)) + operands
 
-    def _path_to(self, variable: str) -> Path | None:
-        return None if variable in self._rebound else Path(variable, False)
+    def _path_to(self, variable: str) -> Path:
+        return Path(variable, False, is_rebound=variable in self._rebound)
 
     def _loaded(self, name: str, path: Path | None) -> _Operand:
         self._open_uses[name] += 1
@@ -154,13 +161,14 @@ class Accesses:
 
     def _attribute(self, owner: _Operand, name: str) -> _Operand:
         if name == "__dict__":
-            self.computed.add((owner.path, None))
+            self.opened.add(None if owner.path and owner.path.is_rebound else owner.path)
         elif name == "__getattribute__":  # As a rule, a class passes on what it is asked.
-            self.computed.add((self._first, None))
-        if (path := owner.path) is None:
+            self.opened.add(self._first)
+        path = owner.path and owner.path._replace(attributes=(*owner.path.attributes, name))
+        if path is None or path.is_rebound:
             self.names.add(name)
         else:
-            self.paths.add(path := path._replace(attributes=(*path.attributes, name)))
+            self.paths.add(path)
         operand = self._loaded(name, path)
         return operand._replace(method_of=owner.name) if name == "get" else operand
 
@@ -171,8 +179,8 @@ class Accesses:
                 self._keys.setdefault(name, set()).add(key.text)
                 self._open_uses[name] -= 1
 
-    def _call(self, operands: list[_Operand]) -> None:
-        """The function is one of the first two operands. Which, depends on Python's version."""
+    def _call(self, operands: list[_Operand], offset: int) -> None:
+        """Note a call. Which of the first two operands is the function depends on Python's version."""
         function = next((operand for operand in operands[1::-1] if operand.name), _UNKNOWN)
         first, second, *_ = *operands[2:], _UNKNOWN, _UNKNOWN
         result, name = _UNKNOWN, function.name
@@ -181,16 +189,16 @@ class Accesses:
         elif name in ("attrgetter", "methodcaller"):
             for operand in operands[2 : 3 if name == "methodcaller" else None]:
                 self.names.update((operand.text or "").split("."))
-                self.computed.update([(None, None)] if operand.text is None else ())
+                self.opened.update([None] if operand.text is None else ())
         elif name == "__setattr__" and second.text is not None and len(operands) == 5:
             self._attribute(first, second.text)
-        elif name in _INDIRECT and function.path == Path(name, True):
+        elif name in INDIRECT and function.path == Path(name, True):
             self._open_uses[name] -= 1
             if name in _BY_NAME and second.text is not None:
                 attribute = self._attribute(first, second.text)
                 result = attribute if name == "getattr" and len(operands) == 4 else _UNKNOWN
             else:
-                self.computed.add((first.path, second.path))
+                self.computed[offset] = first.path, second.path
         self._stack.append(result)
 
     def _note_line(self, instruction: dis.Instruction) -> None:

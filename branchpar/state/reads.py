@@ -1,5 +1,6 @@
 """Watch real calls, to learn which variables and attributes their code can read and write."""
 
+import builtins
 import gc
 import os
 import threading
@@ -15,7 +16,7 @@ from torch import nn
 
 from .. import internals
 from ..per_thread import PerThread
-from .bytecode import Accesses, Path, accesses_of
+from .bytecode import INDIRECT, Accesses, Path, accesses_of
 from .kinds import MISSING, PACKAGE, is_users_module, stored_attribute, target_of
 
 Names = frozenset[str] | None  # None stands for all.
@@ -36,6 +37,10 @@ class _Role(Enum):
     MODULE = auto()  # nn.Module's own methods.
     OURS = auto()
     UNWATCHED = auto()
+
+
+_READERS = _Role.USERS, _Role.LIBRARY
+_INDIRECT = {id(getattr(builtins, name)) for name in INDIRECT}
 
 
 @lru_cache(maxsize=4096)
@@ -180,20 +185,29 @@ class Reads:
         accesses = accesses_of(frame.f_code)
         if accesses not in self._included:
             self._include(accesses, is_users=is_users)
-        if not accesses.paths and not accesses.computed:
-            return
-        scopes = frame.f_locals, frame.f_globals
-        for path in accesses.paths:
-            self._follow(path, scopes)
-        for owner_path, name_path in accesses.computed:
-            name = self._follow(name_path, scopes)
+        if accesses.paths or accesses.opened:
+            scopes = frame.f_locals, frame.f_globals
+            for path in accesses.paths:
+                self._follow(path, scopes)
+            for opened in accesses.opened:
+                self._open(self._follow(opened, scopes), is_users=is_users)
+
+    def note_indirect(self, frame: FrameType, *, is_users: bool) -> None:
+        """As a function calls ``getattr`` or the like, its variables tell what for."""
+        if paths := accesses_of(frame.f_code).computed.get(frame.f_lasti):
+            scopes = frame.f_locals, frame.f_globals
+            owner, name = (self._follow(path, scopes) for path in paths)
             if type(name) is str:
                 self._keys[name] = None
-                self._note([name], self._follow(owner_path, scopes))
-            elif (owner := self._follow(owner_path, scopes)) is not MISSING:
-                self._note([None], owner)
+                self._note([name], owner)
             else:
-                self._reads_anything |= is_users
+                self._open(owner, is_users=is_users)
+
+    def _open(self, owner: Any, *, is_users: bool) -> None:
+        if owner is MISSING:
+            self._reads_anything |= is_users
+        else:
+            self._note([None], owner)
 
     def _include(self, accesses: Accesses, *, is_users: bool) -> None:
         self._included.add(accesses)
@@ -252,8 +266,11 @@ class _Watch:
         if phase == awaited and threading.get_ident() == self._thread:
             self._is_collecting = phase == "start"
 
-    def on_event(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "call":
+    def on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            if id(function) in _INDIRECT and self._counted.get(frame) in _READERS:
+                self._reads.note_indirect(frame, is_users=self._counted[frame] is _Role.USERS)
+        elif event == "call":
             if self._unwatched is None:
                 role = _role_of(frame.f_globals.get("__name__", ""))
                 if role is not _Role.OURS and not self._is_collecting and _is_watched.value:
@@ -261,7 +278,7 @@ class _Watch:
         elif event == "return":
             if frame is self._unwatched:
                 self._unwatched = None
-            elif (ended := self._counted.pop(frame, _Role.MODULE)) is not _Role.MODULE:
+            elif (ended := self._counted.pop(frame, None)) in _READERS:
                 self._reads.note_frame(frame, is_users=ended is _Role.USERS)
 
     def _enter(self, frame: FrameType, role: _Role) -> None:

@@ -219,7 +219,8 @@ def variables_of(function: FunctionType) -> Iterator[Table]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield _cell(cell, name)
     for name, get in _OF_FUNCTIONS.items() if is_users(function) else ():
-        yield Probe(function, get, name)
+        if get(function) is not None:  # To give it defaults changes no call that has worked.
+            yield Probe(function, get, name)
 
 
 def fixed_parts(value: Any) -> Iterable[Any]:

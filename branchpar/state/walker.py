@@ -44,6 +44,8 @@ _OUTPUTS = io.IOBase, logging.Handler
 # What code that is not watched reads of them.
 _OF_MODULES = frozenset({"training", "forward", "__call__", "_compiled_call_impl"})
 _OF_LOGGERS = frozenset({"level", "disabled", "parent"})
+# A module's tables of weights and hooks are watched apart, and a class's description is fixed.
+_NOT_FOLLOWED = {*vars(nn.Module()), "__builtins__", "__annotations__", "__dataclass_fields__"}
 _DEEPEST = 5
 _LONGEST = 1024
 
@@ -226,7 +228,7 @@ class Walk:
 
     def _visit_attributes(self, value: Any, names: Names, place: Place) -> None:
         kind = type(value)
-        if kind is partial:  # Its dict is among its fixed parts.
+        if issubclass(kind, partial | staticmethod | classmethod):  # Its dict is a fixed part.
             return
         for table in attribute_tables(value, names):
             self._add(table, place)
@@ -296,9 +298,6 @@ class Walk:
                 table = Entries(group, frozenset(reads.subscripts))
                 self._add(table, inner.inside(index), has_names=False)
         self._visit_attributes(optimizer, names, place)
-
-
-_NOT_FOLLOWED = frozenset({*WEIGHT_TABLES, "__builtins__", "__annotations__", "__class__"})
 
 
 def _parts_of(roots: Iterable[Any]) -> set[int]:

@@ -33,7 +33,11 @@ PLACES = {
 READS = {
     "base class": ["{n}_heir().level", "{n}_heir.level"],
     "object": ["getattr({n}, 'be' + 'ta'.lower())", "vars({n})['beta']", "beta_of({n})"],
-    "nested object": ["operator.attrgetter('loss.weights.kl')({n})", "Tool().kl_of({n}.loss)"],
+    "nested object": [
+        "operator.attrgetter('loss.weights.kl')({n})",
+        "Tool().kl_of({n}.loss)",
+        "along({n}, ['loss', 'weights', 'kl'])",
+    ],
     "dict": ["{n}.get('rate', 0)", "max({n}.values())", "(lambda rate, other: rate)(**{n})"],
     "objects in a list": ["sum(item.gain for item in {n})", "[item.gain for item in {n}][1]"],
     "dataclass": ["dataclasses.asdict({n})['decay']", "dataclasses.replace({n}).decay"],
@@ -89,6 +93,11 @@ class Tool:
     def kl_of(self, loss):
         weights = loss.weights
         return weights.kl
+
+def along(config, names):
+    for name in names:
+        config = getattr(config, name)
+    return config
 
 def beta_of(config):
     return config.beta
