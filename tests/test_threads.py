@@ -19,7 +19,7 @@ from tests.commands import run
 from tests.curves import START, T, agrees, curves, decay, scipys
 from tests.ensemble import ADAM, nets, squared_error
 from tests.front_ends import FRONT_ENDS, WARM, Pair, is_capturing, train
-from tests.loop import Apply, assert_close, mlp, pair, state_of
+from tests.loop import Apply, Unseen, assert_close, mlp, pair, state_of
 
 
 def together(works):
@@ -111,8 +111,8 @@ def test_nothing_is_changed_while_a_model_runs(device, front_end):
         step = FRONT_ENDS[front_end](model, ADAM(model.parameters()))
         return [step(x) for _ in range(6)]
 
-    steps([])
-    before, seen = process_state(), []
+    steps(Unseen())
+    before, seen = process_state(), Unseen()
     steps(seen)
     assert seen and all(state == before for state in seen)
 

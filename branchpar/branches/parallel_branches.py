@@ -42,8 +42,7 @@ class ParallelBranches(Placed):
         dim: The axis for ``"cat"`` (1 by default) or ``"stack"`` (0).
         strategy: ``"auto"``, ``"sequential"``, ``"streams"``, or ``"threads"`` for branches that
             block the host.
-        static: A promise that, for the same shapes, the branches do the same tensor work on
-            every call. They are then replayed as CUDA graphs.
+        static: Whether to replay the branches as CUDA graphs, where that gives the same results.
     """
 
     def __init__(

@@ -23,7 +23,7 @@ class RunInfo:
     """Where and how a call ran.
 
     Attributes:
-        has_given_up: Whether a static module ran as it would without that promise.
+        has_given_up: Whether a static module ran as it would without ``static``.
     """
 
     layout: Layout

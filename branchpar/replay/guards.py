@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from copy import copy
 from itertools import chain
 from operator import attrgetter, call
 from typing import Any
@@ -180,10 +181,15 @@ class Guards:
         """
         if self._walked_with == self.reads.size:
             return False
-        known, reasons = self._state.slots(), len(self.fallback_reasons)
-        self._walk()
-        self.seal()
-        return not self._state.slots() <= known or len(self.fallback_reasons) > reasons
+        extended = copy(self)  # So that an interrupt leaves these whole.
+        vars(extended).update(
+            (k, copy(v)) for k, v in vars(self).items() if type(v) in (list, dict)
+        )
+        extended._walk()
+        is_new = not extended.seal()._state.slots() <= self._state.slots()
+        is_refused = extended.fallback_reasons != self.fallback_reasons
+        vars(self).update(vars(extended))
+        return is_new or is_refused
 
     # Checking
 

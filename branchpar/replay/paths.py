@@ -29,7 +29,7 @@ class Replayable(Protocol):
         """Tell whether it can be replayed now. May raise ``Outdated`` or ``Unreplayable``."""
 
     def check_against(self, held: Self) -> None:
-        """This one runs once, as a check. Have it compare what its trace leaves out."""
+        """This one runs once, to confirm the other. Have it compare what its trace leaves out."""
 
     def __call__(self, call: Call, tensors: list[Tensor]) -> Any:
         """May raise ``GuardMiss``, except the first time."""

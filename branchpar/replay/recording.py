@@ -22,7 +22,7 @@ from .guards import Guards
 from .paths import Replayable
 from .recompute import Recomputation
 from .replayer import Replayer
-from .results import Template, sign_result, with_tensors
+from .results import Copier, Template, sign_result, with_tensors
 from .saved import SavedTensors, release
 from .workspace import Workspace
 
@@ -136,6 +136,7 @@ class Recording:
             self._feeding = blame.feeding_others(self._result.tensors)
             self.outputs = [internals.view_without_base(output) for output in outputs]
 
+        self._copy_out = Copier(self.outputs)
         graph.host.note_use(inputs)  # Backward may read them.
         self._recomputation.draws |= self.trace.draws
         self._result.hold(self.outputs[: len(self._result.tensors)])
@@ -218,7 +219,7 @@ class Recording:
             self._graph.run(inputs)
             if self._written:
                 torch.autograd.graph.increment_version(self._written)
-            return tuple(map(Tensor.clone, self.outputs))
+            return tuple(self._copy_out())
 
     def begin_use(self, ctx: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Stay busy for as long as autograd may come back to this node."""

@@ -180,7 +180,7 @@ class Accesses:
                 self._open_uses[name] -= 1
 
     def _call(self, operands: list[_Operand], offset: int) -> None:
-        """Note a call. Which of the first two operands is the function depends on Python's version."""
+        """Note a call. By the version of Python, the function is its first or second operand."""
         function = next((operand for operand in operands[1::-1] if operand.name), _UNKNOWN)
         first, second, *_ = *operands[2:], _UNKNOWN, _UNKNOWN
         result, name = _UNKNOWN, function.name

@@ -1,9 +1,16 @@
 """Where a tensor lies in memory."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
+
+from ..placement import is_plain
 
 Address = tuple[torch.device, int]
 
@@ -23,6 +30,32 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
     """Return the addresses at which the tensor starts and stops."""
     (start, stop), address = extent_of(tensor), tensor.data_ptr()
     return address, address + (stop - start) * tensor.element_size()
+
+
+def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Return, by their indices, the groups of tensors in which some have elements in common."""
+    by_memory = defaultdict(list)
+    for index, tensor in enumerate(tensors if len(tensors) > 1 else ()):
+        if is_plain(tensor) and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
+            by_memory[address_of(tensor), tensor.dtype].append(index)
+    groups = [group for group in by_memory.values() if len(group) > 1]
+    return [group for group in groups if _overlap(*(_place_of(tensors[i]) for i in group))]
+
+
+def _place_of(tensor: Tensor) -> tuple[Any, ...]:
+    return *extent_of(tensor), tensor.shape, tensor.stride()
+
+
+@lru_cache(maxsize=256)
+def _overlap(*places: tuple[Any, ...]) -> bool:
+    first = min(place[0] for place in places)
+    is_taken = np.zeros(max(place[1] for place in places) - first, bool)
+    for start, _, shape, strides in places:
+        elements = as_strided(is_taken[start - first :], shape, strides)
+        if elements.any():
+            return True
+        elements[...] = True
+    return False
 
 
 def layout_of(tensor: Tensor) -> tuple[object, ...]:

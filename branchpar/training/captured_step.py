@@ -34,10 +34,9 @@ class CapturedStep:
     >>> step(torch.randn(8, 4), torch.randn(8, 1)).shape
     torch.Size([])
 
-    It makes the ``static`` promise: for the same shapes, the step does the same tensor work on
-    every call. Only that work is replayed, so schedulers and logging stay outside. It may
-    overwrite ``.grad``; what it returns is the caller's. A step that cannot be replayed runs
-    eagerly, with one warning. Without a GPU, it simply calls ``step``.
+    Only tensor work is replayed. A change to the Python state that the step reads counts at once.
+    A step that writes such state, as a scheduler or a meter does, runs eagerly, with one warning.
+    It may overwrite ``.grad``; what it returns is the caller's. Without a GPU, it calls ``step``.
 
     Args:
         step: A function of tensors and constants, in any containers.

@@ -32,7 +32,7 @@ def summarize(
     shard: Shard,
     depth: Depth | None,
 ) -> Summary:
-    """Describe the latest step. ``latest`` is None without the static promise."""
+    """Describe the latest step. ``latest`` is None without ``static``."""
     known = next((latest[job] for job in Job if job in latest), {}) if latest else {}
     unknown = RunStatus("eager" if latest is None else "warm-up")
     statuses = [

@@ -16,7 +16,7 @@ from ..placement import memory_of
 from ..reasons import Cause, FallbackReason, Unreplayable
 from ..replay.guarded import GuardedGraph
 from ..replay.paths import Outdated
-from ..replay.results import Template, with_arguments, with_tensors, without_arguments
+from ..replay.results import Copier, Template, with_arguments, with_tensors, without_arguments
 from ..replay.workspace import Workspace
 from ..trace.signature import Trace
 from .gradients import (
@@ -107,6 +107,7 @@ class StepRecording:
         self._written += [t for update in self._updates.values() for t in update.written]
         self._is_prepared = True  # The captured call may have changed the settings since.
         self.trace.replaced = {}
+        self._copy_out = Copier(self._result.tensors)
         graph.host.note_use(self._result.tensors)
 
     def _settle_after(self, error: BaseException) -> None:
@@ -185,7 +186,7 @@ class StepRecording:
             self._graph.run(tensors)
             for update in self._updates.values():
                 update.conclude()
-            outputs = [output.clone() for output in self._result.tensors]
+            outputs = self._copy_out()
             for index in self._written_inputs:
                 tensors[index].copy_(self._inputs[index])
         if not are_attached:

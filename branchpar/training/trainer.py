@@ -57,8 +57,8 @@ class ParallelTrainer:
             of these.
         devices: ``None`` leaves each model where it is. ``"auto"`` spreads them over the visible
             accelerators. Or one device, one for each model, or fewer to spread them over.
-        static: A promise that, for the same shapes, the models and the loss do the same tensor
-            work on every call. Like models are then fused, and a GPU's work is one CUDA graph.
+        static: Whether to fuse like models, and to replay a GPU's work as one CUDA graph, where
+            that gives the same results.
         clip_grad_norm: The largest norm of each model's gradient, or ``Each`` of them.
         autocast: ``torch.bfloat16``, or ``torch.float16``, for which each model gets a scaler.
         accumulate: Update on every so many calls of ``step``, on the mean gradient.

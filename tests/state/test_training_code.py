@@ -14,9 +14,26 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import CapturedStep, FallbackWarning, ParallelBranches, ParallelTrainer, profile
-from tests.front_ends import ADAM, WARM, loss_of, train
-from tests.loop import Apply, assert_close, mlp, section, seed
+from branchpar import (
+    CapturedStep,
+    FallbackWarning,
+    ParallelBranches,
+    ParallelTrainer,
+    parallelize,
+    profile,
+)
+from tests.front_ends import ADAM, WARM, Pair, loss_of, train
+from tests.loop import (
+    Apply,
+    assert_acts_alike,
+    assert_close,
+    mlp,
+    pair,
+    runs_as,
+    section,
+    seed,
+    training,
+)
 
 pytestmark = pytest.mark.accelerators(1)
 
@@ -340,3 +357,42 @@ def test_under_a_memory_cap(device, front_end, cap):
         torch.cuda.set_per_process_memory_fraction(1.0, device)
     is_refused = any("memory" in str(warning.message) for warning in caught)
     assert is_refused if cap < 2 else cap < 5 or not is_refused
+
+
+def test_results_that_are_views_of_one_another(device):
+    def script(model, wrap, batches):
+        step = wrap(torch.no_grad()(lambda x: ((h := model(x)), h[1:, 0], h[0, 0].expand(3))))
+        results = list(map(step, batches[:7]))
+        return [(first.mul_(2), others) for first, *others in results]
+
+    compare(script, device)
+
+
+@pytest.mark.parametrize("options", [{"static": True}, {"strategy": "streams"}])
+def test_a_write_to_an_output_that_another_views_is_not_lost(device, options):
+    branch = Apply(lambda self, x: ((h := self.linear(x)), h[:, 0]))
+    apart = Apply(lambda self, x: ((h := self.linear(x))[:, :2], h[:, 2:]))
+    model, loop = pair([branch, apart], device, **options)
+    assert_acts_alike(model, loop, training(device))
+    outputs = model(torch.ones(3, 4, device=device, requires_grad=True))
+    outputs[1][0].mul_(2)
+    with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
+        outputs[0][0].mul_(2)
+
+
+def test_weights_in_numpys_memory_follow_a_fused_training():
+    arrays, models = np.ones((3, 4, 4), np.float32), [mlp() for _ in range(3)]
+    for model, array in zip(models, arrays, strict=True):
+        model[0].weight = nn.Parameter(torch.from_numpy(array))
+    trainer = ParallelTrainer(models, ADAM, loss_of, static=True)
+    for _ in range(6):
+        trainer.step(torch.randn(6, 4))
+    assert runs_as(trainer) == ["fused"] * 3
+    assert_close(torch.tensor(arrays), torch.stack([model[0].weight for model in models]))
+
+
+def test_the_example_for_parallelize_leaves_no_trace(device):
+    calls = []
+    model = Pair(Apply(lambda self, x: calls.append(1) or x)).to(device)
+    parallelize(model, (torch.ones(2, 4, device=device),))
+    assert not calls

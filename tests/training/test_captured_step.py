@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 from branchpar import CapturedStep, Each, FallbackWarning
-from tests.loop import Apply, assert_close, mlp, pair, runs_as, section, seed, state_of
+from tests.loop import Apply, Unseen, assert_close, mlp, pair, runs_as, section, seed, state_of
 
 replays = pytest.mark.accelerators(1)
 PLAIN_SGD = partial(SGD, lr=0.1)
@@ -21,7 +21,7 @@ class Run:
     """A model, its optimizer and its step. ``ran`` counts the calls that ran Python."""
 
     def __init__(self, model, make_optimizer, body, captured):
-        self.model, self.ran = model, []
+        self.model, self.ran = model, Unseen()
         self.optimizer = make_optimizer(list(model.parameters()))
         ran, optimizer = self.ran, self.optimizer
 
@@ -394,16 +394,16 @@ def test_a_weight_annealed_in_a_closure(device, changes_at):
         for call in range(1, 20):
             weight[0] = 1.0 if call < changes_at else float(call)
             result = step(torch.ones(1, device=device)).item()
-            assert result == (1 if 4 < changes_at <= call < 16 else weight[0])
+            assert result == weight[0]
     (warning,) = caught
-    assert "mul at test_captured_step.py" in str(warning.message)
+    assert "weight[0] changes between nearly all calls" in str(warning.message)
     assert warning.filename == __file__
 
 
 @replays
 @pytest.mark.parametrize("calls_before", range(5))
 def test_an_error_leaves_the_step_usable(device, calls_before):
-    errors = []
+    errors = Unseen()
 
     def forward(self, x):
         if errors:

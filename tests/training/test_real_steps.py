@@ -16,7 +16,7 @@ from torch.optim import RMSprop
 from branchpar import CapturedStep, Each, FallbackWarning, ParallelBranches
 from tests.ensemble import Both, net, nets
 from tests.front_ends import ADAM, is_capturing
-from tests.loop import Apply, assert_close, mlp, section, state_of
+from tests.loop import Apply, Unseen, assert_close, mlp, section, state_of
 
 pytestmark = pytest.mark.accelerators(1)
 
@@ -25,7 +25,11 @@ class Steps:
     """``make(model, optimizer, note)`` returns a step. One copy is captured, and one is not."""
 
     def __init__(self, make, device, model=None, optimizer=ADAM):
-        model, self.device, self.ran = model or mlp(nn.BatchNorm1d(4, affine=False)), device, []
+        model, self.device, self.ran = (
+            model or mlp(nn.BatchNorm1d(4, affine=False)),
+            device,
+            Unseen(),
+        )
         self.models = [copy.deepcopy(model).to(device) for _ in range(2)]
         self.optimizers = [optimizer(own.parameters()) for own in self.models]
         notes = partial(self.ran.append, 1), lambda: None
@@ -331,7 +335,10 @@ def test_a_miss_in_one_model_leaves_the_others_replayed(device):
         x[3] += 10 * (call == 11)
         return Each(x.abs().to(device)), torch.randn(5, 1).to(device)
 
-    ran, models = [], [*nets(2), net(width=2), *(nn.Sequential(guarded(), net()) for _ in "ab")]
+    ran, models = (
+        Unseen(),
+        [*nets(2), net(width=2), *(nn.Sequential(guarded(), net()) for _ in "ab")],
+    )
     both = Both(models, device, clip_grad_norm=1.0).run(11, batch)
     ran.clear()
     both.run(1, batch)

@@ -138,13 +138,9 @@ def test_a_weight_that_is_annealed_in_a_closure(device, count):
     if count == 1 and device.type == "cpu":
         pytest.skip("a single model on the CPU is never replayed")
     weight = [1.0]
-    both = Both(nets(count), device, loss=lambda *args: squared_error(*args) * weight[0]).run(15)
-    weight[0] = 0.5
-    with pytest.warns(
-        FallbackWarning, match="its work changes between calls: mul at test_"
-    ) as seen:
-        both.run(5)
-    assert len(seen) == 1 and both.runs_as == ["eager"] * count
+    both = Both(nets(count), device, loss=lambda *args: squared_error(*args) * weight[0]).run(8)
+    fast, weight[0] = both.runs_as, 0.5
+    assert both.run(8).runs_as == fast == ["fused" if count > 1 else "replay"] * count
 
 
 def test_a_layer_that_pythons_random_skips(device):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from branchpar import Each, FallbackWarning, ParallelBranches, ParallelTrainer
 from tests.ensemble import ADAM, Both, PlainTrainer, alone, net, nets, squared_error
-from tests.loop import Apply, assert_close
+from tests.loop import Apply, Unseen, assert_close
 
 
 def test_models_of_one_class_each_run_as_themselves(device):
@@ -40,7 +40,7 @@ def test_models_of_one_class_each_run_as_themselves(device):
 
 
 def test_replays_run_no_python_of_the_models(device):
-    ran = []
+    ran = Unseen()
 
     def loss(*args):
         ran.append(1)
@@ -53,7 +53,7 @@ def test_replays_run_no_python_of_the_models(device):
         ran.clear()
         both.trainer.step(*both.batch())
         counts.append(len(ran))
-    assert counts == [0] * 8 + [1 + len(unlike), 0]  # Call 16 checks one model of each kind.
+    assert counts == [0] * 10
 
 
 def embeddings(device):

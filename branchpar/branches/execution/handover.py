@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ... import internals, trees
 from ...runtime import observation, streams
+from ...trace.memory import overlapping
 
 
 def is_needed() -> bool:
@@ -63,7 +64,9 @@ def wait_in_backward(
 def guard_entries(outputs: Any) -> Any:
     """Return aliases, whose gradients are summed on the caller's stream and then held."""
     found = [tensor for tensor in trees.tensors_in(outputs) if tensor.grad_fn is not None]
-    return trees.substitute(outputs, {id(tensor): _HoldGradient.apply(tensor) for tensor in found})
+    shared = {index for group in overlapping(found) for index in group}
+    aliases = {id(t): _HoldGradient.apply(t, i in shared) for i, t in enumerate(found)}
+    return trees.substitute(outputs, aliases)
 
 
 def quietly(outputs: Any) -> Any:
@@ -76,11 +79,12 @@ def quietly(outputs: Any) -> Any:
 
 class _HoldGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, is_shared: bool) -> Tensor:
         ctx.set_materialize_grads(False)
-        return tensor.detach()
+        # Torch refuses a write to this view, which another output's gradient would not know of.
+        return tensor.view_as(tensor) if is_shared else tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         _hold(gradient)
-        return gradient
+        return gradient, None

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from ... import trees
 from ...each import Call
 from ...placement import balance, size_in_bytes, weights_of
 from ...runtime.generators import generators_kept
+from ...state.backup import Backup
 from ...state.kinds import attributes_of
 from ...trace.ops import is_in_place
 from ...trace.tracer import FunctionTracer
@@ -31,7 +32,7 @@ def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def trace_copy(
     model: nn.Module, call: Call, device: torch.device | None
 ) -> tuple[nn.Module, ForwardTape]:
-    """Record a call of a copy, so that the model, the arguments and the generators stay."""
+    """Record a call of a copy, which leaves all state as it was."""
     # A tensor with a history, as the old weight_norm keeps one, cannot be copied as it is.
     kept = [value for module in model.modules() for value in attributes_of(module)]
     memo = {id(t): t.detach().clone() for t in kept if isinstance(t, Tensor) and not t.is_leaf}
@@ -42,7 +43,12 @@ def trace_copy(
     devices = [tensor.device for tensor in (*weights_of(twin), *tensors.values())]
     with generators_kept(devices), _buffers_kept(model):
         own = trees.substitute(call, tensors, always_copy=True)
-        return twin, record(twin.forward, own, nullcontext())[1]
+        backup = Backup()  # The copy shares the model's closures and globals.
+        backup.add([twin, own])
+        try:
+            return twin, record(twin.forward, own, backup.watching())[1]
+        finally:
+            backup.restore()
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What one kind of call has learnt about the like branches inside it.
 
-Whoever holds the ``static`` promise and the guards of that call keeps one, and makes it current.
+Whoever holds the guards of that call keeps one, and makes it current.
 """
 
 from collections import Counter

@@ -174,7 +174,7 @@ class TaskReplayers:
         return any(own.is_scattered for own in self.replayers.values())
 
     def is_futile(self) -> bool:
-        """Tell whether calls like the latest would be faster without the promise."""
+        """Tell whether calls like the latest would be faster without ``static``."""
         # A few small recordings gain less than a scattered neighbour loses on this path.
         is_scattered = self.is_scattered()
         return all(r.is_futile or (is_scattered and r.is_small) for r in self.replayers.values())
@@ -185,7 +185,7 @@ class TaskReplayers:
         self.note_switch()
 
     def note_switch(self) -> None:
-        """The next calls run with the promise where the last ran without, or the other way."""
+        """The next calls are static where the last were eager, or the other way round."""
         for node in self._gradient_nodes() if self.plan.has_lanes else ():
             node.metadata[_SWITCHED] = self._may_be_tied = True
 

@@ -107,7 +107,6 @@ class _Analysis:
         if self._is_traced:
             self._rest = kernels[None, "other"] + found.inspection.on_cpu[None]
         self._work = self._rest + inside
-        # A check of the static promise runs eagerly, and so is among the longest.
         self._run = sorted(found.usual, key=_length)[(len(found.usual) - 1) // 2]
 
     def _is_shown(self, branch: Branch) -> bool:

@@ -32,7 +32,7 @@ class FusionGroup:
         columns: For each external, its place among the trained parameters, or None.
         result: One model's outcome, for the containers in it.
         refusal: Why these models are not fused.
-        broken: How one of them was seen to break the promise.
+        broken: How the work of one of them was seen to change between calls.
         is_verified: Whether the tape was seen to give what a model gives.
         has_run: Whether it has run for a whole group, which loads the kernels for a capture.
         attempts: How often it has been verified, which says whose turn it is.

@@ -141,6 +141,7 @@ def _places_of(tensors: list[Tensor]) -> list[Any]:
 
 def _is_free(rivals: Collection[ParamStore], tensor: Tensor) -> bool:
     is_shared = not internals.is_sole_user(tensor) or (tensor.is_cpu and tensor.is_shared())
+    is_shared |= not tensor.untyped_storage().resizable()  # Another library owns it.
     return not is_shared and not any(rival.flat.holds(tensor) for rival in rivals)
 
 
