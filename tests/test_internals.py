@@ -71,6 +71,10 @@ def test_surroundings_are_seen(probe, surround):
     assert (probe(), surround(probe), probe()) == (False, True, False)
 
 
+def test_no_feature_is_off():
+    assert internals.check_scheduling() and internals.check_tracing()
+
+
 @pytest.mark.real_devices
 def test_data_parallel_is_seen(alone):
     model = Apply(lambda self, _: internals.under_data_parallel())
@@ -343,7 +347,7 @@ def test_checks_are_off_for_a_while():
 
 def test_distributions_check_their_arguments_through_one_function():
     def says_yes(function, args, kwargs):
-        return function is internals.IS_ALL_TRUE or function(*args, **kwargs)
+        return internals.is_validity_check(function) or function(*args, **kwargs)
 
     with FunctionTracer(says_yes):
         torch.distributions.Normal(0.0, -1.0)
@@ -352,8 +356,12 @@ def test_distributions_check_their_arguments_through_one_function():
         torch.distributions.Normal(0.0, -1.0)
 
 
+@pytest.mark.filterwarnings("ignore:.*a kernel for each tensor")
+@pytest.mark.parametrize("is_missing", [False, True])
 @pytest.mark.parametrize("name", [name for name in vars(internals) if name.startswith("foreach_")])
-def test_operations_on_lists(name):
+def test_operations_on_lists(monkeypatch, name, is_missing):
+    if is_missing:
+        monkeypatch.delattr(torch, f"_{name}")
     method = name.removeprefix("foreach_").replace("maximum_", "clamp_min_")
     tensors, expected = ([torch.tensor([1.0, 9.0])] for _ in range(2))
     others = [] if method in ("neg", "sqrt") else [torch.tensor([4.0, 3.0])]
@@ -505,8 +513,8 @@ def test_the_compiler_is_there():
 @pytest.mark.gpus(1)
 def test_the_gates_of_the_cells(device):
     zeros, state = torch.zeros(1, 4, device=device), torch.ones(1, 1, device=device)
-    assert internals.lstm_gates(zeros, zeros, state)[1].item() == 0.5
-    assert internals.gru_gates(zeros[:, :3], zeros[:, :3], state)[0].item() == 0.5
+    assert internals.fused_gates("lstm")(zeros, zeros, state)[1].item() == 0.5
+    assert internals.fused_gates("gru")(zeros[:, :3], zeros[:, :3], state)[0].item() == 0.5
 
 
 @pytest.mark.parametrize("retains", [False, True])

@@ -59,7 +59,7 @@ def same_draws(owner: Any, devices: Collection[torch.device], call: Any) -> Iter
     if not away or streams.is_capturing():
         yield
         return
-    checkpoints, found = list(internals.running_checkpoints()), _states(devices)
+    checkpoints, found = internals.running_checkpoints(), _states(devices)
     start, is_known = found, not internals.in_backward()
     if checkpoints and (backward := checkpoints[-1][1]) is not None:
         repeated = checkpoints.pop()[0]
@@ -80,5 +80,6 @@ def same_draws(owner: Any, devices: Collection[torch.device], call: Any) -> Iter
         yield
     finally:
         _restore({device: found[device] for device in moved})
-    if not is_known and _differ(_states(away), found):
-        raise RuntimeError(_UNKNOWN_CHECKPOINT)
+        # Also after an exception, with which a checkpoint ends its repeat early.
+        if not is_known and _differ(_states(away), found):
+            raise RuntimeError(_UNKNOWN_CHECKPOINT)

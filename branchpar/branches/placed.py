@@ -74,7 +74,11 @@ class Placed(nn.Module):
         """The specification, for compilers and transforms, which schedule the work themselves."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or internals.under_transform():
+        if (
+            torch.compiler.is_compiling()
+            or not internals.can_schedule()
+            or internals.under_transform()
+        ):
             return self._plain_loop(args, kwargs)
         if not internals.may_be_checkpointed():
             return self._dispatch(args, kwargs)

@@ -59,16 +59,16 @@ def _layer(
 
 
 def _lstm_cell(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
-    if from_input.is_cuda:
-        return tuple(internals.lstm_gates(from_input, from_state, state[1])[:2])
+    if from_input.is_cuda and (gates := internals.fused_gates("lstm")) is not None:
+        return tuple(gates(from_input, from_state, state[1])[:2])
     enter, keep, new, leave = (from_input + from_state).chunk(4, 1)
     memory = keep.sigmoid() * state[1] + enter.sigmoid() * new.tanh()
     return leave.sigmoid() * memory.tanh(), memory
 
 
 def _gru_cell(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
-    if from_input.is_cuda:
-        return tuple(internals.gru_gates(from_input, from_state, state[0])[:1])
+    if from_input.is_cuda and (gates := internals.fused_gates("gru")) is not None:
+        return tuple(gates(from_input, from_state, state[0])[:1])
     given, kept = from_input.chunk(3, 1), from_state.chunk(3, 1)
     reset, keep = (given[0] + kept[0]).sigmoid(), (given[1] + kept[1]).sigmoid()
     new = (given[2] + reset * kept[2]).tanh()

@@ -23,6 +23,7 @@ from ..internals import (
     foreach_neg,
     foreach_sqrt,
     fused_subtract_,
+    subtract_,
 )
 
 Group = Mapping[str, Any]
@@ -194,7 +195,7 @@ def _subtract_(tensors: list[Tensor], others: list[Tensor], scale: Tensor) -> No
     if scale.dtype is torch.float32 and all(_lie_alike(*pair) for pair in pairs):
         fused_subtract_(tensors, others, scale)
     else:
-        foreach_add_(tensors, foreach_mul(others, scale), alpha=-1)
+        subtract_(tensors, others, scale)
 
 
 def _lie_alike(first: Tensor, second: Tensor) -> bool:

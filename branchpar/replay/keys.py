@@ -34,7 +34,8 @@ def eagerly() -> AbstractContextManager[None]:
 def must_run_eagerly() -> bool:
     """Tell whether something around this call needs to see its operations one by one."""
     return (
-        internals.under_dispatch_mode()
+        not internals.can_trace()
+        or internals.under_dispatch_mode()
         or _is_eager.value
         or internals.under_transform()
         or internals.saved_tensor_hooks() is not None

@@ -55,7 +55,7 @@ class DeviceAndDtypeMode(FunctionTracer):
         return tensor if is_at_home else tensor.to(self.device)
 
     def _on_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is internals.IS_ALL_TRUE:
+        if internals.is_validity_check(func):
             return True  # A distribution would raise for all problems, where one should get NaN.
         found: list[Tensor] = []
 

@@ -28,7 +28,6 @@ class Tracer(internals.DispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Or ``torch.compile`` would give up for good on the code that it meets here.
 
-    @internals.hidden_from_compiler
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -50,6 +49,7 @@ def traced_by(listener: Callable[[Op], Any], *, sees_compiled_code: bool = True)
     With ``sees_compiled_code``, compiled code runs as it is written. Torch has only one switch for
     that, which holds for all threads.
     """
+    internals.check_tracing()
     with ExitStack() as stack:
         if sees_compiled_code:
             with suppress(RuntimeError):  # Inside compiled code, the stance is fixed.

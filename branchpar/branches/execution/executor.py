@@ -34,6 +34,7 @@ def execute(
     ``common`` has the ids of the tensors that count as shared even if only one task uses them.
     With None, all do. Tasks cannot change shared tensors for one another or for the caller.
     """
+    internals.check_scheduling()
     if executor_hook.way() == "turns":
         plan = plan.one_by_one
     execution = Execution(plan, calls, effects, home, common)

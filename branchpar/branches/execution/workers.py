@@ -47,7 +47,8 @@ def can_reorder() -> bool:
 def is_unnoticed() -> bool:
     """Tell whether threads that the user has not asked for would leave all else as it is."""
     return can_reorder() and not (
-        internals.in_backward()
+        not internals.can_trace()  # Only a trace shows which tasks may have threads.
+        or internals.in_backward()
         or internals.in_custom_function()
         or internals.has_global_module_hooks()
         or internals.has_global_optimizer_hooks()

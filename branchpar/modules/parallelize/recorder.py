@@ -138,7 +138,7 @@ def _scope() -> tuple[nn.Module, ...]:
     found = []
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code is not _run_recorded.__code__:
-        if frame.f_code is internals.MODULE_CALL:
+        if frame.f_code is internals.module_call():
             found.append(frame.f_locals["self"])
         frame = frame.f_back
     return tuple(reversed(found))

@@ -86,7 +86,11 @@ class Region(LifeCycle[Call, Route]):
     def __call__(self, call: Call) -> Any:
         if self._mode() in self._in_line and not (current_observer() or self._wants_lanes()):
             return self._forward(call)  # There is nothing to gain, so nothing to guard.
-        if executor_hook.way() == "loop" or internals.in_custom_function():
+        if (
+            executor_hook.way() == "loop"
+            or internals.in_custom_function()
+            or not internals.can_trace()
+        ):
             return self._forward(call)  # A reentrant checkpoint is such a function.
         return self.run(call)
 

@@ -96,7 +96,11 @@ class Parallelized(nn.Module):
         return self._model[key]  # type: ignore[index]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or internals.under_transform():
+        if (
+            torch.compiler.is_compiling()
+            or not internals.can_schedule()
+            or internals.under_transform()
+        ):
             separate_even_if_compiled(tuple(self._scratch.options.devices.values()))
             with spread.following(self._model) if self._is_spread() else nullcontext():
                 return self._model(*args, **kwargs)

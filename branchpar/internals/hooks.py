@@ -1,0 +1,142 @@
+"""The hooks of modules, optimizers and tensors, and a way to watch calls without any."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from itertools import chain
+from operator import attrgetter
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _module
+from torch.optim import optimizer as _optimizer
+from torch.utils.hooks import RemovableHandle
+
+from ..per_thread import PerThread
+from .compiler import hidden_from_compiler
+from .fail_safe import required
+
+_gradient_hooks = attrgetter("_backward_hooks")
+_accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
+_watching = PerThread(False)
+
+
+def hooks_registered() -> int:
+    """Return a number that grows whenever any hook is registered."""
+    return RemovableHandle.next_id
+
+
+def module_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """Return the live tables of the hooks that a call of the module fires."""
+    return [
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    ]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_module_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+@cache
+@required
+def module_call() -> CodeType:
+    """Return the code in which a module's hooks and forward run. The module is its ``self``."""
+    return _code_with("self", nn.Module._call_impl)
+
+
+@required
+def step_code() -> CodeType:
+    return _code_with("args", torch.optim.Optimizer.profile_hook_step(print))
+
+
+def _code_with(variable: str, function: Any) -> CodeType:
+    if variable not in function.__code__.co_varnames + function.__code__.co_cellvars:
+        raise AttributeError(f"{function.__code__.co_qualname} has no variable {variable!r}")
+    return function.__code__
+
+
+@contextmanager
+def watching_calls(listener: Callable[[Any], None]) -> Iterator[None]:
+    """Show the listener each module that this thread calls, and each optimizer that it steps.
+
+    Torch's hooks for that would be the whole process's, so this uses Python's hook for profilers.
+    """
+    call, step = module_call(), step_code()
+
+    def on_call(frame: Any, event: str, _: Any) -> None:
+        if frame.f_code is call and event == "call":
+            listener(frame.f_locals["self"])
+        elif frame.f_code is step and event == "call":
+            listener(frame.f_locals["args"][0])
+
+    with _watching.set_to(True), profiling(on_call):
+        yield
+
+
+def is_watching_calls() -> bool:
+    return _watching.value
+
+
+@contextmanager
+def profiling(hook: Callable[[Any, str, Any], None]) -> Iterator[None]:
+    """Set this thread's hook for profilers, beside any that it has."""
+    previous: Any = sys.getprofile()
+
+    def both(frame: Any, event: str, argument: Any) -> None:
+        previous(frame, event, argument)
+        hook(frame, event, argument)
+
+    own = hidden_from_compiler(both if callable(previous) else hook)
+    try:
+        sys.setprofile(own)
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if not callable(previous) and hasattr(previous, "enable"):  # That of cProfile is in C.
+            previous.enable()
+
+
+@required
+def optimizer_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
+    return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Let the optimizer's scheduler, if it has one, know that it has stepped."""
+    if "step" in vars(optimizer):
+        vars(optimizer)["_opt_called"] = True
+
+
+def has_global_optimizer_hooks() -> bool:
+    return bool(_optimizer._global_optimizer_post_hooks or _optimizer._global_optimizer_pre_hooks)
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    return tensor._backward_hooks
+
+
+def gradient_hooks(tensors: list[Tensor]) -> Iterator[Any]:
+    """Yield the live tables of the hooks on their gradients, or None where there is none yet."""
+    return chain(map(_gradient_hooks, tensors), map(_accumulation_hooks, tensors))
+
+
+def node_hooks(node: Any) -> dict[int, Any]:
+    """Return the live table of an autograd node's post-hooks."""
+    handle = node.register_hook(lambda *_: None)
+    handle.remove()
+    return handle.hooks_dict_ref()

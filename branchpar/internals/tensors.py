@@ -1,0 +1,153 @@
+"""Tensors, their storages and containers, and autograd's nodes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..per_thread import Shared
+from .fail_safe import optional, required
+
+# The count of in-place writes to a tensor and its views.
+version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Tell whether these are zeros without any memory, as the derivative of ``sgn`` is."""
+    return tensor._is_zerotensor()
+
+
+@optional("a distribution checks its arguments inside a solver", lambda function: False)
+def is_validity_check(function: Any) -> bool:
+    """Tell whether this is what ``torch.distributions`` asks whether its arguments are valid."""
+    return function is torch._is_all_true
+
+
+@optional("fused models copy their weights on every step", lambda tensor: False)
+def is_sole_user(tensor: Tensor) -> bool:
+    """Tell whether no other tensor lies in the same storage."""
+    storage = tensor.untyped_storage()  # This object is the second user.
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
+@optional("captures hold their memory for longer", lambda storage: False)
+def is_only_reference(storage: torch.UntypedStorage) -> bool:
+    """Tell whether no tensor lies in the storage any longer."""
+    return torch._C._storage_Use_Count(storage._cdata) <= 1
+
+
+@optional("recordings share less memory", Tensor.detach)
+def alias_without_ownership(tensor: Tensor) -> Tensor:
+    """Return a tensor over the same memory that does not keep it from being freed."""
+    own = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        own.data_ptr(), tensor.device, own.nbytes()
+    )
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.detach().new_empty(0).set_(storage, *place)
+
+
+@required
+def view_without_base(tensor: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    """Return a differentiable alias that holds no reference to the tensor itself."""
+    return torch.ops.aten._unsafe_view(tensor, shape or tensor.shape)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Tell whether this is a gradient of ``autograd.grad(is_grads_batched=True)``."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Tell whether this is a wrapper of ``torch.func``."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    """During a backward, have this called when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """Return the number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+
+
+def running_node_number() -> int:
+    """During backward, return the number of the node that is running."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+@optional("a replayed backward is slower", nullcontext)
+def without_view_tracking() -> AbstractContextManager[Any]:
+    """Inside, views are plain tensors over the same memory, which are quicker to make."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+@required
+def dispatch_keys_kept() -> AbstractContextManager[Any]:
+    """Afterwards, this thread's dispatcher is as it was before."""
+    return torch._C._PreserveDispatchKeyGuard()
+
+
+@optional("calls are slower", attrgetter("apply"))
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return ``function.apply`` without its pass over the arguments for ``torch.func``."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def is_python_node(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+@optional("torch's warning about the streams of gradients stays off", lambda: False)
+def _warns_of_stream_mismatch() -> bool:
+    return torch._C._warn_on_accumulate_grad_stream_mismatch()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _stream_mismatch_warning_off() -> Iterator[None]:
+    previous = _warns_of_stream_mismatch()
+    try:
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+        yield
+    finally:
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(previous)
+
+
+no_stream_mismatch_warning = Shared(_stream_mismatch_warning_off).held
+
+
+def no_stream_mismatch_warning_in_this_backward() -> None:
+    """If the backward raises, the callback is dropped, and that ends the context too."""
+    stack = ExitStack()
+    stack.enter_context(no_stream_mismatch_warning())
+    after_backward(stack.close)
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """Return the ordinary tensors that hold a tensor's memory."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    if tensor.is_nested:
+        return [tensor.detach().values()]
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [tensor]
+
+
+@required
+def registered_pytree(kind: type) -> Any:
+    """Return an object with ``flatten_fn`` and ``unflatten_fn``, if the type is registered."""
+    return torch.utils._pytree.SUPPORTED_NODES.get(kind)
