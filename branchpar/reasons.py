@@ -53,6 +53,10 @@ class Cause(enum.Enum):
     OPAQUE = "{what}{where} cannot be recorded"
     ODD_OPERAND = "{what}{where} uses a sparse, nested or subclassed tensor"
     RECORDING_FAILED = "recording failed{where} ({what})"
+    OTHER_ALLOCATOR = (
+        "the {what} allocator cannot keep a CUDA graph's memory; "
+        "use the native backend in PYTORCH_CUDA_ALLOC_CONF"
+    )
     ON_CPU = "{what}{where} works on the CPU; move those tensors to the GPU"
     NEEDS_HOST = "{what} needs the CPU on every call"
     UPLOADS = "{what}{where} moves data between the CPU and the GPU; keep it on the GPU"
@@ -115,6 +119,7 @@ class Cause(enum.Enum):
     SETTING_ON_GPU = "a setting is a tensor on the GPU"
     DIFFERENTIABLE = "it is differentiable"
     STEPS_TWICE = "it steps more than once"
+    SHARED_TENSOR = "a parameter is listed twice, or a tensor of its state is shared"
     OTHER_DTYPES = "its tensors are not all float32 or float64"
     SCALER_DECIDES = "a float16 scaler decides on the host whether to step"
 

@@ -118,14 +118,14 @@ def test_each_name_without_a_fallback_of_its_own_is_tried_beforehand(drop):
         drop(name)
         with pytest.warns(FallbackWarning, match=f"{name}_gone") as caught:
             assert not internals.can_trace() and not internals.can_trace(), name
-        assert len(caught) == 1
+        assert len(caught) == 1 and not torch._C._len_torch_dispatch_stack()
 
 
 def test_replay_does_without_all_optional_names_at_once(drop, device):
     names = private_names()
     drop(*names["optional"] - names["bare"] - names["required"])
-    twins = Twins(lambda _: mlp(nn.BatchNorm1d(4)), "trainer", device)
     with pytest.warns(FallbackWarning, match="changed a private name") as caught:
+        twins = Twins(lambda _: mlp(nn.BatchNorm1d(4)), "trainer", device)
         twins.run(7)
         for model in twins.models:
             model.tested[1].momentum = 0.5
@@ -175,6 +175,18 @@ def test_tensors_are_checked_without_torchs_guards(drop, monkeypatch):
     assert check()
     weight.data = weight.data.t()
     assert not check()
+
+
+def test_symbolic_zeros_are_told_by_their_lack_of_memory(drop):
+    drop("_is_zerotensor")
+    tensors = (
+        torch._efficientzerotensor(1),
+        torch.zeros(1),
+        torch.zeros(0),
+        torch.eye(1).to_sparse(),
+    )
+    with pytest.warns(FallbackWarning, match="slower"):
+        assert list(map(internals.is_symbolic_zero, tensors)) == [True, False, False, False]
 
 
 def test_hooks_for_profilers_nest_without_the_frames_strategy(drop):

@@ -148,15 +148,18 @@ class _Call:
         rows = [row for row in range(count) if own[row] is not None]
         return rows, torch.stack([own[row] for row in rows]) if rows else None
 
-    def differentiable_backward(self, incoming: Sequence[Any]) -> list[Any]:
-        """With ``create_graph=True``, gradients need a history, so the modules run once more."""
+    @torch.enable_grad()
+    def repeated_backward(self, incoming: Sequence[Any], *, create_graph: bool) -> list[Any]:
+        """Run the modules once more, and leave the backward to autograd."""
         group, count = self.group, len(self.group.sections[0].inputs)
         # Aliases, so that no gradient includes what arrives through the history of an input.
         columns = [[x.view_as(x) for x in own] for own in self.columns]
         weights = [leaf for leaf in group.leaves if leaf >= count]
+        # After a capture, the modules have their weights again where this call saw aliases.
+        present = self.columns[:count] + group.columns_of([])
 
         def repeat(row: int) -> list[Tensor]:
-            old, new = ([own[leaf][row] for leaf in weights] for own in (self.columns, columns))
+            old, new = ([own[leaf][row] for leaf in weights] for own in (present, columns))
             return self.repeat(row, [own[row % len(own)] for own in columns[:count]], old, new)
 
         pairs = zip(columns, group.sources, strict=True)
@@ -173,7 +176,7 @@ class _Call:
         used = [index for index, gradient in enumerate(incoming) if gradient is not None]
         leaves = [own for leaf in group.leaves for own in columns[leaf]]
         ends = [outputs[i] for i in used], leaves, [incoming[i] for i in used]
-        return list(torch.autograd.grad(*ends, create_graph=True, allow_unused=True))
+        return list(torch.autograd.grad(*ends, create_graph=create_graph, allow_unused=True))
 
 
 def _some_rows(block: Tensor, rows: list[int]) -> Tensor:
@@ -195,6 +198,11 @@ def _add_to(total: list[Any], rows: list[int], gradients: Tensor) -> None:
     )
     for row, gradient in pairs:
         total[row] = gradient if total[row] is None else total[row] + gradient
+
+
+def _is_wrapped(gradient: Any) -> bool:
+    """Tell whether it comes from ``is_grads_batched=True``, or from ``vmap`` over a backward."""
+    return internals.is_batched(gradient) or internals.is_transformed(gradient)
 
 
 class _Fused(torch.autograd.Function):
@@ -235,6 +243,7 @@ class _Fused(torch.autograd.Function):
             ctx.awaited -= used
             if not ctx.awaited:  # A loss that is kept for a log must not keep the activations.
                 ctx.call = ctx.saved = ctx.versions = None
-        if torch.is_grad_enabled():
-            return None, *call.differentiable_backward(incoming)
+        # A tape's backward leaves no history, and its views of memory cannot be batched again.
+        if torch.is_grad_enabled() or any(_is_wrapped(incoming[index]) for index in used):
+            return None, *call.repeated_backward(incoming, create_graph=torch.is_grad_enabled())
         return None, *call.backward(saved, incoming)

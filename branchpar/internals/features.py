@@ -30,7 +30,7 @@ def check_scheduling() -> bool:
         probe()
     hooks.module_hooks(nn.Module())
     # These cannot be called here, where a mode may be watching and no backward runs.
-    attrgetter("_version", "_is_zerotensor", "_backward_hooks", "_indices", "_values")(Tensor)
+    attrgetter("_version", "_backward_hooks", "_indices", "_values")(Tensor)
     attrgetter(
         "_C._functorch.is_legacy_batchedtensor",
         "_C._FunctionBase._sequence_nr",

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..per_thread import PerThread
 from .compiler import hidden_from_compiler
-from .fail_safe import required
+from .fail_safe import optional, required
 
 _gradient_hooks = attrgetter("_backward_hooks")
 _accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
@@ -29,6 +29,7 @@ def hooks_registered() -> int:
     return RemovableHandle.next_id
 
 
+@required
 def module_hooks(module: nn.Module) -> list[dict[int, Any]]:
     """Return the live tables of the hooks that a call of the module fires."""
     return [
@@ -111,7 +112,7 @@ def profiling(hook: Callable[[Any, str, Any], None]) -> Iterator[None]:
             previous.enable()
 
 
-@required
+@optional("optimizers are taken to have hooks", lambda optimizer: [{0: None}])
 def optimizer_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
     return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
 

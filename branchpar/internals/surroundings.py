@@ -78,13 +78,13 @@ def without_transforms() -> AbstractContextManager[Any]:
 @contextmanager
 def pushed(mode: DispatchMode) -> Iterator[None]:
     """Enter a mode on this thread, without the flags that torch sets for the whole process."""
-    depth = torch._C._len_torch_dispatch_stack()
+    depth, pop = torch._C._len_torch_dispatch_stack(), torch._C._pop_torch_dispatch_stack
     try:
         torch._C._push_on_torch_dispatch_stack(mode)
         yield
     finally:
         while torch._C._len_torch_dispatch_stack() > depth:
-            torch._C._pop_torch_dispatch_stack(None)
+            pop(None)
 
 
 def under_function_mode() -> bool:
@@ -132,6 +132,7 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+@required
 def in_custom_function() -> bool:
     """Tell whether this is the forward of an ``autograd.Function``, as in reentrant checkpoints."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -15,6 +15,14 @@ from .fail_safe import optional, required
 version: Callable[[Tensor], int] = attrgetter("_version")
 
 
+def _lacks_memory(tensor: Tensor) -> bool:
+    try:
+        return not tensor.data_ptr() and tensor.numel() > 0 and not tensor.is_meta
+    except RuntimeError:  # A sparse tensor, or a wrapper.
+        return False
+
+
+@optional("calls are slower", _lacks_memory)
 def is_symbolic_zero(tensor: Tensor) -> bool:
     """Tell whether these are zeros without any memory, as the derivative of ``sgn`` is."""
     return tensor._is_zerotensor()

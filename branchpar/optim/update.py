@@ -1,8 +1,8 @@
 """One step of a stock optimizer, as part of a graph. The optimizer's settings are only read."""
 
 import math
-from collections import deque
-from collections.abc import Collection, Hashable
+from collections import Counter, deque
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
@@ -81,6 +81,32 @@ def fits(optimizer: Optimizer, stepped: Collection[int], devices: Collection[Any
                     if tensor.dtype not in _DTYPES or tensor.dtype != parameter.dtype:
                         return False
     return True
+
+
+def sharing_tensors(optimizers: Iterable[Optimizer]) -> set[Optimizer]:
+    """Return those that list a parameter twice, or whose state is also another parameter's.
+
+    ``second.load_state_dict(first.state_dict())`` leaves both with the same tensors, and each step
+    then sees the other's count. An ``Update`` reads the counts before any step, and so cannot.
+    """
+    states = {optimizer: _state_tensors(optimizer) for optimizer in optimizers}
+    uses = Counter(_start_of(tensor) for tensors in states.values() for tensor in tensors)
+    return {
+        optimizer
+        for optimizer, tensors in states.items()
+        if any(uses[_start_of(tensor)] > 1 for tensor in tensors)
+        or len(set(map(_start_of, listed := parameters_of(optimizer)))) < len(listed)
+    }
+
+
+def _state_tensors(optimizer: Optimizer) -> list[Tensor]:
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    return [value for state in states for value in state.values() if isinstance(value, Tensor)]
+
+
+def _start_of(tensor: Tensor) -> Hashable:
+    """Return something that is equal for a tensor and its aliases, but not for a buffer's parts."""
+    return (tensor.device, tensor.data_ptr()) if is_plain(tensor) and tensor.numel() else id(tensor)
 
 
 # By a bucket's first counter, its counts. The recordings of all shapes share them.

@@ -61,6 +61,10 @@ class CudaGraph:
             _dead.clear()
 
     @staticmethod
+    def allocator() -> str:
+        return torch.cuda.get_allocator_backend()
+
+    @staticmethod
     def new_pool() -> Any:
         return torch.cuda.graph_pool_handle()
 
@@ -92,7 +96,7 @@ class CudaGraph:
         return torch.cuda.max_memory_allocated(device), most
 
     def launches(self) -> int:
-        """Return how many have been captured, or -1 if the capture has failed."""
+        """Return how many have been captured, or -1 if the driver cannot tell."""
         count = driver.captured_nodes(self._origin)
         return -1 if count is None else count
 
@@ -130,7 +134,7 @@ class CudaGraph:
                 for stream in forks:
                     with on_streams(stream):
                         took_part = torch.cuda.is_current_stream_capturing()
-                    if took_part:
+                    if took_part:  # Or the driver would refuse to end a capture with open forks.
                         origin.wait_stream(stream)
             finally:
                 self._end_capture()

@@ -174,7 +174,9 @@ class DataFlow:
 
     def _why_not(self, op: Op, currents: list[torch.Stream]) -> str | None:
         self._operations += 1
-        if self._segment.launches() != self._launches:
+        if min(launches := self._segment.launches(), self._launches) < 0:
+            return "a failed query of the driver"  # A kernel that no mode sees would go unnoticed.
+        if launches != self._launches:
             return "a kernel that is none of torch's operations"
         if not all(stream in self._workspace.stream_pool.acquired for stream in currents):
             return "an operation on a stream of the code's own"

@@ -66,9 +66,13 @@ class Graph:
     @contextmanager
     def capture(self) -> Iterator[None]:
         """Record the work inside, without running it. Raise ``Unreplayable`` if that fails."""
+        backend = BACKENDS[self.workspace.device.type]
+        # Any other has no private pools, and really frees what a replay would write to.
+        if (allocator := backend.allocator()) != "native":
+            raise Unreplayable(Cause.OTHER_ALLOCATOR(allocator, general=True, lasting=True))
         pool = streams.using_pool(self.workspace.stream_pool)
         with lock, pool, on_each_device(self.workspace.streams), on_this_thread():
-            BACKENDS[self.workspace.device.type].free_cached_memory()
+            backend.free_cached_memory()
             self.workspace.measure_room()
             self.pool.graphs += 1
             try:
@@ -143,7 +147,7 @@ class Graph:
         # A cut may come in the middle of a branch, whose stream has to go on in this segment.
         is_first = len(self.segments) == 1
         for stream in workspace.streams if is_first else workspace.stream_pool.acquired:
-            stream.wait_stream(self._origins[0])
+            stream.wait_stream(self._origins[0])  # Or its work would run now, and not be recorded.
         workspace.stream_pool.segments += 1
         self.flow.start(segment)
 

@@ -9,6 +9,7 @@ import torch
 from .. import internals
 
 _NON_BLOCKING = 1  # Such a stream is not ordered with the default one.
+_CAPTURING = 1
 
 
 @contextmanager
@@ -30,11 +31,17 @@ def new_stream(device: torch.device, priority: int) -> torch.Stream:
 
 
 def captured_nodes(stream: torch.cuda.Stream) -> int | None:
-    """Return how many kernels and copies the stream's capture has, if it is in a sound one."""
+    """Return how many kernels and copies the stream's capture has.
+
+    Return None if it is in no sound capture, or if the driver does not answer.
+    """
+    try:
+        get_capture = internals.driver_function("StreamGetCaptureInfo_v2")
+        get_nodes = internals.driver_function("GraphGetNodes")
+    except internals.UnsupportedTorch:
+        return None
     status, graph, count = c_int(), c_void_p(), c_size_t()
     answers = byref(status), byref(c_uint64()), byref(graph), None, None
-    internals.driver_function("StreamGetCaptureInfo_v2")(c_void_p(stream.cuda_stream), *answers)
-    if not graph or status.value != 1:
+    if get_capture(c_void_p(stream.cuda_stream), *answers) or status.value != _CAPTURING:
         return None
-    internals.driver_function("GraphGetNodes")(graph, None, byref(count))
-    return count.value
+    return None if get_nodes(graph, None, byref(count)) else count.value

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from .. import internals, trees
 from ..each import Call
-from ..optim.update import Update, fits, parameters_of, why_eager
+from ..optim.update import Update, fits, parameters_of, sharing_tensors, why_eager
 from ..placement import memory_of
 from ..reasons import Cause, FallbackReason, Unreplayable
 from ..replay.guarded import GuardedGraph
@@ -54,6 +54,7 @@ class StepRecording:
         self._step_counts = Counter(own.optimizer for own in optimizer_steps(expected))
         # During the capture, each optimizer's step is replaced by ours.
         self._why_eager = {optimizer: why_eager(optimizer) for optimizer in optimizers}
+        self._sharing = sharing_tensors(optimizers)
         self._updates: dict[Optimizer, Update] = {}
         self._stepped_eagerly: set[int] = set()
         self._graph = graph = GuardedGraph(workspace)
@@ -135,6 +136,8 @@ class StepRecording:
         reason = self._why_eager[optimizer]
         if reason is None and self._step_counts[optimizer] > 1:
             reason = Cause.STEPS_TWICE()
+        if reason is None and optimizer in self._sharing:
+            reason = Cause.SHARED_TENSOR()
         if reason is None and not fits(optimizer, stepped, graph.workspace.devices):
             reason = Cause.OTHER_DTYPES()
         if reason is None:

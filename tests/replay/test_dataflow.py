@@ -126,14 +126,15 @@ def _last(args):
     return made
 
 
-def test_so_is_a_kernel_that_no_mode_sees(device, held_back):
-    def run(state, x):
-        first, second = program(0)(state, x), x.exp()
-        with torch.utils._python_dispatch._disable_current_modes():
-            second.add_(first[0])
-        return program(1)([second, *state], x)
+def with_an_unseen_kernel(state, x):
+    first, second = program(0)(state, x), x.exp()
+    with torch.utils._python_dispatch._disable_current_modes():
+        second.add_(first[0])
+    return program(1)([second, *state], x)
 
-    results, notes = both_results(run, device)
+
+def test_so_is_a_kernel_that_no_mode_sees(device, held_back):
+    results, notes = both_results(with_an_unseen_kernel, device)
     assert_close(*results)
     assert "After a kernel that is none of torch's operations" in notes
 
@@ -196,3 +197,10 @@ def test_a_layers_two_gradients_do_not_wait_for_each_other(device, monkeypatch):
         captured(torch.ones(2, 4, device=device))
     of_weight, of_input, _ = [node for node, operands in nodes if operands == 2][-3:]
     assert not of_weight.precedes(of_input.clock) and not of_input.precedes(of_weight.clock)
+
+
+def test_without_the_drivers_count_operations_keep_their_streams(device, monkeypatch):
+    monkeypatch.setattr(BACKENDS[device.type], "launches", lambda _: -1)
+    results, notes = both_results(with_an_unseen_kernel, device)
+    assert_close(*results)
+    assert "After a failed query of the driver" in notes

@@ -419,3 +419,21 @@ def test_a_decision_of_the_step_that_reaches_the_branches(device):
         for sign in [1] * 7 + [-1, 1] * 8:
             x = torch.full((2, 4), float(sign)).to(device)
             assert_close(captured(x), step(loop, x))
+
+
+def test_batched_gradients(place):
+    def normalising():
+        return nn.Sequential(nn.LayerNorm(4), nn.BatchNorm1d(4), nn.GroupNorm(1, 4))
+
+    def jacobians(module):
+        x = torch.randn(3, 4).to(place).requires_grad_()
+        output = module(x)
+        rows = torch.randn(2, *output.shape).to(place)
+        grad = partial(torch.autograd.grad, output, [x, *module.parameters()], retain_graph=True)
+        # Autograd cannot hand a gradient of vmap's from one stream to another.
+        return grad(rows, is_grads_batched=True), torch.vmap(grad)(rows) if x.is_cpu else None
+
+    model, loop = pair(like(normalising), place, "cat", static=True)
+    assert_acts_alike(model, loop, training(place), 6, **EXACT)
+    assert_acts_alike(model, loop, jacobians, 2, **EXACT)
+    assert runs_as(model) == FUSED

@@ -76,6 +76,10 @@ class Graph:
         self.kernels: list[Operation] = []
 
     @staticmethod
+    def allocator() -> str:
+        return "native"
+
+    @staticmethod
     def new_pool() -> Pool:
         return Pool()
 

@@ -89,7 +89,8 @@ def _repeater(tasks: Sequence[Task], calls: Sequence[Call]) -> Repeat:
         if [own.training for own in branches[row].modules()] != modes:
             raise RuntimeError(
                 "a fused branch changed its mode between its forward and a backward with "
-                "create_graph=True, which has to repeat that forward.\nUse static=False."
+                "create_graph=True or batched gradients, which has to repeat that forward.\n"
+                "Use static=False."
             )
         args, kwargs = with_tensors(calls[row], trees.tensors_in(calls[row]), tensors)
         with torch.autocast(kind, *autocast), swapped(branches[row].modules(), *weights):

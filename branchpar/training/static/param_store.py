@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ... import internals
 from ...fuse.flat_params import FlatParams
 from ...optim.rules import RULES, Form
-from ...optim.update import fits, why_eager
+from ...optim.update import fits, sharing_tensors, why_eager
 from ...placement import is_plain
 from ...reasons import Cause, FallbackReason
 from ..learner import Learner
@@ -32,6 +32,8 @@ def why_stepped_eagerly(learner: Learner, stepped: Collection[int]) -> FallbackR
         return Cause.SCALER_DECIDES()
     if reason := why_eager(learner.optimizer):
         return reason
+    if sharing_tensors([learner.optimizer]):
+        return Cause.SHARED_TENSOR()
     if not fits(learner.optimizer, stepped, [learner.device]):
         return Cause.OTHER_DTYPES()
     return None
@@ -161,7 +163,8 @@ def build_store(
     movers = set(learners)
     taken = {id(parameter) for learner in learners for parameter in trained_by(learner)}
     old = {_stores[learner.optimizer] for learner in learners if learner.optimizer in _stores}
-    for other in (cache.learner for cache in caches):
+    sharing = sharing_tensors(cache.learner.optimizer for cache in caches)  # A tensor has one row.
+    for other in (cache.learner for cache in caches if cache.learner.optimizer not in sharing):
         is_near = _stores.get(other.optimizer) in old and other not in movers
         if is_near and flat_layout(other) == form:
             own = set(map(id, trained_by(other)))

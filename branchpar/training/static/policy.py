@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...fuse.choice import why_not_worth
 from ...fuse.difference import first_difference
-from ...optim.update import lacks_state, why_eager
+from ...optim.update import lacks_state, sharing_tensors, why_eager
 from ...placement import connected, has_float64, memory_of, weights_of
 from ...reasons import Cause, FallbackReason
 from ...runtime.streams import can_capture
@@ -148,7 +148,8 @@ def _keep_in_order(team: list[ModelCall], job: Job) -> None:
     """Models that share state run all in a graph, updates included, or all outside it."""
     if len(team) == 1:
         return
-    is_stuck = any(
+    optimizers = [model.learner.optimizer for model in team if job is Job.TRAIN]
+    is_stuck = bool(sharing_tensors(optimizers)) or any(
         model.exec_mode is ExecMode.EAGER
         or (
             model.exec_mode is ExecMode.SOLO
