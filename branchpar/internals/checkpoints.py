@@ -30,7 +30,7 @@ def running_checkpoints() -> list[tuple[Any, int | None]]:
     """
     checkpoints: dict[Any, int | None] = {}
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        code, begun, repeated = frame.f_code, [], []
+        code = frame.f_code
         first = code.co_varnames[0] if code.co_argcount else ""
         is_forward = code.co_name == "forward" and first != "self"
         is_backward = frame.f_globals is vars(torch.autograd.function) and first == "self"
@@ -41,6 +41,8 @@ def running_checkpoints() -> list[tuple[Any, int | None]]:
             # Both are found by their types, since torch is free to rename its variables.
             waiting = [x.gi_frame for x in frame.f_locals.values() if isinstance(x, GeneratorType)]
             begun, repeated = _checkpoints_in(waiting), _checkpoints_in([frame])
+        else:
+            continue
         checkpoints |= dict.fromkeys(begun)
         if repeated:
             return [*checkpoints.items(), (repeated[0], torch._C._current_graph_task_id())]

@@ -73,7 +73,7 @@ class _Lane:
             done = (pair for pair in reversed(queue) if pair[0].end + _LONG_DONE <= self.end)
             for node, storage in done:
                 if storage.nbytes() >= _WORTH_A_WAIT and internals.is_only_reference(storage):
-                    self.wait_for(node)
+                    self.wait_for(node)  # Then the block can go, and no new one is needed.
                     break
             while queue and queue[0][0].precedes(self.clock):
                 queue.popleft()
@@ -150,7 +150,7 @@ class DataFlow:
         lanes = [self._choose(candidates, needs) for candidates in choices]
         for lane in lanes:
             for node in needs:
-                lane.wait_for(node)
+                lane.wait_for(node)  # Or it could overtake a writer, or a reader, of its memory.
             lane.release()
 
         storages = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
@@ -158,6 +158,7 @@ class DataFlow:
             with streams.on_streams(*(lane.stream for lane in lanes)):
                 result = op.run()
         finally:
+            # One node stands for all devices, or a reader could overtake the others' kernels.
             for lane, current in zip(lanes[:-1], currents, strict=False):
                 lanes[-1].wait_for(self._add_node(lane, current, sum(sizes)))
             node = self._add_node(lanes[-1], currents[-1], sum(sizes))
@@ -226,7 +227,7 @@ class DataFlow:
         lane.clock = lane.clock | {lane: lane.clock.get(lane, 0) + 1}
         lane.last = _Node(lane, lane.clock, lane.end, lane.stream.record_event())
         if lane.stream != own:
-            own.wait_event(lane.last.event)
+            own.wait_event(lane.last.event)  # Or work that no mode sees could overtake it.
         return lane.last
 
     def _note(

@@ -55,7 +55,7 @@ def _work(inputs: list[Tensor]) -> list[Tensor]:
 def _use_a_second_stream(graph: Graph, tensor: Tensor) -> None:
     """Free memory that two streams have used, which an allocator handles apart in a capture."""
     side = graph.workspace.stream_pool.acquire(tensor.device)
-    side.wait_stream(torch.accelerator.current_stream(tensor.device))
+    side.wait_stream(torch.accelerator.current_stream(tensor.device))  # To join the capture.
     streams.record_use(tensor + 1, side)
     torch.empty_like(tensor)
 

@@ -118,14 +118,13 @@ class Worker:
         values = [getattr(batch.state, name) for name in self._outcome._fields]
         if values[-1] is self._outcome[-1]:  # A kernel has written them there.
             return
-        if stream is not None and self._device == home:
-            stream.wait_stream(torch.accelerator.current_stream(home))
-            streams.record_use([batch.rows, values], stream)
+        # The host has just read the statuses, so the values are complete for any stream.
         with streams.on_streams(*filter(None, [stream])):
             rows = batch.rows.to(home)
             for found, own in zip(self._outcome, values, strict=True):
                 found.index_copy_(0, rows, own.to(home))
-        if stream is not None and self._device == home:  # Or a replay could overwrite them first.
+        if stream is not None and self._device == home:
+            # Or a replay could overwrite them first, or their memory be used again.
             torch.accelerator.current_stream(home).wait_stream(stream)
 
 
@@ -144,11 +143,11 @@ def copy_stream_for(
         return
     with streams.near([home]):
         stream, caller = streams.StreamPool().acquire(home), torch.accelerator.current_stream(home)
-        stream.wait_stream(caller)
+        stream.wait_stream(caller)  # Or it could copy data that is still being written.
         try:
             yield stream
         finally:
-            caller.wait_stream(stream)
+            caller.wait_stream(stream)  # Or the caller could read results that have yet to arrive.
 
 
 def drive(workers: Sequence[Worker], chunks: Sequence[slice]) -> None:

@@ -21,7 +21,12 @@ from branchpar import (
     ParallelTrainer,
     parallelize,
 )
+from branchpar.replay.cuda import CudaGraph
+from branchpar.replay.graph import Graph
+from branchpar.replay.workspace import Workspace
 from branchpar.runtime.blame import nodes_between
+from branchpar.runtime.streams import on_streams
+from branchpar.training.gradients import share_outgoing
 from tests.front_ends import WARM, Twins
 from tests.loop import CALLS, Apply, assert_acts_alike, assert_close, mlp, pair, runs_as, training
 
@@ -476,3 +481,36 @@ def test_a_recording_that_is_collected_during_a_users_capture_does_not_break_it(
         doubled = x * 2
     graph.replay()
     assert doubled.tolist() == [2.0] * 4
+
+
+def test_a_branchs_gradient_is_not_reused_while_it_is_copied_to_its_home(device):
+    workspace, leaf = Workspace(device), torch.ones(4, device=device, requires_grad=True)
+    graph, side = Graph(workspace, is_short_lived=True), workspace.stream_pool.acquire(device)
+    graph.pool.gradients[id(leaf)] = leaf, torch.empty_like(leaf)
+    with graph.capture():
+        side.wait_stream(workspace.streams[0])
+        with on_streams(side):
+            leaf.grad = torch.ones_like(leaf)
+        address = leaf.grad.data_ptr()
+        workspace.streams[0].wait_stream(side)
+        share_outgoing(graph, [(leaf, None)])
+        with on_streams(side):
+            later = torch.zeros_like(leaf)
+    assert later.data_ptr() != address
+
+
+@pytest.mark.gpus(2)
+def test_a_replay_waits_for_the_seeds_of_a_second_gpu_that_lags(device, monkeypatch):
+    def replay(graph, real=CudaGraph.replay):
+        with torch.cuda.device(1):
+            torch.cuda._sleep(LONG // 4)
+        real(graph)
+
+    model = ParallelBranches([nn.Dropout(), nn.Dropout()], ["cuda:0", "cuda:1"])
+    step, x, results = CapturedStep(model), torch.ones(64, device=device), []
+    monkeypatch.setattr(CudaGraph, "replay", replay)
+    for function in (step, model):
+        torch.manual_seed(0)
+        results.append([function(x) for _ in range(CALLS)])
+    assert "replay" in repr(step)
+    assert_close(*results)

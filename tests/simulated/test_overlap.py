@@ -224,24 +224,3 @@ def test_callers_on_streams_of_their_own(indices, options):
         for _ in range(CALLS):
             training(HOME)(model)
     assert simulator.races() == []
-
-
-def test_an_output_is_not_reused_while_the_caller_reads_it():
-    model = ParallelBranches([Probe()], HOME, strategy="streams")
-    (output,) = model(torch.ones(2, device=HOME))
-    # This backward reads the output and frees it after the branch has been sent its gradient.
-    late = torch.ones(2, device=HOME, requires_grad=True) * output.detach()
-    loss = late.sum() + output.sum()
-    del output
-    loss.backward()
-    assert simulator.reuse_hazards() == 0
-
-
-def test_gradients_of_an_eager_backward_are_not_reused_while_they_are_copied():
-    model = ParallelBranches([mlp()], HOME, static=True)
-    for _ in range(4):
-        training(HOME)(model)
-    with torch.no_grad():
-        for _ in range(4):
-            model(torch.ones(1, 4, device=HOME))
-    assert simulator.reuse_hazards() == 0

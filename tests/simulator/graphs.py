@@ -111,6 +111,7 @@ class Graph:
 
     def begin(self) -> None:
         _local.graph = _by_lane[current_lane(self._device)] = self
+        self.start = launch("begin", current_lane(self._device))
 
     def forbid(self) -> None:
         self._broken = True
@@ -130,6 +131,8 @@ class Graph:
     ) -> None:
         self._tape.append(kernel)
         self.kernels.append(launch(name, lane, reads, writes + created, self._log))
+        if not self.start.precedes(self.kernels[-1]):  # Its stream is no part of the capture.
+            self.forbid()
         # Aliases, since a reference to a gradient itself would make autograd copy it.
         for kept, tensors in [
             (self._reads, reads),

@@ -24,11 +24,11 @@ def order_copies(
 
     def before(_: Any) -> None:
         if (own := torch.accelerator.current_stream(caller.device_index)) != caller:
-            own.wait_stream(caller)
+            own.wait_stream(caller)  # Or it could send a bucket that another copy still fills.
 
     def after(*_: Any) -> None:
         if (own := torch.accelerator.current_stream(caller.device_index)) != caller:
-            caller.wait_stream(own)
+            caller.wait_stream(own)  # Or another could send the bucket before this copy is in it.
 
     heads = {tensor.grad_fn for tensor in outputs}
     for node in nodes_between(outputs, inputs, first_node):

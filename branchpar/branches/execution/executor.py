@@ -266,6 +266,7 @@ class Execution:
         strays = devices.intersection(self.plan.accelerators)
         for device in strays.difference([self.plan.tasks[index].device]):
             for stream in ends:
+                # Or a lane could read one unfinished, or after its memory has been used again.
                 stream.wait_stream(self.streams[Lane(device)])
                 streams.record_use(tensors, stream)
 

@@ -53,7 +53,7 @@ def wait_in_backward(
 
     def wait(_: Any) -> None:
         for other in () if streams.is_capturing() else others:
-            stream.wait_stream(other)
+            stream.wait_stream(other)  # Or tasks that are to take turns could overlap.
 
     for node in {tensor.grad_fn for tensor in outputs if others}:
         if node is not None:

@@ -89,6 +89,7 @@ class _FanOut(torch.autograd.Function):
                 # that stream's device waits for it anyway.
                 if source != node_device:
                     stream.wait_stream(torch.accelerator.current_stream(node_device))
+                # Or its branch's stream could reuse the memory while it is copied.
                 streams.record_use(gradient, stream)
             gradient = gradient.to(source)
             total = gradient if total is None else total + gradient

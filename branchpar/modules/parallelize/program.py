@@ -106,6 +106,7 @@ def _unboxed(given: Any) -> Tensor:
     if not isinstance(given, _Box):
         return given
     if is_accelerator(device := given.content.device):
+        # Or the stream that made it could reuse its memory while this one reads it.
         streams.record_use(given.content, torch.accelerator.current_stream(device.index))
     return given.content
 
