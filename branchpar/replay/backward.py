@@ -54,7 +54,7 @@ class Backward:
     ) -> None:
         self._workspace, self._forward_pool, self._forward = forward.workspace, forward.pool, trace
         self._guards = guards
-        self._runs_users_code = False
+        self._runs_users_code, self._clearings = False, internals.cublas_clearings()
         self._outputs = outputs
         self._leaves = leaves
         self._captured: dict[Pattern, _Captured] = {}
@@ -77,7 +77,8 @@ class Backward:
 
     def _is_outdated(self) -> bool:
         """A custom Function's backward may read what has changed since its forward."""
-        return self._runs_users_code and not self._guards.holds()
+        has_changed = self._runs_users_code and not self._guards.holds()
+        return has_changed or self._clearings != internals.cublas_clearings()
 
     def _differentiate(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         with on_this_thread(), torch.autocast(self._workspace.device.type, enabled=False):

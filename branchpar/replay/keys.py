@@ -37,7 +37,8 @@ def eagerly() -> AbstractContextManager[None]:
 def must_run_eagerly() -> bool:
     """Tell whether something around this call needs to see its operations one by one."""
     return (
-        internals.under_dispatch_mode()
+        not internals.can_trace()
+        or internals.under_dispatch_mode()
         or _is_eager.value
         or internals.under_transform()
         or internals.saved_tensor_hooks() is not None
@@ -57,6 +58,7 @@ def current_modes() -> Hashable:
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         torch.get_default_device() if internals.under_function_mode() else CPU,
         internals.kernel_choices(),
+        internals.cublas_clearings(),
     )
 
 

@@ -34,6 +34,7 @@ def execute(
     ``common`` has the ids of the tensors that count as shared even if only one task uses them.
     With None, all do. Tasks cannot change shared tensors for one another or for the caller.
     """
+    internals.check_scheduling()
     if executor_hook.way() == "turns":
         plan = plan.one_by_one
     execution = Execution(plan, calls, effects, home, common)
@@ -265,6 +266,7 @@ class Execution:
         strays = devices.intersection(self.plan.accelerators)
         for device in strays.difference([self.plan.tasks[index].device]):
             for stream in ends:
+                # Or a lane could read one unfinished, or after its memory has been used again.
                 stream.wait_stream(self.streams[Lane(device)])
                 streams.record_use(tensors, stream)
 
