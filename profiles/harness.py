@@ -28,7 +28,7 @@ class Contender:
     Attributes:
         build: Returns a step, starting from the same state as the other contenders'.
         checked: Whether its results must be those of the first contender.
-        cold: Whether to time 1,000 steps from the start, with any recording and checking.
+        cold: Whether to time 1,000 steps from the start, with any recording.
     """
 
     name: str

@@ -238,7 +238,7 @@ def test_a_step_under_autocast(device):
 SANITIZED = """
 import sys, torch
 from branchpar.branches.execution.executor import Execution
-from tests.loop import Unseen, assert_acts_alike, mlp, pair, training
+from tests.loop import assert_acts_alike, mlp, pair, training
 
 # The sanitizer numbers operations with one unguarded counter, so two threads can confuse it.
 torch.autograd.set_multithreading_enabled(False)
