@@ -17,6 +17,17 @@ from . import internals
 
 ATOMS = frozenset({Tensor, nn.Parameter, type(None), bool, int, float, str, torch.Size})
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+_MOST_LEVELS = 200  # Each takes two or three of the interpreter's thousand frames.
+
+
+def deeper(depth: int) -> int:
+    """Return the depth of a container's children, or raise if a walk must not go there."""
+    if depth >= _MOST_LEVELS:
+        raise ValueError(
+            f"an argument or a result is nested more than {_MOST_LEVELS} containers deep, or "
+            "contains itself.\nFlatten it, for example into one list."
+        )
+    return depth + 1
 
 
 def unpack(value: Any) -> tuple[Sequence[Any], Any] | None:
@@ -88,12 +99,13 @@ def _repack_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     return type(original)(items)  # type: ignore[call-arg]
 
 
-def leaves(tree: Any, stop: tuple[type, ...] = ()) -> list[Any]:
+def leaves(tree: Any, stop: tuple[type, ...] = (), depth: int = 0) -> list[Any]:
     """Return the leaves in order. Containers of the ``stop`` types count as leaves."""
     opened = None if isinstance(tree, stop) else unpack(tree)
     if opened is None:
         return [tree]
-    return [leaf for child in opened[0] for leaf in leaves(child, stop)]
+    depth = deeper(depth)
+    return [leaf for child in opened[0] for leaf in leaves(child, stop, depth)]
 
 
 def is_flat(call: Call) -> bool:
@@ -122,14 +134,17 @@ def map_leaves(
     *,
     always_copy: bool = False,
     copies: list[tuple[Any, Any, list[Any]]] | None = None,
+    depth: int = 0,
 ) -> Any:
     """Apply a function to each leaf. A container in which nothing changes is kept as it is."""
     opened = None if isinstance(tree, stop) else unpack(tree)
     if opened is None:
         return function(tree)
     children, context = opened
+    depth = deeper(depth)
     mapped = [
-        map_leaves(function, c, stop, always_copy=always_copy, copies=copies) for c in children
+        map_leaves(function, child, stop, always_copy=always_copy, copies=copies, depth=depth)
+        for child in children
     ]
     if not always_copy and all(map(is_, mapped, children)):
         return tree
@@ -172,12 +187,12 @@ class Slots:
         self._slots: list[tuple[Any, Any, Tensor]] = []
         self._visit(tree)
 
-    def _visit(self, tree: Any) -> None:
+    def _visit(self, tree: Any, depth: int = 0) -> None:
         children, context = unpack(tree) or ((), None)
         keys: Any = context if isinstance(tree, MutableMapping) else range(len(children))
         for key, child in zip(keys, children, strict=True):
             if not isinstance(child, Tensor):
-                self._visit(child)
+                self._visit(child, deeper(depth))
             elif isinstance(tree, MutableMapping | list):
                 self._slots.append((tree, key, child))
 

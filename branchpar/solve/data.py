@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import arrays
+from .. import arrays, trees
 from ..placement import CPU, has_float64
 
 NUMBERS = (int, float, np.integer, np.floating)
@@ -111,9 +111,11 @@ def number_as_data(value: Any) -> Data:
     return Data(torch.tensor(float(value), dtype=torch.float64, device=CPU), is_weak=True)
 
 
-def _holds_numbers(values: list[Any]) -> bool:
+def _holds_numbers(values: list[Any], depth: int = 0) -> bool:
+    depth = trees.deeper(depth)
     return bool(values) and all(
-        _holds_numbers(value) if type(value) is list else is_number(value) for value in values
+        _holds_numbers(value, depth) if type(value) is list else is_number(value)
+        for value in values
     )
 
 

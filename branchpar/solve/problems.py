@@ -98,7 +98,7 @@ class Problems:
             uneven.values *= self.count // max(1, len(uneven.values))
         self.names = self.names if (len(self.names or ()),) == self.shape else None
 
-    def _convert(self, value: Any, name: str, problem: int | None = None) -> Any:
+    def _convert(self, value: Any, name: str, problem: int | None = None, depth: int = 0) -> Any:
         """``problem`` says whose value this is, inside an ``Each``."""
         if type(value) in _AS_THEY_ARE:
             return value
@@ -126,7 +126,8 @@ class Problems:
             return value.item() if isinstance(value, np.generic) else value
         children, context = opened
         labels = _labels(name, value, len(children))
-        converted = [self._convert(*pair, problem) for pair in zip(children, labels, strict=True)]
+        pairs, depth = zip(children, labels, strict=True), trees.deeper(depth)
+        converted = [self._convert(*pair, problem, depth) for pair in pairs]
         return trees.repack(value, context, converted)
 
     def _marked(self, data: Data, name: str) -> Data:
