@@ -1,7 +1,9 @@
 """Data as users hold it, in NumPy, pandas or xarray, as tensors. Neither library is imported."""
 
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from math import prod
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_VALUES_AT_ONCE = 2**22
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -73,6 +76,34 @@ def signed(tensor: Tensor) -> Tensor:
 def indexed(tensor: Tensor, index: Callable[[Tensor], Tensor]) -> Tensor:
     """Return ``index(tensor)``, for unsigned types too."""
     return index(signed(tensor)).view(tensor.dtype) if tensor.dtype in _SIGNED else index(tensor)
+
+
+def refuse_other_order(first: Any, second: Any, subjects: str) -> None:
+    """Raise if the same labels are shuffled, since data are matched by position."""
+    if len(first) != len(second) or np.array_equal(first, second):
+        return
+    if set(first.tolist()) == set(second.tolist()):
+        raise ValueError(f"{subjects} have the same labels in another order.\nAlign them first.")
+
+
+def checksum(value: Any) -> int:
+    """Return the CRC-32 of all bytes of a dense tensor or an array, with little extra memory."""
+    rows = value if value.shape else value[None]
+    step, total = max(1, _VALUES_AT_ONCE // max(1, prod(rows.shape[1:]))), 0
+    for start in range(0, rows.shape[0], step):
+        part = rows[start : start + step]
+        if isinstance(part, Tensor):
+            part = bytes_of(part).cpu().numpy()
+        elif (part := np.ascontiguousarray(np.ma.filled(part))).dtype.hasobject:
+            part = np.frombuffer(repr(part.tolist()).encode(), np.uint8)
+        total = zlib.crc32(part.reshape(-1).view(np.uint8).data, total)
+    return total
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Return a dense tensor's values as a row of bytes, on its device."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
 def axis_of(value: Any, dim: Any) -> Any:

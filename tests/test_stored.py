@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_flatten, tree_map
 
 import branchpar
 from tests import stored
@@ -19,8 +19,15 @@ FOLDER = ROOT / "tests/data/e0f2f6f"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.pt") if path.stem != "expected")
 
 
+def as_released(value):
+    """Leave out the count of unused parameters, which a trainer's state has gained since."""
+    is_window = lambda part: isinstance(part, dict) and "pending" in part  # noqa: E731
+    strip = lambda part: {key: part[key] for key in part if key != "unused"}  # noqa: E731
+    return tree_map(lambda part: strip(part) if is_window(part) else part, value, is_leaf=is_window)
+
+
 def assert_same(found, expected):
-    (leaves, form), (right_leaves, right_form) = tree_flatten(found), tree_flatten(expected)
+    (leaves, form), (right_leaves, right_form) = map(tree_flatten, (as_released(found), expected))
     assert form == right_form
     for own, right in zip(leaves, right_leaves, strict=True):
         if isinstance(right, torch.Tensor):
@@ -43,6 +50,13 @@ def test_a_file_of_the_release_behaves_as_it_did(name, is_saved_again):
         value = torch.load(saved(value), weights_only=False)
     expected = torch.load(FOLDER / "expected.pt", weights_only=True)[name]
     assert_same(stored.behaviour(name, value), expected)
+
+
+def test_a_trainer_with_one_model_twice_opens():
+    """The release a7b0719 only warned of `ParallelTrainer([stored.layer(1)] * 2, ...)`."""
+    trainer = torch.load(FOLDER.parent / "a7b0719/trainer-repeated.pt", weights_only=False)
+    first, second = trainer.step(stored.X, stored.Y)
+    assert trainer.models[0] is trainer.models[1] and second < first
 
 
 def test_the_release_s_state_dicts_load():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arrays import bytes_of
 from ..placement import is_plain
 
 
@@ -18,8 +19,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not Tensor or not is_plain(value) or value.is_quantized:
             return NotImplemented
-        flat = value.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-        data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).cpu().numpy().tobytes()
+        data = bytes_of(value).cpu().numpy().tobytes()
         return _tensor, (bytearray(data), value.dtype, tuple(value.shape))
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import arrays, trees
+from ..arrays import refuse_other_order
 from ..each import Each
 from .data import data_of, is_number
-from .labels import refuse_other_order
 
 
 def _is_named(value: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..arrays import refuse_other_order
 from ..each import Each
 
 
@@ -45,14 +46,6 @@ class Labels(NamedTuple):
         gone, dims = self.dims[axis], list(self.dims)
         del dims[axis]
         return Labels(tuple(dims), {name: c for name, c in self.coords.items() if gone not in c[0]})
-
-
-def refuse_other_order(first: Any, second: Any, subjects: str) -> None:
-    """Data are matched by position, which is surely wrong if the same labels are shuffled."""
-    if len(first) != len(second) or np.array_equal(first, second):
-        return
-    if set(first.tolist()) == set(second.tolist()):
-        raise ValueError(f"{subjects} have the same labels in another order.\nAlign them first.")
 
 
 def _read(value: Any) -> tuple[Sequence[Any], dict[Any, Any]]:

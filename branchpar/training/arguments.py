@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import fallback
 from ..branches.moving import move
 from ..distributed.ranks import Ranks
 from ..each import Each, check_fit
@@ -98,6 +97,7 @@ def enlist(
     devices: Devices,
     recipes: list[Recipe],
     ranks: Ranks,
+    may_repeat: bool,
 ) -> tuple[Shard, Callable[[], tuple[list[Learner], Criteria]]]:
     """Check everything. Nothing moves until the function that is returned is called."""
     names = list(models)
@@ -117,7 +117,8 @@ def enlist(
         optimizers = [optimizers(list(bundle.parameters())) for bundle in bundles.values()]
     optimizers = one_each(optimizers, names, "optimizers")
     _check_optimizers(bundles, optimizers, recipes[0])
-    _warn_of_repeats(models, optimizers)
+    if not may_repeat:
+        _refuse_repeats(models, optimizers)
     shard = Shard(ranks, list(bundles.values()), optimizers)
     pairs = zip(names, _devices_for(bundles, devices, shard), strict=True)
     chosen = {name: device for name, device in pairs if device is not None}
@@ -178,18 +179,16 @@ def _check_optimizers(models: dict[str, nn.Module], optimizers: list[Any], recip
             )
 
 
-def _warn_of_repeats(models: dict[str, nn.Module], optimizers: list[Optimizer]) -> None:
+def _refuse_repeats(models: dict[str, nn.Module], optimizers: list[Optimizer]) -> None:
     """One module may well have several optimizers, each for a part of it."""
     firsts: dict[tuple[int, ...], str] = {}
     for (name, model), optimizer in zip(models.items(), optimizers, strict=True):
         key = *map(id, model.parameters()), 0, *map(id, parameters_of(optimizer))
         if (first := firsts.setdefault(key, name)) != name:
-            fallback.warn(
-                f"models {first!r} and {name!r} share every weight, so each step trains the same "
-                "ones again. For separate models, build each anew or use copy.deepcopy.",
-                UserWarning,
+            raise ValueError(
+                f"models {first!r} and {name!r} share every weight, so each step would train the "
+                "same ones again.\nBuild each model anew, or use copy.deepcopy."
             )
-            return
 
 
 def indices_of(chosen: Iterable[Any], names: Sequence[str]) -> list[int]:

@@ -21,7 +21,7 @@ from .learner import Learner, Recipe, needs_closure
 FORMAT = 1
 
 # They choose kernels, and so belong to the machine rather than to the run.
-_KERNEL_SETTINGS = ("capturable", "foreach", "fused")
+KERNEL_SETTINGS = ("capturable", "foreach", "fused")
 _LIKE_PARAMETERS = (
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "exp_inf", "square_avg"),
     *("grad_avg", "acc_delta", "sum"),
@@ -30,7 +30,7 @@ _PARTS = ("name", "model", "loss", "optimizer_class", "optimizer", "window")
 
 
 def part_of(learner: Learner, copies: dict[Hashable, Any]) -> dict[str, Any]:
-    return copied(_state_of(learner), copies)
+    return copied(state_of(learner), copies)
 
 
 def joined(parts: Sequence[tuple[dict[str, Any], bool]], recipe: Recipe) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def joined(parts: Sequence[tuple[dict[str, Any], bool]], recipe: Recipe) -> dict
     }
 
 
-def _state_of(learner: Learner) -> dict[str, Any]:
+def state_of(learner: Learner) -> dict[str, Any]:
     model, *criterion = learner.modules
     return {
         "name": learner.name,
@@ -58,15 +58,20 @@ def _state_of(learner: Learner) -> dict[str, Any]:
 def window_of(learner: Learner) -> dict[str, Any]:
     """Return what a model carries from one call to the next, outside its optimizer."""
     parameters = parameters_of(learner.optimizer) if learner.pending else []
-    return {
+    window = {
         "pending": learner.pending,
         "gradients": [parameter.grad for parameter in parameters],
         "scaler": learner.scaler.state_dict() if learner.scaler else None,
     }
+    if learner.pending:  # To tell a gradient that got lost from that of an unused parameter.
+        window["unused"] = sum(parameter.grad is None for parameter in parameters)
+    if learner.width > 2:  # Only then has predict a use for it.
+        window["width"] = learner.width
+    return window
 
 
 def restore_window(learner: Learner, window: Mapping[str, Any]) -> None:
-    learner.pending = window["pending"]
+    learner.pending, learner.width = window["pending"], window.get("width", 0)
     parameters = parameters_of(learner.optimizer)
     for parameter, saved in zip(parameters, window["gradients"], strict=False):
         parameter.grad = None if saved is None else saved.to(parameter, copy=True)
@@ -79,16 +84,19 @@ def copied(tree: Any, copies: dict[Hashable, Any]) -> Any:
 
     ``copies`` has the tensors that are copied already, so that shared weights are stored once.
     """
-    own: dict[int, Any] = {}
+    memo: dict[int, Any] = {}
     for leaf in trees.leaves(tree):
-        if isinstance(leaf, Tensor) and not torch.nn.parameter.is_lazy(leaf):
+        if torch.nn.parameter.is_lazy(leaf):
+            kind: Any = type(leaf)
+            memo[id(leaf)] = kind(leaf.requires_grad, "cpu", leaf.dtype)
+        elif isinstance(leaf, Tensor):
             if (key := values_key(leaf)) not in copies:
                 # The original is held too, or another tensor could take its address.
                 copies[key], copies[key, "source"] = leaf.detach().to("cpu", copy=True), leaf
-            own[id(leaf)] = copies[key]
+            memo[id(leaf)] = copies[key]
         elif isinstance(leaf, np.generic):
-            own[id(leaf)] = leaf.item()
-    return copy.deepcopy(tree, own)
+            memo[id(leaf)] = leaf.item()
+    return copy.deepcopy(tree, memo)
 
 
 def check_format(state: Any) -> None:
@@ -163,7 +171,7 @@ def _some(names: list[str]) -> str:
 
 
 def _misfits(learner: Learner, saved: Mapping[str, Any], accumulate: int) -> Iterator[str]:
-    now = _state_of(learner)
+    now = state_of(learner)
     for part in ("model", "loss"):
         if lacking := [key for key in now[part] if key not in saved[part]]:
             yield f"it lacks {_some(lacking)}"
@@ -187,7 +195,13 @@ def _misfits(learner: Learner, saved: Mapping[str, Any], accumulate: int) -> Ite
                 yield from _other_shape(f"the {key} of parameter {index}", values[key], like)
     if window["pending"] and accumulate != learner.recipe.accumulate:
         yield f"it was saved between two updates, with accumulate={accumulate}"
-    for index, gradient in enumerate(window["gradients"]):
+    gradients, unused = window["gradients"], window.get("unused", len(parameters))
+    if window["pending"] not in range(accumulate):
+        yield f"it has {window['pending']} calls since an update, with accumulate={accumulate}"
+    is_short = len(gradients) < len(parameters) or sum(g is None for g in gradients) > unused
+    if window["pending"] and is_short:
+        yield "it lacks a gradient of the accumulation that was under way"
+    for index, gradient in enumerate(gradients):
         if gradient is not None:
             what = f"the gradient of parameter {index}"
             yield from _other_shape(what, gradient, parameters[index])
@@ -201,11 +215,13 @@ def _lacking(optimizer: Optimizer, saved: Mapping[str, Any]) -> Iterator[str]:
     """Torch's optimizers load any state, and miss a part of it only on their next step."""
     parameters = iter(parameters_of(optimizer))
     for group in saved["param_groups"] if _is_torchs(optimizer) else ():
-        settings = {k: v for k, v in group.items() if k != "params" and k not in _KERNEL_SETTINGS}
+        settings = {k: v for k, v in group.items() if k != "params" and k not in KERNEL_SETTINGS}
         for index, parameter in zip(group["params"], parameters, strict=False):
             state = saved["state"].get(index, {})
             ranks = tuple((k, v.dim() if isinstance(v, Tensor) else None) for k, v in state.items())
-            form = parameter.dim(), ranks, tuple((k, _kind_of(v)) for k, v in settings.items())
+            is_lazy = torch.nn.parameter.is_lazy(parameter)
+            rank = max([0, *(axes or 0 for _, axes in ranks)]) if is_lazy else parameter.dim()
+            form = rank, ranks, tuple((k, _kind_of(v)) for k, v in settings.items())
             if (key := _missing_key(type(optimizer), *form)) is not None:  # type: ignore[arg-type]
                 yield f"its optimizer lacks {key!r} for parameter {index}"
 
@@ -243,6 +259,8 @@ def _other_shape(what: str, saved: Any, live: Any) -> Iterator[str]:
         return
     if not isinstance(saved, Tensor):
         yield f"{what} is a {type(saved).__name__}, not a tensor"
+    elif torch.nn.parameter.is_lazy(saved):
+        yield f"{what} has no values yet"
     elif saved.shape != live.shape:
         yield f"{what} has the shape {tuple(saved.shape)}, not {tuple(live.shape)}"
 
@@ -255,6 +273,6 @@ def _restore(learner: Learner, saved: dict[str, Any]) -> None:
     saved = copied({part: saved[part] for part in ("optimizer", "window")}, {})
     pairs = zip(saved["optimizer"]["param_groups"], learner.optimizer.param_groups, strict=True)
     for old, live in pairs:
-        old.update({name: live[name] for name in _KERNEL_SETTINGS if name in live})
+        old.update({name: live[name] for name in KERNEL_SETTINGS if name in live})
     learner.optimizer.load_state_dict(saved["optimizer"])
     restore_window(learner, saved["window"])

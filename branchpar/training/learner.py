@@ -77,6 +77,7 @@ class Learner:
     Attributes:
         device: Where the model's weights are, or None if they are on several devices.
         pending: How many calls have added their gradients since the last update.
+        width: How many positional arguments its latest step had, or 0 before the first.
         plain_calls: By job, how many calls in a row its own code has made in a static trainer,
             with no reason to fall back.
     """
@@ -94,6 +95,7 @@ class Learner:
         self.model, self.optimizer, self.loss, self.recipe = model, optimizer, loss, recipe
         self.device: torch.device | None = None
         self.pending, self.plain_calls = 0, dict.fromkeys(Job, 0)
+        self.width = 0
         self.needs_closure = needs_closure(optimizer)
         self._is_criterion = is_criterion(loss)
         self.scaler: Any = None

@@ -15,6 +15,9 @@ from ..branches.execution.transfer import gather
 from ..distributed.ranks import Ranks
 from ..optim.update import parameters_of
 from ..placement import CPU, is_accelerator, spread_over, usable_devices
+from .checkpoint import copied
+from .criteria import is_trained
+from .learner import Learner
 
 
 class Shard:
@@ -72,6 +75,20 @@ class Shard:
     def merged_rows(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """The same for an array of each rank."""
         return rows[0] if len(rows) == 1 else np.stack(rows)[self.owners, range(len(self.owners))]
+
+    def share_weights(self, learners: Sequence[Learner]) -> None:
+        """Give every rank's copy of each model the weights and buffers that its own rank has."""
+        if self.ranks.size == 1:
+            return
+        # A criterion without trained weights may serve the models of several ranks.
+        modules = [x.modules if is_trained(x.loss) else [x.model] for x in learners]
+        with self.ranks.together("fit") as collective:
+            mine = np.flatnonzero(self.own).tolist()
+            collective.result = copied({i: [m.state_dict() for m in modules[i]] for i in mine}, {})
+        for index, states in enumerate(self.merged(collective.results)):
+            for module, state in zip(modules[index], states, strict=True):
+                if not self.own[index]:
+                    module.load_state_dict(state)
 
     def losses(
         self, name: str, compute: Callable[[], tuple[Tensor, bool | None]]

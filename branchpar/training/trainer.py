@@ -66,6 +66,8 @@ class ParallelTrainer:
             losses. Every rank then has to make every call.
     """
 
+    _is_unpickled = False  # A stored trainer opens even if it has one model several times.
+
     def __init__(
         self,
         models: Iterable[nn.Module] | Mapping[str, nn.Module] | nn.ModuleDict,
@@ -86,7 +88,9 @@ class ParallelTrainer:
                 raise TypeError(f"static must be True or False, not {static!r}.")
             named = arguments.by_name(models)
             recipes = arguments.checked_recipes(list(named), clip_grad_norm, autocast, accumulate)
-            self._shard, place = arguments.enlist(named, optimizers, loss, devices, recipes, ranks)
+            self._shard, place = arguments.enlist(
+                named, optimizers, loss, devices, recipes, ranks, self._is_unpickled
+            )
             collective.result = list(named), self._shard.owners, recipes
         collective.check_agreement("models or options", "Build all models on every rank.")
         with ranks.together("ParallelTrainer"):
@@ -246,6 +250,11 @@ class ParallelTrainer:
 
     def _run(self, job: Job, given: Call | Feed, mask: np.ndarray) -> list[Results]:
         """Run those of this rank's models that the mask has."""
+        if job is Job.TRAIN:
+            width = given.width if isinstance(given, Feed) else passes.width_of(given[0])
+            if width != self._learners[0].width:
+                for learner in self._learners:
+                    learner.width = width
         if self._ranks.size == 1:
             return self._run_here(job, given, mask)
         with self._shard.own_draws({learner.device for learner in self._learners}):
@@ -271,7 +280,11 @@ class ParallelTrainer:
         if self._replayer is not None and not keys.must_run_eagerly():
             if (criterion := self._criteria.stateful()) is not None:
                 self._replayer.stop([Cause.STATEFUL_CRITERION(type(criterion).__name__)])
-            return self._replayer(call)
+            try:
+                return self._replayer(call)
+            except RecursionError:
+                trees.leaves(call.call)  # It names the limit, if the arguments are the cause.
+                raise
         results = Results()
         results.add(self._eager.run_plainly(call.job, call.call, call.chosen))
         return results
@@ -327,7 +340,7 @@ class ParallelTrainer:
         restore_best: bool = False,
         progress: bool | None = None,
         monitor: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         on_epoch: Callable[[History], Any] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         resume: bool = False,
@@ -344,11 +357,11 @@ class ParallelTrainer:
             scheduler_interval: ``"epoch"``, or ``"step"`` for after each update.
             patience: Make a model inactive after this many epochs without an improvement.
             min_delta: How much better than the best value an improvement has to be.
-            restore_best: At the end, give each model the state of its best epoch.
+            restore_best: At the end, or after an error, give each model its best epoch's state.
             progress: Whether to show a bar. By default, on a terminal and in a notebook.
             monitor: The metric that is watched in place of the loss. A loss gives metrics by
                 returning ``(loss, {name: scalar})``.
-            mode: Whether its ``"min"`` or its ``"max"`` is best.
+            mode: Whether its ``"min"`` or its ``"max"`` is best. Any metric but the loss needs it.
             on_epoch: Called after each epoch with the history so far. It may stop models.
             checkpoint: A file that is written after each epoch.
             resume: Go on from that file, if it exists, up to ``epochs`` in all.
@@ -372,10 +385,9 @@ class ParallelTrainer:
         )
         run = Fit(handle_of(self), options)
         try:
-            self._history = run.run()
-        except BaseException:
+            run.run()
+        finally:
             self._history = run.history()
-            raise
         return self._history
 
     def state_dict(self) -> dict[str, Any]:
@@ -447,6 +459,7 @@ class ParallelTrainer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         checkpoint.check_format(state)
         arguments = state["models"], state["optimizers"], Each(state["losses"])
+        self._is_unpickled = True
         ParallelTrainer.__init__(self, *arguments, **state["options"])
         self.active = state["active"]
         for learner, window in zip(self._learners, state["windows"], strict=True):

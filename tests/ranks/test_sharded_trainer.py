@@ -12,6 +12,7 @@ from torch import nn
 
 from branchpar import Each, FallbackWarning, ParallelTrainer, describe, profile
 from branchpar.distributed import ranks
+from branchpar.training.sweep import saving
 from tests.ensemble import ADAM, STEPS, PlainTrainer, net, nets, squared_error
 from tests.loop import Apply, assert_close, on_cpu
 from tests.sweep.program import build, outcome
@@ -114,6 +115,39 @@ def test_fit_is_that_of_one_process(pulse, world, monkeypatch):
         )
     assert history.train.isnan().any() and not history.train[1].isnan().all()
     close(*found)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_after_fit_every_rank_has_all_weights(fails, world):
+    def states(models):
+        return [on_cpu(copy.deepcopy(dict(model.state_dict()))) for model in models]
+
+    def on_epoch(history):
+        plain.step(*batch(4, 0))
+        seen.append((states(trainer.models), states(plain.models)))
+        if fails and len(seen) == 2:
+            raise OSError
+
+    (trainer, plain), seen = both([net(nn.BatchNorm1d(4)) for _ in range(4)], world), []
+    with pytest.raises(OSError) if fails else nullcontext():
+        trainer.fit([batch(4, 0)], 2, on_epoch=on_epoch, min_delta=9, restore_best=True)
+    close(*zip(*seen, strict=True))
+    close(states(trainer.models), seen[0][1])
+
+
+def test_a_checkpoint_has_each_ranks_own_frozen_weights(world, rank, tmp_path, monkeypatch):
+    def fit(epochs, seed, **options):
+        torch.manual_seed(10 * seed + rank)
+        bases = [nn.Linear(4, 300).requires_grad_(False) for _ in range(3)]
+        models = [nn.Sequential(base, nn.Linear(300, 1)) for base in bases]
+        trainer = ParallelTrainer(models, ADAM, squared_error, shard=world)
+        return outcome(trainer, trainer.fit([batch(3, 0)], epochs, **options))
+
+    monkeypatch.setattr(saving, "_MOST_FROZEN_BYTES", 0)
+    options = {"checkpoint": tmp_path / f"sweep-{rank}.pt", "resume": True}
+    fit(1, 0, **options)
+    assert_equal(fit(2, 1, **options), fit(2, 0))
+    assert (tmp_path / f"sweep-{rank}.pt.frozen").exists() == (rank == 0)
 
 
 def test_a_checkpoint_resumes_on_another_number_of_ranks(world, rank, last):

@@ -96,7 +96,8 @@ if __name__ == "__main__":
             moment = 2, ("fsync",)
         if (child := os.fork()) == 0:
             trainer, arguments = build(static, seed=kills if os.path.exists(path) else 0)
-            die_at(*moment)
+            if kills < 8:  # Each kind of moment twice.
+                die_at(*moment)
             history = trainer.fit(epochs=epochs, checkpoint=path, resume=True, **arguments)
             sys.setprofile(None)
             torch.save(outcome(trainer, history), f"{path}.outcome")

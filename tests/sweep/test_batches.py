@@ -242,7 +242,7 @@ def held_as(kind, x, labels):
         pandas = pytest.importorskip("pandas")
         frame, series = (
             pandas.DataFrame(x.double().numpy()),
-            pandas.Series(labels.numpy(), index=IDS.flip(0).tolist()),
+            pandas.Series(labels.numpy(), index=(IDS.flip(0) + 5).tolist()),
         )
         return (
             (frame, series) if kind == "frame" else (frame.convert_dtypes(), series.astype("Int32"))
@@ -288,6 +288,101 @@ def test_the_data_is_on_a_device_once_and_follows_writes(device, monkeypatch):
     y.add_(1)
     assert_close(trainer.evaluate(batches), trainer.evaluate(X, y))
     assert [own.data.shape for own in made] == [X.shape, Y.shape]
+
+
+def table(kind):
+    """Return data that is no tensor of the user's own, and what adds to it in place."""
+    array = Y.numpy().astype(np.float64 if kind == "float64" else np.float32)
+    if kind == "frame":
+        data = pytest.importorskip("pandas").DataFrame(array)
+        return data, lambda: data.__setitem__(0, data[0] + 1)
+    if kind == "stack":
+        array = np.stack([array] * COUNT, 1)
+    wrap = {"from_numpy": torch.from_numpy, "stack": partial(Each, dim=1)}.get(kind, np.asarray)
+    return wrap(array), lambda: np.add(array, 1, out=array)
+
+
+@pytest.mark.parametrize("kind", ["float32", "float64", "from_numpy", "stack", "frame"])
+def test_writes_through_numpy_are_followed(device, kind):
+    both, (y, add_one) = Both(nets(COUNT), device), table(kind)
+    batches = Batches(X, y, batch_size=23)
+    both.trainer.fit(batches, 6)
+    add_one()
+    both.trainer.fit(batches, 2, on_epoch=lambda history: add_one())
+    for added in (*[0] * 6, 1, 2):
+        both.plain.step(X, Y + added)
+    both.assert_same_state(rtol=1e-4, atol=1e-5)
+    add_one()
+    assert_close(both.trainer.evaluate(batches), both.trainer.evaluate(X, Y + 4))
+    add_one()
+    assert_close(both.trainer.evaluate(*next(iter(batches))), both.trainer.evaluate(X, Y + 5))
+
+
+def test_data_that_has_changed_its_form_is_refused():
+    batches = Batches(labels := [1, 2, 3], batch_size=2)
+    labels[0] = 0.5
+    with pytest.raises(ValueError, match="Build the Batches anew"):
+        list(batches)
+
+
+def test_the_state_knows_every_value():
+    x = np.zeros((1000, 28, 28), np.float32)
+    batches = Batches(x, batch_size=2)
+    batches.load_state_dict(state := batches.state_dict())
+    x[501, 13, 14] = 1
+    with pytest.raises(ValueError, match="other data"):
+        batches.load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", ["frames", "each", "mask", "xarray", "split", "later"])
+def test_the_same_labels_in_another_order_are_refused(kind):
+    x = pytest.importorskip("pandas").DataFrame(X.numpy())
+    y, other = x[0].copy(), x[0].sort_values()
+    array = pytest.importorskip("xarray").DataArray
+    batches = make(x, y)
+    with pytest.raises(ValueError, match="the same labels in another order"):
+        {
+            "frames": lambda: make(x.to_numpy(), x, other),
+            "each": lambda: make(x, Each([y, other])),
+            "mask": lambda: make(x, rows=other > 0),
+            "xarray": lambda: make(array(x), array(other)),
+            "split": lambda: make(x, Each(array(x[::-1]).expand_dims("model"), "model")),
+            "later": lambda: setattr(y, "index", other.index) or list(batches),
+        }[kind]()
+
+
+class Masked(nn.Linear):
+    def forward(self, x, mask=None):
+        return super().forward(x if mask is None else x * mask)
+
+
+def test_predict_passes_no_targets_for_an_optional_input():
+    def predicted(loss, *columns, trained_on=()):
+        trainer = ParallelTrainer([model], partial(ADAM, lr=0), loss)
+        if trained_on:
+            trainer.fit(make(*trained_on))
+            trainer = copy.deepcopy(trainer)
+        results = [trainer.predict(own)[0] for own in (make(*columns), Each([make(*columns)]))]
+        assert_close(*results)
+        return results[0]
+
+    model, mask, criterion = Masked(4, 1), X > 0, nn.MSELoss()
+    plain, masked = model(X).detach(), model(X, mask).detach()
+    assert_close(predicted(criterion, X), plain)
+    assert_close(predicted(criterion, X, Y), plain)
+    assert_close(predicted(criterion, X, Y, trained_on=(X, Y)), plain)
+    assert_close(predicted(criterion, X, mask, Y), masked)
+    assert_close(predicted(criterion, X, mask, trained_on=(X, mask, Y)), masked)
+    assert_close(predicted(lambda model, x, mask, y: 0, X, mask, Y), masked)
+    assert_close(predicted(lambda model, x, keep, y: 0, X, mask), masked)
+    with pytest.raises(ValueError, match="cannot tell its inputs from the targets"):
+        predicted(squared_error, X, Y)
+
+
+def test_predict_joins_a_recurrent_state_along_its_samples():
+    model, x = nn.GRU(2, 3, batch_first=True), X[:8].view(8, 2, 2)
+    outputs = ParallelTrainer([model], ADAM, squared_error).predict(make(x))[0]
+    assert_close(outputs, tuple(part.detach() for part in model(x)))
 
 
 def test_a_trainer_does_not_keep_the_data(device):

@@ -1,7 +1,7 @@
 """``ParallelTrainer.fit``, against epochs that are written out by hand."""
 
 import copy
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
-from branchpar import Each, ParallelTrainer
+from branchpar import Batches, Each, ParallelBranches, ParallelTrainer, least_squares
 from tests.ensemble import ADAM, SGD, Both, net, nets, squared_error
 from tests.loop import assert_close
 
@@ -82,7 +82,7 @@ def test_early_stopping_restores_each_models_best(device, static):
                 break
         best_epochs.append(kept[0])
         model.load_state_dict(kept[1])
-    assert_history(history, expected)
+    assert_history(history, expected[: history.epochs.max()])
     assert history.best_epoch.tolist() == best_epochs and len(set(best_epochs)) > 2
     assert both.trainer.active.tolist() == both.plain.active
     both.run(2)
@@ -146,6 +146,83 @@ def test_the_bar_shows_when_asked(capsys, monkeypatch, progress):
     assert shown if progress else not any(printed)
 
 
+def with_gap(value, column=0):
+    (batch,) = batches_of(4)
+    batch[column][2, 1 - column] = value
+    return batch
+
+
+def test_a_loss_may_mask_what_is_not_finite():
+    def loss(model, x, y):
+        return ((model(x) - y.nan_to_num()) * y.isfinite()).pow(2).mean()
+
+    both, batch = Both(nets(), "cpu", loss=loss, static=False), with_gap(nan, 1)
+    loader = DataLoader(TensorDataset(*batch), 2, shuffle=True)
+    torch.manual_seed(1)
+    both.trainer.fit(loader)
+    torch.manual_seed(1)
+    for batch in loader:
+        both.plain.step(*batch)
+    both.assert_same_state()
+
+
+def test_the_history_tells_of_a_loss_that_is_not_finite():
+    history = ParallelTrainer(nets(), ADAM, squared_error).fit(iter([with_gap(nan)]))
+    assert history.epochs.tolist() == [1, 1, 1]
+    assert "1 epoch. The training loss of 3 models was not finite" in str(history)
+
+
+def test_a_history_has_only_the_epochs_that_ran():
+    trainer = ParallelTrainer(nets(), partial(SGD, lr=0), squared_error)
+    assert trainer.fit(batches_of(4), 10**12, patience=3).train.shape == (4, 3)
+    with pytest.raises(ValueError, match="patience or stop"):
+        trainer.fit(batches_of(4))
+
+
+def time_major(samples):
+    return (torch.stack([sample[0] for sample in samples], 1),)
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+@pytest.mark.parametrize("way", ["loader", "each", "prepare", "list", "iterator", "labels"])
+def test_time_major_batches_count_by_their_samples(way, steps):
+    x = torch.tensor([0.0] * 8 + [9.0])[:, None].expand(9, steps)
+    trainer = ParallelTrainer(nets(2), ADAM, lambda m, x, *_: x.mean() + 0 * m[0].bias.sum())
+    loader = DataLoader(TensorDataset(x), 4, collate_fn=time_major)
+    if way in ("loader", "each"):
+        means = trainer.fit(loader if way == "loader" else Each([loader] * 2)).train[0]
+    elif way == "prepare":
+        means = trainer.fit(Each([Batches(x, batch_size=4)] * 2), prepare=torch.t).train[0]
+    else:
+        uneven = [(part.T, part[:, 0]) for part in x.split([2, 1, 6])]
+        with pytest.raises(ValueError, match="samples seem to lie on the second axis"):
+            trainer.fit({"list": list(loader), "iterator": iter(loader), "labels": uneven}[way])
+        assert way == "iterator" or not trainer.optimizers[0].state
+        means = trainer.fit(loader).train[0]
+    assert means.tolist() == pytest.approx([1, 1])
+
+
+def test_padded_batches_with_labels_count_by_their_first_axis():
+    trainer = ParallelTrainer(nets(1), ADAM, lambda m, x, y: x.mean() + 0 * m[0].bias.sum())
+    batches = [(torch.full((4, size), float(size)), torch.ones(4)) for size in (5, 5, 2)]
+    assert trainer.fit(batches).train.item() == pytest.approx(4)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {"a": x}], ids=["list", "dict"])
+def test_arguments_that_are_nested_too_deeply(wrap):
+    trainer, static = (
+        ParallelTrainer(nets(), ADAM, lambda model, x: model[0].bias.sum(), static=is_static)
+        for is_static in (False, True)
+    )
+    shallow, deep = (reduce(lambda x, _: wrap(x), range(n), torch.ones(1)) for n in (190, 600))
+    solve = lambda x: least_squares(lambda p, x: p, [1.0], (x,))  # noqa: E731
+    branches = ParallelBranches([nn.Identity(), nn.Identity()])
+    for call in (trainer.step, static.step, lambda x: trainer.fit([(x,)]), branches, solve):
+        with pytest.raises(ValueError, match="more than 200 containers deep"):
+            call(deep)
+    assert trainer.step(shallow).shape == (3,)
+
+
 REFUSED = {
     "empty after the first of 2 epochs": lambda t: {"batches": iter(batches_of(4))},
     "validation is a generator": lambda t: {"validation": (b for b in batches_of(4))},
@@ -154,6 +231,21 @@ REFUSED = {
     "gave no batch.\n": lambda t: {"batches": []},
     "gave no batch for model '1'": lambda t: {"batches": Each([batches_of(4), [], []])},
     "batches holds 2 values": lambda t: {"batches": Each([batches_of(4)] * 2)},
+    "which end of it is best": lambda t: {"monitor": "accuracy"},
+    "no model is active": lambda t: t.stop(0, 1, 2) or {},
+    "a value that is to fall": lambda t: {
+        "schedulers": partial(lr_scheduler.ReduceLROnPlateau, mode="max")
+    },
+    "the same persistent workers": lambda t: {
+        "batches": Each([DataLoader(range(3), num_workers=1, persistent_workers=True)] * 3)
+    },
+    r"argument 0 of batches holds nan at \[2, 1\]": lambda t: {
+        "batches": Batches(*with_gap(nan), batch_size=2, shuffle=True)
+    },
+    "batch 0 of validation holds inf": lambda t: {"validation": [with_gap(torch.inf, 1)]},
+    "tensor 0 of batches holds nan": lambda t: {
+        "batches": DataLoader(TensorDataset(*with_gap(nan)))
+    },
     "epochs must be": lambda t: {"epochs": 1.5},
     "patience must be": lambda t: {"patience": -1},
     "min_delta must be": lambda t: {"min_delta": nan},

@@ -1,9 +1,11 @@
 """A resumed run ends as the unbroken one does, and a checkpoint is whole or refused."""
 
+import lzma
 import shutil
 import sys
 from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,9 +13,10 @@ from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader, TensorDataset
 
 from branchpar import Batches, Each, ParallelTrainer
+from branchpar.training.sweep import saving
 from tests.commands import ROOT, run
 from tests.ensemble import ADAM, net, nets, squared_error
-from tests.loop import assert_close, section
+from tests.loop import Apply, assert_close, section
 from tests.sweep.program import build, outcome
 from tests.test_stored import assert_same
 
@@ -28,7 +31,7 @@ def assert_equal(found, expected):
         if isinstance(own, torch.Tensor | float):
             torch.testing.assert_close(own, other, rtol=0, atol=0, equal_nan=True)
         else:
-            assert own == other
+            assert np.array_equal(own, other) if isinstance(own, np.ndarray) else own == other
 
 
 @cache
@@ -51,7 +54,7 @@ def test_a_restart_changes_no_bit(device, static, stops, tmp_path):
     else:
         assert_equal(found, expected)
     assert not all(found[0]["active"]) and [own.name for own in tmp_path.iterdir()] == ["a.pt"]
-    assert torch.load(tmp_path / "a.pt", weights_only=True)["format"] == 1
+    assert torch.load(tmp_path / "a.pt", weights_only=True)["format"] == 2
 
 
 def test_a_static_sweep_is_fused(device):
@@ -99,17 +102,37 @@ def test_loaders_accumulation_and_plateaus(static, tmp_path):
 def test_a_file_of_format_1(tmp_path):
     """It was written by `build(False)` after 3 epochs."""
     path = shutil.copy(ROOT / "tests/data/fit-format-1.pt", tmp_path)
-    saved = torch.load(path, weights_only=True)
+    saved, options = torch.load(path, weights_only=True), {"checkpoint": path, "resume": True}
     trainer, arguments = build(False, seed=5)
-    history = trainer.fit(
-        epochs=3, checkpoint=path, resume=True, **arguments | {"restore_best": False}
-    )
+    history = trainer.fit(epochs=3, **options, **arguments | {"restore_best": False})
     assert_same(trainer.state_dict(), saved["trainer"])
     assert_same(history.validation_metrics["accuracy"], saved["history"][1]["accuracy"])
-    history = trainer.fit(
-        epochs=5, checkpoint=path, resume=True, **arguments | {"restore_best": False}
-    )
+    history = trainer.fit(epochs=5, **options, **arguments | {"restore_best": False})
     assert history.train[:, 0].isfinite().all() and history.train[2:, 1].isnan().all()
+
+
+def released(name, folder):
+    """Unpack a checkpoint that the release a7b0719 wrote, and return the options to resume it."""
+    packed = (ROOT / f"tests/data/a7b0719/{name}.xz").read_bytes()
+    (folder / name).write_bytes(lzma.decompress(packed))
+    return {"checkpoint": folder / name, "resume": True}
+
+
+@pytest.mark.real_devices
+def test_the_release_s_file_resumes_as_the_unbroken_run(tmp_path):
+    """It was written by `build(False)` after 3 epochs."""
+    options = released("fit.pt", tmp_path)
+    trainer, arguments = build(False, seed=6, rate=0.1)
+    with pytest.raises(ValueError, match=r"began with lr=0\.05"):
+        trainer.fit(**options, **arguments)
+    for epochs in (4, EPOCHS):
+        trainer, arguments = build(False, seed=epochs)
+        history = trainer.fit(epochs=epochs, **options, **arguments)
+    (state, columns, best), expected = outcome(trainer, history), unbroken(False)
+    weights = [[part["model"] for part in own["models"]] for own in (state, expected[0])]
+    assert_close(*weights, rtol=1e-3, atol=1e-4)
+    assert columns["train"] == pytest.approx(expected[1]["train"], abs=1e-4, nan_ok=True)
+    assert torch.equal(best, expected[2])
 
 
 def small(count=2, rate=0.1, width=4):
@@ -138,13 +161,13 @@ REFUSED = {
     "has changed": flip,
     "no checkpoint": lambda path: path.write_text("hello") and None,
     "not a checkpoint that fit wrote": lambda path: torch.save(small().state_dict(), path),
-    "Upgrade": lambda path: torch.save(torch.load(path) | {"format": 2}, path),
+    "Upgrade": lambda path: torch.save(torch.load(path) | {"format": 3}, path),
     "is damaged": lambda path: torch.save(torch.load(path) | {"settings": {}}, path),
     "another sweep: the state has 2 models": lambda path: {"trainer": small(3)},
     "another sweep: the state does not fit": lambda path: {"trainer": small(width=5)},
-    "began with lr=0.1, not 0.2": lambda path: {"trainer": small(rate=0.2)},
-    "its batches had other data": lambda path: {"batches": Batches(X, -Y, batch_size=4)},
-    "other data, rows": lambda path: {
+    "lr in group 0 of .* was 0.1, not 0.2": lambda path: {"trainer": small(rate=0.2)},
+    "argument 1 of batches was": lambda path: {"batches": Batches(X, -Y, batch_size=4)},
+    "rows of batches was": lambda path: {
         "batches": Batches(X, Y, batch_size=4, rows=Each([[0], [1]]))
     },
     "without validation": lambda path: {"validation": [(X, Y)]},
@@ -200,22 +223,48 @@ def test_a_scheduler_that_cannot_be_saved_is_refused_at_once(tmp_path):
 
 
 @pytest.mark.real_devices
-def test_a_large_frozen_base_is_not_in_the_file(tmp_path):
-    def fit(epochs, base_seed=0, **options):
-        torch.manual_seed(base_seed)
-        base = nn.Sequential(nn.Linear(4, 2100), nn.Linear(2100, 2100)).requires_grad_(False)
-        torch.manual_seed(0)
-        trainer = ParallelTrainer(
-            [nn.Sequential(base, nn.Linear(2100, 1)) for _ in "ab"], ADAM, squared_error
-        )
+def test_a_large_frozen_base_is_written_once(tmp_path, monkeypatch):
+    def fit(epochs, seed=0, change=lambda weight: None, **options):
+        torch.manual_seed(seed)
+        base = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 300)).requires_grad_(False)
+        change(base[1].weight)
+        models = [nn.Sequential(base, nn.Linear(300, 1)) for _ in "ab"]
+        trainer = ParallelTrainer(models, ADAM, squared_error)
         return outcome(trainer, trainer.fit([(X, Y)], epochs, restore_best=True, **options))
 
+    monkeypatch.setattr(saving, "_MOST_FROZEN_BYTES", 2**16)
+    options, frozen = {"checkpoint": tmp_path / "a.pt", "resume": True}, tmp_path / "a.pt.frozen"
+    fit(1, **options)
+    written = frozen.stat()
+    fit(2, seed=1, **options)  # A random base is drawn anew.
+    assert_equal(fit(3, seed=2, **options), fit(3))
+    assert options["checkpoint"].stat().st_size < 100_000 < written.st_size < 400_000
+    assert frozen.stat().st_mtime_ns == written.st_mtime_ns
+    for seed, another_base in ((0, lambda w: w.add_(1e-6)), (1, lambda w: w.mul_(1.1))):
+        with pytest.raises(ValueError, match=r"the frozen '0\.1\.weight' of model '0'"):
+            fit(4, seed, another_base, **options)
+    frozen.unlink()
+    with pytest.raises(ValueError, match=r"is missing from 'a\.pt\.frozen'"):
+        fit(4, seed=1, **options)
+    assert_equal(fit(4, **options), fit(4))
+
+
+def test_tensors_outside_the_state_dict_resume_on_their_devices(device, tmp_path):
+    def carry(self, x):
+        self.mean = x.detach().mean(0) + getattr(self, "mean", 0)
+        self.counts = [*getattr(self, "counts", []), torch.ones(1)]
+        return x + self.mean / torch.cat([*self.counts, torch.ones(1)]).sum().item()
+
+    def fit(epochs, **options):
+        torch.manual_seed(0)
+        scale = torch.ones(1, device=device)
+        loss = lambda *args: squared_error(*args) * scale  # noqa: E731
+        trainer = ParallelTrainer([net(Apply(carry))], ADAM, loss, devices=device)
+        return trainer.fit([(X, Y)], epochs, on_epoch=lambda _: scale.mul_(2), **options).train
+
     options = {"checkpoint": tmp_path / "a.pt", "resume": True}
-    fit(1, **options), fit(2, **options)
-    assert_equal(fit(3, **options), fit(3))
-    assert options["checkpoint"].stat().st_size < 100_000
-    with pytest.raises(ValueError, match=r"the frozen '0\.0\.weight' of model '0'"):
-        fit(4, 1, **options)
+    fit(2, **options)
+    assert_close(fit(4, **options), fit(4))
 
 
 def test_a_layer_that_was_unfrozen_stays_so(tmp_path):

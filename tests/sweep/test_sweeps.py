@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from branchpar import Batches, Each, History, ParallelBranches, ParallelTrainer, describe
 from branchpar.placement import visible_accelerators
 from tests.ensemble import ADAM, SGD, Both, net, nets, squared_error
-from tests.loop import Apply, assert_close, section
+from tests.loop import Apply, assert_close, on_cpu, section
 
 X, Y = torch.linspace(-1, 1, 40).view(10, 4).sin(), torch.linspace(0, 1, 10)[:, None]
 nan = torch.nan
@@ -74,23 +74,27 @@ def test_an_unknown_monitor_is_refused_before_any_training(device, static, valid
     trainer = ParallelTrainer(models, ADAM, loss, devices=device, static=static)
     before, generator = trainer.state_dict(), torch.get_rng_state()
     with pytest.raises(ValueError, match=r"'acc'.*has the metrics \['accuracy', 'f1'\]"):
-        trainer.fit(Batches(X, Y, batch_size=4), validation=validation, monitor="acc")
+        trainer.fit(Batches(X, Y, batch_size=4), validation=validation, monitor="acc", mode="max")
     assert_close(
         trainer.state_dict()["models"][0]["model"], before["models"][0]["model"], rtol=0, atol=0
     )
     assert not trainer.optimizers[0].state and torch.equal(torch.get_rng_state(), generator)
 
 
-def test_ctrl_c_restores_the_best_weights_and_keeps_the_history():
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+@pytest.mark.parametrize("where", ["prepare", "on_epoch"])
+def test_an_error_restores_the_best_weights_and_keeps_the_history(error, where):
     trainer, arguments, weights = scripted({"a": [5, 1], "b": [5, 1]})
+    usual = arguments.get(where, lambda *batch: batch)
 
-    def interrupt(*batch):
+    def interrupt(*args):
+        result = usual(*args)
         if len(weights) == 5:
-            raise KeyboardInterrupt
-        return batch
+            raise error
+        return result
 
-    with pytest.raises(KeyboardInterrupt):
-        trainer.fit(epochs=9, restore_best=True, prepare=interrupt, **arguments)
+    with pytest.raises(error):
+        trainer.fit(epochs=9, restore_best=True, **arguments | {where: interrupt})
     assert trainer.history.train.shape == (5, 2) and trainer.history.best_epoch.tolist() == [0, 0]
     assert_close(
         {k: own.state_dict() for k, own in trainer.models.items()}, weights[0], rtol=0, atol=0
@@ -155,13 +159,16 @@ def test_a_shared_base_is_stored_once():
     assert_close(other.models[3].state_dict(), trainer.models[3].state_dict(), rtol=0, atol=0)
 
 
-def test_a_frozen_base_is_not_copied(monkeypatch):
-    trainer, sizes, clone = ParallelTrainer(heads(), ADAM, squared_error), [], torch.Tensor.clone
-    monkeypatch.setattr(
-        torch.Tensor, "clone", lambda own, **more: sizes.append(own.numel()) or clone(own, **more)
-    )
-    trainer.fit([(torch.randn(2, 512), Y[:2])], 2, restore_best=True)
-    assert 512 in sizes and 512 * 512 not in sizes
+def test_a_frozen_base_is_copied_once():
+    trainer = ParallelTrainer(heads(), ADAM, squared_error)
+    with torch.profiler.profile(record_shapes=True) as seen:
+        trainer.fit([(torch.randn(2, 512), Y[:2])], 2, restore_best=True)
+    copies = [
+        e.input_shapes[0]
+        for e in seen.events()
+        if e.name == "aten::clone" or e.name == "aten::_to_copy"
+    ]
+    assert copies.count([512, 512]) == 1 and [1, 512] in copies
 
 
 def test_the_best_state_has_what_was_unfrozen_or_is_averaged():
@@ -179,13 +186,38 @@ def test_the_best_state_has_what_was_unfrozen_or_is_averaged():
     assert_close(model.state_dict(), weights[0]["a"], rtol=0, atol=0)
 
 
-def test_a_frozen_weight_that_changes_after_the_best_epoch_is_reported():
-    trainer, arguments, _ = scripted({"a": [5, 1]})
-    bias, keep = trainer.models["a"][0].bias.requires_grad_(False), arguments.pop("on_epoch")
-    with pytest.warns(UserWarning, match="left '0.bias' as it is"):
-        trainer.fit(
-            epochs=2, restore_best=True, on_epoch=lambda own: (keep(own), bias.add_(1)), **arguments
-        )
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize("stop", [None, 1, 3])
+def test_a_moving_average_that_starts_after_the_best_epoch(device, through_data, stop, tmp_path):
+    def fit(epochs):
+        torch.manual_seed(0)
+        model = nn.Sequential(net(), nn.Identity())
+        model[1].average = copy.deepcopy(model[0]).requires_grad_(False)
+        trainer = ParallelTrainer([model], ADAM, squared_error, devices=device)
+
+        def average(history):
+            states.append(on_cpu(copy.deepcopy(dict(model.state_dict()))))
+            for slow, fast in zip(model[1].parameters(), model[0].parameters(), strict=True):
+                if len(history.train) > 1:
+                    (slow.data if through_data else slow).lerp_(fast.detach(), 1e-4)
+
+        options = {"checkpoint": tmp_path / "a.pt", "resume": True, "on_epoch": average}
+        trainer.fit([(X, Y)], epochs, min_delta=9, restore_best=True, **options)
+        return on_cpu(dict(model.state_dict()))
+
+    states = []
+    restored = [fit(epochs) for epochs in (stop, 4) if epochs][-1]
+    assert not torch.equal(states[-1]["1.average.0.weight"], states[0]["1.average.0.weight"])
+    assert_close(restored, states[0], rtol=0, atol=0)
+
+
+def test_shared_running_statistics_have_no_best_epoch_of_their_own():
+    base = nn.BatchNorm1d(4).requires_grad_(False)
+    trainer = ParallelTrainer([nn.Sequential(base, net()) for _ in "ab"], ADAM, squared_error)
+    with pytest.raises(ValueError, match=r"shares '0\.running_mean'"):
+        trainer.fit([(X, Y)], 2, restore_best=True)
+    base.eval()
+    assert len(trainer.fit([(X, Y)], 2, restore_best=True).train) == 2
 
 
 # Models that differ in a number
@@ -268,14 +300,12 @@ def test_a_clipping_norm_for_each_model(device):
         )
 
 
-def test_the_same_model_several_times_gets_a_warning():
-    model = net()
-    with pytest.warns(UserWarning, match="'0' and '1' share every weight"):
-        ParallelTrainer([model] * 3, ADAM, squared_error)
+def test_the_same_model_several_times_is_refused():
+    with pytest.raises(ValueError, match="'0' and '1' share every weight"):
+        ParallelTrainer([net()] * 3, ADAM, squared_error)
 
 
-@pytest.mark.filterwarnings("error")
-def test_one_model_with_an_optimizer_for_each_part_gets_none():
+def test_one_model_may_have_an_optimizer_for_each_part():
     model = net()
     assert (
         len(ParallelTrainer([model] * 2, [ADAM(own.parameters()) for own in model], squared_error))

@@ -110,6 +110,18 @@ def test_a_state_that_does_not_fit_changes_nothing(message):
     both.run(2)
 
 
+@pytest.mark.parametrize("lose", [list.pop, list.clear, lambda own: own.__setitem__(0, None)])
+def test_a_state_that_lacks_a_gradient_is_refused(lose):
+    models = nets()
+    models[2].unused = nn.Parameter(torch.ones(1))
+    both = Both(models, "cpu", static=False, accumulate=2).run(1)
+    both.trainer.load_state_dict(state := both.trainer.state_dict())
+    lose(state["models"][1]["window"]["gradients"])
+    with pytest.raises(ValueError, match="model '1': it lacks a gradient"):
+        both.trainer.load_state_dict(state)
+    both.run(1)
+
+
 def test_a_module_that_refuses_its_state_undoes_the_load():
     state, both = Both(nets(), "cpu").run(1).trainer.state_dict(), Both(nets(), "cpu").run()
     refusals = [KeyError("mine")]

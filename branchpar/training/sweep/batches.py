@@ -1,7 +1,7 @@
 """``Batches``: data in memory, with rows and an order for each model."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...pickles import public
 from ...placement import CPU
 from ...summary import plural
 from ..arguments import checked_count
-from .columns import Column, common_length, models_in, rows_for
+from .columns import Column, common_length, models_in, refuse_mispaired, rows_for
 from .feed import Feed, Placement, Samples, Schedule, Seat
 from .own_loop import steps_of
 
@@ -65,7 +65,8 @@ class Batches:
         self._samples = Samples(columns, own_rows, batch_size, shuffle, drop_last)
         self._schedules: BoundedCache[Schedule] = BoundedCache(4)
         self._placement: Placement | None = None
-        self._fingerprint = self._checksum()
+        self._rows = rows
+        refuse_mispaired(columns, rows, self._count or 1)
 
     def _rows_of(self, columns: list[Column], rows: Any, fewest: int) -> list[np.ndarray]:
         """Return one index if that serves all models, and otherwise one for each."""
@@ -84,13 +85,13 @@ class Batches:
                 raise ValueError(f"the data{subject} has {why if len(own) else 'no rows'}.")
         return found
 
-    def _checksum(self) -> int:
+    def _checksum(self, of_column: Callable[[Column], Any]) -> int:
         samples = self._samples
-        form = [own.fingerprint() for own in samples.columns], *samples[2:]
-        found = zlib.crc32(repr(form).encode())
+        form = list(map(of_column, samples.columns)), *samples[2:]
+        total = zlib.crc32(repr(form).encode())
         for rows in samples.rows:
-            found = zlib.crc32(rows.tobytes() + b",", found)
-        return found
+            total = zlib.crc32(rows.tobytes() + b",", total)
+        return total
 
     @property
     def batch_size(self) -> int:
@@ -101,6 +102,7 @@ class Batches:
         return -(-int(self._samples.lengths().max()) // self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        reread(self)
         return steps_of(self._samples, self._count, self._names, self._seed())
 
     def _seed(self, *, is_peek: bool = False) -> int:
@@ -119,7 +121,8 @@ class Batches:
     def state_dict(self) -> dict[str, Any]:
         """Return what the next epoch's order follows from, and a checksum of the data and rows."""
         state = None if self.generator is None else self.generator.get_state()
-        return {"checksum": self._fingerprint, "generator": state}
+        reread(self)
+        return {"data": self._checksum(Column.checksum), "generator": state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not is_state_of(self, state):
@@ -128,6 +131,7 @@ class Batches:
             self.generator.set_state(state["generator"])
 
     def __getstate__(self) -> dict[str, Any]:
+        reread(self)
         samples = self._samples
 
         def marked(values: list[Any], is_shared: bool) -> Any:
@@ -161,10 +165,34 @@ class Batches:
             column.adapts = adapts
 
 
+def reread(batches: Batches) -> None:
+    """Take in whatever has been written to the user's data since it was last read."""
+    refuse_mispaired(batches._samples.columns, batches._rows, batches._count or 1)
+    for column in batches._samples.columns:
+        column.reread()
+    if batches._placement is not None:
+        batches._placement.expire()
+
+
+def settings_of(batches: Batches) -> dict[str, Any]:
+    """Return the user's data, the rows and the options, by name."""
+    settings: dict[str, Any] = batches._samples._asdict() | {"names": batches._names}
+    return {column.name: column.data for column in settings.pop("columns")} | settings
+
+
+def tensors_of(batches: Batches) -> list[tuple[str, torch.Tensor]]:
+    return [(column.name, t) for column in batches._samples.columns for t in column.tensors]
+
+
 def is_state_of(batches: Batches, state: Any) -> bool:
-    if not isinstance(state, Mapping) or state.get("checksum") != batches._fingerprint:
+    if not isinstance(state, Mapping):
         return False
-    return (state.get("generator") is None) == (batches.generator is None)
+    reread(batches)
+    if "data" in state:
+        is_same = state["data"] == batches._checksum(Column.checksum)
+    else:
+        is_same = state.get("checksum") == batches._checksum(Column.sampled_checksum)
+    return is_same and (state.get("generator") is None) == (batches.generator is None)
 
 
 def positions_in(batches: Batches, names: Sequence[str], what: str) -> list[int]:

@@ -1,16 +1,16 @@
-"""Each model's state at its best epoch. Frozen parameters are not copied."""
+"""Each model's state at its best epoch. Frozen parameters are copied once, to the CPU."""
 
 import copy
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from ... import fallback
 from ...optim.update import parameters_of
-from ...placement import values_key
+from ...placement import CPU, is_plain, values_key, weights_of
 from ..learner import Learner
-from .frozen import FrozenWeights
+from .frozen import FrozenWeights, sum_of_bits
 
 State = dict[str, Any]
 
@@ -18,53 +18,72 @@ State = dict[str, Any]
 class BestWeights:
     """``states`` has one for each module of each model that has had a best epoch."""
 
-    def __init__(self, learners: Sequence[Learner], frozen: FrozenWeights) -> None:
-        self._learners, self._frozen = learners, frozen
-        self.states: dict[int, list[State]] = {}
+    def __init__(self, learners: Sequence[Learner], states: dict[int, list[State]]) -> None:
+        self._learners, self.states = {learner.index: learner for learner in learners}, states
+        self._frozen = FrozenWeights(module for x in learners for module in x.modules)
+        # A moving average looks frozen until it starts, which may be after the best epoch.
+        self._originals = {
+            k: p.detach().to(CPU, copy=True) for k, p in self._frozen.tensors.items()
+        }
+        users = Counter(id(weight) for x in learners for weight in weights_of(x.model))
+        self._shared = {
+            id(weight): (learner.name, name, weight)
+            for learner in learners
+            for name, weight in learner.model.state_dict(keep_vars=True).items()
+            if users[id(weight)] > 1 and is_plain(weight)
+        }
+        self._sums = {key: sum_of_bits(weight) for key, (*_, weight) in self._shared.items()}
+        self._complete(self._pairs(), {})
 
-    def keep(self, indices: Iterable[int]) -> None:
+    def keep(self, indices: Sequence[int]) -> None:
+        """Take the present state of these models as their best."""
+        self.follow_frozen()
+        for key, (model, name, weight) in self._shared.items():
+            if sum_of_bits(weight) != self._sums[key]:
+                self.states.clear()
+                raise ValueError(
+                    f"model {model!r} shares {name!r} with another. It changes, and cannot be "
+                    "restored to the best epochs of both.\nPut a shared layer with running "
+                    "statistics in eval mode, give each model its own, or pass restore_best=False."
+                )
+        states: dict[int, list[State]] = {
+            i: [{} for _ in self._learners[i].modules] for i in indices
+        }
+        self._complete(self._pairs(states), {})
+        self.states.update(states)  # Only now, in case of an interrupt.
+
+    def follow_frozen(self) -> None:
+        """Give the best states the old values of what has been unfrozen or written to."""
+        if self._frozen.refresh():
+            self._complete(self._pairs(), self._originals)
+
+    def _complete(self, pairs: Iterable[tuple[nn.Module, State]], old: dict[int, Tensor]) -> None:
         copies: dict[Hashable, Tensor] = {}
-        for index in indices:
-            modules = self._learners[index].modules
-            self.states[index] = [self._completed({}, module, copies) for module in modules]
+        for module, state in pairs:
+            for name, value in module.state_dict(keep_vars=True).items():
+                if name in state or value in self._frozen or nn.parameter.is_lazy(value):
+                    continue
+                if id(value) in old:
+                    state[name] = old[id(value)]
+                elif not isinstance(value, Tensor):
+                    state[name] = copy.deepcopy(value)
+                elif (key := values_key(value)) in copies:
+                    state[name] = copies[key]
+                else:
+                    state[name] = copies[key] = value.detach().clone()
 
-    def follow_thaws(self) -> None:
-        """Copy what has been unfrozen, before it is trained."""
-        copies: dict[Hashable, Tensor] = {}
-        for module, state in self._pairs():
-            self._completed(state, module, copies, self._frozen.changed)
-
-    def _completed(
-        self, state: State, module: nn.Module, copies: dict[Hashable, Tensor], lost: Any = ()
-    ) -> State:
-        for name, value in module.state_dict(keep_vars=True).items():
-            if name in state or value in self._frozen or id(value) in lost:
-                continue
-            if not isinstance(value, Tensor):
-                state[name] = copy.deepcopy(value)
-            elif (key := values_key(value)) in copies:
-                state[name] = copies[key]
-            else:
-                state[name] = copies[key] = value.detach().clone()
-        return state
-
-    def _pairs(self) -> Iterator[tuple[nn.Module, State]]:
-        for index, states in self.states.items():
-            yield from zip(self._learners[index].modules, states, strict=True)
+    def _pairs(
+        self, states: dict[int, list[State]] | None = None
+    ) -> Iterator[tuple[nn.Module, State]]:
+        for index, by_module in (self.states if states is None else states).items():
+            yield from zip(self._learners[index].modules, by_module, strict=True)
 
     def restore(self) -> None:
-        lost = []
+        self.follow_frozen()
         for module, state in self._pairs():
             whole = module.state_dict(keep_vars=True)
-            lost += [k for k in whole.keys() - state if id(whole[k]) in self._frozen.changed]
             whole.update(state)
             module.load_state_dict(whole)
-        if lost:
-            fallback.warn(
-                f"restore_best left {min(lost)!r} as it is: that parameter was frozen until the "
-                "best epoch, and was written to later. Make it a buffer.",
-                UserWarning,
-            )
 
 
 def refuse_shared_training(learners: Sequence[Learner]) -> None:

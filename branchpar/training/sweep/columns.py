@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -19,37 +20,61 @@ class Column:
     """One argument of the step, for all models or for each. Samples are on the first axis.
 
     Attributes:
+        data: What the user gave.
         tensors: One for all models, or one for each. Several may be the same object.
-        stack: The tensor that ``Each`` has split, with the models first.
         adapts: Whether it was no tensor, so that its floats take the models' precision.
     """
 
-    def __init__(self, given: Any, name: str) -> None:
-        self.name, self.is_shared = name, not isinstance(given, Each)
-        self.stack: Tensor | None = None
-        values = [given] if self.is_shared else given.values
-        if isinstance(values, Tensor | np.ndarray):
-            _refuse_several_axes(given, name)
-            self.adapts = not isinstance(values, Tensor)
-            self.stack = _tensor_of(values, name).movedim(given.dim, 0)
-            self.tensors = list(self.stack.unbind())
-        else:
-            values = list(values.values() if isinstance(values, dict) else values)
-            self.adapts = not any(isinstance(own, Tensor) for own in values)
-            distinct = {id(own): own for own in values}
-            known = {key: _tensor_of(own, name) for key, own in distinct.items()}
-            self.tensors = [known[id(own)] for own in values]
-        if any(own.dim() == 0 for own in self.tensors):
+    def __init__(self, data: Any, name: str) -> None:
+        self.name, self.is_shared, self.data = name, not isinstance(data, Each), data
+        values = [data] if self.is_shared else data.values
+        if is_stack := isinstance(values, Tensor | np.ndarray):
+            _refuse_several_axes(data, name)
+        sources = [values] if is_stack else [data] if self.is_shared else list(data)
+        self.adapts = not any(isinstance(source, Tensor) for source in sources)
+        distinct = {id(source): source for source in sources}
+        self._pairs = {key: (source, _tensor_of(source, name)) for key, source in distinct.items()}
+        self.tensors = [self._pairs[id(source)][1] for source in sources]
+        if is_stack:
+            self.tensors = list(self.tensors[0].movedim(data.dim, 0).unbind())
+        if any(tensor.dim() == 0 for tensor in self.tensors):
             raise ValueError(
                 f"{name} is a single number, and has no samples.\nGive it a value for each sample, "
                 "or bind it to the loss, as with functools.partial."
             )
 
+    def reread(self) -> None:
+        """Copy the present values of all that is no tensor."""
+        for source, tensor in self._pairs.values():
+            if not isinstance(source, Tensor):
+                new, old = _array_of(source, self.name), tensor.numpy()
+                if new.shape != old.shape or _dtype_for(new) != old.dtype:
+                    raise ValueError(
+                        f"{self.name} has changed from {old.dtype} of shape {old.shape} to "
+                        f"{new.dtype} of shape {new.shape}.\nBuild the Batches anew."
+                    )
+                old[...] = new
+
+    def labels_of(self, model: int) -> Any:
+        """Return the index that pandas or xarray has for a model's samples, or None."""
+        data = self.data
+        if self.is_shared:
+            return sample_labels(data)
+        if isinstance(data.values, list | dict):
+            return sample_labels(data[model])
+        return sample_labels(data.labelled, int(data.dim % data.values.ndim == 0))
+
     def of(self, model: int) -> Tensor:
         return self.tensors[0 if self.is_shared else model]
 
-    def fingerprint(self) -> int:
-        """Return a checksum of the shapes, and of some values."""
+    def checksum(self) -> list[Any]:
+        """Return the shape, the dtype and a checksum of all values of each model's data."""
+        distinct = {id(tensor): tensor for tensor in self.tensors}
+        sums = {key: arrays.checksum(tensor) for key, tensor in distinct.items()}
+        return [(tuple(tensor.shape), tensor.dtype, sums[id(tensor)]) for tensor in self.tensors]
+
+    def sampled_checksum(self) -> int:
+        """Return a checksum of the shapes and of some values, as the first format has it."""
         found = 0
         for tensor in self.tensors:
             step = max(1, len(tensor) // _SAMPLED_ROWS)
@@ -57,6 +82,28 @@ class Column:
             some = some[:: max(1, len(some) // _SAMPLED_VALUES)].to(CPU, torch.complex128)
             found = zlib.crc32(f"{tuple(tensor.shape)}".encode() + some.numpy().tobytes(), found)
         return found
+
+
+def sample_labels(value: Any, axis: int = 0) -> Any:
+    if hasattr(value, "indexes"):
+        return value.indexes.get(value.dims[axis])
+    return value.axes[axis] if hasattr(value, "axes") else None
+
+
+def refuse_mispaired(columns: Sequence[Column], rows: Any, count: int) -> None:
+    """Raise if two tables, or a table and a mask, have the same labels in another order."""
+    is_apart = isinstance(rows, Each) or not all(column.is_shared for column in columns)
+    for model in range(count if is_apart else 1):
+        labels = [(column.name, column.labels_of(model)) for column in columns]
+        mask = (
+            rows[model] if isinstance(rows, Each) and isinstance(rows.values, list | dict) else rows
+        )
+        if hasattr(mask, "axes") and np.asarray(mask).dtype == bool:
+            labels.append(("rows", sample_labels(mask)))
+        indexed = [(name, index) for name, index in labels if index is not None]
+        for (name, index), (other_name, other) in combinations(indexed, 2):
+            if not index.equals(other):
+                arrays.refuse_other_order(index, other, f"{name} and {other_name}")
 
 
 def _refuse_several_axes(each: Each, name: str) -> None:
@@ -71,6 +118,17 @@ def _tensor_of(value: Any, name: str) -> Tensor:
         if not is_plain(value := value.detach()):
             raise TypeError(f"{name} is a sparse, nested or subclassed tensor.\nPass a plain one.")
         return value
+    array = _array_of(value, name)
+    return arrays.tensor_of(array.astype(_dtype_for(array), order="C"))
+
+
+def _dtype_for(array: np.ndarray) -> np.dtype:
+    """Losses and embeddings take no narrower labels than int64, but images stay bytes."""
+    is_widened = array.dtype.kind in "iu" and array.dtype != np.uint8
+    return np.dtype(np.int64) if is_widened else array.dtype.newbyteorder("=")
+
+
+def _array_of(value: Any, name: str) -> np.ndarray:
     if not (arrays.is_array(value) or isinstance(value, Sequence)) or isinstance(value, str):
         raise TypeError(
             f"{name} is a {type(value).__name__}.\nPass tensors, arrays or data frames with "
@@ -86,9 +144,7 @@ def _tensor_of(value: Any, name: str) -> Tensor:
         raise ValueError(
             f"{name} has masked values.\nFill them, or leave their samples out with rows=."
         )
-    # Losses and embeddings take no narrower labels, but images stay bytes.
-    is_widened = array.dtype.kind in "iu" and array.dtype != np.uint8
-    return arrays.tensor_of(array.astype(np.int64 if is_widened else array.dtype, order="C"))
+    return array
 
 
 def models_in(given: Sequence[tuple[str, Any]]) -> tuple[int | None, list[str] | None]:

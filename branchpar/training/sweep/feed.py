@@ -44,7 +44,7 @@ class _Source:
         self._parts = parts
         self._starts = [0, *accumulate(map(len, parts))]
         self.starts = dict(zip(map(id, parts), self._starts, strict=False))
-        self._versions: list[int] | None = None
+        self.versions: list[int] | None = None  # None if the copy is due in any case.
         whole = _as_one(parts)
         self._is_live = whole is not None and (whole.device, whole.dtype) == (device, dtype)
         if whole is not None and self._is_live:
@@ -58,10 +58,12 @@ class _Source:
         if self._is_live:
             return
         versions = [0 if own.is_inference() else internals.version(own) for own in self._parts]
-        if versions != self._versions:
+        if versions != self.versions:
             for part, (start, stop) in zip(self._parts, pairwise(self._starts), strict=True):
-                self.data[start:stop].copy_(part)
-            self._versions = versions
+                # A copy from the CPU's ordinary memory is safe without a wait.
+                is_staged = part.is_cpu and self.data.is_cuda and not part.is_pinned()
+                self.data[start:stop].copy_(part, non_blocking=is_staged)
+            self.versions = versions
 
 
 def _as_one(parts: list[Tensor]) -> Tensor | None:
@@ -106,6 +108,11 @@ class Placement:
     def refresh(self) -> None:
         for source in self._all:
             source.refresh()
+
+    def expire(self) -> None:
+        """Have the next epoch copy the data again, as a write through NumPy leaves no trace."""
+        for source in self._all:
+            source.versions = None
 
 
 class _DeviceRows:
@@ -175,6 +182,7 @@ class Feed:
 
     Attributes:
         sizes: How many samples each model gets on a step. 0 if it has none left.
+        width: How many arguments a step has.
         step: The present step of the epoch.
         stop: The step before which a recording has to stop repeating.
     """
@@ -194,6 +202,7 @@ class Feed:
             _Block(models, int(sizes[models[0]]), placement, rows[self.devices[models[0]]])
             for models in alike.values()
         ]
+        self.width = len(placement.samples.columns)
         self._is_whole = len(self._blocks) == 1 and bool(self.mask.all())
         self._gathered: Call | None = None
 

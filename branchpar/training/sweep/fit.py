@@ -10,17 +10,23 @@ import torch
 
 from ...distributed.ranks import Collective
 from ...progress import Bar
+from ...reasons import first_line
 from ...summary import printable
 from ..arguments import checked_count
 from ..handle import TrainerHandle
 from ..learner import Job
 from .best_weights import BestWeights, refuse_shared_training
-from .frozen import FrozenWeights
 from .history import History
 from .loaders import Loaders
 from .means import Means
-from .passes import averaged, unknown_monitor, with_monitor_checked
-from .run_state import RunState, Tables
+from .passes import (
+    averaged,
+    refuse_nan_data,
+    unknown_monitor,
+    with_lazy_hooks_run,
+    with_monitor_checked,
+)
+from .run_state import RunState
 from .saving import Checkpoint
 from .schedulers import Schedulers, settings_restorer
 from .stopping import Stopping
@@ -41,7 +47,7 @@ class FitOptions:
     restore_best: bool
     progress: bool | None
     monitor: str | None
-    mode: str
+    mode: str | None
     on_epoch: Callable[[History], Any] | None
     checkpoint: Any
     resume: bool
@@ -56,27 +62,40 @@ class Fit:
             self._check_and_open()
             collective.result = (
                 *(self._epochs, options.patience, options.min_delta, options.validation is None),
-                *(options.monitor, options.mode, options.checkpoint is None, options.resume),
+                *(options.monitor, self._mode, options.checkpoint is None, options.resume),
+                *(options.on_epoch is None, options.restore_best),
             )
-        what = "epochs, patience, validation, monitor or checkpoint"
+        what = "epochs, patience, validation, monitor, on_epoch or checkpoint"
         collective.check_agreement(what, "Give all ranks the same.")
         saved = self._checkpoint.read(options.resume) if self._checkpoint else None
+        if saved is None and self._epochs:
+            self._refuse_hopeless()
         are_built = callable(options.schedulers) and saved is None
         restore = settings_restorer(trainer.learners if callable(options.schedulers) else ())
         self._undo_schedulers = restore if are_built else lambda: None
         try:
             with ranks.together("fit"):
-                self._state = self._begin(saved)
+                self._state = self._begin()
             if self._checkpoint is not None:
                 self._checkpoint.start(self._state, saved)
         except BaseException:
             restore()
             raise
-        modules = (module for learner in trainer.learners for module in learner.modules)
-        self._frozen = FrozenWeights(modules if options.restore_best else ())
-        self._best = BestWeights(trainer.learners, self._frozen)
-        self._best.states = self._state.best_states
-        self._best.follow_thaws()
+        self._resumed_at = None if saved is None else self._state.tables.done
+        kept = [x for x in trainer.learners if options.restore_best and trainer.shard.own[x.index]]
+        self._best = BestWeights(kept, self._state.best_states)
+
+    def _refuse_hopeless(self) -> None:
+        trainer = self._trainer
+        with trainer.shard.ranks.together("fit") as collective:
+            for loaders in filter(None, (self._batches, self._validation)):
+                refuse_nan_data(trainer, loaders)
+            collective.result = bool((trainer.active & trainer.shard.own).any())
+        if not any(collective.results):
+            raise ValueError(
+                "no model is active: patience or stop() has stopped them all.\n"
+                "Set trainer.active[:] = True to train them further."
+            )
 
     def _check_and_open(self) -> None:
         trainer, options = self._trainer, self._options
@@ -91,6 +110,12 @@ class Fit:
             raise ValueError("resume=True needs a file to resume from.\nPass checkpoint=path.")
         self._epochs = checked_count("epochs", options.epochs, 0)
         self._monitor = None if options.monitor == "loss" else options.monitor
+        if self._monitor is not None and options.mode is None:
+            raise ValueError(
+                f"monitor is {self._monitor!r}, but nothing says which end of it is best.\n"
+                'Pass mode="max" or mode="min".'
+            )
+        self._mode = "min" if options.mode is None else options.mode
         by_step = options.scheduler_interval == "step" and options.schedulers is not None
         self._batches = Loaders(
             "batches", options.batches, trainer, options.prepare, is_stepwise=by_step
@@ -99,9 +124,9 @@ class Fit:
         if options.validation is not None:
             self._validation = Loaders("validation", options.validation, trainer, options.prepare)
         for loaders in filter(None, (self._batches, self._validation)):
-            loaders.check_reusable(self._epochs)
+            loaders.check(self._epochs)
         count = len(trainer.learners)
-        self._stopping = Stopping(count, options.patience, options.min_delta, options.mode)
+        self._stopping = Stopping(count, options.patience, options.min_delta, self._mode)
         if options.restore_best:
             refuse_shared_training(trainer.learners)
         self._bar = Bar(
@@ -111,23 +136,24 @@ class Fit:
         if options.checkpoint is not None:
             self._checkpoint = Checkpoint(options.checkpoint, trainer)
 
-    def _begin(self, saved: Any) -> RunState:
-        trainer, options = self._trainer, self._options
-        settings: dict[str, Any] = {"monitor": self._monitor, "mode": options.mode}
-        settings |= {"restore_best": options.restore_best, "interval": options.scheduler_interval}
+    def _begin(self) -> RunState:
+        trainer, options, interval = self._trainer, self._options, self._options.scheduler_interval
+        shared = vars(options) | {
+            "monitor": self._monitor,
+            "mode": self._mode,
+            "interval": interval,
+        }
         loaders = {"batches": self._batches, "validation": self._validation}
-        tables = Tables(len(trainer.learners), self._epochs)
-        state = RunState(trainer, settings, loaders, self._stopping, tables)
-        if self._checkpoint is not None and saved is not None:
-            with self._checkpoint.comparing():
-                self._checkpoint.fill_in_frozen(saved)
-                state.check(saved)
-        state.schedulers = Schedulers(trainer.learners, options.schedulers, settings["interval"])
+        state = RunState(trainer, shared, loaders, self._stopping)
+        group_options = state.group_options() if self._checkpoint else {}
+        state.schedulers = Schedulers(trainer.learners, options.schedulers, interval, self._mode)
+        if self._checkpoint is not None:
+            state.watch(group_options)
         return state
 
-    def history(self, *, is_whole: bool = False) -> History:
+    def history(self) -> History:
         tables, trainer = self._state.tables, self._trainer
-        train, validation = tables.tensors(is_whole=is_whole)
+        train, validation = tables.tensors()
         return History(
             train.pop(None),
             validation.pop(None),
@@ -136,33 +162,38 @@ class Fit:
             validation,  # type: ignore[arg-type]
             tuple(learner.name for learner in trainer.learners) if trainer.is_named else None,
             self._monitor,
-            self._options.mode,
+            self._mode,
+            torch.tensor(tables.epochs, device="cpu"),
         )
 
-    def run(self) -> History:
+    def run(self) -> None:
         try:
             with self._bar, self._trainer.fitting():
                 self._run_epochs()
-        except KeyboardInterrupt as interrupt:
-            self._finish()
-            interrupt.add_note("trainer.history has the epochs that were finished.")
+        except BaseException as error:
+            error.add_note("trainer.history has the epochs that were finished.")
+            try:
+                self._finish()
+            except Exception as failure:  # As after an error of the GPU, or the end of a rank.
+                error.add_note(f"The weights may not be the final ones: {first_line(failure)}")
             raise
         self._finish()
-        return self.history(is_whole=True)
 
     def _finish(self) -> None:
-        self._frozen.refresh()
-        self._best.restore()
+        with self._trainer.shard.ranks.together("fit"):
+            self._best.restore()
+        self._trainer.shard.share_weights(self._trainer.learners)
+        if self._checkpoint is not None:
+            self._checkpoint.leave(self._state)
 
     def _run_epochs(self) -> None:
         trainer, tables, on_epoch = self._trainer, self._state.tables, self._options.on_epoch
-        first = tables.done
-        self._bar.show(first, self._status())
-        for epoch in range(first, self._epochs):
+        self._bar.show(tables.done, self._status())
+        for epoch in range(tables.done, self._epochs):
             # Ranks need nothing of one another within an epoch.
             with trainer.shard.ranks.together("fit") as collective:
                 collective.result = (
-                    *self._own_epoch(epoch, collective, epoch == first),
+                    *self._own_epoch(epoch, collective),
                     trainer.active,
                 )
             *found, active = zip(*collective.results, strict=True)
@@ -171,25 +202,35 @@ class Fit:
                 break
             self._conclude(epoch, *map(self._merged, found))
             if on_epoch is not None:
-                with trainer.shard.ranks.together("on_epoch"):
-                    on_epoch(self.history())
-                    if self._frozen.refresh():
-                        self._best.follow_thaws()
+                self._call(on_epoch)
             if self._checkpoint is not None:
                 self._checkpoint.write(self._state)
             self._bar.show(epoch + 1, self._status())
 
-    def _own_epoch(self, epoch: int, collective: Collective, is_first: bool) -> tuple[Means, Means]:
+    def _call(self, on_epoch: Callable[[History], Any]) -> None:
+        """Call the user's function, which may read any model and write to any data."""
+        self._trainer.shard.share_weights(self._trainer.learners)
+        with self._trainer.shard.ranks.together("on_epoch"):
+            for loaders in self._state.loaders.values():
+                loaders.is_stale = True
+            on_epoch(self.history())
+            self._best.follow_frozen()
+            if self._checkpoint is not None:
+                self._state.settings.remember(self._state.data())
+
+    def _own_epoch(self, epoch: int, collective: Collective) -> tuple[Means, Means]:
         trainer, own, state = self._trainer, self._trainer.shard.own, self._state
         if not (trainer.active & own).any():
             return {}, {}
         turns = self._batches.epoch(trainer.active, own)
-        if is_first and self._monitor is not None:
+        if epoch == 0 and self._monitor is not None:
             try:
                 turns = with_monitor_checked(trainer, turns, self._monitor, self._validation)
             except ValueError:
                 self._undo_schedulers()
                 raise
+        elif epoch == self._resumed_at:
+            turns = with_lazy_hooks_run(trainer, turns)
         self._steps, length = 0, self._batches.length()
         after = partial(self._after_steps, epoch, length, collective)
         train, validation = averaged(trainer, Job.TRAIN, turns, after), Means()
@@ -203,7 +244,7 @@ class Fit:
             raise unknown_monitor(str(self._monitor), trainer.learners[mask.argmax()], names)
         if mask.any() and not state.schedulers.by_step:
             values = {"losses": watched[None], "monitored": watched[self._monitor]}
-            state.schedulers.step(mask, **values, mode=self._options.mode)
+            state.schedulers.step(mask, **values, mode=self._mode)
         return train, validation
 
     def _after_steps(
@@ -225,11 +266,11 @@ class Fit:
         active, own = self._trainer.active, self._trainer.shard.own
         values = (validation if self._validation else train)[self._monitor]
         if self._options.restore_best:
-            if self._frozen.refresh():
-                self._best.follow_thaws()
-            self._best.keep(np.flatnonzero(self._stopping.improved(values, active) & own).tolist())
+            with self._trainer.shard.ranks.together("fit"):
+                improved = self._stopping.improved(values, active) & own
+                self._best.keep(np.flatnonzero(improved).tolist())
+        self._state.tables.append(active, train, validation)
         active &= ~self._stopping.after(epoch, values, active)
-        self._state.tables.append(train, validation)
 
     def _status(self) -> str:
         best, active = self._stopping.best_value, self._trainer.active

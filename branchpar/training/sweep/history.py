@@ -22,7 +22,7 @@ class History(Report):
     """What ``ParallelTrainer.fit`` saw, as tensors on the CPU with a column for each model.
 
     Attributes:
-        train: Of shape (epochs, models): the mean loss of a sample. NaN once a model has stopped.
+        train: A row for each epoch that ran: the mean loss of a sample. NaN if a model has stopped.
         validation: The same for the validation batches. All NaN if there were none.
         best_epoch: For each model, the row of its last improvement, or -1 if it had none.
         train_metrics: The same as ``train`` for each metric that the loss returns, by name.
@@ -30,6 +30,7 @@ class History(Report):
         names: The models' names, or None if they were given as a sequence.
         monitor: The metric that decides what is best, or None for the loss.
         mode: Whether that is its ``"min"`` or its ``"max"``.
+        epochs: For each model, how many epochs it was trained.
     """
 
     train: Tensor
@@ -40,6 +41,11 @@ class History(Report):
     names: tuple[str, ...] | None = None
     monitor: str | None = None
     mode: str = "min"
+    epochs: Tensor = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.epochs is None:
+            object.__setattr__(self, "epochs", (~self.train.isnan()).sum(0))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older one has only the first three."""
@@ -103,8 +109,13 @@ class History(Report):
         return f"{part} {self.monitor or 'loss'}"
 
     def _headline(self) -> str:
-        epochs = int((~self.train.isnan()).any(1).sum())
+        epochs = int(self.epochs.max())
         start = f"{plural(len(self.best_epoch), 'model')}, {plural(epochs, 'epoch')}."
+        if failed := int((self.train.isfinite().sum(0) < self.epochs).sum()):
+            start += (
+                f" The training loss of {plural(failed, 'model')} was not finite: look for NaN in "
+                "the data, or lower the learning rate."
+            )
         if self.best is None:
             return start
         best = f"{'lowest' if self.mode == 'min' else 'highest'} {self._monitored_name}"
@@ -118,7 +129,7 @@ class History(Report):
             series |= {f"{part} {name}": values for name, values in own.items()}
         titles = list(series)[:most_values]
         values = [self._at_best(series[title]) for title in titles]
-        epochs, labels = (~self.train.isnan()).sum(0).tolist(), self._labels
+        epochs, labels = self.epochs.tolist(), self._labels
         yield [
             "Model",
             "Epochs",

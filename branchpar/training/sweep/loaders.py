@@ -4,19 +4,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import TensorDataset
 
 from ... import trees
-from ...each import Args, Call, Each, check_fit
+from ...each import Args, Call, Each
+from ...placement import is_plain
 from ..arguments import one_each
 from ..handle import TrainerHandle
-from .batches import Batches, epoch_of, is_state_of, positions_in
+from .batches import Batches, epoch_of, is_state_of, positions_in, reread, settings_of, tensors_of
 from .feed import Feed, Seat
 from .own_loop import resolved
+from .samples import SampleCounter
+from .workers import PersistentWorkers, are_persistent, generators_of
 
-_END = object()
 _MOST_STEPS = 64  # In one turn, between two looks at the guards and the progress bar.
 
 
@@ -27,9 +29,18 @@ class Turn(NamedTuple):
     mask: np.ndarray
     samples: np.ndarray
 
+    @property
+    def call(self) -> Call:
+        return self.given.call() if isinstance(self.given, Feed) else self.given
+
 
 class Loaders:
-    """With ``is_stepwise``, each turn is one step. Predictions take all rows, in their order."""
+    """With ``is_stepwise``, each turn is one step. Predictions take all rows, in their order.
+
+    Attributes:
+        is_stale: Whether the user's code may have written to the data since it was read.
+        workers: By a loader's id, what goes through it in its place.
+    """
 
     def __init__(
         self,
@@ -47,6 +58,9 @@ class Loaders:
         self._most_steps = 1 if is_stepwise else _MOST_STEPS
         self._is_shared, self._is_in_order = not isinstance(given, Each), is_for_predictions
         self._loaders = [given] if self._is_shared else one_each(given, names, what)
+        self._distinct = list({id(loader): loader for loader in self._loaders}.values())
+        self.is_stale = True
+        self.workers: dict[int, PersistentWorkers] = {}
         if isinstance(given, Batches):
             self._positions = positions_in(given, names, what)
         for loader in self._loaders:
@@ -59,19 +73,44 @@ class Loaders:
                     f"{'a single batch' if is_batch else f'a {type(loader).__name__}'}.\n"
                     "Pass a loader, or a list such as [(x, y)]."
                 )
+        # A loader with persistent workers has one iterator for all who go through it.
+        single = [x for x in self._loaders if isinstance(x, Iterator) or are_persistent(x)]
+        if len(set(map(id, single))) < len(single):
+            raise ValueError(
+                f"{what} gives several models the same iterator, or the same persistent workers, "
+                "which would split its batches between them.\nPass it without Each."
+            )
 
-    def check_reusable(self, epochs: int) -> None:
-        iterators = [loader for loader in self._loaders if isinstance(loader, Iterator)]
-        if iterators and epochs > 1:
-            raise ValueError(
-                f"{self._what} is a {type(iterators[0]).__name__}, which would be empty after the "
-                f"first of {epochs} epochs.\nPass a list or a DataLoader."
-            )
-        if len(set(map(id, iterators))) < len(iterators):
-            raise ValueError(
-                f"{self._what} gives several models the same iterator, which would split its "
-                "batches between them.\nPass it without Each."
-            )
+    def check(self, epochs: int) -> None:
+        """Raise for what can be seen to go wrong without going through any loader."""
+        for loader in self._distinct:
+            if isinstance(loader, Iterator) and epochs > 1:
+                raise ValueError(
+                    f"{self._what} is a {type(loader).__name__}, which would be empty after the "
+                    f"first of {epochs} epochs.\nPass a list or a DataLoader."
+                )
+            if isinstance(loader, list | tuple) and self._prepare is None:
+                counter = SampleCounter(loader, self._names, self._what)
+                for batch in loader:
+                    counter.count(_as_tuple(batch))
+                counter.refuse_other_axis()
+
+    def first_not_finite(self) -> str | None:
+        """Say where the data holds a NaN or an infinity, as far as it is in memory."""
+        self._reread()
+        tensors = {id(t): (name, t) for loader in self._distinct for name, t in _tensors_of(loader)}
+        for name, tensor in tensors.values():
+            is_float = is_plain(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
+            if is_float and not tensor.detach().sum().isfinite():
+                for index in (~tensor.isfinite()).nonzero()[:1].tolist():
+                    return f"{name} of {self._what} holds {tensor[tuple(index)].item()} at {index}"
+        return None
+
+    def _reread(self) -> None:
+        for loader in self._distinct if self.is_stale else ():
+            if isinstance(loader, Batches):
+                reread(loader)
+        self.is_stale = False
 
     def length(self) -> int | None:
         try:
@@ -81,6 +120,7 @@ class Loaders:
 
     def epoch(self, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
         """``active`` is read anew for each call. ``here`` are the models of this rank."""
+        self._reread()
         if isinstance(self._loaders[0], Batches) and self._is_shared:
             return self._fed(self._loaders[0], active, here)
         return self._shared(active, here) if self._is_shared else self._own(active, here)
@@ -109,11 +149,20 @@ class Loaders:
                     given: Any = (self._arguments(feed.call()[0]), {}) if is_gathered else feed
                     yield Turn(given, mask, feed.sizes)
 
-    def _iterator(self, index: int) -> Iterator[Any]:
+    def _batches_of(self, loader: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """Yield each batch's arguments, and how many samples it has."""
+        counter = SampleCounter(loader, self._names, self._what)
+        for batch in self.workers.get(id(loader), loader):
+            args = self._arguments(batch)
+            yield args, counter.count(resolved(args, self._names, self._trainer.active)[0])
+        if not self._is_in_order:
+            counter.refuse_other_axis()
+
+    def _iterator(self, index: int) -> Iterator[tuple[tuple[Any, ...], Any]]:
         """Go through a model's own loader."""
         loader = self._loaders[index]
         if not isinstance(loader, Batches):
-            yield from loader
+            yield from self._batches_of(loader)
             return
         positions_in(loader, self._names[index : index + 1], self._what)
         learner, everyone = self._trainer.learners[index], np.ones(1, bool)
@@ -121,14 +170,14 @@ class Loaders:
         for feed in epoch_of(loader, [seat], everyone, is_in_order=self._is_in_order):
             for step in feed.steps:
                 feed.move_to(step, step + 1)
-                yield feed.call()[0]
+                yield self._arguments(feed.call()[0]), feed.sizes[0]
 
     def _shared(self, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
         is_empty = True
-        for batch in self._loaders[0]:
-            args, mask = resolved(self._arguments(batch), self._names, active & here)
+        for args, samples in self._batches_of(self._loaders[0]):
+            args, mask = resolved(args, self._names, active & here)
             is_empty = False
-            yield Turn((args, {}), mask, self._samples_in(args) * mask)
+            yield Turn((args, {}), mask, samples * mask)
         if is_empty:
             raise ValueError(f"{self._what} gave no batch.\nIt must give some in every epoch.")
 
@@ -139,9 +188,8 @@ class Loaders:
             calls: list[Args | None] = [None] * len(active)
             samples = np.zeros(len(active))
             for index, iterator in list(running.items()):
-                if active[index] and (batch := next(iterator, _END)) is not _END:
-                    args = self._arguments(batch)
-                    calls[index], samples[index] = Args(*args), self._samples_in(args)
+                if active[index] and (batch := next(iterator, None)) is not None:
+                    calls[index], samples[index] = Args(*batch[0]), batch[1]
                 elif is_first:
                     raise ValueError(
                         f"{self._what} gave no batch for model {self._names[index]!r}.\n"
@@ -155,10 +203,22 @@ class Loaders:
             mask = np.array([call is not None for call in calls])
             yield Turn(((Each(calls),), {}), mask, samples)
 
+    def settings(self) -> dict[str, Any]:
+        """Return the loaders by name, and ``Batches`` as their parts."""
+        settings: dict[str, Any] = {}
+        for name, loader in zip(self._names, self._loaders, strict=False):
+            what = self._what if self._is_shared else f"{self._what}[{name!r}]"
+            parts = settings_of(loader) if isinstance(loader, Batches) else {}
+            settings |= {what: loader} | {f"{key} of {what}": part for key, part in parts.items()}
+        return settings
+
+    def with_persistent_workers(self) -> list[Any]:
+        return [x for x in self._distinct if are_persistent(x) and not _has_state(x)]
+
     def state_dict(self) -> list[Any]:
         """Return for each loader its own state, or else those of its generators."""
         return [
-            own.state_dict() if _has_state(own) else [g.get_state() for g in _generators_of(own)]
+            own.state_dict() if _has_state(own) else [g.get_state() for g in generators_of(own)]
             for own in self._loaders
         ]
 
@@ -167,54 +227,39 @@ class Loaders:
 
     def load_state_dict(self, states: list[Any]) -> None:
         for loader, state in zip(self._loaders, states, strict=True):
-            if _has_state(loader):
+            if not isinstance(state, list) or _has_state(loader):
                 loader.load_state_dict(state)
             else:
-                for generator, own in zip(_generators_of(loader), state, strict=True):
+                for generator, own in zip(generators_of(loader), state, strict=True):
                     generator.set_state(own)
 
     def _arguments(self, batch: Any) -> tuple[Any, ...]:
         args = _as_tuple(batch)
         return args if self._prepare is None else _as_tuple(self._prepare(*args))
 
-    def _samples_in(self, tree: Any) -> Any:
-        """Return the length of the first tensor, for all or for each model, or 1 without any."""
-        found = self._first_length(tree)
-        return 1 if found is None else found
-
-    def _first_length(self, tree: Any) -> Any:
-        for leaf in trees.leaves(tree, (Each, PackedSequence)):
-            if isinstance(leaf, PackedSequence):
-                return int(leaf.batch_sizes[0])
-            if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim:
-                return len(leaf)
-            if isinstance(leaf, Each):
-                check_fit(leaf, self._names, "model")
-                is_split = isinstance(leaf.values, Tensor | np.ndarray)
-                own = [leaf[0]] if is_split else one_each(leaf, self._names, "Each")
-                lengths = list(map(self._first_length, own))
-                if any(length is not None for length in lengths):
-                    return np.array([1 if length is None else length for length in lengths])
-        return None
-
 
 def _has_state(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    """``Batches`` have one too, but its checksum would read all data after each epoch."""
+    has_both = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return has_both and not isinstance(loader, Batches)
 
 
-def _generators_of(loader: Any) -> list[torch.Generator]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    owners = loader, *(getattr(own, "sampler", None) for own in (loader, batch_sampler))
-    found = (getattr(own, "generator", None) for own in (*owners, batch_sampler))
-    return [own for own in found if isinstance(own, torch.Generator)]
+def _tensors_of(loader: Any) -> list[tuple[str, Tensor]]:
+    """Return the data that a loader has in memory, with a name for each tensor."""
+    if isinstance(loader, Batches):
+        return tensors_of(loader)
+    if isinstance(dataset := getattr(loader, "dataset", None), TensorDataset):
+        return [(f"tensor {number}", tensor) for number, tensor in enumerate(dataset.tensors)]
+    batches = enumerate(loader if isinstance(loader, list | tuple) else ())
+    return [(f"batch {number}", t) for number, batch in batches for t in trees.tensors_in(batch)]
 
 
 def _fits(loader: Any, state: Any) -> bool:
-    if isinstance(loader, Batches):
+    if isinstance(loader, Batches) and not isinstance(state, list):  # As in the first format.
         return is_state_of(loader, state)
     if _has_state(loader):
         return not isinstance(state, list)
-    return isinstance(state, list) and len(state) == len(_generators_of(loader))
+    return isinstance(state, list) and len(state) == len(generators_of(loader))
 
 
 def _as_tuple(batch: Any) -> tuple[Any, ...]:

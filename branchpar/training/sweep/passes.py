@@ -2,17 +2,22 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.data import DataLoader
 
 from ... import trees
 from ...branches.execution.transfer import gather
 from ...each import Args, Call, Each
+from ...placement import weights_of
+from ...replay import keys
+from ...runtime.generators import generators_kept
 from ..handle import TrainerHandle
 from ..learner import Job, Learner, is_criterion, metrics_in
 from ..rehearsal import undone
@@ -56,12 +61,11 @@ def _lacking(
     trainer: TrainerHandle, turn: Turn, monitor: str, *, may_fail: bool = False
 ) -> tuple[Learner, list[str]] | None:
     """Return a model whose loss does not give the metric, with the names of those that it does."""
-    chosen = [learner for learner in trainer.learners if turn.mask[learner.index]]
-    call = turn.given.call() if isinstance(turn.given, Feed) else turn.given
-    for learner in {id(own.loss): own for own in chosen}.values():
+    chosen = [x for x in trainer.learners if turn.mask[x.index] and not _is_lazy(x)]
+    for learner in {id(x.loss): x for x in chosen}.values():
         try:
             with undone(learner):
-                _, *extra = trainer.compute(learner, Job.EVALUATE, call)
+                _, *extra = trainer.compute(learner, Job.EVALUATE, turn.call)
         except Exception:
             if not may_fail:
                 raise
@@ -69,6 +73,48 @@ def _lacking(
         if monitor not in (names := list(metrics_in(extra[0])) if extra else []):
             return learner, names
     return None
+
+
+def with_lazy_hooks_run(trainer: TrainerHandle, turns: Iterator[Turn]) -> Iterator[Turn]:
+    """Call resumed lazy models once, with no effect, so that their first step can be fused.
+
+    They have their weights, but keep until their first call the hook that would make them.
+    """
+    first = next(turns)
+    for learner in trainer.learners:
+        was_warm = first.mask[learner.index] and learner.plain_calls[Job.TRAIN]
+        if was_warm and any(isinstance(m, LazyModuleMixin) for m in learner.model.modules()):
+            with undone(learner):
+                trainer.compute(learner, Job.EVALUATE, first.call)
+    return chain([first], turns)
+
+
+def _is_lazy(learner: Learner) -> bool:
+    """Tell whether its first call draws its weights, and so cannot be undone."""
+    return any(map(torch.nn.parameter.is_lazy, weights_of(learner.model)))
+
+
+def refuse_nan_data(trainer: TrainerHandle, loaders: Loaders) -> None:
+    """Raise if the data holds a NaN or an infinity that reaches a loss. A loss may mask them."""
+    place, mask = loaders.first_not_finite(), trainer.active & trainer.shard.own
+    if place is None or not mask.any() or any(map(_is_lazy, trainer.learners)):
+        return
+    state, losses = loaders.state_dict(), np.zeros(len(mask))
+    # Some losses cannot be evaluated without gradients. The history then tells of their NaNs.
+    with (
+        suppress(Exception),
+        trainer.evaluating(),
+        generators_kept(x.device for x in trainer.learners if x.device),
+        keys.eagerly(),
+    ):
+        losses = averaged(trainer, Job.EVALUATE, loaders.epoch(mask, mask), lambda *_: None)[None]
+    loaders.load_state_dict(state)
+    for index in np.flatnonzero(mask & ~np.isfinite(losses)).tolist():
+        raise ValueError(
+            f"{place}, and the loss of model {trainer.learners[index].name!r} is {losses[index]}. "
+            "Nothing was changed.\nFill such values, leave their rows out, or have the loss mask "
+            "them."
+        )
 
 
 def unknown_monitor(monitor: str, learner: Learner, names: Sequence[str]) -> ValueError:
@@ -120,44 +166,82 @@ def evaluate_all(trainer: TrainerHandle, batches: Any) -> tuple[Tensor, None]:
 
 
 def predict_all(trainer: TrainerHandle, batches: Any) -> dict[int, Any]:
-    """Return the outputs of this rank's models, joined along their first axis."""
-    own, parts = trainer.shard.own, dict[int, list[Any]]()
+    """Return the outputs of this rank's models, joined along their samples."""
+    own, parts = trainer.shard.own, dict[int, list[tuple[Any, int]]]()
     loaders = Loaders("batches", batches, trainer, is_for_predictions=True)
-    forwards = [learner.model.forward for learner in trainer.learners if own[learner.index]]
-    count = 0
+    learners = [learner for learner in trainer.learners if own[learner.index]]
+    counts: set[int] = set()
     for turn in loaders.epoch(own, own) if own.any() else ():
         assert not isinstance(turn.given, Feed)
         args = turn.given[0]
-        spliced = [] if len(args) > 1 or type(args[0]) is not Each else args[0].values
-        spliced = [x for x in spliced if isinstance(x, Args)] if type(spliced) is list else []
-        count = count or _inputs_among(len(spliced[0].args if spliced else args), forwards)
-        for inner in spliced:
-            inner.args = inner.args[:count]
-        for results in trainer.run(Job.PREDICT, (args[:count], {}), turn.mask):
+        counts = counts or {_inputs_among(width_of(args), x) for x in learners}
+        if len(counts) > 1:
+            raise ValueError(
+                f"some models take {min(counts)} columns of a batch, and others {max(counts)}.\n"
+                "Call predict with Each of Args."
+            )
+        for inner in _spliced(args):
+            inner.args = inner.args[: min(counts)]
+        for results in trainer.run(Job.PREDICT, (args[: min(counts)], {}), turn.mask):
             for index, output in results.extras.items():
-                parts.setdefault(index, []).append(output)
-    return {index: _joined(outputs) for index, outputs in parts.items()}
+                parts.setdefault(index, []).append((output, turn.samples[index]))
+    return {index: _joined(*zip(*pairs, strict=True)) for index, pairs in parts.items()}
 
 
-def _inputs_among(count: int, forwards: Sequence[Any]) -> int:
-    """The last columns may be targets, which no model takes."""
-    fitting = (n for n in range(count, 0, -1) if all(_takes(own, n) for own in forwards))
-    return next(fitting, count)
+def _spliced(args: tuple[Any, ...]) -> list[Args]:
+    """Return the models' own arguments, if each has a loader."""
+    values = args[0].values if len(args) == 1 and type(args[0]) is Each else None
+    return [value for value in values if isinstance(value, Args)] if type(values) is list else []
 
 
-def _joined(outputs: list[Any]) -> Any:
+def width_of(args: tuple[Any, ...]) -> int:
+    """Return how many positional arguments a model's loss gets."""
+    spliced = _spliced(args)
+    return len(spliced[0].args if spliced else args)
+
+
+def _inputs_among(width: int, learner: Learner) -> int:
+    """Return how many of a batch's columns are the model's inputs. The others are targets."""
+    forward, loss = learner.model.forward, learner.loss
+    counts = [count for count in range(1, width + 1) if _takes(forward, count)] or [width]
+    if len(counts) == 1 or width < learner.width:
+        return counts[-1]
+    if is_criterion(loss):
+        return min(counts[-1], width - 1)
+    if not _takes(loss, width + 1):
+        return counts[-1]
+    # The columns that forward can do without are inputs if the loss has the same names for them.
+    optional, offered = _names(forward)[counts[0] : counts[-1]], _names(loss)[counts[0] + 1 :]
+    if len(optional) == len(counts) - 1 and optional == offered[: len(optional)]:
+        return counts[-1]
+    raise ValueError(
+        f"model {learner.name!r} takes {counts[0]} to {counts[-1]} of a batch's {width} columns, "
+        "so predict cannot tell its inputs from the targets.\nLeave the targets out, or give the "
+        "inputs the same names in the loss as in forward."
+    )
+
+
+def _names(function: Any) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _joined(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
     columns = zip(*map(trees.leaves, outputs), strict=True)
 
     def join(first: Any) -> Any:
         column = next(columns)
         if not isinstance(first, Tensor):
             return first
-        if first.dim() == 0 or len({own.shape[1:] for own in column}) > 1:
-            shapes = list(dict.fromkeys(tuple(own.shape) for own in column))
+        shapes = [tuple(part.shape) for part in column]
+        # Time-major outputs and a recurrent layer's state have the samples on their second axis.
+        sizes = list(zip(*shapes, strict=False))[:2]
+        axis = sizes.index(tuple(samples)) if tuple(samples) in sizes else 0
+        if first.dim() == 0 or len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
             raise ValueError(
-                f"outputs of the shapes {shapes} cannot be joined along their first axis.\n"
-                "Call predict on one batch at a time."
+                f"outputs of the shapes {list(dict.fromkeys(shapes))} cannot be joined along "
+                "their samples.\nCall predict on one batch at a time."
             )
-        return torch.cat(gather(list(column), first.device))
+        return torch.cat(gather(list(column), first.device), axis)
 
     return trees.map_leaves(join, outputs[0])

@@ -25,7 +25,7 @@ def settings_restorer(learners: Sequence[Learner]) -> Callable[[], None]:
 class Schedulers:
     """``by_model`` has them by the index of their model."""
 
-    def __init__(self, learners: Sequence[Learner], given: Any, interval: str) -> None:
+    def __init__(self, learners: Sequence[Learner], given: Any, interval: str, mode: str) -> None:
         if interval not in ("epoch", "step"):
             raise ValueError(f'scheduler_interval must be "epoch" or "step", not {interval!r}.')
         if callable(given):
@@ -35,9 +35,9 @@ class Schedulers:
         self.by_model = {index: own for index, own in enumerate(each) if own is not None}
         self.by_step = interval == "step" and bool(self.by_model)
         for index, scheduler in self.by_model.items():
-            self._check(learners[index], scheduler)
+            self._check(learners[index], scheduler, mode)
 
-    def _check(self, learner: Learner, scheduler: Any) -> None:
+    def _check(self, learner: Learner, scheduler: Any, mode: str) -> None:
         subject = f"the scheduler of model {learner.name!r}"
         if not callable(getattr(scheduler, "step", None)):
             raise TypeError(f"{subject} is a {type(scheduler).__name__}, which has no step().")
@@ -50,6 +50,11 @@ class Schedulers:
             raise ValueError(
                 f"{subject} is a ReduceLROnPlateau, which needs an epoch's loss.\n"
                 'Pass scheduler_interval="epoch".'
+            )
+        if isinstance(scheduler, ReduceLROnPlateau) and (scheduler.mode, mode) == ("max", "min"):
+            raise ValueError(
+                f'{subject} has mode="max", but would get a value that is to fall.\n'
+                'Give it mode="min", or monitor a metric with mode="max".'
             )
 
     def step(
