@@ -197,11 +197,41 @@ def memory(device, with_peers):
     ]
 
 
-WORKLOADS = {"epochs": epochs, "loaders": loaders, "checkpoints": checkpoints, "memory": memory}
+def unlike(device, with_peers):
+    """Three epochs of 24 MLPs of which no two can be fused, with any warm-up."""
+    x, y = (column[: 8 * BATCH].to(device) for column in digits())
+
+    def models():
+        torch.manual_seed(0)
+        with device:
+            return [mlp(64, *[w] * depth, 10) for w in range(16, 144, 16) for depth in (1, 2, 3)]
+
+    def loop():
+        pairs = [(model, torch.optim.Adam(model.parameters())) for model in models()]
+        for inputs, labels in list(zip(x.split(BATCH), y.split(BATCH), strict=True)) * 3:
+            for model, optimizer in pairs:
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(inputs), labels).backward()
+                optimizer.step()
+        return pairs[-1][0][0].weight.sum()
+
+    def fit():
+        trainer = ParallelTrainer(models(), torch.optim.Adam, nn.CrossEntropyLoss(), static=True)
+        trainer.fit(Batches(x, y, batch_size=BATCH), 3, progress=False)
+        return trainer.models[-1][0].weight.sum()
+
+    contenders = [Contender("loop", lambda: loop), Contender("fit, static", lambda: fit)]
+    results = measure(contenders, device, warm_up=2, rounds=15, start_once=True)
+    speed = results["loop"].median / results["fit, static"].median
+    bar = Bar("24 unlike MLPs, speed against the loop", speed, 0.9)
+    return table(results, "run"), [bar] * (device.type == "cpu")
+
+
+WORKLOADS = {run.__name__: run for run in (epochs, loaders, checkpoints, memory, unlike)}
 
 
 def main():
-    on_cpu = ["epochs", "checkpoints"]
+    on_cpu = ["epochs", "checkpoints", "unlike"]
     device, chosen, with_peers = begin("sweeps", "Sweeps", list(WORKLOADS), on_cpu, "JAX")
     print_sections(chosen, lambda name: WORKLOADS[name](device, with_peers))
 
