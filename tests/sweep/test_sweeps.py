@@ -279,6 +279,16 @@ def test_the_first_difference_is_named(layers, words):
     assert words in Both([net(own) for own in layers], "cpu").run(4).notes
 
 
+def test_many_unlike_models_on_the_cpu_are_never_traced():
+    def loss(model, x, y):
+        traced.append(torch._C._len_torch_dispatch_stack())
+        return squared_error(model, x, y)
+
+    models, traced = [net(act(), width=n) for n in (2, 3, 4) for act in (nn.Tanh, nn.ReLU)], []
+    both = Both(models, "cpu", loss=loss).run(4)
+    assert traced and not any(traced) and "no other model does the same" in both.notes
+
+
 def test_a_clipping_norm_for_each_model(device):
     norms, models = [0.01, 0.3, None, None], nets(4)
     plain = [

@@ -27,13 +27,14 @@ from .model_call import ExecMode, ModelCall, model_calls_of
 from .policy import assign_modes, may_be_rehearsed
 from .separate import SeparateStep
 from .status import TrainerStatus
-from .step_plan import StepPlan
+from .step_plan import RunStatus, StepPlan
 from .warm_up import WarmUp
 
 # A fused call saves nearly all of a plain one, so a call that keeps coming pays for a warm-up soon.
 _EARNED, _OFTEN = 0.4, 16
 _MOST_REHEARSALS = 8
 _RETRY_FACTOR = 4  # Restless models get another try once the calls have grown so many times.
+_FEW_MODELS = 4  # Their warm-up is short, and lets describe name how they differ.
 _SETTLED = (ExecMode.EAGER, ExecMode.SOLO, ExecMode.FUSED)
 
 
@@ -79,9 +80,14 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         self._warm_up_calls = WarmUp()
         self._accumulates = learners[0].recipe.accumulate > 1
         self.status = TrainerStatus(learners)
+        self._are_unlike = len(set(map(_outline_of, learners))) == len(learners) > _FEW_MODELS
 
     def __call__(self, call: TrainerCall) -> Results:
         self.cache, self._separate = self._caches[call.job], {}
+        if self._are_unlike and not self._eager.accelerators:  # A warm-up could gain nothing.
+            status = RunStatus("eager", reason=Cause.ALONE())
+            self.status.latest[call.job] = dict.fromkeys(call.chosen, status)
+            return self._run_some(call, Results(), call.chosen)
         results: Results = self.run(call)
         if self._separate:
             self.status.about_separate(call.job, self._separate)
@@ -250,6 +256,14 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
     def _forget_all_but(self, kept: Hashable) -> None:
         for cache in self._caches.values():
             cache.forget(lambda key: key != kept)
+
+
+def _outline_of(learner: Learner) -> tuple[Any, ...]:
+    """Return what models that can be fused have in common: their weights' shapes and layers."""
+    weights = (p for p in learner.model.parameters() if not torch.nn.parameter.is_lazy(p))
+    kinds = (type(module) for module in learner.model.modules())
+    activations = (kind for kind in kinds if kind.__module__ == torch.nn.ReLU.__module__)
+    return tuple(weight.shape for weight in weights), tuple(activations)
 
 
 def _reasons_of(models: list[ModelCall]) -> list[Any]:
