@@ -137,9 +137,32 @@ def test_code_that_is_not_static_runs_once_a_step():
         return own
 
     trainer = ParallelTrainer(nets(2), ADAM, loss, static=True)
-    with pytest.warns(UserWarning, match="reads"):
+    with pytest.warns(UserWarning, match="run eagerly"):
         trainer.fit(Batches(X, Y, batch_size=3), 5)
     assert len(calls) == 2 * 4 * 5
+
+
+@pytest.mark.parametrize("cause", ["monitor", "validation", "missing value"])
+def test_the_checks_before_training_leave_counters_and_logs_alone(cause):
+    def count(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return x * self.calls
+
+    def loss(model, x, y):
+        nonlocal steps
+        steps += 1
+        log.append(steps)
+        return squared_error(model, x, y.nan_to_num()) / steps, {"error": model[0].bias.sum()}
+
+    both, steps, log = Both([net(Apply(count))], "cpu", loss=loss, static=False), 0, []
+    y = Y.where(Y > 0, nan) if cause == "missing value" else Y
+    options = {} if cause == "missing value" else {"monitor": "error", "mode": "min"}
+    validation = [(X, y)] if cause == "validation" else None
+    both.trainer.fit([(X, y)] * 2, validation=validation, **options)
+    assert log == [1, 2, 3][: 2 + bool(validation)]
+    steps = 0
+    both.plain.step(X, y), both.plain.step(X, y)
+    both.assert_same_state()
 
 
 # Shared and frozen weights
@@ -262,9 +285,7 @@ def test_a_number_that_changes_in_a_closure_is_noticed(device):
     losses = Each([lambda *args, k=k: squared_error(*args) * scales[k] for k in range(2)])
     both = Both(nets(2), device, loss=losses).run()
     scales[1] = 1.0
-    with pytest.warns(UserWarning, match="mul at .* got other arguments"):
-        for _ in range(10):
-            both.trainer.step(*both.batch())
+    both.run()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -18,6 +18,7 @@ from ...each import Args, Call, Each
 from ...placement import weights_of
 from ...replay import keys
 from ...runtime.generators import generators_kept
+from ...state.backup import Backup
 from ..handle import TrainerHandle
 from ..learner import Job, Learner, is_criterion, metrics_in
 from ..rehearsal import undone
@@ -64,7 +65,7 @@ def _lacking(
     chosen = [x for x in trainer.learners if turn.mask[x.index] and not _is_lazy(x)]
     for learner in {id(x.loss): x for x in chosen}.values():
         try:
-            with undone(learner):
+            with undone(learner), _python_state_kept([learner]):
                 _, *extra = trainer.compute(learner, Job.EVALUATE, turn.call)
         except Exception:
             if not may_fail:
@@ -73,6 +74,18 @@ def _lacking(
         if monitor not in (names := list(metrics_in(extra[0])) if extra else []):
             return learner, names
     return None
+
+
+@contextmanager
+def _python_state_kept(learners: Sequence[Learner]) -> Iterator[None]:
+    """Undo what the models and losses do to counters and logs, as the loop makes no such call."""
+    backup = Backup()
+    backup.add(root for learner in learners for root in (learner.model, learner.loss))
+    try:
+        with backup.watching():
+            yield
+    finally:
+        backup.restore()
 
 
 def with_lazy_hooks_run(trainer: TrainerHandle, turns: Iterator[Turn]) -> Iterator[Turn]:
@@ -106,6 +119,7 @@ def refuse_nan_data(trainer: TrainerHandle, loaders: Loaders) -> None:
         trainer.evaluating(),
         generators_kept(x.device for x in trainer.learners if x.device),
         keys.eagerly(),
+        _python_state_kept(trainer.learners),
     ):
         losses = averaged(trainer, Job.EVALUATE, loaders.epoch(mask, mask), lambda *_: None)[None]
     loaders.load_state_dict(state)
