@@ -33,7 +33,6 @@ from ...branches.placed import Placed
 from ...each import Each
 from ...placement import is_plain, memory_of
 
-GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
 _ENTRY_POINTS = "forward __call__ __getitem__ __getitems__ __iter__ __len__ step training".split()  # noqa: SIM905
 # The objects of libraries that hold settings. Others, such as a logger, differ in each process.
 _OPEN = nn.Module, LRScheduler, Dataset, Sampler, Namespace, SimpleNamespace
@@ -120,7 +119,7 @@ class Reading:
             if type(value) is not dict or (value and all(type(k) is int for k in value)):
                 return
         self.texts[path], self.objects[path] = self._kind_of(value), value
-        if isinstance(value, GENERATORS):
+        if is_generator(value):
             self.data[path] = holder, key, value
         elif id(value) not in self._opened and not _is_array(value):
             self._opened[id(value)] = value
@@ -280,6 +279,12 @@ class Reading:
         defaults = function.__defaults__ or (), *(function.__kwdefaults__ or {}).items()
         self._add(path, variables | {"__defaults__": defaults})
         self.setters[path] = partial(_set_variable, cells, function.__globals__)
+
+
+def is_generator(value: Any) -> bool:
+    """Tell whether it is a random generator. NumPy loads its own on their first use."""
+    numpys = np.random.RandomState, np.random.Generator
+    return isinstance(value, (torch.Generator, random.Random, *numpys))
 
 
 def _is_array(value: Any) -> bool:

@@ -14,7 +14,7 @@ from ..arguments import is_number
 from ..handle import TrainerHandle
 from .loaders import Loaders
 from .means import Means
-from .readings import GENERATORS
+from .readings import is_generator
 from .schedulers import Schedulers
 from .settings import Settings
 from .stopping import Stopping
@@ -124,9 +124,9 @@ class RunState:
 
     def _helpers_of(self, on_epoch: Any) -> dict[str, Any]:
         """Return its schedulers, generators and modules. The rest, such as a log, is no setting."""
-        kinds = LRScheduler, nn.Module, *GENERATORS
+        kinds = LRScheduler, nn.Module
         reached = self.settings.read({"on_epoch": on_epoch}).objects.items()
-        helpers = {path: value for path, value in reached if isinstance(value, kinds)}
+        helpers = {path: x for path, x in reached if isinstance(x, kinds) or is_generator(x)}
         known = set(map(id, self.settings.read(self.roots()).objects.values())) if helpers else ()
         return {path: helper for path, helper in helpers.items() if id(helper) not in known}
 

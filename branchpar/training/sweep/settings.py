@@ -15,7 +15,7 @@ from ... import trees
 from ...optim.update import parameters_of
 from ...placement import memory_of
 from ..learner import Learner
-from .readings import GENERATORS, Checksums, Reading
+from .readings import Checksums, Reading, is_generator
 
 
 class Settings:
@@ -48,7 +48,7 @@ class Settings:
         replaced: dict[str, str] = {}
         for path, text in now.texts.items():
             holder, key, value = now.data.get(path, (None, None, None))
-            if isinstance(value, GENERATORS):
+            if is_generator(value):
                 changed[path] = holder, key, _state_of(value), []
             elif text == self.start.get(path):
                 continue
