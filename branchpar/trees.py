@@ -154,11 +154,11 @@ def map_leaves(
     return result
 
 
-def map_parts(tree: Any, function: Callable[[Any], Any]) -> Any:
+def map_parts(tree: Any, function: Callable[[Any], Any], depth: int = 0) -> Any:
     """Offer the function whole containers too, from the outside in, until it replaces one."""
     if (other := function(tree)) is not tree or (opened := unpack(tree)) is None:
         return other
-    children = [map_parts(child, function) for child in opened[0]]
+    children = [map_parts(child, function, deeper(depth)) for child in opened[0]]
     return tree if all(map(is_, children, opened[0])) else repack(tree, opened[1], children)
 
 

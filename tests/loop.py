@@ -136,6 +136,9 @@ class Unseen(io.IOBase):
     def __getattr__(self, name):
         return getattr(vars(self).get("items"), name)
 
+    def append(self, item):
+        self.items.append(item)
+
     def __len__(self):
         return len(self.items)
 

@@ -166,7 +166,7 @@ def test_another_threads_work_on_streams_of_its_own_is_not_recorded(device):
             thread.submit(count).result()
         return self.linear(x)
 
-    calls, counters = [], [torch.zeros(1, device=device) for _ in range(32)]
+    calls, counters = Unseen(), [torch.zeros(1, device=device) for _ in range(32)]
     torch.accelerator.synchronize()
     model = Pair(Apply(forward)).to(device)
     step = FRONT_ENDS["captured"](model, ADAM(model.parameters()))

@@ -1,5 +1,6 @@
 """Guards tell, in microseconds, whether all that a recording depends on is still as it was."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from copy import copy
@@ -84,7 +85,7 @@ class Guards:
         return is_new
 
     def _refuse(self, cause: Cause, place: Place) -> None:
-        where = self.reads.line_of(place.name, is_write=False)
+        where = self._line_of(place, is_write=False)
         if (reason := cause(place.path, where, branch=place.branch)) not in self.fallback_reasons:
             self.fallback_reasons.append(reason)
 
@@ -96,7 +97,7 @@ class Guards:
         self.modules.append(module)
         self.watch_hooks(hooks := internals.module_hooks(module))
         # A lazy module's hook removes itself on the first call.
-        is_lazy = isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+        is_lazy = isinstance(module, LazyModuleMixin) and "_initialize_hook" in vars(module)
         if any(hooks) and not is_lazy and not self._runs_modules:
             self._refuse(Cause.MODULE_HOOK, place)
 
@@ -241,10 +242,17 @@ class Guards:
         others = chain((place for (get, place), value in probes if get() != value), self._moved())
         return self._state.change() or self._weights.change() or next(others, _ELSEWHERE)
 
+    def _line_of(self, place: Place, *, is_write: bool) -> str:
+        """If only a library names the attribute, return where the user's code names its object."""
+        lines = (
+            self.reads.line_of(n, is_write=is_write) for n in re.findall(r"\w+", place.path)[::-1]
+        )
+        return self.reads.line_of(place.name, is_write=is_write) or next(filter(None, lines), "")
+
     def change(self) -> FallbackReason:
         """Name what no longer holds, as something that the work does to itself."""
         place = self.changed_place()
-        where = self.reads.line_of(place.name, is_write=True)
+        where = self._line_of(place, is_write=True)
         return Cause.CHANGES_ITSELF(place.path, where, branch=place.branch, lasting=True)
 
 

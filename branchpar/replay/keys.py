@@ -78,7 +78,11 @@ def describe_call(call: Call, by_identity: tuple[type, ...] = ()) -> tuple[Hasha
 
 
 def _describe(
-    value: Any, found: dict[int, tuple[int, Tensor]], by_identity: tuple[type, ...], role: str
+    value: Any,
+    found: dict[int, tuple[int, Tensor]],
+    by_identity: tuple[type, ...],
+    role: str,
+    depth: int = 0,
 ) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         if not is_plain(value):
@@ -87,9 +91,10 @@ def _describe(
         form = value.shape, value.stride(), value.dtype, value.device, value.requires_grad
         return index, *form, *value.__dict__
     if type(value) is Each:  # The same as below, but quicker.
-        return Each, value.dim, _describe(value.values, found, by_identity, role)
+        return Each, value.dim, _describe(value.values, found, by_identity, role, depth + 1)
     if (opened := trees.unpack(value)) is not None:
-        children = [_describe(child, found, by_identity, role) for child in opened[0]]
+        depth = trees.deeper(depth)
+        children = [_describe(child, found, by_identity, role, depth) for child in opened[0]]
         if type(value) not in _BUILT_IN:
             children += [_describe(item, {}, (), role) for item in _attributes_of(value)[0].items()]
         return type(value), _frozen(opened[1]), *children

@@ -182,13 +182,14 @@ class Replayer(LifeCycle[Call, Paths]):
         self.cache.takes_many = self.is_worth_many_recordings(trace)
         if guards not in self.guards_cache.kept or self.changed_itself(guards):
             return result
+        if trace.fallback_reasons:
+            self.block(key, trace.fallback_reasons)
+            return result
         is_unproven = self.learns_more(guards)
         trace.uses_host |= guards.has_cpu_tensors
         if self.fallback_reasons:
             return result
-        if trace.fallback_reasons:
-            self.block(key, trace.fallback_reasons)
-        elif entry.trace is not None and (difference := trace.difference_from(entry.trace)):
+        if entry.trace is not None and (difference := trace.difference_from(entry.trace)):
             self.stop([difference])
         elif entry.trace is not None and (routing := _routing(trace, entry.trace)):
             self.stop(routing)

@@ -1,23 +1,18 @@
 """Find out whether tasks share Python state that would make it wrong to run them on threads."""
 
-import random
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from .. import internals
 from .reads import Reads
 from .snapshot import changed_keys
-from .tables import Probe, Table, is_iterator
+from .tables import Probe, Table, is_generator, is_iterator
 from .walker import MOST_ITEMS_ONCE, Found, Place, Walk, name_of
-
-_GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 
 
 class SharedState:
@@ -45,7 +40,7 @@ class SharedState:
                 self._parts[found.table.key].setdefault(thread, []).append(found.table)
                 tables.append(found)
             for value, _ in walk.objects.values():
-                is_sequence = isinstance(value, _GENERATORS) or is_iterator(value)
+                is_sequence = is_generator(value) or is_iterator(value)
                 if is_sequence and reachers[id(value)] > 1:
                     self.conflict = f"they draw from one {type(value).__name__}"
                 elif thread and isinstance(value, threading.local) and vars(value):

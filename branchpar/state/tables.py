@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import random
+import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
@@ -26,6 +27,7 @@ from types import (
 from typing import Any
 
 import numpy as np
+import torch
 
 from .kinds import MISSING, dict_of, is_users, slots_of
 
@@ -37,7 +39,6 @@ _HOLDERS: tuple[type, ...] = (
 )
 _CACHED_FUNCTION = type(cache(print))
 _MOST_CACHED = 8
-_GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 _cell_contents = attrgetter("cell_contents")
 _context_value = methodcaller("get", MISSING)
 _OF_FUNCTIONS = {name: attrgetter(name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
@@ -191,11 +192,17 @@ def contents_of(value: Any) -> Table | None:
         return _cell(value, None)
     if issubclass(kind, threading.local):
         return Probe(value, _of_this_thread, put=_set_for_this_thread, is_copy=True)
-    if issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom):
+    if is_generator(value) and not issubclass(kind, random.SystemRandom | torch.Generator):
         return Probe(value, _random_state, put=_set_random_state, is_copy=True)
     if array_size(value) is not None:
         return Probe(value, _array_contents, put=_set_array_contents, is_copy=True)
     return None
+
+
+def is_generator(value: Any) -> bool:
+    """Tell whether it is a random generator. NumPy loads its own on their first use."""
+    numpys = (np.random.RandomState, np.random.Generator) if "numpy.random" in sys.modules else ()
+    return issubclass(type(value), (torch.Generator, random.Random, *numpys))
 
 
 def is_iterator(value: Any) -> bool:
@@ -281,14 +288,14 @@ def _set_for_this_thread(local: threading.local, attributes: tuple[Any, ...]) ->
 
 
 def _random_state(generator: Any) -> bytes:
-    if isinstance(generator, np.random.Generator):
+    if hasattr(generator, "bit_generator"):
         return pickle.dumps(generator.bit_generator.state)
     is_pythons = isinstance(generator, random.Random)
     return pickle.dumps(generator.getstate() if is_pythons else generator.get_state(legacy=False))
 
 
 def _set_random_state(generator: Any, state: bytes) -> None:
-    if isinstance(generator, np.random.Generator):
+    if hasattr(generator, "bit_generator"):
         generator.bit_generator.state = pickle.loads(state)
     else:
         is_pythons = isinstance(generator, random.Random)

@@ -280,11 +280,7 @@ class ParallelTrainer:
         if self._replayer is not None and not keys.must_run_eagerly():
             if (criterion := self._criteria.stateful()) is not None:
                 self._replayer.stop([Cause.STATEFUL_CRITERION(type(criterion).__name__)])
-            try:
-                return self._replayer(call)
-            except RecursionError:
-                trees.leaves(call.call)  # It names the limit, if the arguments are the cause.
-                raise
+            return self._replayer(call)
         results = Results()
         results.add(self._eager.run_plainly(call.job, call.call, call.chosen))
         return results

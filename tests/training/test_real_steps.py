@@ -4,8 +4,6 @@ import copy
 from collections import UserDict
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -387,6 +385,7 @@ def now_and_then(device):
     return lambda call: torch.randn(6, 4).to(device) + 10 * (call > 7 and call % 4 == 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*changes scheduler.last_epoch")
 def test_a_scheduler_on_a_later_path_takes_every_step(device):
     def make(model, optimizer, note):
         schedulers.append(scheduler := torch.optim.lr_scheduler.StepLR(optimizer, 4))
@@ -405,14 +404,14 @@ def test_a_scheduler_on_a_later_path_takes_every_step(device):
 
 def test_a_module_on_a_later_path_is_guarded(device):
     def make(model, optimizer, note):
-        parts.append(own := SimpleNamespace(get=partial(next, repeat(nn.LeakyReLU()))))
-        return lambda x: model(own.get()(x - 10) if x.sum() > 50 else x).detach()
+        parts.append(own := Unseen([nn.LeakyReLU()]))
+        return lambda x: model(own[0](x - 10) if x.sum() > 50 else x).detach()
 
     parts = []
     steps = Steps(make, device)
     steps.run(44, now_and_then(device))
     for own in parts:
-        own.get().negative_slope = 0.5
+        own[0].negative_slope = 0.5
     steps.run(4, now_and_then(device))
 
 

@@ -7,7 +7,6 @@ that the code on its way names, so that ``args.epochs`` or a run's id is no part
 import dis
 import enum
 import inspect
-import random
 import re
 import sys
 import zlib
@@ -32,6 +31,7 @@ from ... import arrays, objects, trees
 from ...branches.placed import Placed
 from ...each import Each
 from ...placement import is_plain, memory_of
+from ...state.tables import is_generator
 
 _ENTRY_POINTS = "forward __call__ __getitem__ __getitems__ __iter__ __len__ step training".split()  # noqa: SIM905
 # The objects of libraries that hold settings. Others, such as a logger, differ in each process.
@@ -279,12 +279,6 @@ class Reading:
         defaults = function.__defaults__ or (), *(function.__kwdefaults__ or {}).items()
         self._add(path, variables | {"__defaults__": defaults})
         self.setters[path] = partial(_set_variable, cells, function.__globals__)
-
-
-def is_generator(value: Any) -> bool:
-    """Tell whether it is a random generator. NumPy loads its own on their first use."""
-    numpys = np.random.RandomState, np.random.Generator
-    return isinstance(value, (torch.Generator, random.Random, *numpys))
 
 
 def _is_array(value: Any) -> bool:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...runtime.generators import AllGenerators
+from ...state.tables import is_generator
 from .. import checkpoint
 from ..arguments import is_number
 from ..handle import TrainerHandle
 from .loaders import Loaders
 from .means import Means
-from .readings import is_generator
 from .schedulers import Schedulers
 from .settings import Settings
 from .stopping import Stopping

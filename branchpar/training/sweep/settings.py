@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from ... import trees
 from ...optim.update import parameters_of
 from ...placement import memory_of
+from ...state.tables import is_generator
 from ..learner import Learner
-from .readings import Checksums, Reading, is_generator
+from .readings import Checksums, Reading
 
 
 class Settings:
