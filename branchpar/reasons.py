@@ -44,7 +44,7 @@ class Cause(enum.Enum):
         "the criterion {what} changes itself as it runs, so models on all devices take turns with "
         "it; give each its own with Each"
     )
-    NO_ROOM = "its recording would hold {what}, and leave too little memory for eager calls"
+    NO_ROOM = "its recording would leave too little memory for the eager calls beside it"
     NO_FLOAT64 = "{what} has no float64, which fused models need"
     NO_GPU_WORK = "it does no work on a GPU"
     ODD_TENSOR = "{what} is a sparse, nested or subclassed tensor"

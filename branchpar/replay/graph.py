@@ -1,5 +1,6 @@
 """Capture work as CUDA graphs, on streams of our own."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .. import internals
 from ..fallback import users_line_in
-from ..reasons import Cause, Unreplayable, first_line
+from ..reasons import Cause, FallbackReason, Unreplayable, first_line
 from ..runtime import streams
 from ..trace.ops import Op
 from ..trace.tracer import on_this_thread, traced_by
@@ -94,7 +95,7 @@ class Graph:
             # A backward's pool will take about as much again.
             held = (now.reserved - before.allocated) * (1 + self._awaits_backward)
             if now.reserved > before.reserved and before.peak + held > now.limit:
-                raise Unreplayable(Cause.NO_ROOM(f"{held / 2**20:,.0f} MiB"))
+                raise Unreplayable(Cause.NO_ROOM(general=True))
 
     def scheduling(self) -> AbstractContextManager[None]:
         """Inside, operations get streams by their data flow."""
@@ -212,8 +213,16 @@ def on_each_device(current: Sequence[torch.Stream]) -> AbstractContextManager[No
 
 
 def _failure(error: Exception) -> Unreplayable:
+    if isinstance(error, torch.OutOfMemoryError):
+        return Unreplayable(Cause.NO_ROOM(general=True))
     where = users_line_in(error.__traceback__)
     return Unreplayable(Cause.RECORDING_FAILED(first_line(error), where))
+
+
+def free_failed_capture(reason: FallbackReason) -> None:
+    """Free its pool if memory is short. That lies in reference cycles, once its error is gone."""
+    if reason.cause is Cause.NO_ROOM:
+        gc.collect()
 
 
 def stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -17,6 +17,7 @@ from ..trace.signature import Read, Trace
 from ..trace.tracer import on_this_thread
 from . import keys
 from .cache import Action, Entry, RecordingCache
+from .graph import free_failed_capture
 from .guards import Guards
 from .life_cycle import LifeCycle, Request
 from .paths import NoPath, Outdated, Paths, Replayable
@@ -215,10 +216,12 @@ class Replayer(LifeCycle[Call, Paths]):
             with entry.fusion.active(), guards.watching():
                 recording = self.capture(call, tensors, guards, entry.trace)
         except Unreplayable as error:
-            if not is_new_path:  # Or else the other paths still hold.
-                is_lasting = error.fallback_reason.lasting or entry.recording is not None
-                self.block(key, [error.fallback_reason._replace(lasting=is_lasting)])
+            reason = error.fallback_reason
         if recording is None:
+            if not is_new_path:  # Or else the other paths still hold.
+                is_lasting = reason.lasting or entry.recording is not None
+                self.block(key, [reason._replace(lasting=is_lasting)])
+            free_failed_capture(reason)
             generators.restore()  # The call is about to be made again.
             return self.function(*call[0], **call[1])
 

@@ -26,7 +26,7 @@ Names = frozenset[str] | None  # None stands for all.
 UNWATCHED = [
     *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"),
     *("torch.optim.optimizer", "torch.amp.grad_scaler", "torch._dynamo.convert_frame"),
-    *(f"{PACKAGE}.state", f"{PACKAGE}.replay.guards"),
+    *(f"{PACKAGE}.{name}" for name in ("state", "replay.guards", "replay.cuda", "codegen")),
 ]
 _is_watched = PerThread(False)
 
@@ -179,6 +179,7 @@ class Reads:
         finally:
             for callback in filter(gc.callbacks.__contains__, (first, last)):
                 gc.callbacks.remove(callback)
+            watch.forget_frames()
 
     def note_frame(self, frame: FrameType, *, is_users: bool) -> None:
         """As a function returns, its variables tell whose attributes it has used."""
@@ -260,6 +261,10 @@ class _Watch:
         self._unwatched: FrameType | None = None
         self._is_collecting = False
         self._thread = threading.get_ident()
+
+    def forget_frames(self) -> None:
+        """The frame that ends the watch leads back here, and to all of its callers' objects."""
+        self._unwatched = None
 
     def on_collection(self, awaited: str, phase: str, _: Any) -> None:
         """The garbage collector runs code that has nothing to do with the call."""

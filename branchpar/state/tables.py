@@ -39,6 +39,7 @@ _HOLDERS: tuple[type, ...] = (
 )
 _CACHED_FUNCTION = type(cache(print))
 _MOST_CACHED = 8
+_CLASS_CACHES = {"__slotnames__", "__annotations__", "__annotations_cache__"}  # Python fills these.
 _cell_contents = attrgetter("cell_contents")
 _context_value = methodcaller("get", MISSING)
 _OF_FUNCTIONS = {name: attrgetter(name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
@@ -117,6 +118,9 @@ class ClassEntries(Entries):
     def __init__(self, kind: type, names: frozenset[str] | None) -> None:
         super().__init__(gc.get_referents(vars(kind))[0], names, is_quiet=True)
         self._kind = kind
+
+    def read(self) -> dict[Any, Any]:
+        return {name: value for name, value in super().read().items() if name not in _CLASS_CACHES}
 
     def restore(self, saved: dict[Any, Any]) -> None:
         present = self.read()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...reasons import Cause, FallbackReason, Unreplayable
-from ...replay.graph import NeedsHost
+from ...replay.graph import NeedsHost, free_failed_capture
 from ...runtime.generators import AllGenerators
 from ...runtime.streams import can_capture
 from ..learner import Job, metrics_in
@@ -101,6 +101,7 @@ def _recorded(
         return DeviceStep(device, units)
     draws = any(model.group.tape.draws for model in fast)
     generators, workspace = AllGenerators(()), models[0].model_cache.workspaces[(device,)]
+    reason = None
     try:
         in_order = sorted(units, key=lambda unit: unit.indices)
         kind: Any = FedDeviceStep if isinstance(given, Feed) else RecordedDeviceStep
@@ -112,7 +113,9 @@ def _recorded(
     except NeedsHost:
         _set_apart(units, fast)
     except Unreplayable as error:
-        _blame(error.fallback_reason, units, fast)
+        _blame(reason := error.fallback_reason, units, fast)
+    if reason is not None:
+        free_failed_capture(reason)
     generators.restore()  # The models' code is about to be run again.
     return None
 
