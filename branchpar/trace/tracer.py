@@ -1,5 +1,6 @@
 """The one dispatch mode. It shows a listener each operation of the user's code."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import internals
 from ..per_thread import Shared
+from ..state.reads import is_watched
 from .ops import Op
 
 _eager_stance = Shared(partial(torch.compiler.set_stance, "force_eager"))
@@ -31,6 +33,18 @@ class Tracer(internals.DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if types or getattr(func, "namespace", None) != "aten" or not is_watched():
+            return self._dispatch(func, types, args, kwargs)
+        # None of the user's code runs here, and to watch ours would take most of a warm-up. Any
+        # quick callable in C will do, where None would have Python instrument all code anew.
+        watch = sys.getprofile()
+        try:
+            sys.setprofile(slice)
+            return self._dispatch(func, types, args, kwargs)
+        finally:
+            sys.setprofile(watch)
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
         with internals.without_function_modes():  # They are not to see the listener's own calls.
             op = Op(func, args, kwargs)
             if op.info.composite is not None and not types:

@@ -343,6 +343,7 @@ def test_under_a_memory_cap(device, front_end, cap):
     def wide():
         return nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
 
+    torch.cuda.init()
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)

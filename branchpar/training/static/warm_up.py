@@ -95,6 +95,7 @@ class WarmUp:
                 if has_recurrent_layers(record.guards.modules)
                 else nullcontext(),
                 traced_by(recorder.on_op),
+                record.guards.watching(call),
             ):
                 outcome = learner.compute(job, call)
             gradients = [parameter.grad for parameter in trained]
@@ -151,7 +152,8 @@ class WarmUp:
     def _observe(self, model: ModelCall, job: Job, call: Call, inputs: list[Tensor]) -> Outcome:
         record, devices = model.record, [model.learner.device]
         start = generator_states(devices)
-        outcome, trace = observe_call(model.learner, job, call, inputs)
+        with record.guards.watching(call):
+            outcome, trace = observe_call(model.learner, job, call, inputs)
         earlier, record.draws = record.draws, (start, generator_states(devices))
         if trace.fallback_reasons:
             model.model_cache.block(record, trace.fallback_reasons[0])
@@ -203,7 +205,7 @@ def _on_copies(model: ModelCall, compute: Callable[..., Outcome], job: Job, call
     copies = keys.clones_of(tensors)
     versions = [0 if copy.is_inference() else internals.version(copy) for copy in copies]
     own = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
-    with on_this_thread(), model.record.guards.watching(call):
+    with on_this_thread():
         outcome = compute(model, job, own.tree, copies)
     if own.write_back():
         model.model_cache.block(model.record, Cause.CHANGES_ARGUMENTS())
