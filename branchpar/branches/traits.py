@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import internals
 from ..state.kinds import attributes_of
-from ..state.walker import reached_from
+from ..state.named import reached_from
 
 
 class Traits(NamedTuple):

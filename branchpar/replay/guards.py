@@ -59,6 +59,7 @@ class Guards:
         self._state_tables: list[Found] = []
         self._weight_tables: list[Found] = []
         self._added_tables: list[Found] = []  # Those that no walk finds.
+        self._missed_calls = self.reads.missed_calls
         self._walk()
 
     def _walk(self) -> None:
@@ -180,8 +181,10 @@ class Guards:
         Nothing shows whether the latest call has written to what is new, but the next one will.
         The guards must hold.
         """
+        was_missed = self._missed_calls != self.reads.missed_calls
+        self._missed_calls = self.reads.missed_calls
         if self._walked_with == self.reads.size:
-            return False
+            return was_missed
         extended = copy(self)  # So that an interrupt leaves these whole.
         vars(extended).update(
             (k, copy(v)) for k, v in vars(self).items() if type(v) in (list, dict)
@@ -190,7 +193,7 @@ class Guards:
         is_new = not extended.seal()._state.slots() <= self._state.slots()
         is_refused = extended.fallback_reasons != self.fallback_reasons
         vars(self).update(vars(extended))
-        return is_new or is_refused
+        return is_new or is_refused or was_missed
 
     # Checking
 

@@ -79,6 +79,7 @@ class Reads:
         arguments: The functions and classes that were passed to it.
         unkeyed: By class and name, the attributes of arguments that nothing else compares.
         loose_names: The attributes that may be read from any object.
+        missed_calls: How many could not be watched, as at a debugger's prompt.
         touched: The modules that were asked for a weight or a submodule by its name.
         subscripts: The strings that the user's code indexes anything with.
     """
@@ -97,6 +98,7 @@ class Reads:
         self._keys: dict[str, set[str] | None] = {}
         self._included: set[Accesses] = set()
         self._reads_anything = False
+        self.missed_calls = 0
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -153,6 +155,7 @@ class Reads:
         self.users_code |= other.users_code
         self.modules |= other.modules
         self.touched |= other.touched
+        self.missed_calls += other.missed_calls
         self.loose_names |= other.loose_names
         self._reads_anything |= other._reads_anything
         for owner, names in other._by_owner.items():
@@ -179,7 +182,7 @@ class Reads:
         finally:
             for callback in filter(gc.callbacks.__contains__, (first, last)):
                 gc.callbacks.remove(callback)
-            watch.forget_frames()
+            self.missed_calls += not watch.end()
 
     def note_frame(self, frame: FrameType, *, is_users: bool) -> None:
         """As a function returns, its variables tell whose attributes it has used."""
@@ -262,9 +265,13 @@ class _Watch:
         self._is_collecting = False
         self._thread = threading.get_ident()
 
-    def forget_frames(self) -> None:
-        """The frame that ends the watch leads back here, and to all of its callers' objects."""
-        self._unwatched = None
+    def end(self) -> bool:
+        """Tell whether it was still at work, and so has seen the frame that ends it.
+
+        That frame must be let go, since it leads back here and to all of its callers' objects.
+        """
+        frame, self._unwatched = self._unwatched, None
+        return frame is not None
 
     def on_collection(self, awaited: str, phase: str, _: Any) -> None:
         """The garbage collector runs code that has nothing to do with the call."""

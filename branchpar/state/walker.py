@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from functools import partial
 from types import CodeType, EllipsisType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
@@ -44,10 +44,8 @@ _OUTPUTS = io.IOBase, logging.Handler
 # What code that is not watched reads of them.
 _OF_MODULES = frozenset({"training", "forward", "__call__", "_compiled_call_impl"})
 _OF_LOGGERS = frozenset({"level", "disabled", "parent"})
-# A module's tables of weights and hooks are watched apart, and a class's description is fixed.
-_NOT_FOLLOWED = {*vars(nn.Module()), "__builtins__", "__annotations__", "__dataclass_fields__"}
-_DEEPEST = 5
-_LONGEST = 1024
+_FIXED = frozenset({"__builtins__", "__annotations__", "__dataclass_fields__"})
+_WATCHED_APART = frozenset(vars(nn.Module()))  # A module's tables of weights and hooks.
 
 
 class Place(NamedTuple):
@@ -185,8 +183,10 @@ class Walk:
             self._names[id(owner)] = None if is_ours(kind) else names
         return self._names[id(owner)]
 
-    def _add(self, table: Table, place: Place, *, has_names: bool = True) -> None:
-        """Note a table, and go on to what it holds."""
+    def _add(
+        self, table: Table, place: Place, *, has_names: bool = True, ends: Container[Any] = _FIXED
+    ) -> None:
+        """Note a table, and go on to what it holds, except under the names in ``ends``."""
         names = table.names if isinstance(table, Entries) else None
         if table.part in self._seen or not self._take_room(_ITEMS_A_TABLE, place):
             return
@@ -194,7 +194,7 @@ class Walk:
         self.state.append(found := Found(table, place, has_names))
         is_named = has_names and (names is not None or isinstance(table, Probe))
         for key, value in table.read().items():
-            if type(value) not in ATOMS and not (has_names and key in _NOT_FOLLOWED):
+            if type(value) not in ATOMS and not (has_names and key in ends):
                 keys = self._reads.keys_for(key) if is_named and type(value) is dict else None
                 self._pending.append((value, found.place_of(key), keys))
             if not has_names and type(key) not in ATOMS:
@@ -231,7 +231,7 @@ class Walk:
         if issubclass(kind, partial | staticmethod | classmethod):  # Its dict is a fixed part.
             return
         for table in attribute_tables(value, names):
-            self._add(table, place)
+            self._add(table, place, ends=_WATCHED_APART if isinstance(value, nn.Module) else _FIXED)
             if isinstance(table, Entries):
                 table.is_quiet |= isinstance(value, nn.Module)
                 if not isinstance(value, nn.Module):
@@ -318,42 +318,3 @@ def name_of(value: Any) -> str:
         return "self"
     is_named = isinstance(value, type | FunctionType | ModuleType)
     return str((value if is_named else type(value)).__name__)
-
-
-def named_by(function: Callable[..., Any], kinds: tuple[type, ...] = (nn.Module,)) -> list[Any]:
-    """Return the objects of some kinds that a function refers to, without running it."""
-    return [value for value in reached_from(function, kinds) if isinstance(value, kinds)]
-
-
-def reached_from(function: Callable[..., Any], ends: tuple[type, ...] = ()) -> Iterator[Any]:
-    """Yield what a function's own names lead to in a few steps, up to objects of the ``ends``."""
-    seen: dict[Hashable, Any] = {}
-    level = [(root, frozenset[str]()) for root in (function, getattr(function, "__call__", None))]  # noqa: B004
-    for _ in range(_DEEPEST):
-        current, level = level, []
-        for held, names in current:
-            value = target_of(held)
-            if type(value) not in ATOMS and (id(value), names) not in seen:
-                seen[id(value), names] = value
-                yield value
-                level += () if isinstance(value, ends) else _named_parts(value, names)
-
-
-def _named_parts(value: Any, names: frozenset[str]) -> list[tuple[Any, frozenset[str]]]:
-    """Return what the value holds, each with the names that its users have."""
-    tables: list[Any] = []
-    parts: list[Any] = []
-    if isinstance(value, partial | MethodType | FunctionType):
-        code = getattr(value.func if isinstance(value, partial) else value, "__code__", None)
-        names = frozenset(getattr(code, "co_names", ()))
-    if isinstance(value, FunctionType):
-        tables = [Entries(value.__globals__, names), *variables_of(value)]
-    elif isinstance(value, partial):
-        parts = [value.func, *value.args, *value.keywords.values()]
-    elif type(value) in (MethodType, list, tuple, dict):
-        if isinstance(value, MethodType) or len(value) <= _LONGEST:
-            tables, parts = [*filter(None, [contents_of(value)])], [*fixed_parts(value)]
-    elif not isinstance(value, ModuleType | type):
-        tables = list(attribute_tables(value, names))
-    parts += [part for table in tables for part in table.read().values()]
-    return [(part, names) for part in parts]

@@ -20,7 +20,7 @@ from ..replay.replayer import Replayer
 from ..replay.trial import why_not_across
 from ..replay.workspace import Workspaces
 from ..runtime.streams import can_capture
-from ..state.walker import named_by
+from ..state.named import named_by
 from ..trace.signature import Trace
 from .discovery import noting_use
 from .gradients import GradientWatch, guard_leaves

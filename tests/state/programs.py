@@ -17,6 +17,7 @@ PLACES = {
     "objects in a list": ("{n} = [Plain(gain=0.0), Plain(gain=1.0)]", "{n}[-1].gain"),
     "class attribute": ("class {n}:\n    level = 1.0", "{n}.level"),
     "base class": ("class {n}:\n    level = 1.0\nclass {n}_heir({n}): pass", "{n}.level"),
+    "a name of nn.Module's": ("{n} = Plain(_buffers=[1.0])", "{n}._buffers[0]"),
     "slots": ("{n} = Slotted()", "{n}.width"),
     "dataclass": ("{n} = Settings()", "{n}.decay"),
     "namespace": ("{n} = types.SimpleNamespace(temp=1.0)", "{n}.temp"),

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import itertools
+import sys
 import warnings
 from contextlib import nullcontext
 from functools import partial
@@ -397,3 +398,22 @@ def test_the_example_for_parallelize_leaves_no_trace(device):
     model = Pair(Apply(lambda self, x: calls.append(1) or x)).to(device)
     parallelize(model, (torch.ones(2, 4, device=device),))
     assert not calls
+
+
+def test_calls_that_cannot_be_watched_are_not_recorded(device):
+    def script(model, wrap, batches):
+        def work(x):
+            return model(x) * scale[0]
+
+        def at_a_prompt(*_):  # Python calls no hook while one is running.
+            sys.setprofile(None)
+            results.extend(map(step, batches[:6]))
+
+        scale, results, step = [1.0], [], wrap(torch.no_grad()(work))
+        sys.setprofile(at_a_prompt)
+        len(scale)
+        results.extend(map(step, batches[:4]))
+        scale[0] = 2.0
+        return results + list(map(step, batches[:6]))
+
+    compare(script, device)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ... import trees
 from ...each import Call
 from ...modules.parallelize.wrapper import Parallelized, awaits_placement, place_for
-from ...state.walker import named_by
+from ...state.named import named_by
 from ...training.captured_step import CapturedStep
 from ...training.learner import Job
 from ...training.trainer import ParallelTrainer, handle_of
