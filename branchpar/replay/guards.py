@@ -59,12 +59,14 @@ class Guards:
         self._state_tables: list[Found] = []
         self._weight_tables: list[Found] = []
         self._added_tables: list[Found] = []  # Those that no walk finds.
+        self._others: list[Any] = []  # What their calls have used, though nothing leads to it.
         self._missed_calls = self.reads.missed_calls
         self._walk()
 
     def _walk(self) -> None:
         self._walked_with = self.reads.size
-        walk = Walk(self._roots, self.reads)
+        walk = Walk(self._roots, self.reads, others=self._others)
+        self._reached = set(walk.objects)
         self._state_tables, self._weight_tables = walk.state, walk.weights
         for module, place in walk.modules:
             if self._is_new(module, place):
@@ -183,12 +185,15 @@ class Guards:
         """
         was_missed = self._missed_calls != self.reads.missed_calls
         self._missed_calls = self.reads.missed_calls
-        if self._walked_with == self.reads.size:
+        unreached = [used for used in self.reads.latest if id(used) not in self._reached]
+        self.reads.latest.clear()
+        if self._walked_with == self.reads.size and not unreached:
             return was_missed
         extended = copy(self)  # So that an interrupt leaves these whole.
         vars(extended).update(
             (k, copy(v)) for k, v in vars(self).items() if type(v) in (list, dict)
         )
+        extended._others += unreached
         extended._walk()
         is_new = not extended.seal()._state.slots() <= self._state.slots()
         is_refused = extended.fallback_reasons != self.fallback_reasons

@@ -1,6 +1,7 @@
 """The few states of some modules that calls keep coming back to."""
 
 from collections.abc import Callable
+from weakref import WeakSet
 
 from ..reasons import Cause, FallbackReason
 from ..state.reads import Reads
@@ -29,17 +30,24 @@ class GuardsCache:
         self.misses = 0
         self._retry = retry
         self._self_changes = 0
+        self._steady: WeakSet[Guards] = WeakSet()  # Those that their latest call has left holding.
         self.reads = Reads()
         self.restless: FallbackReason | None = None
 
-    def find(self, take: Callable[[], Guards]) -> Guards | None:
+    def _holding(self) -> Guards | None:
         for position, guards in enumerate(self.kept):
             if guards.holds():
-                self.misses = 0
-                self.restless = None
                 if position:
                     self.kept.insert(0, self.kept.pop(position))
                 return guards
+        return None
+
+    def find(self, take: Callable[[], Guards]) -> Guards | None:
+        if (guards := self._holding()) is not None:
+            self.misses, self.restless = 0, None
+            if self._self_changes and guards in self._steady:
+                self._self_changes = 0
+            return guards
         self.misses += 1
         if self.misses == MOST_MISSES + 1 and self.kept:
             self.restless = Cause.RESTLESS(self.kept[0].changed_place().path, general=True)
@@ -56,6 +64,7 @@ class GuardsCache:
         """After a call, tell whether it left the modules as they were."""
         holds = guards.holds()
         self._self_changes = 0 if holds else self._self_changes + 1
+        (self._steady.add if holds else self._steady.discard)(guards)
         return holds
 
     @property

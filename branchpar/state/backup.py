@@ -1,6 +1,6 @@
 """Undo what some calls do to Python state."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,10 +19,14 @@ class Backup:
 
     Args:
         whole: The classes of whose objects every attribute is put back.
+
+    Attributes:
+        is_whole: Whether it has met no iterator, whose use could not be undone.
     """
 
     def __init__(self, whole: tuple[type, ...] = ()) -> None:
         self._reads = Reads(whole)
+        self.is_whole = True
         self._roots: list[tuple[Any, Place]] = []
         self._copied: dict[int, Any] = {}
         self._saved: dict[Hashable, tuple[Table, dict[Any, Any]]] = {}
@@ -44,20 +48,27 @@ class Backup:
     def _copy(self, roots: list[tuple[Any, Place]], reads: Reads) -> None:
         walk = Walk(roots, reads, MOST_ITEMS_ONCE, skipped=self._copied)
         self._copied |= walk.objects
+        self.is_whole &= not walk.iterators
         for table, *_ in (*walk.state, *walk.weights):
             if table.key not in self._saved:
                 whole = Entries(table.owner) if isinstance(table, Entries) else table
                 self._saved[table.key] = table, whole.read()
 
+    def has_changed(self) -> bool:
+        return any(self._changes(set()))
+
+    def _changes(self, passed: set[Hashable]) -> Iterator[tuple[Table, dict[Any, Any]]]:
+        walk = Walk(self._roots, self._reads, MOST_ITEMS_ONCE)
+        for table, *_ in (*walk.state, *walk.weights):
+            if table.key in self._saved and table.part not in passed:
+                passed.add(table.part)
+                saved = {k: v for k, v in self._saved[table.key][1].items() if table.covers(k)}
+                if changed_keys(table, saved):
+                    yield table, saved
+
     def restore(self) -> None:
         """Put it all back. An object that returns to its place may lead to further changes."""
-        has_changed, restored = True, set[Hashable]()
-        while has_changed:
-            walk, has_changed = Walk(self._roots, self._reads, MOST_ITEMS_ONCE), False
-            for table, *_ in (*walk.state, *walk.weights):
-                if table.key in self._saved and table.part not in restored:
-                    restored.add(table.part)
-                    saved = {k: v for k, v in self._saved[table.key][1].items() if table.covers(k)}
-                    if changed_keys(table, saved):
-                        table.restore(saved)
-                        has_changed = True
+        passed: set[Hashable] = set()
+        while changes := list(self._changes(passed)):
+            for table, saved in changes:
+                table.restore(saved)

@@ -12,6 +12,8 @@ INDIRECT = _BY_NAME | {"vars", "dir"}
 _IGNORED = {"PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "RESUME"}
 _CONSUMERS = "POP_", "STORE_", "DELETE_", "JUMP_", "END_", "LIST_", "SET_", "MAP_ADD", "DICT_"
 _ENDS = "RETURN_VALUE", "RETURN_CONST", "RAISE_", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"
+_WHOLE_DICT = {"update", "items", "values", "copy", "pop", "setdefault", "dict"}
+LENGTH = "__len__"  # Among the keys of a name, it stands for a call of ``len``.
 _JUMPS = frozenset(dis.hasjrel)
 
 
@@ -34,12 +36,14 @@ class _Operand(NamedTuple):
     Attributes:
         name: The variable or attribute that it was loaded from, unless that is a local.
         method_of: For the method ``get``, the same of the object that has it.
+        prefix: How an f-string begins.
     """
 
     path: Path | None = None
     text: str | None = None
     name: str | None = None
     method_of: str | None = None
+    prefix: str = ""
 
 
 _UNKNOWN = _Operand()
@@ -51,8 +55,12 @@ class Accesses:
     Attributes:
         paths: The attributes whose objects a frame of it can tell.
         names: All other attributes. They may be those of any object.
+        methods: Those of the others that are only called.
+        optional: The attributes that it asks for with ``getattr`` or ``hasattr``.
+        has_literal_keys: Whether it seems to use no dict other than by literal strings.
         opened: The objects of which it may use any attribute. None is an unknown one.
-        computed: By the offset of a call such as ``getattr``, its object and its computed name.
+        computed: By the offset of a call such as ``getattr``, its object, and its computed name
+            or how that begins.
         keys: For a name that is only ever indexed with strings, as in ``options["rate"]``, those.
             None for any other name.
         subscripts: All strings that it indexes anything with.
@@ -65,7 +73,10 @@ class Accesses:
         self.paths: set[Path] = set()
         self.names: set[str] = set()
         self.opened: set[Path | None] = set()
-        self.computed: dict[int, tuple[Path | None, Path | None]] = {}
+        self.computed: dict[int, tuple[Path | None, Path | None, str]] = {}
+        self.methods: set[str] = set()
+        self.optional: set[str] = set()
+        self.has_literal_keys = _WHOLE_DICT.isdisjoint(code.co_names)
         self.subscripts: set[str] = set()
         self.lines: dict[str, tuple[bool, int]] = {}
         self._keys: dict[str, set[str]] = {}
@@ -116,11 +127,13 @@ class Accesses:
         elif operation in ("LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL"):
             stack.append(_Operand(text=value if type(value) is str else None))
         elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            stack += [self._attribute(self._pop(1)[0], value)] * (effect + 1)
+            stack += [self._attribute(self._pop(1)[0], value, is_method=effect > 0)] * (effect + 1)
         elif operation in ("STORE_ATTR", "DELETE_ATTR"):
             self._attribute(self._pop(-effect)[-1], value)
         elif operation == "CALL":
             self._call(self._pop(value + 2), instruction.offset)
+        elif operation == "BUILD_STRING":
+            stack.append(_Operand(prefix=self._pop(value)[0].text or ""))
         elif operation == "COPY":
             operands = self._pop(value)
             self._open_uses.update(filter(None, [operands[0].name or operands[0].method_of]))
@@ -137,7 +150,13 @@ class Accesses:
         is_subscript = operation == "BINARY_OP" and instruction.argrepr == "[]"
         if is_subscript or operation.endswith("_SUBSCR"):
             self._stack += (operands := self._pop(2))
-            self._index(operands[0].name, operands[1])
+            container, key = operands
+            self._index(container.name, key)
+            if key.path is not None and container.path is not None and container.path.is_rebound:
+                self.has_literal_keys = False
+        elif operation == "CONTAINS_OP":
+            self._stack += (operands := self._pop(2))
+            self._index(operands[1].name, operands[0])
         elif operation.endswith(("_GLOBAL", "_GLOBALS")):
             self.globals.add(value)
         elif operation == "IMPORT_NAME":
@@ -159,14 +178,14 @@ class Accesses:
         self._open_uses[name] += 1
         return _Operand(path, name=name)
 
-    def _attribute(self, owner: _Operand, name: str) -> _Operand:
+    def _attribute(self, owner: _Operand, name: str, *, is_method: bool = False) -> _Operand:
         if name == "__dict__":
             self.opened.add(None if owner.path and owner.path.is_rebound else owner.path)
         elif name == "__getattribute__":  # As a rule, a class passes on what it is asked.
             self.opened.add(self._first)
         path = owner.path and owner.path._replace(attributes=(*owner.path.attributes, name))
         if path is None or path.is_rebound:
-            self.names.add(name)
+            (self.methods if is_method else self.names).add(name)
         else:
             self.paths.add(path)
         operand = self._loaded(name, path)
@@ -174,7 +193,7 @@ class Accesses:
 
     def _index(self, name: str | None, key: _Operand) -> None:
         if key.text is not None:
-            self.subscripts.add(key.text)
+            self.subscripts.update({key.text} - {LENGTH})
             if name is not None:
                 self._keys.setdefault(name, set()).add(key.text)
                 self._open_uses[name] -= 1
@@ -186,6 +205,8 @@ class Accesses:
         result, name = _UNKNOWN, function.name
         if name == "get":
             self._index(function.method_of, first)
+        elif function.path == Path("len", True):
+            self._index(first.name, _Operand(text=LENGTH))
         elif name in ("attrgetter", "methodcaller"):
             for operand in operands[2 : 3 if name == "methodcaller" else None]:
                 self.names.update((operand.text or "").split("."))
@@ -196,9 +217,10 @@ class Accesses:
             self._open_uses[name] -= 1
             if name in _BY_NAME and second.text is not None:
                 attribute = self._attribute(first, second.text)
+                self.optional.add(second.text)
                 result = attribute if name == "getattr" and len(operands) == 4 else _UNKNOWN
             else:
-                self.computed[offset] = first.path, second.path
+                self.computed[offset] = first.path, second.path, second.prefix
         self._stack.append(result)
 
     def _note_line(self, instruction: dis.Instruction) -> None:

@@ -52,6 +52,20 @@ def is_machinery(kind: type) -> bool:
     return is_ours(kind) and not is_dataclass(kind) and not issubclass(kind, nn.Module)
 
 
+def is_extension_method(function: Any) -> bool:
+    """Tell whether a method in C is one of a class from outside torch, NumPy and Python itself."""
+    kind = type(getattr(function, "__self__", None))
+    return function.__name__ in vars(kind) and is_users_module(kind.__module__)
+
+
+def names_like(value: Any, prefix: str) -> list[str]:
+    """Return the names of an object's attributes that begin in some way."""
+    attributes = dict_of(value) or {}
+    tables = [attributes, *map(vars, (value if isinstance(value, type) else type(value)).__mro__)]
+    tables += [attributes.get(name, ()) for name in WEIGHT_TABLES] * isinstance(value, nn.Module)
+    return [name for table in tables for name in table if str(name).startswith(prefix)]
+
+
 def dict_of(value: Any) -> Any:
     """Return an object's ``__dict__`` or None, without asking a ``__getattr__`` of its class."""
     try:

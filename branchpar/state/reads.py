@@ -2,6 +2,7 @@
 
 import builtins
 import gc
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -16,8 +17,16 @@ from torch import nn
 
 from .. import internals
 from ..per_thread import PerThread
-from .bytecode import INDIRECT, Accesses, Path, accesses_of
-from .kinds import MISSING, PACKAGE, is_users_module, stored_attribute, target_of
+from .bytecode import INDIRECT, Accesses, Path, accesses_of, nested_codes
+from .kinds import (
+    MISSING,
+    PACKAGE,
+    is_extension_method,
+    is_users_module,
+    names_like,
+    stored_attribute,
+    target_of,
+)
 
 Names = frozenset[str] | None  # None stands for all.
 
@@ -76,12 +85,15 @@ class Reads:
     Attributes:
         codes: Those of all functions that have run, of libraries too.
         modules: Those that were called, or asked for their parameters or the like.
-        arguments: The functions and classes that were passed to it.
+        arguments: The functions and classes that were passed to it, and loggers that it asked.
         unkeyed: By class and name, the attributes of arguments that nothing else compares.
+        latest: Those modules and arguments, of the latest call alone.
         loose_names: The attributes that may be read from any object.
+        loose_methods: Those that may be called on any object.
+        optional: Those that the user's code asks for with ``getattr`` or ``hasattr``.
         missed_calls: How many could not be watched, as at a debugger's prompt.
         touched: The modules that were asked for a weight or a submodule by its name.
-        subscripts: The strings that the user's code indexes anything with.
+        settings: The keys that the user's code may use of an optimizer's groups. None is any.
     """
 
     def __init__(self, whole: tuple[type, ...] = ()) -> None:
@@ -92,7 +104,10 @@ class Reads:
         self.touched: WeakSet[nn.Module] = WeakSet()
         self.arguments: WeakSet[Any] = WeakSet()
         self.unkeyed: set[tuple[type, str]] = set()
-        self.subscripts: set[str] = set()
+        self.latest: WeakSet[Any] = WeakSet()
+        self.settings: set[str | None] = set()
+        self.optional: set[str] = set()
+        self.loose_methods: set[str] = set()
         self.loose_names: set[str] = set()
         self._by_owner: WeakKeyDictionary[Any, set[str | None]] = WeakKeyDictionary()
         self._keys: dict[str, set[str] | None] = {}
@@ -123,7 +138,11 @@ class Reads:
             isinstance(owner, type) and (is_open or issubclass(owner, self._whole))
         ):
             return None
-        return frozenset(names if is_sure else names | self.loose_names)
+        return frozenset(names if is_sure else names | self.loose_names | self.loose_methods)
+
+    def only_called(self, kind: type) -> set[str]:
+        """Return the names that count for a class's objects only where they hold a callable."""
+        return self.loose_methods - self.loose_names - self._by_owner.get(kind, set())
 
     def keys_for(self, name: str) -> Names:
         """Return the keys that may be read from a dict which goes by this name."""
@@ -147,14 +166,16 @@ class Reads:
         return f" at {_place(users.code, number)}{caller}"
 
     def note_arguments(self, arguments: Iterable[Any]) -> None:
-        """Functions, classes and members of enums may be passed as constants, yet hold state."""
-        self.arguments.update(a for a in arguments if isinstance(a, FunctionType | type | Enum))
+        """Begin a call. Functions, classes and enums may be passed as constants, yet hold state."""
+        self.latest = WeakSet(a for a in arguments if isinstance(a, FunctionType | type | Enum))
+        self.arguments |= self.latest
 
     def update(self, other: "Reads") -> None:
         self.codes |= other.codes
         self.users_code |= other.users_code
         self.modules |= other.modules
         self.touched |= other.touched
+        self.latest |= other.modules
         self.missed_calls += other.missed_calls
         self.loose_names |= other.loose_names
         self._reads_anything |= other._reads_anything
@@ -162,7 +183,8 @@ class Reads:
             self._by_owner.setdefault(owner, set()).update(names)
         for accesses in other._included:
             self._include(accesses, is_users=False)
-        self.subscripts |= other.subscripts
+        self.settings |= other.settings
+        self.optional |= other.optional
 
     @contextmanager
     def watching(
@@ -189,6 +211,8 @@ class Reads:
         accesses = accesses_of(frame.f_code)
         if accesses not in self._included:
             self._include(accesses, is_users=is_users)
+            if is_users and _may_use_any_setting(frame.f_code):
+                self.settings.add(None)
         if accesses.paths or accesses.opened:
             scopes = frame.f_locals, frame.f_globals
             for path in accesses.paths:
@@ -198,14 +222,21 @@ class Reads:
 
     def note_indirect(self, frame: FrameType, *, is_users: bool) -> None:
         """As a function calls ``getattr`` or the like, its variables tell what for."""
-        if paths := accesses_of(frame.f_code).computed.get(frame.f_lasti):
-            scopes = frame.f_locals, frame.f_globals
-            owner, name = (self._follow(path, scopes) for path in paths)
-            if type(name) is str:
-                self._keys[name] = None
-                self._note([name], owner)
+        if site := accesses_of(frame.f_code).computed.get(frame.f_lasti):
+            scopes, prefix = (frame.f_locals, frame.f_globals), site[2]
+            owner, name = (self._follow(path, scopes) for path in site[:2])
+            if type(name) is str or (prefix and owner is not MISSING):
+                names = [name] if type(name) is str else names_like(owner, prefix)
+                self._keys |= dict.fromkeys(names)
+                self._note(names, owner)
             else:
                 self._open(owner, is_users=is_users)
+
+    def note_extension(self, frame: FrameType) -> None:
+        """A method calls a C extension, which may read any attribute of that method's object."""
+        owner = frame.f_locals.get("self")
+        if owner is not None and not isinstance(owner, nn.Module):
+            self._note([None], owner)
 
     def _open(self, owner: Any, *, is_users: bool) -> None:
         if owner is MISSING:
@@ -216,7 +247,10 @@ class Reads:
     def _include(self, accesses: Accesses, *, is_users: bool) -> None:
         self._included.add(accesses)
         self.loose_names |= accesses.names
-        self.subscripts.update(accesses.subscripts if is_users else ())
+        self.loose_methods |= accesses.methods
+        if is_users:
+            self.optional |= accesses.optional
+            self.settings |= accesses.subscripts
         for name, keys in accesses.keys.items():
             known = self._keys.get(name, set())
             self._keys[name] = None if keys is None or known is None else known | keys
@@ -239,6 +273,14 @@ class Reads:
         else:
             owner = value if issubclass(type(value), type | ModuleType) else type(value)
             self._by_owner.setdefault(owner, set()).update(names)
+
+
+def _may_use_any_setting(code: CodeType) -> bool:
+    """Tell whether it takes an optimizer's groups, other than to index them by literal strings."""
+    if "param_groups" not in code.co_names or code.co_name == "param_groups":  # A wrapper's getter.
+        return False
+    parts = list(map(accesses_of, nested_codes(code)))
+    return not (any(p.subscripts for p in parts) and all(p.has_literal_keys for p in parts))
 
 
 def unwatched() -> AbstractContextManager[None]:
@@ -280,8 +322,11 @@ class _Watch:
 
     def on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
-            if id(function) in _INDIRECT and self._counted.get(frame) in _READERS:
-                self._reads.note_indirect(frame, is_users=self._counted[frame] is _Role.USERS)
+            if (caller := self._counted.get(frame)) in _READERS:
+                if id(function) in _INDIRECT:
+                    self._reads.note_indirect(frame, is_users=caller is _Role.USERS)
+                elif caller is _Role.USERS and is_extension_method(function):
+                    self._reads.note_extension(frame)
         elif event == "call":
             if self._unwatched is None:
                 role = _role_of(frame.f_globals.get("__name__", ""))
@@ -297,6 +342,9 @@ class _Watch:
         reads, code = self._reads, frame.f_code
         if role is _Role.UNWATCHED:
             self._unwatched = frame
+            if code is logging.Logger.isEnabledFor.__code__ and frame.f_back in self._counted:
+                reads.latest.add(logger := frame.f_locals["self"])
+                reads.arguments.add(logger)
             return
         reads.codes.add(code)
         if role is _Role.USERS and (key := (code, id(frame.f_globals))) not in reads.users_code:
@@ -310,8 +358,11 @@ class _Watch:
         if role is _Role.USERS or is_module_call or frame.f_back in self._counted:
             self._counted[frame] = role
             module = frame.f_locals.get("self") if role is _Role.MODULE else None
-            if isinstance(module, nn.Module):
-                (reads.touched if code.co_name.startswith("__") else reads.modules).add(module)
+            if isinstance(module, nn.Module) and code.co_name.startswith("__"):
+                reads.touched.add(module)
+            elif isinstance(module, nn.Module):
+                reads.modules.add(module)
+                reads.latest.add(module)
 
 
 def _place(code: CodeType, line: int) -> str:

@@ -38,7 +38,7 @@ _HOLDERS: tuple[type, ...] = (
     classmethod,
 )
 _CACHED_FUNCTION = type(cache(print))
-_MOST_CACHED = 8
+_MOST_CACHED = 256  # A larger cache is taken for a table of constants.
 _CLASS_CACHES = {"__slotnames__", "__annotations__", "__annotations_cache__"}  # Python fills these.
 _cell_contents = attrgetter("cell_contents")
 _context_value = methodcaller("get", MISSING)
@@ -181,6 +181,32 @@ class Probe(Table):
             self._put(self.owner, value)  # type: ignore[misc]
 
 
+class Cached(Probe):
+    """Whether a cached function still has the results that it has now. It may gain others."""
+
+    __slots__ = ()
+
+    def __init__(self, function: Any) -> None:
+        kept = {id(part): part for part in _cached_parts(function)}
+        super().__init__(function, lambda f: kept.keys() <= set(map(id, _cached_parts(f))))
+
+    @property
+    def key(self) -> Hashable:
+        return id(self.owner), Cached
+
+
+def _cached_parts(function: Any) -> list[Any]:
+    """Return its results, with some keys and other parts among them."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    caches = [part for part in parts if type(part) is dict][-1:]
+    results = [result for table in caches for result in table.values()]
+    return [part for part in parts if not any(part is table for table in caches)] + results
+
+
+def _is_small_cache(value: Any) -> bool:
+    return type(value) is _CACHED_FUNCTION and value.cache_info().currsize <= _MOST_CACHED
+
+
 def contents_of(value: Any) -> Table | None:
     """Return the table of a container's items, or of what an object holds beside attributes."""
     kind = type(value)
@@ -192,6 +218,8 @@ def contents_of(value: Any) -> Table | None:
         return Probe(value, call)
     if kind is ContextVar:
         return Probe(value, _context_value, put=ContextVar.set)
+    if _is_small_cache(value):
+        return Cached(value)
     if kind is CellType:
         return _cell(value, None)
     if issubclass(kind, threading.local):
@@ -241,12 +269,8 @@ def fixed_parts(value: Any) -> Iterable[Any]:
         return value
     if issubclass(kind, _HOLDERS):
         return [part for part in gc.get_referents(value) if type(part) is not ModuleType]
-    if kind is _CACHED_FUNCTION and value.cache_info().currsize <= _MOST_CACHED:
-        # It may hand out an object with settings. Its cache is no state, though it grows.
-        parts = [part for part in gc.get_referents(value) if part is not vars(value)]
-        caches = [part for part in parts if type(part) is dict][-1:]
-        results = [result for table in caches for result in table.values()]
-        return [part for part in (*parts, *results) if not any(part is c for c in caches)]
+    if _is_small_cache(value):  # It may hand out an object with settings.
+        return _cached_parts(value)
     if issubclass(kind, np.ndarray) and value.dtype == object:
         return value.flat  # type: ignore[no-any-return]
     return ()

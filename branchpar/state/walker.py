@@ -12,10 +12,11 @@ from functools import partial
 from types import CodeType, EllipsisType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .bytecode import accesses_of
+from .bytecode import LENGTH, accesses_of
 from .kinds import WEIGHT_TABLES, dict_of, is_machinery, is_ours, is_users, target_of
 from .reads import Names, Reads
 from .tables import (
@@ -44,6 +45,7 @@ _OUTPUTS = io.IOBase, logging.Handler
 # What code that is not watched reads of them.
 _OF_MODULES = frozenset({"training", "forward", "__call__", "_compiled_call_impl"})
 _OF_LOGGERS = frozenset({"level", "disabled", "parent"})
+_SIZED = dict, list, tuple, set, np.ndarray
 _FIXED = frozenset({"__builtins__", "__annotations__", "__dataclass_fields__"})
 _WATCHED_APART = frozenset(vars(nn.Module()))  # A module's tables of weights and hooks.
 
@@ -88,6 +90,7 @@ class Walk:
 
     Args:
         most: How many items may be reached, beside an allowance for each module.
+        others: The modules and arguments to start from too. By default, all that were ever used.
         skipped: The ids of objects that an earlier walk has gone through.
 
     Attributes:
@@ -105,6 +108,7 @@ class Walk:
         reads: Reads,
         most: int = MOST_ITEMS,
         skipped: Container[int] = (),
+        others: Iterable[Any] | None = None,
     ) -> None:
         self._skipped = skipped
         self.state: list[Found] = []
@@ -117,11 +121,12 @@ class Walk:
         self._names: dict[int, Names] = {}
         self._pending: deque[tuple[Any, Place, Names]] = deque()
         roots, called = list(roots), list(reads.modules)
+        others = [*called, *reads.arguments] if others is None else others
         self._whole = _parts_of([root for root, _ in roots] + called)
         self._go_through(roots)
         self._go_through(self._globals())
         # An argument, or an object that the call makes, may get at the attributes of its class.
-        others = *called, *reads.arguments, *filter(is_users, reads.owners)
+        others = *others, *filter(is_users, reads.owners)
         self._go_through((value, Place(None, name_of(value))) for value in others)
 
     def _globals(self) -> Iterator[tuple[Any, Place]]:
@@ -141,7 +146,9 @@ class Walk:
             value = target_of(value)
             if id(value) in self._skipped and type(value) is not ModuleType:
                 continue
-            if type(value) is dict and keys is not None:
+            if keys == {LENGTH} and type(value) in _SIZED:
+                self._add(Probe(value, len, is_copy=True), place)
+            elif type(value) is dict and keys is not None and LENGTH not in keys:
                 self._add(Entries(value, keys), place, has_names=False)
             elif type(value) not in ATOMS and id(value) not in self.objects:
                 self.objects[id(value)] = value, place
@@ -162,6 +169,8 @@ class Walk:
         elif issubclass(kind, ModuleType):
             if is_users(value):
                 self._add(Entries(vars(value), self._names_for(value)), place)
+            elif names := self._reads.names_for(value, is_sure=True):  # They may be patched.
+                self._add(Entries(vars(value), names, is_quiet=True), place, ends=names)
         elif issubclass(kind, nn.Module):
             self._visit_module(value, place)
         elif issubclass(kind, Tensor | FunctionType):
@@ -195,7 +204,7 @@ class Walk:
         is_named = has_names and (names is not None or isinstance(table, Probe))
         for key, value in table.read().items():
             if type(value) not in ATOMS and not (has_names and key in ends):
-                keys = self._reads.keys_for(key) if is_named and type(value) is dict else None
+                keys = self._reads.keys_for(key) if is_named and type(value) in _SIZED else None
                 self._pending.append((value, found.place_of(key), keys))
             if not has_names and type(key) not in ATOMS:
                 self._pending.append((key, place, None))
@@ -230,7 +239,11 @@ class Walk:
         kind = type(value)
         if issubclass(kind, partial | staticmethod | classmethod):  # Its dict is a fixed part.
             return
-        for table in attribute_tables(value, names):
+        own_names = names
+        if names is not None and (attributes := dict_of(value)):
+            called = self._reads.only_called(kind).intersection(attributes)
+            own_names = names - {name for name in called if not callable(attributes[name])}
+        for table in attribute_tables(value, own_names):
             self._add(table, place, ends=_WATCHED_APART if isinstance(value, nn.Module) else _FIXED)
             if isinstance(table, Entries):
                 table.is_quiet |= isinstance(value, nn.Module)
@@ -245,7 +258,9 @@ class Walk:
         if ("class", id(kind)) in self._seen:
             return
         self._seen.add(("class", id(kind)))
-        for base in filter(is_users, kind.__mro__):
+        if "__subclasses__" in (names or ()):
+            self._add(Probe(kind, _subclasses_of, is_copy=True), place)
+        for base in filter(is_users, (*kind.__mro__, *type.mro(type(kind)))):
             ran = [name for name, value in vars(base).items() if self._has_run(value)]
             table = ClassEntries(base, None if names is None else names.union(ran))
             self._add(table, Place(place.branch, base.__name__))
@@ -257,11 +272,12 @@ class Walk:
 
     def _visit_leaf(self, value: Any, place: Place) -> None:
         """Tensors and functions may carry attributes, most of which are a library's."""
-        if attributes := dict_of(value):
-            names = self._reads.names_for(type(value), is_sure=True)
-            names = None if names is None else names | self._reads.loose_names
-            if names is None or not names.isdisjoint(attributes):
-                self._add(Entries(attributes, names), place)
+        kind, reads, attributes = type(value), self._reads, dict_of(value)
+        if (names := reads.names_for(kind, is_sure=True)) is not None:
+            may_come = (name for name in names | reads.optional if not hasattr(kind, name))
+            names = (names | reads.loose_names).intersection(attributes).union(may_come)
+        if names is None or names:
+            self._add(Entries(attributes, names, is_quiet=True), place)
         if type(value) is FunctionType and self._reads.has_run(value):
             for table in variables_of(value):  # A variable goes by its own name.
                 is_cell = table.owner is not value
@@ -288,6 +304,7 @@ class Walk:
     def _visit_optimizer(self, optimizer: Any, place: Place) -> None:
         """Its rates change all the time, so only the settings that the user's code names count."""
         kind, reads = type(optimizer), self._reads
+        settings: Any = frozenset(reads.settings)
         names, sure = self._names_for(kind), reads.names_for(kind, is_sure=True)
         if sure is not None:
             names = sure | reads.loose_names if names is None else names
@@ -295,7 +312,7 @@ class Walk:
             groups = vars(optimizer).get("param_groups", ()) if "param_groups" in names else ()
             for index, group in enumerate(groups):
                 self.objects[id(group)] = group, (inner := place.inside("param_groups"))
-                table = Entries(group, frozenset(reads.subscripts))
+                table = Entries(group, None if None in settings else settings)
                 self._add(table, inner.inside(index), has_names=False)
         self._visit_attributes(optimizer, names, place)
 
@@ -310,6 +327,10 @@ def _parts_of(roots: Iterable[Any]) -> set[int]:
                 children = vars(module).get("_modules", {}).values()
                 pending += [child for child in children if child is not None]
     return ids
+
+
+def _subclasses_of(kind: type) -> tuple[type, ...]:
+    return tuple(type.__subclasses__(kind))
 
 
 def name_of(value: Any) -> str:

@@ -18,8 +18,11 @@ from .learner import Learner
 
 
 @contextmanager
-def undone(learner: Learner) -> Iterator[None]:
-    """Afterwards, gradients, generators and all tensors that were written to are as before."""
+def undone(learner: Learner) -> Iterator[list[Any]]:
+    """Afterwards, gradients, generators and all tensors that were written to are as before.
+
+    The list that it yields gets an item for each such write.
+    """
     leaves = [*(p for module in learner.modules for p in module.parameters())]
     gradients: Gradients = [(p, p.grad) for p in (*leaves, *parameters_of(learner.optimizer))]
     undo: list[Callable[[], Any]] = []
@@ -42,7 +45,7 @@ def undone(learner: Learner) -> Iterator[None]:
         try:
             set_gradients([(leaf, None) for leaf, _ in gradients if not is_lazy])
             with traced_by(Op.run if is_lazy else on_op):
-                yield
+                yield undo
         finally:
             for step in reversed(undo):
                 step()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +50,7 @@ class StepReplayer(Replayer):
     ) -> None:
         """``used`` has the optimizers, modules and scalers that are known beforehand."""
         super().__init__(step)
-        self.modules: dict[int, nn.Module] = {}
+        self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self.eager_optimizers: dict[str, FallbackReason] = {}
         self.workspaces = Workspaces() if workspaces is None else workspaces
         self._optimizers: list[Optimizer] = []
@@ -68,10 +69,12 @@ class StepReplayer(Replayer):
             if id(item) in known:
                 continue
             known.add(id(item))
-            self.forget_guards()
+            self.forget_guards()  # That also frees a module which this one has replaced.
+            self._placed = []
             if isinstance(item, nn.Module):
                 parts = {id(part) for part in item.modules()}
-                self.modules = {k: m for k, m in self.modules.items() if k not in parts}
+                for key in parts:
+                    self.modules.pop(key, None)
                 self.modules[id(item)] = item
                 known |= parts
             elif isinstance(item, Optimizer):

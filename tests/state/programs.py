@@ -18,6 +18,8 @@ PLACES = {
     "class attribute": ("class {n}:\n    level = 1.0", "{n}.level"),
     "base class": ("class {n}:\n    level = 1.0\nclass {n}_heir({n}): pass", "{n}.level"),
     "a name of nn.Module's": ("{n} = Plain(_buffers=[1.0])", "{n}._buffers[0]"),
+    "a group called training": ("{n} = Plain(training=Plain(beta=1.0))", "{n}.training.beta"),
+    "singleton": ("class {n}(metaclass=Singleton):\n    scale = 1.0", "{n}().scale"),
     "slots": ("{n} = Slotted()", "{n}.width"),
     "dataclass": ("{n} = Settings()", "{n}.decay"),
     "namespace": ("{n} = types.SimpleNamespace(temp=1.0)", "{n}.temp"),
@@ -33,7 +35,12 @@ PLACES = {
 # Other ways to read the same number.
 READS = {
     "base class": ["{n}_heir().level", "{n}_heir.level"],
-    "object": ["getattr({n}, 'be' + 'ta'.lower())", "vars({n})['beta']", "beta_of({n})"],
+    "object": [
+        "getattr({n}, 'be' + 'ta'.lower())",
+        "vars({n})['beta']",
+        "beta_of({n})",
+        "getattr({n}, f'be{{chr(116)}}a')",
+    ],
     "nested object": [
         "operator.attrgetter('loss.weights.kl')({n})",
         "Tool().kl_of({n}.loss)",
@@ -68,6 +75,13 @@ import numpy as np
 class Plain:
     def __init__(self, **values):
         vars(self).update(values)
+
+class Singleton(type):
+    instances = {}
+    def __call__(cls):
+        if cls not in cls.instances:
+            cls.instances[cls] = super().__call__()
+        return cls.instances[cls]
 
 class Slotted:
     __slots__ = ("width",)

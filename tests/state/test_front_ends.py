@@ -173,3 +173,27 @@ def test_state_that_a_parallelized_forward_uses(placement, number):
 
     writes, named = change_and_compare("parallelize", number, build)
     assert any(named) == writes
+
+
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+@pytest.mark.parametrize("kind", ["flag", "iterator"])
+def test_what_on_epoch_switches_on_happens_once_for_each_real_step(device, kind):
+    def calibrated(self, x):
+        if self.is_due:
+            self.is_due = False
+            self.linear.bias.data.copy_(-x.mean(0))
+        return self.linear(x) * self.factor()
+
+    def on_epoch(models, _):
+        for model in models:
+            model.is_due = kind == "flag"
+            model.factor = float if kind == "flag" else lambda c=iter(range(99)): next(c) / 9  # noqa: B008
+
+    states, batches = [], [(x,) for x in torch.randn(4, 6, 4).to(device) + 5]
+    for static in (True, False):
+        seed(0)
+        models = [Apply(calibrated, is_due=False, factor=lambda: 1.0).to(device) for _ in range(2)]
+        trainer = ParallelTrainer(models, SGD, lambda m, x: m(x).mean(), static=static)
+        trainer.fit(batches, 2, on_epoch=partial(on_epoch, models))
+        states.append([state_of(model)["state"] for model in models])
+    assert_close(*states, **CLOSE)

@@ -6,6 +6,7 @@ import gc
 import itertools
 import sys
 import warnings
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -417,3 +418,27 @@ def test_calls_that_cannot_be_watched_are_not_recorded(device):
         return results + list(map(step, batches[:6]))
 
     compare(script, device)
+
+
+def test_a_step_that_sets_training_mode_after_each_evaluation(device):
+    def script(model, wrap, batches):
+        optimizer, losses = ADAM(model.parameters()), []
+        step = wrap(lambda x: train(model.train(), optimizer, x), optimizer)
+        for count in (6, 2, 2, 2, 2):
+            model.eval()
+            losses += map(step, batches[:count])
+        return losses
+
+    compare(script, device)
+
+
+def test_a_teacher_that_is_replaced_is_freed(device):
+    model, holder, teachers = mlp().to(device), SimpleNamespace(), []
+    step = CapturedStep(torch.no_grad()(lambda x: model(holder.teacher(x))))
+    for _ in range(3):
+        holder.teacher = copy.deepcopy(model)
+        teachers.append(weakref.ref(holder.teacher))
+        for x in torch.ones(5, 6, 4, device=device):
+            step(x)
+    gc.collect()
+    assert [teacher() is None for teacher in teachers] == [True, True, False]

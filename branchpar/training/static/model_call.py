@@ -50,6 +50,7 @@ class ModelCall:
     Attributes:
         team: The lowest index among the models that have to run in order with this one.
         reason: Why it is not fused, unless its record has a fallback reason.
+        has_written: Whether its rehearsal wrote to a tensor that outlasts the call.
     """
 
     model_cache: ModelCache
@@ -60,6 +61,7 @@ class ModelCall:
     exec_mode: ExecMode = ExecMode.WAITING
     team: int = 0
     reason: FallbackReason | None = None
+    has_written: bool = False
 
     @property
     def learner(self) -> Learner:

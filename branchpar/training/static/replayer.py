@@ -194,7 +194,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         Fused models round and draw in their own way. A resumed run, which warms up anew, would
         otherwise depart from an unbroken one.
         """
-        job, backup, rehearsed = request.call.job, Backup(), set[ModelCache]()
+        job, backups = request.call.job, list[Backup]()
         for _ in range(_MOST_REHEARSALS):
             assign_modes(models, job, may_watch=True, is_repeatable=True)
             due = [model for model in models if may_be_rehearsed(model)]
@@ -202,15 +202,22 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
                 for model in models:
                     model.exec_mode, model.reason = ExecMode.WAITING, None
                 break
+            backups.append(backup := Backup())
             backup.add(root for model in due for root in model.model_cache.roots)
-            rehearsed.update(model.model_cache for model in due)
             rehearse = self._warm_up_calls.rehearse
             work: Any = {m.learner.index: partial(rehearse, m, backup, job) for m in due}
-            self._eager.run(work, request.call.call, job)
+            if is_safe := backup.is_whole:
+                self._eager.run(work, request.call.call, job)
+            # A resumed run first fills the caches that the unbroken one has. That may stay, unless
+            # it went along with a write to a tensor, which has been undone.
+            is_resumed = self.cache.calls == 1 and len(backups) == 1
+            may_stay = is_resumed and not any(model.has_written for model in due)
+            if not is_safe or (not may_stay and backup.has_changed()):
+                for backup in reversed(backups):
+                    backup.restore()
+                for model in models:  # The call does more than tensor work, so it has to be real.
+                    model.learner.plain_calls[job] = 0
             models = self._model_calls(request)
-        # What a first call sets up may stay, but a counter must count the real calls only.
-        if any(model_cache.stopped for model_cache in rehearsed):
-            backup.restore()
         return models
 
     def forget_dead_feeds(self) -> None:

@@ -52,8 +52,9 @@ class WarmUp:
     def rehearse(self, model: ModelCall, backup: Backup, job: Job, call: Call) -> None:
         """Learn the same, but leave the model as it is."""
         learner = model.learner
-        with undone(learner), backup.watching():
+        with undone(learner) as writes, backup.watching():
             self._watch(model, job, lambda compute: (compute or learner.compute)(job, call))
+        model.has_written = bool(writes)
 
     def _watch(self, model: ModelCall, job: Job, run: Callable[[Any], Outcome]) -> Outcome:
         record, mode = model.known, model.exec_mode
