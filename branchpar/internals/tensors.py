@@ -115,7 +115,7 @@ def is_python_node(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-@optional("torch's warning about the streams of gradients stays off", lambda: False)
+@optional("torch's warning about the streams of gradients may come back on", lambda: True)
 def _warns_of_stream_mismatch() -> bool:
     return torch._C._warn_on_accumulate_grad_stream_mismatch()  # type: ignore[attr-defined]
 
