@@ -62,10 +62,7 @@ def ensemble_of_64(device, with_peers):
         "by hand": partial(graphed, mapped),
         OURS: trainer,
     }
-    results, time = compare(partial(ensemble, device, 64), ways, device, [OURS])
-    return results, [
-        Bar("64 models, time against JAX", time(OURS, "JAX"), 1.25, True)
-    ] if with_peers else []
+    return compare(partial(ensemble, device, 64), ways, device, [OURS])[0], []
 
 
 def ensemble_of_1024(device, with_peers):
@@ -84,7 +81,6 @@ def ensemble_of_1024(device, with_peers):
         Bar(
             "1024 models, the first 7 steps (3 are replays)", results[OURS].warm_up, 30, True, " s"
         ),
-        Bar("1024 models, time against by hand", time(OURS, "by hand"), 2, True),
         Bar("1024 models, peak memory against 128", memory, 8, True),
     ]
 

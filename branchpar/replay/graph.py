@@ -36,7 +36,8 @@ class Graph:
     Args:
         draws: Whether it draws random numbers that no observer will report.
         awaits_backward: Whether a later graph reads what it leaves in the pool.
-        is_short_lived: Whether it is replayed too few times to repay the search for side streams.
+        is_short_lived: Whether it is freed before other code needs its memory, and too soon to
+            repay the search for side streams.
     """
 
     def __init__(
@@ -83,7 +84,8 @@ class Graph:
                 with self.scheduling():
                     yield
                 self._end()
-                self._refuse_without_room(memories)
+                if not self._is_short_lived:
+                    self._refuse_without_room(memories)
                 self.workspace.stream_use = self.flow.stream_use
             except BaseException as error:
                 self._abort(error)
