@@ -178,7 +178,7 @@ class Cause(enum.Enum):
     MANY_INPUTS = "a kernel takes up to {what} arrays"
     NO_COMPILER = "there is no C++ compiler"
     OTHER_DEVICE = "kernels run on the CPU and on NVIDIA's GPUs"
-    SMALL_JOB = "a kernel is generated from {what} problems on"
+    SMALL_JOB = "a kernel is tried only from {what} problems on"
     KERNEL_DIFFERS = "its kernel gives other values in a trial"
     CHECKED_ON_HOST = "{what} has to be checked on the host"
 

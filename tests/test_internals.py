@@ -319,13 +319,6 @@ def test_wrapped_tensors_are_told_apart():
     assert seen == [(False, False), (False, True), (True, False)]
 
 
-@pytest.mark.real_devices
-def test_what_compile_raises():
-    compiled = torch.compile(lambda x: print(x), fullgraph=True, backend="eager")
-    with pytest.raises(internals.compile_errors()):
-        compiled(torch.ones(1))
-
-
 def test_a_callback_runs_after_the_last_node():
     x, seen = torch.ones((), requires_grad=True), []
     y = x * 2

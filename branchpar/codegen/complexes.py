@@ -1,10 +1,14 @@
-"""Complex numbers as pairs of scalars, and torch's elementwise operations on them."""
+"""Complex numbers as pairs of scalars, and torch's elementwise operations on them.
+
+The sign of an imaginary 0 says on which side of a branch cut a number lies. So these take the same
+steps as torch, also where those seem to change nothing, as a product with 1 + 0j does.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .formulas import ARITHMETIC, maximum
+from .formulas import ARITHMETIC
 from .scalars import Scalar, where
 
 
@@ -17,7 +21,8 @@ class Complex:
         """Return any value in this one's dtype."""
         if isinstance(value, Complex | complex):
             return Complex(self.real.like(value.real), self.real.like(value.imag))
-        return Complex(self.real.like(value), self.real.graph.zero(self.real.dtype))
+        real = self.real.like(value)
+        return Complex(real, real if real is real.graph.zero(real.dtype) else real.like(0))
 
     def conj(self) -> "Complex":
         return Complex(self.real, -self.imag)
@@ -30,19 +35,22 @@ class Complex:
         return Complex(self.real + other.real, self.imag + other.imag)
 
     def __sub__(self, other: Any) -> "Complex":
-        return self + -self.like(other)
+        other = self.like(other)
+        return Complex(self.real - other.real, self.imag - other.imag)
 
     def __mul__(self, other: Any) -> "Complex":
         a, b, c, d = self.real, self.imag, (other := self.like(other)).real, other.imag
         return Complex(a * c - b * d, a * d + b * c)
 
     def __truediv__(self, other: Any) -> "Complex":
-        c, d = (other := self.like(other)).real, other.imag
-        if d is d.graph.zero(d.dtype):
-            return Complex(self.real / c, self.imag / c)
-        size = maximum(c.call("fabs"), d.call("fabs"))  # So that no square overflows.
-        c, d = c / size, d / size
-        return self * Complex(c, -d) / ((c * c + d * d) * size)
+        """Divide by Smith's method, in which no square overflows."""
+        a, b, c, d = self.real, self.imag, (other := self.like(other)).real, other.imag
+        is_wide = c.call("fabs") >= d.call("fabs")
+        larger, smaller = where(is_wide, c, d), where(is_wide, d, c)
+        ratio = where(larger.eq(0), 0, smaller / larger)
+        scale = 1 / where(larger.eq(0), 0, larger + smaller * ratio)
+        first, second = where(is_wide, 1, ratio), where(is_wide, ratio, 1)
+        return Complex((a * first + b * second) * scale, (b * first - a * second) * scale)
 
 
 Value = Scalar | Complex
@@ -94,7 +102,9 @@ def _cosh(z: Complex) -> Complex:
 
 def _tanh(z: Complex) -> Complex:
     z = Complex(ARITHMETIC["clamp"](z.real, -30, 30), z.imag)  # Beyond, it is 1 or -1.
-    return _sinh(z) / _cosh(z)
+    sinh, cos = z.real.call("sinh"), z.imag.call("cos")
+    size = sinh * sinh + cos * cos
+    return Complex(sinh * z.real.call("cosh") / size, z.imag.call("sin") * cos / size)
 
 
 def _times_i(z: Complex) -> Complex:
@@ -107,7 +117,7 @@ def _zero_at_zero(z: Complex, value: Complex) -> Complex:
 
 def _power(base: Any, exponent: Any) -> Complex:
     base = base if isinstance(base, Complex) else exponent.like(base)
-    if isinstance(exponent, Complex) or exponent not in (0, 0.5, -0.5, 1, -1, 2, -2, 3, 4):
+    if isinstance(exponent, Complex) or exponent not in (0, 0.5, -0.5, 1, -1, 2, -2, 3):
         return _zero_at_zero(base, _exp(_log(base) * exponent))
     if (exponent := exponent.real) <= 0:
         return base.like(1) / _power(base, -exponent) if exponent else base.like(1)
@@ -118,8 +128,8 @@ def _power(base: Any, exponent: Any) -> Complex:
 
 COMPLEX: dict[str, Callable[..., Value]] = {
     "add": lambda z, other, alpha=1: z + z.like(other) * alpha,
-    "sub": lambda z, other, alpha=1: z - z.like(other) * alpha,
-    "rsub": lambda z, other, alpha=1: z.like(other) - z * alpha,
+    "sub": lambda z, other, alpha=1: z + z.like(other) * -alpha,
+    "rsub": lambda z, other, alpha=1: z.like(other) + z * -alpha,
     "mul": lambda z, other: z * other,
     "div": lambda z, other, rounding_mode=None: z / other,
     "neg": lambda z: -z,
@@ -127,7 +137,7 @@ COMPLEX: dict[str, Callable[..., Value]] = {
     "conj_physical": Complex.conj,
     "abs": _abs,
     "angle": _angle,
-    "sgn": lambda z: _zero_at_zero(z, z / _abs(z)),
+    "sgn": lambda z: _zero_at_zero(z, by_part(lambda part: part / _abs(z), z)),
     "exp": _exp,
     "log": _log,
     "sqrt": _sqrt,

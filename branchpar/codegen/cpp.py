@@ -1,11 +1,13 @@
 """Compile C++ source for the CPU, and run it on several threads."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import CDLL, Array, byref, c_int64
+from ctypes import CDLL, Array, byref, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +22,18 @@ _FLAGS = (
 
 def command() -> list[str] | None:
     """Return the compiler with its flags, or None if there is none."""
-    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    program, *words = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if (compiler := shutil.which(program)) is None:
+        return None
     has_vectors = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return [compiler, *_FLAGS.split(), *["-mavx2", "-mfma"] * has_vectors] if compiler else None
+    return [compiler, *words, *_FLAGS.split(), *["-mavx2", "-mfma"] * has_vectors]
 
 
 def compiled(source: str, compiler: list[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
         words = [*compiler, "-x", "c++", "-", "-o", str(library), "-lm"]
-        ended = subprocess.run(words, input=source, capture_output=True, text=True, check=False)
+        ended = subprocess.run(words, input=source, capture_output=True, errors="replace")
         if ended.returncode:
             errors = (line for line in ended.stderr.splitlines() if "error" in line)
             raise RuntimeError(next(errors, f"{compiler[0]} ended with {ended.returncode}"))
@@ -43,7 +47,9 @@ class CpuKernel:
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
             file.write(binary)
             file.flush()
-            self._function = getattr(CDLL(file.name), name)
+            library = CDLL(file.name)
+        self._function = getattr(library, name)
+        weakref.finalize(self, CDLL(None).dlclose, c_void_p(library._handle)).atexit = False
 
     def launch(self, threads: int, argument: Array[Any]) -> None:
         counter = byref(c_int64())

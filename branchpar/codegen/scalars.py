@@ -105,7 +105,7 @@ class Scalar:
 
 
 def _simplified(op: str, left: Scalar, right: Scalar) -> Scalar | None:
-    """Only what is exact: an ordinary 0 times infinity is still NaN."""
+    """Only what is exact: an ordinary 0 times infinity is still NaN, and -0.0 + 0.0 is 0.0."""
     zero = left.graph.zero(left.dtype)
     if left.op == right.op == "constant":
         if op in _COMPARISONS:
@@ -116,13 +116,19 @@ def _simplified(op: str, left: Scalar, right: Scalar) -> Scalar | None:
         if (op == "*" and one is zero) or (op in "&|" and one.is_constant(op == "|")):
             return one if op == "*" or one.dtype is BOOL else None
         is_neutral = one.is_constant(op in "*&") and (op in "*+" or one.dtype is BOOL)
-        if op in ("*", "+", "&", "|") and is_neutral:
+        if op in ("*", "&", "|") and is_neutral:
             return other
-    if (op == "/" and (left is zero or right.is_constant(1))) or (
-        op == "-" and right.is_constant(0)
-    ):
+        if op == "+" and is_neutral and (one is zero or not _is_positive_zero(one)):
+            return other
+    if op == "/" and (left is zero or right.is_constant(1)):
+        return left
+    if op == "-" and right.is_constant(0) and math.copysign(1, right.detail) > 0:
         return left
     return -right if op == "-" and left is zero else None
+
+
+def _is_positive_zero(value: Scalar) -> bool:
+    return value.dtype.is_floating_point and math.copysign(1, value.detail) > 0
 
 
 def where(condition: Scalar, chosen: Scalar | float, other: Scalar | float) -> Scalar:

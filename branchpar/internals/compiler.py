@@ -24,12 +24,6 @@ def hidden_from_compiler(function: _Function) -> _Function:
     return function
 
 
-@optional("a solver that cannot be compiled raises", tuple)
-def compile_errors() -> tuple[type[Exception], ...]:
-    """Return what ``torch.compile`` raises before it has run anything."""
-    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
-
-
 def replays_graphs(value: Any) -> bool | None:
     """Tell whether a compiled or graphed function replays CUDA graphs. None for anything else."""
     if not isinstance(value, FunctionType):

@@ -72,7 +72,7 @@ def least_squares(
         gtol: Stop when the residual's cosine with each column of the Jacobian is less.
         devices: ``"auto"``, one device, several, or None for the data's.
         compile: Whether to solve in one generated kernel, which is cached on disk. By default from
-            4,000 problems on. With True, ``torch.compile`` stands in if there can be no kernel.
+            4,000 problems on. With True, a warning says why if there can be none.
         progress: Whether to show a bar. By default for long runs, on a terminal or in a notebook.
         shard: A process group. Each rank is given all problems, solves its share, and gets all
             solutions.

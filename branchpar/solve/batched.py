@@ -3,10 +3,9 @@
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +19,6 @@ from .grad_check import BatchedGradCheck, select
 from .tasks import ForOne, SolverTask
 
 _MOST_KEPT = 32
-_MOST_COMPILED = 4
 _UNTRACED_COPIES = 16  # A guess at how many results' worth of memory an untraced function needs.
 
 
@@ -30,10 +28,9 @@ class Batched:
 
     Attributes:
         elements: The memory of one problem.
-        untuned: Why it can be neither compiled nor recorded.
+        untuned: Why it cannot be recorded.
         unbatched: Why it runs one problem at a time.
         is_confirmed: Whether any problem of its trial was finite.
-        compiled: By method and size of batch, a compiled step.
     """
 
     evaluate: ForOne
@@ -41,7 +38,6 @@ class Batched:
     untuned: FallbackReason | None = None
     unbatched: FallbackReason | None = None
     is_confirmed: bool = False
-    compiled: BoundedCache[Any] = field(default_factory=partial(BoundedCache, _MOST_COMPILED))
 
 
 _kept: BoundedCache[Batched] = BoundedCache(_MOST_KEPT)

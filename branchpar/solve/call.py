@@ -69,7 +69,7 @@ class SolverCall:
     def place(self, devices: Any, compiles: bool | None, chunk_size: int | None) -> None:
         chosen = plan.chosen_devices(devices, self._home)
         self._options = SolveOptions(
-            chosen, not isinstance(devices, str), compiles, bool(compiles), chunk_size
+            chosen, not isinstance(devices, str), compiles, chunk_size, bool(compiles)
         )
 
     def fingerprint(self, ranks: Ranks, *options: Any) -> tuple[Any, list[Tensor]]:

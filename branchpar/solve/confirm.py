@@ -79,5 +79,5 @@ def _polished(
         eps, is_fit = task.function.eps, isinstance(first, Levenberg)
         return Newton(*limits, eps, first.bounded, max(first.eps, eps), is_fit)
 
-    options = replace(run.options, compiles=False, has_kernel=run.has_kernel)
+    options = replace(run.options, warns_without_kernel=False, has_kernel=run.has_kernel)
     return GroupSolver(task, method_for, options, range(len(rows)))(progress.muted())

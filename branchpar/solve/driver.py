@@ -105,7 +105,6 @@ class Worker:
                 self.lowest_status = min(self.lowest_status, lowest)
                 self._send_home(batch)
                 if not size:
-                    self._stepper.note_end(batch)
                     return []
                 order = (batch.state.status != RUNNING).to(torch.uint8).argsort(stable=True)[:size]
                 batch = batch.like([tensor.index_select(0, order) for tensor in batch.tensors()])

@@ -14,13 +14,13 @@ from . import plan
 from .audit import audit
 from .batched import batch, given_by
 from .driver import GroupResult, Worker, copy_stream_for, drive
-from .kernel.build import kernel_for
+from .kernel.build import kernel_for, why_no_kernel
 from .kernel.launch import Kernel, KernelStepper
 from .kernel.source import MOST_UNKNOWNS
 from .methods.levenberg import Levenberg
 from .methods.method import Method, choose
 from .status import RUNNING, Status
-from .stepper import Stepper, free_recordings
+from .stepper import Stepper
 from .tasks import SolverTask
 
 _MOST_AUDITED = 3
@@ -33,14 +33,14 @@ class SolveOptions:
     """Attributes:
     spreads: Whether the devices were named, so that all are used even for little work.
     has_kernel: Whether to use a kernel if there can be one. None leaves it to the size of the job.
-    compiles: Whether ``torch.compile`` stands in for it.
+    warns_without_kernel: Whether the user has asked for one.
     """
 
     devices: list[torch.device]
     spreads: bool
     has_kernel: bool | None
-    compiles: bool
     chunk_size: int | None
+    warns_without_kernel: bool = False
 
     def want_kernel(self, count: int) -> bool:
         return count >= LEAST_FOR_A_KERNEL if self.has_kernel is None else self.has_kernel
@@ -139,8 +139,10 @@ class GroupSolver:
     def _find_kernels(self, problems: Sequence[int]) -> list[Kernel] | FallbackReason | None:
         """Return one for each device that is used, or why there is none."""
         if not self.options.want_kernel(self.task.group.count):
-            is_unasked = self.options.has_kernel is None
-            return Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}") if is_unasked else None
+            if self.options.has_kernel is False:
+                return None
+            reason = why_no_kernel(self.task, self.options.devices[0])
+            return reason or Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}")
         kernels: list[Kernel] = []
         self.devices = self.options.devices
         while len(kernels) < len(self.devices):
@@ -174,42 +176,32 @@ class GroupSolver:
 
     def _attempt(self, progress: SolveProgress, done: int) -> GroupResult:
         task, function = self.task, self.task.function
-        untuned = self.batched.untuned or self.method.why_not_compiled(task.size)
-        compiles = self.options.compiles and not self.has_kernel
         if self.batched.unbatched:
             progress.warn(
                 f"{function.name} runs on one problem at a time, which is slow: "
                 f"{self.batched.unbatched}. Use torch.where for a choice."
             )
-        elif compiles and untuned:
-            progress.warn(f"{function.name} is not compiled: {untuned}.")
         outcome = GroupResult.empty(len(self.rows), task.size, function.precision, function.home)
         while True:
             progress.done = done
-            if self._fits(outcome, progress, compiles=compiles and not untuned):
+            if self._fits(outcome, progress):
                 return outcome
-            free_recordings()
             self._most = max(1, min(self._most, len(self.rows)) // 4)
 
-    def _fits(self, outcome: GroupResult, progress: SolveProgress, *, compiles: bool) -> bool:
+    def _fits(self, outcome: GroupResult, progress: SolveProgress) -> bool:
         try:
-            self._solve(outcome, progress, compiles=compiles)
+            self._solve(outcome, progress)
         except torch.OutOfMemoryError:
             if min(self._most, len(self.rows)) == 1:
                 raise
             return False
         return True
 
-    def _solve(self, outcome: GroupResult, progress: SolveProgress, *, compiles: bool) -> None:
+    def _solve(self, outcome: GroupResult, progress: SolveProgress) -> None:
         task, first = self.task, self.rows.start
         chunks = plan.cut(len(self.rows), self._most, len(self.devices))
-        size = chunks[0].stop
-        if compiles:  # The last chunk overlaps its neighbour, to have the size that is compiled.
-            chunks[-1] = slice(chunks[-1].stop - size, chunks[-1].stop)
         devices = self.devices[: len(chunks)]
-        steppers = [
-            self._stepper(index, size if compiles else None) for index in range(len(devices))
-        ]
+        steppers = list(map(self._stepper, range(len(devices))))
         with copy_stream_for(task.function.home, devices) as stream:
             rest = outcome, first, progress.report, stream
             pairs = zip(steppers, devices, strict=True)
@@ -218,22 +210,24 @@ class GroupSolver:
         self.lowest_status = min(worker.lowest_status for worker in workers)
 
         for stepper in steppers:
-            stepper.close()
             if stepper.untuned:
                 name = task.function.name
                 progress.warn(f"{name} runs more slowly than it could: {stepper.untuned}.")
         pieces = f" in {plural(len(chunks), 'chunk')}" if len(chunks) > 1 else ""
         progress.note(", ".join([f"Ran on {words_for(devices)}{pieces}", *steppers[0].ways]) + ".")
         if isinstance(self._kernels, FallbackReason):
-            progress.note(f"Took the tensor path: {self._kernels}.")
+            is_denied = self.options.warns_without_kernel and not steppers[0].has_update
+            (progress.warn if is_denied else progress.note)(
+                f"Took the tensor path: {self._kernels}."
+            )
 
-    def _stepper(self, index: int, compiled_size: int | None) -> Stepper | KernelStepper:
+    def _stepper(self, index: int) -> Stepper | KernelStepper:
         task, method, device = self.task, self.method, self.devices[index]
         if isinstance(self._kernels, list):
             return KernelStepper(task, self._kernels[index], device)
         batched, update = batch(task, device) if index else self.batched, None
         is_wide = task.size > MOST_UNKNOWNS and not isinstance(method, Levenberg)
-        if is_wide and not compiled_size and self.options.want_kernel(task.group.count):
+        if is_wide and self.options.want_kernel(task.group.count):
             found = kernel_for(task, method, device, self._problems, batched.evaluate)
             update = found.update if isinstance(found, Kernel) else None
-        return Stepper(task, method, batched, device, compiled_size, update)
+        return Stepper(task, method, batched, device, update)

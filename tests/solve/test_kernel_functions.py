@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from branchpar import Each, least_squares, minimize
 from tests.curves import close
-from tests.solve.kernels import evaluations
+from tests.solve.kernels import evaluations, in_a_kernel
 
 pytestmark = pytest.mark.real_devices
 
@@ -181,3 +181,41 @@ def test_an_index_out_of_range_fails_its_own_problem(device):
     fit = least_squares(lambda p, t, i: p - t[i], [0.0], args, compile=True, devices=device)
     assert fit.success.tolist() == [True, False, False, True, False]
     close(fit.x[fit.success, 0], [3, 19])
+
+
+# Each makes a complex number from z and from its real part r. Many lose or flip the sign of a 0.
+COMPLEX = [
+    *(lambda z, r, f=f: f(z) for f in (torch.clone, torch.conj, torch.reciprocal, torch.sgn)),
+    *(lambda z, r, f=f: f(z) for f in (torch.exp, torch.log, torch.sqrt, torch.square)),
+    *(lambda z, r, f=f: f(z) for f in (torch.sin, torch.cos, torch.sinh, torch.cosh, torch.tanh)),
+    *(lambda z, r, power=power: z**power for power in (0.5, -0.5, -1, -2, 3, 4, 1.5)),
+    *(lambda z, r: 1 / r.to(z.dtype), lambda z, r: 1 / z, lambda z, r: z / r, lambda z, r: r / z),
+    *(lambda z, r: z + r, lambda z, r: z - 2, lambda z, r: 1 - z, lambda z, r: z - z.conj() + r),
+    *(lambda z, r: z * r, lambda z, r: z * -2, lambda z, r: z * 1j * 1j, lambda z, r: z / -2),
+    *(lambda z, r: torch.complex(r, z.imag + 0), lambda z, r: torch.polar(r.abs(), z.imag) * r),
+]
+
+
+def test_both_sides_of_each_branch_cut(device):
+    def function(p, real, imag):
+        z = torch.complex(real * p[0], imag)
+        numbers = torch.stack([make(z, z.real) for make in COMPLEX])
+        return torch.stack([numbers.angle(), numbers.sqrt().imag, numbers.log().imag], 1)
+
+    reals, imags = torch.tensor([-4.0, -1.5, -0.5, 0.5, 4.0]), torch.tensor([0.0, -0.0, 1e-9, -1.0])
+    args = tuple(torch.cartesian_prod(reals, imags).double().T.contiguous())
+    (found,), (expected,) = evaluations(function, torch.ones(1, 1).double(), args, device)
+    differs = ~torch.isclose(found[0, -1], expected[0, -1], 1e-9, 1e-9, equal_nan=True)
+    assert differs.view(len(COMPLEX), -1).any(1).nonzero().tolist() == []
+
+
+def test_one_problem_on_a_branch_cut_among_many(device):
+    def residual(p, eps):
+        return p * torch.sqrt(1 / eps.to(torch.complex128))
+
+    eps = torch.ones(200, 1).double().index_fill(0, torch.tensor(77), -2)
+    args = Each(eps), Each(residual(2, eps))
+    fit = in_a_kernel(
+        least_squares, lambda p, e, y: residual(p, e) - y, [1.0], args, devices=device
+    )
+    close(fit.x, torch.full((200, 1), 2.0))

@@ -1,12 +1,14 @@
 """Whole solves in generated kernels, against SciPy and the tensor path."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from branchpar import Each, FallbackWarning, Status, least_squares, minimize
+from branchpar.codegen import cpp
 from branchpar.solve import run
 from branchpar.solve.kernel import build, launch, rules
 from profiles import nist
@@ -196,3 +198,27 @@ def test_certified_values(name, device):
     fit = in_a_kernel(least_squares, *given, max_steps=10_000, devices=device, **tight)
     assert fit.success.all() and nist.digits(fit.x, problem.certified).min() > 6
     close(fit.stderr[1], problem.deviations, 1e-4, 0)
+
+
+@pytest.mark.real_devices
+def test_a_compiler_with_a_launcher_and_with_messages_in_any_encoding(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "env c++")
+    kernel = cpp.CpuKernel(cpp.compiled('extern "C" void run() {}', cpp.command()), "run")
+    libraries = Path("/proc/self/maps").read_text().count("(deleted)")
+    del kernel
+    assert Path("/proc/self/maps").read_text().count("(deleted)") < libraries
+    (script := tmp_path / "c++").write_bytes(b"echo 'error: d\xe9j\xe0' >&2; exit 1")
+    monkeypatch.setenv("CXX", f"sh {script}")
+    with pytest.raises(RuntimeError, match="error: d"):
+        cpp.compiled("", cpp.command())
+
+
+@pytest.mark.real_devices
+def test_a_function_with_constants_of_its_own_is_loaded_once():
+    weights, loaded = np.arange(1.0, 4.0), []
+    for _ in range(2):
+        fit = in_a_kernel(
+            least_squares, lambda p: torch.from_numpy(weights) * (p - 1), [0.0], devices="cpu"
+        )
+        loaded.append(launch._loaded.cache_info().misses)
+    assert loaded[0] == loaded[1] and fit.success.all()

@@ -536,7 +536,7 @@ def test_the_printed_summary():
         "",
         "For NOT_FINITE, look for NaN in the data, and for a start that overflows.",
         "Ran on the CPU.",
-        "Took the tensor path: a kernel is generated from 4,000 problems on.",
+        "Took the tensor path: a kernel is tried only from 4,000 problems on.",
     ]
     assert "[b]&lt;i&gt;" in small_fit()._repr_html_()
     wide = minimize(rosen := lambda x: (x - 1).square().sum(), np.zeros(99))

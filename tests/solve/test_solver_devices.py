@@ -1,5 +1,6 @@
 """The solvers on accelerators: replay, compilation, and several devices."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -7,8 +8,7 @@ import torch
 
 from branchpar import Each, FallbackWarning, least_squares, minimize
 from branchpar.placement import visible_accelerators
-from branchpar.reasons import Cause
-from branchpar.solve import run, stepper
+from branchpar.solve import stepper
 from tests.curves import START, T, close, curves, decay, squares
 
 SOLVERS = {
@@ -84,34 +84,9 @@ def test_a_gpu_that_runs_out_of_memory(compile):
 
 
 @pytest.mark.real_devices
-@pytest.mark.parametrize("method", SOLVERS)
-def test_compiled_steps_are_reused_and_follow_the_data(method, device, monkeypatch):
-    monkeypatch.setattr(run, "kernel_for", lambda *_: Cause.NO_COMPILER())
-    compilations, compile = [], torch.compile
-    # The CPU's code generator takes most of a minute for each. It gets the shortest.
-    backend = "inductor" if device.type == "cuda" or method == "adam" else "aot_eager"
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **o: compilations.append(f) or compile(f, backend=backend, **o)
-    )
-    solve, earlier = partial(SOLVERS[method], START, bounds=(0, 2), chunk_size=6), []
-    for call in range(3):
-        args = (T * (1 + call / 10)).to(device), Each(curves(11).to(device))
-        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
-            earlier.append((solve(args, compile=True), solve(args)))
-    for found, expected in earlier:
-        assert "compiled" in found.notes[0] and found.success.all()
-        close(found.x, expected.x, 1e-5)
-    assert len(compilations) == 1
-
-
-@pytest.mark.real_devices
-def test_what_cannot_be_compiled_still_runs(monkeypatch):
-    with pytest.warns(FallbackWarning, match="not compiled: it has over 12 unknowns"):
-        close(least_squares(lambda p: p - 1, [0] * 13, compile=True).x, torch.ones(1, 13))
-
-    def broken(*_):
-        raise RuntimeError("no compiler")
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
-    with pytest.warns(FallbackWarning, match="torch.compile fails"):
-        close(least_squares(lambda p: p.sort().values - 1.25, [0], compile=True).x, [[1.25]])
+@pytest.mark.parametrize("compile", [True, None])
+def test_the_reason_for_the_tensor_path_is_the_true_one(compile):
+    with pytest.warns(FallbackWarning, match="over .* unknowns") if compile else nullcontext():
+        fit = least_squares(lambda p: p - 1, [0] * 70, compile=compile)
+    assert "unknowns" in fit.notes[1] and "4,000" not in str(fit.notes)
+    close(fit.x, torch.ones(1, 70))

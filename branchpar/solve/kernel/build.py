@@ -66,7 +66,7 @@ def _build(
         kernel.is_confirmed = True
         return kernel
 
-    program = _update(task, method) if evaluate else _whole(task, method)
+    program = _update(task, method) if evaluate else _whole(task, method, device)
     texts, *form = program.sources(for_gpu=device.type != "cpu")
     if not name or task.function.has_constants:  # Only its source tells it from others.
         name = store.name_for(target + "".join(texts))
@@ -103,14 +103,20 @@ def _compiler_for(device: torch.device) -> tuple[str, Callable[[str], bytes]]:
     return f"{command} {system}", partial(cpp.compiled, compiler=command)
 
 
-def _whole(task: SolverTask, method: Method) -> Program:
+def why_no_kernel(task: SolverTask, device: torch.device) -> FallbackReason | None:
+    """Return what rules out a kernel for the whole solve, as far as that shows without a trace."""
     function = task.function
     if task.size > MOST_UNKNOWNS:
-        raise NoKernel(Cause.TOO_WIDE(MOST_UNKNOWNS))
+        return Cause.TOO_WIDE(MOST_UNKNOWNS)
     if function.reads:
-        raise NoKernel(Cause.USES(function.reads[0], ""))
-    if function.calls > MOST_OPERATIONS // 8:
-        raise NoKernel(Cause.LONG_KERNEL())
+        return Cause.USES(function.reads[0], "")
+    return Cause.LONG_KERNEL() if function.calls > MOST_OPERATIONS // 8 else None
+
+
+def _whole(task: SolverTask, method: Method, device: torch.device) -> Program:
+    function = task.function
+    if reason := why_no_kernel(task, device):
+        raise NoKernel(reason)
     row = slice(task.sample, task.sample + 1)
     point = task.unknowns.load(row, CPU, function.precision)
     are_own = task.are_own[1:]

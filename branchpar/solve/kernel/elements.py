@@ -86,7 +86,7 @@ class Scope:
         if not dtype.is_complex:
             return self.graph.constant(number, dtype)
         real = self.graph.constant(number.real, dtype.to_real())
-        return Complex(real, real.like(number.imag) if number.imag else self.graph.zero(real.dtype))
+        return Complex(real, real.like(number.imag))
 
     def cast(self, value: Any, dtype: torch.dtype) -> Any:
         if not isinstance(value, Scalar | Complex):

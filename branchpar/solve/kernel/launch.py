@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from ctypes import c_int64
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,12 @@ class PackedState(NamedTuple):
     rest: Tensor
 
 
+@lru_cache(maxsize=64)
+def _loaded(binary: bytes, device: torch.device) -> Any:
+    """Load a program once, since a function with constants of its own is built for each solve."""
+    return CpuKernel(binary, "run") if device.type == "cpu" else CudaKernel(binary, "run", device)
+
+
 class Kernel:
     """All tensors are contiguous, and on its device.
 
@@ -51,10 +58,7 @@ class Kernel:
     ) -> None:
         binaries, self._lanes, self._work = stored
         self._is_cpu, self._shapes, self.is_confirmed = device.type == "cpu", task.shapes, False
-        self._entries: list[Any] = [
-            CpuKernel(own, "run") if self._is_cpu else CudaKernel(own, "run", device)
-            for own in binaries
-        ]
+        self._entries = [_loaded(binary, device) for binary in binaries]
         point = task.unknowns.load(slice(0, 1), CPU, task.function.precision)
         like = method.start(*point)
         self._fields, (self._packed, self._row) = like._fields, packing(like)
@@ -121,7 +125,7 @@ def _addresses(tensors: Sequence[Tensor]) -> list[int]:
 class KernelStepper:
     """It has what the driver needs of a ``Stepper``."""
 
-    untuned, ways = None, ("compiled into one kernel",)
+    untuned, has_update, ways = None, True, ("compiled into one kernel",)
 
     def __init__(self, task: SolverTask, kernel: Kernel, device: torch.device) -> None:
         self._task, self._kernel, self._shared = task, kernel, task.load(None, device)
@@ -142,9 +146,3 @@ class KernelStepper:
 
     def size_for(self, left: int, size: int) -> int:
         return left
-
-    def note_end(self, batch: Batch) -> None:
-        pass
-
-    def close(self) -> None:
-        pass

@@ -1,7 +1,5 @@
 """The memory of L-BFGS: for each problem, a ring of its latest moves and changes of gradient."""
 
-from functools import reduce
-from operator import add
 from typing import NamedTuple
 
 import torch
@@ -46,9 +44,7 @@ class LbfgsMemory(NamedTuple):
         return (self.kept[:, None] + 1 + torch.arange(PAIRS, device=self.kept.device)) % SLOTS
 
     def _project(self, ring: Tensor, vector: Tensor) -> Tensor:
-        rows = vector[:, None]
-        is_fused = torch.compiler.is_compiling()  # A product would be a call of its own.
-        return ((ring * rows).sum(2) if is_fused else (rows @ ring.mT)[:, 0]).gather(1, self._order)
+        return (vector[:, None] @ ring.mT)[:, 0].gather(1, self._order)
 
     def solve(self, gradient: Tensor, diagonal: Tensor, free: Tensor | None) -> Tensor:
         """Apply the inverse Hessian of the free unknowns, starting from a diagonal one.
@@ -67,9 +63,6 @@ class LbfgsMemory(NamedTuple):
 
         def combine(ring: Tensor, weights: Tensor) -> Tensor:
             by_slot = weights.new_zeros(ring.shape[:2]).scatter(1, order, weights)
-            if torch.compiler.is_compiling():
-                terms = [by_slot[:, slot, None] * ring[:, slot] for slot in range(SLOTS)]
-                return reduce(add, terms)
             return (by_slot[:, None] @ ring)[:, 0]
 
         first = back_substitute(upper, self._project(moves, gradient))

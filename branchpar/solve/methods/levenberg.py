@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...reasons import Cause, FallbackReason
 from ..status import RUNNING, UNCONFIRMED, Status
 from .losses import LOSSES, RHO
 from .method import Evaluate, Method, choose, halted, over, per_row, unstarted, wall_of
@@ -27,7 +26,6 @@ _COLLAPSE = 1e-4
 _MOST_RASH = 6
 _MOST_DOMINANT = 100
 _LEAST_PIVOT = 64  # In units of the rounding error.
-_MOST_COMPILED = 12  # The factorisations are unrolled, column by column.
 # An outlier has no curvature under a robust loss. Some is kept, or steps would be far too long.
 _LEAST_CURVATURE = 0.1
 _TOWARDS_BOUND = 0.9
@@ -141,9 +139,6 @@ class Levenberg(Method):
 
     def elements(self, unknowns: int, samples: int) -> int:
         return (unknowns + 1) * (4 * samples + 12 * unknowns) + 30
-
-    def why_not_compiled(self, unknowns: int) -> FallbackReason | None:
-        return Cause.TOO_WIDE(_MOST_COMPILED) if unknowns > _MOST_COMPILED else None
 
     def start(self, x: Tensor, lower: Tensor, upper: Tensor) -> LevenbergState:
         return LevenbergState(

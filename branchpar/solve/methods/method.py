@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...reasons import FallbackReason
 from ..status import RUNNING, Status
 
 Evaluate = Callable[[Tensor], tuple[Tensor, ...]]
@@ -43,9 +42,6 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def elements(self, unknowns: int, samples: int) -> int:
         """Return how many numbers one problem needs during a step, beside the function's."""
-
-    def why_not_compiled(self, unknowns: int) -> FallbackReason | None:
-        return None
 
     @property
     def runs_in_step(self) -> bool:

@@ -25,8 +25,6 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
         found = torch.linalg.qr(columns.mT, mode="r").R[:, :width]
         return pad(found, (0, 0, 0, width - found.shape[1]))
     floor = (4 * eps) ** 2
-    if torch.compiler.is_compiling():
-        return _by_single_columns(list(columns.unbind(1)), floor)
     floors = floor * columns.square().sum(2)
     rows = []
     for index in range(width):
@@ -40,23 +38,6 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
         if index + 1 < width:
             columns = torch.addcmul(rest, first, (row[:, 1:] * inverse)[..., None], value=-1)
     return torch.stack(rows, 1)
-
-
-def _by_single_columns(columns: list[Tensor], floor: float) -> Tensor:
-    """The same in more operations, but all of one shape, which a compiler makes one kernel of."""
-    floors = [floor * column.square().sum(1, keepdim=True) for column in columns[:-1]]
-    width, like = len(columns), columns[0]
-    places = torch.arange(len(floors) * width, device=like.device)
-    found = like.new_zeros(())  # A stack would take a kernel for each entry that is 0.
-    for index, least in enumerate(floors):
-        first = columns[index]
-        square = first.square().sum(1, keepdim=True)
-        inverse = torch.where(square > least, square.rsqrt(), 0)
-        for other in range(index, width):
-            entry = (first * columns[other]).sum(1, keepdim=True) * inverse
-            found = torch.where(places == index * width + other, entry, found)
-            columns[other] = columns[other] - first * (entry * inverse)
-    return found.unflatten(1, (len(floors), width))
 
 
 def back_substitute(upper: Tensor, right: Tensor) -> Tensor:
