@@ -173,7 +173,7 @@ class Cause(enum.Enum):
     LARGE_TENSORS = (
         "a problem's tensors are too large for a kernel, which takes {what} numbers each"
     )
-    LONG_KERNEL = "its kernel would have over 30,000 operations, and take too long to compile"
+    LONG_KERNEL = "its kernel would have too many operations, and take too long to compile"
     MUCH_MEMORY = "a problem has too many samples for a kernel to keep"
     MANY_INPUTS = "a kernel takes up to {what} arrays"
     NO_COMPILER = "there is no C++ compiler"

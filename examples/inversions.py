@@ -1,71 +1,70 @@
-"""Undo a blur in many traces: a module, Adam and 20 iterations for each, as one call.
+"""Magnetotelluric soundings: the resistivities of 30 layers under each station of a profile.
 
-Run `python -m examples.inversions`.
+Run `python -m examples.inversions [picture.png]`.
 """
 
-import time
+import math
+import sys
 
 import torch
-from torch import nn
+from matplotlib.figure import Figure
 
-from branchpar import Each, minimize
+from branchpar import Each, least_squares
 
-SAMPLES, TRACES = 64, 100
-places = torch.arange(SAMPLES)
-BLUR = torch.softmax(-(((places - places[:, None]) / 3) ** 2) / 2, 1)
-
-
-class Source(nn.Module):
-    """The unknowns are its parameters, one for each sample."""
-
-    def __init__(self):
-        super().__init__()
-        self.x = nn.Parameter(torch.zeros(SAMPLES))
-
-    def forward(self):
-        return torch.tanh(BLUR @ self.x)
+MU = 4e-7 * math.pi
+LAYERS, STATIONS, NOISE = 30, 24, 0.02
+THICKNESSES = [20 * 1.2**layer for layer in range(LAYERS - 1)]  # In metres. The last has no end.
+FREQUENCIES = torch.logspace(-2, 3, 40, dtype=torch.float64)
 
 
-def misfit(source, trace):
-    return (source() - trace).square().sum() + 0.1 * source.x.diff().square().sum()
+def response(log_resistivities, frequencies):
+    """Return the log apparent resistivities and the phases at the surface, for ONE station."""
+    factor = 2j * math.pi * MU * frequencies
+    intrinsic = torch.sqrt(factor * log_resistivities[:, None].exp())
+    impedance = intrinsic[-1]
+    for layer in reversed(range(LAYERS - 1)):
+        inside = intrinsic[layer]
+        damping = torch.tanh(factor / inside * THICKNESSES[layer])
+        impedance = inside * (impedance + inside * damping) / (inside + impedance * damping)
+    return torch.cat([torch.log(impedance.abs() ** 2 / factor.imag), impedance.angle()])
 
 
-def before(traces):
-    found = []
-    for trace in traces:
-        source = Source()
-        optimizer = torch.optim.Adam(source.parameters(), lr=0.05)
-        for _ in range(20):
-            optimizer.zero_grad()
-            misfit(source, trace).backward()
-            optimizer.step()
-        found.append(source.x.detach())
-    return torch.stack(found)
+def residual(log_resistivities, frequencies, measured):
+    misfit = (response(log_resistivities, frequencies) - measured) / NOISE
+    return misfit, 3 * log_resistivities.diff()  # The second part keeps the layers smooth.
 
 
-def after(traces, **options):
-    sources = [Source() for _ in traces]  # Each gets its own result written back.
-    return minimize(misfit, Each(sources), (Each(traces),), **options)
-
-
-def main():
+def survey():
+    """Return a conductive bed that dips along the profile, and what the stations measure."""
     torch.manual_seed(0)
-    traces = torch.tanh(torch.randn(TRACES, SAMPLES) @ BLUR.T)
-    before(traces[:1])  # Torch loads parts of itself on first use.
+    depths = torch.arange(LAYERS) - torch.linspace(10, 18, STATIONS, dtype=torch.float64)[:, None]
+    truth = math.log(100) - 2.5 * torch.exp(-((depths / 3) ** 2))
+    clean = torch.stack([response(layers, FREQUENCIES) for layers in truth])
+    return truth, clean + NOISE * torch.randn_like(clean)
 
-    start = time.perf_counter()
-    looped = before(traces)
-    middle = time.perf_counter()
-    adam = after(traces, method="adam", lr=0.05, steps=20)
-    print(
-        f"The loop took {middle - start:.2f} s, and minimize {time.perf_counter() - middle:.2f} s."
-    )
-    print(f"Their results differ by at most {(adam.x['x'] - looped).abs().max():.1e}.\n")
 
-    lbfgs = after(traces)  # The default method goes on to the optimum.
-    print(adam, lbfgs, sep="\n\n")
-    return {"loop": looped, "adam": adam.x["x"]}, {"adam": adam.cost, "lbfgs": lbfgs.cost}
+def draw(truth, recovered, path):
+    figure = Figure((9, 3.5), layout="constrained")
+    edges = torch.tensor([10, *THICKNESSES, THICKNESSES[-1]]).cumsum(0)
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, title, layers in zip(panels, ("True", "Recovered"), (truth, recovered), strict=True):
+        values = layers.T.cpu() / math.log(10)
+        mesh = axes.pcolormesh(range(STATIONS + 1), edges, values, vmin=0.9, vmax=2.2)
+        axes.set(title=title, xlabel="station", yscale="log", ylim=(edges[-1], edges[0]))
+    panels[0].set_ylabel("depth, m")
+    figure.colorbar(mesh, ax=panels, label="log10 of resistivity, Ω m")
+    figure.savefig(path, dpi=90)
+
+
+def main(path="layers.png"):
+    truth, measured = survey()
+    start = torch.full((LAYERS,), math.log(100), dtype=torch.float64)
+    fit = least_squares(residual, start, (FREQUENCIES, Each(measured)))
+    print(fit)
+    draw(truth, fit.x, path)
+    print(f"\nThe layers are in {path}.")
+    return fit, truth
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -117,12 +117,13 @@ def test_the_sweep_example(tmp_path):
 
 
 @pytest.mark.real_devices
-def test_the_inversions_example():
+def test_the_inversions_example(tmp_path, monkeypatch):
     from examples import inversions
 
-    found, costs = inversions.main()
-    torch.testing.assert_close(found["adam"], found["loop"], rtol=1e-4, atol=1e-5)
-    assert (costs["lbfgs"] < costs["adam"]).all()
+    monkeypatch.setattr(inversions, "STATIONS", 4)
+    fit, truth = inversions.main(tmp_path / "layers.png")
+    assert fit.success.all() and (tmp_path / "layers.png").exists()
+    assert (fit.x - truth).abs().mean() < 0.15 < (truth - truth[:, :1]).abs().mean() / 2
 
 
 @pytest.mark.real_devices

@@ -186,6 +186,11 @@ class Block:
                 lines.append(
                     f"const {kind} {name}[] = {{{', '.join(map(name_of, value.operands))}}};"
                 )
+            elif value.op == "qr":
+                columns, width = ", ".join(map(name_of, value.operands)), len(value.operands)
+                lines.append(f"{kind} {name}[{width * width}];")
+                lines.append(f"const {kind} *const columns_{name}[] = {{{columns}}};")
+                lines.append(f"householder<{value.detail}, {width}>(columns_{name}, {name});")
             elif value.op in REDUCTIONS:
                 lines += self._nested_lines(value)
             elif value.op not in ("constant", "loop"):
@@ -243,6 +248,8 @@ def _in_order(values: Iterable[Scalar]) -> list[Scalar]:
 
 
 def _turns(value: Scalar) -> int:
+    if value.op == "qr":
+        return int(2 * value.detail * len(value.operands) ** 2)
     turns = int(value.op != "constant")
     for variable in {*value.loops, *value.operands[1 : 1 + (value.op in REDUCTIONS)]}:
         turns *= variable.detail[0]

@@ -200,11 +200,15 @@ class Graph:
         """Return the value at one turn of its loop, or with ``op`` its reduction up to there."""
         if value is self.zero(value.dtype):
             return value
+        return self.add("pick", (self.array(value, loop, op), position), value.dtype)
+
+    def array(self, value: Scalar, loop: Scalar, op: str | None = None) -> Scalar:
+        """Return an array of the value's turns, or with ``op`` of its running reduction."""
         if not value.loops <= {loop}:
             raise NotImplementedError
         array = self.add("array", (value, loop), value.dtype, op)
         array.loops = _NO_LOOPS
-        return self.add("pick", (array, position), value.dtype)
+        return array
 
     def look_up(self, numbers: Sequence[float], position: Scalar, dtype: torch.dtype) -> Scalar:
         table = self.add("constants", (), dtype, numbers, repr(numbers))

@@ -145,6 +145,41 @@ template <class T> INLINE T larger(T a, T b) { return (a > b) | (a != a) ? a : b
 template <class Op, class T> INLINE T total(Op op, const T (&v)[LANES]) {
   return op(op(op(v[0], v[4]), op(v[2], v[6])), op(op(v[1], v[5]), op(v[3], v[7])));
 }
+
+template <class T> INLINE T dot(const T *a, const T *b, int length) {
+  T parts[2 * LANES] = {}, sum = 0;
+  int first = 0;
+  for (; first + 2 * LANES <= length; first += 2 * LANES) {
+    _Pragma("omp simd")
+    for (int i = 0; i < 2 * LANES; ++i) parts[i] = fma(a[first + i], b[first + i], parts[i]);
+  }
+  for (; first < length; ++first) sum = fma(a[first], b[first], sum);
+  for (int i = 0; i < LANES; ++i) sum += parts[i] + parts[i + LANES];
+  return sum;
+}
+
+// The rows of R in a QR factorisation, with LAPACK's signs.
+template <int HEIGHT, int WIDTH, class T> static void householder(const T *const *columns, T *r) {
+  T a[WIDTH][HEIGHT];
+  for (int j = 0; j < WIDTH; ++j) __builtin_memcpy(a[j], columns[j], sizeof a[j]);
+  for (int k = 0; k < WIDTH && k < HEIGHT; ++k) {
+    const int below = HEIGHT - k - 1;
+    T *v = a[k] + k + 1;
+    const T head = a[k][k], rest = dot(v, v, below);
+    if (rest == 0) continue;
+    const T pivot = -copysign(sqrt(head * head + rest), head), scale = 1 / (head - pivot);
+    for (int i = 0; i < below; ++i) v[i] *= scale;
+    for (int j = k + 1; j < WIDTH; ++j) {
+      T *u = a[j] + k + 1;
+      const T share = (head - pivot) / pivot * (a[j][k] + dot(v, u, below));
+      a[j][k] += share;
+      _Pragma("omp simd") for (int i = 0; i < below; ++i) u[i] = fma(share, v[i], u[i]);
+    }
+    a[k][k] = pivot;
+  }
+  for (int k = 0; k < WIDTH; ++k)
+    for (int j = 0; j < WIDTH; ++j) r[k * WIDTH + j] = k <= j && k < HEIGHT ? a[j][k] : 0;
+}
 """
     + _COMMON
 )

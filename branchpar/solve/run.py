@@ -141,7 +141,7 @@ class GroupSolver:
         if not self.options.want_kernel(self.task.group.count):
             if self.options.has_kernel is False:
                 return None
-            reason = why_no_kernel(self.task, self.options.devices[0])
+            reason = why_no_kernel(self.task, self.method, self.options.devices[0])
             return reason or Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}")
         kernels: list[Kernel] = []
         self.devices = self.options.devices

@@ -34,6 +34,11 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
+def _in_all_directions(along: Callable[[Tensor], Any], x: Tensor) -> tuple[Tensor, Tensor]:
+    values, slopes = torch.vmap(along)(torch.eye(len(x), dtype=x.dtype, device=x.device))
+    return values[0], slopes
+
+
 class SolverTask(abc.ABC):
     """Its functions take ``(x, *inputs)``, for one problem.
 
@@ -262,13 +267,19 @@ class Residuals(SolverTask):
         return self._weighted(x.new_empty(0, self.samples), self._flat(inputs, x), inputs)[0][0]
 
     def _forward(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.with_jacobian(_in_all_directions, x, *inputs)
+
+    def with_jacobian(
+        self, jacobian: Callable[..., tuple[Tensor, Tensor]], x: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Evaluate it, given a way from derivatives in one direction to the whole Jacobian."""
+
         def along(direction: Tensor) -> tuple[Tensor, ...]:
             return torch.func.jvp(partial(self._flat, inputs), (x,), (direction,))
 
-        directions = torch.eye(self.size, dtype=x.dtype, device=x.device)
         with internals.forward_mode_turn():
-            values, slopes = torch.vmap(along)(directions)
-        return self._weighted(slopes, values[0], inputs)
+            values, slopes = jacobian(along, x)
+        return self._weighted(slopes, values, inputs)
 
     def _reverse(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         both = torch.func.jacrev(lambda x: (self._flat(inputs, x),) * 2, has_aux=True)

@@ -92,6 +92,8 @@ def trace(
             node.kwargs = {"dtype": node.meta["val"].dtype, "device": device}
         elif node.target is aten.linalg_lu_solve.default:
             node.target = _lu_solve
+        elif node.target is aten.convolution.default and _is_simple_filter(node):
+            node.target = _filter_by_taps
         elif is_pure and _changes_nothing(node):
             node.replace_all_uses_with(node.args[0])
     graph.eliminate_dead_code()
@@ -104,6 +106,24 @@ def _lu_solve(factors: Tensor, pivots: Tensor, right: Tensor, **options: bool) -
     shape = torch.broadcast_shapes(factors.shape[:-2], right.shape[:-2])
     spread = factors.expand(*shape, -1, -1), pivots.expand(*shape, -1), right.expand(*shape, -1, -1)
     return torch.linalg.lu_solve(*spread, **options)
+
+
+def _is_simple_filter(node: fx.Node) -> bool:
+    """Tell whether it convolves one channel in float64 on the CPU, for which torch is very slow."""
+    weight, (stride, _, dilation, is_transposed) = _op_of(node).args[1], node.args[3:7]  # type: ignore[union-attr]
+    is_simple = weight.shape[:-1] == (1, 1) and stride == dilation == [1] and not is_transposed
+    return bool(is_simple and weight.is_cpu and weight.dtype is torch.float64)
+
+
+def _filter_by_taps(
+    signal: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, *_: Any
+) -> Tensor:
+    taps, padded = weight.flatten(), nn.functional.pad(signal, (padding[0], padding[0]))
+    windows = padded.unfold(-1, padded.shape[-1] - len(taps) + 1, 1).unbind(-2)
+    total = windows[0] * taps[0]
+    for window, tap in zip(windows[1:], taps[1:], strict=True):
+        total += window * tap
+    return total if bias is None else total + bias
 
 
 def _op_of(node: fx.Node) -> Op | None:

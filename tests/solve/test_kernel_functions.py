@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from branchpar import Each, least_squares, minimize
+from branchpar.placement import CPU
 from tests.curves import close
 from tests.solve.kernels import evaluations, in_a_kernel
 
@@ -162,7 +163,7 @@ def test_gradients(functions, device):
         (lambda p: (p.sum() * torch.ones(600, 600)).exp().mean(0), "tensors are too large"),
         (lambda p: torch.eye(200) @ (p.sum() * torch.arange(200)).sin(), "mv at test_kernel_"),
         (lambda p: (p.sum() * torch.linspace(0, 1, 50_000)).sin(), "too many samples"),
-        (lambda p: sum(p * k for k in range(600)), "over 30,000 operations"),
+        (lambda p: sum(p * k for k in range(600)), "too many operations"),
     ],
 )
 def test_the_notes_say_what_keeps_a_function_on_the_tensor_path(
@@ -219,3 +220,42 @@ def test_one_problem_on_a_branch_cut_among_many(device):
         least_squares, lambda p, e, y: residual(p, e) - y, [1.0], args, devices=device
     )
     close(fit.x, torch.full((200, 1), 2.0))
+
+
+def tables_and_filters(p, t, y):
+    knots, curve = t[::2].contiguous(), torch.sin(p[0] * t) * p[1]
+    places = [
+        torch.searchsorted(knots, t * p[2]),
+        torch.searchsorted(knots[:5] * p[0], t, right=True),
+        torch.bucketize(y, (knots * p[1] - 1).contiguous()),
+        torch.searchsorted(knots, t, side="right"),
+    ]
+    looked_up = sum(curve[place] * p[index % 3] for index, place in enumerate(places))
+    short = F.conv1d(curve[None], p[None, None], p[:1], padding="same")[0]
+    long = F.conv1d(F.pad(curve, (14, 0))[None], (knots * p[2]).cos()[None, None])[0]
+    weights = torch.outer(p, t[1:5]).view(2, 2, 3)
+    strided = F.conv1d(torch.stack([curve, y]), weights, stride=2, padding=3, dilation=2)
+    return [looked_up + short + long - y, strided]
+
+
+def test_searches_and_convolutions(device):
+    t, y = torch.linspace(0, 2, 30).double(), torch.randn(1, 30).double()
+    points = torch.rand(5, 3).double() + 0.2
+    found, expected = evaluations(tables_and_filters, points, (t, Each(y)), device)
+    close(found[0], expected[0], 1e-9, 1e-11)
+    flat = torch.cat([part.flatten() for part in tables_and_filters(points[0], t, y[0])])
+    close(expected[0][0, -1], flat, 1e-9, 1e-11)
+
+
+def test_the_jacobian_of_many_unknowns():
+    def function(p, t, y):
+        three = p[:12].view(4, 3).sin().sum(0) * p[12] / 4
+        roots = torch.where(y > 0, (y * p[3]).sqrt(), p[4] * t)
+        chain = torch.tanh(1 / (1j * t + p[5]).sqrt() + p[6]) * three[0]
+        curve = torch.exp(-p[7] * t) + p[(y > 0).long()]
+        return [chain, roots, curve.cumsum(0).flip(0) / curve.sum() - three[1], p.diff()]
+
+    t, y = torch.linspace(0, 2, 30).double(), torch.randn(1, 30).double()
+    found, expected = evaluations(function, torch.rand(3, 13).double(), (t, Each(y)), CPU)
+    assert expected[0].isfinite().all()
+    close(found[0], expected[0], 1e-9, 1e-11)

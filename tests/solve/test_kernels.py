@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.optimize
 import torch
 
 from branchpar import Each, FallbackWarning, Status, least_squares, minimize
@@ -222,3 +223,24 @@ def test_a_function_with_constants_of_its_own_is_loaded_once():
         )
         loaded.append(launch._loaded.cache_info().misses)
     assert loaded[0] == loaded[1] and fit.success.all()
+
+
+@pytest.mark.real_devices
+def test_many_unknowns_with_bounds_as_scipy_fits_them():
+    def residual(p, t, y, lib=torch):
+        return sum(p[k] * lib.exp(-((t - p[k + 1]) ** 2)) for k in range(0, 14, 2)) - y
+
+    t, start = torch.linspace(0, 16, 60).double(), torch.ones(14).double()
+    start[1::2] = torch.arange(2, 16, 2)
+    ys = residual(start + 0.1 * torch.randn(14), t, 0.01 * torch.randn(3, 60))
+    bounds = (start - 1).numpy(), (start + 0.05).numpy()
+    fit = in_a_kernel(least_squares, residual, start, (t, Each(ys)), bounds=bounds, devices="cpu")
+    tight = dict.fromkeys(["xtol", "ftol", "gtol"], 1e-14)
+    for x, y in zip(fit.x, ys.numpy(), strict=True):
+        args = t.numpy(), y, np
+        close(
+            x,
+            scipy.optimize.least_squares(residual, start, bounds=bounds, args=args, **tight).x,
+            1e-6,
+        )
+    assert fit.success.all() and fit.at_bound.any()

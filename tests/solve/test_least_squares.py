@@ -294,3 +294,11 @@ def test_a_steep_start_does_not_make_a_stall_a_success():
     i = torch.arange(1, 11).double()
     fit = least_squares(lambda p: 2 + 2 * i - (i * p[0]).exp() - (i * p[1]).exp(), [3, 4])
     assert fit.success.item() == (fit.cost.item() < 62.2)  # Jennrich and Sampson's minimum.
+
+
+def test_a_wide_linear_problem_gives_the_solution_of_lstsq(device):
+    matrix, targets = torch.randn(150, 110).double(), torch.randn(2, 150).double()
+    args = matrix, Each(targets)
+    fit = least_squares(lambda p, a, y: a @ p - y, torch.zeros(110), args, devices=device)
+    assert fit.success.all() and fit.steps.max() < 10
+    close(fit.x, torch.linalg.lstsq(matrix, targets.T).solution.T, 1e-6, 1e-8)

@@ -16,12 +16,13 @@ from ...placement import CPU
 from ...reasons import Cause, FallbackReason, first_line
 from ..batched import attempt
 from ..grad_check import BatchedGradCheck, select
+from ..methods.levenberg import Levenberg
 from ..methods.method import Method
-from ..tasks import ForOne, SolverTask
+from ..tasks import ForOne, Residuals, SolverTask
 from . import store
 from .launch import Kernel
 from .lowering import MOST_OPERATIONS, NoKernel
-from .source import MOST_UNKNOWNS, Program
+from .source import MOST_COLUMNS_ON_CPU, MOST_UNKNOWNS, Program
 
 _TRIAL_STEPS = 4
 _kept: BoundedCache[Kernel | FallbackReason] = BoundedCache(32)
@@ -103,11 +104,12 @@ def _compiler_for(device: torch.device) -> tuple[str, Callable[[str], bytes]]:
     return f"{command} {system}", partial(cpp.compiled, compiler=command)
 
 
-def why_no_kernel(task: SolverTask, device: torch.device) -> FallbackReason | None:
+def why_no_kernel(task: SolverTask, method: Method, device: torch.device) -> FallbackReason | None:
     """Return what rules out a kernel for the whole solve, as far as that shows without a trace."""
     function = task.function
-    if task.size > MOST_UNKNOWNS:
-        return Cause.TOO_WIDE(MOST_UNKNOWNS)
+    has_loops = device.type == "cpu" and isinstance(method, Levenberg)
+    if task.size > (most := MOST_COLUMNS_ON_CPU if has_loops else MOST_UNKNOWNS):
+        return Cause.TOO_WIDE(most)
     if function.reads:
         return Cause.USES(function.reads[0], "")
     return Cause.LONG_KERNEL() if function.calls > MOST_OPERATIONS // 8 else None
@@ -115,14 +117,15 @@ def why_no_kernel(task: SolverTask, device: torch.device) -> FallbackReason | No
 
 def _whole(task: SolverTask, method: Method, device: torch.device) -> Program:
     function = task.function
-    if reason := why_no_kernel(task, device):
+    if reason := why_no_kernel(task, method, device):
         raise NoKernel(reason)
     row = slice(task.sample, task.sample + 1)
     point = task.unknowns.load(row, CPU, function.precision)
     are_own = task.are_own[1:]
     inputs = select(task.merge(task.load(row, CPU), task.load(None, CPU)), are_own, 0)
     refusal = None
-    for way in task.ways:
+    is_wide = isinstance(task, Residuals) and task.size > MOST_UNKNOWNS
+    for way in [task.with_jacobian] if is_wide else task.ways:  # type: ignore[attr-defined]
         with attempt() as errors:
             try:
                 return Program(method, point, inputs, are_own, way)

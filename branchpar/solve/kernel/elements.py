@@ -7,6 +7,7 @@ view is just other offsets, and a long axis costs one expression.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,21 @@ def simplest(places: Places) -> Places:
 
 
 class Scope:
-    """The graph of one kernel. An axis of up to ``unrolled`` elements gets no loop."""
+    """The graph of one kernel. An axis of up to ``unrolled`` elements gets no loop.
 
-    def __init__(self, unrolled: int) -> None:
+    Attributes:
+        keeps_parts: Whether the parts of a concatenation are computed in loops of their own. That
+            saves work, but needs arrays which all turns can read.
+    """
+
+    def __init__(self, unrolled: int, *, keeps_parts: bool = False) -> None:
         self.graph, self.unrolled, self.depth = Graph(), unrolled, 0
+        self.keeps_parts = keeps_parts
+
+    def through_array(self, read: Read, needed: np.ndarray, places: Places) -> Any:
+        """Compute some sorted elements once, in a loop of their own, and pick from them."""
+        loop, position = self.graph.loop(len(needed), 0), self.index(needed.searchsorted(places))
+        return by_part(lambda part: self.graph.at(part, loop, position), read(needed))
 
     def evaluate(self, read: Read, places: Places) -> Any:
         """A chain of operations may be longer than Python's stack allows."""
@@ -197,7 +209,10 @@ class Mixture(Buffer):
         for source in np.unique(which):
             is_own = which == source
             if len(few := np.unique(places[is_own])) > scope.unrolled:
-                long.append((is_own, self._read(source, np.where(is_own, places, few[0]))))
+                read, wanted = partial(self._read, source), np.where(is_own, places, few[0])
+                is_apart = scope.keeps_parts and len(few) < places.size
+                value = scope.through_array(read, few, wanted) if is_apart else read(wanted)
+                long.append((is_own, value))
             else:
                 position[is_own] = len(singles) + few.searchsorted(places[is_own])
                 singles += [self._read(source, place) for place in few]

@@ -1,6 +1,7 @@
 """Follow a traced call, and keep for each storage the scalar expressions of what it holds."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
@@ -10,18 +11,20 @@ from torch import Tensor
 
 from ... import internals
 from ...codegen.complexes import Complex
+from ...codegen.partials import Partials
 from ...codegen.text import TYPES
 from ...reasons import Cause, FallbackReason
 from ...trace.memory import Address, address_of
 from ...trace.ops import FILLS, Op, tensors_among
 from ...trace.tracer import traced_by
-from .elements import Buffer, Elements, Literal, Memory, Mixture, Read, Scope
+from .elements import Buffer, Elements, Literal, Memory, Mixture, Read, Scope, simplest
 from .indexing import INDEXING
+from .matrices import MATRICES
 from .rules import RULES, Call
 
 MOST_OPERATIONS, MOST_ELEMENTS = 60_000, 2**18
 _MOST_HELD = 2**26
-_RULES = RULES | INDEXING
+_RULES = RULES | INDEXING | MATRICES
 # Torch's own decompositions of these need only operations that have a rule.
 _COMPOSITES = (
     "addmm addmv baddbmm logsumexp _softmax _log_softmax _softmax_backward_data nansum trace "
@@ -44,8 +47,8 @@ class Lowering:
     drops_zeros: Whether the code that runs now never needs 0 times infinity to be NaN.
     """
 
-    def __init__(self, unrolled: int) -> None:
-        self.scope, self.drops_zeros = Scope(unrolled), False
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.drops_zeros = scope, False
         self._buffers: dict[Address, Buffer] = {}
         self._seen: list[Tensor] = []  # Holding them keeps their addresses apart.
         self._held = self._operations = 0
@@ -57,6 +60,28 @@ class Lowering:
     def bind(self, tensor: Tensor, memory: int) -> None:
         """Make a contiguous tensor stand for an argument of the kernel."""
         self._keep(tensor, Memory(self.scope, tensor.dtype, memory))
+
+    def jacobian(self, along: Callable[[Tensor], Any], x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a function's values and its slopes by each unknown, from one symbolic direction.
+
+        ``along(direction)`` gives the values, and their derivative in that direction.
+        """
+        graph, direction = self.scope.graph, torch.ones_like(x)
+        parts = [graph.input((len(self._seen), number), x.dtype) for number in range(len(x))]
+        self._keep(direction, Buffer(self.scope, x.dtype, parts.__getitem__))
+        values, derivative = along(direction)
+        elements, partials = self.elements(derivative), Partials(parts)
+
+        def slope(places: Any) -> Any:
+            number, sample = simplest(places // len(values)), places % len(values)
+            with suppress(NotImplementedError):
+                if isinstance(number, int):
+                    return partials(elements(sample)).get(number, graph.zero(values.dtype))
+            raise NoKernel(Cause.NO_SCALAR_FORM("its Jacobian", ""))
+
+        slopes = torch.ones(len(x), len(values), dtype=values.dtype)
+        self._keep(slopes, Buffer(self.scope, values.dtype, slope))
+        return values, slopes
 
     def _keep(self, tensor: Tensor, buffer: Buffer) -> None:
         self._held += tensor.numel()

@@ -4,6 +4,7 @@ A kernel's memories are numbered: the fields of the state, the inputs, and the f
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from string import Template
 from typing import Any, NamedTuple
@@ -18,11 +19,15 @@ from ...codegen.text import TYPES
 from ...reasons import Cause
 from ..methods.method import Method, State
 from ..status import RUNNING
+from .elements import Scope
 from .lowering import Lowering, NoKernel
 
 MOST_UNKNOWNS = 12
+MOST_COLUMNS_ON_CPU = (
+    40  # The unknowns of least squares, whose wide factorisations are loops there.
+)
 _MOST_VALUES, _MOST_COPIES, _MOST_MEMORIES = 30_000, 3500, 400
-_MOST_BYTES_ON_CPU, _MOST_BYTES_A_LANE = 2**18, 2**13
+_MOST_BYTES_ON_CPU, _MOST_BYTES_A_LANE = 2**20, 2**13
 _WARP, _BYTES_A_LANE, _MOST_UNROLLED, _MOST_INLINED = 32, 512, 16, 24
 _GIVEN, _RESULTS = ("x", "lower", "upper"), ("x", "cost", "status", "steps")
 WORD = 8
@@ -80,6 +85,7 @@ class Program:
     """The scalar code of a method. With ``way``, the function is part of it.
 
     Without, the inputs are the function's results, and long fields of the state stay in memory.
+    With many unknowns, the first argument of ``way`` is ``Lowering.jacobian``.
     """
 
     def __init__(
@@ -91,9 +97,12 @@ class Program:
         way: Callable[..., tuple[Tensor, ...]] | None,
     ) -> None:
         self._is_whole = way is not None
-        self._lowering = lowering = Lowering(
-            max(MOST_UNKNOWNS, 2 * point[0].shape[1] * self._is_whole)
-        )
+        # A narrow factorisation is unrolled, with its damping below the unknowns' rows.
+        width = point[0].shape[1] * self._is_whole
+        is_wide = width > MOST_UNKNOWNS
+        scope = Scope(width + 1 if is_wide else max(MOST_UNKNOWNS, 2 * width), keeps_parts=is_wide)
+        self._lowering = lowering = Lowering(scope)
+        way = partial(way, lowering.jacobian) if way and is_wide else way
         self._state = state = _copied(method.start(*point))
         self._tensors = [*state, *(tensor.clone() for tensor in inputs)]
         self._are_own = [*[True] * len(state), *are_own]
@@ -134,7 +143,7 @@ class Program:
                 Store(number, scope.index(own), scope.evaluate(elements, own)) for own in places
             ]
         block = Block(stores)
-        if block.counts.total() > _MOST_VALUES:
+        if block.counts.total() > _MOST_VALUES * (1 + self._lowering.scope.keeps_parts):
             raise NoKernel(Cause.LONG_KERNEL())
         return block
 
@@ -142,6 +151,8 @@ class Program:
         return tensor.dim() > 1 and tensor.shape[-1] > self._lowering.scope.unrolled
 
     def sources(self, *, for_gpu: bool) -> Sources:
+        if for_gpu and self._step.counts["qr"]:
+            raise NoKernel(Cause.NO_SCALAR_FORM("a QR factorisation", ""))
         lanes = self._lanes() if for_gpu else targets.CPU_LANES
         if self._bytes(lanes if for_gpu else 1) > (
             _MOST_BYTES_A_LANE if for_gpu else _MOST_BYTES_ON_CPU

@@ -8,6 +8,7 @@ from .method import over
 
 # LAPACK is called once for each matrix, which only pays for wider ones.
 _MOST_BY_HAND_ON_CPU = 12
+_BLOCK = 48  # Columns. No kernel has more.
 
 
 def _suits_lapack(matrices: Tensor, width: int) -> bool:
@@ -58,10 +59,27 @@ def back_substitute(upper: Tensor, right: Tensor) -> Tensor:
 
 def damped_solve(upper: Tensor, right: Tensor, damping: Tensor, eps: float) -> Tensor:
     """Return the u that minimises |upper u + right|² + |damping * u|²."""
+    if upper.is_cpu and right.shape[1] > _BLOCK:
+        reduced = _with_damping(torch.cat([upper, right[..., None]], 2), damping)
+        return back_substitute(reduced[..., :-1], -reduced[..., -1])
     below = pad(torch.diag_embed(damping), (0, 0, 0, 1))
     columns = torch.cat([torch.cat([upper.mT, right[:, None]], 1), below], 2)
     found = factorize(columns, eps)
     return back_substitute(found[..., :-1], -found[..., -1])
+
+
+def _with_damping(rows: Tensor, damping: Tensor) -> Tensor:
+    """Factorise triangular rows above a diagonal, by blocks of columns, which skips most zeros."""
+    below, width = pad(torch.diag_embed(damping), (0, 1)), damping.shape[1]
+    rest, reduced = below[:, :0], torch.zeros_like(rows)
+    for start in range(0, width, _BLOCK):
+        block, size = slice(start, start + _BLOCK), min(_BLOCK, width - start)
+        stacked = torch.cat([rows[:, block, start:], rest, below[:, block, start:]], 1)
+        reflectors, scales = torch.geqrf(stacked[..., :size])
+        turned = torch.ormqr(reflectors, scales, stacked[..., size:], transpose=True)
+        reduced[:, block, start:] = torch.cat([reflectors[:, :size].triu(), turned[:, :size]], 2)
+        rest = turned[:, size:]
+    return reduced
 
 
 def decompose(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
