@@ -90,7 +90,7 @@ def _fetch(call: Call, source: Elements, *position: Places) -> Any:
 def _search(call: Call) -> Read:
     """Find each value's place in one sorted table, by bisection."""
     given, scope = call.given, call.scope
-    table = given.get("sorted_sequence", given.get("boundaries"))
+    table = given["sorted_sequence" if "sorted_sequence" in given else "boundaries"]
     if len(shape := call.shape_of(table)) != 1 or given.get("sorter") is not None:
         raise NotImplementedError
     (length,), entries = shape, call.elements(table)
