@@ -16,12 +16,13 @@ from ...placement import CPU
 from ...reasons import Cause, FallbackReason, first_line
 from ..batched import attempt
 from ..grad_check import BatchedGradCheck, select
+from ..methods.levenberg import Levenberg
 from ..methods.method import Method
-from ..tasks import ForOne, SolverTask
+from ..tasks import ForOne, Residuals, SolverTask
 from . import store
 from .launch import Kernel
 from .lowering import MOST_OPERATIONS, NoKernel
-from .source import MOST_UNKNOWNS, Program
+from .source import MOST_COLUMNS_ON_CPU, MOST_UNKNOWNS, Program
 
 _TRIAL_STEPS = 4
 _kept: BoundedCache[Kernel | FallbackReason] = BoundedCache(32)
@@ -66,7 +67,7 @@ def _build(
         kernel.is_confirmed = True
         return kernel
 
-    program = _update(task, method) if evaluate else _whole(task, method)
+    program = _update(task, method) if evaluate else _whole(task, method, device)
     texts, *form = program.sources(for_gpu=device.type != "cpu")
     if not name or task.function.has_constants:  # Only its source tells it from others.
         name = store.name_for(target + "".join(texts))
@@ -103,20 +104,28 @@ def _compiler_for(device: torch.device) -> tuple[str, Callable[[str], bytes]]:
     return f"{command} {system}", partial(cpp.compiled, compiler=command)
 
 
-def _whole(task: SolverTask, method: Method) -> Program:
+def why_no_kernel(task: SolverTask, method: Method, device: torch.device) -> FallbackReason | None:
+    """Return what rules out a kernel for the whole solve, as far as that shows without a trace."""
     function = task.function
-    if task.size > MOST_UNKNOWNS:
-        raise NoKernel(Cause.TOO_WIDE(MOST_UNKNOWNS))
+    has_loops = device.type == "cpu" and isinstance(method, Levenberg)
+    if task.size > (most := MOST_COLUMNS_ON_CPU if has_loops else MOST_UNKNOWNS):
+        return Cause.TOO_WIDE(most)
     if function.reads:
-        raise NoKernel(Cause.USES(function.reads[0], ""))
-    if function.calls > MOST_OPERATIONS // 8:
-        raise NoKernel(Cause.LONG_KERNEL())
+        return Cause.USES(function.reads[0], "")
+    return Cause.LONG_KERNEL() if function.calls > MOST_OPERATIONS // 8 else None
+
+
+def _whole(task: SolverTask, method: Method, device: torch.device) -> Program:
+    function = task.function
+    if reason := why_no_kernel(task, method, device):
+        raise NoKernel(reason)
     row = slice(task.sample, task.sample + 1)
     point = task.unknowns.load(row, CPU, function.precision)
     are_own = task.are_own[1:]
     inputs = select(task.merge(task.load(row, CPU), task.load(None, CPU)), are_own, 0)
     refusal = None
-    for way in task.ways:
+    is_wide = isinstance(task, Residuals) and task.size > MOST_UNKNOWNS
+    for way in [task.with_jacobian] if is_wide else task.ways:  # type: ignore[attr-defined]
         with attempt() as errors:
             try:
                 return Program(method, point, inputs, are_own, way)
