@@ -47,7 +47,7 @@ class Each:
     [tensor([1, 3]), tensor([2, 4])]
 
     Args:
-        values: A sequence, a mapping by name, or a tensor, array or table to split.
+        values: A sequence, a mapping by name, a ``groupby``, or a tensor, array or table to split.
         dim: The axis to split along, by number or xarray's name. The solvers also take several.
     """
 
@@ -57,7 +57,9 @@ class Each:
     labelled = None  # An object of pandas or xarray that the values came from.
 
     def __init__(self, values: Any, dim: int | str | tuple[int | str, ...] = 0) -> None:
-        if arrays.is_array(values) and not isinstance(values, np.ndarray | Mapping | Sequence):
+        if hasattr(type(values), "ngroups"):
+            values, self.labelled = _groups_of(values)
+        elif arrays.is_array(values) and not isinstance(values, np.ndarray | Mapping | Sequence):
             self.labelled, values = values, arrays.array_of(values, "Each")
             dims = dim if isinstance(dim, tuple) else (dim,)
             dim = tuple(arrays.axis_of(self.labelled, own) for own in dims)
@@ -121,6 +123,14 @@ class Each:
 
     def __repr__(self) -> str:
         return f"Each({self.values!r}{f', dim={self.dim}' if self.dim else ''})"
+
+
+def _groups_of(groupby: Any) -> tuple[dict[Any, Any], Any]:
+    """Return the groups of pandas by their keys, and a series whose index names those keys."""
+    groups, sizes = dict(iter(groupby)), groupby.size()
+    if sizes.ndim != 1 or len(sizes) != len(groups):
+        return groups, None
+    return dict(zip(sizes.index, groups.values(), strict=True)), sizes
 
 
 _MARKS = (Each, Args)

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 
-from .. import fallback
 from ..distributed.ranks import Ranks
 from ..each import Each
 from ..pickles import public
+from .bounds import as_sides, warn_of_pairs
 from .call import SolverCall
 from .methods.adam import AdamMethod
 from .methods.lbfgs import Lbfgs
 from .methods.levenberg import Levenberg
 from .methods.losses import LOSSES
 from .methods.method import Method
-from .problems import Parts
+from .padding import solve_padded
+from .problems import Parts, Problems
 from .shares import are_alike
 from .solution import Solution
 from .tasks import Objective, Residuals, SolverTask
@@ -80,8 +82,8 @@ def least_squares(
         differentiable: Whether ``x`` and ``cost`` get gradients by the tensors in ``args``.
     """
     warn_of_pairs(bounds)
-    return fit_residuals(
-        Parts(residual, x0, _tuple(args), sigma, bounds),
+    solve = partial(
+        fit_residuals,
         absolute_sigma=absolute_sigma,
         loss=loss,
         f_scale=f_scale,
@@ -96,10 +98,11 @@ def least_squares(
         chunk_size=chunk_size,
         differentiable=differentiable,
     )
+    return solve_padded(solve, Parts(residual, x0, _tuple(args), sigma, bounds), "residual", None)
 
 
 def fit_residuals(
-    given: Parts,
+    given: Parts | Problems,
     name: str = "residual",
     precision: torch.dtype | None = None,
     /,
@@ -173,6 +176,7 @@ def minimize(
         lr: Adam's learning rate. By default 0.001.
         steps: A fixed budget, whose end is a success. It takes the place of ``max_steps``.
         max_steps: The most evaluations after the start. By default 10,000.
+        bounds: As for ``least_squares``, or a list with a pair for each unknown, as in SciPy.
         gtol: Stop when no entry of the gradient is larger.
 
     The other arguments are those of ``least_squares``.
@@ -183,8 +187,7 @@ def minimize(
         limits = _limits(most if steps is None else _count("steps", steps), xtol, ftol, gtol)
         rate = 1e-3 if lr is None else _number("lr", lr)
         title = "Adam" if method == "adam" else "L-BFGS"
-        warn_of_pairs(bounds)
-        given = Parts(objective, x0, _tuple(args), None, bounds)
+        given = Parts(objective, x0, _tuple(args), None, as_sides(bounds, x0))
         is_differentiable = _flag("differentiable", differentiable)
         call = SolverCall(title, "objective", given, None, is_differentiable=is_differentiable)
         call.place(devices, _choice(compile), _chunk(chunk_size))
@@ -208,28 +211,6 @@ def _check_method(method: Any, lr: Any, steps: Any, max_steps: Any) -> None:
             "steps and max_steps are both given.\nKeep steps for a fixed budget, or max_steps "
             "for a limit on the way to convergence."
         )
-
-
-def warn_of_pairs(bounds: Any) -> None:
-    """For two unknowns, SciPy's ``minimize`` would take the same tuple as a pair for each."""
-    sides = bounds if type(bounds) is tuple else ()
-    if [len(side) if type(side) in (tuple, list) else 0 for side in sides] != [2, 2]:
-        return
-    (a, b), (c, d) = sides
-    if not all(own is None or isinstance(own, Real) for own in (a, b, c, d)):
-        return
-    are_ranges = all(low is None or high is None or low < high for low, high in sides)
-    if are_ranges and (type(sides[0]) is tuple or None in (a, b, c, d) or a == c or b == d):
-        lower, upper = _as_code(sides[0], -math.inf), _as_code(sides[1], math.inf)
-        fallback.warn(
-            f"bounds={bounds} is read as (lower, upper). To say so, write bounds=({lower}, "
-            f"{upper}). If it is a pair for each unknown, write bounds={[a, c], [b, d]}.",
-            UserWarning,
-        )
-
-
-def _as_code(side: Any, missing: float) -> str:
-    return f"np.array({[missing if own is None else own for own in side]})".replace("inf", "np.inf")
 
 
 def _tuple(args: Any) -> tuple[Any, ...]:

@@ -46,17 +46,18 @@ class SolverCall:
         self,
         title: str,
         function_name: str,
-        given: Parts,
+        given: Parts | Problems,
         precision: torch.dtype | None,
         *,
         is_differentiable: bool,
     ) -> None:
         self._title, self._name, self._precision = title, function_name, precision
-        self._problems = Problems(given, function_name)
+        self._problems = given if isinstance(given, Problems) else Problems(given, function_name)
         groups = self._problems.groups
         self._unknowns = list(map(Unknowns, groups))
         # One module for several problems is their common start.
-        self._writes_back = self._problems.count == 1 or not isinstance(given.x0, nn.Module)
+        is_common = isinstance(given, Parts) and isinstance(given.x0, nn.Module)
+        self._writes_back = self._problems.count == 1 or not is_common
         check_apart([own.held for own in self._unknowns if own.held and self._writes_back])
         self._is_differentiable = is_differentiable and torch.is_grad_enabled()
         if torch.is_grad_enabled():
@@ -101,7 +102,7 @@ class SolverCall:
         if not self._problems.count:
             Bar(self._title, 0, progress)  # It checks the argument.
             return self._empty(has_errors=absolute_sigma is not None)
-        with _own_modes():
+        with own_modes():
             solve = self._solve_share if ranks.size > 1 else self._solve_all
             outcomes, notes, runs = solve(progress, ranks)
             on_demand = {"at_bound": partial(_at_bound, self._gather, self._unknowns, outcomes)}
@@ -245,13 +246,13 @@ class _ErrorBars:
         return [Covariance(run, outcome, absolute_sigma=self.is_absolute) for run, outcome in pairs]
 
     def demand(self, name: str) -> Any:
-        with _own_modes():
+        with own_modes():
             parts: list[Tensor] = [getattr(group, name)() for group in self._groups]
             return self.gather.unknowns(parts) if name == "stderr" else self.gather.rows(parts)
 
 
 @contextmanager
-def _own_modes() -> Iterator[None]:
+def own_modes() -> Iterator[None]:
     """The caller's modes are for the caller's networks. A fit in half precision would be wrong."""
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as modes:
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):

@@ -1,6 +1,7 @@
 """Residuals and error bars of a least-squares fit, worked out when they are asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -11,6 +12,11 @@ from .methods.levenberg import Levenberg, Linear, linearize
 from .methods.method import choose, over
 from .run import GroupSolver
 from .tasks import Residuals
+
+CHANGED = (
+    "the data or the function has changed since the fit.\nRead fun, stderr and covariance before "
+    "you overwrite the arrays."
+)
 
 
 class Covariance:
@@ -34,15 +40,21 @@ class Covariance:
             noise = 64 * method.eps * (linear.norms * x.abs()).sum(1) + tiny**0.5
             is_same = (linear.size - size).abs() <= method.eps**0.5 * size + noise
             if not (is_same | ~size.isfinite()).all():
-                raise RuntimeError(
-                    "the data or the function has changed since the fit.\nRead fun, stderr and "
-                    "covariance before you overwrite the arrays."
-                )
+                raise RuntimeError(CHANGED)
             yield chunk, inputs, rows, linear
 
+    def _joined(self, parts: Callable[[], Iterator[Tensor]]) -> Tensor:
+        """Join the chunks' results. They need more memory than the solve, so chunks may shrink."""
+        while True:
+            try:
+                return torch.cat([part.to(self._x, copy=True) for part in parts()])
+            except torch.OutOfMemoryError:
+                if (size := min(self._chunk_size, len(self._x))) == 1:
+                    raise
+            self._chunk_size = max(1, size // 4)
+
     def fun(self) -> Tensor:
-        found = [rows[:, -1].to(self._x.device, copy=True) for *_, rows, _ in self._chunks()]
-        return torch.cat(found)
+        return self._joined(lambda: (rows[:, -1] for *_, rows, _ in self._chunks()))
 
     def dof(self) -> Tensor:
         task, device, found = self._task, self._x.device, []
@@ -54,18 +66,10 @@ class Covariance:
         return torch.cat(found)
 
     def stderr(self) -> Tensor:
-        found = [
-            torch.where(is_unknown, torch.inf, torch.linalg.vector_norm(root, dim=2)).to(self._x)
-            for root, is_unknown in self._roots()
-        ]
-        return self._where_fitted(torch.cat(found))
+        return self._where_fitted(self._joined(lambda: starmap(stderr_of, self._roots())))
 
     def covariance(self) -> Tensor:
-        found = [
-            torch.where(free[:, None] | free[..., None], torch.inf, root @ root.mT).to(self._x)
-            for root, free in self._roots()
-        ]
-        return self._where_fitted(torch.cat(found))
+        return self._where_fitted(self._joined(lambda: starmap(covariance_of, self._roots())))
 
     def _where_fitted(self, values: Tensor) -> Tensor:
         return choose(self._cost.isnan(), values.new_full((), torch.nan), values)
@@ -78,16 +82,34 @@ class Covariance:
             if task.unknowns.is_bounded:
                 _, lower, upper = task.unknowns.load(chunk, self._device, self._x.dtype)
                 is_fixed = lower == upper
-            factor = (linear.upper.nan_to_num(0, 0, 0) * ~is_fixed[:, None]).double()
-            _, values, directions = torch.linalg.svd(factor)
-            is_seen = values > 16 * eps * task.size**0.5
-            hidden = (directions.square() * ~is_seen[..., None]).sum(1)
-            unit = over(torch.ones_like(values), linear.norms.double()) * ~is_fixed
-            root = directions.mT * torch.where(is_seen, 1 / values, 0)[:, None] * unit[..., None]
-            is_unknown = hidden > eps
+            root, is_unknown, rank = inverse_root(linear.upper, linear.norms, is_fixed, eps)
             if not self._is_absolute:
-                freedom = task.counted(inputs) - is_seen.sum(1)
+                freedom = task.counted(inputs) - rank
                 spread = linear.size.double() / freedom.clamp(min=1).double().sqrt()
                 root = root * spread[:, None, None]
                 is_unknown = is_unknown | (freedom <= 0)[:, None]
             yield root, is_unknown & ~is_fixed
+
+
+def inverse_root(
+    upper: Tensor, norms: Tensor, is_fixed: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a root of (J'J)⁻¹, which unknowns J does not determine, and its rank.
+
+    ``upper`` is the triangular factor of J, with its columns divided by their ``norms``.
+    """
+    factor = (upper.nan_to_num(0, 0, 0) * ~is_fixed[:, None]).double()
+    _, values, directions = torch.linalg.svd(factor)
+    is_seen = values > 16 * eps * norms.shape[1] ** 0.5
+    hidden = (directions.square() * ~is_seen[..., None]).sum(1)
+    unit = over(torch.ones_like(values), norms.double()) * ~is_fixed
+    root = directions.mT * torch.where(is_seen, 1 / values, 0)[:, None] * unit[..., None]
+    return root, hidden > eps, is_seen.sum(1)
+
+
+def stderr_of(root: Tensor, is_unknown: Tensor) -> Tensor:
+    return torch.where(is_unknown, torch.inf, torch.linalg.vector_norm(root, dim=2))
+
+
+def covariance_of(root: Tensor, is_unknown: Tensor) -> Tensor:
+    return torch.where(is_unknown[:, None] | is_unknown[..., None], torch.inf, root @ root.mT)

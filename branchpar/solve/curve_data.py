@@ -1,6 +1,7 @@
 """Turn the data of ``curve_fit`` into arguments, with ``Each`` where problems differ."""
 
-from collections.abc import Mapping
+import datetime
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch import Tensor
 from .. import arrays, trees
 from ..arrays import refuse_other_order
 from ..each import Each
-from .data import data_of, is_number
+from .data import is_number
+
+_VALUES_AT_ONCE = 2**20
 
 
 def _is_named(value: Any) -> bool:
@@ -27,11 +30,47 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if isinstance(value, Tensor) else np.shape(value)
 
 
-def shape_for_one(value: Any) -> tuple[int | None, ...]:
-    """None stands for the sizes of an ``Each`` that has no values, or ``Each`` as its values."""
+def of_one(value: Any, place: int = 0) -> Any:
+    """Return the value of an ``Each`` at a position. Anything else is the same for all."""
     if not isinstance(value, Each):
-        return shape_of(value)
-    return shape_of(value[0]) if len(value) and not isinstance(value[0], Each) else (None,)
+        return value
+    is_named = isinstance(value.values, dict)
+    return of_one(value[list(value.values)[place] if is_named else place], place)
+
+
+def shape_for_one(value: Any) -> tuple[int | None, ...]:
+    """None stands for the sizes of an ``Each`` that has no values."""
+    return (None,) if isinstance(value, Each) and not len(value) else shape_of(of_one(value))
+
+
+def _axis_along(xdata: Any, ydata: Any) -> int | None:
+    """Return the axis of ``ydata`` that ``xdata`` is labelled to run along, if there is one."""
+    if _is_named(ydata):
+        xdata = ydata.coords.get(xdata) if isinstance(xdata, str) else xdata
+        dims = [dim for dim in getattr(xdata, "dims", ()) if dim in ydata.dims]
+        return ydata.dims.index(dims[0]) if len(dims) == 1 else None
+    if len(axes := getattr(ydata, "axes", ())) != 2 or getattr(xdata, "ndim", 0) != 1:
+        return None
+    index = xdata.axes[0] if hasattr(xdata, "axes") else xdata
+    values = index.cpu().detach() if isinstance(index, Tensor) else index
+    # Where the rows and the columns have equal labels, only the object itself tells them apart.
+    same = [axis for axis in (0, 1) if axes[axis].is_(index)]
+    equal = [axis for axis in (0, 1) if np.array_equal(axes[axis], values)]
+    return next((fitting[0] for fitting in (same, equal) if len(fitting) == 1), None)
+
+
+def _refuse_dates(xdata: Any) -> None:
+    if isinstance(xdata, Each) and not len(xdata):
+        return
+    values = of_one(xdata)
+    first = values[0] if isinstance(values, list) and values else values
+    if arrays.is_array(values) and np.size(values):
+        first = np.asarray(values).flat[0]
+    if isinstance(first, np.datetime64 | np.timedelta64 | datetime.date | datetime.timedelta):
+        raise TypeError(
+            "xdata holds dates or durations, which have no unit for the parameters.\nPass numbers, "
+            'such as (t - t.min()) / np.timedelta64(1, "D") for days.'
+        )
 
 
 class CurveData:
@@ -44,7 +83,7 @@ class CurveData:
         samples: How many each problem has, or None if they differ.
     """
 
-    def __init__(self, ydata: Any, dim: Any, others: Any) -> None:
+    def __init__(self, xdata: Any, ydata: Any, dim: Any, others: Any) -> None:
         if hasattr(ydata, "data_vars"):
             raise TypeError(
                 f"ydata is a Dataset.\nPick one of its variables: {list(ydata.data_vars)}."
@@ -55,6 +94,8 @@ class CurveData:
             return
         if not isinstance(ydata, Tensor) and not arrays.is_array(ydata):
             self.given = ydata = arrays.array_of(ydata, "ydata")
+        if dim is None:
+            dim = -1 if (axis := _axis_along(xdata, ydata)) is None else axis
         self.shape, axis = tuple(ydata.shape), arrays.axis_of(ydata, dim)
         if not isinstance(axis, int | np.integer) or not -len(self.shape) <= axis < len(self.shape):
             raise ValueError(f"dim is {dim!r}, but ydata has shape {self.shape}.")
@@ -72,7 +113,7 @@ class CurveData:
     def x(self, xdata: Any) -> Any:
         found = self._predictor(xdata)
         parts = trees.leaves(found, (Each, list))
-        are_single = [not shape_for_one(own) for own in parts]
+        are_single = [not shape_for_one(part) for part in parts]
         if (self.samples or 0) > 1 and all(are_single) and any(isinstance(p, Each) for p in parts):
             axis = repr(self.given.dims[self._axis]) if self.dims else f"axis {self._axis}"
             raise ValueError(
@@ -88,26 +129,26 @@ class CurveData:
             xdata = coords[xdata]
         if isinstance(xdata, tuple) and not all(map(is_number, xdata)):
             return tuple(map(self._predictor, xdata))
+        if isinstance(xdata, Mapping):
+            return {
+                name: value if isinstance(value, str) else self._predictor(value)
+                for name, value in xdata.items()
+            }
         if isinstance(xdata, range | tuple):
             xdata = list(xdata)
+        _refuse_dates(xdata)
         self._check_order(xdata, "xdata")
-        xdata = self.by_name(xdata, "xdata")
-        if not isinstance(xdata, Each) and data_of(xdata, "xdata") is None:
-            arrays.array_of(xdata, "xdata")  # It says why these are no numbers.
-        shape = shape_for_one(xdata)
-        if self.samples is not None and shape and None not in shape and self.samples not in shape:
-            raise ValueError(
-                f"xdata has shape {shape}, but ydata has {self.samples} samples along axis "
-                f"{self._axis} of {self.shape}.\nSay with dim which axis has the samples."
-            )
-        return xdata
+        if isinstance(xdata, list) and not all(map(is_number, xdata)):
+            are_tensors = all(isinstance(row, Tensor) for row in xdata)
+            xdata = torch.stack(xdata) if are_tensors else arrays.array_of(xdata, "xdata")
+        return self.by_name(xdata, "xdata")
 
     def _check_order(self, value: Any, name: str) -> None:
         """A series of pandas runs along the samples, and a data frame is like ``ydata``."""
         ours, theirs = getattr(self.given, "axes", ()), getattr(value, "axes", ())
-        ours = [ours[self._axis]] if len(theirs) < len(ours) else ours
-        for first, second in zip(ours, theirs, strict=False):
-            refuse_other_order(first, second, f"{name} and ydata")
+        if ours and theirs:
+            index = theirs[self._axis if len(theirs) == len(ours) else 0]
+            refuse_other_order(ours[self._axis], index, f"{name} and ydata")
 
     def sigma(self, sigma: Any) -> Any:
         """One of ``ydata``'s shape has a value for each problem and sample."""
@@ -132,9 +173,8 @@ class CurveData:
             return value
         for dim in set(value.dims) & set(self.given.dims):
             ours, theirs = self.given.indexes.get(dim), value.indexes.get(dim)
-            if value.sizes[dim] != self.given.sizes[dim] or not (
-                ours is None or theirs is None or ours.equals(theirs)
-            ):
+            is_matched = dim in self.dims or ours is None or theirs is None or ours.equals(theirs)
+            if value.sizes[dim] != self.given.sizes[dim] or not is_matched:
                 raise ValueError(f"{name} and ydata differ along {dim!r}.\nAlign them first.")
         if not set(value.dims) & set(self.dims):
             return value
@@ -142,20 +182,23 @@ class CurveData:
         return Each(spread, self.dims)
 
 
-def arrays_in(value: Any, name: str) -> list[Tensor]:
-    """Return all numbers of an argument, without those that are masked."""
+def _numbers_in(value: Any, name: str) -> Iterator[Tensor]:
+    """Yield all numbers of an argument in pieces, without those that are masked."""
     if isinstance(value, Each):
-        parts = value.values.values() if isinstance(value.values, Mapping) else value.values
-        return arrays_in(tuple(parts) if isinstance(value.values, list | Mapping) else parts, name)
-    if isinstance(value, tuple):
-        return [own for part in value for own in arrays_in(part, name)]
-    if value is None:
-        return []
-    return [as_tensor(value.compressed() if np.ma.isMaskedArray(value) else value, name).detach()]
+        value = tuple(value) if isinstance(value.values, list | dict) else value.values
+    if isinstance(value, tuple | Mapping):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _numbers_in(part, name)
+    elif isinstance(value, np.ndarray) and value.ndim:
+        step = max(1, _VALUES_AT_ONCE * len(value) // max(1, value.size))
+        for first in range(0, len(value), step):
+            yield as_tensor(np.ma.compressed(value[first : first + step]), name)
+    elif isinstance(value, Tensor | list) or is_number(value) or arrays.is_array(value):
+        yield as_tensor(value, name).detach()
 
 
 def refuse_negative(ydata: Any) -> None:
-    for values in arrays_in(ydata, "ydata"):
+    for values in _numbers_in(ydata, "ydata"):
         if values.is_complex() or (values.dtype.is_signed and (values < 0).any()):
             raise ValueError(
                 'noise="poisson" needs counts, but ydata has negative or complex values.\nFit the '
@@ -163,7 +206,15 @@ def refuse_negative(ydata: Any) -> None:
             )
 
 
-def refuse_nan(**given: Any) -> None:
-    for name, value in given.items():
-        if any(torch.isnan(own).any() for own in arrays_in(value, name)):
+def refuse_nan(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if any(values.isnan().any() for values in _numbers_in(value, name)):
             raise ValueError(f'{name} has NaN.\nPass nan_policy="omit" to leave those samples out.')
+
+
+def refuse_infinity(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if any(values.isinf().any() for values in _numbers_in(value, name)):
+            raise ValueError(
+                f"{name} has infinite values.\nMask them, as np.ma.masked_invalid does."
+            )

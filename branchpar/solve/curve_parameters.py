@@ -1,16 +1,18 @@
 """Which parameters ``curve_fit`` fits, and their starts and bounds by name."""
 
 import inspect
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from .. import arrays
 from ..each import Each
-from .api import warn_of_pairs
+from .bounds import warn_of_pairs
 from .curve_data import as_tensor, shape_for_one
 from .data import is_number
+from .labels import taken
 
 
 def parameters_of(f: Any, p0: Any) -> tuple[tuple[str, ...], int]:
@@ -33,14 +35,23 @@ def parameters_of(f: Any, p0: Any) -> tuple[tuple[str, ...], int]:
                 f"p0 has {count} values, but f has the parameters {[own.name for own in named]}."
             )
         names = in_order[:count]
+    else:  # As in SciPy. A default that is no number is a setting, which no fit could change.
+        numeric = [entry.name for entry in named if entry.name in names or is_number(entry.default)]
+        names = [name for name in numeric if name in names or name in in_order]
     if not names:
         raise ValueError("f has no named parameter after x.\nName them, or give p0 by position.")
     pairs = zip(names, in_order, strict=False)
     return tuple(names), sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
+def shared_of(shared: Any, names: Sequence[str]) -> tuple[str, ...]:
+    chosen = (shared,) if isinstance(shared, str) else tuple(shared or ())
+    _refuse_unknown("shared", chosen, names)
+    return chosen
+
+
 def _refuse_unknown(
-    what: str, given: Mapping[Any, Any], names: Sequence[str], known: str = "the unknowns are"
+    what: str, given: Iterable[Any], names: Sequence[str], known: str = "the unknowns are"
 ) -> None:
     if unknown := [name for name in given if name not in names]:
         raise ValueError(f"{what} names {unknown}, but {known} {list(names)}.")
@@ -78,11 +89,15 @@ def _by_position(values: Any) -> list[Any]:
         return [values] if is_number(values) or getattr(values, "ndim", 1) == 0 else list(values)
     if isinstance(values.values, list | dict):
         return [_like(values, column) for column in zip(*map(_by_position, values), strict=True)]
-    dims = values.dims
+    dims, table = values.dims, values.labelled
+    if table is not None and table.ndim == len(dims) + 1:
+        (axis,) = set(range(table.ndim)) - {dim % table.ndim for dim in dims}
+        rest = tuple(dim % table.ndim - (dim % table.ndim > axis) for dim in dims)
+        return [Each(taken(table, axis, column), rest) for column in range(table.shape[axis])]
     array = as_tensor(values.values, "p0 or bounds").movedim(dims, tuple(range(len(dims))))
     if array.ndim == len(dims):
         return [values]
-    return [Each(array[..., i], tuple(range(len(dims)))) for i in range(array.shape[-1])]
+    return [Each(column, tuple(range(len(dims)))) for column in array.unbind(len(dims))]
 
 
 def limits_by_name(bounds: Any, names: Sequence[str]) -> Any:
@@ -93,9 +108,9 @@ def limits_by_name(bounds: Any, names: Sequence[str]) -> Any:
                 raise TypeError(f"bounds[{name!r}] must be the pair (lower, upper), not {pair!r}.")
         return bounds or None
     sides = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
-    if not isinstance(sides, tuple | list) or len(sides) != 2:
+    if not isinstance(sides, Sized) or isinstance(sides, Each | str) or len(sides) != 2:
         raise TypeError("bounds must be (lower, upper), or a dict of such pairs by name.")
-    warn_of_pairs(tuple(sides))
+    warn_of_pairs(sides := tuple(sides))  # type: ignore[arg-type]
     columns = []
     for side in map(by_label, sides):
         if isinstance(side, Mapping):
@@ -117,10 +132,14 @@ def start_by_name(p0: Any, names: Sequence[str], limits: Any) -> dict[str, Any]:
     for name, value in start.items():
         if value is None:
             start[name] = _usual_start(name, *(limits or {}).get(name, (None, None)))
-        elif (shape := shape_for_one(value)) and None not in shape:
+            continue
+        shape = shape_for_one(value)
+        # Labels say that the values belong to problems.
+        is_table = arrays.is_array(value) and not isinstance(value, np.ndarray)
+        if len(shape) > (0 if is_table else 1):
             raise ValueError(
-                f"p0 for {name!r} has shape {shape}, but a parameter is one number.\nWrap a start "
-                "for each problem in Each."
+                f"p0 for {name!r} has shape {shape}, but a parameter is a number or a plain "
+                "vector.\nWrap a start for each problem in Each."
             )
     return start
 

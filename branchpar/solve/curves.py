@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,29 +15,44 @@ from ..each import Each
 from ..pickles import public
 from . import counts
 from .api import fit_residuals
-from .curve_data import CurveData, refuse_nan, refuse_negative
-from .curve_parameters import by_label, limits_by_name, parameters_of, start_by_name
-from .data import data_of
+from .curve_data import (
+    CurveData,
+    of_one,
+    refuse_infinity,
+    refuse_nan,
+    refuse_negative,
+    shape_for_one,
+)
+from .curve_model import as_tensors, by_position, foreign_model
+from .curve_options import check_choices, translated
+from .curve_parameters import by_label, limits_by_name, parameters_of, shared_of, start_by_name
 from .export import Curve, as_array
+from .global_fit import fit_shared
+from .labels import matched
+from .padding import solve_padded
 from .problems import Parts
 from .solution import Solution, by_parameter
+from .unknowns import UnknownsLayout
 
-_POLICIES, _NOISES = ("propagate", "omit", "raise"), ("gaussian", "poisson")
 _PLACEMENT = "devices", "compile", "shard", "chunk_size"
 
 
 @public
 def curve_fit(
-    f: Callable[..., Tensor],
+    f: Callable[..., Any],
     xdata: Any,
     ydata: Any,
     p0: Any = None,
-    *,
-    dim: int | str = -1,
     sigma: Any = None,
     absolute_sigma: bool = False,
+    check_finite: bool | None = None,
     bounds: Any = None,
-    nan_policy: str = "propagate",
+    method: str | None = None,
+    jac: Any = None,
+    *,
+    dim: int | str | None = None,
+    shared: Sequence[str] = (),
+    nan_policy: str | None = "propagate",
     noise: str = "gaussian",
     dtype: torch.dtype | None = None,
     **options: Any,
@@ -49,113 +66,135 @@ def curve_fit(
     [3.0, 1.0]
 
     Args:
-        f: The model for ONE curve, in torch and pure. Its signature names the parameters. One with
-            a default keeps that, unless ``p0`` gives it a start.
-        xdata: An array, a tuple of them, ``Each``, or the name of a coordinate of ``ydata``.
+        f: The model for ONE curve, in torch or, more slowly, in NumPy. It must be pure. Its
+            signature names the parameters.
+        xdata: What ``f`` gets first: an array, a tuple or dict of them, ``Each``, or any object.
+            Or the name of a coordinate of ``ydata``.
         ydata: A tensor, an array, a table, or ``Each`` of curves that differ in length.
-        p0: Starts, by position or by name. They may be ``Each``. By default 1, within the bounds.
-        dim: The axis of ``ydata`` that has the samples, by number or xarray's name.
+        p0: Starts, by position or by name. Each is a number, a vector or ``Each``. By default 1,
+            within the bounds. A parameter with a default keeps it if ``p0`` leaves it out.
         sigma: As for ``least_squares``, or in the shape of ``ydata``.
+        check_finite: Whether a NaN or an infinity in the data is an error.
         bounds: ``(lower, upper)``, or a dict of pairs by name.
+        method, jac: SciPy's values are accepted, and make no difference.
+        dim: The axis of ``ydata`` that has the samples, by number or xarray's name. By default,
+            the one that the labels of ``xdata`` belong to, or else the last.
+        shared: The names of parameters that have one value for all curves.
         nan_policy: Whether a NaN fails its problem, is left out (``"omit"``), or raises.
         noise: ``"poisson"`` maximises the likelihood of counts, with errors from that alone.
         dtype: ``torch.float32`` or ``torch.float64``. By default, that of the data.
-        options: Those of ``least_squares``.
+        options: Those of ``least_squares``, and SciPy's, such as ``maxfev``.
 
     Returns:
         A ``Solution`` whose ``x`` and ``stderr`` have the parameters on their last axis.
     """
-    _check_choices(nan_policy, noise, dtype, sigma, options)
+    loss = options.get("loss", "linear")
+    check_choices(nan_policy=nan_policy, noise=noise, dtype=dtype, method=method, loss=loss)
+    options, step = translated(options)
+    if noise == "poisson" and (sigma is not None or loss != "linear"):
+        raise ValueError('noise="poisson" says how much counts vary, so it takes no sigma or loss.')
     p0 = by_label(p0)
     names, positional = parameters_of(f, p0)
-    data = CurveData(ydata, dim, (p0, bounds))
+    data = CurveData(xdata, ydata, dim, (p0, bounds))
     x, y, sigma = data.x(xdata), data.y(), data.sigma(sigma)
-    if nan_policy == "raise":
+    if nan_policy == "raise" or check_finite:
         refuse_nan(xdata=x, ydata=y, sigma=sigma)
+    if check_finite:
+        refuse_infinity(xdata=x, ydata=y)
     if noise == "poisson":
         refuse_negative(y)
     p0, bounds = trees.map_leaves(partial(data.by_name, name="p0 or bounds"), (p0, bounds))
     limits = limits_by_name(bounds, names)
     start = start_by_name(p0, names, limits)
+    arguments = Parts(None, start, (x, y), sigma, limits, omits_nan=nan_policy == "omit")
+    if shared := shared_of(shared, names):
+        _refuse_repeats(arguments)
+
+    f = by_position(f, names, positional)
+    model: Any = partial(_in_torch, f)
+    if foreign := foreign_model(f, x, start, step):
+        model, dtype = foreign, dtype or foreign.dtype
+        options = {"devices": "cpu", "compile": False} | options
+        arguments = arguments._replace(args=(x, y, limits))
 
     def solve(compare: Any, start: Any, **options: Any) -> Solution:
-        residual = partial(_residual, f, positional, compare)
-        given = Parts(residual, start, (x, y), sigma, limits, omits_nan=nan_policy == "omit")
-        return fit_residuals(given, "f", dtype, **options)
+        def solve_each(problems: Any, **options: Any) -> Solution:
+            return fit_residuals(problems, "f", dtype, **options)
+
+        if shared:
+            solve_all = partial(fit_shared, solve_each, shared, options)
+        else:
+            solve_all = partial(solve_each, **options)
+        parts = arguments._replace(function=partial(_residual, model, compare), x0=start)
+        return solve_padded(solve_all, parts, "f", dtype)
 
     compare = counts.deviance if noise == "poisson" else torch.sub
-    fit = errors = solve(compare, start, absolute_sigma=absolute_sigma, **options)
+    try:
+        fit = errors = solve(compare, start, absolute_sigma=absolute_sigma, **options)
+    except (RuntimeError, ValueError) as error:
+        if vectors := [name for name, value in start.items() if shape_for_one(value)]:
+            error.add_note(f"p0 makes vectors of {vectors}. Wrap a start for each problem in Each.")
+        raise
+    if foreign:
+        fit.notes += (foreign.note,)
     if noise == "poisson" and fit.status.numel():
         axes = tuple(range(fit.status.dim()))
-        found = {name: Each(own.detach(), axes) for name, own in fit.x.items()}
+        fitted = {name: Each(values.detach(), axes) for name, values in fit.x.items()}
         placement = {name: options[name] for name in _PLACEMENT if name in options}
         with torch.no_grad():
-            errors = solve(counts.stabilized, found, absolute_sigma=True, max_steps=0, **placement)
-    is_single = not any(
-        isinstance(own, Each) for own in trees.leaves((x, y, sigma, start, limits), (Each,))
-    )
-    return by_parameter(
-        fit, errors, partial(_curve, f, positional, names, x, y), is_single=is_single
-    )
+            arguments = matched(arguments, arguments.args)  # The order that the solution has.
+            errors = solve(counts.stabilized, fitted, absolute_sigma=True, max_steps=0, **placement)
+    shapes = tuple(tuple(values.shape[fit.status.dim() :]) for values in fit.x.values())
+    curve = partial(_curve, model, UnknownsLayout(names, shapes), arguments)
+    return by_parameter(fit, errors, curve, is_single=not _shapes_in(arguments))
+
+
+def _shapes_in(arguments: Any) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in trees.leaves(arguments, (Each,)) if isinstance(leaf, Each)]
+
+
+def _refuse_repeats(arguments: Parts) -> None:
+    """A curve that took part several times would make the shared parameters' errors too small."""
+    shapes, curves = _shapes_in(arguments), _shapes_in(arguments.args[1]) or [(1,)]
+    problems = prod(map(max, zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)))
+    if problems > prod(curves[0]) > 0:
+        raise ValueError(
+            f"shared fits each curve once, but Each makes {problems} problems of "
+            f"{prod(curves[0])}.\nGive one start for each curve, and try others in a loop."
+        )
+
+
+def _in_torch(f: Any, p: dict[str, Tensor], x: Any) -> Any:
+    return f(x, *p.values())
 
 
 def _residual(
-    f: Any, positional: int, compare: Any, p: dict[str, Tensor], x: Any, y: Tensor
+    model: Any, compare: Any, p: dict[str, Tensor], x: Any, y: Tensor, *more: Any
 ) -> Tensor:
-    model = _model(f, positional, p, x)
-    if not isinstance(model, Tensor):
-        raise TypeError(
-            f"f must return a tensor, but returns {type(model).__name__}.\nWrite it in torch, as "
-            "torch.exp for np.exp."
-        )
-    if model.shape != y.shape and model.numel() != 1:
+    values = model(p, x, *more)
+    if not isinstance(values, Tensor):
+        raise TypeError(f"f must return a tensor or an array, but returns {type(values).__name__}.")
+    if values.shape != y.shape and values.numel() != 1:
+        advice = "Give xdata one value for each sample, and check dim."
+        if values.dim() > 1:
+            advice = "For an image, ravel both what f returns and ydata. Or else check dim."
         raise ValueError(
-            f"f returns shape {tuple(model.shape)}, but a curve of ydata has shape "
-            f"{tuple(y.shape)}.\nGive xdata one value for each sample, and check dim."
+            f"f returns shape {tuple(values.shape)}, but a curve of ydata has shape "
+            f"{tuple(y.shape)}.\n{advice}"
         )
-    return compare(model, y)
+    return compare(values, y)
 
 
-def _model(f: Any, positional: int, p: dict[str, Tensor], x: Any) -> Any:
-    named = list(p.items())
-    return f(x, *[value for _, value in named[:positional]], **dict(named[positional:]))
+def _curve(model: Any, layout: UnknownsLayout, arguments: Parts, index: Any, p: Tensor) -> Curve:
+    def at_index(value: Any) -> Any:
+        if not isinstance(value, Each):
+            return value
+        place = np.ravel_multi_index(index[len(index) - len(value.shape) :], value.shape, "wrap")
+        return of_one(value, int(place))
 
-
-def _curve(
-    f: Any, positional: int, names: Sequence[str], x: Any, y: Any, index: Any, p: Tensor
-) -> Curve:
-    def one(value: Any) -> Tensor:
-        if isinstance(value, Each):
-            own = [
-                at % size
-                for at, size in zip(
-                    index[len(index) - len(value.shape) :], value.shape, strict=True
-                )
-            ]
-            value = value[int(np.ravel_multi_index(own, value.shape))]
-        tensor = data.tensor if (data := data_of(value, "the data")) else torch.as_tensor(value)
-        return tensor.to(p.device, torch.promote_types(tensor.dtype, p.dtype))
-
-    x, seen = tuple(map(one, x)) if isinstance(x, tuple) else one(x), one(y)
+    data = trees.map_leaves(at_index, matched(arguments, arguments.args).args[:2], (Each,))
+    x, seen = as_tensors(data, p.device, p.dtype)
     with torch.no_grad():
-        model = _model(f, positional, dict(zip(names, p, strict=True)), x).expand(seen.shape)
+        values = model(layout.unflatten(p), x).expand(seen.shape)
     places = x if isinstance(x, Tensor) and x.shape == seen.shape else torch.arange(seen.numel())
-    return Curve(*(as_array(own).ravel() for own in (places, seen - model, seen, model)))
-
-
-def _check_choices(
-    nan_policy: Any, noise: Any, dtype: Any, sigma: Any, options: dict[str, Any]
-) -> None:
-    for name, value, choices in (
-        ("nan_policy", nan_policy, _POLICIES),
-        ("noise", noise, _NOISES),
-        ("dtype", dtype, (None, torch.float32, torch.float64)),
-    ):
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}.")
-    if unknown := options.keys() - (known := fit_residuals.__kwdefaults__ or {}).keys():
-        raise TypeError(
-            f"curve_fit has no option {min(unknown)!r}. It passes on {list(known)[1:]}."
-        )
-    if noise == "poisson" and (sigma is not None or options.get("loss", "linear") != "linear"):
-        raise ValueError('noise="poisson" says how much counts vary, so it takes no sigma or loss.')
+    return Curve(*(as_array(part).ravel() for part in (places, seen - values, seen, values)))

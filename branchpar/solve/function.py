@@ -1,7 +1,7 @@
 """The caller's function as a pure one, of a flat vector of unknowns and a list of tensors."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -216,7 +216,9 @@ class PureFunction:
                 "as torch.exp for np.exp. Pass arrays in args, where they become tensors."
             ) from error
 
-    def _run(self, setting: DeviceAndDtypeMode, x: Tensor, given: Sequence[Tensor]) -> Tensor:
+    def _run(
+        self, setting: AbstractContextManager[Any], x: Tensor, given: Sequence[Tensor]
+    ) -> Tensor:
         by_id = dict(zip(map(id, self._given), given, strict=True))
         function, args, fixed = trees.substitute(self._tree, by_id, always_copy=True)
         args, kwargs = splice(args, {})
@@ -242,6 +244,11 @@ class PureFunction:
         if not joined.is_floating_point():
             raise TypeError(f"{self.name} must return floats, but returns {joined.dtype}.")
         return joined
+
+    def unguarded(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        """Call it on inputs of any length, and leave the tensors that it makes or finds alone."""
+        arguments = [tensor.clone() for tensor in (x, *inputs[: len(self._given)])]
+        return self._run(nullcontext(), arguments[0], arguments[1:])
 
     def __call__(self, x: Tensor, *inputs: Tensor) -> Tensor:
         if self._writes:

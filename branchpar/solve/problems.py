@@ -1,6 +1,6 @@
 """Sort a call's problems into groups that can share a batch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -15,6 +15,7 @@ from .. import trees
 from ..each import Each
 from ..placement import CPU
 from .data import Data, data_of, is_number
+from .labels import matched
 from .module_params import ModuleParams
 
 _AS_THEY_ARE = frozenset([NoneType, bool, int, float, str, FunctionType])
@@ -69,22 +70,33 @@ class Problems:
     """
 
     def __init__(self, given: Parts, function_name: str) -> None:
+        parts = self._read(given, function_name)
+        if self.labelled and len(self.labelled) + bool(self.names) > 1:
+            parts = self._read(matched(given, given.args), function_name)
+        self.shape = self._seen[1] if self._seen else (1,)
+        self.count = prod(self.shape)
+        self._broadcast(parts)
+        self._parts = parts
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        if self._uneven and self.count:
+            return self._sorted(self._parts)
+        return [Group(self.filled(lambda _: Data(torch.empty(0, 0), 1)), self.count, None)]
+
+    def filled(self, join: Callable[[list[Any]], Any]) -> Parts:
+        """Return the arguments, with ``join(values)`` for each ``Each`` that is no array."""
+        parts = self._parts
+        return _filled(parts, lambda uneven: join(uneven.values)) if self._uneven else parts
+
+    def _read(self, arguments: Parts, function_name: str) -> Parts:
         self.names: tuple[Any, ...] | None = None
         self.labelled: list[Each] = []
         self._seen: tuple[str, tuple[int, ...]] | None = None
         self._is_even = True
         self._uneven: list[_Uneven] = []
-        self._omits_nan = given.omits_nan
-        labels = function_name, *Parts._fields[1:]
-        parts = Parts(*map(self._convert, given, labels))
-        self.shape = self._seen[1] if self._seen else (1,)
-        self.count = prod(self.shape)
-        self._broadcast(parts)
-        if self._uneven and self.count:
-            self.groups = self._sorted(parts)
-        else:
-            parts = _filled(parts, lambda _: Data(torch.empty(0, 0), 1)) if self._uneven else parts
-            self.groups = [Group(parts, self.count, None)]
+        self._omits_nan = arguments.omits_nan
+        return Parts(*map(self._convert, arguments, (function_name, *Parts._fields[1:])))
 
     def _broadcast(self, parts: Parts) -> None:
         """Give an ``Each`` that has size 1 along some axis a value for every problem."""
@@ -133,7 +145,7 @@ class Problems:
     def _marked(self, data: Data, name: str) -> Data:
         is_float = data.tensor.is_floating_point() or data.tensor.is_complex()
         if self._omits_nan and is_float and name.startswith(("args", "sigma")):
-            data.has_gaps = bool(data.tensor.isnan().any())
+            data.has_gaps = any(bool(piece.isnan().any()) for piece in data.pieces())
         return data
 
     def _note(self, each: Each, name: str) -> None:
@@ -162,7 +174,7 @@ class Problems:
         values = each.values
         if isinstance(values, dict):
             values = [values[key] for key in self.names or ()]
-        data = None if name == "bounds" else data_of(values, name)
+        data = None if name == "bounds" else data_of(values, name, is_split=name.startswith("args"))
         if data is not None:
             front = tuple(range(len(each.dims)))
             moved = data.live if each.dims == front else data.live.movedim(each.dims, front)
@@ -171,7 +183,7 @@ class Problems:
         return self._uneven[-1]
 
     def _sorted(self, parts: Parts) -> list[Group]:
-        forms = zip(*(map(_form_of, uneven.values) for uneven in self._uneven), strict=True)
+        forms = zip(*(map(form_of, uneven.values) for uneven in self._uneven), strict=True)
         members: dict[Hashable, list[int]] = {}
         for problem, form in enumerate(forms):
             members.setdefault(form, []).append(problem)
@@ -181,7 +193,7 @@ class Problems:
         index = None if len(own) == self.count else torch.tensor(own, device=CPU)
         if index is not None:
             parts = trees.map_leaves(lambda v: v.subset(index) if isinstance(v, Data) else v, parts)
-        parts = _filled(parts, lambda uneven: _stacked([uneven.values[i] for i in own]))
+        parts = _filled(parts, lambda uneven: stacked([uneven.values[i] for i in own]))
         return Group(parts, len(own), index)
 
 
@@ -198,21 +210,21 @@ def _counted(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape))
 
 
-def _form_of(value: Any) -> Any:
+def form_of(value: Any) -> Any:
     """Return what two problems' values need to have in common to be stacked."""
     if isinstance(value, Data):
         return value.shape, value.tensor.dtype, value.tensor.device, value.is_weak, value.has_gaps
     if isinstance(value, ModuleParams):
-        return value.form, _form_of(value.trained), _form_of(value.fixed)
+        return value.form, form_of(value.trained), form_of(value.fixed)
     if is_number(value):
         return type(value)
     if (opened := trees.unpack(value)) is not None:
-        return type(value), repr(opened[1]), *map(_form_of, opened[0])
+        return type(value), repr(opened[1]), *map(form_of, opened[0])
     # A method is a new object each time that it is looked up, but the objects are equal.
     return (type(value), value) if isinstance(value, Hashable) else id(value)
 
 
-def _stacked(values: list[Any]) -> Any:
+def stacked(values: list[Any]) -> Any:
     first = values[0]
     if isinstance(first, Data):
         tensors = [value.tensor for value in values]
@@ -220,11 +232,11 @@ def _stacked(values: list[Any]) -> Any:
             return first
         return first.like(torch.stack([value.live for value in values]), 1)
     if isinstance(first, ModuleParams):
-        trained, fixed = (_stacked([getattr(v, n) for v in values]) for n in ("trained", "fixed"))
+        trained, fixed = (stacked([getattr(v, n) for v in values]) for n in ("trained", "fixed"))
         return ModuleParams([value.modules[0] for value in values], first.form, trained, fixed)
     if is_number(first) and any(value != first for value in values):
         return Data(torch.from_numpy(np.array(values)), 1, is_weak=True)
     if (opened := trees.unpack(first)) is None:
         return first
     columns = zip(*((trees.unpack(value) or ((),))[0] for value in values), strict=True)
-    return trees.repack(first, opened[1], [_stacked(list(column)) for column in columns])
+    return trees.repack(first, opened[1], [stacked(list(column)) for column in columns])

@@ -34,6 +34,7 @@ class Solution:
         notes: Where and how it ran.
         labels: The names and coordinates of the problems' axes.
         parameters: After ``curve_fit``, the names of the entries along the last axis of ``x``.
+            A vector ``a`` has the entries ``a[0]``, ``a[1]`` and so on.
     """
 
     _curve: Callable[[tuple[int, ...], Tensor], export.Curve] | None = None
@@ -147,7 +148,10 @@ class Solution:
         return values if isinstance(values, dict) else values._asdict()
 
     def __getitem__(self, name: Any) -> Tensor:
-        if name not in (named := self._named(self.x)):
+        named = self._named(self.x)
+        if entries := [key for key in self.parameters or () if key.startswith(f"{name}[")]:
+            return torch.stack([named[key] for key in entries], -1)
+        if name not in named:
             raise KeyError(f"there is no unknown {name!r}. The names are {list(named)}.")
         return named[name]
 
@@ -260,7 +264,9 @@ def by_parameter(
     is_lost = fit.cost.isnan()
 
     def stacked(values: Any) -> Tensor:
-        return torch.stack(list(values.values()), -1) if isinstance(values, dict) else values
+        if not isinstance(values, dict):
+            return values
+        return torch.stack(list(one_by_one(values, is_lost.dim()).values()), -1)
 
     def error_bars(name: str) -> Tensor:
         values = stacked(errors._demand(name))
@@ -271,6 +277,6 @@ def by_parameter(
     on_demand = fit._on_demand | {"at_bound": lambda: stacked(fit.at_bound)}
     on_demand |= {name: partial(error_bars, name) for name in ("stderr", "covariance")}
     found = stacked(fit.x), fit.cost, fit.status, fit.steps, fit.method, fit.names, fit.notes
-    whole = Solution(*found, on_demand, fit.labels, tuple(fit.x))
+    whole = Solution(*found, on_demand, fit.labels, tuple(one_by_one(fit.x, is_lost.dim())))
     whole._curve = curve
     return whole._picked(itemgetter(0), lambda _: (0,), Labels((), {})) if is_single else whole

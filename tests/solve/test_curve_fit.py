@@ -1,5 +1,6 @@
 """curve_fit, against SciPy and against the statistics of simulated data."""
 
+import datetime
 import pickle
 from functools import partial
 
@@ -174,18 +175,77 @@ def test_starts_and_bounds_go_by_their_labels():
     close(curve_fit(lambda t, a: a * t, T, 2 * T, np.array(1.0)).x, [2])
 
 
-def test_labels_in_another_order_are_refused():
+def test_samples_in_another_order_are_refused():
     frame = pd.DataFrame(curves(2).T.numpy(), T.numpy(), ["a", "b"])
     given = {"f": model, "xdata": T, "ydata": frame, "dim": 0}
     for change in (
-        {"sigma": frame[["b", "a"]].abs()},
+        {"sigma": frame[::-1].abs()},
         {"sigma": frame["a"][::-1].abs()},
         {"xdata": frame.index.to_series()[::-1]},
-        {"p0": {"rate": Each(pd.Series({"b": 1, "a": 2}))}},
     ):
         with pytest.raises(ValueError, match="same labels in another order"):
             curve_fit(**given | change)
     assert curve_fit(**given | {"xdata": pd.Series(T.numpy())}).success.all()
+
+
+def test_curves_are_matched_by_label():
+    x, slopes = T.numpy(), pd.Series({"A": 10.0, "B": 20.0, "C": 30.0})
+    ys = {name: slopes[name] * x for name in "BCA"}
+    named = xr.DataArray(np.stack(list(ys.values())), {"well": list(ys)}, ["well", "t"])
+    for y, p0 in (
+        (Each(ys), [Each(slopes)]),
+        (Each(ys), Each(slopes.to_frame())),
+        (pd.DataFrame(ys).T, Each(slopes.to_frame("a"))),
+        (pd.DataFrame(ys).T, [Each(slopes.to_dict())]),
+        (named, [xr.DataArray(slopes.rename_axis("well"))]),
+    ):
+        fit = curve_fit(lambda x, a: a * x, x, y, p0, max_steps=0)
+        assert list(fit.to_pandas()["a"].items()) == [("B", 20), ("C", 30), ("A", 10)]
+        assert not fit.cost.any()
+    assert curve_fit(lambda x, a: a * x, x, Each(ys), [Each(pd.Series([1, 2, 3]))]).success.all()
+    with pytest.raises(ValueError, match=r"one has \['C'\], and the other \['D'\]"):
+        curve_fit(lambda x, a: a * x, x, Each(ys), [Each(slopes.rename({"C": "D"}))])
+
+
+@pytest.mark.parametrize("keys", ["well", ["plate", "well"]])
+def test_a_groupby_has_a_curve_for_each_group(keys):
+    ys = {"b": curves(1)[0].numpy(), "a": curves(1)[0, :17].numpy()}
+    parts = [pd.DataFrame({"plate": 1, "well": k, "t": T[: len(y)], "y": y}) for k, y in ys.items()]
+    groups = pd.concat(parts).groupby(keys)
+    start = {"rate": Each(groups["y"].max()[::-1])}
+    fit = curve_fit(model, Each(groups["t"]), Each(groups["y"]), start)
+    assert list(fit.to_pandas().index) == list(groups.size().index)
+    close(fit.x, [scipys(ys[name], T[: len(ys[name])])[0] for name in "ab"])
+
+
+def test_a_frame_is_fitted_along_the_axis_that_xdata_labels():
+    ys = curves(24)
+    for columns in (None, T.numpy()):
+        frame = pd.DataFrame(ys.T.numpy(), T.numpy(), columns)
+        close(curve_fit(model, frame.index, frame, START).x[5], scipys(ys[5])[0])
+    close(
+        curve_fit(model, frame.T.columns, pd.DataFrame(ys, None, T.numpy())).x[5], scipys(ys[5])[0]
+    )
+
+
+def test_parameters_that_are_vectors():
+    def polynomial(t, weights, rate, lib=torch):
+        return weights[0] * lib.exp(-rate * t) + weights[1]
+
+    ys, bounds = curves(2), {"weights": ([0, -9], 9)}
+    expected = [
+        scipy.optimize.curve_fit(
+            lambda t, a, b, c: polynomial(t, (a, b), c, np), T.numpy(), y, [2, 0, 1], ftol=1e-14
+        )
+        for y in ys.numpy()
+    ]
+    for lib, weights in ((torch, [2, 0]), (np, Each(np.array([[2, 0], [2, 0.1]])))):
+        fit = curve_fit(partial(polynomial, lib=lib), T, ys, {"weights": weights}, bounds=bounds)
+        assert fit.parameters == ("weights[0]", "weights[1]", "rate")
+        close(fit["weights"], [x[:2] for x, _ in expected], 1e-4, 1e-5)
+        close(fit.covariance, [covariance for _, covariance in expected], 1e-2)
+    assert "weights[1]_stderr" in fit.to_pandas()
+    close(fit.plot(1).axes[0].lines[1].get_ydata(), polynomial(T, fit.x[1, :2], fit.x[1, 2]))
 
 
 def test_lists_keep_their_masks_and_their_meaning():
@@ -234,7 +294,8 @@ def test_the_plot_has_data_fit_and_residuals(stack):
             r"p0 names \['tau'\], but f has the parameters \['height'",
         ),
         ({"p0": [1, 1]}, ValueError, "p0 has 2 values"),
-        ({"p0": {"rate": [1, 2]}}, ValueError, "Wrap a start for each problem in Each"),
+        ({"p0": {"rate": [1, 2]}}, RuntimeError, "Wrap a start for each problem in Each"),
+        ({"p0": {"rate": pd.Series([1, 2])}}, ValueError, "Wrap a start for each problem in Each"),
         ({"bounds": {"tau": (0, 1)}}, ValueError, "bounds names"),
         ({"dim": "t"}, ValueError, r"dimensions \['row', 'time', 'column'\]"),
         ({"bounds": {"rate": 3}}, TypeError, "must be the pair"),
@@ -242,14 +303,27 @@ def test_the_plot_has_data_fit_and_residuals(stack):
         ({"p0": pd.Series({"tau": 1})}, ValueError, r"p0 names \['tau'\]"),
         ({"xdata": "time", "dim": -1}, ValueError, "does not vary along 'column'"),
         ({"dim": 3}, ValueError, "ydata has shape"),
-        ({"xdata": T[:5]}, ValueError, r"xdata has shape \(5,\), but ydata has 24 samples"),
+        ({"xdata": T[:5]}, ValueError, r"shape \(5,\), but a curve of ydata has shape \(24,\)"),
         ({"xdata": ["a"] * 24}, TypeError, "xdata holds an array of text"),
         ({"xdata": xr.DataArray(T, {"time": T.flip(0)})}, ValueError, "differ along 'time'"),
         ({"ydata": -curves(1), "dim": 1, "noise": "poisson"}, ValueError, "negative"),
         ({"noise": "poisson", "sigma": 1}, ValueError, "takes no sigma"),
         ({"nan_policy": "drop"}, ValueError, "nan_policy must be"),
-        ({"maxfev": 9}, TypeError, "no option 'maxfev'"),
-        ({"f": partial(model, lib=np)}, TypeError, "torch.exp for np.exp"),
+        ({"max_fev": 9}, TypeError, "no option 'max_fev'"),
+        ({"maxfev": 9, "max_steps": 8}, ValueError, "one limit"),
+        ({"full_output": True}, TypeError, "fun for fvec"),
+        ({"args": (1,)}, TypeError, "functools.partial"),
+        ({"method": "newton"}, ValueError, "method must be"),
+        ({"ydata": T / 0, "dim": 0, "check_finite": True}, ValueError, "has NaN"),
+        ({"ydata": 1 / T, "dim": 0, "check_finite": True}, ValueError, "has infinite values"),
+        ({"xdata": pd.date_range("2020", periods=24, tz="UTC")}, TypeError, "np.timedelta64"),
+        ({"xdata": np.arange(24).astype("M8[D]")}, TypeError, "np.timedelta64"),
+        ({"xdata": Each([[datetime.date(2020, 1, 1)] * 24])}, TypeError, "np.timedelta64"),
+        ({"f": lambda t, a: np.exp(a * t) * np.random.rand()}, ValueError, "must be pure"),
+        ({"f": lambda t, a: np.exp(a * t)[99]}, IndexError, "index 99"),
+        ({"shared": "tau"}, ValueError, r"shared names \['tau'\]"),
+        ({"shared": "rate", "differentiable": True}, ValueError, "has no gradients"),
+        ({"shared": "rate", "p0": {"rate": xr.DataArray([1, 2])}}, ValueError, "each curve once"),
         ({"f": lambda t, a: a * t[:, None]}, ValueError, r"f returns shape \(24, 1\)"),
     ],
 )

@@ -1,16 +1,19 @@
 """Arguments as users hold them, and as they may misread them."""
 
+import tracemalloc
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.optimize
 import torch
 import xarray as xr
 from torch import nn
 
-from branchpar import Each, least_squares, minimize
+from branchpar import Each, curve_fit, least_squares, minimize
 from tests.curves import START, T, agrees, close, curves, decay, scipys, squares
 from tests.solve.kernels import both_paths
 
@@ -27,6 +30,61 @@ def test_bounds_that_may_be_pairs_keep_their_meaning_and_warn():
         warnings.simplefilter("error", UserWarning)
         for bounds in (([0, 0], [None, None]), ([0, 1], [5, 6]), ((0, 0), (5, 6))):
             close(least_squares(lambda p: p - 2, [1, 1], bounds=bounds).x, [[2, 2]])
+
+
+@pytest.mark.parametrize(
+    ("bounds", "x0"),
+    [
+        ([(0, 1), (2, 3)], [0.5, 2.5]),
+        (np.array([[0, 1], [2, 3]]), [0.5, 2.5]),
+        (((0, 9), (0, 1)), [0.5, 0.5]),
+        (((0, 1), (None, 1), (2, None)), [0.5, 0.5, 2.5]),
+        (((0, 1),), [0.5]),
+    ],
+)
+def test_minimize_reads_pairs_as_scipy_does(bounds, x0):
+    def objective(x):
+        return ((x - 1.5) ** 2).sum()
+
+    expected = scipy.optimize.minimize(objective, x0, bounds=bounds)
+    close(minimize(objective, x0, bounds=bounds).x[0], expected.x)
+
+
+def test_minimize_refuses_bounds_with_two_readings():
+    for bounds in (((0, 1), (2, 3)), ([0, 1], [2, 3])):
+        with pytest.raises(ValueError, match=r"\(np.array\(\[0, 1\]\).*\[\(0, 1\), \(2, 3\)\]"):
+            minimize(torch.sum, [1, 2], bounds=bounds)
+    for bounds in ((np.array([0, 1]), np.array([2, 3])), ([0, 1], [9, 2])):
+        close(minimize(torch.sum, [1, 2], bounds=bounds).x, [[0, 1]])
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", ">i4", ">u2"])
+def test_a_big_endian_file_is_read_in_chunks(dtype, tmp_path, monkeypatch):
+    stack = (1000 * curves(2048).abs()).numpy().astype(dtype).reshape(32, 64, 24)
+    stack.tofile(tmp_path / "stack")
+    mapped = np.memmap(tmp_path / "stack", dtype, "r", shape=stack.shape)
+    monkeypatch.setattr("branchpar.solve.data._VALUES_AT_ONCE", 2**12)
+    options = {"chunk_size": 256, "nan_policy": "omit", "dtype": torch.float32, "max_steps": 2}
+    solve = partial(curve_fit, lambda t, a: a * torch.exp(-t), T, **options)
+    expected = solve(stack.astype(dtype[1:]))
+    tracemalloc.start()
+    fit, (_, peak) = solve(mapped), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert torch.equal(fit.x, expected.x) and torch.equal(fit.stderr, expected.stderr)
+    assert peak < stack.nbytes / 2 or stack.itemsize < 8
+
+
+def test_error_bars_shrink_their_chunks(monkeypatch):
+    fit, expected = (least_squares(decay, START, (T, Each(ys))) for ys in [curves(9)] * 2)
+    svd, stderr = torch.linalg.svd, expected.stderr
+
+    def short_of_memory(matrices):
+        if len(matrices) > 2:
+            raise torch.OutOfMemoryError
+        return svd(matrices)
+
+    monkeypatch.setattr(torch.linalg, "svd", short_of_memory)
+    close(fit.stderr, stderr)
 
 
 @pytest.mark.parametrize("kind", ["int64", "uint32", "floats", "closure"])

@@ -1,0 +1,179 @@
+"""Solve problems of unequal length as one batch, if padding them changes none of their residuals.
+
+The last sample of each short problem is repeated, with an infinite ``sigma``. That is exact for a
+function that treats each sample by itself or looks only backwards, and not for one that takes a
+mean. Calls without the padding tell which it is.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import arrays, trees
+from ..each import Each
+from ..placement import CPU
+from .batched import attempt
+from .call import own_modes
+from .data import Data, is_number, number_as_data
+from .function import PureFunction, spread
+from .grad_check import select
+from .problems import Group, Parts, Problems, form_of, stacked
+from .solution import Solution
+from .unknowns import Unknowns
+
+_MOST_CHECKED = 64  # Beside one problem of each length.
+_MOST_WASTE = 16  # Padding may multiply the samples by this, once they are many.
+_FEW_SAMPLES = 2**22
+
+
+def solve_padded(
+    solve: Callable[[Any], Solution], arguments: Parts, name: str, precision: torch.dtype | None
+) -> Solution:
+    """Call ``solve`` with the padded problems if that is exact, or else with the arguments."""
+    leaves = trees.leaves(arguments.args, (Each,))
+    padding = None
+    if any(isinstance(leaf, Each) and isinstance(leaf.values, list | dict) for leaf in leaves):
+        with own_modes(), attempt():  # The solver says what is wrong with bad arguments.
+            with torch.enable_grad():
+                candidate = _Padding(Problems(arguments, name), name, precision)
+            padding = candidate if candidate.is_exact_near_start() else None
+    if padding is None:
+        return solve(arguments)
+    fit = solve(padding.problems)
+    is_exact = False
+    with own_modes(), attempt():
+        is_exact = padding.is_exact_for(fit)
+    if not is_exact:
+        return solve(arguments)
+    fit.notes += ("Padded the problems to one length.",)
+    residuals = fit._on_demand["fun"]
+    fit._on_demand["fun"] = lambda: padding.cut_off(residuals())
+    return fit
+
+
+class _Padding:
+    """It raises a ValueError unless the problems differ in one length, and in nothing else.
+
+    Attributes:
+        problems: The same problems as one group.
+    """
+
+    def __init__(self, problems: Problems, name: str, precision: torch.dtype | None) -> None:
+        self._lengths: list[int] = []
+        self._padded: list[Data] = []
+        parts = problems.filled(self._joined)
+        others = trees.leaves((parts.x0, parts.bounds))
+        if not self._lengths or any(leaf is data for leaf in others for data in self._padded):
+            raise ValueError("the samples are not all that differs")
+        self._is_padding = (
+            torch.arange(max(self._lengths), device=CPU)
+            >= torch.tensor(self._lengths, device=CPU)[:, None]
+        )
+        group = Group(parts._replace(sigma=self._sigma(parts.sigma)), problems.count, None)
+        self.problems = copy.copy(problems)
+        self.problems.groups = [group]
+        unknowns = Unknowns(group)
+        if unknowns.held:  # The solve would write to the modules before the last check.
+            raise ValueError("the unknowns are modules")
+        self._function = function = PureFunction(group, unknowns, CPU, name, precision)
+        if function.shape != (max(self._lengths), *[2] * function.is_complex):
+            raise ValueError("the residuals are not one for each sample")
+
+    def _joined(self, values: list[Any]) -> Any:
+        """Stack the problems' values of one argument."""
+        first = values[0]
+        if not isinstance(first, Data) or all(value.shape == first.shape for value in values):
+            opened = trees.unpack(first)
+            if opened is None or len({(type(v), repr(trees.unpack(v)[1])) for v in values}) > 1:
+                if len(set(map(form_of, values))) > 1:
+                    raise ValueError("the problems differ in form")
+                return stacked(values)
+            columns = zip(*(trees.unpack(value)[0] for value in values), strict=True)
+            return trees.repack(first, opened[1], [self._joined(list(own)) for own in columns])
+        lengths = [value.shape[-1] for value in values]
+        self._lengths = self._lengths or lengths
+        size = max(lengths) * len(lengths)
+        is_wasteful = size > max(_FEW_SAMPLES, _MOST_WASTE * sum(lengths))
+        kinds = {(value.tensor.dtype, value.is_weak) for value in values}
+        if lengths != self._lengths or not min(lengths) or is_wasteful or len(kinds) > 1:
+            raise ValueError("the lengths do not suit padding")
+        samples = torch.cat([value.live for value in values], -1)
+        counts = torch.tensor(lengths, device=samples.device)[:, None]
+        places = torch.arange(max(lengths), device=samples.device).minimum(counts - 1)
+        places = places + counts.cumsum(0) - counts
+        padded = arrays.indexed(samples, lambda tensor: tensor[..., places]).movedim(-2, 0)
+        self._padded.append(data := first.like(padded, 1))
+        data.has_gaps = any(value.has_gaps for value in values)
+        return data
+
+    def _sigma(self, sigma: Any) -> Data:
+        if sigma is None or (is_number(sigma) and sigma > 0):
+            sigma = number_as_data(sigma or 1)
+        if not any(sigma is data for data in self._padded):
+            if sigma.shape.numel() != 1 or not (sigma.axes or sigma.tensor.item() > 0):
+                raise ValueError("sigma is neither a number nor one for each sample")
+            sigma = sigma.like(sigma.live.reshape(-1, 1), 1)
+        if len(sigma.shape) != 1:
+            raise ValueError("sigma is a matrix")
+        is_padding = self._is_padding.to(sigma.live.device)
+        return sigma.like(torch.where(is_padding, torch.inf, sigma.live.double()), 1)
+
+    def is_exact_near_start(self) -> bool:
+        """Check the shortest problem, beside its start, where terms are often 0."""
+        function, row = self._function, self._lengths.index(min(self._lengths))
+        x, lower, upper = function.unknowns.load(slice(row, row + 1), CPU, function.precision)
+        x = x + 0.01 * torch.where(x == 0, 1, x.abs())
+        return self._is_exact([row], x.clamp(lower, upper) if function.unknowns.is_bounded else x)
+
+    def is_exact_for(self, fit: Solution) -> bool:
+        """Check a problem of each length, and more from all over, at their solutions."""
+        count = len(self._lengths)
+        x = torch.cat([part.detach().reshape(count, -1) for part in trees.leaves(fit.x)], 1)
+        # A failed problem may be NaN either way, which shows nothing.
+        order = fit.cost.isfinite().flatten().argsort(stable=True).tolist()
+        by_length = {self._lengths[row]: row for row in order}
+        rows = sorted({*by_length.values(), *spread(count, _MOST_CHECKED)})
+        return self._is_exact(rows, x.to(CPU, self._function.precision)[rows])
+
+    def _is_exact(self, rows: Sequence[int], x: Tensor) -> bool:
+        function, index = self._function, torch.tensor(rows, device=CPU)
+        pairs = zip(function.inputs, function.dtypes, strict=True)
+        inputs = [data.rows(index).to(CPU, dtype) for data, dtype in pairs]
+        dims = [0 if data.axes else None for data in function.inputs]
+        are_padded = [any(data is other for other in self._padded) for data in function.inputs]
+
+        def evaluate(x: Tensor) -> Tensor:
+            with attempt():
+                return torch.vmap(function, (0, *dims))(x, *inputs)
+            return torch.stack([function(x[i], *select(inputs, are_own, i)) for i in range(len(x))])
+
+        are_own, short = [dim == 0 for dim in dims], copy.copy(function)
+        padded = evaluate(x)
+        # The residuals of a perfect fit are rounding, of the size that x's last digits make.
+        blur = (evaluate(x * (1 - 64 * function.eps)) - padded).abs()
+        blur += 1024 * function.eps * padded.abs()
+        tolerance = blur.nan_to_num(0, 0).flatten(1).amax(1).view(-1, *[1] * (padded.dim() - 1))
+
+        def agrees(call: Callable[..., Tensor]) -> bool:
+            expected = padded.clone()
+            for place, row in enumerate(rows):
+                length = self._lengths[row]
+                pairs = zip(select(inputs, are_own, place), are_padded, strict=True)
+                cut = [tensor[..., :length] if is_padded else tensor for tensor, is_padded in pairs]
+                short.shape = torch.Size([length, *function.shape[1:]])
+                expected[place, :length] = call(x[place], *cut).view(short.shape)
+            is_same = ((padded - expected).abs() <= tolerance) | (padded == expected)
+            return bool((is_same | (padded.isnan() & expected.isnan())).all())
+
+        with attempt():  # It is several times as quick, and enough for most functions.
+            if agrees(short.unguarded):
+                return True
+        return agrees(short)
+
+    def cut_off(self, residuals: Tensor) -> Tensor:
+        """Return the residuals with NaN past each problem's end."""
+        is_padding = self._is_padding.repeat_interleave(1 + self._function.is_complex, 1)
+        return residuals.masked_fill(is_padding.to(residuals.device).view_as(residuals), torch.nan)
