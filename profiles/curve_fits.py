@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import scipy.optimize
@@ -12,7 +13,7 @@ from branchpar import Each, curve_fit
 
 from .harness import Bar, begin, markdown, print_sections
 
-START, ROUNDS = [1.0, 1.0, 0.0], 9
+START, ROUNDS = [1.0, 1.0, 0.0], 15
 
 
 def decay(t, height, rate, floor):
@@ -68,11 +69,15 @@ def unequal_lengths():
             t[row, :n], y[row, :n], sigma[row, :n] = ts[row], ys[row], 1
         return curve_fit(decay, Each(t), y, START, sigma, devices="cpu").x
 
-    text, (loop, padded, ours) = compare(
+    def each(**options):
+        return curve_fit(decay, Each(ts), Each(ys), START, devices="cpu", **options).x
+
+    text, (loop, padded, ours, _) = compare(
         {
             "a SciPy loop": lambda: scipy_loop(ts, ys),
             "padded by hand": by_hand,
-            "Each of lists": lambda: curve_fit(decay, Each(ts), Each(ys), START, devices="cpu").x,
+            "Each of lists": each,
+            "the same, compile=True": partial(each, compile=True),
         }
     )
     return f"500 curves of 20 to 200 samples.\n\n{text}", [

@@ -160,7 +160,7 @@ class SolverCall:
             solve_progress.warn(
                 f"{count} problems make {len(rows)} batches, which is slow. "
                 "Only those with the same function and shapes share one. Pass what differs as "
-                "Each in args, and pad short data with an infinite sigma."
+                "Each in args. Short data are padded if that changes no residual."
             )
         with bar:
             runs = self._runs(rows)

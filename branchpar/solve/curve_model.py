@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import arrays, trees
+from .. import arrays, internals, trees
 from ..each import Each
 from ..placement import CPU
 from .curve_data import of_one
@@ -32,6 +32,10 @@ def by_position(f: Any, names: Sequence[str], positional: int) -> Callable[..., 
     return lambda x, *p: f(
         x, *p[:positional], **dict(zip(names[positional:], p[positional:], strict=True))
     )
+
+
+def in_torch(f: Any, p: dict[str, Tensor], x: Any) -> Any:
+    return f(x, *p.values())
 
 
 def as_tensors(
@@ -184,11 +188,16 @@ class ForeignModel:
 
     def __call__(self, p: dict[str, Tensor], x: Any, limits: Any = None) -> Tensor:
         """``limits`` has the bounds by name, within which differences have to stay."""
-        sides = [
-            {name: _side(limits, name, side, value) for name, value in p.items()} for side in (0, 1)
-        ]
-        flat = map(_flat, (p, *sides))
-        return Derivative.apply(self.box, 0, None, *flat, *self._own_leaves(x))
+        first = next(iter(p.values()))
+        # The solver's modes have nothing to adjust here. But its probe has to see NumPy.
+        with (
+            internals.without_function_modes() if internals.is_transformed(first) else nullcontext()
+        ):
+            flat, sides = _flat(p), None
+            if limits:
+                named = [{n: _side(limits, n, side, v) for n, v in p.items()} for side in (0, 1)]
+                sides = torch.stack(list(map(_flat, named)), -1)
+            return Derivative.apply(self.box, 0, None, flat, sides, *self._own_leaves(x))
 
 
 def _marked(leaf: Any) -> Any:
@@ -202,7 +211,7 @@ def _flat(p: dict[str, Tensor]) -> Tensor:
 
 
 def _side(limits: Any, name: str, side: int, like: Tensor) -> Tensor:
-    limit = limits[name][side] if name in (limits or ()) else None
+    limit: Any = limits[name][side] if name in limits else None
     if isinstance(limit, Tensor):
         return limit.detach().expand(like.shape)
     filled = [(-np.inf, np.inf)[side] if entry is None else entry for entry in np.ravel(limit)]

@@ -17,24 +17,27 @@ from . import counts
 from .api import fit_residuals
 from .curve_data import (
     CurveData,
-    of_one,
+    as_tensor,
     refuse_infinity,
     refuse_nan,
     refuse_negative,
     shape_for_one,
 )
-from .curve_model import as_tensors, by_position, foreign_model
+from .curve_model import by_position, foreign_model, in_torch
 from .curve_options import check_choices, translated
 from .curve_parameters import by_label, limits_by_name, parameters_of, shared_of, start_by_name
-from .export import Curve, as_array
 from .global_fit import fit_shared
 from .labels import matched
+from .one_curve import curve_at, refuse_coupled_samples
 from .padding import solve_padded
 from .problems import Parts
 from .solution import Solution, by_parameter
 from .unknowns import UnknownsLayout
 
 _PLACEMENT = "devices", "compile", "shard", "chunk_size"
+_DIFFERENCES_AT_ONCE = (
+    2**19
+)  # Each call of a model in NumPy has a cost that only long chunks repay.
 
 
 @public
@@ -96,6 +99,10 @@ def curve_fit(
     p0 = by_label(p0)
     names, positional = parameters_of(f, p0)
     data = CurveData(xdata, ydata, dim, (p0, bounds))
+    if nan_policy == "omit" and len(shape := getattr(xdata, "shape", ())) == 2:
+        is_stacked = isinstance(xdata, np.ndarray | Tensor) and shape[1] == data.samples
+        # A NaN in any one predictor leaves its sample out.
+        xdata = tuple(xdata) if is_stacked and as_tensor(xdata, "xdata").isnan().any() else xdata
     x, y, sigma = data.x(xdata), data.y(), data.sigma(sigma)
     if nan_policy == "raise" or check_finite:
         refuse_nan(xdata=x, ydata=y, sigma=sigma)
@@ -111,10 +118,12 @@ def curve_fit(
         _refuse_repeats(arguments)
 
     f = by_position(f, names, positional)
-    model: Any = partial(_in_torch, f)
+    model: Any = partial(in_torch, f)
     if foreign := foreign_model(f, x, start, step):
         model, dtype = foreign, dtype or foreign.dtype
         options = {"devices": "cpu", "compile": False} | options
+        if data.samples and options.get("chunk_size") is None:
+            options["chunk_size"] = 1 + _DIFFERENCES_AT_ONCE // (data.samples * foreign.layout.size)
         arguments = arguments._replace(args=(x, y, limits))
 
     def solve(compare: Any, start: Any, **options: Any) -> Solution:
@@ -137,6 +146,8 @@ def curve_fit(
         raise
     if foreign:
         fit.notes += (foreign.note,)
+    if nan_policy == "omit" and fit.cost.isfinite().any():
+        refuse_coupled_samples(f, arguments, fit)
     if noise == "poisson" and fit.status.numel():
         axes = tuple(range(fit.status.dim()))
         fitted = {name: Each(values.detach(), axes) for name, values in fit.x.items()}
@@ -145,7 +156,7 @@ def curve_fit(
             arguments = matched(arguments, arguments.args)  # The order that the solution has.
             errors = solve(counts.stabilized, fitted, absolute_sigma=True, max_steps=0, **placement)
     shapes = tuple(tuple(values.shape[fit.status.dim() :]) for values in fit.x.values())
-    curve = partial(_curve, model, UnknownsLayout(names, shapes), arguments)
+    curve = partial(curve_at, model, UnknownsLayout(names, shapes), arguments)
     return by_parameter(fit, errors, curve, is_single=not _shapes_in(arguments))
 
 
@@ -164,10 +175,6 @@ def _refuse_repeats(arguments: Parts) -> None:
         )
 
 
-def _in_torch(f: Any, p: dict[str, Tensor], x: Any) -> Any:
-    return f(x, *p.values())
-
-
 def _residual(
     model: Any, compare: Any, p: dict[str, Tensor], x: Any, y: Tensor, *more: Any
 ) -> Tensor:
@@ -183,18 +190,3 @@ def _residual(
             f"{tuple(y.shape)}.\n{advice}"
         )
     return compare(values, y)
-
-
-def _curve(model: Any, layout: UnknownsLayout, arguments: Parts, index: Any, p: Tensor) -> Curve:
-    def at_index(value: Any) -> Any:
-        if not isinstance(value, Each):
-            return value
-        place = np.ravel_multi_index(index[len(index) - len(value.shape) :], value.shape, "wrap")
-        return of_one(value, int(place))
-
-    data = trees.map_leaves(at_index, matched(arguments, arguments.args).args[:2], (Each,))
-    x, seen = as_tensors(data, p.device, p.dtype)
-    with torch.no_grad():
-        values = model(layout.unflatten(p), x).expand(seen.shape)
-    places = x if isinstance(x, Tensor) and x.shape == seen.shape else torch.arange(seen.numel())
-    return Curve(*(as_array(part).ravel() for part in (places, seen - values, seen, values)))

@@ -145,7 +145,8 @@ def _difference(
         lengths.append(moved[:, axis] - p)
         changes.append((evaluate([moved, *rows[1:]]) - values).reshape(len(p), -1))
     (a, b), (first, second) = lengths, changes
-    slope = first * (b / (b - a) / a)[:, None] + second * (a / (a - b) / b)[:, None]
+    slope = first * (b / (b - a) / a)[:, None]
+    slope += second * (a / (a - b) / b)[:, None]
     level = values.reshape(len(p), -1)
     if not np.isfinite(slope.sum()):  # The function ends on one side, or the bounds leave no room.
         one_sided = np.where(np.isfinite(first), first / a[:, None], second / b[:, None])
@@ -169,27 +170,27 @@ def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 class Derivative(torch.autograd.Function):
-    """``apply(box, order, below, p, lower, upper, *data)``, with the box's arguments as tensors.
+    """``apply(box, order, below, p, bounds, *data)``. The bounds are a pair for each, or None.
 
     All tensors have the same leading axes, which count the problems.
     """
 
     @staticmethod
-    def forward(box: BlackBox, order: int, below: Tensor | None, *tensors: Tensor) -> Tensor:
-        p = tensors[0]
+    def forward(box: BlackBox, order: int, below: Tensor | None, *tensors: Any) -> Tensor:
+        p, bounds, *data = tensors
+        if bounds is None:
+            bounds = p.new_tensor([-torch.inf, torch.inf]).expand(*p.shape, 2)
 
         def as_rows(tensor: Tensor) -> np.ndarray:
             rows = tensor.detach().reshape(-1, *tensor.shape[p.dim() - 1 :])
             wide = torch.promote_types(rows.dtype, torch.float64)
-            return rows.to(CPU, wide, copy=True).resolve_conj().numpy()
+            return rows.to(CPU, wide, copy=tensor is not below).resolve_conj().numpy()
 
         # Values that were rounded to float32 cannot be subtracted from the function's own.
-        is_exact = below is not None and p.dtype is torch.float64
+        exact = None if below is None or p.dtype is not torch.float64 else as_rows(below)
+        rows = list(map(as_rows, (p, *bounds.unbind(-1), *data)))
         with np.errstate(all="ignore"):  # A trial may overflow, and is then refused.
-            rows = list(map(as_rows, tensors))
-            array = box.derivative(
-                order, rows, as_rows(below) if below is not None and is_exact else None
-            )
+            array = box.derivative(order, rows, exact)
         result = torch.from_numpy(array).reshape(p.shape[:-1] + array.shape[1:])
         return result.to(p.device, p.dtype.to_complex() if result.is_complex() else p.dtype)
 
@@ -227,7 +228,7 @@ class Derivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if any(ctx.needs_input_grad[6:]):
+        if any(ctx.needs_input_grad[5:]):
             raise RuntimeError(
                 "f is not written in torch, so there is no gradient by xdata.\nDetach xdata, or "
                 "write f in torch."

@@ -247,8 +247,9 @@ class PureFunction:
 
     def unguarded(self, x: Tensor, *inputs: Tensor) -> Tensor:
         """Call it on inputs of any length, and leave the tensors that it makes or finds alone."""
-        arguments = [tensor.clone() for tensor in (x, *inputs[: len(self._given)])]
-        return self._run(nullcontext(), arguments[0], arguments[1:])
+        if self._writes:
+            x, inputs = x.clone(), tuple(map(Tensor.clone, inputs))
+        return self._run(nullcontext(), x, inputs[: len(self._given)])
 
     def __call__(self, x: Tensor, *inputs: Tensor) -> Tensor:
         if self._writes:

@@ -6,7 +6,7 @@ Joint steps find the shared values. With those fixed, the usual solver then conf
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -77,18 +77,18 @@ class _GroupBlocks:
         most = options.get("chunk_size") or plan.largest_chunk([self.device], size)
         self._chunks = plan.cut(group.count, most)
 
+    def _evaluate(self, inputs: list[Tensor], x: Tensor) -> tuple[Tensor, ...]:
+        return self._batched.evaluate(x, *inputs)
+
     def blocks(self, point: Sequence[Tensor], order: Tensor, least: float) -> Blocks:
         """``point`` is x with its bounds. The result has the parameters in the given order."""
         task, method, parts = self.task, self.method, []
         for chunk in self._chunks:
             x, lower, upper = (values[chunk].to(self.device) for values in point)
             inputs = task.merge(task.load(chunk, self.device), self._shared)
-            rows = method.rows_at(
-                x, lower, upper, lambda x, i=inputs: self._batched.evaluate(x, *i)
-            )  # type: ignore[misc]
-            rows = rows[:, [*order.tolist(), -1]]
+            rows = method.rows_at(x, lower, upper, partial(self._evaluate, inputs))
             linear = linearize(rows, method.loss, method.f_scale, method.eps, least)
-            factor, size = linear.upper * linear.norms[:, None], linear.size
+            factor, size = (linear.upper * linear.norms[:, None])[..., order.tolist()], linear.size
             parts.append((size.square() / 2, factor, linear.right * size[:, None]))
         return Blocks(*(torch.cat(column).to(CPU) for column in zip(*parts, strict=True)))
 
@@ -176,32 +176,51 @@ class _Curves:
             blocks = self._choose_curves()
         if not self._is_used.any():
             return solve_each(self._pinned(self._start))
-        joint, x = self._joint(_LEAST_CURVATURE), self._reduced(self._start)
-        most = self._options.get("max_steps")
-        most, steps, escapes = 1000 if most is None else most, 0, 0
+        joint, start = self._joint(_LEAST_CURVATURE), self._reduced(self._start)
+        most = 1000 if self._options.get("max_steps") is None else self._options["max_steps"]
+        fit, status, steps = self._search(joint, start, blocks, most, solve_each)
+        if status == Status.STALLED:
+            # A start of the wrong size can throw the shared parameters onto a plateau.
+            start = self._improved(joint, start, solve_each(self._pinned(self._start)))
+            other, verdict, more = self._search(joint, start, None, most - steps, solve_each)
+            fit, status = (other, verdict) if verdict > 0 else (fit, status)
+            steps += more
+        return self._completed(fit, status, steps)
+
+    def _search(
+        self,
+        joint: JointProblem,
+        x: Tensor,
+        blocks: Blocks | None,
+        max_steps: int,
+        solve_each: Callable[..., Solution],
+    ) -> tuple[Solution, Status, int]:
+        """Alternate between joint steps and single curves, until neither improves on the other."""
+        steps = escapes = 0
         while True:
             with own_modes():
-                blocks = joint.evaluate(x) if steps else blocks
-                limits = min(_STEPS_IN_A_ROW, most - steps), self._options.get("ftol")
-                x, blocks, status, taken = joint.descend(x, blocks, *limits)
+                limits = min(_STEPS_IN_A_ROW, max_steps - steps), self._options.get("ftol")
+                x, blocks, status, taken = joint.descend(x, blocks or joint.evaluate(x), *limits)
                 steps += taken
                 if status > 0 and (other := joint.way_on(x, blocks)) is not None:
                     status, escapes = Status.STALLED, escapes + 1
                     if escapes <= _MOST_ESCAPES and joint.evaluate(other).is_finite.all():
-                        x = other
+                        x, blocks = other, None
                         continue
             fit = solve_each(self._pinned(self._restored(x)))
-            cost, fitted = self._reduced_costs(fit), self._flat(fit.x)
             total, eps = float(blocks.cost.sum()), torch.finfo(fit.cost.dtype).eps
             blur = 16 * eps * float(blocks.sizes_at(x).norm())
-            is_better = total - float(cost.sum()) > eps**0.5 * total + blur * total**0.5 + blur**2
-            if steps >= most or (status != Status.MAX_STEPS and not is_better):
-                break
-            x = self._reduced(torch.where(self._is_shared, self._restored(x), fitted))
-            x = x.clamp(joint.lower, joint.upper)
-        if is_better and status > 0:
-            status = Status.MAX_STEPS
-        return self._completed(fit, status, steps)
+            gain = total - float(self._reduced_costs(fit).sum())
+            if gain > eps**0.5 * total + blur * total**0.5 + blur**2:
+                status = Status.MAX_STEPS
+            if status != Status.MAX_STEPS or steps >= max_steps:
+                return fit, status, steps
+            x, blocks, steps = self._improved(joint, x, fit), None, steps + 1
+
+    def _improved(self, joint: JointProblem, x: Tensor, fit: Solution) -> Tensor:
+        """Return x with the curves' own parameters from a fit, which may have rounded them."""
+        whole = torch.where(self._is_shared, self._restored(x), self._flat(fit.x))
+        return self._reduced(whole).clamp(joint.lower, joint.upper)
 
     def _flat(self, named: dict[str, Tensor]) -> Tensor:
         count = self._problems.count

@@ -21,6 +21,7 @@ _FIRST_DAMPING = 1e-3
 _LEAST_DAMPING = EPS  # It keeps rounding in dependent columns from looking like a direction.
 _MOST_DAMPING = EPS**-2
 _LEAST_GROWTH_AFTER_A_THROW = 32
+_MOST_STALE = 1000  # A column is damped by the greatest length that it has had, up to this factor.
 _LEAST_PIVOT = 1e-7
 _NUDGE = 0.1
 _MOST_PROBES, _PROBE_LENGTH, _LEAST_BEND = 16, 1e-4, 0.02
@@ -69,18 +70,24 @@ class JointProblem(NamedTuple):
         for steps in range(max_steps):
             if has_moved:
                 norms, total = self.norms(blocks), float(blocks.cost.sum())
-                scale = torch.maximum(scale, norms)
+                scale = scale.clamp(norms, _MOST_STALE * norms)
                 gradient = self._pooled((blocks.upper * blocks.right[..., None]).sum(1))
                 is_held = self._is_blocked(x, -gradient)
-                full = self._step(blocks, norms, is_held, _LEAST_DAMPING)
-                promise = float(self._gains(blocks, full).sum())
                 blur = self.eps * blocks.sizes_at(x)
                 noise = float((4 * blur * (2 * blocks.cost).sqrt() + 8 * blur**2).norm())
                 noise += 4 * self.eps * total
+            move = self._step(blocks, scale, is_held, damping)
             # As for single curves, only an undamped step can tell an optimum from a stall.
-            is_last = promise <= max(tolerance * total, noise)
-            move = full if is_last else self._step(blocks, scale, is_held, damping)
-            if not is_last and (is_pressing := self._is_blocked(x, move) & ~is_held).any():
+            promise, least = float(self._gains(blocks, move).sum()), max(tolerance * total, noise)
+            if promise <= least or damping > _MOST_DAMPING:
+                full = self._step(blocks, norms, is_held, _LEAST_DAMPING)
+                promise = float(self._gains(blocks, full).sum())
+            if promise <= least:
+                return x, blocks, Status.FTOL, steps
+            if damping > _MOST_DAMPING:
+                is_optimum = promise <= self.eps**0.5 * total
+                return x, blocks, Status.ROUNDING if is_optimum else Status.STALLED, steps
+            if (is_pressing := self._is_blocked(x, move) & ~is_held).any():
                 move = self._step(blocks, scale, is_held | is_pressing, damping)
             trial = self._inside(x + move)
             gains, new = self._gains(blocks, trial - x), self.evaluate(trial)
@@ -88,7 +95,7 @@ class JointProblem(NamedTuple):
             # The others' gains must not pay for throwing one curve far off.
             allowed = 2 * torch.maximum(blocks.cost, blocks.cost - gains) + total / len(x) + noise
             is_sound = bool((new.is_finite & (new.cost <= allowed)).all())
-            if has_moved := is_sound and gain > (-noise if is_last else 0):
+            if has_moved := is_sound and gain > 0:
                 x, blocks = trial, new
                 quality = min(1, gain / predicted) if predicted > 0 else 0
                 damping *= max(0.1, 1 - (2 * quality - 1) ** 3)
@@ -96,11 +103,6 @@ class JointProblem(NamedTuple):
             else:
                 growth = growth if is_sound else max(growth, _LEAST_GROWTH_AFTER_A_THROW)
                 damping, growth = damping * growth, 2 * growth
-            if is_last:
-                return x, blocks, Status.FTOL, steps + 1
-            if damping > _MOST_DAMPING:
-                is_optimum = promise <= self.eps**0.5 * total
-                return x, blocks, Status.ROUNDING if is_optimum else Status.STALLED, steps + 1
         return x, blocks, Status.MAX_STEPS, max_steps
 
     def norms(self, blocks: Blocks) -> Tensor:

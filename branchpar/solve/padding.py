@@ -24,7 +24,7 @@ from .problems import Group, Parts, Problems, form_of, stacked
 from .solution import Solution
 from .unknowns import Unknowns
 
-_MOST_CHECKED = 64  # Beside one problem of each length.
+_MOST_CHECKED = 32  # Beside one problem of each length.
 _MOST_WASTE = 16  # Padding may multiply the samples by this, once they are many.
 _FEW_SAMPLES = 2**22
 
@@ -86,13 +86,17 @@ class _Padding:
         """Stack the problems' values of one argument."""
         first = values[0]
         if not isinstance(first, Data) or all(value.shape == first.shape for value in values):
-            opened = trees.unpack(first)
-            if opened is None or len({(type(v), repr(trees.unpack(v)[1])) for v in values}) > 1:
-                if len(set(map(form_of, values))) > 1:
-                    raise ValueError("the problems differ in form")
-                return stacked(values)
-            columns = zip(*(trees.unpack(value)[0] for value in values), strict=True)
-            return trees.repack(first, opened[1], [self._joined(list(own)) for own in columns])
+            opened: list[Any] = list(map(trees.unpack, values))
+            forms = {
+                (type(value), repr(tree and tree[1]))
+                for value, tree in zip(values, opened, strict=True)
+            }
+            if opened[0] is not None and len(forms) == 1:
+                columns = zip(*(parts for parts, _ in opened), strict=True)
+                return trees.repack(first, opened[0][1], [self._joined([*c]) for c in columns])
+            if len(set(map(form_of, values))) > 1:
+                raise ValueError("the problems differ in form")
+            return stacked(values)
         lengths = [value.shape[-1] for value in values]
         self._lengths = self._lengths or lengths
         size = max(lengths) * len(lengths)
@@ -157,14 +161,22 @@ class _Padding:
         blur += 1024 * function.eps * padded.abs()
         tolerance = blur.nan_to_num(0, 0).flatten(1).amax(1).view(-1, *[1] * (padded.dim() - 1))
 
+        lengths, columns = [self._lengths[row] for row in rows], []
+        for tensor, is_own, is_padded in zip(inputs, are_own, are_padded, strict=True):
+            column = tensor.unbind() if is_own else [tensor] * len(rows)
+            cut = (part[..., :length] for part, length in zip(column, lengths, strict=True))
+            columns.append(list(cut if is_padded else column))
+        unpadded = list(zip(*columns, strict=True))
+
         def agrees(call: Callable[..., Tensor]) -> bool:
-            expected = padded.clone()
-            for place, row in enumerate(rows):
-                length = self._lengths[row]
-                pairs = zip(select(inputs, are_own, place), are_padded, strict=True)
-                cut = [tensor[..., :length] if is_padded else tensor for tensor, is_padded in pairs]
+            results = []
+            for point, length, tensors in zip(x, lengths, unpadded, strict=True):
                 short.shape = torch.Size([length, *function.shape[1:]])
-                expected[place, :length] = call(x[place], *cut).view(short.shape)
+                results.append(call(point, *tensors))
+                if results[-1].shape != short.shape:
+                    return False
+            expected = padded.clone()
+            expected[~self._is_padding[index]] = torch.cat(results).to(padded.dtype)
             is_same = ((padded - expected).abs() <= tolerance) | (padded == expected)
             return bool((is_same | (padded.isnan() & expected.isnan())).all())
 

@@ -214,7 +214,10 @@ class Residuals(SolverTask):
                 "one for each sample, or their covariance matrix. Use Each if it differs."
             )
         if self._gaps:
-            raise ValueError("sigma is a covariance matrix, so no sample can be left out.")
+            raise ValueError(
+                "sigma is a covariance matrix, so no sample can be left out.\nDelete those samples "
+                "from the data and the matrix, and pass Each of lists if they differ."
+            )
         root, failures = torch.linalg.cholesky_ex(data.live.double())
         if not data.axes and failures.any():
             raise ValueError("sigma is a covariance matrix, but is not positive definite.")

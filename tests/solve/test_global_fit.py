@@ -81,6 +81,15 @@ def test_equal_lifetimes_at_the_start_are_no_solution():
     close(fit.x[0, ::2].sort().values, [0.5, 3], 0.02)
 
 
+@pytest.mark.parametrize("scale", [1e-20, 1e12])
+def test_the_data_may_be_of_another_size_than_the_start(scale):
+    fit, plain = (
+        curve_fit(model, T, s * simulated(), START, shared=NAMES[::2]) for s in (scale, 1)
+    )
+    assert fit.success.all()
+    close(fit.x[:, ::2].sort().values, plain.x[:, ::2], 1e-5)
+
+
 def test_a_shared_centre_midway_between_two_peaks_is_no_solution():
     def peak(t, height, centre):
         return height * torch.exp(-((t - centre) ** 2))

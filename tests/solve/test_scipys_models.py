@@ -27,14 +27,12 @@ def noisy(values, count=3):
     return values + 0.02 * np.random.default_rng(0).normal(size=(count, len(values)))
 
 
-def as_in_scipy(f, x, ys, *arguments, reference=None, **options):
+def as_in_scipy(f, x, ys, *arguments, **options):
     fit = curve_fit(f, x, ys, *arguments, **options)
     assert fit.success.all(), fit
     for row, y in enumerate(ys):
         own_x, tight = x[row] if isinstance(x, Each) else x, {"ftol": 1e-14, "xtol": 1e-14}
-        p, covariance = scipy.optimize.curve_fit(
-            reference or f, own_x, y, *arguments, **options | tight
-        )
+        p, covariance = scipy.optimize.curve_fit(f, own_x, y, *arguments, **options | tight)
         close(fit.x[row], p, 1e-5, 1e-6)
         close(fit.stderr[row], np.diag(covariance) ** 0.5, 1e-3)
     return fit
@@ -91,6 +89,14 @@ def test_models_and_xdata(name):
     notes = " ".join(fit.notes)
     assert ("In torch it would be faster" in notes) == (broadcasts is not None)
     assert ("many curves at once" in notes) == bool(broadcasts)
+
+
+def test_omitted_samples():
+    x, ys = np.stack([X, X**2]), noisy(X)
+    x[1, 3], ys[1, 7] = np.nan, np.nan
+    as_in_scipy(lambda x, a, b: x.T @ [a, b], x, ys, nan_policy="omit")
+    with pytest.raises(ValueError, match="masked_invalid"):
+        curve_fit(lambda x, a, b: a * (x - x.mean()) + b, X, ys, nan_policy="omit")
 
 
 def test_a_model_that_mixes_torch_and_numpy(device):
