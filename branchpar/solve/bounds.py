@@ -17,6 +17,10 @@ def as_sides(bounds: Any, x0: Any) -> Any:
     >>> as_sides([(0, 1), (2, None)], [0.5, 3])
     ([0, 2], [1, None])
     """
+    if isinstance(bounds, Each) and isinstance(bounds.values, list | dict):
+        sides = [as_sides(entry, x0) for entry in bounds]
+        is_named = isinstance(bounds.values, dict)
+        return Each(dict(zip(bounds.values, sides, strict=True)) if is_named else sides)
     is_array = isinstance(bounds, np.ndarray | Tensor)
     rows = bounds.tolist() if is_array else bounds
     if not _are_pairs(rows):

@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import arrays, internals, trees
+from .. import arrays, trees
 from ..each import Each
 from ..placement import CPU
 from .curve_data import of_one
@@ -188,16 +188,11 @@ class ForeignModel:
 
     def __call__(self, p: dict[str, Tensor], x: Any, limits: Any = None) -> Tensor:
         """``limits`` has the bounds by name, within which differences have to stay."""
-        first = next(iter(p.values()))
-        # The solver's modes have nothing to adjust here. But its probe has to see NumPy.
-        with (
-            internals.without_function_modes() if internals.is_transformed(first) else nullcontext()
-        ):
-            flat, sides = _flat(p), None
-            if limits:
-                named = [{n: _side(limits, n, side, v) for n, v in p.items()} for side in (0, 1)]
-                sides = torch.stack(list(map(_flat, named)), -1)
-            return Derivative.apply(self.box, 0, None, flat, sides, *self._own_leaves(x))
+        sides = None
+        if limits:
+            named = [{n: _side(limits, n, side, v) for n, v in p.items()} for side in (0, 1)]
+            sides = torch.stack(list(map(_flat, named)), -1)
+        return Derivative.apply(self.box, 0, None, _flat(p), sides, *self._own_leaves(x))
 
 
 def _marked(leaf: Any) -> Any:

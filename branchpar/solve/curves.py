@@ -99,8 +99,8 @@ def curve_fit(
     p0 = by_label(p0)
     names, positional = parameters_of(f, p0)
     data = CurveData(xdata, ydata, dim, (p0, bounds))
-    if nan_policy == "omit" and len(shape := getattr(xdata, "shape", ())) == 2:
-        is_stacked = isinstance(xdata, np.ndarray | Tensor) and shape[1] == data.samples
+    if nan_policy == "omit" and isinstance(xdata, np.ndarray | Tensor):
+        is_stacked = xdata.shape[1:] == (data.samples,)
         # A NaN in any one predictor leaves its sample out.
         xdata = tuple(xdata) if is_stacked and as_tensor(xdata, "xdata").isnan().any() else xdata
     x, y, sigma = data.x(xdata), data.y(), data.sigma(sigma)

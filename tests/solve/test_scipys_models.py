@@ -109,6 +109,7 @@ def test_a_model_that_mixes_torch_and_numpy(device):
     ys = noisy(in_numpy(X, 1.2, 0.9))
     fit = curve_fit(f, X, torch.tensor(ys, device=device), devices=device)
     close(fit.x, [scipy.optimize.curve_fit(in_numpy, X, y)[0] for y in ys], 1e-5)
+    assert "many curves at once" in fit.notes[-1]
 
 
 def test_differences_stay_within_each_curves_bounds():

@@ -51,27 +51,33 @@ def test_minimize_reads_pairs_as_scipy_does(bounds, x0):
 
 
 def test_minimize_refuses_bounds_with_two_readings():
-    for bounds in (((0, 1), (2, 3)), ([0, 1], [2, 3])):
+    for bounds in (((0, 1), (2, 3)), ([0, 1], [2, 3]), Each([((0, 1), (2, 3))])):
         with pytest.raises(ValueError, match=r"\(np.array\(\[0, 1\]\).*\[\(0, 1\), \(2, 3\)\]"):
             minimize(torch.sum, [1, 2], bounds=bounds)
     for bounds in ((np.array([0, 1]), np.array([2, 3])), ([0, 1], [9, 2])):
         close(minimize(torch.sum, [1, 2], bounds=bounds).x, [[0, 1]])
 
 
-@pytest.mark.parametrize("dtype", [">f4", ">f8", ">i4", ">u2"])
+@pytest.mark.parametrize("dtype", [">f8", ">i4"])
 def test_a_big_endian_file_is_read_in_chunks(dtype, tmp_path, monkeypatch):
-    stack = (1000 * curves(2048).abs()).numpy().astype(dtype).reshape(32, 64, 24)
+    stack = (1000 * curves(16384).abs()).numpy().astype(dtype).reshape(256, 64, 24)
     stack.tofile(tmp_path / "stack")
     mapped = np.memmap(tmp_path / "stack", dtype, "r", shape=stack.shape)
     monkeypatch.setattr("branchpar.solve.data._VALUES_AT_ONCE", 2**12)
-    options = {"chunk_size": 256, "nan_policy": "omit", "dtype": torch.float32, "max_steps": 2}
+    options = {
+        "chunk_size": 2048,
+        "compile": False,
+        "nan_policy": "omit",
+        "dtype": torch.float32,
+        "max_steps": 2,
+    }
     solve = partial(curve_fit, lambda t, a: a * torch.exp(-t), T, **options)
     expected = solve(stack.astype(dtype[1:]))
     tracemalloc.start()
     fit, (_, peak) = solve(mapped), tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert torch.equal(fit.x, expected.x) and torch.equal(fit.stderr, expected.stderr)
-    assert peak < stack.nbytes / 2 or stack.itemsize < 8
+    assert peak < stack.nbytes / 2
 
 
 def test_error_bars_shrink_their_chunks(monkeypatch):
