@@ -45,7 +45,7 @@ def least_squares(
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
-    differentiable: bool = False,
+    differentiable: bool | None = None,
 ) -> Solution:
     """Fit many problems by Levenberg-Marquardt, each as if it were alone.
 
@@ -77,7 +77,8 @@ def least_squares(
         shard: A process group. Each rank is given all problems, solves its share, and gets all
             solutions.
         chunk_size: The most problems in a device's memory at once. By default, what fits.
-        differentiable: Whether ``x`` and ``cost`` get gradients by the tensors in ``args``.
+        differentiable: By default, ``x`` and ``cost`` have gradients if an input needs one, worked
+            out in backward. True prepares them at once, and False gives none.
     """
     warn_of_pairs(bounds)
     return fit_residuals(
@@ -116,7 +117,7 @@ def fit_residuals(
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
-    differentiable: bool = False,
+    differentiable: bool | None = None,
 ) -> Solution:
     """``name`` is what messages call the function."""
     with (ranks := Ranks(shard)).together("least_squares") as collective:
@@ -126,7 +127,7 @@ def fit_residuals(
         most = 1000 if max_steps is None else _count("max_steps", max_steps)
         limits = _limits(most, xtol, ftol, gtol)
         is_absolute = _flag("absolute_sigma", absolute_sigma)
-        is_differentiable = _flag("differentiable", differentiable)
+        is_differentiable = _choice(differentiable, "differentiable")
         call = SolverCall(
             "Least squares", name, given, precision, is_differentiable=is_differentiable
         )
@@ -159,7 +160,7 @@ def minimize(
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
-    differentiable: bool = False,
+    differentiable: bool | None = None,
 ) -> Solution:
     """Minimise many scalar functions, each as if it were alone.
 
@@ -185,7 +186,7 @@ def minimize(
         title = "Adam" if method == "adam" else "L-BFGS"
         warn_of_pairs(bounds)
         given = Parts(objective, x0, _tuple(args), None, bounds)
-        is_differentiable = _flag("differentiable", differentiable)
+        is_differentiable = _choice(differentiable, "differentiable")
         call = SolverCall(title, "objective", given, None, is_differentiable=is_differentiable)
         call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, method, rate)
@@ -263,8 +264,8 @@ def _chunk(size: Any) -> int | None:
     return None if size is None else _count("chunk_size", size, 1)
 
 
-def _choice(compiles: Any) -> bool | None:
-    return None if compiles is None else _flag("compile", compiles)
+def _choice(value: Any, name: str = "compile") -> bool | None:
+    return None if value is None else _flag(name, value)
 
 
 def _flag(name: str, value: Any) -> bool:

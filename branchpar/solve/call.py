@@ -1,7 +1,6 @@
 """One call of a solver: check every group, solve each, and only then touch the caller's modules."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import fallback, trees
 from ..distributed.ranks import Ranks
 from ..placement import CPU
 from ..progress import Bar
@@ -23,6 +21,7 @@ from .gather import Gather
 from .implicit import with_gradients
 from .labels import Labels
 from .methods.method import Method
+from .modes import own_modes
 from .module_params import check_apart
 from .problems import Group, Parts, Problems
 from .run import GroupSolver, SolveOptions, SolveProgress
@@ -49,7 +48,7 @@ class SolverCall:
         given: Parts,
         precision: torch.dtype | None,
         *,
-        is_differentiable: bool,
+        is_differentiable: bool | None,
     ) -> None:
         self._title, self._name, self._precision = title, function_name, precision
         self._problems = Problems(given, function_name)
@@ -58,9 +57,7 @@ class SolverCall:
         # One module for several problems is their common start.
         self._writes_back = self._problems.count == 1 or not isinstance(given.x0, nn.Module)
         check_apart([own.held for own in self._unknowns if own.held and self._writes_back])
-        self._is_differentiable = is_differentiable and torch.is_grad_enabled()
-        if torch.is_grad_enabled():
-            _warn_of_lost_gradients(groups, is_differentiable=is_differentiable)
+        self._is_differentiable = torch.is_grad_enabled() and is_differentiable
         self._labels = Labels.of(self._problems.labelled, self._problems.shape)
         self._home = _home_of([*groups[0].given, *self._unknowns[0].data])
         layouts = [unknowns.layout for unknowns in self._unknowns]
@@ -101,23 +98,30 @@ class SolverCall:
         if not self._problems.count:
             Bar(self._title, 0, progress)  # It checks the argument.
             return self._empty(has_errors=absolute_sigma is not None)
-        with _own_modes():
+        with own_modes():
             solve = self._solve_share if ranks.size > 1 else self._solve_all
             outcomes, notes, runs = solve(progress, ranks)
             on_demand = {"at_bound": partial(_at_bound, self._gather, self._unknowns, outcomes)}
             if absolute_sigma is not None:
                 error_bars = _ErrorBars(self._gather, runs, outcomes, absolute_sigma)
                 on_demand |= {own: partial(error_bars.demand, own) for own in _ON_DEMAND}
-            linked = outcomes
-            if self._is_differentiable:
-                pairs = zip(runs(), outcomes, strict=True)
-                linked = [with_gradients(run.task, run.method, outcome) for run, outcome in pairs]
-            with torch.set_grad_enabled(self._is_differentiable):
+            linked = (
+                outcomes if self._is_differentiable is False else self._linked(runs(), outcomes)
+            )
+            with torch.set_grad_enabled(self._is_differentiable is not False):
                 solution = self._solution(linked, notes, on_demand)
         for unknowns, outcome in zip(self._unknowns, outcomes, strict=True):
             if unknowns.held and self._writes_back:
                 unknowns.held.write_back(unknowns.layout.unflatten(outcome.x))
         return solution
+
+    def _linked(self, runs: list[GroupSolver], outcomes: list[GroupResult]) -> list[GroupResult]:
+        """Give x and the cost their gradients. Unless those were asked for, the work is put off."""
+        linked = []
+        for index, (run, outcome) in enumerate(zip(runs, outcomes, strict=True)):
+            anew = None if self._is_differentiable else partial(self._task, index, self._precision)
+            linked.append(with_gradients(run.task, run.method, outcome, anew))
+        return linked
 
     def _solve_all(self, progress: bool | None, ranks: Ranks) -> _Solved:
         rows = {i: range(group.count) for i, group in enumerate(self._problems.groups)}
@@ -202,23 +206,6 @@ class SolverCall:
         return self._solution([outcome], (), at_bound | (on_demand if has_errors else {}))
 
 
-def _warn_of_lost_gradients(groups: Sequence[Group], *, is_differentiable: bool) -> None:
-    if is_differentiable:
-        if _needs_gradient(trees.leaves([group.parts.bounds for group in groups])):
-            words = "bounds has a tensor that requires a gradient, but it will get none. Detach it."
-            fallback.warn(words, UserWarning)
-    elif any(_needs_gradient([*group.given, group.parts.sigma]) for group in groups):
-        fallback.warn(
-            "args or sigma has a tensor that requires a gradient, but the solution will have none. "
-            "Pass differentiable=True, or detach it.",
-            UserWarning,
-        )
-
-
-def _needs_gradient(values: Sequence[Any]) -> bool:
-    return any(isinstance(own, Data) and own.live.requires_grad for own in values)
-
-
 def _at_bound(gather: Gather, unknowns: Sequence[Unknowns], outcomes: Sequence[GroupResult]) -> Any:
     """An unknown that equal bounds have fixed does not count."""
     parts = []
@@ -245,18 +232,9 @@ class _ErrorBars:
         return [Covariance(run, outcome, absolute_sigma=self.is_absolute) for run, outcome in pairs]
 
     def demand(self, name: str) -> Any:
-        with _own_modes():
+        with own_modes():
             parts: list[Tensor] = [getattr(group, name)() for group in self._groups]
             return self.gather.unknowns(parts) if name == "stderr" else self.gather.rows(parts)
-
-
-@contextmanager
-def _own_modes() -> Iterator[None]:
-    """The caller's modes are for the caller's networks. A fit in half precision would be wrong."""
-    with torch.inference_mode(False), torch.no_grad(), ExitStack() as modes:
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            modes.enter_context(torch.autocast(kind, enabled=False))
-        yield
 
 
 def _home_of(arrays: list[Data]) -> torch.device:

@@ -1,31 +1,37 @@
-"""Confirm the minima that a method could not be sure of, by Newton's method in float64.
+"""Confirm the minima that a method could not be sure of, in float64.
 
-Least squares is sure where a Gauss-Newton step promises nothing. L-BFGS never is: it knows the
-curvature only in the directions that it has taken. Where Newton's method cannot confirm a point it
-goes on from there, and its status is the problem's.
+Least squares is sure where its probes find no saddle. L-BFGS and Adam never are: they know the
+curvature only in the directions that they have taken. Newton's method confirms a point, or goes on
+from there. Where the Hessian is singular, missing or too large, the method starts again beside the
+point, and has to come back to the same cost.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..placement import CPU
-from ..reasons import first_line
-from ..summary import plural
+from . import plan
 from .driver import GroupResult
 from .methods.lbfgs import Lbfgs
 from .methods.levenberg import Levenberg
-from .methods.method import Method
+from .methods.method import Method, irregular
 from .methods.newton import Newton
 from .run import GroupSolver, SolveProgress
 from .status import UNCONFIRMED, Status
-from .tasks import Curvature, SolverTask
+from .tasks import Curvature, Residuals, SolverTask
 
-MOST_CONFIRMED = 32
+# A Hessian takes a gradient's memory for each unknown. A small one is always worth that.
+_SMALL_HESSIAN, _LARGEST_HESSIAN, _MOST_ELEMENTS = 32, 256, 2**24
 # Least squares hands over only its few hard problems, which must not hold up all the others.
-_MOST_STEPS = {Lbfgs: 1000, Levenberg: 150}
+_MOST_STEPS, _MOST_STEPS_OF_A_FIT = 1000, 150
+_MOST_RESTARTS = 4
+_NUDGE, _FAR = 1e-2, 1e3
+_LEFT = 1e-6  # The share of a nudge's cost that may be left by a restart which has come back.
+_MOST_PUSHED, _RUNGS = 4, 10
 
 
 def confirm(
@@ -35,49 +41,233 @@ def confirm(
     progress: SolveProgress,
 ) -> None:
     """Update the outcome in place."""
-    method, status = run.method, outcome.status
-    if isinstance(method, Lbfgs) and method.gtol is None:
-        is_doubtful = (status > 0) & (status != Status.BUDGET)
-    elif isinstance(method, Levenberg) and run.lowest_status <= Status.STALLED:
+    task, status = run.task, outcome.status
+    if isinstance(task, Residuals):
+        if run.lowest_status > Status.STALLED and task.samples >= task.size:
+            return
+        if task.group.parts.is_curve:
+            is_fitted = (status > 0) | (status == UNCONFIRMED) | (status == Status.STALLED)
+            status.masked_fill_(is_fitted & _lacks_samples(run, task), Status.FEW_SAMPLES)
         is_doubtful = status == UNCONFIRMED
-        status.masked_fill_(is_doubtful, Status.ROUNDING)
     else:
-        return
+        is_doubtful = (status > 0) & (status != Status.BUDGET)
     rows = (is_doubtful | ((status == Status.STALLED) & (outcome.steps > 1))).nonzero()[:, 0]
     if not len(rows):
         return
-    if run.task.size > MOST_CONFIRMED:
-        progress.note(f"With over {MOST_CONFIRMED} unknowns, no Hessian confirms the minima.")
-        return
-    try:
-        found = _polished(run, outcome.x[rows], rows.to(CPU), in_float64(), progress)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError, ValueError) as error:
-        progress.note(f"No Hessian confirms the minima: {first_line(error)}")
-        return
-    if unknown := int(found.cost.isnan().sum()):
-        progress.note(f"No Hessian confirms {plural(unknown, 'problem')}: it is not finite.")
-    # Where the Hessian is 0 or not finite, it has nothing to add.
-    has_run = (found.steps > 0) | (found.status > 0)
-    rows, (x, cost, verdict, steps) = rows[has_run], (own[has_run] for own in found)
-    is_as_found = (status[rows] > 0) & (verdict > 0) & (steps <= 1)
-    outcome.x[rows], outcome.cost[rows] = x.to(outcome.x), cost.to(outcome.cost)
-    status[rows] = torch.where(is_as_found, status[rows], verdict)
-    outcome.steps[rows] += steps
+    claimed = status[rows]
+    status[rows] = torch.where(claimed > 0, UNCONFIRMED, claimed)
+    check = _Confirmation(run, outcome, in_float64(), progress.muted())
+    if check.can_afford_hessian:
+        check.polish(rows)
+    if len(unsure := rows[status[rows] == UNCONFIRMED]):
+        check.restart(unsure)
+    if len(level := unsure[status[unsure] > 0]):
+        check.find_runaways(level)
+    # A point that only needed confirming keeps the reason for which its method stopped.
+    is_as_claimed = (claimed > 0) & (status[rows] > 0) & ~check.has_moved[rows]
+    status[rows] = torch.where(is_as_claimed, claimed, status[rows])
 
 
-def _polished(
-    run: GroupSolver, x: Tensor, rows: Tensor, precise: SolverTask, progress: SolveProgress
-) -> GroupResult:
-    first, rows = run.method, rows + run.rows.start
-    bounds = run.task.unknowns.load(rows, x.device, x.dtype)[1:]
-    task = Curvature(precise, first).restricted(rows, [x, *bounds])
+def _lacks_samples(run: GroupSolver, task: Residuals) -> Tensor:
+    home, counts = task.function.home, []
+    shared = task.load(None, home)
+    for first in run.rows[:: run.chunk_size]:
+        chunk = slice(first, min(first + run.chunk_size, run.rows.stop))
+        _, lower, upper = task.unknowns.load(chunk, home, task.function.precision)
+        counted = task.counted(task.merge(task.load(chunk, home), shared))
+        counts.append((lower == upper).sum(1) + counted)
+    return torch.cat(counts) < task.size
 
-    def method_for(task: SolverTask) -> Method:
-        limits = min(first.max_steps, _MOST_STEPS[type(first)]), first.xtol, first.ftol, None
-        eps, is_fit = task.function.eps, isinstance(first, Levenberg)
-        return Newton(*limits, eps, first.bounded, max(first.eps, eps), is_fit)
 
-    options = replace(run.options, compiles=False, has_kernel=run.has_kernel)
-    return GroupSolver(task, method_for, options, range(len(rows)))(progress.muted())
+class _Restart(NamedTuple):
+    """Where it ended, how its cost compares with the point's, and whether its steps ran out."""
+
+    x: Tensor
+    is_lower: Tensor
+    is_back: Tensor
+    is_cut: Tensor
+
+
+class _Confirmation:
+    """Its methods take some rows of the outcome, and write their results there."""
+
+    def __init__(
+        self, run: GroupSolver, outcome: GroupResult, precise: SolverTask, progress: SolveProgress
+    ) -> None:
+        self._run, self._outcome, self._precise, self._progress = run, outcome, precise, progress
+        self._is_fit, self._eps = isinstance(run.method, Levenberg), precise.function.eps
+        self.has_moved = torch.zeros_like(outcome.status, dtype=torch.bool)
+        self._is_loose = torch.zeros_like(outcome.x, dtype=torch.bool)
+
+    @property
+    def can_afford_hessian(self) -> bool:
+        size = self._precise.size
+        is_cheap = size <= _LARGEST_HESSIAN and size * self._run.batched.elements <= _MOST_ELEMENTS
+        # A Jacobian has cost as much already.
+        return self._is_fit or size <= _SMALL_HESSIAN or is_cheap
+
+    def _start_and_bounds(self, rows: Tensor) -> list[Tensor]:
+        x, places = self._outcome.x, rows.to(CPU) + self._run.rows.start
+        return [part.double() for part in self._run.task.unknowns.load(places, x.device, x.dtype)]
+
+    def _solver(self, task: SolverTask, method: Method, rows: Tensor, x: Tensor) -> GroupSolver:
+        """Return one that starts these problems from x, or from the nearest point in bounds."""
+        run, (_, lower, upper) = self._run, self._start_and_bounds(rows)
+        x = x.double().clamp(lower, upper) if method.bounded else x.double()
+        task = task.restricted(rows.to(CPU) + run.rows.start, [x, lower, upper])
+        has_kernel = run.has_kernel and isinstance(method, Newton)
+        options = replace(run.options, compiles=False, has_kernel=has_kernel)
+        return GroupSolver(task, lambda _: method, options, range(len(rows)))
+
+    def polish(self, rows: Tensor) -> None:
+        """Go on by Newton's method. A problem without a finite Hessian stays as it is."""
+        first, outcome, eps = self._run.method, self._outcome, self._eps
+        most = min(first.max_steps, _MOST_STEPS_OF_A_FIT if self._is_fit else _MOST_STEPS)
+        limits = most, first.xtol, first.ftol, None if self._is_fit else first.gtol
+        is_rounded = outcome.x.dtype is torch.float32
+        newton = Newton(*limits, eps, first.bounded, max(first.eps, eps), self._is_fit, is_rounded)
+        task = Curvature(self._precise, first)
+        try:
+            result = self._solver(task, newton, rows, outcome.x[rows])(self._progress)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError):  # The function has no second derivative.
+            return
+        has_run = (result.steps > 0) | (result.status > 0) | (result.status == UNCONFIRMED)
+        self._adopt(rows[has_run], GroupResult(*(part[has_run] for part in result)))
+        outcome.steps[rows] += result.steps
+        self.has_moved[rows] = result.steps > 1
+
+    def _adopt(self, rows: Tensor, result: GroupResult) -> None:
+        """What has left the range of the precision has run away, and the last point stays."""
+        outcome = self._outcome
+        x, cost = result.x.to(outcome.x), result.cost.to(outcome.cost)
+        is_finite = x.isfinite().all(1) & cost.isfinite()
+        outcome.x[rows[is_finite]], outcome.cost[rows[is_finite]] = x[is_finite], cost[is_finite]
+        outcome.status[rows] = torch.where(is_finite, result.status, int(Status.RUNAWAY))
+
+    def _method(self, max_steps: int) -> Method:
+        first = self._run.method
+        if isinstance(first, Levenberg):
+            return replace(first, max_steps=max_steps, eps=self._eps, gtol=None)
+        return Lbfgs(max_steps, first.xtol, first.ftol, None, self._eps, first.bounded, False)
+
+    def restart(self, rows: Tensor) -> None:
+        """Start again beside each point, until that no longer leads any lower.
+
+        The gradients there are products with the Hessian, in directions that no symmetry keeps
+        out. So any way down grows from step to step.
+        """
+        outcome = self._outcome
+        if self._is_fit:  # No cost is below 0, so that can only be wrong by underflow, far out.
+            x = outcome.x[rows].double()
+            is_perfect = (x.abs() <= self._start_and_bounds(rows)[0].abs()).all(1)
+            is_perfect &= self._evaluated(rows, x)[0] == 0
+            outcome.status[rows[is_perfect]] = Status.FTOL
+            if not len(rows := rows[~is_perfect]):
+                return
+        shares = torch.full_like(outcome.cost, _NUDGE, dtype=torch.float64)
+        for _ in range(_MOST_RESTARTS):
+            x = outcome.x[rows].double()
+            nudge = shares[rows, None] * self._nudge(rows, x)
+            outcome.status[rows] = Status.ROUNDING
+            # A shoulder falls on one side only.
+            above, below = self._descend(rows, x + nudge), self._descend(rows, x - nudge)
+            has_gained = above.is_lower | below.is_lower
+            is_back = (above.is_back | below.is_back) & ~has_gained
+            is_loose = ((above.x - below.x).abs() > nudge.abs() / 16) & is_back[:, None]
+            self._is_loose[rows] = is_loose
+            # Unknowns that do not come back may be far out in a valley, too flat there to follow.
+            if (has_loose := is_loose.any(1)).any():
+                inward = torch.where(is_loose, x / _FAR, x)[has_loose]
+                has_gained[has_loose] = self._descend(rows[has_loose], inward).is_lower
+            # A restart that ends higher up may have been nudged over a ridge.
+            is_astray = ~is_back & ~has_gained
+            shares[rows[is_astray]] /= _FAR
+            outcome.status[rows[is_astray & above.is_cut & below.is_cut]] = Status.MAX_STEPS
+            if not len(rows := rows[(has_gained | is_astray) & (outcome.status[rows] > 0)]):
+                return
+        outcome.status[rows] = Status.STALLED
+
+    def _descend(self, rows: Tensor, start: Tensor) -> _Restart:
+        """Solve from there, and keep what is lower."""
+        outcome, first = self._outcome, self._run.method
+        method = self._method(max(first.max_steps, _MOST_STEPS_OF_A_FIT))
+        result = self._solver(self._precise, method, rows, start)(self._progress)
+        outcome.steps[rows] += result.steps + 1
+        cost, noise = self._level(rows, outcome.x[rows].double())
+        noise = noise + max(first.tolerance(first.ftol), first.eps) * cost.abs()
+        rise = (self._evaluated(rows, start)[0] - cost).abs()
+        is_lower, is_back = result.cost < cost - noise, result.cost <= cost + noise + _LEFT * rise
+        if is_lower.any():
+            x = result.x.to(outcome.x).double()
+            status = torch.where(result.status == UNCONFIRMED, int(Status.ROUNDING), result.status)
+            lower = x, self._evaluated(rows, x)[0], status, result.steps
+            self._adopt(rows[is_lower], GroupResult(*(part[is_lower] for part in lower)))
+            self.has_moved[rows[is_lower]] = True
+        return _Restart(result.x, is_lower, is_back, result.status == Status.MAX_STEPS)
+
+    def _nudge(self, rows: Tensor, x: Tensor) -> Tensor:
+        """Return a move of about the size of x. An unknown near 0 moves by a typical size."""
+        start, sizes = self._start_and_bounds(rows)[0].abs(), x.abs()
+        largest = sizes.amax(1, keepdim=True)
+        typical = torch.where(start > 0, start, torch.where(largest > 0, largest, 1))
+        return irregular(x) * torch.where(sizes > _NUDGE**2 * typical, sizes, typical)
+
+    def _evaluated(self, rows: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the cost, and how much the function's values change with each unknown."""
+        method = self._method(0)
+        solver = self._solver(self._precise, method, rows, x)
+        task, device, costs, slopes = solver.task, solver.devices[0], [], []
+        shared = task.load(None, device)
+        for chunk in plan.cut(len(rows), solver.chunk_size):
+            point = task.unknowns.load(chunk, device, torch.float64)[0]
+            results = solver.batched.evaluate(point, *task.merge(task.load(chunk, device), shared))
+            jacobian, values = torch.vmap(task.slopes_and_values)(results)
+            costs.append(
+                torch.vmap(method.cost_of)(values)
+                if isinstance(method, Levenberg)
+                else values[:, 0]
+            )
+            slopes.append(jacobian.nan_to_num(0, 0, 0).abs().amax(2))
+        return torch.cat(costs).to(x), torch.cat(slopes).to(x)
+
+    def _level(self, rows: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the cost, and how much the last few digits of x change it."""
+        cost = self._evaluated(rows, x)[0]
+        blurred = self._evaluated(rows, x * (1 + 16 * self._run.method.eps * irregular(x)))[0]
+        return cost, (blurred - cost).abs().nan_to_num(0, 0) + 64 * self._eps * cost.abs()
+
+    def find_runaways(self, rows: Tensor) -> None:
+        """Fail the problems in which loose unknowns have gone out to where their effect fades."""
+        x, eps = self._outcome.x[rows].double(), self._eps
+        start, lower, upper = self._start_and_bounds(rows)
+        is_out = self._is_loose[rows] & (x.abs() > start.abs())
+        if self._run.method.bounded:
+            is_out &= torch.where(x > 0, upper, lower).isinf()
+        if not (has_out := is_out.any(1)).any():
+            return
+        rows, x, start, is_out = (part[has_out] for part in (rows, x, start, is_out))
+        cost, noise = self._level(rows, x)
+        is_runaway = torch.zeros_like(rows, dtype=torch.bool)
+        growth = torch.where(is_out, x.abs() / torch.where(start == 0, 1, start.abs()), 0)
+        for column in growth.topk(min(_MOST_PUSHED, int(is_out.sum(1).max()))).indices.T:
+            is_pushed = is_out & (torch.arange(x.shape[1], device=x.device) == column[:, None])
+            way = torch.where(is_pushed, x - start, 0)
+            back, far, farther = (
+                self._evaluated(rows, x + own * way)[0] for own in (-1, _FAR, _FAR**2)
+            )
+            # A redundant factor is loose too, but the cost grows with it for ever.
+            levels_off = (farther - far).abs() <= (far - cost).abs() / 8 + noise
+            matters = ~((back - cost).abs() <= noise)
+            # A floor that is truly flat, as beyond a hinge, has no faint slope on the way to it.
+            fades = (growth * is_pushed).sum(1) > _FAR
+            slopes = [
+                (self._evaluated(rows, x - (1 - share) * way)[1] * is_pushed).sum(1)
+                for share in (0, *(0.5**rung for rung in range(_RUNGS)))
+            ]
+            ladder = torch.stack(slopes)
+            is_faint = (ladder > 0) & (ladder <= eps**0.5 * ladder.amax(0))
+            fades |= is_faint.any(0) & (far <= cost + noise)
+            is_runaway |= levels_off & matters & fades
+        self._outcome.status[rows[is_runaway]] = Status.RUNAWAY

@@ -129,6 +129,7 @@ def _usual_start(name: str, low: Any, high: Any) -> float:
     """As in SciPy: 1, or the middle of two bounds, or 1 inside a single bound."""
     if isinstance(low, Each) or isinstance(high, Each):
         raise ValueError(f"the bounds of {name!r} differ between problems, so p0 has to start it.")
+    low, high = (side.detach() if hasattr(side, "detach") else side for side in (low, high))
     low, high = float(-np.inf if low is None else low), float(np.inf if high is None else high)
     if np.isfinite(low) and np.isfinite(high):
         return (low + high) / 2

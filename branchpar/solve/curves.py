@@ -81,7 +81,7 @@ def curve_fit(
     def solve(compare: Any, start: Any, **options: Any) -> Solution:
         residual = partial(_residual, f, positional, compare)
         given = Parts(residual, start, (x, y), sigma, limits, omits_nan=nan_policy == "omit")
-        return fit_residuals(given, "f", dtype, **options)
+        return fit_residuals(given._replace(is_curve=True), "f", dtype, **options)
 
     compare = counts.deviance if noise == "poisson" else torch.sub
     fit = errors = solve(compare, start, absolute_sigma=absolute_sigma, **options)

@@ -1,141 +1,301 @@
-"""Gradients of a solution by its data, from the implicit function theorem.
+"""Gradients of a solution by its data and its bounds, from the implicit function theorem.
 
-At a minimum the cost's gradient g is 0 whatever the data, so x moves by -H⁻¹ dg, with the exact
-Hessian H. The cost moves as it would with x held.
+At a minimum the cost's gradient g by the free unknowns is 0 whatever the data, so they move by
+-H⁻¹ dg, with the exact Hessian H. An unknown at a bound moves with that bound. The cost moves as it
+would with the free unknowns held.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import fallback, internals
+from .. import internals
 from ..placement import CPU
 from . import plan
 from .batched import batch
 from .driver import GroupResult
 from .grad_check import select
 from .methods.levenberg import Levenberg
-from .methods.method import Method, over
+from .methods.method import Method, choose, over
+from .modes import own_modes
+from .status import Status
 from .tasks import Curvature, SolverTask
 
 
+def needs_gradient(task: SolverTask) -> bool:
+    return any(data.live.requires_grad for data in (*task.inputs, *task.unknowns.limits))
+
+
+def with_gradients(
+    task: SolverTask, method: Method, outcome: GroupResult, anew: Callable[[], SolverTask] | None
+) -> GroupResult:
+    """Link x and the cost to the inputs. Given ``anew``, all the work is left to backward.
+
+    ``anew`` then makes the task once more, to show whether the function is still the same.
+    """
+    if not needs_gradient(task):
+        return outcome
+    sensitivity = _Sensitivity(task, method, outcome, anew)
+    if anew is None:
+        _ = sensitivity.linearized
+    with torch.enable_grad():
+        bounds = task.unknowns.live_bounds(task.count, outcome.x.device, outcome.x.dtype)
+        x, cost = _Linked.apply(sensitivity, *bounds, *(data.live for data in task.inputs))
+    return outcome._replace(x=x, cost=cost)
+
+
 class _Linked(torch.autograd.Function):
-    """Give x and the cost the gradients of -``inverse`` @ ``slopes`` and of ``costs``."""
+    """Its inputs are the lower bounds, the upper bounds, and then the task's."""
 
     @staticmethod
-    def forward(
-        ctx: Any, slopes: Tensor, costs: Tensor, inverse: Tensor, rows: Tensor, outcome: GroupResult
-    ) -> Any:
-        ctx.save_for_backward(inverse, rows)
-        return outcome.x.clone(), outcome.cost.clone()
+    def forward(ctx: Any, sensitivity: "_Sensitivity", *inputs: Tensor) -> Any:
+        ctx.sensitivity = sensitivity
+        if sensitivity.is_deferred:  # Autograd then notices a write to them.
+            ctx.save_for_backward(*(tensor for tensor in inputs if not tensor.is_inference()))
+        return sensitivity.outcome.x.clone(), sensitivity.outcome.cost.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, by_x: Tensor, by_cost: Tensor) -> Any:
-        inverse, rows = ctx.saved_tensors
-        by_slopes = -(inverse @ by_x[rows, :, None].double())[..., 0]
-        return by_slopes.to(by_x.dtype), by_cost[rows], None, None, None
+        _ = ctx.saved_tensors
+        with own_modes():
+            return None, *ctx.sensitivity.gradients(by_x, by_cost)
 
 
-def with_gradients(task: SolverTask, method: Method, outcome: GroupResult) -> GroupResult:
+class _Linearized(NamedTuple):
+    """The problems that ended at a minimum.
+
+    Attributes:
+        point: x and its bounds.
+        hessian: Of all unknowns, those at a bound too.
+        leaves: Stand-ins for the task's inputs, by which ``slopes`` and ``costs`` have a graph.
+    """
+
+    point: list[Tensor]
+    hessian: Tensor
+    leaves: list[Tensor]
+    slopes: Tensor
+    costs: Tensor
+
+
+class _Sensitivity:
     """Failed problems take no part, so that their NaN cannot reach a shared tensor's gradient."""
-    live = [data.live for data in task.inputs if data.live.requires_grad]
-    if not live:
-        return outcome
-    rows = (outcome.status > 0).nonzero()[:, 0]
-    x, chosen = outcome.x[rows], rows.to(CPU)
-    found: tuple[Tensor, ...]
-    if not len(rows):
+
+    def __init__(
+        self,
+        task: SolverTask,
+        method: Method,
+        outcome: GroupResult,
+        anew: Callable[[], SolverTask] | None,
+    ) -> None:
+        self._task, self._method, self._anew, self.is_deferred = task, method, anew, bool(anew)
+        self.outcome = outcome._replace(status=outcome.status.clone())  # The caller has the other.
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        status = self.outcome.status
+        return ((status > 0) & (status != Status.BUDGET)).nonzero()[:, 0]
+
+    @cached_property
+    def linearized(self) -> _Linearized | None:
+        task, method, x = self._task, self._method, self.outcome.x[self._rows]
+        if not len(rows := self._rows.to(CPU)):
+            return None
+        if self._anew is not None and not _is_same(task, self._anew()):
+            raise self._changed()
+        point = [x, *task.unknowns.load(rows, x.device, x.dtype)[1:]]
+        hessian, is_batched = _hessians(task, method, rows, point)
+        leaves = [
+            data.tensor.detach().requires_grad_(data.live.requires_grad) for data in task.inputs
+        ]
         with torch.enable_grad():
-            costs = sum(own.flatten()[:0].real.to(x) for own in live).to(x)  # type: ignore[union-attr]
-            found = costs[:, None] * x, costs, x.double().diag_embed()
-    else:
-        point = [x, *task.unknowns.load(chosen, x.device, x.dtype)[1:]]
-        inverse, is_batched = _inverses(task, method, chosen, point)
+            inputs = [
+                data.like(leaf, data.axes).rows(rows, is_live=True).to(x.device, dtype)
+                for data, leaf, dtype in zip(task.inputs, leaves, task.dtypes, strict=True)
+            ]
+            slopes, costs = _slopes_and_costs(task, method, x, inputs, is_batched=is_batched)
+        if self.is_deferred:  # Autograd does not see a write to a NumPy array.
+            cost, eps = self.outcome.cost[self._rows], task.function.eps
+            extent = (hessian.diagonal(dim1=1, dim2=2).abs() * x.double().square()).sum(1)
+            if ((costs - cost).abs() > eps**0.5 * cost.abs() + 64 * eps * extent).any():
+                raise self._changed()
+        return _Linearized(point, hessian, leaves, slopes, costs)
+
+    def _changed(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self._task.function.name} or its data has changed between the fit and backward.\n"
+            "Pass differentiable=True, which works out what backward needs at once."
+        )
+
+    def gradients(self, by_x: Tensor, by_cost: Tensor) -> list[Tensor | None]:
+        """Return those of the lower bounds, the upper bounds, and each input."""
+        is_reached = (by_x != 0).any(1) | (by_cost != 0)
+        self._require_minima(is_reached)
+        task, rows = self._task, self._rows
+        by_bounds = [
+            torch.zeros_like(by_x[:, : task.size * task.unknowns.is_bounded]) for _ in "lu"
+        ]
+        if (linearized := self.linearized) is None:
+            lives = [data.live for data in task.inputs]
+            return [*by_bounds, *(torch.zeros_like(t) if t.requires_grad else None for t in lives)]
+        (x, lower, upper), hessian, leaves, slopes, costs = linearized
+        by_x, by_cost = by_x[rows], by_cost[rows]
+        free = (lower < x) & (x < upper) if task.unknowns.is_bounded else x == x
+        hessian = choose(is_reached[rows], hessian, torch.zeros_like(hessian))
+        by_slopes = -self._solved(
+            torch.where(free[:, None] & free[..., None], hessian, 0), by_x * free
+        )
+        if task.unknowns.is_bounded:
+            pull = (torch.where(free[:, None], hessian, 0) @ by_slopes[..., None])[..., 0]
+            by_held = (by_x + pull + by_cost[:, None] * slopes).to(x)
+            # Of two equal bounds, the one that the cost presses on holds the unknown.
+            is_below = (x == lower) & ((x < upper) | (slopes >= 0))
+            by_bounds[0][rows] = torch.where(is_below, by_held, 0)
+            by_bounds[1][rows] = torch.where(free | is_below, 0, by_held)
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
         with torch.enable_grad():
-            found = *_slopes_and_costs(task, method, x, chosen, is_batched=is_batched), inverse
-    with torch.enable_grad():
-        x, cost = _Linked.apply(*found, rows, outcome)
-    return outcome._replace(x=x, cost=cost)
+            total = (slopes * by_slopes.to(x)).sum() + (costs * by_cost).sum()
+        if total.requires_grad:
+            by_leaf = torch.autograd.grad(total, wanted, retain_graph=True, materialize_grads=True)
+        else:
+            by_leaf = tuple(map(torch.zeros_like, wanted))
+        limits = by_bounds * any(data.live.requires_grad for data in task.unknowns.limits)
+        is_finite = all(gradient.isfinite().all() for gradient in (*limits, *by_leaf))
+        if not is_finite and (by_x.sum() + by_cost.sum()).isfinite():
+            raise self._not_finite()
+        remaining = iter(by_leaf)
+        return [*by_bounds, *(next(remaining) if leaf.requires_grad else None for leaf in leaves)]
+
+    def _require_minima(self, is_reached: Tensor) -> None:
+        """A problem that was not finite at its start has stayed there, and so has no gradient."""
+        is_wrong = is_reached & ~self.outcome.cost.isnan()
+        is_wrong[self._rows] = False
+        if is_wrong.any():
+            row = int(is_wrong.nonzero()[0])
+            status = Status(int(self.outcome.status[row]))
+            remedy = "Index the results with fit.success first"
+            if status is Status.BUDGET:
+                remedy = "Leave out steps=, so that it runs to the minimum"
+            raise RuntimeError(
+                f"backward has reached problem {self._task.group.place_of(row)}, which ended with "
+                f"{status.name}. A solution has a gradient only at a minimum.\n{remedy}, or pass "
+                "differentiable=False to treat the solution as a constant."
+            )
+
+    def _not_finite(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self._task.function.name} has second derivatives that are not finite, as x ** 1.5 "
+            "has at 0, so the solution has no gradient.\nKeep roots and powers away from 0 with "
+            "clamp, and fill any NaN in the data."
+        )
+
+    def _solved(self, hessian: Tensor, right: Tensor) -> Tensor:
+        """Return H⁻¹ ``right``. An unknown without any effect does not move."""
+        if not hessian.isfinite().all():
+            raise self._not_finite()
+        eps, roots = self._task.function.eps, hessian.diagonal(dim1=1, dim2=2).abs().sqrt()
+        units = over(torch.ones_like(roots), roots)
+        scaled, right = hessian * units[:, None] * units[..., None], (right * units)[..., None]
+        solved = torch.linalg.pinv(scaled, rtol=4 * eps, hermitian=True) @ right
+        is_lost = (scaled @ solved - right).norm(dim=(1, 2)) > eps**0.25 * right.norm(dim=(1, 2))
+        if is_lost.any():
+            problem = self._task.group.place_of(int(self._rows[is_lost][0]))
+            raise RuntimeError(
+                f"backward has reached unknowns of problem {problem} that the data do not "
+                "determine, so they have no gradient.\nFix one of them with equal bounds, or use "
+                "float64."
+            )
+        return solved[..., 0] * units
 
 
-def _inverses(
-    given: SolverTask, method: Method, rows: Tensor, point: list[Tensor]
+def _is_same(task: SolverTask, anew: SolverTask) -> bool:
+    """Tell whether the function does the same operations, on the same tensors and numbers."""
+    old, new = task.function, anew.function
+    if old.signature != new.signature or len(old.inputs) != len(new.inputs):
+        return False
+    return all(
+        a.live is b.live
+        or (
+            not a.live.requires_grad
+            and a.shape == b.shape
+            and a.tensor.allclose(b.tensor.to(a.tensor), 0, 0, True)
+        )
+        for a, b in zip(old.inputs, new.inputs, strict=True)
+    )
+
+
+def _hessians(
+    whole: SolverTask, method: Method, rows: Tensor, point: list[Tensor]
 ) -> tuple[Tensor, bool]:
-    """Return those of the Hessians of the unknowns that are at no bound, and whether to batch."""
-    task = Curvature(given, method).restricted(rows, point)
-    device, dtype, found = task.function.home, task.function.precision, []
+    """Also tell whether the function can be batched."""
+    task = Curvature(whole, method).restricted(rows, point)
+    device, dtype, hessians = task.function.home, task.function.precision, []
     batched, shared = batch(task, device), task.load(None, device)
-    is_batched, warn = batched.untuned is None, fallback.WarnOnce()
+    is_batched = batched.untuned is None
     for chunk in plan.cut(
         task.count, plan.largest_chunk([device], batched.elements * dtype.itemsize)
     ):
-        x, lower, upper = task.unknowns.load(chunk, device, dtype)
+        x, *bounds = task.unknowns.load(chunk, device, dtype)
         inputs = task.merge(task.load(chunk, device), shared)
-        hessian = batched.evaluate(x, *inputs)[2].double()
+        hessians.append(hessian := batched.evaluate(x, *inputs)[2].to(torch.float64, copy=True))
         is_lost = ~hessian.isfinite().flatten(1).all(1)
         if is_batched and isinstance(method, Levenberg) and is_lost.any():
             lost = select([x, *inputs], task.are_own, is_lost)
-            mended, is_exact = _by_samples(given, method, lost)
-            hessian[is_lost] = mended.double()
-            if not is_exact:
-                warn(
-                    f"{task.function.name} has second derivatives that are not finite, as x ** 1.5 "
-                    "has at 0. They count as 0 there, so gradients through the fit are less exact."
-                )
-        if task.unknowns.is_bounded:
-            free = (lower < x) & (x < upper)
-            hessian = torch.where(free[:, None] & free[..., None], hessian, 0)
-        roots = hessian.diagonal(dim1=1, dim2=2).abs().sqrt()
-        units = over(torch.ones_like(hessian), roots[:, None] * roots[..., None])
-        is_finite = hessian.isfinite().all(2, keepdim=True).all(1, keepdim=True)
-        if not is_finite.all():
-            warn("the Hessian of some problems is not finite, so their gradients will be NaN.")
-        # What the data do not determine does not move.
-        scaled = torch.where(is_finite, hessian * units, 0)
-        inverse = torch.linalg.pinv(scaled, rtol=4 * task.function.eps, hermitian=True)
-        found.append(torch.where(is_finite, inverse * units, torch.nan))
-    return torch.cat(found), is_batched
+            hessian[is_lost] = _by_samples(
+                whole, method, [side[is_lost] for side in bounds], lost
+            ).double()
+    return torch.cat(hessians), is_batched
 
 
-def _by_samples(task: SolverTask, method: Levenberg, rows: list[Tensor]) -> tuple[Tensor, bool]:
-    """Return Hessians from each residual's own, and whether all of those were finite.
+def _by_samples(
+    task: SolverTask, method: Levenberg, bounds: list[Tensor], rows: list[Tensor]
+) -> Tensor:
+    """Return Hessians from each residual's own, with differences for entries that are not finite.
 
     In reverse mode, one NaN spoils the whole Hessian, even that of a sample that is left out.
     """
 
-    def for_one(x: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def for_one(below: Tensor, above: Tensor, x: Tensor, *inputs: Tensor) -> Tensor:
         def values(x: Tensor) -> Tensor:
             return task.values(x, *inputs)
 
         level, slopes = values(x), (jacobian := torch.func.jacfwd(values))(x)
-        bends = torch.func.jacfwd(jacobian)(x)
+        bends, axes = (
+            torch.func.jacfwd(jacobian)(x),
+            torch.eye(len(x), dtype=torch.bool, device=x.device),
+        )
+        high, low = (
+            torch.vmap(jacobian, out_dims=2)(torch.where(axes, side, x)) for side in (above, below)
+        )
+        bends = torch.where(bends.isfinite(), bends, over(high - low, above - below))
 
         def cost(move: Tensor) -> Tensor:
-            return method.cost_of(level + (slopes + bends.nan_to_num(0, 0, 0) @ move / 2) @ move)
+            return method.cost_of(level + (slopes + bends @ move / 2) @ move)
 
-        return torch.func.jacrev(torch.func.grad(cost))(torch.zeros_like(x)), bends.isfinite().all()
+        return torch.func.jacrev(torch.func.grad(cost))(torch.zeros_like(x))
 
-    size = 16 * task.samples * task.size**2 * rows[0].element_size()
-    chunk_size = plan.largest_chunk([rows[0].device], size)
+    x = rows[0]
+    gap = method.eps ** (1 / 3) * torch.where(x == 0, 1, x.abs())
+    sides = [side.clamp(*bounds) if method.bounded else side for side in (x - gap, x + gap)]
+    size = 32 * task.samples * task.size**2 * x.element_size()
     with internals.forward_mode_turn():
-        hessians, are_finite = torch.vmap(for_one, task.dims, chunk_size=chunk_size)(*rows)
-    return hessians, bool(are_finite.all())
+        chunk_size = plan.largest_chunk([x.device], size)
+        return torch.vmap(for_one, (0, 0, *task.dims), chunk_size=chunk_size)(*sides, *rows)
 
 
 def _slopes_and_costs(
-    task: SolverTask, method: Method, x: Tensor, rows: Tensor, *, is_batched: bool
+    task: SolverTask, method: Method, x: Tensor, inputs: list[Tensor], *, is_batched: bool
 ) -> tuple[Tensor, ...]:
-    pairs = zip(task.inputs, task.dtypes, strict=True)
-    inputs = [data.rows(rows, is_live=True).to(x.device, dtype) for data, dtype in pairs]
     if is_batched:
         both = torch.func.grad_and_value(lambda *tensors: task.cost(method, *tensors))
         return tuple(torch.vmap(both, task.dims)(x, *inputs))
-    found, are_own = [], task.are_own
+    pairs, are_own = [], task.are_own
     for row in range(len(x)):
-        point, *own = select([x, *inputs], are_own, row)
-        cost = task.cost(method, point := point.clone().requires_grad_(), *own)
-        found.append((torch.autograd.grad(cost, point, create_graph=True)[0], cost))
-    return tuple(map(torch.stack, zip(*found, strict=True)))
+        point, *arguments = select([x, *inputs], are_own, row)
+        cost = task.cost(method, point := point.clone().requires_grad_(), *arguments)
+        pairs.append((torch.autograd.grad(cost, point, create_graph=True)[0], cost))
+    return tuple(map(torch.stack, zip(*pairs, strict=True)))

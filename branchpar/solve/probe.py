@@ -13,6 +13,7 @@ from ..fallback import users_line
 from ..trace.ops import SCALAR_READS, is_in_place, untraced_read
 from ..trace.tracer import FunctionTracer
 from .data import is_number, widened
+from .sinc import sinc
 
 _VALUES = (NoneType, EllipsisType, bool, int, str, torch.dtype, torch.device, torch.memory_format)
 _CASTS = ("to", "type", "view", "double")
@@ -70,6 +71,8 @@ class DeviceAndDtypeMode(FunctionTracer):
         if name.strip("_") == "pow" and len(found) == len(args) == 2 and found[0].is_complex():
             # With a real exponent, torch's forward mode drops the derivative's imaginary part.
             args = args[0], self.run(Tensor.to, (args[1], found[0].dtype), {})
+        if name in ("sinc", "special_sinc") and args and not kwargs and args[0].is_floating_point():
+            func = sinc
         result = self.run(func, args, kwargs)
         if not isinstance(result, Tensor):
             return result

@@ -21,7 +21,10 @@ _AS_THEY_ARE = frozenset([NoneType, bool, int, float, str, FunctionType])
 
 
 class Parts(NamedTuple):
-    """The arguments that may hold ``Each``, and whether a NaN in the data leaves its sample out."""
+    """The arguments that may hold ``Each``, and whether a NaN in the data leaves its sample out.
+
+    A curve, unlike a system of equations, is not solved by fewer samples than unknowns.
+    """
 
     function: Any
     x0: Any
@@ -29,6 +32,7 @@ class Parts(NamedTuple):
     sigma: Any
     bounds: Any
     omits_nan: bool = False
+    is_curve: bool = False
 
 
 @dataclass

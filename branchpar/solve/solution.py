@@ -111,9 +111,11 @@ class Solution:
         """A stored solution holds all its tensors, and neither the function nor the data."""
         found = self._found | {name: self._demand(name) for name in self._on_demand}
         added = {"labels": tuple(self.labels), "parameters": self.parameters}
-        return {"format": FORMAT, "found": found, **added} | {
-            name: getattr(self, name) for name in _FIELDS
-        }
+        return (
+            {"format": FORMAT, "found": found, **added}
+            | {name: getattr(self, name) for name in _FIELDS}
+            | {"x": trees.map_leaves(Tensor.detach, self.x), "cost": self.cost.detach()}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > FORMAT:

@@ -21,6 +21,8 @@ class Status(enum.IntEnum):
     STALLED = -1
     NOT_FINITE = -2
     NO_SLOPE = -3
+    RUNAWAY = -4
+    FEW_SAMPLES = -5
 
     @property
     def meaning(self) -> str:
@@ -37,4 +39,6 @@ _MEANINGS = {
     Status.STALLED: "no step improves, but this is no optimum",
     Status.NOT_FINITE: "the function is NaN or infinite, or no sample is left",
     Status.NO_SLOPE: "the function is finite, but its derivative is not",
+    Status.RUNAWAY: "the cost keeps falling as an unknown goes to infinity",
+    Status.FEW_SAMPLES: "there are fewer samples than parameters",
 }

@@ -16,6 +16,8 @@ _ADVICE = {
     Status.STALLED: "try other starts, and look for a kink or an unknown without effect",
     Status.NOT_FINITE: "look for NaN in the data, and for a start that overflows",
     Status.NO_SLOPE: "keep roots and powers away from 0, with clamp or bounds",
+    Status.RUNAWAY: "start nearer, bound that unknown, or take it out of the model",
+    Status.FEW_SAMPLES: "fix some parameters with equal bounds",
 }
 
 
@@ -33,7 +35,7 @@ def summary_of(
     codes, counts = status.cpu().unique(return_counts=True)
     found = sorted(zip(counts.tolist(), map(Status, codes.tolist()), strict=True), reverse=True)
     lines += [""] * bool(count) + [
-        f"{many:>9}  {own.name:<10}  {own.meaning}" for many, own in found
+        f"{many:>9}  {own.name:<11} {own.meaning}" for many, own in found
     ]
     if solved.any():
         rows = _columns(unknowns, status) | dict(others)

@@ -81,6 +81,19 @@ class Unknowns:
     def data(self) -> list[Data]:
         return [piece.data for piece in self._start]
 
+    @property
+    def limits(self) -> list[Data]:
+        return [piece.data for pieces in self._sides for piece in pieces]
+
+    def live_bounds(self, count: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        """Return all lower and upper bounds, with their places in autograd's graph."""
+        sides = [
+            [_Broadcast(copy.copy(data), shape) for data, shape in side] for side in self._sides
+        ]
+        for data, _ in (*sides[0], *sides[1]):
+            data.tensor = data.live
+        return [_joined(pieces, slice(0, count), device, dtype) for pieces in sides]
+
     def _side(self, side: int) -> list[_Broadcast]:
         bounds, (names, shapes, _) = self._group.parts.bounds, self.layout
         label = f"bounds' {('lower', 'upper')[side]} side"
@@ -214,7 +227,7 @@ def _start(value: Any, name: str) -> tuple[list[_Broadcast], tuple[int, ...]]:
 
 def _pair(value: Any, name: str) -> Any:
     if isinstance(value, Data) and name != "bounds" and value.shape == (2,):
-        sides = value.tensor.unbind(-1)
+        sides = value.live.unbind(-1)
         return [Data(side, value.axes) for side in sides]
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise TypeError(

@@ -1,15 +1,18 @@
 """Gradients through a solve, against differences of solves."""
 
+import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 from branchpar import Each, FallbackWarning, curve_fit, least_squares, minimize
+from branchpar.solve import implicit
 from tests.curves import START, T, close, curves, decay, squares
 
 pytestmark = pytest.mark.real_devices
-TIGHT = {"differentiable": True, "ftol": 0, "xtol": 1e-13}
+TIGHT = {"ftol": 0, "xtol": 1e-13}
 
 
 def with_curve_fit(start, args, **options):
@@ -69,10 +72,71 @@ def test_ragged_data_closures_and_functions_that_are_not_batched():
         close(*pair)
 
 
-def test_without_it_an_argument_that_needs_a_gradient_gets_a_warning():
+def test_by_default_a_closure_gets_its_gradient_and_only_in_backward(device):
+    scale, y = torch.tensor(2.0, dtype=torch.float64, requires_grad=True), curves(1)[0]
+
+    def solve(**options):
+        return least_squares(lambda p: p - scale * y, [0.0], devices=device, **options)
+
+    with mock.patch.object(implicit, "_hessians", side_effect=AssertionError):
+        fit = solve()
+        assert not copy.deepcopy(fit).x.requires_grad and "1 of 1" in str(fit)
+    (fit.x.sum() + fit.cost.sum() + scale).backward()
+    close(scale.grad, y.mean() + 2 * (y - y.mean()).square().sum() + 1)
+    assert not solve(differentiable=False).x.requires_grad
+    with torch.no_grad():
+        assert not solve().x.requires_grad
+
+
+def test_backward_raises_where_it_reaches_no_minimum():
     y = curves(1)[0].requires_grad_()
-    with pytest.warns(UserWarning, match="differentiable=True"):
-        assert not least_squares(decay, START, (T, y)).x.requires_grad
+    fit = minimize(squares, START, (T, y), method="adam", steps=20)
+    with pytest.raises(RuntimeError, match=r"(?s)BUDGET.*Leave out steps="):
+        fit.x.sum().backward()
+    fit = least_squares(lambda p, y: p**3 - y.mean(), Each([[1.0], [1e9]]), y, max_steps=20)
+    with pytest.raises(RuntimeError, match=r"(?s)problem 1, .*MAX_STEPS.*fit.success"):
+        fit.cost.sum().backward(retain_graph=True)
+    (gradient,) = torch.autograd.grad(fit.x[fit.success].sum(), y)
+    close(gradient, torch.autograd.grad(y.mean() ** (1 / 3), y)[0])
+
+
+def test_only_what_the_data_determine_has_a_gradient():
+    y = curves(1)[0].requires_grad_()
+    x = least_squares(lambda p, y: p[0] * p[1] - y, [1.0, 2.0], y).x
+    with pytest.raises(RuntimeError, match="do not determine"):
+        x[0, 0].backward(retain_graph=True)
+    x.prod().backward()
+    close(y.grad, torch.full_like(y, 1 / len(y)))
+
+
+@pytest.mark.parametrize("change", ["number", "tensor", "array"])
+def test_a_change_before_backward_is_an_error_unless_the_gradient_was_prepared(change):
+    scale = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    state, y = {"number": 3.0, "tensor": scale}, curves(1)[0].numpy()
+
+    def residual(p, y):
+        return p - state["number"] * state["tensor"] * y
+
+    late, prepared = (least_squares(residual, [0.0], y, differentiable=own) for own in (None, True))
+    expected = 3 * y.mean()
+    if change == "array":
+        y += 1
+    else:
+        state[change] = 5.0 if change == "number" else scale.detach().clone().requires_grad_()
+    with pytest.raises(RuntimeError, match=r"(?s)has changed.*differentiable=True"):
+        late.x.sum().backward()
+    if change != "array":
+        close(torch.autograd.grad(prepared.x.sum(), scale)[0], expected)
+
+
+def test_gradients_through_sinc_at_zero(device):
+    def solve(t, y):
+        return curve_fit(lambda t, a, b: a * torch.sinc(b * t), t, y, devices=device, **TIGHT).x
+
+    t = torch.arange(-6, 7, dtype=torch.float64) / 4
+    y = 2 * torch.sinc(0.8 * t) + 0.05 * torch.randn_like(t)
+    close(solve(t, 2 * torch.sinc(0.8 * t)), [2, 0.8], 1e-12, 0)
+    assert torch.autograd.gradcheck(solve, (t.requires_grad_(), y), eps=1e-5, fast_mode=True)
 
 
 def test_a_second_derivative_is_refused():
@@ -101,20 +165,20 @@ def test_a_gap_in_xdata_spoils_no_gradient(loss, device):
     assert not found[:, 3].any()
 
 
-def test_second_derivatives_that_are_not_finite_get_a_warning():
+def test_second_derivatives_that_are_not_finite_are_mended_or_refused():
     def model(t, tau, power):
         return torch.exp(-((t / tau) ** power))
 
     y = model(T, 0.7, 1.3) + 0.01 * torch.sin(9 * T)
-    with pytest.warns(FallbackWarning, match="second derivatives"):
-        found = gradient_by_y(model, T, y, [0.75, 1.25])
+    found = gradient_by_y(model, T, y, [0.75, 1.25])
     close(found, gradient_by_y(model, T + 1e-14, y, [0.75, 1.25]))
     c = torch.zeros(1, requires_grad=True)
-    with pytest.warns(FallbackWarning, match="gradients will be NaN"):
-        minimize(lambda x, c: (x.square() + (c * x).pow(1.5)).sum(), [0.0], c, differentiable=True)
+    fit = minimize(lambda x, c: (x.square() + (c * x).pow(1.5)).sum(), [0.0], c)
+    with pytest.raises(RuntimeError, match="second derivatives that are not finite"):
+        fit.x.sum().backward()
 
 
-def test_a_covariance_gets_a_gradient_and_a_bound_a_warning():
+def test_a_covariance_gets_a_gradient():
     y = curves(1, noise=0.1)[0]
 
     def solve(share, **options):
@@ -123,7 +187,22 @@ def test_a_covariance_gets_a_gradient_and_a_bound_a_warning():
 
     share = torch.tensor(0.01, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(solve, share, eps=1e-5)
-    with pytest.warns(UserWarning, match="differentiable=True"):
-        solve(share, differentiable=False)
-    with pytest.warns(UserWarning, match="bounds has a tensor"):
-        solve(share, bounds=(share - 1, None))
+
+
+@pytest.mark.parametrize("form", ["sides", "pair", "fixed"])
+def test_a_bound_gets_a_gradient(form, device):
+    ys = curves(2, noise=0.1).to(device)
+
+    def solve(limits):
+        bounds = {
+            "sides": ([0, 0, limits[0]], Each(torch.stack([9 + limits, limits, 9 + limits], 1))),
+            "pair": {"rate": limits - torch.tensor([0.1, 0], device=device)},
+            "fixed": {"rate": (limits[1], limits[1])},
+        }[form]
+        start = [1, limits[1].item() if form == "fixed" else 0.45, 0.6]
+        fit = with_curve_fit(start, (T, Each(ys)), bounds=bounds, devices=device, **TIGHT)
+        return fit.x, fit.cost
+
+    limits = torch.tensor([0.5, 0.6], dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.grad(solve(limits)[0].sum(), limits)[0].any()
+    assert torch.autograd.gradcheck(solve, limits, eps=1e-5, fast_mode=True)

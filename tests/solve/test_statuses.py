@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from branchpar import Each, Status, least_squares, minimize
+from branchpar import Each, Status, curve_fit, least_squares, minimize
 from profiles import mgh
 from tests.curves import START, T, close, curves, decay, scipys
 from tests.solve.kernels import in_a_kernel
@@ -78,9 +78,9 @@ def test_a_redundant_unknown_is_no_failure_in_float32(device):
     close(fit.cost, [own.cost for own in scipys(ys.double())], 1e-4)
 
 
-def test_a_stall_goes_on_to_a_minimum(run):
+def test_a_stall_goes_on_to_where_the_cost_levels_off(run):
     fit = run(least_squares, mgh.box_3d, [0, 1000, 2000])
-    assert fit.success and fit.cost < 0.038
+    assert fit.status == Status.RUNAWAY and fit.cost < 0.038 and fit.x.max() > 1e6
 
 
 def test_one_residual_of_ten_unknowns(device):
@@ -135,11 +135,6 @@ def test_a_success_is_the_same_minimum_in_any_units_and_with_any_offset(solver, 
     )
 
 
-def test_the_notes_say_when_nothing_confirms_a_minimum():
-    fit = minimize(lambda x: (x - 1).square().sum(), [0.0] * 33)
-    assert fit.success and "no Hessian confirms" in fit.notes[-1]
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_two_equal_components_are_a_saddle(dtype, run):
     def residual(p, t, y):
@@ -184,14 +179,124 @@ def test_a_large_unknown_makes_no_slope_look_level(device):
     t, middles = 10**7 + np.arange(40), 1e7 + np.linspace(15, 16, 20)
     ys = (200 * np.exp(-(((t - middles[:, None]) / 2) ** 2))).astype(np.float32)
     fit = least_squares(residual, [150, 1e7 + 20, 2], (t, Each(ys)), devices=device)
-    assert (fit.cost < 1e-6).any()
-    for row in (fit.success & (fit.cost > 1e-6)).nonzero()[:, 0]:
+    is_true = ((fit.x.abs() - torch.tensor([200, 0, 2]))[:, ::2].abs() < 1e-3).all(1)
+    assert is_true.any()
+    close(fit.x[is_true, 1], middles[is_true], 0, 0.5)
+    exact = residual(fit.x.double().T[..., None], torch.tensor(t), torch.tensor(ys))
+    close(fit.cost, exact.square().sum(1) / 2, 1e-5)  # Rounding the middle costs a lot.
+    for row in (fit.success & ~is_true).nonzero()[:, 0]:
         x, y = fit.x[row].double().numpy() - [0, 1e7, 0], torch.tensor(ys[row : row + 1])
         assert scipys(y, torch.arange(40.0), x, residual)[0].cost > 0.999 * fit.cost[row]
 
 
-def test_the_notes_count_the_hessians_that_are_not_finite():
-    fit = minimize(
-        lambda x, c: (x - 1).square().sum() + (c * x.abs()).pow(1.5).sum(), [2.0], Each([0.0, 1.0])
+def test_a_saddle_without_a_finite_hessian_is_left(device):
+    def objective(x, zero):
+        return (x[0] ** 2 - 1) ** 2 + (x[1] - 2) ** 2 + (zero * x.abs()).pow(1.5).sum()
+
+    fit = minimize(objective, [0.0, 0.0], np.zeros(1), devices=device)
+    assert fit.success
+    close(fit.x.abs(), [[1, 2]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_line_is_found_through_data_of_any_size(dtype, run):
+    t = torch.linspace(4000, 7000, 50, dtype=dtype)
+    y = torch.linspace(2, 3, 50, dtype=dtype) + 0.01 * torch.randn(50, dtype=dtype)
+    # Above that, the cost overflows float32.
+    scales = 10 ** torch.arange(-30, 18 if dtype is torch.float32 else 31).double()[:, None]
+    fit = run(curve_fit, lambda t, a, b: a * t + b, t, (scales * y).to(dtype))
+    assert fit.success.all()
+    close(fit.x / scales, np.tile(np.polyfit(t.double(), y.double(), 1), (len(scales), 1)), 1e-4, 0)
+
+
+@pytest.mark.parametrize("bounds", [None, (0, None)])
+@pytest.mark.parametrize(
+    ("solver", "dtype"), [("least_squares", torch.float32), ("minimize", torch.float64)]
+)
+def test_a_success_is_the_minimum_for_data_of_any_size(solver, dtype, bounds, device):
+    ys, scales = curves(1), 10 ** torch.arange(-30, 31).double()[:, None]
+    call = [1, 1, 1], (T.to(dtype), Each((scales * ys).to(dtype)))
+    options = {"bounds": bounds, "devices": device, "max_steps": 100}
+    if solver == "minimize":
+        fit = minimize(as_objective(decay), *call, **options)
+    else:
+        fit = least_squares(decay, *call, **options)
+    unscaled = (fit.x / scales ** torch.tensor([1, 0, 1]))[fit.success]
+    assert len(unscaled) > 25
+    close(unscaled, np.tile(scipys(ys)[0].x, (len(unscaled), 1)), 1e-3, 0)
+
+
+@pytest.mark.parametrize("solver", ["least_squares", "minimize"])
+@pytest.mark.parametrize("size", [2, 13, 33, 200, 300])
+def test_a_planted_saddle_is_left(solver, size, device):
+    """The start is on a plane of symmetry, along an axis or not. The Jacobian has full rank."""
+
+    def residual(x, turn):
+        u = turn @ x
+        return torch.cat([u[:1] ** 2 - 1, u[:1] / 2, u[1:] - 1])
+
+    dtype = torch.float32 if size % 2 else torch.float64
+    turns = torch.stack([torch.eye(size), torch.linalg.qr(torch.randn(size, size)).Q]).to(dtype)
+    call = torch.zeros(size, dtype=dtype), Each(turns)
+    if solver == "minimize":
+        fit = minimize(as_objective(residual), *call, devices=device)
+    else:
+        fit = least_squares(residual, *call, devices=device)
+    assert fit.success.all()
+    close((turns @ fit.x[..., None])[..., 0].abs(), [[(7 / 8) ** 0.5] + [1] * (size - 1)] * 2, 1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"ftol": 1e-10, "bounds": (-9, 9)}])
+def test_one_peak_does_not_stay_midway_between_two(options, run):
+    def peak(t, height, middle):
+        return height * torch.exp(-2 * (t - middle) ** 2)
+
+    t = torch.linspace(-6, 6, 61, dtype=torch.float64)
+    fit = run(curve_fit, peak, t, peak(t, 1, 2) + peak(t, 1, -2), [1, 0], **options)
+    assert fit.success
+    close(fit.x.abs(), [1, 2], 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"gtol": 1e-9}, {"method": "adam", "lr": 0.2}])
+def test_a_saddle_without_curvature_is_left(options, device):
+    def objective(x):
+        return x[0] ** 6 - x[0] ** 4 + (x[1] - 1) ** 2
+
+    fit = minimize(objective, [0.0, 0.0], devices=device, **options)
+    assert fit.success
+    close(fit.x.abs(), [[(2 / 3) ** 0.5, 1]])
+
+
+def test_an_unknown_that_runs_away_is_no_success(device):
+    fits = (
+        minimize(lambda x: (x[0] - 1) ** 2 + x[1].exp() + 1, [0.0, 0.0], devices=device),
+        least_squares(lambda x: [x[0] - 1, 1 / x[1] + 1], [0.0, 1.0], devices=device),
     )
-    assert fit.success.all() and "No Hessian confirms 1 problem:" in fit.notes[-1]
+    assert [int(fit.status) for fit in fits] == [Status.RUNAWAY] * 2
+    floor = minimize(lambda x: (1 - x).relu().square().sum() + 1, [-3.0], devices=device)
+    assert floor.success and floor.cost == 1
+
+
+def test_an_impedance_in_float32_reaches_the_truth(device):
+    def model(p):
+        return p[0] + p[1] / (1 + p[1] * p[2] * (1j * torch.logspace(0, 6, 30)) ** p[3])
+
+    truth, start = torch.tensor([[30, 400, 6e-5, 0.85], [20, 200, 1e-5, 0.8]])
+    fit = minimize(
+        lambda p, z: ((model(p) - z) / z).abs().square().sum(), start, model(truth), devices=device
+    )
+    assert fit.success
+    close(fit.x[0], truth, 1e-4, 0)
+
+
+def test_fewer_samples_than_parameters_are_no_success(run):
+    def model(t, *p):
+        return decay(p, t, 0)
+
+    ys = curves(3, noise=0)
+    assert run(curve_fit, model, T[:2], ys[0, :2], START).status == Status.FEW_SAMPLES
+    ys[1, 2:], ys[2, 3:] = torch.nan, torch.nan
+    fit = curve_fit(model, T, ys, START, nan_policy="omit")
+    assert fit.success.tolist() == [True, False, True] and fit.status[1] == Status.FEW_SAMPLES
+    fixed = [-np.inf, -np.inf, 0], [np.inf, np.inf, 0]
+    assert curve_fit(model, T[:2], ys[0, :2], START, bounds=fixed).success

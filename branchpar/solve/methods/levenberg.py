@@ -5,6 +5,10 @@ the units of the data and of the parameters make no difference, and no square ca
 
 Convergence is judged by what an *undamped* step promises. Damping makes steps small, and a test of
 the step that was taken would mistake a stall for an optimum.
+
+The Jacobian alone cannot tell a minimum from a saddle. So a problem ends with *probes*: evaluations
+beside x, which give products with the part of the Hessian that Gauss-Newton leaves out. Each probe
+goes along the last product. If the products die away, that part is too small to make a saddle.
 """
 
 from dataclasses import dataclass
@@ -12,11 +16,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...reasons import Cause, FallbackReason
 from ..status import RUNNING, UNCONFIRMED, Status
 from .losses import LOSSES, RHO
-from .method import Evaluate, Method, choose, halted, over, per_row, unstarted, wall_of
+from .method import Evaluate, Method, choose, halted, irregular, over, per_row, unstarted, wall_of
 from .triangular import damped_solve, factorize
 
 _FIRST_DAMPING = 1e-3
@@ -31,6 +36,9 @@ _MOST_COMPILED = 12  # The factorisations are unrolled, column by column.
 # An outlier has no curvature under a robust loss. Some is kept, or steps would be far too long.
 _LEAST_CURVATURE = 0.1
 _TOWARDS_BOUND = 0.9
+_MOST_PROBES = 40
+# A saddle is missed only if the first probe has less than this of its fair share of that direction.
+_LEAST_BEND = 0.02
 
 
 class Linear(NamedTuple):
@@ -85,6 +93,9 @@ class LevenbergState(NamedTuple):
         rash: How many steps were refused because a column of the Jacobian collapsed.
         closing: The status that the problem gets after the trial, or RUNNING.
         is_pressing: Which unknowns the last step would have taken across a bound.
+        probes: How many have been made, the trial included.
+        bend: The factor by which the products with the Hessian have grown over these.
+        anchor: ``right`` at x, for the unknowns that are free.
     """
 
     x: Tensor
@@ -111,6 +122,9 @@ class LevenbergState(NamedTuple):
     has_failed: Tensor
     closing: Tensor
     is_pressing: Tensor
+    probes: Tensor
+    bend: Tensor
+    anchor: Tensor
 
 
 @dataclass(frozen=True)
@@ -168,6 +182,9 @@ class Levenberg(Method):
             has_failed=per_row(x, False, torch.bool),
             closing=per_row(x, RUNNING, torch.int64),
             is_pressing=torch.zeros_like(lower, dtype=torch.bool),
+            probes=per_row(x, 0, torch.int64),
+            bend=per_row(x, 1),
+            anchor=torch.zeros_like(x),
         )
 
     def step(self, state: LevenbergState, evaluate: Evaluate) -> LevenbergState:
@@ -178,7 +195,8 @@ class Levenberg(Method):
         actual, noise = (1 - ratio) * (1 + ratio), self._excused(state)
         # A change that rounding hides is taken on trust. That gives the last few digits.
         is_blind = (state.predicted.abs() <= noise) & (actual.abs() <= noise) & ~is_first
-        is_taken = is_finite & ((actual > 0) | is_blind) & (state.status == RUNNING)
+        is_running, was_probe = state.status == RUNNING, state.probes > 0
+        is_taken = is_finite & ((actual > 0) | is_blind) & is_running & ~was_probe
         # A long step may save cost and yet leave a parameter on a plateau, with no way back.
         is_lost = (new.norms < _COLLAPSE * ratio[:, None] * state.norms).any(1)
         if self.bounded:
@@ -189,23 +207,23 @@ class Levenberg(Method):
         moved = self._moved(state, new, is_taken)._replace(rash=state.rash + is_rash, wall=wall)
 
         gradient = (moved.factor * moved.right[..., None]).sum(1)
-        factor, promise = moved.factor, moved.right.square().sum(1)
+        factor, free = moved.factor, torch.ones_like(gradient, dtype=torch.bool)
+        upper, right = (
+            choose(was_probe, new.upper, factor),
+            choose(was_probe, new.right, moved.right),
+        )
         if self.bounded:
-            free = self.free(moved.x, gradient, moved)
+            matters = self.eps * moved.size[:, None] / moved.norms
+            free = self.free(moved.x, gradient, moved, matters.nan_to_num(0))
             gradient, factor = gradient * free, factor * free[:, None]
-            reduced = factorize(torch.cat([factor.mT, moved.right[:, None]], 1), self.eps)
-            promise = reduced[..., -1].square().sum(1)
-            is_dependent = self._is_dependent(reduced) & free
-        else:
-            is_dependent = self._is_dependent(factor)
+            upper, right = self._reduced(upper, right, free)
+        promise = right.square().sum(1)
         is_slight = self._is_slight(moved, promise)
         is_near = is_slight & (promise <= self.eps**0.5)
 
         moved = self._adapted(moved, actual, promise, is_taken & ~is_blind, is_taken & is_blind)
         moved = moved._replace(damping=torch.where(is_first, _FIRST_DAMPING, moved.damping))
-        moved = self._with_trial(moved, factor)
         has_start = ~moved.size.isinf()
-        trial = choose(has_start, moved.trial, self.nudged(state))
 
         # Where no parameter has any effect, a gradient of 0 proves nothing.
         has_effect = moved.norms > 0
@@ -216,7 +234,7 @@ class Levenberg(Method):
             level = torch.where(is_near, int(level), UNCONFIRMED)
         ended = self.verdict(
             state,
-            self.unborn(state, has_start, trial, moved.wall),
+            self.unborn(state, has_start, self.nudged(state), moved.wall),
             (moved.size == 0, Status.FTOL),
             (~has_effect.any(1), Status.STALLED),
             (state.closing != RUNNING, state.closing),
@@ -224,16 +242,90 @@ class Levenberg(Method):
             (moved.idle >= _MOST_IDLE, self._judge_halt(moved, gradient, promise, is_near)),
             limit=Status.MAX_STEPS,
         )
-        if self.ftol is self.gtol is None:
-            # Where the Jacobian has lost rank, only the Hessian tells a minimum from a saddle.
-            is_unsure = (ended["status"] > 0) & (state.status == RUNNING) & is_dependent.any(1)
-            is_unsure = is_unsure & (moved.size > 0) & (self._noise(moved, moved.x.abs()) < 0.5)
-            ended["status"] = torch.where(is_unsure, UNCONFIRMED, ended["status"])
+        pivots = upper.diagonal(dim1=1, dim2=2)
+        weakest = torch.where(free, pivots.abs(), 1).amin(1)
+        # A factorisation may choose the sign of each row.
+        signs = torch.where(pivots < 0, -1, 1)
+        upper, right = upper * signs[..., None], right * signs
+        moved, status, probe = self._probed(moved, ended["status"], upper, right, ratio, weakest)
+        is_probe = (moved.probes > 0) & is_running
         # The residual's size may be finite where its square is not.
-        has_overflowed = moved.cost.isinf() & (ended["status"] != RUNNING)
-        ended["status"] = torch.where(has_overflowed, int(Status.NOT_FINITE), ended["status"])
-        closing = self._closing(moved, promise, is_slight)
-        return moved._replace(**ended, trial=trial, closing=closing)
+        status = torch.where(
+            moved.cost.isinf() & (status != RUNNING), int(Status.NOT_FINITE), status
+        )
+
+        # A probe is the undamped step of a problem whose residual is the opposite of the probe.
+        aim = moved._replace(
+            right=choose(is_probe, -probe, moved.right),
+            damping=torch.where(is_probe, self.eps**4, moved.damping),
+        )
+        aim = self._with_trial(aim, choose(is_probe, upper, factor))
+        closing = torch.where(is_probe, moved.closing, self._closing(aim, promise, is_slight))
+        moved = self.towards_zero(aim._replace(right=moved.right, damping=moved.damping))
+        return moved._replace(
+            steps=ended["steps"],
+            status=torch.where(is_running, status, state.status),
+            trial=choose(has_start, choose(is_probe, aim.trial, moved.trial), self.nudged(state)),
+            closing=closing,
+        )
+
+    def _reduced(self, upper: Tensor, right: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+        """Return both for the free unknowns alone."""
+        columns = torch.cat([(upper * free[:, None]).mT, right[:, None]], 1)
+        if free.shape[1] > _MOST_COMPILED:
+            # Householder's method would give a column of zeros a direction that the others need.
+            held = pad((~free).to(upper.dtype).diag_embed(), (0, 0, 0, 1))
+            columns = torch.cat([columns, held], 2)
+        reduced = factorize(columns, self.eps)
+        return reduced[..., :-1] * free[:, None], reduced[..., -1]
+
+    def _probed(
+        self,
+        state: LevenbergState,
+        status: Tensor,
+        upper: Tensor,
+        right: Tensor,
+        ratio: Tensor,
+        weakest: Tensor,
+    ) -> tuple[LevenbergState, Tensor, Tensor]:
+        """Hold a success back until the probes bear it out. Also return the next probe.
+
+        Probes are in units in which Gauss-Newton's Hessian is the identity. So at a saddle, the
+        rest of the Hessian lengthens some direction.
+        """
+        was_probe, noise = state.probes > 0, self._noise(state, state.x.abs())
+        # A residual that is all rounding bends nothing.
+        is_exact = (state.size == 0) | (noise >= 0.5)
+        # Where the Jacobian has lost rank, only the whole Hessian tells a minimum from a saddle.
+        is_singular = weakest < torch.where(is_exact, 4 * self.eps**0.5, _LEAST_PIVOT * self.eps)
+        # An unknown that has lost its effect on the way out may be running away.
+        parts = state.norms * state.x.abs()
+        is_fading = (parts <= self.eps**0.5 * parts.sum(1, keepdim=True)) & (
+            state.x.abs() == state.reach
+        )
+        is_fading = (is_fading & (state.norms < state.scale / _MOST_DOMINANT)).any(1)
+        status = torch.where((status > 0) & (is_singular | is_fading), UNCONFIRMED, status)
+        is_held = upper.abs().sum((1, 2)) == 0
+        begins = (status > 0) & ~is_exact & ~is_held & ~was_probe
+
+        move = over((state.trial - state.x) * state.norms, state.size[:, None])
+        sent = (upper * move[:, None]).sum(2)
+        product = right * ratio[:, None] - state.anchor - sent
+        bend = state.bend * (product.square().sum(1) / sent.square().sum(1)).sqrt()
+        has_faded = bend <= _LEAST_BEND / right.shape[1] ** 0.5
+        goes_on = (state.probes < _MOST_PROBES) & (bend < 1 / _LEAST_BEND)
+        after = torch.where(has_faded, state.closing, torch.where(goes_on, RUNNING, UNCONFIRMED))
+
+        direction = choose(was_probe, product, irregular(right).expand_as(right))
+        length = (300 * noise).clamp(min=self.eps ** (1 / 3))
+        probe = direction * over(length, direction.square().sum(1).sqrt())[:, None]
+        state = state._replace(
+            probes=state.probes + (begins | was_probe),
+            bend=torch.where(was_probe, bend, state.bend),
+            anchor=choose(was_probe, state.anchor, right),
+            closing=torch.where(begins, status, state.closing),
+        )
+        return state, torch.where(was_probe, after, torch.where(begins, RUNNING, status)), probe
 
     def _noise(self, state: LevenbergState, magnitudes: Tensor) -> Tensor:
         """Return the share of the cost that rounding may change."""
@@ -322,10 +414,6 @@ class Levenberg(Method):
         predicted = -(change * (2 * state.right + change)).sum(1)
         return state._replace(trial=trial, predicted=predicted)
 
-    def _is_dependent(self, factor: Tensor) -> Tensor:
-        """Tell which columns of the Jacobian add nothing to those before them."""
-        return factor.diagonal(dim1=1, dim2=2).abs() < _LEAST_PIVOT * self.eps
-
     def _is_slight(self, state: LevenbergState, promise: Tensor) -> Tensor:
         """Tell whether a full step promises little, beside what x accounts for.
 
@@ -343,10 +431,7 @@ class Levenberg(Method):
         length = (state.trial - state.x).abs()
         is_short = (length <= self.tolerance(self.xtol) * state.x.abs()).all(1)
         is_full = state.predicted >= promise / 2
-        # Steps to a singular minimum at 0 only halve x, and so never get short beside it.
-        is_zero = (state.x.abs() <= 16 * self.eps * state.reach).all(1)
-        is_zero = is_zero & (state.size <= self.eps**1.5 * (state.scale * state.reach).sum(1))
-        status = torch.where((is_short & is_full) | is_zero, int(Status.XTOL), RUNNING)
+        status = torch.where(is_short & is_full, int(Status.XTOL), RUNNING)
         is_flat = promise <= self.tolerance(self.ftol)
         if self.ftol is None:
             is_flat = is_flat & is_slight

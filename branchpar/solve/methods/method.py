@@ -62,10 +62,31 @@ class Method(abc.ABC):
         """Return how far each unknown can go downhill."""
         return torch.where(gradient > 0, x - state.lower, state.upper - x)
 
-    def free(self, x: Tensor, gradient: Tensor, state: State) -> Tensor:
-        """Tell which unknowns no bound holds back."""
-        has_room = self.room(x, gradient, state) > self.eps**2 * state.reach
+    def free(
+        self, x: Tensor, gradient: Tensor, state: State, matters: Tensor | None = None
+    ) -> Tensor:
+        """Tell which unknowns no bound holds back.
+
+        Steps cannot land on a bound where the slope is infinite, so very near counts as there.
+        But the answer itself may be that small: a gap larger than ``matters`` is still room.
+        """
+        least = self.eps**2 * state.reach
+        least = least if matters is None else torch.minimum(least, matters)
+        has_room = self.room(x, gradient, state) > least
         return has_room | ((gradient == 0) & (state.lower < state.upper))
+
+    def towards_zero(self, state: State) -> State:
+        """Try 0 next, where all of x has shrunk to a rounding error of its former size.
+
+        Steps to a singular minimum at 0 only halve x, and so never get short beside it. But being
+        small proves nothing, since the data may be smaller still.
+        """
+        sizes = state.x.abs()
+        has_shrunk = (sizes <= 16 * self.eps * state.reach).all(1) & (sizes > 0).any(1)
+        return state._replace(
+            trial=choose(has_shrunk, self.inside(torch.zeros_like(sizes), state), state.trial),
+            reach=choose(has_shrunk, sizes, state.reach),
+        )
 
     def nudged(self, state: State) -> Tensor:
         """Return the start, moved off any bound. A function such as sqrt has no slope there."""
@@ -113,6 +134,13 @@ def unstarted(x: Tensor) -> dict[str, Tensor]:
         "status": per_row(x, RUNNING, torch.int64),
         "steps": per_row(x, -1, torch.int64),
     }
+
+
+def irregular(x: Tensor) -> Tensor:
+    """Return a number for each unknown, of size 0.5 to 1, in a pattern that has no symmetry."""
+    places = torch.arange(1, x.shape[1] + 1, device=x.device).double()
+    waves = (places * places).sin()
+    return ((waves + waves.sign()) / 2).to(x.dtype)
 
 
 def per_row(x: Tensor, value: float, dtype: torch.dtype | None = None) -> Tensor:

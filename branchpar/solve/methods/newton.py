@@ -10,13 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..status import RUNNING, Status
+from ..status import RUNNING, UNCONFIRMED, Status
 from .method import Evaluate, Method, choose, over, per_row, unstarted, wall_of
 from .triangular import back_substitute, decompose
 
 _LEAST_DAMPING = 500  # In units of the rounding error.
 _MOST_DAMPING = 1000  # With more, a step that only the slopes speak for is no progress.
 _MOST_IDLE = 6
+_LEAST_PIVOT = 100  # In units of the damping, which alone makes a pivot a few times its size.
 
 
 class NewtonState(NamedTuple):
@@ -26,6 +27,7 @@ class NewtonState(NamedTuple):
     stiffness: The damped curvature along the step to the trial. 0 if that follows negative
         curvature, for a share ``radius`` of the size of x.
     idle: The steps since the last real gain that were too small to judge.
+    closing: The status that the problem gets once x is rounded, or RUNNING.
     """
 
     x: Tensor
@@ -45,6 +47,7 @@ class NewtonState(NamedTuple):
     growth: Tensor
     idle: Tensor
     was_short: Tensor
+    closing: Tensor
 
     @property
     def span(self) -> Tensor:
@@ -57,10 +60,12 @@ class Newton(Method):
     """Attributes:
     wanted: The rounding error of the precision in which x is returned.
     is_fit: Whether the cost is of residuals, so that a plateau above 0 is no minimum.
+    is_rounded: Whether x is returned in float32.
     """
 
     wanted: float
     is_fit: bool
+    is_rounded: bool
 
     def elements(self, unknowns: int, samples: int) -> int:
         return 12 * unknowns * (unknowns + 2) + 20
@@ -81,6 +86,7 @@ class Newton(Method):
             growth=per_row(x, 2),
             idle=per_row(x, 0, torch.int64),
             was_short=per_row(x, False, torch.bool),
+            closing=per_row(x, RUNNING, torch.int64),
         )
 
     def step(self, state: NewtonState, evaluate: Evaluate) -> NewtonState:
@@ -89,9 +95,10 @@ class Newton(Method):
         moved, has_gained, is_blind = self._moved(state, cost, gradient, hessian, is_finite)
         x, gradient, hessian = moved.x, moved.gradient, moved.hessian
         span = moved.span
-        free = (
-            self.free(x, gradient, moved) if self.bounded else torch.ones_like(x, dtype=torch.bool)
-        )
+        free = torch.ones_like(x, dtype=torch.bool)
+        if self.bounded:
+            matters = self.eps * moved.cost.abs()[:, None] / gradient.abs()
+            free = self.free(x, gradient, moved, matters.nan_to_num(0))
         gradient, hessian = gradient * free, hessian * (free[:, None] & free[..., None])
         size = span + moved.cost.abs().sqrt()  # Rounding changes the slope by a share of this.
         unit = _units(x, gradient, hessian, self.eps**0.5 * size) * free
@@ -104,15 +111,13 @@ class Newton(Method):
         damping = torch.where(is_level, moved.damping.clamp(max=self.eps**0.5), moved.damping)
         moved = moved._replace(damping=damping.clamp(min=_LEAST_DAMPING * self.eps))
         is_undamped = moved.damping <= _LEAST_DAMPING * self.eps
-        moved, move, promise = self._with_trial(moved, gradient, hessian, unit, size)
+        moved, move, promise, pivots = self._with_trial(moved, gradient, hessian, unit, size)
         is_convex = (moved.stiffness > 0) & (damping <= self.eps**0.5)
 
-        slack = 4 * self.eps * span[:, None] * unit + self.eps * moved.reach
+        slack = 4 * self.eps * span[:, None] * unit
         xtol = self.wanted**0.85 if self.xtol is None else self.xtol
         is_short = is_convex & is_undamped & (move.abs() <= xtol * x.abs() + slack).all(1)
-        is_idle = is_level | (
-            (moved.trial - x).abs() <= self.eps * (x.abs() + self.eps * moved.reach)
-        ).all(1)
+        is_idle = is_level | ((moved.trial - x).abs() <= self.eps * x.abs()).all(1)
         idle = torch.where(
             has_gained,
             0,
@@ -126,10 +131,13 @@ class Newton(Method):
         if self.ftol is not None:
             is_flat = promise <= self.ftol * moved.cost.abs()
             asked.append((is_convex & is_undamped & is_flat, Status.FTOL))
+        if self.gtol is not None:
+            asked.append((is_convex & (gradient.abs().amax(1) <= self.gtol), Status.GTOL))
         ended = self.verdict(
             state,
             (moved.cost.isnan(), wall_of(is_finite, cost, 0)),
             (~has_effect & needs_effect, Status.STALLED),
+            (size.isinf(), Status.RUNAWAY),
             *asked,
             # Beside the floor of a curved valley, a first step is short too.
             (is_short & state.was_short, Status.XTOL),
@@ -137,7 +145,28 @@ class Newton(Method):
             (idle >= _MOST_IDLE, torch.where(is_level, int(Status.ROUNDING), int(Status.STALLED))),
             limit=Status.MAX_STEPS,
         )
-        return moved._replace(**ended, idle=idle, was_short=is_short)
+        # Without curvature in some direction, this may yet be a shoulder, or a slope that fades.
+        curvatures = hessian.diagonal(dim1=1, dim2=2) * torch.where(x == 0, 1, x).square()
+        is_weak = curvatures <= self.eps * size.square()[:, None]
+        is_weak = is_weak | (pivots <= _LEAST_PIVOT * moved.damping[:, None])
+        is_unsure = (ended["status"] > 0) & (is_weak & free).any(1) & (state.status == RUNNING)
+        ended["status"] = torch.where(is_unsure, UNCONFIRMED, ended["status"])
+        moved = self.towards_zero(moved)._replace(**ended, idle=idle, was_short=is_short)
+        return self._rounded(state, moved, cost) if self.is_rounded else moved
+
+    def _rounded(self, state: NewtonState, moved: NewtonState, cost: Tensor) -> NewtonState:
+        """Add an evaluation at the end, so that the cost is that of the x which is returned."""
+        is_running = state.status == RUNNING
+        is_last = is_running & (state.closing != RUNNING)
+        closes = is_running & ~is_last & (moved.status != RUNNING)
+        return moved._replace(
+            x=choose(is_last, state.trial, moved.x),
+            cost=torch.where(is_last, cost, moved.cost),
+            status=torch.where(is_last, state.closing, torch.where(closes, RUNNING, moved.status)),
+            steps=torch.where(is_last, state.steps, moved.steps),
+            trial=choose(closes, moved.x.float().double(), moved.trial),
+            closing=torch.where(closes, moved.status, state.closing),
+        )
 
     def _moved(
         self, state: NewtonState, cost: Tensor, gradient: Tensor, hessian: Tensor, is_finite: Tensor
@@ -176,8 +205,8 @@ class Newton(Method):
 
     def _with_trial(
         self, state: NewtonState, gradient: Tensor, hessian: Tensor, unit: Tensor, size: Tensor
-    ) -> tuple[NewtonState, Tensor, Tensor]:
-        """Also return the step without regard to bounds, and what that promises."""
+    ) -> tuple[NewtonState, Tensor, Tensor, Tensor]:
+        """Also return the step without regard to bounds, what that promises, and the pivots."""
         slopes, damping = gradient * unit, state.damping[:, None].expand_as(unit)
         upper, pivots, right = decompose(
             hessian * unit[:, None] * unit[..., None] + damping.diag_embed(), -slopes
@@ -204,6 +233,7 @@ class Newton(Method):
             state._replace(trial=trial, predicted=predicted, stiffness=stiffness),
             move,
             descent / 2,
+            pivots,
         )
 
 

@@ -1,0 +1,15 @@
+"""The modes of torch in which a solver works, whatever the caller's are."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+
+@contextmanager
+def own_modes() -> Iterator[None]:
+    """Turn off autograd and autocast. A fit in half precision would be wrong."""
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as modes:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        yield
