@@ -47,7 +47,7 @@ def least_squares(
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
-    differentiable: bool = False,
+    differentiable: bool | None = None,
 ) -> Solution:
     """Fit many problems by Levenberg-Marquardt, each as if it were alone.
 
@@ -79,7 +79,8 @@ def least_squares(
         shard: A process group. Each rank is given all problems, solves its share, and gets all
             solutions.
         chunk_size: The most problems in a device's memory at once. By default, what fits.
-        differentiable: Whether ``x`` and ``cost`` get gradients by the tensors in ``args``.
+        differentiable: By default, ``x`` and ``cost`` have gradients if an input needs one, worked
+            out in backward. True prepares them at once, and False gives none.
     """
     warn_of_pairs(bounds)
     solve = partial(
@@ -119,7 +120,7 @@ def fit_residuals(
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
-    differentiable: bool = False,
+    differentiable: bool | None = None,
 ) -> Solution:
     """``name`` is what messages call the function."""
     with (ranks := Ranks(shard)).together("least_squares") as collective:
@@ -129,7 +130,7 @@ def fit_residuals(
         most = 1000 if max_steps is None else _count("max_steps", max_steps)
         limits = _limits(most, xtol, ftol, gtol)
         is_absolute = _flag("absolute_sigma", absolute_sigma)
-        is_differentiable = _flag("differentiable", differentiable)
+        is_differentiable = _choice(differentiable, "differentiable")
         call = SolverCall(
             "Least squares", name, given, precision, is_differentiable=is_differentiable
         )
@@ -162,7 +163,7 @@ def minimize(
     progress: bool | None = None,
     shard: Any = None,
     chunk_size: int | None = None,
-    differentiable: bool = False,
+    differentiable: bool | None = None,
 ) -> Solution:
     """Minimise many scalar functions, each as if it were alone.
 
@@ -188,7 +189,7 @@ def minimize(
         rate = 1e-3 if lr is None else _number("lr", lr)
         title = "Adam" if method == "adam" else "L-BFGS"
         given = Parts(objective, x0, _tuple(args), None, as_sides(bounds, x0))
-        is_differentiable = _flag("differentiable", differentiable)
+        is_differentiable = _choice(differentiable, "differentiable")
         call = SolverCall(title, "objective", given, None, is_differentiable=is_differentiable)
         call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, method, rate)
@@ -244,8 +245,8 @@ def _chunk(size: Any) -> int | None:
     return None if size is None else _count("chunk_size", size, 1)
 
 
-def _choice(compiles: Any) -> bool | None:
-    return None if compiles is None else _flag("compile", compiles)
+def _choice(value: Any, name: str = "compile") -> bool | None:
+    return None if value is None else _flag(name, value)
 
 
 def _flag(name: str, value: Any) -> bool:

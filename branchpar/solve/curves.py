@@ -113,7 +113,8 @@ def curve_fit(
     p0, bounds = trees.map_leaves(partial(data.by_name, name="p0 or bounds"), (p0, bounds))
     limits = limits_by_name(bounds, names)
     start = start_by_name(p0, names, limits)
-    arguments = Parts(None, start, (x, y), sigma, limits, omits_nan=nan_policy == "omit")
+    omits_nan = nan_policy == "omit"
+    arguments = Parts(None, start, (x, y), sigma, limits, omits_nan=omits_nan, is_curve=True)
     if shared := shared_of(shared, names):
         _refuse_repeats(arguments)
 
@@ -146,7 +147,7 @@ def curve_fit(
         raise
     if foreign:
         fit.notes += (foreign.note,)
-    if nan_policy == "omit" and fit.cost.isfinite().any():
+    if omits_nan and fit.cost.isfinite().any():
         refuse_coupled_samples(f, arguments, fit)
     if noise == "poisson" and fit.status.numel():
         axes = tuple(range(fit.status.dim()))

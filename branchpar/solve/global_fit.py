@@ -17,13 +17,13 @@ from ..placement import CPU
 from ..summary import plural
 from . import plan
 from .batched import batch
-from .call import own_modes
 from .covariance import CHANGED, covariance_of, inverse_root, stderr_of
 from .data import Data
 from .function import PureFunction
 from .gather import Gather
 from .joint import EPS, Blocks, JointProblem
 from .methods.levenberg import Levenberg, linearize
+from .modes import own_modes
 from .problems import Group, Parts, Problems
 from .solution import Solution
 from .status import Status

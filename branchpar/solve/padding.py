@@ -16,10 +16,10 @@ from .. import arrays, trees
 from ..each import Each
 from ..placement import CPU
 from .batched import attempt
-from .call import own_modes
 from .data import Data, is_number, number_as_data
 from .function import PureFunction, spread
 from .grad_check import select
+from .modes import own_modes
 from .problems import Group, Parts, Problems, form_of, stacked
 from .solution import Solution
 from .unknowns import Unknowns

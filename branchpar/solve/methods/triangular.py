@@ -11,7 +11,7 @@ _MOST_BY_HAND_ON_CPU = 12
 _BLOCK = 48  # Columns. No kernel has more.
 
 
-def _suits_lapack(matrices: Tensor, width: int) -> bool:
+def suits_lapack(matrices: Tensor, width: int) -> bool:
     return matrices.is_cpu and width > _MOST_BY_HAND_ON_CPU
 
 
@@ -22,7 +22,7 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
     b is treated as one more column (Björck, 1967).
     """
     width = columns.shape[1] - 1
-    if _suits_lapack(columns, width):
+    if suits_lapack(columns, width):
         found = torch.linalg.qr(columns.mT, mode="r").R[:, :width]
         return pad(found, (0, 0, 0, width - found.shape[1]))
     floor = (4 * eps) ** 2
@@ -45,7 +45,7 @@ def back_substitute(upper: Tensor, right: Tensor) -> Tensor:
     """Solve with upper triangular matrices. An unknown whose diagonal entry is 0 comes out as 0."""
     width, diagonal = right.shape[1], upper.diagonal(dim1=1, dim2=2)
     inverse = over(torch.ones_like(diagonal), diagonal)
-    if _suits_lapack(upper, width):
+    if suits_lapack(upper, width):
         unit = upper * inverse[..., None]
         scaled = (right * inverse)[..., None]
         return torch.linalg.solve_triangular(unit, scaled, upper=True, unitriangular=True)[..., 0]
