@@ -162,7 +162,7 @@ def test_gradients(functions, device):
         (lambda p: p.sort().values, "sort at test_kernel_functions.py:"),
         (lambda p: (p.sum() * torch.ones(600, 600)).exp().mean(0), "tensors are too large"),
         (lambda p: torch.eye(200) @ (p.sum() * torch.arange(200)).sin(), "mv at test_kernel_"),
-        (lambda p: (p.sum() * torch.linspace(0, 1, 50_000)).sin(), "too many samples"),
+        (lambda p: (p.sum() * torch.linspace(0, 1, 120_000)).sin(), "too many samples"),
         (lambda p: sum(p * k for k in range(600)), "too many operations"),
     ],
 )

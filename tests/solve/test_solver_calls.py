@@ -109,8 +109,10 @@ def test_operations_that_vmap_gets_wrong(function, request):
 
 
 def test_finished_problems_leave_the_batch(solve, monkeypatch):
-    rows, step = [], stepper.Stepper._step
-    monkeypatch.setattr(stepper.Stepper, "_step", lambda s, b: rows.append(b.size) or step(s, b))
+    rows, step = [], stepper.Stepper.run_plainly
+    monkeypatch.setattr(
+        stepper.Stepper, "run_plainly", lambda s, call: rows.append(call[0].size) or step(s, call)
+    )
     monkeypatch.setattr("branchpar.solve.call.confirm", lambda *_: None)
     starts = torch.ones(256, 2).double()
     starts[::64, 0] = -30
@@ -138,14 +140,14 @@ def test_chunks_change_nothing(count, chunk_size, is_bounded):
 
 
 def test_running_out_of_memory_makes_chunks_smaller(monkeypatch):
-    step, ys = stepper.Stepper._step, curves(40)
+    step, ys = stepper.Stepper.run_plainly, curves(40)
 
-    def limited(self, batch):
-        if batch.size > most:
+    def limited(self, call):
+        if call[0].size > most:
             raise torch.OutOfMemoryError("no room")
-        step(self, batch)
+        return step(self, call)
 
-    monkeypatch.setattr(stepper.Stepper, "_step", limited)
+    monkeypatch.setattr(stepper.Stepper, "run_plainly", limited)
     most = 12
     fit = least_squares(decay, START, (T, Each(ys)))
     agrees(fit, scipys(ys))

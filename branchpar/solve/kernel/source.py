@@ -23,9 +23,8 @@ from .elements import Scope
 from .lowering import Lowering, NoKernel
 
 MOST_UNKNOWNS = 12
-MOST_COLUMNS_ON_CPU = (
-    40  # The unknowns of least squares, whose wide factorisations are loops there.
-)
+# The unknowns of least squares, whose wide factorisations are loops there.
+MOST_COLUMNS_ON_CPU = 40
 _MOST_VALUES, _MOST_COPIES, _MOST_MEMORIES = 30_000, 3500, 400
 _MOST_BYTES_ON_CPU, _MOST_BYTES_A_LANE = 2**20, 2**13
 _WARP, _BYTES_A_LANE, _MOST_UNROLLED, _MOST_INLINED = 32, 512, 16, 24
