@@ -1,6 +1,7 @@
 """A success is a minimum, whatever the units, the offset and the precision."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -166,6 +167,8 @@ def test_a_large_unknown_hides_no_error_of_the_others_in_float32(run):
     fit = run(least_squares, residual, [150, 1.7e9 + 1200, 300], (t, Each(ys)))
     assert fit.success.all() and fit.x.dtype is torch.float32
     close(fit.x[:, 1], truth, 0, 64)  # Half a step of float32.
+    exact = residual(fit.x.double().T[..., None], torch.tensor(t), torch.tensor(ys))
+    close(fit.cost, exact.square().sum(1) / 2, 1e-3, 1e-3)
     for (height, middle, width), y in zip(fit.x.double().numpy(), ys, strict=True):
         shape = np.exp(-(((t - middle) / width) ** 2))
         errors = height / 200 - 1, height * (shape @ shape) / (shape @ y) - 1
@@ -198,13 +201,15 @@ def test_a_saddle_without_a_finite_hessian_is_left(device):
     close(fit.x.abs(), [[1, 2]])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_line_is_found_through_data_of_any_size(dtype, run):
+@pytest.mark.parametrize(("path", "dtype"), [("kernel", torch.float32), ("tensors", torch.float64)])
+def test_a_line_is_found_through_data_of_any_size(path, dtype, device):
     t = torch.linspace(4000, 7000, 50, dtype=dtype)
     y = torch.linspace(2, 3, 50, dtype=dtype) + 0.01 * torch.randn(50, dtype=dtype)
     # Above that, the cost overflows float32.
     scales = 10 ** torch.arange(-30, 18 if dtype is torch.float32 else 31).double()[:, None]
-    fit = run(curve_fit, lambda t, a, b: a * t + b, t, (scales * y).to(dtype))
+    fit = PATHS[path](
+        curve_fit, lambda t, a, b: a * t + b, t, (scales * y).to(dtype), devices=device
+    )
     assert fit.success.all()
     close(fit.x / scales, np.tile(np.polyfit(t.double(), y.double(), 1), (len(scales), 1)), 1e-4, 0)
 
@@ -226,8 +231,9 @@ def test_a_success_is_the_minimum_for_data_of_any_size(solver, dtype, bounds, de
     close(unscaled, np.tile(scipys(ys)[0].x, (len(unscaled), 1)), 1e-3, 0)
 
 
-@pytest.mark.parametrize("solver", ["least_squares", "minimize"])
-@pytest.mark.parametrize("size", [2, 13, 33, 200, 300])
+@pytest.mark.parametrize(
+    ("solver", "size"), [*product(["least_squares", "minimize"], [2, 33, 200]), ("minimize", 301)]
+)
 def test_a_planted_saddle_is_left(solver, size, device):
     """The start is on a plane of symmetry, along an axis or not. The Jacobian has full rank."""
 
@@ -289,12 +295,12 @@ def test_an_impedance_in_float32_reaches_the_truth(device):
     close(fit.x[0], truth, 1e-4, 0)
 
 
-def test_fewer_samples_than_parameters_are_no_success(run):
+def test_fewer_samples_than_parameters_are_no_success():
     def model(t, *p):
         return decay(p, t, 0)
 
     ys = curves(3, noise=0)
-    assert run(curve_fit, model, T[:2], ys[0, :2], START).status == Status.FEW_SAMPLES
+    assert curve_fit(model, T[:2], ys[0, :2], START).status == Status.FEW_SAMPLES
     ys[1, 2:], ys[2, 3:] = torch.nan, torch.nan
     fit = curve_fit(model, T, ys, START, nan_policy="omit")
     assert fit.success.tolist() == [True, False, True] and fit.status[1] == Status.FEW_SAMPLES

@@ -263,7 +263,7 @@ class Levenberg(Method):
         closing = torch.where(is_probe, moved.closing, self._closing(aim, promise, is_slight))
         moved = self.towards_zero(aim._replace(right=moved.right, damping=moved.damping))
         return moved._replace(
-            steps=ended["steps"],
+            steps=torch.where(was_probe, state.steps, ended["steps"]),
             status=torch.where(is_running, status, state.status),
             trial=choose(has_start, choose(is_probe, aim.trial, moved.trial), self.nudged(state)),
             closing=closing,
