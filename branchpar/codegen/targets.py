@@ -146,6 +146,9 @@ template <class Op, class T> INLINE T total(Op op, const T (&v)[LANES]) {
   return op(op(op(v[0], v[4]), op(v[2], v[6])), op(op(v[1], v[5]), op(v[3], v[7])));
 }
 
+// GCC 12's vectoriser drops a cast to float and back.
+INLINE double widened(float x) { volatile float kept = x; return kept; }
+
 template <class T> INLINE T dot(const T *a, const T *b, int length) {
   T parts[2 * LANES] = {}, sum = 0;
   int first = 0;

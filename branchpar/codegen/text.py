@@ -20,6 +20,7 @@ _PREFIX = {"neg": "-", "!": "!"}
 CUDA_CONSTANTS = """
 #define INFINITY (1e30f * 1e30f)
 #define NAN (INFINITY * 0.0f)
+#define widened(x) (double)(x)
 """
 
 
@@ -45,6 +46,9 @@ def expression(value: Scalar, name: Callable[[Scalar], str] = name_of) -> str:
     if value.op in _PREFIX:
         return _PREFIX[value.op] + operands[0]
     if value.op == "cast":
+        (source,) = value.operands
+        if (source.op, source.dtype, value.dtype) == ("cast", torch.float32, torch.float64):
+            return f"widened({operands[0]})"
         return f"({TYPES[value.dtype]}){operands[0]}"
     if value.op == "load":
         return f"m{value.detail}[{operands[0]}]"

@@ -162,7 +162,7 @@ def test_gradients(functions, device):
         (lambda p: p.sort().values, "sort at test_kernel_functions.py:"),
         (lambda p: (p.sum() * torch.ones(600, 600)).exp().mean(0), "tensors are too large"),
         (lambda p: torch.eye(200) @ (p.sum() * torch.arange(200)).sin(), "mv at test_kernel_"),
-        (lambda p: (p.sum() * torch.linspace(0, 1, 120_000)).sin(), "too many samples"),
+        (lambda p: (p.sum() * torch.linspace(0, 1, 80_000)).sin(), "too many samples"),
         (lambda p: sum(p * k for k in range(600)), "too many operations"),
     ],
 )
@@ -259,3 +259,12 @@ def test_the_jacobian_of_many_unknowns():
     found, expected = evaluations(function, torch.rand(3, 13).double(), (t, Each(y)), CPU)
     assert expected[0].isfinite().all()
     close(found[0], expected[0], 1e-9, 1e-11)
+
+
+def test_a_cast_to_float32_and_back_rounds(device):
+    def lost(p):
+        return p.float().double() - p
+
+    points = 1 + torch.rand(5, 2, dtype=torch.float64)
+    for found, expected in zip(*evaluations(lost, points, (), device), strict=True):
+        assert expected.any() and torch.equal(found, expected)

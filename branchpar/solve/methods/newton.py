@@ -159,14 +159,12 @@ class Newton(Method):
         is_running = state.status == RUNNING
         is_last = is_running & (state.closing != RUNNING)
         closes = is_running & ~is_last & (moved.status != RUNNING)
-        # Veltkamp's rounding to 24 bits. GCC 12 may drop a cast to float32 and back.
-        spread = moved.x + moved.x * 2.0**29
         return moved._replace(
             x=choose(is_last, state.trial, moved.x),
             cost=torch.where(is_last, cost, moved.cost),
             status=torch.where(is_last, state.closing, torch.where(closes, RUNNING, moved.status)),
             steps=torch.where(is_last, state.steps, moved.steps),
-            trial=choose(closes, spread - (spread - moved.x), moved.trial),
+            trial=choose(closes, moved.x.float().double(), moved.trial),
             closing=torch.where(closes, moved.status, state.closing),
         )
 
