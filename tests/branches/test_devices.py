@@ -549,9 +549,9 @@ def test_a_solvers_copies_do_not_wait_behind_the_first_devices_work(device, monk
         return real(self, batch, steps)
 
     order, answers, ys = Order(device), [], curves(4)
-    # With more steps at once, the first device's queue would fill.
+    # With more than the first evaluation, the first device's queue would fill.
     solve = partial(
-        least_squares, decay, torch.tensor(START, dtype=T.dtype).to(device), max_steps=1
+        least_squares, decay, torch.tensor(START, dtype=T.dtype).to(device), max_steps=0
     )
     data, devices = (T.to(device), Each(ys.to(device))), visible_accelerators()[:2]
     solve(data, devices=devices)  # Loading a kernel waits for all virtual GPUs.
