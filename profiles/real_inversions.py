@@ -130,8 +130,8 @@ def against_scipy(name):
     torch.testing.assert_close(costs[:32], expected, rtol=1e-5, atol=0)
     looped *= count / len(expected)
     rows = [["SciPy, from 32", f"{looped:.2f}", ""], ["defaults", f"{again:.2f}", f"{first:.2f}"]]
-    print(markdown([f"{count:,} problems", "s a call", "s, the first"], rows))
-    return [Bar(f"{name}: speed against a SciPy loop", looped / again, limit)]
+    text = markdown([f"{count:,} problems, on one thread", "s a call", "s, the first"], rows)
+    return text, [Bar(f"{name}: speed against a SciPy loop", looped / again, limit)]
 
 
 def main():
