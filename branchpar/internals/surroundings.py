@@ -12,7 +12,7 @@ from torch import nn
 from .compiler import hidden_from_compiler
 from .fail_safe import NO_TRACING, optional, required
 
-forward_mode_lock = threading.RLock()
+_forward_mode_lock = threading.RLock()
 _forward_mode_users: list[None] = []
 
 
@@ -29,7 +29,7 @@ def under_transform() -> bool:
 @contextmanager
 def forward_mode_turn() -> Iterator[None]:
     """Torch has one level of forward differentiation for all threads, so they take turns."""
-    with forward_mode_lock:
+    with _forward_mode_lock:
         try:
             _forward_mode_users.append(None)
             yield

@@ -76,7 +76,7 @@ class Backward:
             return captured.gradients.copy_out()
 
     def _is_outdated(self) -> bool:
-        """A custom Function's backward may read what has changed since its forward."""
+        """Tell whether cuBLAS's memory, or state that a custom backward reads, has changed."""
         has_changed = self._runs_users_code and not self._guards.holds()
         return has_changed or self._clearings != internals.cublas_clearings()
 

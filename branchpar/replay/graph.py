@@ -92,7 +92,7 @@ class Graph:
                 raise
 
     def _refuse_without_room(self, memories: list[Memory]) -> None:
-        """No other code can use a pool's memory, and eager calls must still fit beside it."""
+        """Raise unless eager calls still fit beside the pool, whose memory they cannot use."""
         for before, now in zip(memories, self.workspace.memories(), strict=True):
             # A backward's pool will take about as much again.
             held = (now.reserved - before.allocated) * (1 + self._awaits_backward)
@@ -222,7 +222,7 @@ def _failure(error: Exception) -> Unreplayable:
 
 
 def free_failed_capture(reason: FallbackReason) -> None:
-    """Free its pool if memory is short. That lies in reference cycles, once its error is gone."""
+    """Free a failed capture's pool, which lies in reference cycles, if memory is short."""
     if reason.cause is Cause.NO_ROOM:
         gc.collect()
 

@@ -80,7 +80,7 @@ def _lacks_samples(run: GroupSolver, task: Residuals) -> Tensor:
 
 
 class _Restart(NamedTuple):
-    """Where it ended, how its cost compares with the point's, and whether its steps ran out."""
+    """A restart's end: where, how its cost compares with the point's, and if steps ran out."""
 
     x: Tensor
     is_lower: Tensor
@@ -89,7 +89,7 @@ class _Restart(NamedTuple):
 
 
 class _Confirmation:
-    """Its methods take some rows of the outcome, and write their results there."""
+    """Checks some rows of an outcome for minima, and writes the results there."""
 
     def __init__(
         self, run: GroupSolver, outcome: GroupResult, precise: SolverTask, progress: SolveProgress
@@ -139,7 +139,7 @@ class _Confirmation:
         self.has_moved[rows] = result.steps > 1
 
     def _adopt(self, rows: Tensor, result: GroupResult) -> None:
-        """What has left the range of the precision has run away, and the last point stays."""
+        """Take over a result. One beyond the precision's range has run away, and x stays."""
         outcome = self._outcome
         x, cost = result.x.to(outcome.x), result.cost.to(outcome.cost)
         is_finite = x.isfinite().all(1) & cost.isfinite()

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from . import plan
 from .driver import GroupResult
-from .methods.levenberg import Levenberg, Linear, linearize
+from .methods.levenberg import Levenberg
+from .methods.linear import Linear, linearize
 from .methods.method import choose, over
 from .run import GroupSolver
 from .tasks import Residuals

@@ -22,7 +22,8 @@ from .data import Data
 from .function import PureFunction
 from .gather import Gather
 from .joint import EPS, Blocks, JointProblem
-from .methods.levenberg import Levenberg, linearize
+from .methods.levenberg import Levenberg
+from .methods.linear import LEAST_CURVATURE, linearize
 from .modes import own_modes
 from .problems import Group, Parts, Problems
 from .solution import Solution
@@ -31,7 +32,6 @@ from .tasks import Residuals
 from .unknowns import Unknowns, UnknownsLayout
 
 _STEPS_IN_A_ROW = 40  # A curve that is still far off then gets on faster alone.
-_LEAST_CURVATURE = 0.1
 _MOST_ESCAPES = 2
 
 
@@ -41,7 +41,7 @@ def fit_shared(
     options: dict[str, Any],
     arguments: Parts | Problems,
 ) -> Solution:
-    """``solve(problems, **options)`` fits each curve by itself."""
+    """Fit all curves together. ``solve(problems, **options)`` fits each by itself."""
     problems = arguments if isinstance(arguments, Problems) else Problems(arguments, "f")
     options = dict(options)
     wanted = options.pop("differentiable", None)
@@ -81,7 +81,7 @@ class _GroupBlocks:
         return self._batched.evaluate(x, *inputs)
 
     def blocks(self, point: Sequence[Tensor], order: Tensor, least: float) -> Blocks:
-        """``point`` is x with its bounds. The result has the parameters in the given order."""
+        """Linearise each curve at ``point``, x with its bounds, in this order of parameters."""
         task, method, parts = self.task, self.method, []
         for chunk in self._chunks:
             x, lower, upper = (values[chunk].to(self.device) for values in point)
@@ -125,11 +125,11 @@ class _Curves:
 
     def _choose_curves(self) -> Blocks:
         """Find the curves that take part, and return their blocks at the start."""
-        blocks = self._blocks(self._start, _LEAST_CURVATURE)
+        blocks = self._blocks(self._start, LEAST_CURVATURE)
         if not blocks.is_finite.all():
             for group in self._groups:  # Only a slope may be NaN, as that of a power is at 0.
                 group.method = replace(group.method, patches=True)
-            patched = self._blocks(self._start, _LEAST_CURVATURE)
+            patched = self._blocks(self._start, LEAST_CURVATURE)
             needs_patches = not torch.equal(patched.is_finite, blocks.is_finite)
             for group in self._groups:
                 group.method = replace(group.method, patches=needs_patches)
@@ -176,7 +176,7 @@ class _Curves:
             blocks = self._choose_curves()
         if not self._is_used.any():
             return solve_each(self._pinned(self._start))
-        joint, start = self._joint(_LEAST_CURVATURE), self._reduced(self._start)
+        joint, start = self._joint(LEAST_CURVATURE), self._reduced(self._start)
         most = 1000 if self._options.get("max_steps") is None else self._options["max_steps"]
         fit, status, steps = self._search(joint, start, blocks, most, solve_each)
         if status == Status.STALLED:

@@ -55,7 +55,7 @@ def solve_padded(
 
 
 class _Padding:
-    """It raises a ValueError unless the problems differ in one length, and in nothing else.
+    """Pads problems to one length. Raises a ValueError if they differ in anything else.
 
     Attributes:
         problems: The same problems as one group.

@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..status import RUNNING, UNCONFIRMED, Status
-from .losses import LOSSES, RHO
+from .linear import LEAST_CURVATURE, Linear, linearize
+from .losses import RHO
 from .method import Evaluate, Method, choose, halted, irregular, over, per_row, unstarted, wall_of
 from .triangular import damped_solve, factorize, suits_lapack
 
@@ -31,48 +32,10 @@ _COLLAPSE = 1e-4
 _MOST_RASH = 6
 _MOST_DOMINANT = 100
 _LEAST_PIVOT = 64  # In units of the rounding error.
-# An outlier has no curvature under a robust loss. Some is kept, or steps would be far too long.
-_LEAST_CURVATURE = 0.1
 _TOWARDS_BOUND = 0.9
 _MOST_PROBES = 40
 # A saddle is missed only if the first probe has less than this of its fair share of that direction.
 _LEAST_BEND = 0.02
-
-
-class Linear(NamedTuple):
-    """A problem near one point. A step p changes the cost by the factor |upper u + right|² + const,
-    where u = norms * p / size.
-
-    Attributes:
-        size: The root of twice the cost.
-        norms: The lengths of the Jacobian's columns.
-    """
-
-    size: Tensor
-    norms: Tensor
-    upper: Tensor
-    right: Tensor
-
-    @property
-    def is_finite(self) -> Tensor:
-        return (self.size + self.norms.sum(1) + self.right.sum(1)).isfinite()
-
-
-def linearize(rows: Tensor, loss: str, f_scale: float, eps: float, least: float) -> Linear:
-    """``rows`` are the derivatives by each unknown, and then the residual."""
-    terms = LOSSES[loss]
-    counted = rows[:, -1]
-    if terms is not None:
-        share, slope, curvature = terms((counted / f_scale).square())
-        root = torch.maximum(curvature, least * slope).clamp(min=eps**2).sqrt()
-        rows = torch.cat([rows[:, :-1] * root[:, None], (counted * slope / root)[:, None]], 1)
-        counted = counted * share.sqrt()
-    shrink = 1 / rows.abs().amax(2).clamp(min=torch.finfo(rows.dtype).tiny)
-    found = factorize(rows * shrink[..., None], eps)
-    lengths = found[..., :-1].square().sum(1).sqrt()
-    size = (counted * shrink[:, -1:]).square().sum(1, keepdim=True).sqrt()
-    upper, right = over(found[..., :-1], lengths[:, None]), over(found[..., -1], size)
-    return Linear(size[:, 0] / shrink[:, -1], lengths / shrink[:, :-1], upper, right)
 
 
 class LevenbergState(NamedTuple):
@@ -184,7 +147,7 @@ class Levenberg(Method):
 
     def step(self, state: LevenbergState, evaluate: Evaluate) -> LevenbergState:
         rows = self.rows_at(state.trial, state.lower, state.upper, evaluate)
-        new = linearize(rows, self.loss, self.f_scale, self.eps, _LEAST_CURVATURE)
+        new = linearize(rows, self.loss, self.f_scale, self.eps, LEAST_CURVATURE)
         is_first, is_finite = state.size.isinf(), new.is_finite
         ratio = new.size / state.size
         actual, noise = (1 - ratio) * (1 + ratio), self._excused(state)
