@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import internals
 from ..reasons import Cause, FallbackReason, Unreplayable
 from ..runtime import streams
+from ..runtime.generators import TorchGenerators
 from ..state.reads import Reads
 from ..trace.observer import Observer
 from ..trace.signature import Trace
@@ -59,6 +60,7 @@ class Backward:
         self._leaves = leaves
         self._captured: dict[Pattern, _Captured] = {}
         self._next: Pattern | None = None
+        self._forwards_draws = TorchGenerators([self._workspace.device])
         self.checks = _BackwardChecks()
 
     def __call__(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
@@ -143,6 +145,9 @@ class Backward:
             # A warm-up on this thread, whose cuDNN plans and cuBLAS handle the capture will use.
             self._differentiate(pattern, [torch.zeros_like(output) for output in outputs])
         graph = GuardedGraph(self._workspace, shared.backward)
+        # A checkpoint sets the seed that its forward had, and a capture refuses any but its own.
+        present_draws = TorchGenerators([self._workspace.device])
+        self._forwards_draws.restore_devices()
         try:
             with graph.capture():
                 incoming = graph.stand_ins(outputs)
@@ -152,6 +157,8 @@ class Backward:
         except Unreplayable as error:
             self.checks.fallback_reason = error.fallback_reason
             return
+        finally:
+            present_draws.restore_devices()
         graph.forget_call()
         packed.release(shared.backward, self._workspace.device)
         self._captured[pattern] = _Captured(graph, packed)

@@ -152,7 +152,7 @@ LAYERS = {
     "embedding": lambda: Apply(lambda self, x: self.table(x.argmax(2)), table=nn.Embedding(4, 4)),
     "constants": lambda: Apply(lambda self, x: self.linear(x) / torch.tensor(4.0).sqrt()),
     "checkpoint": lambda: Apply(
-        lambda self, x: checkpoint(self.net, x, use_reentrant=False, preserve_rng_state=False),
+        lambda self, x: checkpoint(self.net, x, use_reentrant=False),
         net=mlp(),
     ),
 }
