@@ -133,22 +133,22 @@ def _jax(*, doubles):
     return jax, lambda tensor: jax.numpy.asarray(tensor.cpu().numpy())
 
 
-def with_optimistix(t, datasets):
+def with_optimistix(residual, start, shared, datasets, tolerance):
     """Return a function of a dataset's number. It is the peer's quickest form."""
-    jax, array = _jax(doubles=False)
+    jax, array = _jax(doubles=datasets[0].dtype is torch.float64)
     import lineax
     import optimistix
 
     solver = optimistix.LevenbergMarquardt(
-        1e-4, 1e-4, linear_solver=lineax.Normal(lineax.Cholesky())
+        tolerance, tolerance, linear_solver=lineax.Normal(lineax.Cholesky())
     )
-    t, datasets, start = array(t), list(map(array, datasets)), jax.numpy.array(START)
+    shared, datasets, start = array(shared), list(map(array, datasets)), array(start)
 
-    def residual(p, y):
-        return curve(p, t, y, jax.numpy)
+    def residual_of(p, y):
+        return residual(p, shared, y, jax.numpy)
 
     def fit(y):
-        return optimistix.least_squares(residual, solver, start, y, throw=False).value
+        return optimistix.least_squares(residual_of, solver, start, y, throw=False).value
 
     fit_all = jax.jit(jax.vmap(fit))
     return lambda number: fit_all(datasets[number]).block_until_ready()

@@ -119,7 +119,9 @@ def models(device, with_peers):
 def repeated_calls(count, device, with_peers):
     data = [curves(device, count, seed) for seed in range(3)]
     t, datasets = data[0][0], [ys for _, ys, _ in data]
-    solvers = {PEER: problems.with_optimistix(t, datasets)} if with_peers else {}
+    solvers = {}
+    if with_peers:
+        solvers[PEER] = problems.with_optimistix(curve, torch.tensor(START), t, datasets, 1e-4)
     solvers["defaults"] = lambda number: fit(t, datasets[number])
     solvers[TENSORS] = lambda number: fit(t, datasets[number], compile=False)
 

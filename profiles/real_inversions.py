@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 
 import numpy as np
 import scipy.optimize
@@ -12,6 +13,8 @@ from threadpoolctl import threadpool_limits
 from branchpar import Each, least_squares
 
 from .harness import Bar, begin, markdown, print_sections
+from .inverse_problems import with_optimistix
+from .inversions import PEER, TENSORS, compare, on_host
 
 PEAKS, LAYERS, IMPEDANCES = 6, 30, 200
 MU = 4e-7 * math.pi
@@ -134,8 +137,37 @@ def against_scipy(name):
     return text, [Bar(f"{name}: speed against a SciPy loop", looped / again, limit)]
 
 
+def on_a_gpu(device, with_peers, name):
+    count = 10_000 if name != "traces" else 4000
+    residual, start, shared, ys = (
+        part.to(device) if torch.is_tensor(part) else part
+        for part in simulated(WORKLOADS[name][0], count)
+    )
+
+    def ours(**options):
+        return least_squares(residual, start, (shared, Each(ys)), devices=device, **options)
+
+    ways = {"defaults": lambda: ours().x, TENSORS: lambda: ours(compile=False).x}
+    if with_peers and name != "traces":
+        ways[PEER] = partial(with_optimistix(residual, start, shared, [ys], tolerance=1e-6), 0)
+    print(f"{count:,} problems:\n")
+    _, time = compare(ways, device, rounds=3)
+    cost_at = torch.vmap(lambda x, y: residual(x, shared, y).square().sum())
+    best, *others = (cost_at(on_host(way()).to(device), ys) for way in ways.values())
+    excess = [(costs / best - 1).abs().max().item() for costs in others]
+    assert ours().success.all() and max(excess) < 1e-5, excess
+    text = f"\nLargest relative difference in cost: {max(excess):.0e}."
+    what = f"{name}: speed against optimistix"
+    return text, [Bar(what, time(PEER, "defaults"), 10)] if PEER in ways else []
+
+
 def main():
-    _, chosen, _ = begin("real_inversions", "Real inversions", [], [*WORKLOADS], "nothing")
+    on_gpu = ["spectra", "soundings", "traces"]
+    device, chosen, with_peers = begin(
+        "real_inversions", "Real inversions", on_gpu, [*WORKLOADS], "JAX"
+    )
+    if device.type != "cpu":
+        return print_sections(chosen, partial(on_a_gpu, device, with_peers))
     torch.set_num_threads(1)
     with threadpool_limits(1):
         print_sections(chosen, against_scipy)

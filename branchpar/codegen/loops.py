@@ -17,6 +17,10 @@ from .scalars import REDUCTIONS, Scalar, needed_for
 from .text import TYPES, name_of
 
 _FREE = "constant", "loop", "load", "pick"
+_NESTING = (*REDUCTIONS, "function")  # Their operands after the first are variables of their own.
+# These take functions, and fill an array. ``detail`` has its length, and their template's sizes.
+_FACTORISATIONS = "householder", "substitute"
+_ALIGNMENT = 16
 _CHEAP, _MOST_CHEAP = ("where", "cast", "*", "+", "-", "neg", "<", "<=", "==", "!="), 2
 
 
@@ -67,6 +71,9 @@ class Block:
         self._slots: dict[Scalar, int] = {}
         self.arrays: list[tuple[int, torch.dtype]] = []
         self._fill_loops()
+        for value in (value for value in values if value.op in _FACTORISATIONS):
+            self._slots[value] = len(self.arrays)
+            self.arrays.append((value.detail[0], value.dtype))
         self.counts = Counter(value.op for value in values if value.op != "constant")
         self.work = sum(map(_turns, values))
         self.longest = max((loop.variable.detail[0] for loop in self._order), default=1)
@@ -86,33 +93,37 @@ class Block:
         elif value.op in REDUCTIONS and not value.loops:
             self._loop(stage, value.operands[1]).totals.append(value)
             stage += 1
-        elif value.op in REDUCTIONS:
-            for own in self._nested(value)[1]:
-                if value.operands[1] in own.loops:  # An earlier loop has to leave it in an array.
-                    self.is_serial = True
-                    self._loop(self._stages[own], value.operands[1]).kept.append(own)
-                    stage = max(stage, self._stages[own] + 1)
+        elif value.op in _NESTING:
+            for fetched in self._fetched(value):  # An earlier loop has to leave it in an array.
+                self.is_serial = True
+                self._loop(self._stages[fetched], *fetched.loops).kept.append(fetched)
+                stage = max(stage, self._stages[fetched] + 1)
         self._stages[value] = stage
 
-    def _nested(self, total: Scalar) -> tuple[list[Scalar], list[Scalar]]:
-        """Return what a loop inside another computes, and what it takes from outside."""
-        value, variable = total.operands
+    def _nested(self, nesting: Scalar) -> tuple[list[Scalar], list[Scalar]]:
+        """Return what an inner loop or a function computes, and what it takes from outside."""
+        result, *variables = nesting.operands
 
-        def is_inside(own: Scalar) -> bool:
-            return variable in own.loops and (len(own.loops) > 1 or not self._costs[own])
+        def is_inside(value: Scalar) -> bool:
+            is_new = len(value.loops) > 1 or not self._costs[value]
+            return is_new and not value.loops.isdisjoint(variables)
 
-        inside, outside, pending = set(), set(), [value]
+        inside, outside, pending = set(), set(), [result]
         while pending:
-            if not is_inside(own := pending.pop()):
-                outside.add(own)
-            elif own not in inside:
-                inside.add(own)
-                pending += own.operands
+            if not is_inside(value := pending.pop()):
+                outside.add(value)
+            elif value not in inside:
+                inside.add(value)
+                pending += value.operands
         return _in_order(inside), _in_order(outside)
 
+    def _fetched(self, nesting: Scalar) -> list[Scalar]:
+        variables = nesting.operands[1:]
+        return [value for value in self._nested(nesting)[1] if value.loops.intersection(variables)]
+
     def _operands(self, value: Scalar) -> Sequence[Scalar]:
-        if value.op in REDUCTIONS:
-            return [own for own in self._nested(value)[1] if value.operands[1] not in own.loops]
+        if value.op in _NESTING:
+            return _in_order({*self._nested(value)[1]}.difference(self._fetched(value)))
         return value.operands
 
     def _fill_loops(self) -> None:
@@ -151,16 +162,32 @@ class Block:
                 self._slots[value] = free[form].pop() if free[form] else len(self.arrays)
                 self.arrays += [form] * (self._slots[value] == len(self.arrays))
 
+    def _offsets(self) -> tuple[dict[int, int], int]:
+        """Lay the arrays out, the shortest first. Return where each slot starts, and the end."""
+        offsets, end = {}, 0
+        for slot, (length, dtype) in sorted(enumerate(self.arrays), key=lambda item: item[1][0]):
+            offsets[slot], end = end, end + -(-length * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        return offsets, end
+
+    @property
+    def bytes(self) -> int:
+        """The memory of all its arrays."""
+        return self._offsets()[1]
+
     def lines(self) -> list[str]:
         self._done: set[Scalar] = set()
-        lines = [f"{TYPES[t]} a{i}[SHARE({length})];" for i, (length, t) in enumerate(self.arrays)]
+        offsets = self._offsets()[0]
+        lines = [
+            f"ARRAY({TYPES[dtype]}, a{slot}, {length}, {offsets[slot]})"
+            for slot, (length, dtype) in enumerate(self.arrays)
+        ]
         single = [store for store in self._stores if not store.offset.loops]
         wanted = [part for store in single for part in store[1:]]
         wanted += [value for loop in self._order if loop.stores for value in loop.outside]
         for loop in self._order:
             if not loop.stores:
                 lines += self._outside(loop.outside) + self._loop_lines(loop)
-        lines += [*self._outside(wanted), "ALL_HAVE_READ", *map(_store_line, single)]
+        lines += [*self._outside(wanted), "SYNC", *map(_store_line, single)]
         return lines + [
             line for loop in self._order if loop.stores for line in self._loop_lines(loop)
         ]
@@ -172,7 +199,7 @@ class Block:
             if (value := pending.pop()) not in self._done:
                 self._done.add(value)
                 found.append(value)
-                pending += value.operands
+                pending += self._operands(value)
         return self._statements(_in_order(found))
 
     def _statements(self, values: Iterable[Scalar]) -> list[str]:
@@ -186,26 +213,35 @@ class Block:
                 lines.append(
                     f"const {kind} {name}[] = {{{', '.join(map(name_of, value.operands))}}};"
                 )
-            elif value.op == "qr":
-                columns, width = ", ".join(map(name_of, value.operands)), len(value.operands)
-                lines.append(f"{kind} {name}[{width * width}];")
-                lines.append(f"const {kind} *const columns_{name}[] = {{{columns}}};")
-                lines.append(f"householder<{value.detail}, {width}>(columns_{name}, {name});")
+            elif value.op in _FACTORISATIONS:
+                sizes, slot = ", ".join(map(str, value.detail[1:])), self._slots[value]
+                functions = ", ".join(map(name_of, value.operands))
+                lines.append(f"{value.op}<{sizes}>({functions}, a{slot}, lane);")
+                lines.append(f"const {kind} *{name} = a{slot};")
+            elif value.op == "function":
+                result, row, column = map(name_of, value.operands)
+                lines.append(f"const auto {name} = [&](int {row}, int {column}) {{")
+                lines += [*self._inner_lines(value), f"return {result};", "};"]
             elif value.op in REDUCTIONS:
                 lines += self._nested_lines(value)
             elif value.op not in ("constant", "loop"):
                 lines.append(text.statement(value, text.expression(value)))
         return lines
 
+    def _inner_lines(self, nesting: Scalar) -> list[str]:
+        lines = [
+            text.statement(value, f"a{self._slots[value]}[{name_of(*value.loops)}]")
+            for value in self._fetched(nesting)
+        ]
+        return lines + self._statements(self._nested(nesting)[0])
+
     def _nested_lines(self, total: Scalar) -> list[str]:
         (value, variable), name, op = total.operands, name_of(total), total.op.title()
-        (inside, outside), turn = self._nested(total), name_of(variable)
-        fetched = [own for own in outside if variable in own.loops]
+        turn = name_of(variable)
         return [
             f"{TYPES[total.dtype]} {name} = {_start_of(total)};",
             f"for (int {turn} = 0; {turn} < {variable.detail[0]}; ++{turn}) {{",
-            *(text.statement(own, f"a{self._slots[own]}[{turn}]") for own in fetched),
-            *self._statements(inside),
+            *self._inner_lines(total),
             f"{name} = {op}()({name}, {name_of(value)});",
             "}",
         ]
@@ -237,7 +273,7 @@ class Block:
         arrays = [value for value in loop.kept if value.op == "array"]
         for value in arrays:
             if value.detail:
-                lines.append(f"scan({value.detail.title()}(), a{self._slots[value]});")
+                lines.append(f"SCAN({value.detail.title()}, a{self._slots[value]}, {length})")
             lines.append(f"const {TYPES[value.dtype]} *{name_of(value)} = a{self._slots[value]};")
         self._done.update(loop.totals, arrays)
         return lines
@@ -248,8 +284,8 @@ def _in_order(values: Iterable[Scalar]) -> list[Scalar]:
 
 
 def _turns(value: Scalar) -> int:
-    if value.op == "qr":
-        return int(2 * value.detail * len(value.operands) ** 2)
+    if value.op in _FACTORISATIONS:
+        return int(2 * value.detail[0] * value.detail[1])
     turns = int(value.op != "constant")
     for variable in {*value.loops, *value.operands[1 : 1 + (value.op in REDUCTIONS)]}:
         turns *= variable.detail[0]

@@ -3,7 +3,9 @@
 Torch's own ``_compile_kernel`` needs an installed CUDA toolkit, which most users do not have.
 """
 
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import Array, addressof, byref, c_char_p, c_size_t, c_void_p, create_string_buffer
 from typing import Any
 
@@ -11,6 +13,9 @@ import torch
 
 from .. import internals
 from ..runtime.driver import in_context_of
+
+# The collector may run in the middle of a capture, so these wait until another module is loaded.
+_unused: list[tuple[torch.device, c_void_p]] = []
 
 
 def _call(find: Callable[[str], Callable[..., int]], name: str, *arguments: Any) -> None:
@@ -38,14 +43,23 @@ def kernel_from(source: str, name: str, device: torch.device) -> "CudaKernel":
 
 
 class CudaKernel:
-    """A function with one argument, which is passed by value. Make it outside any capture."""
+    """A function with one argument, which is passed by value.
+
+    Make it outside any capture, and keep it for as long as a graph may launch it.
+    """
 
     def __init__(self, binary: bytes, name: str, device: torch.device) -> None:
         module, self._function, self._device = c_void_p(), c_void_p(), device
+        find = internals.driver_function
+        with suppress(IndexError):
+            while True:  # Other threads may be emptying it too.
+                owner, unused = _unused.pop()
+                with in_context_of(owner):
+                    _call(find, "ModuleUnload", unused)
         with in_context_of(device):
-            find = internals.driver_function
             _call(find, "ModuleLoadData", byref(module), binary)
             _call(find, "ModuleGetFunction", byref(self._function), module, name.encode())
+        weakref.finalize(self, _unused.append, (device, module))
 
     def launch(self, grid: tuple[int, int], threads: int, argument: Array[Any]) -> None:
         with torch.accelerator.device_index(self._device.index):

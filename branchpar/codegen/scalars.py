@@ -13,7 +13,7 @@ BOOL, INT, INDEX = torch.bool, torch.int64, torch.int32
 REDUCTIONS = "sum", "prod", "amax", "amin"
 _NO_LOOPS: frozenset["Scalar"] = frozenset()
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne}
-_ON_INTEGERS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_FOLDED = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 class Scalar:
@@ -110,8 +110,9 @@ def _simplified(op: str, left: Scalar, right: Scalar) -> Scalar | None:
     if left.op == right.op == "constant":
         if op in _COMPARISONS:
             return left.graph.constant(_COMPARISONS[op](left.detail, right.detail), BOOL)
-        if op in _ON_INTEGERS and left.dtype in (INT, INDEX) and zero not in (left, right):
-            return left.like(_ON_INTEGERS[op](left.detail, right.detail))
+        # Python's doubles have enough digits for a result that is then rounded to float32.
+        if op in _FOLDED and left.dtype is not BOOL and zero not in (left, right):
+            return left.like(_FOLDED[op](left.detail, right.detail))
     for one, other in ((left, right), (right, left)):
         if (op == "*" and one is zero) or (op in "&|" and one.is_constant(op == "|")):
             return one if op == "*" or one.dtype is BOOL else None
@@ -209,6 +210,12 @@ class Graph:
         array = self.add("array", (value, loop), value.dtype, op)
         array.loops = _NO_LOOPS
         return array
+
+    def function(self, value: Scalar, row: Scalar, column: Scalar) -> Scalar:
+        """Return a matrix as a function of two loop variables, for a factorisation to call."""
+        function = self.add("function", (value, row, column), value.dtype)
+        function.loops = _NO_LOOPS
+        return function
 
     def look_up(self, numbers: Sequence[float], position: Scalar, dtype: torch.dtype) -> Scalar:
         table = self.add("constants", (), dtype, numbers, repr(numbers))

@@ -14,9 +14,8 @@ from . import plan
 from .audit import audit
 from .batched import batch, given_by
 from .driver import GroupResult, Worker, copy_stream_for, drive
-from .kernel.build import kernel_for, why_no_kernel
+from .kernel.build import kernel_for, suits_update, why_no_kernel
 from .kernel.launch import Kernel, KernelStepper
-from .kernel.source import MOST_UNKNOWNS
 from .methods.levenberg import Levenberg
 from .methods.method import Method, choose
 from .status import RUNNING, Status
@@ -141,7 +140,7 @@ class GroupSolver:
         if not self.options.want_kernel(self.task.group.count):
             if self.options.has_kernel is False:
                 return None
-            reason = why_no_kernel(self.task, self.method, self.options.devices[0])
+            reason = why_no_kernel(self.task, self.method)
             return reason or Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}")
         kernels: list[Kernel] = []
         self.devices = self.options.devices
@@ -226,8 +225,7 @@ class GroupSolver:
         if isinstance(self._kernels, list):
             return KernelStepper(task, self._kernels[index], device)
         batched, update = batch(task, device) if index else self.batched, None
-        is_wide = task.size > MOST_UNKNOWNS and not isinstance(method, Levenberg)
-        if is_wide and self.options.want_kernel(task.group.count):
+        if suits_update(task, method, device) and self.options.want_kernel(task.group.count):
             found = kernel_for(task, method, device, self._problems, batched.evaluate)
             update = found.update if isinstance(found, Kernel) else None
         return Stepper(task, method, batched, device, update)

@@ -30,3 +30,10 @@ def evaluations(function, points, args, device, solve=least_squares):
     inputs = task.merge(list(map(torch.Tensor.contiguous, own)), task.load(None, device))
     ways = kernel.evaluate, batched.batch(task, device).evaluate
     return [[result.cpu() for result in way(points.to(device), *inputs)] for way in ways]
+
+
+def assert_same_bits(found, expected, rows=slice(None)):
+    for name in ("x", "cost", "status", "steps"):
+        torch.testing.assert_close(
+            getattr(found, name)[rows], getattr(expected, name), rtol=0, atol=0, equal_nan=True
+        )

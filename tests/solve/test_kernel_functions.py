@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from branchpar import Each, least_squares, minimize
-from branchpar.placement import CPU
 from tests.curves import close
 from tests.solve.kernels import evaluations, in_a_kernel
 
@@ -247,7 +246,7 @@ def test_searches_and_convolutions(device):
     close(expected[0][0, -1], flat, 1e-9, 1e-11)
 
 
-def test_the_jacobian_of_many_unknowns():
+def test_the_jacobian_of_many_unknowns(device):
     def function(p, t, y):
         three = p[:12].view(4, 3).sin().sum(0) * p[12] / 4
         roots = torch.where(y > 0, (y * p[3]).sqrt(), p[4] * t)
@@ -256,7 +255,7 @@ def test_the_jacobian_of_many_unknowns():
         return [chain, roots, curve.cumsum(0).flip(0) / curve.sum() - three[1], p.diff()]
 
     t, y = torch.linspace(0, 2, 30).double(), torch.randn(1, 30).double()
-    found, expected = evaluations(function, torch.rand(3, 13).double(), (t, Each(y)), CPU)
+    found, expected = evaluations(function, torch.rand(3, 13).double(), (t, Each(y)), device)
     assert expected[0].isfinite().all()
     close(found[0], expected[0], 1e-9, 1e-11)
 

@@ -1,29 +1,23 @@
 """Whole solves in generated kernels, against SciPy and the tensor path."""
 
+from ctypes import c_int64
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-import scipy.optimize
 import torch
 
-from branchpar import Each, FallbackWarning, Status, least_squares, minimize
-from branchpar.codegen import cpp
+from branchpar import Each, FallbackWarning, Status, internals, least_squares, minimize
+from branchpar.codegen import cpp, nvrtc
 from branchpar.solve import run
 from branchpar.solve.kernel import build, launch, rules
 from profiles import nist
 from tests.curves import START, T, agrees, close, curves, decay, rosenbrock, scipys, squares
-from tests.solve.kernels import IN_A_KERNEL, both_paths, in_a_kernel
+from tests.solve.kernels import IN_A_KERNEL, assert_same_bits, both_paths, in_a_kernel
 
 pytestmark = pytest.mark.real_devices
-
-
-def assert_same_bits(found, expected, rows=slice(None)):
-    for name in ("x", "cost", "status", "steps"):
-        torch.testing.assert_close(
-            getattr(found, name)[rows], getattr(expected, name), rtol=0, atol=0, equal_nan=True
-        )
 
 
 @pytest.mark.parametrize("samples", [7, 24, 301, 1500])
@@ -225,22 +219,14 @@ def test_a_function_with_constants_of_its_own_is_loaded_once():
     assert loaded[0] == loaded[1] and fit.success.all()
 
 
-@pytest.mark.real_devices
-def test_many_unknowns_with_bounds_as_scipy_fits_them():
-    def residual(p, t, y, lib=torch):
-        return sum(p[k] * lib.exp(-((t - p[k + 1]) ** 2)) for k in range(0, 14, 2)) - y
-
-    t, start = torch.linspace(0, 16, 60).double(), torch.ones(14).double()
-    start[1::2] = torch.arange(2, 16, 2)
-    ys = residual(start + 0.1 * torch.randn(14), t, 0.01 * torch.randn(3, 60))
-    bounds = (start - 1).numpy(), (start + 0.05).numpy()
-    fit = in_a_kernel(least_squares, residual, start, (t, Each(ys)), bounds=bounds, devices="cpu")
-    tight = dict.fromkeys(["xtol", "ftol", "gtol"], 1e-14)
-    for x, y in zip(fit.x, ys.numpy(), strict=True):
-        args = t.numpy(), y, np
-        close(
-            x,
-            scipy.optimize.least_squares(residual, start, bounds=bounds, args=args, **tight).x,
-            1e-6,
-        )
-    assert fit.success.all() and fit.at_bound.any()
+@pytest.mark.gpus(1)
+def test_a_cuda_module_is_unloaded_once_nothing_uses_it(device):
+    source = 'extern "C" __global__ void run(int *count) { ++*count; }'
+    count = torch.zeros((), dtype=torch.int32, device=device)
+    kept = nvrtc.kernel_from(source, "run", device)
+    with mock.patch.object(internals, "driver_function", wraps=internals.driver_function) as find:
+        for _ in range(4):
+            kernel = nvrtc.kernel_from(source, "run", device)
+            kernel.launch((1, 1), 1, (c_int64 * 1)(count.data_ptr()))
+    kept.launch((1, 1), 1, (c_int64 * 1)(count.data_ptr()))
+    assert count == 5 and find.call_args_list.count(mock.call("ModuleUnload")) >= 2

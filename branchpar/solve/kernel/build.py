@@ -22,7 +22,8 @@ from ..tasks import ForOne, Residuals, SolverTask
 from . import store
 from .launch import Kernel
 from .lowering import MOST_OPERATIONS, NoKernel
-from .source import MOST_COLUMNS_ON_CPU, MOST_UNKNOWNS, Program
+from .source import MOST_UNKNOWNS, Memories, Program
+from .wide import MOST_COLUMNS, MOST_COLUMNS_OF_AN_UPDATE, WideProgram
 
 _TRIAL_STEPS = 4
 _kept: BoundedCache[Kernel | FallbackReason] = BoundedCache(32)
@@ -40,7 +41,7 @@ def kernel_for(
     A new kernel is tried on the given problems, or on some from all over the group.
     """
     function = task.function
-    what = (task.size, function.precision) if evaluate else task.key
+    what = (task.size, *task.shapes, function.precision) if evaluate else task.key
     key = what and (what, method, device)
     if (found := _kept.use(key)) is not None:
         return found
@@ -67,7 +68,7 @@ def _build(
         kernel.is_confirmed = True
         return kernel
 
-    program = _update(task, method) if evaluate else _whole(task, method, device)
+    program = _update(task, method) if evaluate else _whole(task, method)
     texts, *form = program.sources(for_gpu=device.type != "cpu")
     if not name or task.function.has_constants:  # Only its source tells it from others.
         name = store.name_for(target + "".join(texts))
@@ -104,20 +105,39 @@ def _compiler_for(device: torch.device) -> tuple[str, Callable[[str], bytes]]:
     return f"{command} {system}", partial(cpp.compiled, compiler=command)
 
 
-def why_no_kernel(task: SolverTask, method: Method, device: torch.device) -> FallbackReason | None:
+def _has_loops(task: SolverTask, method: Method) -> bool:
+    return task.size > MOST_UNKNOWNS and isinstance(method, Levenberg) and not method.patches
+
+
+def suits_update(task: SolverTask, method: Method, device: torch.device) -> bool:
+    """Tell whether the method's update can be a kernel of its own, and would gain by it."""
+    most = MOST_COLUMNS if device.type == "cpu" else MOST_COLUMNS_OF_AN_UPDATE
+    if isinstance(method, Levenberg):
+        return _has_loops(task, method) and task.size <= most
+    return task.size > MOST_UNKNOWNS
+
+
+def why_no_kernel(task: SolverTask, method: Method) -> FallbackReason | None:
     """Return what rules out a kernel for the whole solve, as far as that shows without a trace."""
     function = task.function
-    has_loops = device.type == "cpu" and isinstance(method, Levenberg)
-    if task.size > (most := MOST_COLUMNS_ON_CPU if has_loops else MOST_UNKNOWNS):
+    if task.size > (most := MOST_COLUMNS if _has_loops(task, method) else MOST_UNKNOWNS):
         return Cause.TOO_WIDE(most)
     if function.reads:
         return Cause.USES(function.reads[0], "")
     return Cause.LONG_KERNEL() if function.calls > MOST_OPERATIONS // 8 else None
 
 
-def _whole(task: SolverTask, method: Method, device: torch.device) -> Program:
+def _program(
+    task: SolverTask, method: Method, memories: Memories, way: ForOne | None
+) -> Program | WideProgram:
+    if isinstance(method, Levenberg) and _has_loops(task, method):
+        return WideProgram(method, memories, way)
+    return Program(method, memories, way)
+
+
+def _whole(task: SolverTask, method: Method) -> Program | WideProgram:
     function = task.function
-    if reason := why_no_kernel(task, method, device):
+    if reason := why_no_kernel(task, method):
         raise NoKernel(reason)
     row = slice(task.sample, task.sample + 1)
     point = task.unknowns.load(row, CPU, function.precision)
@@ -128,17 +148,17 @@ def _whole(task: SolverTask, method: Method, device: torch.device) -> Program:
     for way in [task.with_jacobian] if is_wide else task.ways:  # type: ignore[attr-defined]
         with attempt() as errors:
             try:
-                return Program(method, point, inputs, are_own, way)
+                return _program(task, method, Memories(method, point, inputs, are_own), way)
             except NoKernel as error:
                 refusal = error.reason
                 break
     raise NoKernel(refusal or Cause.FAILS("tracing", errors[0]))
 
 
-def _update(task: SolverTask, method: Method) -> Program:
+def _update(task: SolverTask, method: Method) -> Program | WideProgram:
     point = task.unknowns.load(slice(0, 1), CPU, task.function.precision)
     results = [point[0].new_ones(1, *shape) for shape in task.shapes]
-    return Program(method, point, results, [True] * len(results), None)
+    return _program(task, method, Memories(method, point, results, [True] * len(results)), None)
 
 
 def _agrees(

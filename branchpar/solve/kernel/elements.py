@@ -7,7 +7,6 @@ view is just other offsets, and a long axis costs one expression.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,13 +40,16 @@ class Scope:
     """The graph of one kernel. An axis of up to ``unrolled`` elements gets no loop.
 
     Attributes:
-        keeps_parts: Whether the parts of a concatenation are computed in loops of their own. That
-            saves work, but needs arrays which all turns can read.
+        has_arrays: Whether all turns can read a loop's arrays. An element that several of them
+            need is then computed once, in a loop of its own.
+        most_nested: The turns of a loop inside another. Beyond, torch's products are quicker.
     """
 
-    def __init__(self, unrolled: int, *, keeps_parts: bool = False) -> None:
+    def __init__(
+        self, unrolled: int, *, has_arrays: bool = False, most_nested: int = 2**14
+    ) -> None:
         self.graph, self.unrolled, self.depth = Graph(), unrolled, 0
-        self.keeps_parts = keeps_parts
+        self.has_arrays, self.most_nested = has_arrays, most_nested
 
     def through_array(self, read: Read, needed: np.ndarray, places: Places) -> Any:
         """Compute some sorted elements once, in a loop of their own, and pick from them."""
@@ -135,10 +137,14 @@ class Buffer:
         return found
 
     def _find(self, places: Places) -> Any:
-        if isinstance(places, int) or len(few := np.unique(places)) > self.scope.unrolled:
+        if isinstance(places, int):
             return self._compute(places)
-        # They are worked out once, outside the loop.
-        return self.scope.pick(list(map(self, few)), self.scope.index(few.searchsorted(places)))
+        scope, few = self.scope, np.unique(places)
+        if len(few) <= scope.unrolled:  # They are worked out once, outside the loop.
+            return scope.pick(list(map(self, few)), scope.index(few.searchsorted(places)))
+        if scope.has_arrays and len(few) < places.size:
+            return scope.through_array(self, few, places)
+        return self._compute(places)
 
 
 class Memory(Buffer):
@@ -209,10 +215,7 @@ class Mixture(Buffer):
         for source in np.unique(which):
             is_own = which == source
             if len(few := np.unique(places[is_own])) > scope.unrolled:
-                read, wanted = partial(self._read, source), np.where(is_own, places, few[0])
-                is_apart = scope.keeps_parts and len(few) < places.size
-                value = scope.through_array(read, few, wanted) if is_apart else read(wanted)
-                long.append((is_own, value))
+                long.append((is_own, self._read(source, np.where(is_own, places, few[0]))))
             else:
                 position[is_own] = len(singles) + few.searchsorted(places[is_own])
                 singles += [self._read(source, place) for place in few]

@@ -45,36 +45,41 @@ class Kernel:
     """All tensors are contiguous, and on its device.
 
     Attributes:
-        elements: The memory of one problem's state.
+        elements: The memory of one problem, beside its inputs.
         is_confirmed: Whether it has passed a trial in which some problem was finite.
     """
 
     def __init__(
         self,
-        stored: tuple[list[bytes], int, int],
+        stored: tuple[list[bytes], int, int, int],
         task: SolverTask,
         method: Method,
         device: torch.device,
     ) -> None:
-        binaries, self._lanes, self._work = stored
-        self._is_cpu, self._shapes, self.is_confirmed = device.type == "cpu", task.shapes, False
+        binaries, self._lanes, self._work, self._scratch = stored
+        self._device, self._shapes, self.is_confirmed = device, task.shapes, False
+        self._is_cpu = device.type == "cpu"
         self._entries = [_loaded(binary, device) for binary in binaries]
         point = task.unknowns.load(slice(0, 1), CPU, task.function.precision)
         like = method.start(*point)
         self._fields, (self._packed, self._row) = like._fields, packing(like)
-        self.elements = self._row // point[0].element_size() + 3 * task.size + 5
+        self.elements = (self._row + self._scratch) // point[0].element_size() + 3 * task.size + 5
 
     def _launch(
         self, entry: int, count: int, steps: int, is_first: bool, memories: list[int]
     ) -> None:
+        address, block = 0, _BLOCK
+        if self._scratch:
+            scratch = torch.empty(count * self._scratch, dtype=torch.uint8, device=self._device)
+            address, block = scratch.data_ptr(), self._lanes
         # There is room for the results, which only an evaluation has.
-        words = 3 + len(memories) + len(self._shapes)
-        argument = (c_int64 * words)(count, steps, is_first, *memories)
+        words = 4 + len(memories) + len(self._shapes)
+        argument = (c_int64 * words)(count, steps, is_first, address, *memories)
         if self._is_cpu:
             threads = min(torch.get_num_threads(), count, 1 + count * self._work // _WORK_A_THREAD)
             self._entries[entry].launch(threads, argument)
         else:
-            self._entries[entry].launch((-(-count * self._lanes // _BLOCK), 1), _BLOCK, argument)
+            self._entries[entry].launch((-(-count * self._lanes // block), 1), block, argument)
 
     def blank_state(
         self, point: Sequence[Tensor], results: Sequence[Tensor] | None = None

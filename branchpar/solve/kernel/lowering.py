@@ -19,7 +19,7 @@ from ...trace.ops import FILLS, Op, tensors_among
 from ...trace.tracer import traced_by
 from .elements import Buffer, Elements, Literal, Memory, Mixture, Read, Scope, simplest
 from .indexing import INDEXING
-from .matrices import MATRICES
+from .matrices import FACTORISATIONS, MATRICES
 from .rules import RULES, Call
 
 MOST_OPERATIONS, MOST_ELEMENTS = 60_000, 2**18
@@ -43,12 +43,15 @@ class NoKernel(Exception):
 
 
 class Lowering:
-    """Attributes:
-    drops_zeros: Whether the code that runs now never needs 0 times infinity to be NaN.
+    """Turns the operations of a traced call into scalars.
+
+    Attributes:
+        drops_zeros: Whether the code that runs now never needs 0 times infinity to be NaN.
     """
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, *, factorises: bool = False) -> None:
         self.scope, self.drops_zeros = scope, False
+        self._rules = _RULES | FACTORISATIONS if factorises else _RULES
         self._buffers: dict[Address, Buffer] = {}
         self._seen: list[Tensor] = []  # Holding them keeps their addresses apart.
         self._held = self._operations = 0
@@ -152,7 +155,7 @@ class Lowering:
                 self._keep_values(tensor, drops_zeros=name == "eye")
             else:
                 call = Call(self.scope, op, name, tensor, index, before, literals, self.drops_zeros)
-                read = _lazily(_RULES.get(name), call, reason)
+                read = _lazily(self._rules.get(name), call, reason)
                 (self._write if changed else self._define)(tensor, read)
         return result
 

@@ -12,42 +12,25 @@ from .elements import Elements, Memory, Places, Read, choose
 from .rules import Call, fold
 
 
-def _one_matrix(elements: Elements) -> np.ndarray:
-    if elements.offsets.size != np.prod(elements.offsets.shape[-2:]):
-        raise NotImplementedError
-    return elements.offsets.reshape(elements.offsets.shape[-2:])
+def _as_function(call: Call, name: str) -> Scalar:
+    elements, graph = call.elements(call.given[name]), call.scope.graph
+    (matrix,) = elements.offsets
+    height, width = matrix.shape
+    return graph.function(elements.read(matrix), graph.loop(height, 1), graph.loop(width, 0))
 
 
 def _triangular_factor(call: Call) -> Read:
-    """Return R of a QR factorisation. As straight code, a wide one would be slow to compile."""
-    if call.given["mode"] != "r" or call.dtype.is_complex:
-        raise NotImplementedError
-    scope, elements = call.scope, call.elements(call.given["A"])
-    matrix, graph = _one_matrix(elements), call.scope.graph
-    loop, _ = scope.loop_beside(0, len(matrix))
-    columns = [graph.array(elements.read(column), loop) for column in matrix.T]
-    factor = graph.add("qr", tuple(columns), call.dtype, len(matrix))
-
-    def read(places: Places) -> Scalar:
-        if np.all(places // len(columns) > places % len(columns)):
-            return graph.zero(call.dtype)
-        return graph.add("pick", (factor, scope.index(places)), call.dtype)
-
-    return read
+    (_, height, width), scope = call.shape_of(call.given["A"]), call.scope
+    sizes = width * width, height, width
+    factor = scope.graph.add("householder", (_as_function(call, "A"),), call.dtype, sizes)
+    return lambda places: scope.graph.add("pick", (factor, scope.index(places)), call.dtype)
 
 
 def _back_substitution(call: Call) -> Read:
-    given, scope = call.given, call.scope
-    upper, right = call.elements(given["self"]), call.elements(given["B"])
-    matrix, width = _one_matrix(upper), right.offsets.size
-    is_supported = given["upper"] and given["left"] and given["unitriangular"]
-    if not is_supported or width != len(matrix) or width > scope.unrolled:
-        raise NotImplementedError
-    unknowns = list(map(right, range(width)))
-    for column in reversed(range(width)):
-        for row in range(column):
-            unknowns[row] -= upper.read(matrix[row, column]) * unknowns[column]
-    return lambda places: scope.pick(unknowns, scope.index(places))
+    (_, width, _), scope = call.shape, call.scope
+    functions = _as_function(call, "self"), _as_function(call, "B")
+    unknowns = scope.graph.add("substitute", functions, call.dtype, (width, width))
+    return lambda places: scope.graph.add("pick", (unknowns, scope.index(places)), call.dtype)
 
 
 def _convolution(call: Call) -> Read:
@@ -120,9 +103,9 @@ def _search(call: Call) -> Read:
     return read
 
 
+# Only for ``methods.triangular``, which calls each in one way, and takes any signs for R's rows.
+FACTORISATIONS = {"linalg_qr": _triangular_factor, "linalg_solve_triangular": _back_substitution}
 MATRICES: dict[str, Callable[[Call], Read]] = {
-    "linalg_qr": _triangular_factor,
-    "linalg_solve_triangular": _back_substitution,
     "convolution": _convolution,
     **dict.fromkeys(["searchsorted", "bucketize"], _search),
 }

@@ -17,7 +17,7 @@ from ...codegen.scalars import BOOL, Scalar, where
 from ...trace.ops import Op
 from .elements import Elements, Places, Read, Scope, choose
 
-_MOST_NESTED = 2**14  # The turns of a loop inside another. Beyond, torch's products are quicker.
+_MOST_SIDE_BY_SIDE = 65
 _FOLDS: dict[str, Any] = {"sum": add, "prod": ARITHMETIC["mul"], "amax": maximum, "amin": minimum}
 
 
@@ -101,7 +101,7 @@ def fold(scope: Scope, op: str, places: Places, length: int, term: Read) -> Any:
     if length <= scope.unrolled:
         terms = [term(k) for k in range(length)]
         return reduce(partial(by_part, _FOLDS[op]), terms)
-    if np.ndim(places) and np.size(places) * length > _MOST_NESTED:
+    if np.ndim(places) and np.size(places) * length > scope.most_nested:
         raise NotImplementedError
     loop, turns = scope.loop_beside(places, length)
     return by_part(lambda part: scope.graph.reduce(op, part, loop), term(turns))
@@ -128,7 +128,19 @@ def _reduction(call: Call, op: str, before: Callable[..., Any] | None = None) ->
 
     if not rows.size:
         return lambda _: int(op != "sum" and call.name != "any")
-    return lambda places: fold(scope, op, places, rows.shape[1], partial(term, places))
+    count, length = rows.shape
+
+    def total(places: Places) -> Any:
+        return fold(scope, op, places, length, partial(term, places))
+
+    def side_by_side(places: Places) -> Any:
+        return scope.pick(list(map(total, range(count))), scope.index(places))
+
+    if not scope.has_arrays or min(count, length) <= scope.unrolled:
+        return total
+    # A few long rows share one loop, whose lanes then read neighbouring elements.
+    is_flat = count <= _MOST_SIDE_BY_SIDE and 2 * count < length
+    return partial(scope.through_array, side_by_side if is_flat else total, np.arange(count))
 
 
 def _extreme(call: Call) -> Read:

@@ -22,19 +22,18 @@ from ..status import RUNNING
 from .elements import Scope
 from .lowering import Lowering, NoKernel
 
-MOST_UNKNOWNS = 12
-# The unknowns of least squares, whose wide factorisations are loops there.
-MOST_COLUMNS_ON_CPU = 40
+MOST_UNKNOWNS = 12  # For a step as straight code.
 _MOST_VALUES, _MOST_COPIES, _MOST_MEMORIES = 30_000, 3500, 400
-_MOST_BYTES_ON_CPU, _MOST_BYTES_A_LANE = 2**20, 2**13
-_WARP, _BYTES_A_LANE, _MOST_UNROLLED, _MOST_INLINED = 32, 512, 16, 24
+MOST_BYTES_ON_CPU, _MOST_BYTES_A_LANE = 2**20, 2**13
+WARP, _BYTES_A_LANE, _MOST_UNROLLED, _MOST_INLINED = 32, 512, 16, 24
 _GIVEN, _RESULTS = ("x", "lower", "upper"), ("x", "cost", "status", "steps")
 WORD = 8
 
 _ENTRY = Template("""#define LANES $lanes
+#define NEAR $near
 #define UNROLL _Pragma("unroll $unroll")
 $prelude
-struct Arguments { long long count, steps, is_first; char *memory[$memories]; };
+struct Arguments { long long count, steps, is_first; char *scratch, *memory[$memories]; };
 
 template <class T> INLINE void copy(T *to, const T *from, int size) {
   for (int i = 0; i < size; ++i) to[i] = from[i];
@@ -73,19 +72,22 @@ def packing(state: State) -> tuple[dict[str, int], int]:
 
 
 class Sources(NamedTuple):
-    """``texts`` take steps and, if the function is inside, evaluate it. ``work`` is of one step."""
+    """A program for one kind of device.
+
+    Attributes:
+        texts: One that takes steps and, if the function is inside, one that evaluates it.
+        work: How many values a step computes.
+        scratch: The bytes that a problem needs during a launch. With any, its lanes are a block.
+    """
 
     texts: list[str]
     lanes: int
     work: int
+    scratch: int = 0
 
 
-class Program:
-    """The scalar code of a method. With ``way``, the function is part of it.
-
-    Without, the inputs are the function's results, and long fields of the state stay in memory.
-    With many unknowns, the first argument of ``way`` is ``Lowering.jacobian``.
-    """
+class Memories:
+    """The tensors of one problem that a kernel's arguments stand for, and the state among them."""
 
     def __init__(
         self,
@@ -93,91 +95,125 @@ class Program:
         point: Sequence[Tensor],
         inputs: Sequence[Tensor],
         are_own: Sequence[bool],
-        way: Callable[..., tuple[Tensor, ...]] | None,
     ) -> None:
-        self._is_whole = way is not None
-        # A narrow factorisation is unrolled, with its damping below the unknowns' rows.
-        width = point[0].shape[1] * self._is_whole
-        is_wide = width > MOST_UNKNOWNS
-        scope = Scope(width + 1 if is_wide else max(MOST_UNKNOWNS, 2 * width), keeps_parts=is_wide)
-        self._lowering = lowering = Lowering(scope)
-        way = partial(way, lowering.jacobian) if way and is_wide else way
-        self._state = state = _copied(method.start(*point))
-        self._tensors = [*state, *(tensor.clone() for tensor in inputs)]
-        self._are_own = [*[True] * len(state), *are_own]
-        if len(self._tensors) > _MOST_MEMORIES:
+        self.state = state = _copied(method.start(*point))
+        self.inputs = [tensor.clone() for tensor in inputs]
+        self.tensors, self._are_own = [*state, *self.inputs], [*[True] * len(state), *are_own]
+        if len(self.tensors) > _MOST_MEMORIES:
             raise NoKernel(Cause.MANY_INPUTS(_MOST_MEMORIES - len(state)))
-        for number, tensor in enumerate(self._tensors):
+        self.number_of = state._fields.index
+        self.is_running = f"m{self.number_of('status')}[0] == {RUNNING}"
+
+    def add_results(self, results: Sequence[Tensor]) -> int:
+        """Return the number of the first."""
+        self.tensors += results
+        self._are_own += [True] * len(results)
+        return len(self.tensors) - len(results)
+
+    def bind(self, lowering: Lowering) -> Lowering:
+        for number, tensor in enumerate(self.tensors):
             if tensor.numel():
                 lowering.bind(tensor, number)
-        inputs, found = self._tensors[len(state) :], []
+        return lowering
+
+    def pointers(self, numbers: slice = slice(None)) -> list[str]:
+        """Return the lines that point to one problem's part of these memories."""
+        return [
+            _pointer(f"m{number}", number, tensor, tensor.nbytes * self._are_own[number])
+            for number, tensor in list(enumerate(self.tensors))[numbers]
+            if tensor.dtype.to_real() in TYPES
+        ]
+
+    def packed_pointers(self, prefix: str) -> list[str]:
+        """Do the same for the fields of a state that is laid out by ``packing``."""
+        packed, row = packing(self.state)
+        return [
+            _pointer(f"{prefix}{number}", number, field, row if name in packed else field.nbytes)
+            for number, (name, field) in enumerate(self.state._asdict().items())
+        ]
+
+    def text(self, body: list[str], blocks: list[Block], *, for_gpu: bool, **macros: int) -> str:
+        """Return the source of a kernel whose ``body`` has the lines of these blocks."""
+        calls = sum(block.counts[name] for block in blocks for name in targets.LONG_FUNCTIONS)
+        on_gpu = targets.CUDA_WITH_CALLS if calls > _MOST_INLINED else targets.CUDA
+        return _ENTRY.substitute(
+            macros,
+            prelude=on_gpu if for_gpu else targets.CPU,
+            memories=len(self.tensors),
+            body="\n".join(body),
+        ) + (_ON_GPU if for_gpu else _ON_CPU)
+
+
+def _pointer(name: str, number: int, like: Tensor, step: int) -> str:
+    kind = TYPES[like.dtype.to_real()]
+    return f"{kind} *{name} = ({kind} *)(given.memory[{number}] + problem * {step});"
+
+
+def stores_of(lowering: Lowering, tensors: Sequence[Tensor], first: int = 0) -> list[Store]:
+    """Return the stores that put traced tensors into the memories from this number on."""
+    scope, stores = lowering.scope, []
+    for number, tensor in enumerate(tensors, first):
+        places: Any = range(tensor.numel())
+        if tensor.dim() > 1 and tensor.shape[-1] > scope.unrolled:
+            places = np.arange(tensor.numel()).reshape(-1, tensor.shape[-1])
+        elements = lowering.elements(tensor)
+        stores += [Store(number, scope.index(at), scope.evaluate(elements, at)) for at in places]
+    return stores
+
+
+def block_of(stores: Sequence[Store], most_values: int = _MOST_VALUES) -> Block:
+    if (block := Block(stores)).counts.total() > most_values:
+        raise NoKernel(Cause.LONG_KERNEL())
+    return block
+
+
+class Program:
+    """The scalar code of a method. With ``way``, the function is part of it.
+
+    Without, the inputs are the function's results, and long fields of the state stay in memory.
+    """
+
+    def __init__(
+        self, method: Method, memories: Memories, way: Callable[..., tuple[Tensor, ...]] | None
+    ) -> None:
+        self._is_whole, self._memories, state = way is not None, memories, memories.state
+        # A factorisation is unrolled, with its damping below the unknowns' rows.
+        unrolled = max(MOST_UNKNOWNS, 2 * state.x.shape[1] * self._is_whole)
+        lowering, results = memories.bind(Lowering(Scope(unrolled))), []
 
         def evaluate(x: Tensor) -> tuple[Tensor, ...]:
             if way is None:
-                return tuple(inputs)
+                return tuple(memories.inputs)
             lowering.drops_zeros = False
-            found.append(tuple(own[None] for own in way(x[0], *inputs)))
+            results.append(tuple(result[None] for result in way(x[0], *memories.inputs)))
             lowering.drops_zeros = True
-            return found[-1]
+            return results[-1]
 
         lowering.drops_zeros = True
         if way is not None:
-            self._start = self._block(
-                lowering.trace(lambda: method.start(state.x, state.lower, state.upper))
-            )
-        self._step = self._block(lowering.trace(lambda: method.step(state, evaluate)))
-        if found:
-            self._evaluation = self._block(found[0], len(self._tensors))
-            self._tensors += found[0]
-            self._are_own += [True] * len(found[0])
-
-    def _block(self, tensors: Sequence[Tensor], first: int = 0) -> Block:
-        scope, stores = self._lowering.scope, []
-        for number, tensor in enumerate(tensors, first):
-            places: Any = range(tensor.numel())
-            if self._is_long(tensor):
-                places = np.arange(tensor.numel()).reshape(-1, tensor.shape[-1])
-            elements = self._lowering.elements(tensor)
-            stores += [
-                Store(number, scope.index(own), scope.evaluate(elements, own)) for own in places
-            ]
-        block = Block(stores)
-        if block.counts.total() > _MOST_VALUES * (1 + self._lowering.scope.keeps_parts):
-            raise NoKernel(Cause.LONG_KERNEL())
-        return block
-
-    def _is_long(self, tensor: Tensor) -> bool:
-        return tensor.dim() > 1 and tensor.shape[-1] > self._lowering.scope.unrolled
+            start = lowering.trace(lambda: method.start(state.x, state.lower, state.upper))
+            self._start = block_of(stores_of(lowering, start))
+        stepped = lowering.trace(lambda: method.step(state, evaluate))
+        self._step = block_of(stores_of(lowering, stepped))
+        if results:
+            first = memories.add_results(results[0])
+            self._evaluation = block_of(stores_of(lowering, results[0], first))
 
     def sources(self, *, for_gpu: bool) -> Sources:
-        if for_gpu and self._step.counts["qr"]:
-            raise NoKernel(Cause.NO_SCALAR_FORM("a QR factorisation", ""))
+        memories, step = self._memories, self._step
         lanes = self._lanes() if for_gpu else targets.CPU_LANES
-        if self._bytes(lanes if for_gpu else 1) > (
-            _MOST_BYTES_A_LANE if for_gpu else _MOST_BYTES_ON_CPU
-        ):
+        if self._bytes(lanes) > _MOST_BYTES_A_LANE if for_gpu else step.bytes > MOST_BYTES_ON_CPU:
             raise NoKernel(Cause.MUCH_MEMORY())
-        if self._is_whole:
-            bodies = [self._stepping(), [*self._pointers(), *self._evaluation.lines()]]
-        else:
-            bodies = [[*self._pointers(), f"if (!({self._runs})) return;", *self._step.lines()]]
+        text = partial(memories.text, blocks=[step], for_gpu=for_gpu, lanes=lanes, near=0)
+        if not self._is_whole:
+            body = [*memories.pointers(), f"if (!({memories.is_running})) return;", *step.lines()]
+            return Sources([text(body, unroll=2)], lanes, step.work)
         # Arrays are registers only in unrolled loops.
-        repeated = self._step.work - self._step.counts.total()
-        is_short = self._step.longest <= _MOST_UNROLLED * lanes and repeated < _MOST_COPIES * lanes
-        unrolls = _MOST_UNROLLED if self._is_whole and is_short else 2
-        is_long = sum(self._step.counts[name] for name in targets.LONG_FUNCTIONS) > _MOST_INLINED
-        on_gpu = targets.CUDA_WITH_CALLS if is_long else targets.CUDA
-        entry = {
-            "lanes": lanes,
-            "prelude": on_gpu if for_gpu else targets.CPU,
-            "memories": len(self._tensors),
-        }
-        texts = [
-            _ENTRY.substitute(entry, body="\n".join(body), unroll=1 if index else unrolls)
-            + (_ON_GPU if for_gpu else _ON_CPU)
-            for index, body in enumerate(bodies)
-        ]
-        return Sources(texts, lanes, self._step.work)
+        repeated = step.work - step.counts.total()
+        is_short = step.longest <= _MOST_UNROLLED * lanes and repeated < _MOST_COPIES * lanes
+        stepping = text(self._stepping(), unroll=_MOST_UNROLLED if is_short else 2)
+        evaluating = text([*memories.pointers(), *self._evaluation.lines()], unroll=1)
+        return Sources([stepping, evaluating], lanes, step.work)
 
     def _bytes(self, lanes: int) -> int:
         return sum(-(-length // lanes) * dtype.itemsize for length, dtype in self._step.arrays)
@@ -185,7 +221,7 @@ class Program:
     def _lanes(self) -> int:
         """Each lane repeats the work outside the loops, so take the fewest whose arrays fit."""
         if not self._is_whole or self._step.is_serial:
-            return 1 if self._is_whole else _WARP
+            return 1 if self._is_whole else WARP
         if self._step.work < 2 * self._step.counts.total():  # Most of it is outside.
             return 1
         longest = self._step.longest
@@ -194,53 +230,34 @@ class Program:
             for lanes in (1, 2, 4, 8, 16)
             if self._bytes(lanes) <= _BYTES_A_LANE and longest <= 2 * _MOST_UNROLLED * lanes
         )
-        return next(fits, _WARP)
-
-    @property
-    def _runs(self) -> str:
-        return f"m{self._state._fields.index('status')}[0] == {RUNNING}"
-
-    def _pointer(self, name: str, number: int, step: int) -> str:
-        kind = TYPES[self._tensors[number].dtype.to_real()]
-        return f"{kind} *{name} = ({kind} *)(given.memory[{number}] + problem * {step});"
-
-    def _pointers(self, first: int = 0) -> list[str]:
-        return [
-            self._pointer(f"m{number}", number, tensor.nbytes * self._are_own[number])
-            for number, tensor in enumerate(self._tensors[first:], first)
-            if tensor.dtype.to_real() in TYPES
-        ]
+        return next(fits, WARP)
 
     def _stepping(self) -> list[str]:
         """The state is copied to local arrays, which become registers."""
-        fields = {name: own for name, own in self._state._asdict().items() if own.numel()}
-        numbers, (packed, row) = self._state._fields.index, packing(self._state)
-        lines = self._pointers(len(self._state))
-        for name, tensor in fields.items():
-            number = numbers(name)
-            lines.append(
-                self._pointer(f"g{number}", number, row if name in packed else tensor.nbytes)
-            )
-            lines.append(f"{TYPES[tensor.dtype]} m{number}[{tensor.numel()}];")
+        memories, runs = self._memories, self._memories.is_running
+        state, number_of, (packed, _) = memories.state, memories.number_of, packing(memories.state)
+        fields = {name: field for name, field in state._asdict().items() if field.numel()}
 
         def copies(to: str, source: str, names: Iterable[str]) -> list[str]:
-            sizes = {numbers(name): fields[name].numel() for name in names if name in fields}
+            sizes = {number_of(name): fields[name].numel() for name in names if name in fields}
             return [f"copy({to}{n}, {source}{n}, {size});" for n, size in sizes.items()]
 
         return [
-            *lines,
+            *memories.pointers(slice(len(state), None)),
+            *memories.packed_pointers("g"),
+            *(f"{TYPES[f.dtype]} m{number_of(name)}[{f.numel()}];" for name, f in fields.items()),
             *copies("m", "g", _GIVEN),
             "if (given.is_first) {",
             *self._start.lines(),
             "} else {",
             *copies("m", "g", [*_RESULTS[1:], *packed]),
             "}",
-            f"for (long long step = 0; step < given.steps && ANY({self._runs}); ++step) {{",
+            f"for (long long step = 0; step < given.steps && ANY({runs}); ++step) {{",
             *self._step.lines(),
             "}",
             "if (!is_writer) return;",
             *copies("g", "m", _RESULTS),
-            f"if (!({self._runs})) return;",
+            f"if (!({runs})) return;",
             *copies("g", "m", packed),
         ]
 

@@ -12,6 +12,7 @@ goes along the last product. If the products die away, that part is too small to
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -90,11 +91,17 @@ class LevenbergState(NamedTuple):
 
 @dataclass(frozen=True)
 class Levenberg(Method):
-    """With ``patches``, differences stand in for derivatives that are not finite."""
+    """Damped Gauss-Newton steps, under one of SciPy's losses.
+
+    Attributes:
+        patches: Whether differences stand in for derivatives that are not finite.
+        in_kernel: Whether its step is being traced for a kernel, which factorises in one piece.
+    """
 
     loss: str
     f_scale: float
     patches: bool = False
+    in_kernel: bool = False
 
     def cost_of(self, residuals: Tensor) -> Tensor:
         """Return one problem's, in a way that can be differentiated."""
@@ -351,7 +358,8 @@ class Levenberg(Method):
         unit = over(state.size[:, None], state.norms)
         stiffness = over(state.scale, state.norms).clamp(1, 1 / self.eps)
         damping = state.damping.sqrt()[:, None] * stiffness
-        move = damped_solve(factor, state.right, damping, self.eps) * unit
+        solve = partial(damped_solve, damping=damping, eps=self.eps, in_kernel=self.in_kernel)
+        move = solve(factor, state.right) * unit
         if self.bounded:
             wanted = state.x + move
             allowed = self.inside(wanted, state)
@@ -362,7 +370,7 @@ class Levenberg(Method):
             target = torch.where(lands, allowed, short)
             cut = torch.where(is_cut, over(target - state.x, unit), 0)
             right = state.right + (factor * cut[:, None]).sum(2)
-            move = damped_solve(factor * ~is_cut[:, None], right, damping, self.eps) * unit
+            move = solve(factor * ~is_cut[:, None], right) * unit
             trial = self.inside(torch.where(is_cut, target, state.x + move), state)
             state = state._replace(is_pressing=is_cut)
         else:

@@ -8,7 +8,7 @@ from .method import over
 
 # LAPACK is called once for each matrix, which only pays for wider ones.
 _MOST_BY_HAND_ON_CPU = 12
-_BLOCK = 48  # Columns. No kernel has more.
+_BLOCK = 48  # Columns.
 
 
 def suits_lapack(matrices: Tensor, width: int) -> bool:
@@ -23,8 +23,8 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
     """
     width = columns.shape[1] - 1
     if suits_lapack(columns, width):
-        found = torch.linalg.qr(columns.mT, mode="r").R[:, :width]
-        return pad(found, (0, 0, 0, width - found.shape[1]))
+        tall = pad(columns, (0, width - columns.shape[2])) if columns.shape[2] < width else columns
+        return torch.linalg.qr(tall.mT, mode="r").R[:, :width]
     floor = (4 * eps) ** 2
     floors = floor * columns.square().sum(2)
     rows = []
@@ -57,9 +57,11 @@ def back_substitute(upper: Tensor, right: Tensor) -> Tensor:
     return torch.stack(found[::-1], 1)
 
 
-def damped_solve(upper: Tensor, right: Tensor, damping: Tensor, eps: float) -> Tensor:
+def damped_solve(
+    upper: Tensor, right: Tensor, damping: Tensor, eps: float, *, in_kernel: bool = False
+) -> Tensor:
     """Return the u that minimises |upper u + right|² + |damping * u|²."""
-    if upper.is_cpu and right.shape[1] > _BLOCK:
+    if upper.is_cpu and right.shape[1] > _BLOCK and not in_kernel:
         reduced = _with_damping(torch.cat([upper, right[..., None]], 2), damping)
         return back_substitute(reduced[..., :-1], -reduced[..., -1])
     below = pad(torch.diag_embed(damping), (0, 0, 0, 1))
