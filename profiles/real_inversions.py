@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from branchpar import Each, least_squares
 
-from .harness import Bar, begin, markdown, print_sections
+from .harness import Bar, bars_table, begin, markdown, print_sections
 from .inverse_problems import with_optimistix
 from .inversions import PEER, TENSORS, compare, on_host
 
@@ -42,13 +42,21 @@ def spectra():
 def sounding(p, frequencies, y, lib=torch):
     """The magnetotelluric response of layers with the log resistivities p, and their roughness."""
     factor = 2j * math.pi * MU * frequencies
+
+    def on_top(impedance, logarithm, thickness):
+        intrinsic = lib.sqrt(factor * lib.exp(logarithm))
+        damping = lib.tanh(factor / intrinsic * thickness)
+        return intrinsic * (impedance + intrinsic * damping) / (intrinsic + impedance * damping)
+
     impedance = lib.sqrt(factor * lib.exp(p[-1]))
-    for layer in reversed(range(LAYERS - 1)):
-        intrinsic = lib.sqrt(factor * lib.exp(p[layer]))
-        damping = lib.tanh(factor / intrinsic * (20 * 1.2**layer))
-        impedance = (
-            intrinsic * (impedance + intrinsic * damping) / (intrinsic + impedance * damping)
-        )
+    if lib in (torch, np):
+        for layer in reversed(range(LAYERS - 1)):
+            impedance = on_top(impedance, p[layer], 20 * 1.2**layer)
+    else:  # For a GPU, JAX takes over a minute to compile that loop.
+        from jax.lax import scan
+
+        layers = p[:-1], 20 * 1.2 ** lib.arange(LAYERS - 1)
+        impedance, _ = scan(lambda z, at: (on_top(z, *at), None), impedance, layers, reverse=True)
     resistivity = lib.log(abs(impedance) ** 2 / factor.imag)
     data = lib.concatenate([resistivity, lib.angle(impedance)]) - y
     return lib.concatenate([data, 0.1 * (p[1:] - p[:-1])])
@@ -147,18 +155,20 @@ def on_a_gpu(device, with_peers, name):
     def ours(**options):
         return least_squares(residual, start, (shared, Each(ys)), devices=device, **options)
 
-    ways = {"defaults": lambda: ours().x, TENSORS: lambda: ours(compile=False).x}
+    ways = {"defaults": lambda: ours().x}
     if with_peers and name != "traces":
         ways[PEER] = partial(with_optimistix(residual, start, shared, [ys], tolerance=1e-6), 0)
-    print(f"{count:,} problems:\n")
+    print(f"\n## {name}\n\n{count:,} problems:\n")
     _, time = compare(ways, device, rounds=3)
+    seconds, by_tensors = seconds_of(lambda: ours(compile=False).x)
     cost_at = torch.vmap(lambda x, y: residual(x, shared, y).square().sum())
-    best, *others = (cost_at(on_host(way()).to(device), ys) for way in ways.values())
-    excess = [(costs / best - 1).abs().max().item() for costs in others]
-    assert ours().success.all() and max(excess) < 1e-5, excess
-    text = f"\nLargest relative difference in cost: {max(excess):.0e}."
+    ends = [*(way() for way in ways.values()), by_tensors]
+    best, *others = (cost_at(on_host(x).to(device), ys) for x in ends)
+    excess = max((costs / best - 1).abs().max().item() for costs in others)
+    assert ours().success.all() and excess < 1e-5, excess
+    print(f"\nOne call with {TENSORS} takes {seconds:.1f} s. All costs agree to {excess:.0e}.")
     what = f"{name}: speed against optimistix"
-    return text, [Bar(what, time(PEER, "defaults"), 10)] if PEER in ways else []
+    return [Bar(what, time(PEER, "defaults"), 10)] if PEER in ways else []
 
 
 def main():
@@ -167,7 +177,8 @@ def main():
         "real_inversions", "Real inversions", on_gpu, [*WORKLOADS], "JAX"
     )
     if device.type != "cpu":
-        return print_sections(chosen, partial(on_a_gpu, device, with_peers))
+        bars = [bar for name in chosen for bar in on_a_gpu(device, with_peers, name)]
+        return print(f"\n## Bars\n\n{bars_table(bars)}")
     torch.set_num_threads(1)
     with threadpool_limits(1):
         print_sections(chosen, against_scipy)

@@ -135,6 +135,7 @@ INLINE void householder(Matrix matrix, T *r, int lane) {
         v[TILE] = above;
       }
       SYNC
+      if (LANES > 32 && !is_left) continue;
       const T head = v[TILE], product = dot<TILE>(v, a);
       const T rest = LANES == 32 ? __shfl_sync(~0u, product, k) : dot<TILE>(v, v);
       if (rest < LEAST_SQUARE(T) || !is_left) continue;
@@ -153,7 +154,7 @@ INLINE void householder(Matrix matrix, T *r, int lane) {
 
 
 # Hundreds of inlined copies of these would take NVRTC a minute.
-LONG_FUNCTIONS = "sin", "cos", "tan", "pow", "log", "erf", "erfc", "lgamma", "tanh"
+LONG_FUNCTIONS = "sin cos tan pow log erf erfc lgamma sinh cosh tanh hypot".split()  # noqa: SIM905
 CUDA_WITH_CALLS = CUDA + "".join(
     f"template <class... T> FUNCTION auto called_{name}(T... x) {{ return {name}(x...); }}\n"
     f"#define {name} called_{name}\n"

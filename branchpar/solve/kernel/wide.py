@@ -25,7 +25,8 @@ from .source import MOST_BYTES_ON_CPU, MOST_UNKNOWNS, WARP, Memories, Sources, b
 MOST_COLUMNS = 64
 MOST_COLUMNS_OF_AN_UPDATE = 255  # On a GPU, where 256 threads can have all the registers they need.
 _MOST_VALUES = 60_000
-_NEAR_A_WARP, _MOST_NEAR = 20 * 2**10, 40 * 2**10  # Bytes of shared memory.
+# Bytes of shared memory. More would take the cache from registers that the function has spilled.
+_NEAR_A_WARP, _MOST_NEAR = 6 * 2**10, 40 * 2**10
 
 
 class WideProgram:
