@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..placement import CPU
 from . import plan
+from .batched import attempt
 from .driver import GroupResult
 from .methods.lbfgs import Lbfgs
 from .methods.levenberg import Levenberg
@@ -56,7 +57,9 @@ def confirm(
         return
     claimed = status[rows]
     status[rows] = torch.where(claimed > 0, UNCONFIRMED, claimed)
-    check = _Confirmation(run, outcome, in_float64(), progress.muted())
+    with attempt():  # Opaque code, such as a custom Function, may run only in its own precision.
+        task = in_float64()
+    check = _Confirmation(run, outcome, task, progress.muted())
     if check.can_afford_hessian:
         check.polish(rows)
     if len(unsure := rows[status[rows] == UNCONFIRMED]):
@@ -221,7 +224,7 @@ class _Confirmation:
         task, device, costs, slopes = solver.task, solver.devices[0], [], []
         shared = task.load(None, device)
         for chunk in plan.cut(len(rows), solver.chunk_size):
-            point = task.unknowns.load(chunk, device, torch.float64)[0]
+            point = task.unknowns.load(chunk, device, task.function.precision)[0]
             results = solver.batched.evaluate(point, *task.merge(task.load(chunk, device), shared))
             jacobian, values = torch.vmap(task.slopes_and_values)(results)
             costs.append(

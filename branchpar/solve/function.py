@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from itertools import compress
+from itertools import compress, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,7 @@ class _Findings(NamedTuple):
     calls: int
     writes: bool
     is_complex: bool
+    widens_casts: bool
     externals: list[int]
 
 
@@ -64,6 +65,7 @@ class PureFunction:
     """
 
     signature: Hashable
+    _widens_casts: bool
 
     def __init__(
         self,
@@ -95,7 +97,8 @@ class PureFunction:
         else:
             self.precision, self.dtypes, self.shape, self.eps, self.signature = found[:5]
             self._numbers, self.calls, self._writes = found.numbers, found.calls, found.writes
-            self.is_complex, self._key = found.is_complex, None  # It is remembered already.
+            self.is_complex, self._widens_casts = found.is_complex, found.widens_casts
+            self._key = None  # It is remembered already.
             self._externals = [self._fingerprint.tensors[place] for place in found.externals]
             unknowns.check_bounds(home, self.precision)
         self.inputs = [*self._given, *map(Data, self._externals), *_as_data(self._numbers)]
@@ -107,7 +110,7 @@ class PureFunction:
         places = {id(tensor): place for place, tensor in enumerate(self._fingerprint.tensors)}
         if all(id(own) in places for own in self._externals):
             found = self.precision, self.dtypes, self.shape, self.eps, self.signature
-            more = self._numbers, self.calls, self._writes, self.is_complex
+            more = self._numbers, self.calls, self._writes, self.is_complex, self._widens_casts
             externals = [places[id(own)] for own in self._externals]
             _known.put(self._key, _Findings(*found, *more, externals))
 
@@ -156,13 +159,16 @@ class PureFunction:
     def _examine_with_integers(self) -> Tensor:
         """Integers become floats, unless the function needs them, say as indices.
 
-        What the precision would round becomes float64, and so does the arithmetic on it.
+        What the precision would round becomes float64, and so does the arithmetic on it. A
+        function that was written for float32 may run in float64 only if its own casts follow.
         """
-        *choices, last = dict.fromkeys(self._choices_of_types())
-        for dtypes in choices:
+        may_widen = {False, self.precision is torch.float64}
+        *choices, last = product(sorted(may_widen), dict.fromkeys(self._choices_of_types()))
+        for self._widens_casts, dtypes in choices:
             with suppress(RuntimeError, IndexError, TypeError):
                 return self._probe(dtypes)
-        return self._probe(last)
+        self._widens_casts, dtypes = last
+        return self._probe(dtypes)
 
     def _choices_of_types(self) -> Iterator[tuple[torch.dtype, ...]]:
         own = [widened(data.tensor.dtype, self.precision) for data in self._given]
@@ -188,7 +194,7 @@ class PureFunction:
             tensors.append(own.to(self.home, dtype, copy=True))
         fixed = tensors[len(tensors) - len(self._tree[2]) :]
         versions = list(map(internals.version, fixed))
-        probe = Probe(self.home, self.precision, tensors)
+        probe = Probe(self.home, self.precision, tensors, widens_casts=self._widens_casts)
         try:
             result = self._run(probe, tensors[0], tensors[1:])
         except Exception as error:
@@ -261,7 +267,9 @@ class PureFunction:
         given, found = inputs[: len(self._given)], inputs[len(self._given) :]
         stand_ins = dict(zip(map(id, self._externals), found, strict=True))
         anchor = x if self._writes else None
-        setting = DeviceAndDtypeMode(x.device, self.precision, stand_ins, numbers, anchor)
+        setting = DeviceAndDtypeMode(
+            x.device, self.precision, stand_ins, numbers, anchor, widens_casts=self._widens_casts
+        )
         result = self._run(setting, x, given)
         if result.shape != self.shape:
             raise ValueError(

@@ -17,6 +17,7 @@ from .sinc import sinc
 
 _VALUES = (NoneType, EllipsisType, bool, int, str, torch.dtype, torch.device, torch.memory_format)
 _CASTS = ("to", "type", "view", "double")
+_WIDER_CASTS = {"float": Tensor.double, "cfloat": Tensor.cdouble}  # type: ignore[attr-defined]
 # These give the same result for a number as for a tensor that holds it.
 _ARITHMETIC = (
     "add sub mul div truediv radd rsub rmul rdiv rtruediv iadd isub imul idiv itruediv "
@@ -33,6 +34,7 @@ class DeviceAndDtypeMode(FunctionTracer):
         numbers: By ``repr``, the tensors that stand for Python's numbers in arithmetic.
         anchor: For a function that writes in place: any tensor that differs between problems. New
             tensors are tied to it, since ``vmap`` cannot write a problem's values to a shared one.
+        widens_casts: Whether float64 stands in wherever the function itself asks for float32.
     """
 
     def __init__(
@@ -42,9 +44,11 @@ class DeviceAndDtypeMode(FunctionTracer):
         stand_ins: Mapping[int, Tensor],
         numbers: Mapping[str, Tensor],
         anchor: Tensor | None = None,
+        *,
+        widens_casts: bool = False,
     ) -> None:
         super().__init__(self._on_function)
-        self.device, self.precision = device, precision
+        self.device, self.precision, self._widens_casts = device, precision, widens_casts
         self._stand_ins, self._lifted, self._anchor = stand_ins, numbers, anchor
         self.used: set[int] = set()
 
@@ -66,6 +70,9 @@ class DeviceAndDtypeMode(FunctionTracer):
 
         args, kwargs = _map_tensors(adopt, args), _map_tensors(adopt, kwargs) if kwargs else {}
         name = getattr(func, "__name__", "")
+        if self._widens_casts and name != "view":
+            func, args = _WIDER_CASTS.get(name, func), tuple(map(_wider, args))
+            kwargs = {key: _wider(value) for key, value in kwargs.items()}
         if name.strip("_") in _TAKE_TENSORS and self._is_precise(found):
             args, kwargs = self._with_numbers_lifted(name, args, kwargs)
         if name.strip("_") == "pow" and len(found) == len(args) == 2 and found[0].is_complex():
@@ -125,6 +132,10 @@ class DeviceAndDtypeMode(FunctionTracer):
         return func(*args, **kwargs)
 
 
+def _wider(value: Any) -> Any:
+    return widened(value, torch.float64) if isinstance(value, torch.dtype) else value
+
+
 def tied(tensor: Tensor, anchor: Tensor) -> Tensor:
     """Return a copy that ``vmap`` holds once for each problem."""
     is_float = tensor.is_floating_point() or tensor.is_complex()
@@ -162,9 +173,14 @@ class Probe(DeviceAndDtypeMode):
     """
 
     def __init__(
-        self, device: torch.device, precision: torch.dtype, inputs: Sequence[Tensor]
+        self,
+        device: torch.device,
+        precision: torch.dtype,
+        inputs: Sequence[Tensor],
+        *,
+        widens_casts: bool = False,
     ) -> None:
-        super().__init__(device, precision, {}, {})
+        super().__init__(device, precision, {}, {}, widens_casts=widens_casts)
         self.numbers: dict[str, int] = {}
         self.calls = 0
         self.signature: list[Hashable] = []

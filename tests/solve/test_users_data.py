@@ -189,3 +189,26 @@ def test_axes_of_size_one_broadcast_to_several_starts():
     assert fit.best(-1).success.tolist() == [True, True, True, False]
     with pytest.raises(ValueError, match="have the axes"):
         fit.best(2)
+
+
+class OnlySingles(torch.autograd.Function):
+    identity, generate_vmap_rule = torch.eye(9), True
+    forward = staticmethod(lambda x: OnlySingles.identity @ x)
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, p: a.float() @ p,
+        lambda a, p: a @ p.to(torch.float32),
+        lambda a, p: (a @ p) @ torch.eye(9, dtype=torch.float32),
+        lambda a, p: OnlySingles.apply(a @ p),
+    ],
+)
+def test_a_function_that_needs_float32_is_confirmed(product):
+    a, y = torch.randn(9, 3), torch.randn(9)
+    fit = minimize(lambda p: (product(a, p) - y).square().sum(), torch.ones(3))
+    assert fit.success and fit.x.dtype is torch.float32
+    torch.testing.assert_close(fit.x[0], torch.linalg.lstsq(a, y).solution, rtol=1e-4, atol=1e-5)
