@@ -15,8 +15,9 @@ from tests.commands import ROOT, run
 
 pytestmark = [pytest.mark.real_devices, pytest.mark.filterwarnings("ignore:parallelize.*plain")]
 
-FOLDER = ROOT / "tests/data/e0f2f6f"
-NAMES = sorted(path.stem for path in FOLDER.glob("*.pt") if path.stem != "expected")
+DATA = ROOT / "tests/data"
+RELEASES = "e0f2f6f", "a7b0719"
+EXPECTED = {name: torch.load(DATA / name / "expected.pt", weights_only=True) for name in RELEASES}
 
 
 def as_released(value):
@@ -27,7 +28,9 @@ def as_released(value):
 
 
 def assert_same(found, expected):
-    (leaves, form), (right_leaves, right_form) = map(tree_flatten, (as_released(found), expected))
+    (leaves, form), (right_leaves, right_form) = map(
+        tree_flatten, map(as_released, (found, expected))
+    )
     assert form == right_form
     for own, right in zip(leaves, right_leaves, strict=True):
         if isinstance(right, torch.Tensor):
@@ -42,34 +45,34 @@ def saved(value):
     return file
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("release", "name"), [(r, name) for r in RELEASES for name in EXPECTED[r]])
 @pytest.mark.parametrize("is_saved_again", [False, True])
-def test_a_file_of_the_release_behaves_as_it_did(name, is_saved_again):
-    value = torch.load(FOLDER / f"{name}.pt", weights_only=name.endswith("state"))
+def test_a_file_of_the_release_behaves_as_it_did(release, name, is_saved_again):
+    value = torch.load(DATA / release / f"{name}.pt", weights_only=name.endswith("state"))
     if is_saved_again:
         value = torch.load(saved(value), weights_only=False)
-    expected = torch.load(FOLDER / "expected.pt", weights_only=True)[name]
-    assert_same(stored.behaviour(name, value), expected)
+    assert_same(stored.behaviour(name, value), EXPECTED[release][name])
 
 
 def test_a_trainer_with_one_model_twice_opens():
     """The release a7b0719 only warned of `ParallelTrainer([stored.layer(1)] * 2, ...)`."""
-    trainer = torch.load(FOLDER.parent / "a7b0719/trainer-repeated.pt", weights_only=False)
+    trainer = torch.load(DATA / "a7b0719/trainer-repeated.pt", weights_only=False)
     first, second = trainer.step(stored.X, stored.Y)
     assert trainer.models[0] is trainer.models[1] and second < first
 
 
-def test_the_release_s_state_dicts_load():
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_release_s_state_dicts_load(release):
     for name, module in (stored.modules() | {"trainer": stored.trainer()}).items():
-        module.load_state_dict(state := torch.load(FOLDER / f"{name}-state.pt", weights_only=True))
+        state = torch.load(DATA / release / f"{name}-state.pt", weights_only=True)
+        module.load_state_dict(state)
         assert_same(module.state_dict(), state)
 
 
 @pytest.mark.parametrize("name", ["graph-used", "parallelized-used"])
 def test_a_moved_class_opens_before_the_package_is_imported(name):
-    code = (
-        f"import torch; print(type(torch.load({str(FOLDER / name)!r} + '.pt', weights_only=False)))"
-    )
+    path = str(DATA / RELEASES[0] / f"{name}.pt")
+    code = f"import torch; print(type(torch.load({path!r}, weights_only=False)))"
     assert "<class 'branchpar." in run(sys.executable, "-c", code)
 
 
