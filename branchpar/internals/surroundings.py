@@ -1,9 +1,12 @@
 """What surrounds the current call: transforms, modes, a backward and torch's switches."""
 
+import os
 import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -26,10 +29,20 @@ def under_transform() -> bool:
     )
 
 
+@cache
+def _load_forward_mode() -> None:
+    """Do the import of torch's first dual number, without its warnings about ``torch.jit``."""
+    if os.environ.get("PYTORCH_JIT", "1") == "1" and __debug__:  # Torch's own condition.
+        with warnings.catch_warnings(), suppress(ImportError):
+            warnings.filterwarnings("ignore", r".*torch\.jit")
+            import_module("torch._decomp.decompositions_for_jvp")
+
+
 @contextmanager
 def forward_mode_turn() -> Iterator[None]:
     """Torch has one level of forward differentiation for all threads, so they take turns."""
     with _forward_mode_lock:
+        _load_forward_mode()
         try:
             _forward_mode_users.append(None)
             yield

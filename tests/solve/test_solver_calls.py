@@ -4,6 +4,7 @@ import gc
 import io
 import math
 import pickle
+import sys
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from branchpar import (
     minimize,
 )
 from branchpar.solve import stepper
+from tests import commands
 from tests.curves import START, T, agrees, close, curves, decay, scipys, squares
 
 pytestmark = pytest.mark.real_devices
@@ -564,3 +566,16 @@ def test_a_stored_solution_is_whole():
             torch.testing.assert_close(getattr(stored, name), getattr(fit, name), equal_nan=True)
     with pytest.raises(ValueError, match="Upgrade branchpar"):
         pickle.loads(pickle.dumps(fit)).__setstate__({"format": 2})
+
+
+def test_the_first_fit_of_a_process_is_silent():
+    """Warnings are recorded, since as errors they would only send the fit another way."""
+    program = """
+import warnings
+from branchpar import least_squares
+with warnings.catch_warnings(record=True, action="always") as caught:
+    assert least_squares(lambda p: p.exp() - 2, [0.0], devices="cpu").success
+    warnings.warn("torch.jit can still warn")
+print(*[warning.message for warning in caught])
+"""
+    assert commands.run(sys.executable, "-c", program) == "torch.jit can still warn\n"
