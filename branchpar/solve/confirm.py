@@ -195,14 +195,16 @@ class _Confirmation:
         method = self._method(max(first.max_steps, _MOST_STEPS_OF_A_FIT))
         result = self._solver(self._precise, method, rows, start)(self._progress)
         outcome.steps[rows] += result.steps + 1
-        cost, noise = self._level(rows, outcome.x[rows].double())
-        noise = noise + max(first.tolerance(first.ftol), first.eps) * cost.abs()
+        x = result.x.to(outcome.x).double()
+        cost, blur = self._level(rows, outcome.x[rows].double())
+        end_cost, end_blur = self._level(rows, x)
+        # Unknowns that cancel blur the cost at one point. That must not hide a better point.
+        noise = blur.fmin(end_blur) + max(first.tolerance(first.ftol), first.eps) * cost.abs()
         rise = (self._evaluated(rows, start)[0] - cost).abs()
         is_lower, is_back = result.cost < cost - noise, result.cost <= cost + noise + _LEFT * rise
         if is_lower.any():
-            x = result.x.to(outcome.x).double()
             status = torch.where(result.status == UNCONFIRMED, int(Status.ROUNDING), result.status)
-            lower = x, self._evaluated(rows, x)[0], status, result.steps
+            lower = x, end_cost, status, result.steps
             self._adopt(rows[is_lower], GroupResult(*(part[is_lower] for part in lower)))
             self.has_moved[rows[is_lower]] = True
         return _Restart(result.x, is_lower, is_back, result.status == Status.MAX_STEPS)
@@ -239,20 +241,27 @@ class _Confirmation:
         return cost, (blurred - cost).abs().nan_to_num(0, 0) + 64 * self._eps * cost.abs()
 
     def find_runaways(self, rows: Tensor) -> None:
-        """Fail the problems in which loose unknowns have gone out to where their effect fades."""
+        """Fail the problems in which unknowns have gone out to where their effect fades."""
         x, eps = self._outcome.x[rows].double(), self._eps
         start, lower, upper = self._start_and_bounds(rows)
-        is_out = self._is_loose[rows] & (x.abs() > start.abs())
+        is_out = x.abs() > start.abs()
         if self._run.method.bounded:
             is_out &= torch.where(x > 0, upper, lower).isinf()
-        if not (has_out := is_out.any(1)).any():
-            return
-        rows, x, start, is_out = (part[has_out] for part in (rows, x, start, is_out))
-        cost, noise = self._level(rows, x)
-        is_runaway = torch.zeros_like(rows, dtype=torch.bool)
         growth = torch.where(is_out, x.abs() / torch.where(start == 0, 1, start.abs()), 0)
-        for column in growth.topk(min(_MOST_PUSHED, int(is_out.sum(1).max()))).indices.T:
-            is_pushed = is_out & (torch.arange(x.shape[1], device=x.device) == column[:, None])
+        is_loose = self._is_loose[rows] & is_out
+        if not (has_out := is_loose.any(1) | ((growth > _FAR).sum(1) > 1)).any():
+            return
+        rows, x, start, is_loose, growth = (
+            part[has_out] for part in (rows, x, start, is_loose, growth)
+        )
+        cost, noise = self._level(rows, x)
+        # Both sides of a ratio run away together, and a nudge may have gone across their ray.
+        least = torch.where(growth > _FAR, growth, torch.inf).amin(1, keepdim=True)
+        ray = torch.where(growth > _FAR, x - x / least, 0)
+        back, far = (self._evaluated(rows, x + share * ray)[0] for share in (-1, _FAR))
+        is_runaway = (far <= cost + noise) & (back > cost + noise)
+        for column in (growth * is_loose).topk(min(_MOST_PUSHED, int(is_loose.sum(1).max())))[1].T:
+            is_pushed = is_loose & (torch.arange(x.shape[1], device=x.device) == column[:, None])
             way = torch.where(is_pushed, x - start, 0)
             back, far, farther = (
                 self._evaluated(rows, x + own * way)[0] for own in (-1, _FAR, _FAR**2)

@@ -283,6 +283,25 @@ def test_an_unknown_that_runs_away_is_no_success(device):
     assert floor.success and floor.cost == 1
 
 
+def test_a_ratio_whose_sides_both_run_away_is_no_success(device):
+    """The cost falls towards that of a line through 0, and has no minimum on the way."""
+    y = 1e17 * 2 * T / (0.8 + T)
+    fit = least_squares(lambda p: p[0] * T / (p[1] + T) - y, [1, 1], max_steps=100, devices=device)
+    assert fit.status == Status.RUNAWAY and fit.x.max() < -1e9
+    # A common factor makes no difference at any size, so it is redundant and does not run.
+    fit = least_squares(lambda p: p[0] * T / (p[1] + p[2] * T) - y, [1e9] * 3, devices=device)
+    assert fit.success
+    close(fit.x[0, :2] / fit.x[0, 2], [2e17, 0.8])
+
+
+def test_unknowns_that_cancel_hide_no_better_point_in_float32(device):
+    """Newton's method ends where a huge height and floor make a line, blurred by their rounding."""
+    truth = torch.tensor([2.9, 1.8, 0.3], dtype=torch.float64) * torch.tensor([1e-30, 1, 1e-30])
+    call = [1, 1, 1], (T.float(), decay(truth, T, 0).float())
+    fit = minimize(as_objective(decay), *call, max_steps=100, devices=device)
+    assert not fit.success or torch.allclose(fit.x[0].double(), truth, 1e-4, 0)
+
+
 def test_an_impedance_in_float32_reaches_the_truth(device):
     def model(p):
         return p[0] + p[1] / (1 + p[1] * p[2] * (1j * torch.logspace(0, 6, 30)) ** p[3])
