@@ -109,6 +109,7 @@ def fit_residuals(
     /,
     *,
     absolute_sigma: bool = False,
+    x_scale: tuple[float, ...] | None = None,
     loss: str = "linear",
     f_scale: float = 1.0,
     max_steps: int | None = None,
@@ -135,11 +136,16 @@ def fit_residuals(
             "Least squares", name, given, precision, is_differentiable=is_differentiable
         )
         call.place(devices, _choice(compile), _chunk(chunk_size))
-        collective.result = call.fingerprint(ranks, limits, loss, scale)
+        collective.result = call.fingerprint(ranks, limits, loss, scale, x_scale)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
 
     def method_for(task: SolverTask) -> Method:
-        return Levenberg(*limits, task.function.eps, task.unknowns.is_bounded, loss, scale)
+        if x_scale and len(x_scale) != task.size:
+            raise ValueError(
+                f"x_scale or diag has {len(x_scale)} entries, but there are {task.size} "
+                "parameters.\nGive one for each."
+            )
+        return Levenberg(*limits, task.function.eps, task.unknowns.is_bounded, loss, scale, x_scale)
 
     return call.solve(Residuals, method_for, progress, is_absolute, ranks)
 

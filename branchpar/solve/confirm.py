@@ -149,7 +149,7 @@ class _Confirmation:
     def _method(self, max_steps: int) -> Method:
         first = self._run.method
         if isinstance(first, Levenberg):
-            return replace(first, max_steps=max_steps, eps=self._eps, gtol=None)
+            return replace(first, max_steps=max_steps, eps=self._eps, gtol=None, x_scale=None)
         return Lbfgs(max_steps, first.xtol, first.ftol, None, self._eps, first.bounded, False)
 
     def restart(self, rows: Tensor) -> None:

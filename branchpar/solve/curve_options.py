@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from .api import fit_residuals
@@ -15,10 +16,11 @@ _CHOICES = {
     "method": (None, "lm", "trf", "dogbox"),
 }
 # These steer SciPy's way to the minimum, and do not change where it is.
-_WITHOUT_EFFECT = "x_scale diag factor col_deriv tr_solver tr_options jac_sparsity verbose workers"
+_WITHOUT_EFFECT = "factor col_deriv tr_solver tr_options jac_sparsity verbose workers"
 _REMEDIES = {
     "full_output": "The Solution has it all: fun for fvec, steps for nfev, and status for ier.",
     "args": "Bind further arguments with functools.partial, or put them into xdata.",
+    "kwargs": "Bind further arguments with functools.partial.",
     "callback": "Pass progress=True to watch a fit, and max_steps to end it early.",
 }
 
@@ -39,6 +41,13 @@ def translated(options: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         most = options.pop(name, None)  # SciPy's 0 stands for its default.
         if most and options.setdefault("max_steps", int(most)) != int(most):
             raise ValueError(f"{name} and max_steps are one limit.\nGive only one of them.")
+    for name, power in (("x_scale", 1), ("diag", -1)):
+        # Only the ratios matter, so a number says no more than "jac" does.
+        if np.ndim(entries := options.pop(name, None)):
+            sizes = np.asarray(entries, float).ravel()
+            if not (np.isfinite(sizes) & (sizes > 0)).all():
+                raise ValueError(f"{name} must be positive and finite, not {entries!r}.")
+            options["x_scale"] = tuple((sizes**power).tolist())
     step, noise = options.pop("diff_step", None), options.pop("epsfcn", None)
     known = list(fit_residuals.__kwdefaults__ or ())
     if unknown := options.keys() - known:

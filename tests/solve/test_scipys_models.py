@@ -53,6 +53,16 @@ def test_scipys_arguments(arguments, options):
     as_in_scipy(func, X, noisy(func(X, 2.5, 1.3, 0.5)), *arguments, **options)
 
 
+@pytest.mark.parametrize("options", [{"x_scale": [1000, 1, 1]}, {"diag": [1e-3, 1, 1]}])
+def test_scales_lead_to_parameters_of_very_different_sizes(options):
+    fit = curve_fit(func, X, func(X, 500000, 0.01, 15), **options)
+    assert fit.success
+    close(fit.x, [500000, 0.01, 15], 1e-5)
+    for wrong, message in (([1, 1], "one for each"), ([1, 0, 1], "positive")):
+        with pytest.raises(ValueError, match=message):
+            curve_fit(func, X, X, **dict.fromkeys(options, wrong))
+
+
 def test_redundant_parameters_and_too_few_evaluations():
     y = noisy(func(X, 2.5, 1.3, 0.5))
     fit, plain = curve_fit(lambda x, a, b, c, d: func(x, a * d, b, c), X, y), curve_fit(func, X, y)

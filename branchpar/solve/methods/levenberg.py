@@ -90,10 +90,14 @@ class LevenbergState(NamedTuple):
 
 @dataclass(frozen=True)
 class Levenberg(Method):
-    """With ``patches``, differences stand in for derivatives that are not finite."""
+    """Attributes:
+    x_scale: The unknowns' typical sizes. Steps are then damped by these, and not by the columns.
+    patches: Whether differences stand in for derivatives that are not finite.
+    """
 
     loss: str
     f_scale: float
+    x_scale: tuple[float, ...] | None = None
     patches: bool = False
 
     def cost_of(self, residuals: Tensor) -> Tensor:
@@ -348,8 +352,11 @@ class Levenberg(Method):
 
     def _with_trial(self, state: LevenbergState, factor: Tensor) -> LevenbergState:
         """``factor`` has zeros for the unknowns that are held."""
-        unit = over(state.size[:, None], state.norms)
-        stiffness = over(state.scale, state.norms).clamp(1, 1 / self.eps)
+        unit, scale = over(state.size[:, None], state.norms), state.scale
+        if self.x_scale:
+            sizes = torch.stack([per_row(scale, size) for size in self.x_scale], 1)
+            scale = (scale * sizes).amax(1, keepdim=True) / sizes
+        stiffness = over(scale, state.norms).clamp(1, 1 / self.eps)
         damping = state.damping.sqrt()[:, None] * stiffness
         move = damped_solve(factor, state.right, damping, self.eps) * unit
         if self.bounded:
