@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import trees
+from .. import internals, trees
 from ..each import Each
 from ..pickles import public
 from . import counts
@@ -182,7 +182,9 @@ def _residual(
     values = model(p, x, *more)
     if not isinstance(values, Tensor):
         raise TypeError(f"f must return a tensor or an array, but returns {type(values).__name__}.")
-    if values.shape != y.shape and values.numel() != 1:
+    with internals.without_function_modes():  # Or padding would think that f reads the length.
+        has_wrong_shape = values.shape != y.shape and values.numel() != 1
+    if has_wrong_shape:
         advice = "Give xdata one value for each sample, and check dim."
         if values.dim() > 1:
             advice = "For an image, ravel both what f returns and ydata. Or else check dim."

@@ -2,11 +2,12 @@
 
 The last sample of each short problem is repeated, with an infinite ``sigma``. That is exact for a
 function that treats each sample by itself or looks only backwards, and not for one that takes a
-mean. Calls without the padding tell which it is.
+mean. Unless all its operations are elementwise, each problem is checked without the padding.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,18 +16,25 @@ from torch import Tensor
 from .. import arrays, trees
 from ..each import Each
 from ..placement import CPU
+from ..trace.tracer import FunctionTracer
 from .batched import attempt
 from .data import Data, is_number, number_as_data
-from .function import PureFunction, spread
+from .function import PureFunction
 from .grad_check import select
 from .modes import own_modes
 from .problems import Group, Parts, Problems, form_of, stacked
 from .solution import Solution
 from .unknowns import Unknowns
 
-_MOST_CHECKED = 32  # Beside one problem of each length.
 _MOST_WASTE = 16  # Padding may multiply the samples by this, once they are many.
 _FEW_SAMPLES = 2**22
+_SAMPLES_CHECKED_AT_ONCE = 2**20
+_FEW_FOR_VMAP = 4
+# Torch has no tag that calls these pointwise, or has it under another name.
+_ELEMENTWISE = (
+    "get rdiv truediv rtruediv rpow and or invert to float double zeros_like ones_like "
+    "resolve_conj view_as_real"
+)
 
 
 def solve_padded(
@@ -45,13 +53,23 @@ def solve_padded(
     fit = solve(padding.problems)
     is_exact = False
     with own_modes(), attempt():
-        is_exact = padding.is_exact_for(fit)
+        is_exact = padding.is_elementwise() or padding.is_exact_for(fit)
     if not is_exact:
         return solve(arguments)
     fit.notes += ("Padded the problems to one length.",)
     residuals = fit._on_demand["fun"]
     fit._on_demand["fun"] = lambda: padding.cut_off(residuals())
     return fit
+
+
+def _keeps_samples_apart(name: str, result: Any, length: int) -> bool:
+    """Tell whether a call on samples makes each entry from one of them, or only reads their type."""
+    if not isinstance(result, Tensor):
+        return name.startswith("is_") or isinstance(result, torch.dtype | torch.device)
+    operator = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(operator, own) for own in operator.overloads()] if operator else []
+    is_tagged = any(torch.Tag.pointwise in overload.tags for overload in overloads)
+    return length in result.shape and (is_tagged or name in _ELEMENTWISE.split())
 
 
 class _Padding:
@@ -81,6 +99,7 @@ class _Padding:
         self._function = function = PureFunction(group, unknowns, CPU, name, precision)
         if function.shape != (max(self._lengths), *[2] * function.is_complex):
             raise ValueError("the residuals are not one for each sample")
+        self._are_own = [bool(data.axes) for data in function.inputs]
 
     def _joined(self, values: list[Any]) -> Any:
         """Stack the problems' values of one argument."""
@@ -125,58 +144,70 @@ class _Padding:
         is_padding = self._is_padding.to(sigma.live.device)
         return sigma.like(torch.where(is_padding, torch.inf, sigma.live.double()), 1)
 
+    def _inputs(self, rows: Tensor) -> list[Tensor]:
+        pairs = zip(self._function.inputs, self._function.dtypes, strict=True)
+        return [data.rows(rows).to(CPU, dtype) for data, dtype in pairs]
+
+    def is_elementwise(self) -> bool:
+        """Tell whether the function treats each sample by itself, and never asks for the length."""
+        function, length, verdicts = self._function, max(self._lengths), []
+
+        def watch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            result = func(*args, **kwargs)
+            if any(length in tensor.shape for tensor in trees.tensors_in((args, kwargs))):
+                verdicts.append(_keeps_samples_apart(func.__name__.strip("_"), result, length))
+            return result
+
+        if function.reads:  # Another problem may take another branch.
+            return False
+        x = function.unknowns.start(slice(0, 1), CPU, function.precision)[0]
+        inputs = select(self._inputs(torch.tensor([0], device=CPU)), self._are_own, 0)
+        with attempt(), FunctionTracer(watch):
+            function.unguarded(x, *inputs)
+            return all(verdicts)
+        return False
+
     def is_exact_near_start(self) -> bool:
         """Check the shortest problem, beside its start, where terms are often 0."""
         function, row = self._function, self._lengths.index(min(self._lengths))
         x, lower, upper = function.unknowns.load(slice(row, row + 1), CPU, function.precision)
         x = x + 0.01 * torch.where(x == 0, 1, x.abs())
-        return self._is_exact([row], x.clamp(lower, upper) if function.unknowns.is_bounded else x)
+        x = x.clamp(lower, upper) if function.unknowns.is_bounded else x
+        return self._is_exact(torch.tensor([row], device=CPU), x)
 
     def is_exact_for(self, fit: Solution) -> bool:
-        """Check a problem of each length, and more from all over, at their solutions."""
+        """Check every problem at its solution, since a term may act in only one of them."""
         count = len(self._lengths)
         x = torch.cat([part.detach().reshape(count, -1) for part in trees.leaves(fit.x)], 1)
-        # A failed problem may be NaN either way, which shows nothing.
-        order = fit.cost.isfinite().flatten().argsort(stable=True).tolist()
-        by_length = {self._lengths[row]: row for row in order}
-        rows = sorted({*by_length.values(), *spread(count, _MOST_CHECKED)})
-        return self._is_exact(rows, x.to(CPU, self._function.precision)[rows])
+        x, order = (
+            x.to(CPU, self._function.precision),
+            torch.tensor(self._lengths, device=CPU).argsort(),
+        )
+        chunks = order.split(1 + _SAMPLES_CHECKED_AT_ONCE // max(self._lengths))
+        return all(self._is_exact(rows, x[rows]) for rows in chunks)
 
-    def _is_exact(self, rows: Sequence[int], x: Tensor) -> bool:
-        function, index = self._function, torch.tensor(rows, device=CPU)
-        pairs = zip(function.inputs, function.dtypes, strict=True)
-        inputs = [data.rows(index).to(CPU, dtype) for data, dtype in pairs]
-        dims = [0 if data.axes else None for data in function.inputs]
+    def _is_exact(self, rows: Tensor, x: Tensor) -> bool:
+        """Compare these problems' residuals with and without padding. They come by length."""
+        function, inputs = self._function, self._inputs(rows)
         are_padded = [any(data is other for other in self._padded) for data in function.inputs]
-
-        def evaluate(x: Tensor) -> Tensor:
-            with attempt():
-                return torch.vmap(function, (0, *dims))(x, *inputs)
-            return torch.stack([function(x[i], *select(inputs, are_own, i)) for i in range(len(x))])
-
-        are_own, short = [dim == 0 for dim in dims], copy.copy(function)
-        padded = evaluate(x)
+        padded = self._evaluate(function, x, inputs)
         # The residuals of a perfect fit are rounding, of the size that x's last digits make.
-        blur = (evaluate(x * (1 - 64 * function.eps)) - padded).abs()
+        blur = (self._evaluate(function, x * (1 - 64 * function.eps), inputs) - padded).abs()
         blur += 1024 * function.eps * padded.abs()
         tolerance = blur.nan_to_num(0, 0).flatten(1).amax(1).view(-1, *[1] * (padded.dim() - 1))
-
-        lengths, columns = [self._lengths[row] for row in rows], []
-        for tensor, is_own, is_padded in zip(inputs, are_own, are_padded, strict=True):
-            column = tensor.unbind() if is_own else [tensor] * len(rows)
-            cut = (part[..., :length] for part, length in zip(column, lengths, strict=True))
-            columns.append(list(cut if is_padded else column))
-        unpadded = list(zip(*columns, strict=True))
+        short, lengths = copy.copy(function), [self._lengths[row] for row in rows.tolist()]
 
         def agrees(call: Callable[..., Tensor]) -> bool:
-            results = []
-            for point, length, tensors in zip(x, lengths, unpadded, strict=True):
+            expected, stop = padded.clone(), 0
+            for length, alike in groupby(lengths):
+                some = slice(stop, stop := stop + len([*alike]))
+                pairs = zip(select(inputs, self._are_own, some), are_padded, strict=True)
+                cut = [tensor[..., :length] if is_padded else tensor for tensor, is_padded in pairs]
                 short.shape = torch.Size([length, *function.shape[1:]])
-                results.append(call(point, *tensors))
-                if results[-1].shape != short.shape:
+                residuals = self._evaluate(call, x[some], cut)
+                if residuals.shape[1:] != short.shape:
                     return False
-            expected = padded.clone()
-            expected[~self._is_padding[index]] = torch.cat(results).to(padded.dtype)
+                expected[some, :length] = residuals
             is_same = ((padded - expected).abs() <= tolerance) | (padded == expected)
             return bool((is_same | (padded.isnan() & expected.isnan())).all())
 
@@ -184,6 +215,14 @@ class _Padding:
             if agrees(short.unguarded):
                 return True
         return agrees(short)
+
+    def _evaluate(self, call: Callable[..., Tensor], x: Tensor, inputs: list[Tensor]) -> Tensor:
+        if len(x) > _FEW_FOR_VMAP:
+            with attempt():
+                return torch.vmap(call, (0, *(0 if own else None for own in self._are_own)))(
+                    x, *inputs
+                )
+        return torch.stack([call(x[i], *select(inputs, self._are_own, i)) for i in range(len(x))])
 
     def cut_off(self, residuals: Tensor) -> Tensor:
         """Return the residuals with NaN past each problem's end."""

@@ -6,6 +6,7 @@ import scipy.optimize
 import torch
 
 from branchpar import Each, curve_fit, least_squares
+from branchpar.solve import padding
 from tests.curves import START, T, agrees, close, curves, decay, scipys
 
 pytestmark = pytest.mark.real_devices
@@ -57,3 +58,26 @@ def test_sigma_gaps_and_names(lib):
         )
         close(fit.x[row], x, 1e-5, 1e-6)
         close(fit.covariance[row], covariance, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "term", [torch.mean, lambda t: 9 / len(t), lambda t: t[-2], lambda t: t.flip(0)]
+)
+def test_a_term_that_acts_in_only_one_of_many_problems(term, device):
+    def residual(p, t, y, weight):
+        return decay(p, t, y) + weight * term(t)
+
+    ts, weights = [T[: 12 + 12 * (row % 2)] for row in range(100)], np.zeros(100)
+    ys, weights[2] = [y[: len(t)] for t, y in zip(ts, curves(100), strict=True)], 0.1
+    fit = least_squares(residual, START, (Each(ts), Each(ys), Each(weights)), devices=device)
+    (expected,) = scipys(ys[2:3], ts[2], function=lambda *args: residual(*args, 0.1))
+    close(fit.x[2], expected.x, 1e-5)
+
+
+def test_an_elementwise_model_needs_no_check_of_each_curve(monkeypatch):
+    def model(t, height, rate, floor):
+        return height * torch.exp(-rate * t) + torch.where(t > 9, 1 / (1 + t**2), floor)
+
+    monkeypatch.delattr(padding._Padding, "is_exact_for")
+    fit = curve_fit(model, Each(ragged([T] * 4)), Each(ragged(curves(4))), START)
+    assert "Padded" in fit.notes[-1]
