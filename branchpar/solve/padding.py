@@ -63,7 +63,7 @@ def solve_padded(
 
 
 def _keeps_samples_apart(name: str, result: Any, length: int) -> bool:
-    """Tell whether a call on samples makes each entry from one of them, or only reads their type."""
+    """Tell whether a call on samples treats each by itself, or only reads their type."""
     if not isinstance(result, Tensor):
         return name.startswith("is_") or isinstance(result, torch.dtype | torch.device)
     operator = getattr(torch.ops.aten, name, None)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..placement import CPU, has_float64, parse_device, usable_devices
@@ -57,6 +58,16 @@ def _gpu_budget(device: torch.device) -> int:
     is_cuda = device.type == "cuda"
     total = torch.cuda.get_device_properties(device).total_memory if is_cuda else _MOST_BYTES
     return min(_MOST_BYTES, total // 8)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have malloc keep a step's temporaries, which it would otherwise get anew, page by page.
+
+    That of glibc keeps twice the largest block that was ever freed, if that is below 32 MiB. This
+    one is never touched, so it costs nothing.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
 
 
 def cut(count: int, most: int, devices: int = 1) -> list[slice]:

@@ -13,6 +13,7 @@ from ..replay.graph import Graph, copy_into
 from ..replay.life_cycle import LifeCycle, Request
 from ..replay.workspace import Workspace
 from ..runtime.streams import can_capture
+from . import plan
 from .batched import Batched
 from .methods.method import Method, State
 from .tasks import Places, SolverTask, merged
@@ -123,6 +124,7 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
     ) -> None:
         policy = WarmUpPolicy(_EAGER_STEPS, observed=0, is_cheap=True)
         super().__init__(RecordingCache(_MOST_RECORDINGS, policy))
+        plan.keep_freed_memory()
         self._method, self._shared = method, task.load(None, device)
         self._is_batched, self._has_replayed = batched.unbatched is None, False
         self.has_update = update is not None
