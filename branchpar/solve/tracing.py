@@ -79,7 +79,7 @@ def trace(
     module = _GraphWriter().trace(function, [tensor.clone() for tensor in inputs])
     graph, device = module.graph, inputs[0].device
     # Only the length of such a result may be used, which the graph would hold as a constant.
-    if any(map(_shape_depends_on_values, _downstream(module, are_own))):
+    if any(map(_shape_depends_on_values, own := _downstream(module, are_own))):
         raise RuntimeError("a shape depends on a problem's values")
     graph.eliminate_dead_code()
     is_pure = not any(info_of(node.target).written for node in graph.nodes)
@@ -93,7 +93,7 @@ def trace(
         elif node.target is aten.linalg_lu_solve.default:
             node.target = _lu_solve
         elif node.target is aten.convolution.default and _is_simple_filter(node):
-            node.target = _filter_by_taps
+            node.target, node.kwargs = _filter_by_taps, {"is_shared": node.args[1] not in own}
         elif is_pure and _changes_nothing(node):
             node.replace_all_uses_with(node.args[0])
     graph.eliminate_dead_code()
@@ -116,13 +116,20 @@ def _is_simple_filter(node: fx.Node) -> bool:
 
 
 def _filter_by_taps(
-    signal: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, *_: Any
+    signal: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    *_: Any,
+    is_shared: bool,
 ) -> Tensor:
     taps, padded = weight.flatten(), nn.functional.pad(signal, (padding[0], padding[0]))
     windows = padded.unfold(-1, padded.shape[-1] - len(taps) + 1, 1).unbind(-2)
     total = windows[0] * taps[0]
-    for window, tap in zip(windows[1:], taps[1:], strict=True):
-        total += window * tap
+    # Taps that all problems share can be numbers, which need no temporary.
+    for window, tap in zip(windows[1:], taps[1:].tolist() if is_shared else taps[1:], strict=True):
+        total = total.add_(window, alpha=tap) if is_shared else total.add_(window * tap)
     return total if bias is None else total + bias
 
 

@@ -302,3 +302,15 @@ def test_a_wide_linear_problem_gives_the_solution_of_lstsq(device):
     fit = least_squares(lambda p, a, y: a @ p - y, torch.zeros(110), args, devices=device)
     assert fit.success.all() and fit.steps.max() < 10
     close(fit.x, torch.linalg.lstsq(matrix, targets.T).solution.T, 1e-6, 1e-8)
+
+
+def test_many_unknowns_lose_no_digits_to_a_bad_condition():
+    """Products of the Jacobian serve the first problem, and would ruin the errors of the last."""
+    left, right = (torch.linalg.qr(torch.randn(rows, 100).double()).Q for rows in (130, 100))
+    singular_values = torch.stack([torch.logspace(0, -end, 100).double() for end in (1, 3, 7)])
+    matrices, truth = left * singular_values[:, None] @ right.T, torch.randn(100).double()
+    args = Each(matrices), Each(matrices @ truth)
+    fit = least_squares(lambda x, a, y: a @ x - y, truth * 0, args, absolute_sigma=True)
+    assert fit.success.all()
+    close(fit.x, truth.expand(3, -1), 0, 1e-7)
+    close(fit.stderr, (right / singular_values[:, None]).norm(dim=2), 1e-7)

@@ -1,14 +1,17 @@
 """QR for many small matrices. They are stored by column, so that each column is contiguous."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .method import over
+from .method import irregular, over
 
 # LAPACK is called once for each matrix, which only pays for wider ones.
 _MOST_BY_HAND_ON_CPU = 12
 _BLOCK = 48  # Columns. No kernel has more.
+_MOST_WITHOUT_CHOLESKY = 64
 
 
 def suits_lapack(matrices: Tensor, width: int) -> bool:
@@ -22,9 +25,10 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
     b is treated as one more column (Björck, 1967).
     """
     width = columns.shape[1] - 1
+    if columns.is_cpu and width > _MOST_WITHOUT_CHOLESKY:
+        return _by_cholesky(_products(columns), lambda rows: _by_householder(columns[rows]))
     if suits_lapack(columns, width):
-        found = torch.linalg.qr(columns.mT, mode="r").R[:, :width]
-        return pad(found, (0, 0, 0, width - found.shape[1]))
+        return _by_householder(columns)
     floor = (4 * eps) ** 2
     floors = floor * columns.square().sum(2)
     rows = []
@@ -39,6 +43,43 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
         if index + 1 < width:
             columns = torch.addcmul(rest, first, (row[:, 1:] * inverse)[..., None], value=-1)
     return torch.stack(rows, 1)
+
+
+def _by_householder(columns: Tensor) -> Tensor:
+    width = columns.shape[1] - 1
+    found = torch.linalg.qr(columns.mT, mode="r").R[:, :width]
+    return pad(found, (0, 0, 0, width - found.shape[1]))
+
+
+def _products(columns: Tensor, *, is_triangular: bool = False) -> Tensor:
+    """Return A'A and A'b side by side. Blocks below the diagonal are not worked out, and are 0."""
+    width = columns.shape[1] - 1
+    products = columns.new_zeros(len(columns), width, width + 1)
+    for start in range(0, width, _BLOCK):
+        stop = min(start + _BLOCK, width)
+        rest = columns[:, start:, : stop if is_triangular else None]
+        products[:, start:stop, start:] = rest[:, : stop - start] @ rest.mT
+    return products
+
+
+def _by_cholesky(products: Tensor, otherwise: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return R and Q'b from A'A and A'b, all side by side, in half the time of a QR.
+
+    That squares the condition. So ``otherwise(rows)`` is asked for the problems that would lose
+    over half of their digits, as two steps of inverse iteration tell.
+    """
+    square, solve = products[..., :-1], torch.linalg.solve_triangular
+    lower, failures = torch.linalg.cholesky_ex(square.mT)
+    lengths = square.diagonal(dim1=1, dim2=2).sqrt()[..., None]
+    probe = irregular(lengths)[:, None].expand_as(lengths)
+    for _ in range(2):
+        probe = probe / probe.norm(dim=1, keepdim=True) * lengths
+        probe = solve(lower.mT, solve(lower, probe, upper=False), upper=True) * lengths
+    is_precise = (failures == 0) & (probe.norm(dim=(1, 2)) <= torch.finfo(lower.dtype).eps ** -0.5)
+    reduced = torch.cat([lower.mT, solve(lower, products[..., -1:], upper=False)], 2)
+    if not is_precise.all():
+        reduced[~is_precise] = otherwise(~is_precise)
+    return reduced
 
 
 def back_substitute(upper: Tensor, right: Tensor) -> Tensor:
@@ -60,7 +101,13 @@ def back_substitute(upper: Tensor, right: Tensor) -> Tensor:
 def damped_solve(upper: Tensor, right: Tensor, damping: Tensor, eps: float) -> Tensor:
     """Return the u that minimises |upper u + right|² + |damping * u|²."""
     if upper.is_cpu and right.shape[1] > _BLOCK:
-        reduced = _with_damping(torch.cat([upper, right[..., None]], 2), damping)
+        rows = torch.cat([upper, right[..., None]], 2)
+        if right.shape[1] > _MOST_WITHOUT_CHOLESKY:
+            products = _products(rows.mT, is_triangular=True)
+            products.diagonal(dim1=1, dim2=2).add_(damping.square())
+            reduced = _by_cholesky(products, lambda some: _with_damping(rows[some], damping[some]))
+        else:
+            reduced = _with_damping(rows, damping)
         return back_substitute(reduced[..., :-1], -reduced[..., -1])
     below = pad(torch.diag_embed(damping), (0, 0, 0, 1))
     columns = torch.cat([torch.cat([upper.mT, right[:, None]], 1), below], 2)
