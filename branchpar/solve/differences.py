@@ -6,12 +6,14 @@ the same operation of the next order. So the solvers treat it as any other funct
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..placement import CPU
+from ..trace.ops import OWN_NAMESPACE
 
 _MOST_RETRIES = 3
 _MOST_RESCALING = 1e3
@@ -19,6 +21,7 @@ _MOST_BEND = 0.1
 _MOST_NOISE = 1e-5  # As a share of the values.
 _LONGEST_STEP = 0.01  # As a share of the parameter, or of 1 if that is more.
 _Rows = Sequence[np.ndarray]  # The parameters, their two bounds and any data, for each problem.
+_boxes: "WeakValueDictionary[int, BlackBox]" = WeakValueDictionary()  # By id.
 
 
 class BlackBox:
@@ -35,6 +38,7 @@ class BlackBox:
     def __init__(self, function: Callable[..., np.ndarray], eps: float, step: Any) -> None:
         self._function, self._eps, self._step = function, eps, step
         self.broadcasts: bool | None = None
+        _boxes[id(self)] = self
 
     def derivative(self, order: int, rows: _Rows, below: np.ndarray | None = None) -> np.ndarray:
         """Return one with an axis more for each order. ``below`` is that of the order before."""
@@ -169,6 +173,50 @@ def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", first.conj(), second).real
 
 
+def _on_tensors(
+    box: int, order: int, below: Tensor | None, p: Tensor, bounds: Tensor | None, data: list[Tensor]
+) -> Tensor:
+    if bounds is None:
+        bounds = p.new_tensor([-torch.inf, torch.inf]).expand(*p.shape, 2)
+
+    def as_rows(tensor: Tensor) -> np.ndarray:
+        rows = tensor.detach().reshape(-1, *tensor.shape[p.dim() - 1 :])
+        wide = torch.promote_types(rows.dtype, torch.float64)
+        return rows.to(CPU, wide, copy=tensor is not below).resolve_conj().numpy()
+
+    # Values that were rounded to float32 cannot be subtracted from the function's own.
+    exact = None if below is None or p.dtype is not torch.float64 else as_rows(below)
+    rows = list(map(as_rows, (p, *bounds.unbind(-1), *data)))
+    with np.errstate(all="ignore"):  # A trial may overflow, and is then refused.
+        array = _boxes[box].derivative(order, rows, exact)
+    result = torch.from_numpy(array).reshape(p.shape[:-1] + array.shape[1:])
+    return result.to(p.device, p.dtype.to_complex() if result.is_complex() else p.dtype)
+
+
+def _with_batch_in_front(size: int, value: Any, dim: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_with_batch_in_front(size, *pair) for pair in zip(value, dim, strict=True)]
+    if not isinstance(value, Tensor):
+        return value
+    return value.expand(size, *value.shape) if dim is None else value.movedim(dim, 0)
+
+
+def _under_vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
+    return _differences(*_with_batch_in_front(info.batch_size, inputs, dims)), 0
+
+
+# As an operation, it can be traced. The tag keeps it out of CUDA graphs.
+_library = torch.library.Library(OWN_NAMESPACE, "FRAGMENT")
+_library.define(
+    "differences(int box, int order, Tensor? below, Tensor p, Tensor? bounds, Tensor[] data) "
+    "-> Tensor",
+    tags=[torch.Tag.data_dependent_output],
+)
+_library.impl("differences", _on_tensors, "CompositeExplicitAutograd")
+_differences = getattr(torch.ops, OWN_NAMESPACE).differences.default
+torch.library.register_vmap(_differences, _under_vmap, lib=_library)
+
+
 class Derivative(torch.autograd.Function):
     """``apply(box, order, below, p, bounds, *data)``. The bounds are a pair for each, or None.
 
@@ -177,22 +225,7 @@ class Derivative(torch.autograd.Function):
 
     @staticmethod
     def forward(box: BlackBox, order: int, below: Tensor | None, *tensors: Any) -> Tensor:
-        p, bounds, *data = tensors
-        if bounds is None:
-            bounds = p.new_tensor([-torch.inf, torch.inf]).expand(*p.shape, 2)
-
-        def as_rows(tensor: Tensor) -> np.ndarray:
-            rows = tensor.detach().reshape(-1, *tensor.shape[p.dim() - 1 :])
-            wide = torch.promote_types(rows.dtype, torch.float64)
-            return rows.to(CPU, wide, copy=tensor is not below).resolve_conj().numpy()
-
-        # Values that were rounded to float32 cannot be subtracted from the function's own.
-        exact = None if below is None or p.dtype is not torch.float64 else as_rows(below)
-        rows = list(map(as_rows, (p, *bounds.unbind(-1), *data)))
-        with np.errstate(all="ignore"):  # A trial may overflow, and is then refused.
-            array = box.derivative(order, rows, exact)
-        result = torch.from_numpy(array).reshape(p.shape[:-1] + array.shape[1:])
-        return result.to(p.device, p.dtype.to_complex() if result.is_complex() else p.dtype)
+        return _differences(id(box), order, below, *tensors[:2], [*tensors[2:]])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -202,16 +235,7 @@ class Derivative(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-        def in_front(value: Any, dim: int | None) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            return (
-                value.expand(info.batch_size, *value.shape)
-                if dim is None
-                else value.movedim(dim, 0)
-            )
-
-        return Derivative.apply(*map(in_front, inputs, dims)), 0
+        return Derivative.apply(*_with_batch_in_front(info.batch_size, inputs, dims)), 0
 
     @staticmethod
     def _next(ctx: Any) -> Tensor:
