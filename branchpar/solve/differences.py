@@ -202,19 +202,19 @@ def _with_batch_in_front(size: int, value: Any, dim: Any) -> Any:
 
 
 def _under_vmap(info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
-    return _differences(*_with_batch_in_front(info.batch_size, inputs, dims)), 0
+    return _numpy_call(*_with_batch_in_front(info.batch_size, inputs, dims)), 0
 
 
 # As an operation, it can be traced. The tag keeps it out of CUDA graphs.
 _library = torch.library.Library(OWN_NAMESPACE, "FRAGMENT")
 _library.define(
-    "differences(int box, int order, Tensor? below, Tensor p, Tensor? bounds, Tensor[] data) "
+    "numpy_call(int box, int order, Tensor? below, Tensor p, Tensor? bounds, Tensor[] data) "
     "-> Tensor",
     tags=[torch.Tag.data_dependent_output],
 )
-_library.impl("differences", _on_tensors, "CompositeExplicitAutograd")
-_differences = getattr(torch.ops, OWN_NAMESPACE).differences.default
-torch.library.register_vmap(_differences, _under_vmap, lib=_library)
+_library.impl("numpy_call", _on_tensors, "CompositeExplicitAutograd")
+_numpy_call = getattr(torch.ops, OWN_NAMESPACE).numpy_call.default
+torch.library.register_vmap(_numpy_call, _under_vmap, lib=_library)
 
 
 class Derivative(torch.autograd.Function):
@@ -225,7 +225,7 @@ class Derivative(torch.autograd.Function):
 
     @staticmethod
     def forward(box: BlackBox, order: int, below: Tensor | None, *tensors: Any) -> Tensor:
-        return _differences(id(box), order, below, *tensors[:2], [*tensors[2:]])
+        return _numpy_call(id(box), order, below, *tensors[:2], [*tensors[2:]])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
