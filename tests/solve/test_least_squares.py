@@ -314,3 +314,14 @@ def test_many_unknowns_lose_no_digits_to_a_bad_condition():
     assert fit.success.all()
     close(fit.x, truth.expand(3, -1), 0, 1e-7)
     close(fit.stderr, (right / singular_values[:, None]).norm(dim=2), 1e-7)
+
+
+def test_a_filter_that_all_problems_share():
+    signals, taps = torch.randn(3, 12).double(), torch.tensor([0.2, 1, -0.4]).double()
+    ys = np.stack([np.correlate(signal, taps.numpy(), "same") for signal in signals.exp().numpy()])
+
+    def residual(x, taps, y):
+        return torch.conv1d(x.exp()[None], taps[None, None], padding=1)[0] - y
+
+    fit = least_squares(residual, torch.zeros(12).double(), (taps, Each(ys)), devices="cpu")
+    close(fit.x, signals)
