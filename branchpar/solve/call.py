@@ -14,7 +14,7 @@ from ..progress import Bar
 from . import plan, shares
 from .confirm import confirm
 from .covariance import Covariance
-from .data import Data, precision_of
+from .data import home_of, precision_of
 from .driver import GroupResult
 from .function import PureFunction
 from .gather import Gather
@@ -60,7 +60,7 @@ class SolverCall:
         check_apart([own.held for own in self._unknowns if own.held and self._writes_back])
         self._is_differentiable = torch.is_grad_enabled() and is_differentiable
         self._labels = Labels.of(self._problems.labelled, self._problems.shape)
-        self._home = _home_of([*groups[0].given, *self._unknowns[0].data])
+        self._home = home_of([*groups[0].given, *self._unknowns[0].data])
         layouts = [unknowns.layout for unknowns in self._unknowns]
         self._gather = Gather(self._problems.shape, [group.members for group in groups], layouts)
 
@@ -236,9 +236,3 @@ class _ErrorBars:
         with own_modes():
             parts: list[Tensor] = [getattr(group, name)() for group in self._groups]
             return self.gather.unknowns(parts) if name == "stderr" else self.gather.rows(parts)
-
-
-def _home_of(arrays: list[Data]) -> torch.device:
-    """Return the device of the first array that differs between problems, or else of the first."""
-    data = [own for own in arrays if not own.is_weak]
-    return min(data, key=lambda own: not own.axes).tensor.device if data else CPU

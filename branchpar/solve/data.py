@@ -155,6 +155,12 @@ def _holds_numbers(values: list[Any], depth: int = 0) -> bool:
     )
 
 
+def home_of(data: list[Data]) -> torch.device:
+    """Return the device of the first array that differs between problems, or else of the first."""
+    strong = [array for array in data if not array.is_weak]
+    return min(strong, key=lambda array: not array.axes).tensor.device if strong else CPU
+
+
 def precision_of(dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
     """Return the widest real float type, but at least float32. None if there is no float."""
     floats = [dtype.to_real() for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]

@@ -18,7 +18,7 @@ from ..summary import plural
 from . import plan
 from .batched import batch
 from .covariance import CHANGED, covariance_of, inverse_root, stderr_of
-from .data import Data
+from .data import Data, home_of
 from .function import PureFunction
 from .gather import Gather
 from .joint import EPS, Blocks, JointProblem
@@ -26,7 +26,7 @@ from .methods.levenberg import Levenberg
 from .methods.linear import LEAST_CURVATURE, linearize
 from .modes import own_modes
 from .problems import Group, Parts, Problems
-from .solution import Solution
+from .solution import Solution, amended
 from .status import Status
 from .tasks import Residuals
 from .unknowns import Unknowns, UnknownsLayout
@@ -66,7 +66,7 @@ class _GroupBlocks:
         self.rows = (
             torch.arange(group.count, device=CPU) if group.members is None else group.members
         )
-        home = next((data.tensor.device for data in group.given if data.axes), CPU)
+        home = home_of([*group.given, *unknowns.data])
         self.device = plan.chosen_devices(options.get("devices", "auto"), home)[0]
         function = PureFunction(group, unknowns, self.device, "f", torch.float64)
         self.task = task = Residuals(group, function)
@@ -233,15 +233,12 @@ class _Curves:
         if status <= 0:
             fit.status = torch.where(is_used, int(status), fit.status)
         fit.steps = fit.steps + steps * is_used
-        count = int(is_used.sum())
-        fit.notes += (f"Fitted the shared parameters to {plural(count, 'curve')} together.",)
-        gather, dof = Gather(shape, [None], [self._layout]), fit._on_demand["dof"]
-        cost = self._reduced_costs(fit)
+        gather, cost = Gather(shape, [None], [self._layout]), self._reduced_costs(fit)
 
         @cache
         def roots() -> tuple[Tensor, Tensor]:
             with own_modes():
-                freedom = int(dof().to(CPU).flatten()[self._is_used].sum())
+                freedom = int(fit.dof.to(CPU).flatten()[self._is_used].sum())
                 return self._roots(self._reduced(x), cost, freedom, torch.finfo(like.dtype).eps)
 
         def spread(values: Tensor) -> Tensor:
@@ -250,12 +247,13 @@ class _Curves:
 
         lower, upper = (side.to(like.dtype) for side in (self._lower, self._upper))
         at_bound = ((x == lower) ^ (x == upper)).to(like.device)
-        fit._on_demand |= {
-            "stderr": lambda: gather.unknowns([spread(stderr_of(*roots()))]),
-            "covariance": lambda: gather.rows([spread(covariance_of(*roots()))]),
-            "at_bound": lambda: gather.unknowns([at_bound]),
-        }
-        return fit
+        return amended(
+            fit,
+            f"Fitted the shared parameters to {plural(len(cost), 'curve')} together.",
+            stderr=lambda: gather.unknowns([spread(stderr_of(*roots()))]),
+            covariance=lambda: gather.rows([spread(covariance_of(*roots()))]),
+            at_bound=lambda: gather.unknowns([at_bound]),
+        )
 
     def _reduced_costs(self, fit: Solution) -> Tensor:
         return fit.cost.to(CPU).flatten()[self._is_used].double()

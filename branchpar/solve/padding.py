@@ -23,7 +23,7 @@ from .function import PureFunction
 from .grad_check import select
 from .modes import own_modes
 from .problems import Group, Parts, Problems, form_of, stacked
-from .solution import Solution
+from .solution import Solution, amended
 from .unknowns import Unknowns
 
 _MOST_WASTE = 16  # Padding may multiply the samples by this, once they are many.
@@ -56,10 +56,7 @@ def solve_padded(
         is_exact = padding.is_elementwise() or padding.is_exact_for(fit)
     if not is_exact:
         return solve(arguments)
-    fit.notes += ("Padded the problems to one length.",)
-    residuals = fit._on_demand["fun"]
-    fit._on_demand["fun"] = lambda: padding.cut_off(residuals())
-    return fit
+    return amended(fit, "Padded the problems to one length.", fun=lambda: padding.cut_off(fit.fun))
 
 
 def _keeps_samples_apart(name: str, result: Any, length: int) -> bool:

@@ -255,6 +255,12 @@ class Solution:
         return export.figure(export.Curve(np.arange(len(residuals)), residuals), title)
 
 
+def amended(fit: Solution, note: str, **on_demand: Callable[[], Any]) -> Solution:
+    """Return the same fit with one more note, and other ways to work out some attributes."""
+    fields = fit.x, fit.cost, fit.status, fit.steps, fit.method, fit.names, (*fit.notes, note)
+    return Solution(*fields, fit._on_demand | on_demand, fit.labels, fit.parameters)
+
+
 def by_parameter(
     fit: Solution,
     errors: Solution,
