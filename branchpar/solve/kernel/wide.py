@@ -6,7 +6,6 @@ threads, with one for each column of a factorisation, and its state stays in mem
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +16,7 @@ from ...codegen.targets import CPU_LANES
 from ...codegen.text import TYPES
 from ...reasons import Cause
 from ..methods.levenberg import Levenberg
+from ..methods.triangular import for_a_kernel
 from .elements import Scope
 from .lowering import MOST_ELEMENTS, Lowering, NoKernel
 from .source import MOST_BYTES_ON_CPU, MOST_UNKNOWNS, WARP, Memories, Sources, block_of, stores_of
@@ -50,10 +50,13 @@ class WideProgram:
             memories.add_results([rows.contiguous()[None]])
         self._rows = memories.tensors[-1]
         scope = Scope(MOST_UNKNOWNS, has_arrays=True, most_nested=MOST_ELEMENTS)
-        lowering, method = Lowering(scope, factorises=True), replace(method, in_kernel=True)
-        memories.bind(lowering).drops_zeros = True
+        lowering = memories.bind(Lowering(scope, factorises=True))
+        lowering.drops_zeros = True
         self._start = self._block(lowering, lambda: method.start(state.x, state.lower, state.upper))
-        self._update = self._block(lowering, lambda: method.step(state, lambda _: (self._rows,)))
+        with for_a_kernel.set_to(True):
+            self._update = self._block(
+                lowering, partial(method.step, state, lambda _: (self._rows,))
+            )
 
     def _block(self, lowering: Lowering, new_state: Callable[[], tuple[Tensor, ...]]) -> Block:
         """Long fields wait in arrays, since one field's loop may read what another's overwrites."""

@@ -12,7 +12,6 @@ goes along the last product. If the products die away, that part is too small to
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -94,14 +93,14 @@ class Levenberg(Method):
     """Damped Gauss-Newton steps, under one of SciPy's losses.
 
     Attributes:
+        x_scale: The unknowns' typical sizes, which then damp the steps in place of the columns.
         patches: Whether differences stand in for derivatives that are not finite.
-        in_kernel: Whether its step is being traced for a kernel, which factorises in one piece.
     """
 
     loss: str
     f_scale: float
+    x_scale: tuple[float, ...] | None = None
     patches: bool = False
-    in_kernel: bool = False
 
     def cost_of(self, residuals: Tensor) -> Tensor:
         """Return one problem's, in a way that can be differentiated."""
@@ -355,11 +354,13 @@ class Levenberg(Method):
 
     def _with_trial(self, state: LevenbergState, factor: Tensor) -> LevenbergState:
         """``factor`` has zeros for the unknowns that are held."""
-        unit = over(state.size[:, None], state.norms)
-        stiffness = over(state.scale, state.norms).clamp(1, 1 / self.eps)
+        unit, scale = over(state.size[:, None], state.norms), state.scale
+        if self.x_scale:
+            sizes = torch.stack([per_row(scale, size) for size in self.x_scale], 1)
+            scale = (scale * sizes).amax(1, keepdim=True) / sizes
+        stiffness = over(scale, state.norms).clamp(1, 1 / self.eps)
         damping = state.damping.sqrt()[:, None] * stiffness
-        solve = partial(damped_solve, damping=damping, eps=self.eps, in_kernel=self.in_kernel)
-        move = solve(factor, state.right) * unit
+        move = damped_solve(factor, state.right, damping, self.eps) * unit
         if self.bounded:
             wanted = state.x + move
             allowed = self.inside(wanted, state)
@@ -370,7 +371,7 @@ class Levenberg(Method):
             target = torch.where(lands, allowed, short)
             cut = torch.where(is_cut, over(target - state.x, unit), 0)
             right = state.right + (factor * cut[:, None]).sum(2)
-            move = solve(factor * ~is_cut[:, None], right) * unit
+            move = damped_solve(factor * ~is_cut[:, None], right, damping, self.eps) * unit
             trial = self.inside(torch.where(is_cut, target, state.x + move), state)
             state = state._replace(is_pressing=is_cut)
         else:
