@@ -4,28 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .branches.parallel_branches import ParallelBranches
-from .each import Args, Each
-from .fallback import FallbackWarning
-from .pickles import register_moved_modules
+from .core.each import Args, Each
+from .core.fallback import FallbackWarning
+from .core.pickles import register_moved_modules
 
 if TYPE_CHECKING:
     from .branches.graph.graph import BranchGraph
     from .branches.graph.wiring import Node
+    from .core.summary import BranchSummary, DeviceSummary, Edge, Summary
     from .modules.parallelize.wrapper import Parallelized, parallelize
+    from .replay.step.captured_step import CapturedStep
     from .report.describe import describe
     from .report.placement_report import PlacementReport
     from .report.profile_report import BranchProfile, ProfileReport, Verdict
     from .report.profiling.measure import profile
     from .report.timeline import Span
     from .solve.api import least_squares, minimize
-    from .solve.curves import curve_fit
+    from .solve.curves.api import curve_fit
     from .solve.solution import Solution
     from .solve.status import Status
-    from .summary import BranchSummary, DeviceSummary, Edge, Summary
-    from .training.captured_step import CapturedStep
-    from .training.sweep.batches import Batches
-    from .training.sweep.history import History
-    from .training.trainer import ParallelTrainer
+    from .train.sweep.batches import Batches
+    from .train.sweep.history import History
+    from .train.trainer import ParallelTrainer
 
 __version__ = "0.1.0"
 
@@ -67,13 +67,13 @@ _LATER = {
     "describe": ".report.describe",
     "PlacementReport": ".report.placement_report",
     "parallelize": ".modules.parallelize.wrapper",
-    "CapturedStep": ".training.captured_step",
-    "Batches": ".training.sweep.batches",
-    "History": ".training.sweep.history",
-    "ParallelTrainer": ".training.trainer",
+    "CapturedStep": ".replay.step.captured_step",
+    "Batches": ".train.sweep.batches",
+    "History": ".train.sweep.history",
+    "ParallelTrainer": ".train.trainer",
     "ProfileReport": ".report.profile_report",
     "profile": ".report.profiling.measure",
-    "curve_fit": ".solve.curves",
+    "curve_fit": ".solve.curves.api",
     "least_squares": ".solve.api",
     "minimize": ".solve.api",
     "Solution": ".solve.solution",
@@ -82,10 +82,10 @@ _LATER = {
     "BranchProfile": ".report.profile_report",
     "Verdict": ".report.profile_report",
     "Span": ".report.timeline",
-    "BranchSummary": ".summary",
-    "DeviceSummary": ".summary",
-    "Edge": ".summary",
-    "Summary": ".summary",
+    "BranchSummary": ".core.summary",
+    "DeviceSummary": ".core.summary",
+    "Edge": ".core.summary",
+    "Summary": ".core.summary",
 }
 
 register_moved_modules()

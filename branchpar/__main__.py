@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from .selfcheck import run
+from .report.selfcheck import run
 
 if __name__ == "__main__":
     argparse.ArgumentParser(prog="python -m branchpar", description=__doc__).parse_args()

@@ -6,7 +6,7 @@ from functools import partial
 from unittest import mock
 
 from branchpar import CapturedStep, ParallelBranches
-from branchpar.replay.guards import Guards
+from branchpar.replay.guards.guards import Guards
 
 from . import branches, by_hand, ensembles, models
 from . import real_workloads as real

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from branchpar import Each, ParallelTrainer
-from branchpar.training.static import policy
+from branchpar.train.static import policy
 
 from .ensembles import ensemble, graphed, loop, mapped, on_streams, recurrent, with_jax
 from .harness import Bar, Contender, bars_table, begin, measure, table

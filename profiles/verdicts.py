@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from branchpar import ParallelBranches, profile
-from branchpar.planner import Piece, Planner
+from branchpar.report.planner import Piece, Planner
 
 from .harness import Bar, Contender, bars_table, begin, markdown, measure
 from .networks import mlp, towers

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 
 from branchpar.branches.execution.executor import Execution
-from branchpar.placement import visible_accelerators
-from branchpar.replay.cuda import CudaGraph
-from branchpar.replay.workspace import BACKENDS
-from branchpar.runtime.streams import OWN_STREAMS
+from branchpar.core.placement import visible_accelerators
+from branchpar.core.runtime.streams import OWN_STREAMS
+from branchpar.replay.graphs.cuda import CudaGraph
+from branchpar.replay.graphs.workspace import BACKENDS
 
 settings.register_profile(
     "seeded",

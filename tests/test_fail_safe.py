@@ -12,9 +12,10 @@ import torch
 from torch import nn
 from torch.utils import checkpoint as checkpointing
 
-from branchpar import FallbackWarning, ParallelTrainer, internals, least_squares
-from branchpar.fallback import WarnOnce
-from branchpar.internals import fail_safe
+from branchpar import FallbackWarning, ParallelTrainer, least_squares
+from branchpar.core import internals
+from branchpar.core.fallback import WarnOnce
+from branchpar.core.internals import fail_safe
 from tests.commands import ROOT
 from tests.front_ends import ADAM, Twins, loss_of
 from tests.loop import assert_acts_alike, assert_close, mlp, pair, runs_as, training

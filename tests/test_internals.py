@@ -1,4 +1,4 @@
-"""Torch's private API still means what ``branchpar.internals`` takes it to mean."""
+"""Torch's private API still means what ``branchpar.core.internals`` takes it to mean."""
 
 import collections
 import contextlib
@@ -16,8 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from branchpar import internals
-from branchpar.trace.tracer import FunctionTracer, Tracer
+from branchpar.core import internals
+from branchpar.core.dispatch.tracer import FunctionTracer, Tracer
 from tests.loop import Apply
 
 

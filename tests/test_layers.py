@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -11,18 +12,17 @@ from tests.commands import ROOT
 
 pytestmark = pytest.mark.real_devices
 
-# From the top. Whatever is not named is a single module at the bottom.
+# From the top.
 LAYERS = [
-    {"__init__", "__main__", "selfcheck"},
+    {"__init__", "__main__"},
     {"report"},
     {"modules"},
-    {"training"},
+    {"train"},
     {"solve"},
     {"replay"},
+    {"codegen"},
     {"branches"},
-    {"fuse", "optim"},
-    {"trace", "codegen"},
-    {"runtime", "distributed"},
+    {"core"},
 ]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
@@ -39,7 +39,8 @@ def imports_of(module):
 
 
 def depth_of(module):
-    return next((i for i, own in enumerate(LAYERS) if module.split(".")[1] in own), len(LAYERS))
+    (depth,) = (depth for depth, names in enumerate(LAYERS) if module.split(".")[1] in names)
+    return depth
 
 
 def test_imports_point_down():
@@ -58,3 +59,8 @@ def test_reports_read_no_private_attribute_of_another_object():
 def test_imports_form_no_cycle():
     order = TopologicalSorter({module: set(imports_of(module)) for module in SOURCES})
     assert set(order.static_order()) == SOURCES.keys()
+
+
+def test_no_folder_is_too_long_to_read():
+    folders = Counter(module.rpartition(".")[0] for module in SOURCES)
+    assert folders["branchpar"] == 2 and max(folders.values()) <= 20

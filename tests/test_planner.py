@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from branchpar.planner import NoRoom, Piece, Planner
+from branchpar.report.planner import NoRoom, Piece, Planner
 
 BANDWIDTH = 100.0
 

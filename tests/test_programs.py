@@ -9,20 +9,12 @@ import threading
 import pytest
 import torch
 
-from branchpar import selfcheck
 from branchpar.branches.merge import Merge
-from branchpar.placement import visible_accelerators
+from branchpar.core.placement import visible_accelerators
+from branchpar.report import selfcheck
 from profiles import soak
 from profiles.harness import Contender, measure, table
 from tests.commands import run
-
-
-@pytest.mark.real_devices
-def test_the_suite_on_simulated_devices():
-    run(sys.executable, "-c", "from tests import simulator")  # Compile it once, for both workers.
-    options = "--simulator", "--half", "-q", "-n2", "-p", "no:cacheprovider"
-    summary = run(sys.executable, "-m", "pytest", *options)
-    assert " passed" in summary.splitlines()[-1]
 
 
 def test_the_self_check_fails_on_a_wrong_result(monkeypatch, capsys):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import trees
-from ..cache import BoundedCache
-from ..each import Call, split_call
-from ..placement import location_of, weights_of
+from ..core import trees
+from ..core.cache import BoundedCache
+from ..core.each import Call, split_call
+from ..core.placement import location_of, weights_of
 from .execution import handover
 from .execution.plan import NO_TRAITS
 from .layout import Layout

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from .. import internals, trees
-from ..placement import is_accelerator
-from ..runtime import streams
-from ..runtime.generators import TorchGenerators
+from ..core import internals, trees
+from ..core.placement import is_accelerator
+from ..core.runtime import streams
+from ..core.runtime.generators import TorchGenerators
 
 _UNKNOWN_CHECKPOINT = (
     "branches drew random numbers on another device than their input's, inside a backward. A "

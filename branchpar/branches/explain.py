@@ -5,10 +5,26 @@ from dataclasses import replace
 
 import torch
 
-from ..placement import device_totals, is_accelerator, size_of, unused_gpus, weights_of, words_for
-from ..reasons import FallbackReason
-from ..runtime.streams import can_capture
-from ..summary import BranchSummary, Edge, Summary, group_note, listed, named, plural, plural_of
+from ..core.placement import (
+    device_totals,
+    is_accelerator,
+    size_of,
+    unused_gpus,
+    weights_of,
+    words_for,
+)
+from ..core.reasons import FallbackReason
+from ..core.runtime.streams import can_capture
+from ..core.summary import (
+    BranchSummary,
+    Edge,
+    Summary,
+    group_note,
+    listed,
+    named,
+    plural,
+    plural_of,
+)
 from .execution.plan import Task
 from .graph.functions import title_of
 from .layout import Layout

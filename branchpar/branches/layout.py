@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..placement import CPU, is_accelerator
+from ..core.placement import CPU, is_accelerator
 from .execution.lanes import assign_lanes
 from .execution.plan import NO_TRAITS, HostOrder, Plan, Task, in_turn
 from .sharing import only_reads

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .. import internals, trees
+from ..core import internals, trees
 
 _DEFAULT_DIMS = {"cat": 1, "stack": 0, "sum": None, "mean": None}
 

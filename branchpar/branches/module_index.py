@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..placement import connected, find_ties, location_of, spread_of, weights_of
-from ..state.kinds import attributes_of
+from ..core.placement import connected, find_ties, location_of, spread_of, weights_of
+from ..core.state.kinds import attributes_of
 from .traits import Traits, TraitsWatch, traits_of
 
 _device_of, _mode_of = attrgetter("device"), attrgetter("training")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import trees
-from ..placement import is_accelerator, location_of, memory_of, weights_of
+from ..core import trees
+from ..core.placement import is_accelerator, location_of, memory_of, weights_of
 from .execution.lost_writes import checked_call
 from .execution.transfer import gather
 

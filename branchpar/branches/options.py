@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import torch
 
-from ..placement import visible_accelerators
+from ..core.placement import visible_accelerators
 from .layout import Strategy
 from .merge import Merge
 

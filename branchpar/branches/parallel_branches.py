@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .. import trees
-from ..each import call_for
-from ..pickles import public
-from ..placement import DeviceLike, Devices, plan_placement
-from ..runtime.generators import separate_even_if_compiled
+from ..core import trees
+from ..core.each import call_for
+from ..core.pickles import public
+from ..core.placement import DeviceLike, Devices, plan_placement
+from ..core.runtime.generators import separate_even_if_compiled
 from .branch_tasks import BranchTasks
 from .layout import Strategy
 from .merge import Merge

@@ -11,8 +11,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .. import internals
-from ..placement import (
+from ..core import internals
+from ..core.placement import (
     CPU,
     DeviceLike,
     Devices,
@@ -22,8 +22,8 @@ from ..placement import (
     plan_placement,
     weights_of,
 )
-from ..runtime import generators, streams
-from ..summary import Inventory, Summary, named
+from ..core.runtime import generators, streams
+from ..core.summary import Inventory, Summary, named
 from .checkpoints import same_draws
 from .execution import executor_hook
 from .explain import summarize

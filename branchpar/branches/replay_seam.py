@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
-from ..per_thread import PerThread
-from ..reasons import FallbackReason
-from ..summary import StreamUse
+from ..core.per_thread import PerThread
+from ..core.reasons import FallbackReason
+from ..core.summary import StreamUse
 from .execution.plan import Task
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from .. import internals
-from ..cache import BoundedCache
-from ..each import Call
-from ..runtime import generators, streams
+from ..core import internals
+from ..core.cache import BoundedCache
+from ..core.each import Call
+from ..core.runtime import generators, streams
 from .execution import executor_hook
 from .execution.side_effects import leaves_of, mode_of
 from .layout import Layout

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import internals
+from ..core import internals
 
 _POOLS = "MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool"
 _SIZED = "Conv", "ConvTranspose", "BatchNorm", "InstanceNorm", *_POOLS

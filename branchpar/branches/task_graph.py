@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..cache import BoundedCache
-from ..each import Call
-from ..summary import Depth
+from ..core.cache import BoundedCache
+from ..core.each import Call
+from ..core.summary import Depth
 from .execution.executor import execute
 from .execution.plan import Plan
 from .execution.side_effects import SideEffects, SideEffectsCache, leaves_of

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .. import internals
-from ..state.kinds import attributes_of
-from ..state.named import reached_from
+from ..core import internals
+from ..core.state.kinds import attributes_of
+from ..core.state.named import reached_from
 
 
 class Traits(NamedTuple):

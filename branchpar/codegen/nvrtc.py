@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from .. import internals
-from ..runtime.driver import in_context_of
+from ..core import internals
+from ..core.runtime.driver import in_context_of
 
 # The collector may run in the middle of a capture, so these wait until another module is loaded.
 _unused: list[tuple[torch.device, c_void_p]] = []

@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..cache import BoundedCache
-from ..reasons import FallbackReason
-from ..trace.ops import Wait
-from ..trace.signature import Read, Trace
+from ..core.cache import BoundedCache
+from ..core.dispatch.ops import Wait
+from ..core.reasons import FallbackReason
 from .static.session import FusionSession
+from .trace.signature import Read, Trace
 
 _Recording = TypeVar("_Recording")
 

@@ -6,11 +6,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from .. import internals
-from ..reasons import Cause, FallbackReason, Unreplayable
+from ..core import internals
+from ..core.reasons import Cause, FallbackReason, Unreplayable
 from .cache import Action, Entry, RecordingCache
-from .guards import Guards
-from .guards_cache import MOST_MISSES, GuardsCache
+from .guards.cache import MOST_MISSES, GuardsCache
+from .guards.guards import Guards
 
 _Call = TypeVar("_Call")
 _Recording = TypeVar("_Recording")

@@ -6,9 +6,9 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from ..each import Call
-from ..trace.signature import Read, Trace
-from .host import GuardMiss
+from ..core.each import Call
+from .graphs.host import GuardMiss
+from .trace.signature import Read, Trace
 
 _MOST_PATHS = 4
 # Another path is recorded once it has been taken this often, and by this share of the calls.

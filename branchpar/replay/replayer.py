@@ -6,21 +6,21 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import internals, trees
-from ..each import Call
-from ..placement import memory_of
-from ..reasons import Cause, FallbackReason, Unreplayable
-from ..runtime.generators import AllGenerators, generator_states, why_draws_differ
-from ..trace.memory import address_of
-from ..trace.ops import Wait
-from ..trace.signature import Read, Trace
-from ..trace.tracer import on_this_thread
-from . import keys
+from ..core import internals, trees
+from ..core.dispatch.memory import address_of
+from ..core.dispatch.ops import Wait
+from ..core.dispatch.tracer import on_this_thread
+from ..core.each import Call
+from ..core.placement import memory_of
+from ..core.reasons import Cause, FallbackReason, Unreplayable
+from ..core.runtime.generators import AllGenerators, generator_states, why_draws_differ
 from .cache import Action, Entry, RecordingCache
-from .graph import free_failed_capture
-from .guards import Guards
+from .graphs.graph import free_failed_capture
+from .guards import keys
+from .guards.guards import Guards
 from .life_cycle import LifeCycle, Request
 from .paths import NoPath, Outdated, Paths, Replayable
+from .trace.signature import Read, Trace
 
 _MOST_CHANGED_SIZES = 2
 _Request = Request[Call, Paths]

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import objects, trees
-from ..each import Call
-from ..reasons import Unreplayable
-from ..trace.memory import extent_of, overlapping
-from ..trace.observer import Observer
-from . import keys
+from ..core import objects, trees
+from ..core.dispatch.memory import extent_of, overlapping
+from ..core.each import Call
+from ..core.reasons import Unreplayable
+from .guards import keys
+from .trace.observer import Observer
 
 
 @dataclass

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from ..pickles import public
-from ..summary import Summary, inventory_of
+from ..core.pickles import public
+from ..core.summary import Summary, inventory_of
 from .placement_report import PlacementReport
 
 

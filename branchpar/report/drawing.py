@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..summary import Edge
+from ..core.summary import Edge
 
 # By whether a line leaves up, down, left and right.
 _JOINTS = {

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from ..pickles import public
-from ..printing import WIDTH, Report, fitted_to
-from ..summary import BranchSummary, Summary, in_bytes, in_units, printable
+from ..core.pickles import public
+from ..core.printing import WIDTH, Report, fitted_to
+from ..core.summary import BranchSummary, Summary, in_bytes, in_units, printable
 from .drawing import rails
 
 if TYPE_CHECKING:

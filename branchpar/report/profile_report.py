@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..pickles import public
-from ..printing import WIDTH, Report, fitted_to, preformatted
-from ..summary import in_bytes, in_time, plural, printable
+from ..core.pickles import public
+from ..core.printing import WIDTH, Report, fitted_to, preformatted
+from ..core.summary import in_bytes, in_time, plural, printable
 from . import timeline
 from .profiling import suggestion
 from .timeline import Span

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..pickles import public
-from ..summary import in_time, plural, printable
+from ..core.pickles import public
+from ..core.summary import in_time, plural, printable
 
 _MOST_LANES = 14
 _MARKS = {"other": "#", "copy": "~", "wait": "!"}

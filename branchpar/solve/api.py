@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from ..distributed.ranks import Ranks
-from ..each import Each
-from ..pickles import public
-from .bounds import as_sides, warn_of_pairs
+from ..core.distributed.ranks import Ranks
+from ..core.each import Each
+from ..core.pickles import public
 from .call import SolverCall
+from .data.bounds import as_sides, warn_of_pairs
+from .data.problems import Parts, Problems
+from .data.shares import are_alike
+from .function.tasks import Objective, Residuals, SolverTask
 from .methods.adam import AdamMethod
 from .methods.lbfgs import Lbfgs
 from .methods.levenberg import Levenberg
 from .methods.losses import LOSSES
 from .methods.method import Method
 from .padding import solve_padded
-from .problems import Parts, Problems
-from .shares import are_alike
 from .solution import Solution
-from .tasks import Objective, Residuals, SolverTask
 
 _GIVE_ALL = "Give every rank all problems, in one order. Each takes its own share."
 

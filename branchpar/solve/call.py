@@ -8,26 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..distributed.ranks import Ranks
-from ..placement import CPU
-from ..progress import Bar
-from . import plan, shares
+from ..core.distributed.ranks import Ranks
+from ..core.placement import CPU
+from ..core.progress import Bar
+from . import plan
 from .confirm import confirm
 from .covariance import Covariance
-from .data import home_of, precision_of
+from .data import shares
+from .data.arrays import home_of, precision_of
+from .data.gather import Gather
+from .data.labels import Labels
+from .data.module_params import check_apart
+from .data.problems import Group, Parts, Problems
+from .data.unknowns import Unknowns
 from .driver import GroupResult
-from .function import PureFunction
-from .gather import Gather
+from .function.pure import PureFunction
+from .function.tasks import SolverTask
 from .implicit import with_gradients
-from .labels import Labels
 from .methods.method import Method
 from .modes import own_modes
-from .module_params import check_apart
-from .problems import Group, Parts, Problems
 from .run import GroupSolver, SolveOptions, SolveProgress
 from .solution import Solution
-from .tasks import SolverTask
-from .unknowns import Unknowns
 
 _ON_DEMAND = ("fun", "stderr", "covariance", "dof")
 _QUIET_SECONDS = 0.5

@@ -13,17 +13,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..placement import CPU
+from ..core.placement import CPU
 from . import plan
-from .batched import attempt
 from .driver import GroupResult
+from .function.batched import attempt
+from .function.tasks import Curvature, Residuals, SolverTask
 from .methods.lbfgs import Lbfgs
 from .methods.levenberg import Levenberg
 from .methods.method import Method, irregular
 from .methods.newton import Newton
 from .run import GroupSolver, SolveProgress
 from .status import UNCONFIRMED, Status
-from .tasks import Curvature, Residuals, SolverTask
 
 # A Hessian takes a gradient's memory for each unknown. A small one is always worth that.
 _SMALL_HESSIAN, _LARGEST_HESSIAN, _MOST_ELEMENTS = 32, 256, 2**24

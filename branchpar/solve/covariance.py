@@ -8,11 +8,11 @@ from torch import Tensor
 
 from . import plan
 from .driver import GroupResult
+from .function.tasks import Residuals
 from .methods.levenberg import Levenberg
 from .methods.linear import Linear, linearize
 from .methods.method import choose, over
 from .run import GroupSolver
-from .tasks import Residuals
 
 CHANGED = (
     "the data or the function has changed since the fit.\nRead fun, stderr and covariance before "

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..placement import is_accelerator
-from ..runtime import streams
+from ..core.placement import is_accelerator
+from ..core.runtime import streams
+from .function.tasks import SolverTask
 from .kernel.launch import KernelStepper
 from .status import RUNNING, Status
 from .stepper import Batch, Stepper
-from .tasks import SolverTask
 
 _PARKED_SHARE = 32
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..summary import printable
-from .labels import Labels
+from ..core.summary import printable
+from .data.labels import Labels
 
 
 class Curve(NamedTuple):

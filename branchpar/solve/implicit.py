@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import internals
-from ..placement import CPU
+from ..core import internals
+from ..core.placement import CPU
 from . import plan
-from .batched import batch
 from .driver import GroupResult
-from .grad_check import select
+from .function.batched import batch
+from .function.grad_check import select
+from .function.tasks import Curvature, SolverTask
 from .methods.levenberg import Levenberg
 from .methods.method import Method, choose, over
 from .modes import own_modes
 from .status import Status
-from .tasks import Curvature, SolverTask
 
 
 def needs_gradient(task: SolverTask) -> bool:

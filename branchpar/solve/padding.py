@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import arrays, trees
-from ..each import Each
-from ..placement import CPU
-from ..trace.tracer import FunctionTracer
-from .batched import attempt
-from .data import Data, is_number, number_as_data
-from .function import PureFunction
-from .grad_check import select
+from ..core import arrays, trees
+from ..core.dispatch.tracer import FunctionTracer
+from ..core.each import Each
+from ..core.placement import CPU
+from .data.arrays import Data, is_number, number_as_data
+from .data.problems import Group, Parts, Problems, form_of, stacked
+from .data.unknowns import Unknowns
+from .function.batched import attempt
+from .function.grad_check import select
+from .function.pure import PureFunction
 from .modes import own_modes
-from .problems import Group, Parts, Problems, form_of, stacked
 from .solution import Solution, amended
-from .unknowns import Unknowns
 
 _MOST_WASTE = 16  # Padding may multiply the samples by this, once they are many.
 _FEW_SAMPLES = 2**22

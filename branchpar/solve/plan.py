@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..placement import CPU, has_float64, parse_device, usable_devices
+from ..core.placement import CPU, has_float64, parse_device, usable_devices
 
 # On the CPU, a chunk that fits in the caches is quicker than a larger one.
 _BYTES_A_THREAD = 2**24

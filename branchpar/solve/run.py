@@ -5,22 +5,22 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .. import fallback
-from ..placement import words_for
-from ..progress import Bar
-from ..reasons import Cause, FallbackReason
-from ..summary import plural
+from ..core import fallback
+from ..core.placement import words_for
+from ..core.progress import Bar
+from ..core.reasons import Cause, FallbackReason
+from ..core.summary import plural
 from . import plan
-from .audit import audit
-from .batched import batch, given_by
 from .driver import GroupResult, Worker, copy_stream_for, drive
+from .function.audit import audit
+from .function.batched import batch, given_by
+from .function.tasks import SolverTask
 from .kernel.build import kernel_for, suits_update, why_no_kernel
 from .kernel.launch import Kernel, KernelStepper
 from .methods.levenberg import Levenberg
 from .methods.method import Method, choose
 from .status import RUNNING, Status
 from .stepper import Stepper
-from .tasks import SolverTask
 
 _MOST_AUDITED = 3
 # Fewer are solved before a kernel is compiled. The rule must not depend on what is cached.

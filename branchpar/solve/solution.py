@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import trees
-from ..pickles import public
+from ..core import trees
+from ..core.pickles import public
 from . import export
-from .labels import Labels
+from .data.labels import Labels
 from .status import Status
 from .summary import one_by_one, summary_of
 

@@ -2,7 +2,7 @@
 
 import enum
 
-from ..pickles import public
+from ..core.pickles import public
 
 # No solution has these. The second is for what looks like a minimum, by a test that can mislead.
 RUNNING, UNCONFIRMED = -100, -50

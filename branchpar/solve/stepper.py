@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..placement import is_accelerator
-from ..reasons import FallbackReason, Unreplayable
+from ..core.placement import is_accelerator
+from ..core.reasons import FallbackReason, Unreplayable
+from ..core.runtime.streams import can_capture
 from ..replay.cache import RecordingCache, WarmUpPolicy
-from ..replay.graph import Graph, copy_into
+from ..replay.graphs.graph import Graph, copy_into
+from ..replay.graphs.workspace import Workspace
 from ..replay.life_cycle import LifeCycle, Request
-from ..replay.workspace import Workspace
-from ..runtime.streams import can_capture
 from . import plan
-from .batched import Batched
+from .function.batched import Batched
+from .function.tasks import Places, SolverTask, merged
 from .methods.method import Method, State
-from .tasks import Places, SolverTask, merged
 
 # Recording costs about as much as this many eager steps.
 _EAGER_STEPS = 4

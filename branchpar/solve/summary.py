@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from ..summary import plural, printable
+from ..core.summary import plural, printable
 from .status import Status
 
 _MOST_ROWS = 12

@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils import _pytree
 
-from branchpar import Args, Each, ParallelBranches, trees
+from branchpar import Args, Each, ParallelBranches
+from branchpar.core import trees
 from tests.loop import CALLS, Apply, assert_close, on_cpu
 
 Point = namedtuple("Point", "x y")

@@ -15,7 +15,7 @@ from torch import nn
 
 from branchpar import BranchGraph, Each, Node, ParallelBranches, ParallelTrainer, parallelize
 from branchpar.branches.execution import host_order
-from branchpar.placement import visible_accelerators
+from branchpar.core.placement import visible_accelerators
 from tests.ensemble import SGD, Both, nets, squared_error
 from tests.loop import Apply, Loop, assert_acts_alike, assert_close, mlp, section, training
 

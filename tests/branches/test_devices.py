@@ -21,7 +21,7 @@ from branchpar import (
     parallelize,
     profile,
 )
-from branchpar.placement import CPU, visible_accelerators
+from branchpar.core.placement import CPU, visible_accelerators
 from branchpar.solve.stepper import Stepper
 from tests.commands import run
 from tests.curves import START, T, curves, decay

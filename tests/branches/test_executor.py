@@ -12,7 +12,7 @@ from torch import nn
 from branchpar.branches.execution.executor import execute
 from branchpar.branches.execution.plan import Plan, Result, Task
 from branchpar.branches.execution.side_effects import SideEffects
-from branchpar.placement import CPU, visible_accelerators
+from branchpar.core.placement import CPU, visible_accelerators
 from tests.loop import Apply, assert_close, state_of
 
 

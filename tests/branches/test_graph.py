@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from torch import nn
 
 from branchpar import BranchGraph, CapturedStep, FallbackWarning, Node, describe
-from branchpar.placement import CPU, visible_accelerators
-from branchpar.runtime.streams import can_capture
+from branchpar.core.placement import CPU, visible_accelerators
+from branchpar.core.runtime.streams import can_capture
 from tests.graphs import FIVE, Joined, build, five, specs
 from tests.loop import (
     CALLS,

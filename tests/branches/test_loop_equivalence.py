@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 from branchpar import BranchGraph, Each, FallbackWarning, Node, ParallelBranches, ParallelTrainer
-from branchpar.trace.tracer import traced_by
+from branchpar.core.dispatch.tracer import traced_by
 from tests.loop import CALLS, Apply, assert_acts_alike, assert_close, loss_of, mlp, pair, training
 
 merges = pytest.mark.parametrize("merge", [None, "cat"])

@@ -18,7 +18,7 @@ from branchpar import (
     ParallelTrainer,
     parallelize,
 )
-from branchpar.placement import visible_accelerators
+from branchpar.core.placement import visible_accelerators
 from tests.ensemble import SGD
 from tests.loop import CALLS, Apply, assert_close
 

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from branchpar import ParallelBranches, placement
+from branchpar import ParallelBranches
+from branchpar.core import placement
 from tests.loop import CALLS, assert_acts_alike, assert_close, mlp, pair, training
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from branchpar import ParallelBranches, ParallelTrainer, minimize
-from branchpar.training.eager import EagerTrainer
+from branchpar.train.eager import EagerTrainer
 from tests.commands import ROOT, run
 from tests.loop import CALLS, Apply, Loop, assert_close, mlp
 

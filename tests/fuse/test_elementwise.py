@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from branchpar.fuse import elementwise
-from branchpar.fuse.program import BatchedProgram
-from branchpar.fuse.recorder import Recorder
-from branchpar.trace.tracer import traced_by
+from branchpar.core.dispatch.tracer import traced_by
+from branchpar.replay.fuse import elementwise
+from branchpar.replay.fuse.program import BatchedProgram
+from branchpar.replay.fuse.recorder import Recorder
 
 UNARY = [
     *(torch.relu, torch.sigmoid, torch.tanh, torch.exp, torch.neg, torch.abs, torch.sqrt),

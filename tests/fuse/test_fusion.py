@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from branchpar import Each, ParallelTrainer
-from branchpar.fuse import rules
-from branchpar.fuse.recorder import Recorder
-from branchpar.trace.tracer import traced_by
+from branchpar.core.dispatch.tracer import traced_by
+from branchpar.replay.fuse import rules
+from branchpar.replay.fuse.recorder import Recorder
 from tests.ensemble import SGD, Both, net, squared_error
 from tests.loop import runs_as
 
@@ -305,7 +305,7 @@ def gpu_rules_on_the_cpu(monkeypatch):
 @pytest.mark.parametrize("most", [0, 2**20], ids=["for each", "windows"])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_both_ways_of_a_convolution(device, name, most, gpu_rules_on_the_cpu, monkeypatch):
-    monkeypatch.setattr("branchpar.fuse.convolution._MOST_IN_WINDOWS", most)
+    monkeypatch.setattr("branchpar.replay.fuse.convolution._MOST_IN_WINDOWS", most)
     test_an_operation(device, name)
 
 
@@ -317,7 +317,7 @@ def test_a_batched_form_that_fails_falls_back(device, monkeypatch):
 
     monkeypatch.setitem(rules.ANYWHERE, "tanh", only_for_one)
     rules.rule_for.cache_clear()
-    monkeypatch.setattr("branchpar.fuse.program.takes_out", lambda *_: False)
+    monkeypatch.setattr("branchpar.replay.fuse.program.takes_out", lambda *_: False)
     try:
         models = [net(nn.BatchNorm1d(4), nn.Tanh()) for _ in range(3)]
         both = Both(models, device, loss=squared_error).run(9)

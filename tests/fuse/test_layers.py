@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from branchpar import ParallelTrainer
-from branchpar.fuse import rules
+from branchpar.replay.fuse import rules
 from tests.ensemble import Both
 from tests.loop import Apply, runs_as
 

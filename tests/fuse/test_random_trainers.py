@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
-from branchpar.placement import visible_accelerators
+from branchpar.core.placement import visible_accelerators
 from tests.ensemble import Both
 
 LAYERS = [

@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from branchpar import CapturedStep, FallbackWarning, ParallelBranches, describe, parallelize
-from branchpar.placement import CPU, visible_accelerators
-from branchpar.runtime.streams import can_capture
+from branchpar.core.placement import CPU, visible_accelerators
+from branchpar.core.runtime.streams import can_capture
 from tests.loop import (
     Unseen,
     assert_acts_alike,

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from branchpar import CapturedStep
-from branchpar.optim.kernel import kernel_for
-from branchpar.optim.rules import AdamRule, Form
+from branchpar.replay.optim.kernel import kernel_for
+from branchpar.replay.optim.rules import AdamRule, Form
 from tests.loop import assert_close, section
 
 pytestmark = pytest.mark.accelerators(1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from branchpar.placement import usable_devices
+from branchpar.core.placement import usable_devices
 
 
 @pytest.fixture(scope="session", autouse=True)

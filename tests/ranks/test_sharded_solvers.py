@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from branchpar import Each, least_squares, minimize
-from branchpar.distributed import ranks
+from branchpar.core.distributed import ranks
 from branchpar.solve import driver, run
 from tests.curves import START, T, agrees, close, curves, decay, scipys, squares
 

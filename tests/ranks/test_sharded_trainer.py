@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from branchpar import Each, FallbackWarning, ParallelTrainer, describe, profile
-from branchpar.distributed import ranks
-from branchpar.training.sweep import saving
+from branchpar.core.distributed import ranks
+from branchpar.train.resume import saving
 from tests.ensemble import ADAM, STEPS, PlainTrainer, net, nets, squared_error
 from tests.loop import Apply, assert_close, on_cpu
 from tests.sweep.program import build, outcome

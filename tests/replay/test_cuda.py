@@ -21,12 +21,12 @@ from branchpar import (
     ParallelTrainer,
     parallelize,
 )
-from branchpar.replay.cuda import CudaGraph
-from branchpar.replay.graph import Graph
-from branchpar.replay.workspace import Workspace
-from branchpar.runtime.blame import nodes_between
-from branchpar.runtime.streams import on_streams
-from branchpar.training.gradients import share_outgoing
+from branchpar.core.runtime.blame import nodes_between
+from branchpar.core.runtime.streams import on_streams
+from branchpar.replay.graphs.cuda import CudaGraph
+from branchpar.replay.graphs.graph import Graph
+from branchpar.replay.graphs.workspace import Workspace
+from branchpar.replay.step.gradients import share_outgoing
 from tests.front_ends import WARM, Twins
 from tests.loop import (
     CALLS,

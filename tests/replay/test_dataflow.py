@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from branchpar import CapturedStep
-from branchpar.replay import dataflow
-from branchpar.replay.accesses import Accesses
-from branchpar.replay.cuda import Memory
-from branchpar.replay.workspace import BACKENDS
+from branchpar.replay.graphs import dataflow
+from branchpar.replay.graphs.accesses import Accesses
+from branchpar.replay.graphs.cuda import Memory
+from branchpar.replay.graphs.workspace import BACKENDS
 from tests.loop import assert_close, section
 
 pytestmark = pytest.mark.accelerators(1)

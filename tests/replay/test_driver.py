@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from branchpar import FallbackWarning, internals, minimize
-from branchpar.replay.workspace import BACKENDS
-from branchpar.runtime import driver
+from branchpar import FallbackWarning, minimize
+from branchpar.core import internals
+from branchpar.core.runtime import driver
+from branchpar.replay.graphs.workspace import BACKENDS
 from tests.commands import run
 from tests.ensemble import Both, nets
 from tests.front_ends import FRONT_ENDS, Twins

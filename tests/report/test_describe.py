@@ -18,7 +18,7 @@ from branchpar import (
     describe,
     profile,
 )
-from branchpar.summary import BranchSummary, DeviceSummary, Summary
+from branchpar.core.summary import BranchSummary, DeviceSummary, Summary
 from tests.ensemble import ADAM
 from tests.graphs import five
 from tests.loop import CALLS, Apply, mlp, runs_as, section

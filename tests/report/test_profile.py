@@ -30,7 +30,7 @@ from branchpar import (
     profile,
 )
 from branchpar.branches.execution.workers import is_beside_other_threads
-from branchpar.placement import visible_accelerators
+from branchpar.core.placement import visible_accelerators
 from branchpar.report.profiling import stopwatch, suggestion
 from tests.loop import Apply, assert_close, mlp, state_of
 

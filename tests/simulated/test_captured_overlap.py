@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from branchpar import CapturedStep, ParallelBranches
-from branchpar.replay import guarded
+from branchpar.replay.graphs import guarded
 from tests import simulator
 from tests.front_ends import ADAM, train
 from tests.loop import mlp
@@ -32,7 +32,7 @@ def captured(kind):
 @pytest.mark.parametrize("kind", ["branches", "by hand"])
 @pytest.mark.parametrize("filling", [0, 2**22], ids=["narrow", "wide"])
 def test_the_branches_overlap_forward_and_backward(monkeypatch, kind, filling):
-    monkeypatch.setattr("branchpar.replay.workspace._FILLING", filling)
+    monkeypatch.setattr("branchpar.replay.graphs.workspace._FILLING", filling)
     step, replayed, replay = captured(kind), [], simulator.Graph.replay
     monkeypatch.setattr(simulator.Graph, "replay", lambda g: replayed.append(g) or replay(g))
     for _ in range(8):

@@ -16,10 +16,10 @@ from branchpar import (
     least_squares,
     minimize,
     parallelize,
-    selfcheck,
 )
-from branchpar.placement import has_float64
-from branchpar.runtime.streams import OWN_STREAMS
+from branchpar.core.placement import has_float64
+from branchpar.core.runtime.streams import OWN_STREAMS
+from branchpar.report import selfcheck
 from tests import simulator
 from tests.ensemble import ADAM, nets
 from tests.graphs import five

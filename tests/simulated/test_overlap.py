@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from branchpar import Each, ParallelBranches
-from branchpar.replay.workspace import BACKENDS
+from branchpar.replay.graphs.workspace import BACKENDS
 from tests import simulator
 from tests.loop import CALLS, assert_acts_alike, mlp, pair, training
 from tests.simulator import kernels

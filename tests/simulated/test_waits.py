@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from branchpar import BranchGraph, CapturedStep, Node, ParallelBranches
-from branchpar.replay import dataflow, trial
-from branchpar.replay.workspace import PRIORITY
-from branchpar.runtime import streams
+from branchpar.core.runtime import streams
+from branchpar.replay.graphs import dataflow, trial
+from branchpar.replay.graphs.workspace import PRIORITY
 from branchpar.solve.driver import copy_stream_for
 from tests import simulator
 from tests.loop import Apply, assert_close, mlp, runs_as

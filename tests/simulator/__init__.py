@@ -4,7 +4,7 @@ Importing this package makes them the process's accelerator for good. Import it 
 first ``backward()``, because the autograd engine counts devices only once.
 """
 
-from branchpar.state.reads import UNWATCHED
+from branchpar.core.state.reads import UNWATCHED
 
 from . import device, kernels
 from .device import own_stream, take_contexts

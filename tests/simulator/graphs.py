@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from branchpar.replay.cuda import Memory
+from branchpar.replay.graphs.cuda import Memory
 
 from .device import own_stream
 from .library import backend
@@ -61,7 +61,7 @@ class Pool:
 
 
 class Graph:
-    """Has the interface of ``branchpar.replay.cuda.CudaGraph``."""
+    """Has the interface of ``branchpar.replay.graphs.cuda.CudaGraph``."""
 
     def __init__(self, devices: list[torch.device], pool: Any, *, draws: bool) -> None:
         self.devices, self._device, self._pool, self.draws = devices, devices[0], pool, draws

@@ -5,7 +5,8 @@ from unittest import mock
 import torch
 
 from branchpar import least_squares
-from branchpar.solve import batched, run
+from branchpar.solve import run
+from branchpar.solve.function import batched
 
 IN_A_KERNEL = "compiled into one kernel"
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from branchpar import Each, least_squares
-from branchpar.solve import function
+from branchpar.solve.function import pure as function
 from branchpar.solve.kernel import build, store
 from tests.commands import ROOT
 from tests.curves import close

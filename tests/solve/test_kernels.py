@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from branchpar import Each, FallbackWarning, Status, internals, least_squares, minimize
+from branchpar import Each, FallbackWarning, Status, least_squares, minimize
 from branchpar.codegen import cpp, nvrtc
+from branchpar.core import internals
 from branchpar.solve import run
 from branchpar.solve.kernel import build, launch, rules
 from profiles import nist

@@ -17,16 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from branchpar import (
-    Args,
-    Each,
-    FallbackWarning,
-    ParallelBranches,
-    Status,
-    internals,
-    least_squares,
-    minimize,
-)
+from branchpar import Args, Each, FallbackWarning, ParallelBranches, Status, least_squares, minimize
+from branchpar.core import internals
 from branchpar.solve import stepper
 from tests import commands
 from tests.curves import START, T, agrees, close, curves, decay, scipys, squares

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from branchpar import Each, FallbackWarning, least_squares, minimize
-from branchpar.placement import visible_accelerators
+from branchpar.core.placement import visible_accelerators
 from branchpar.solve import stepper
 from tests.curves import START, T, close, curves, decay, squares
 

@@ -63,7 +63,7 @@ def test_a_big_endian_file_is_read_in_chunks(dtype, tmp_path, monkeypatch):
     stack = (1000 * curves(16384).abs()).numpy().astype(dtype).reshape(256, 64, 24)
     stack.tofile(tmp_path / "stack")
     mapped = np.memmap(tmp_path / "stack", dtype, "r", shape=stack.shape)
-    monkeypatch.setattr("branchpar.solve.data._VALUES_AT_ONCE", 2**12)
+    monkeypatch.setattr("branchpar.solve.data.arrays._VALUES_AT_ONCE", 2**12)
     options = {
         "chunk_size": 2048,
         "compile": False,

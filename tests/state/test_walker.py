@@ -7,10 +7,10 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from branchpar.state.backup import Backup
-from branchpar.state.reads import Reads
-from branchpar.state.snapshot import Snapshot
-from branchpar.state.walker import Place, Walk
+from branchpar.core.state.backup import Backup
+from branchpar.core.state.reads import Reads
+from branchpar.core.state.snapshot import Snapshot
+from branchpar.core.state.walker import Place, Walk
 from tests.state.programs import Program
 
 pytestmark = pytest.mark.real_devices

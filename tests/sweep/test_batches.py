@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from branchpar import Batches, Each, ParallelTrainer
-from branchpar.placement import visible_accelerators
-from branchpar.training.static.device_step import FedDeviceStep
-from branchpar.training.sweep import feed
+from branchpar.core.placement import visible_accelerators
+from branchpar.train.static.device_step import FedDeviceStep
+from branchpar.train.sweep import feed
 from tests.ensemble import ADAM, Both, net, nets, squared_error
 from tests.loop import assert_close
 
@@ -183,7 +183,7 @@ def test_no_step_of_an_epoch_waits_for_the_gpu(device, monkeypatch):
     trainer = ParallelTrainer(nets(COUNT), ADAM, with_metric, devices=device, static=True)
     batches = Batches(X, Y, batch_size=4, rows=Each(FOLDS), shuffle="each")
     trainer.fit(batches, 8)
-    means = "branchpar.training.sweep.means.Averager.means"
+    means = "branchpar.train.sweep.means.Averager.means"
     monkeypatch.setattr(means, lambda self: {None: np.zeros(COUNT)})  # The one read of an epoch.
     torch.cuda.set_sync_debug_mode("error")
     try:

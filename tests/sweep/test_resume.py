@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 from torch.utils.data import DataLoader, TensorDataset
 
 from branchpar import Batches, Each, ParallelTrainer
-from branchpar.training.sweep import saving
+from branchpar.train.resume import saving
 from tests.commands import ROOT, run
 from tests.ensemble import ADAM, net, nets, squared_error
 from tests.loop import Apply, assert_close, section

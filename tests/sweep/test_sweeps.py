@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from branchpar import Batches, Each, History, ParallelBranches, ParallelTrainer, describe
-from branchpar.placement import visible_accelerators
+from branchpar.core.placement import visible_accelerators
 from tests.ensemble import ADAM, SGD, Both, net, nets, squared_error
 from tests.loop import Apply, assert_close, on_cpu, section
 

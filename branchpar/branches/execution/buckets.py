@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import internals
-from ...runtime.blame import nodes_between
+from ...core import internals
+from ...core.runtime.blame import nodes_between
 
 _MARK = "branchpar orders its bucket"
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import internals, objects, trees
-from ...each import Call
-from ...runtime import blame, streams
-from ...runtime.observation import current_observer
+from ...core import internals, objects, trees
+from ...core.each import Call
+from ...core.runtime import blame, streams
+from ...core.runtime.observation import current_observer
 from . import buckets, executor_hook, handover, reordering
 from .inputs import Inputs
 from .lost_writes import WriteCheck

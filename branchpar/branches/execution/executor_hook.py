@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ...each import Call
-from ...per_thread import PerThread
-from ...runtime import streams
-from ...runtime.observation import current_observer
+from ...core.each import Call
+from ...core.per_thread import PerThread
+from ...core.runtime import streams
+from ...core.runtime.observation import current_observer
 from .plan import Plan
 
 # As the user's settings say; as the plain loop; or as eager tasks, one at a time.

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import internals, trees
-from ...runtime import observation, streams
-from ...trace.memory import overlapping
+from ...core import internals, trees
+from ...core.dispatch.memory import overlapping
+from ...core.runtime import observation, streams
 
 
 def is_needed() -> bool:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...placement import connected, is_accelerator
+from ...core.placement import connected, is_accelerator
 from .plan import Task
 
 if TYPE_CHECKING:
-    from ...trace.workload import Workload
+    from .workload import Workload
 
 # A stream queues about 1,020 launches before it blocks the host, and an operation may make several.
 DEEP = 512

@@ -5,10 +5,10 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ... import objects
-from ...placement import memory_of
-from ...runtime import streams
-from ...runtime.observation import unsigned
+from ...core import objects
+from ...core.placement import memory_of
+from ...core.runtime import streams
+from ...core.runtime.observation import unsigned
 from .plan import Plan
 from .transfer import copies_on, fan_out
 

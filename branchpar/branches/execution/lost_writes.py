@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import internals, objects, trees
-from ...each import Call
-from ...placement import is_plain
-from ...runtime import streams
+from ...core import internals, objects, trees
+from ...core.each import Call
+from ...core.placement import is_plain
+from ...core.runtime import streams
 
 _LOST = (
     "a tensor inside an argument was changed by a write that torch does not count, as through "

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import torch
 
-from ...placement import is_accelerator
-from ...runtime.blame import note_for
+from ...core.placement import is_accelerator
+from ...core.runtime.blame import note_for
 from ..traits import Traits
 
 HostOrder = Literal["listed", "cpu last", "threads"]

@@ -12,11 +12,11 @@ from typing import Any, Protocol
 
 import torch
 
-from ... import fallback, trees
-from ...each import Call
-from ...runtime import generators, streams
-from ...state.reads import Reads
-from ...state.shared import SharedState
+from ...core import fallback, trees
+from ...core.each import Call
+from ...core.runtime import generators, streams
+from ...core.state.reads import Reads
+from ...core.state.shared import SharedState
 from . import host_order, workers
 from .plan import Plan
 from .schedule import Action, Schedule
@@ -91,7 +91,7 @@ class Reordering:
 
     def consider_threads(self, draws: host_order.Draws) -> None:
         """Count the operations and propose threads, or watch the state for those proposed."""
-        from ...trace.workload import Workload, measuring  # Only deep tasks need the tracer.
+        from .workload import Workload, measuring  # Only deep tasks need the tracer.
 
         effects, proposal = self.effects, self.effects.proposal
         shared = SharedState([*map(self.reached_by, proposal or ())])

@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ...placement import is_accelerator
+from ...core.placement import is_accelerator
 from .plan import Plan, Task
 
 

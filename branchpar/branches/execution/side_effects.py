@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import trees
-from ...cache import BoundedCache
-from ...each import Call
-from ...state.reads import Reads
-from ...summary import Depth
+from ...core import trees
+from ...core.cache import BoundedCache
+from ...core.each import Call
+from ...core.state.reads import Reads
+from ...core.summary import Depth
 from . import executor_hook
 
 _MOST_MODES = 64

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import internals, objects, trees
-from ...placement import is_accelerator
-from ...runtime import streams
+from ...core import internals, objects, trees
+from ...core.placement import is_accelerator
+from ...core.runtime import streams
 
 
 def copies_on(tensor: Tensor, devices: Sequence[torch.device]) -> list[Tensor]:

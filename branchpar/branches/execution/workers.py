@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from ... import internals
-from ...per_thread import PerThread
-from ...placement import is_accelerator, visible_accelerators
-from ...runtime import streams
+from ...core import internals
+from ...core.per_thread import PerThread
+from ...core.placement import is_accelerator, visible_accelerators
+from ...core.runtime import streams
 
 Work = Callable[[], None]
 _Queue = SimpleQueue[tuple[Work, threading.Event]]

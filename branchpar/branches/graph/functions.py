@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from ... import trees
-from ...fallback import users_line
-from ...trace.tracer import FunctionTracer
+from ...core import trees
+from ...core.dispatch.tracer import FunctionTracer
+from ...core.fallback import users_line
 
 
 class FunctionNode(nn.Module):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import trees
-from ...pickles import public
-from ...placement import DeviceLike, Devices, weights_of
-from ...runtime.generators import separate_even_if_compiled
+from ...core import trees
+from ...core.pickles import public
+from ...core.placement import DeviceLike, Devices, weights_of
+from ...core.runtime.generators import separate_even_if_compiled
 from ..layout import Strategy
 from ..merge import Merge
 from ..moving import brought_to, call_on

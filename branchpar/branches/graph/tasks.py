@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import trees
-from ...cache import BoundedCache
-from ...each import Call
-from ...placement import (
+from ...core import trees
+from ...core.cache import BoundedCache
+from ...core.each import Call
+from ...core.placement import (
     balance,
     connected,
     find_ties,

@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...pickles import public
-from ...summary import listed
+from ...core.pickles import public
+from ...core.summary import listed
 
 _MOST_NAMED = 8
 # A node's inputs by position and by keyword, as the user wrote them.

@@ -7,10 +7,10 @@ from itertools import takewhile
 from torch import nn
 
 from ...branches.explain import lane_name
-from ...placement import device_totals, is_accelerator, size_of, weights_of, words_for
-from ...reasons import FallbackReason
-from ...runtime.streams import can_capture
-from ...summary import BranchSummary, Edge, Summary, plural
+from ...core.placement import device_totals, is_accelerator, size_of, weights_of, words_for
+from ...core.reasons import FallbackReason
+from ...core.runtime.streams import can_capture
+from ...core.summary import BranchSummary, Edge, Summary, plural
 from . import region
 from .program import ForkedProgram, Partition
 from .region import RegionSettings, Route

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from ...branches.execution.lanes import assign_lanes
-from ...placement import connected, is_accelerator
+from ...core.placement import connected, is_accelerator
 from .recorder import ForwardTape, TorchCall, Value
 
 _MOVES = ("to", "cuda", "cpu")

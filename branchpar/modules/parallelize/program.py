@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import trees
 from ...branches.execution.executor import execute
 from ...branches.execution.plan import Plan, Result, Task
 from ...branches.execution.side_effects import SideEffects
 from ...branches.layout import BranchPlacement, Layout, Strategy
 from ...branches.traits import Traits, has_rnn_dropout
-from ...each import Call
-from ...placement import is_accelerator
-from ...runtime import blame, streams
-from ...summary import Depth
-from ...trace.tape import last_uses
+from ...core import trees
+from ...core.each import Call
+from ...core.placement import is_accelerator
+from ...core.runtime import blame, streams
+from ...core.summary import Depth
+from ...replay.trace.tape import last_uses
 from .flow import Flow
 from .recorder import ForwardTape, Modes, TorchCall, Value, leaves_of
 

@@ -16,15 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ... import internals, trees
-from ...each import Call
-from ...fallback import users_line
-from ...placement import is_accelerator, is_plain
-from ...reasons import Cause, FallbackReason
-from ...runtime.generators import OUTSIDE_TORCH, advanced, generator_states
-from ...trace.ops import PRINTS, UNTRACED_READS, Op, untraced_read
-from ...trace.tape import Operation, Tape
-from ...trace.tracer import FunctionTracer, traced_by
+from ...core import internals, trees
+from ...core.dispatch.ops import PRINTS, UNTRACED_READS, Op, untraced_read
+from ...core.dispatch.tracer import FunctionTracer, traced_by
+from ...core.each import Call
+from ...core.fallback import users_line
+from ...core.placement import is_accelerator, is_plain
+from ...core.reasons import Cause, FallbackReason
+from ...core.runtime.generators import OUTSIDE_TORCH, advanced, generator_states
+from ...replay.trace.tape import Operation, Tape
 
 # They read values, or hand out memory, without an operation that a dispatch mode would see.
 _ESCAPES = {*UNTRACED_READS, *PRINTS, "untyped_storage", "storage", "record_stream"}

@@ -9,20 +9,20 @@ from weakref import WeakKeyDictionary, WeakMethod
 import torch
 from torch import Tensor, nn
 
-from ... import internals
 from ...branches.execution import executor_hook
 from ...branches.layout import Strategy
-from ...each import Call
-from ...fallback import WarnOnce
-from ...placement import is_accelerator, memory_of
-from ...reasons import Cause, FallbackReason, Unreplayable
-from ...replay import keys
+from ...core import internals
+from ...core.each import Call
+from ...core.fallback import WarnOnce
+from ...core.placement import is_accelerator, memory_of
+from ...core.reasons import Cause, FallbackReason, Unreplayable
+from ...core.runtime import streams
+from ...core.runtime.observation import current_observer
+from ...core.state.reads import is_watched
 from ...replay.cache import RecordingCache, WarmUpPolicy
-from ...replay.guards import Guards
+from ...replay.guards import keys
+from ...replay.guards.guards import Guards
 from ...replay.life_cycle import LifeCycle, Request, refuse_global_hooks
-from ...runtime import streams
-from ...runtime.observation import current_observer
-from ...state.reads import is_watched
 from .flow import Flow
 from .program import ForkedProgram
 from .recorder import ForwardTape, GraphBreak, Modes, record

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import trees
-from ...each import Call
-from ...placement import balance, size_in_bytes, weights_of
-from ...runtime.generators import generators_kept
-from ...state.backup import Backup
-from ...state.kinds import attributes_of
-from ...trace.ops import is_in_place
-from ...trace.tracer import FunctionTracer
+from ...core import trees
+from ...core.dispatch.ops import is_in_place
+from ...core.dispatch.tracer import FunctionTracer
+from ...core.each import Call
+from ...core.placement import balance, size_in_bytes, weights_of
+from ...core.runtime.generators import generators_kept
+from ...core.state.backup import Backup
+from ...core.state.kinds import attributes_of
 from .flow import Flow
 from .recorder import ForwardTape, record
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import nn
 
-from ... import internals, trees
 from ...branches.layout import BranchPlacement, Layout
 from ...branches.options import Options
 from ...branches.task_graph import Common, Shortcut, Sources, TaskGraph
-from ...each import Call
-from ...placement import location_of, weights_of
-from ...reasons import Cause, FallbackReason
+from ...core import internals, trees
+from ...core.each import Call
+from ...core.placement import location_of, weights_of
+from ...core.reasons import Cause, FallbackReason
+from ...core.runtime import generators
+from ...core.runtime.streams import can_capture
 from ...replay.static.runner import StaticRunner
 from ...replay.static.task_replayers import TaskFallbacks, TaskReplayers
-from ...runtime import generators
-from ...runtime.streams import can_capture
 from .region import Region, RegionSettings, forwarding
 
 

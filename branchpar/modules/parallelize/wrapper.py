@@ -9,7 +9,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ... import internals, trees
 from ...branches.checkpoints import same_draws
 from ...branches.execution import executor_hook
 from ...branches.execution.lost_writes import checked_call
@@ -19,10 +18,11 @@ from ...branches.merge import Merge
 from ...branches.moving import announce, keeping_ties, moved_to
 from ...branches.options import Options
 from ...branches.placed import parse_home
-from ...each import Call
-from ...fallback import WarnOnce
-from ...pickles import public
-from ...placement import (
+from ...core import internals, trees
+from ...core.each import Call
+from ...core.fallback import WarnOnce
+from ...core.pickles import public
+from ...core.placement import (
     DeviceLike,
     is_accelerator,
     location_of,
@@ -31,9 +31,9 @@ from ...placement import (
     usable_devices,
     weights_of,
 )
-from ...runtime import generators
-from ...runtime.generators import separate_even_if_compiled
-from ...summary import Inventory, Summary
+from ...core.runtime import generators
+from ...core.runtime.generators import separate_even_if_compiled
+from ...core.summary import Inventory, Summary
 from . import explain, spread
 from .region import RegionSettings, route_for, words_for
 from .stages import Stages

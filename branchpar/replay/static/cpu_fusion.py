@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from ...branches.task_graph import TaskGraph
-from ...each import Call
-from ...reasons import Cause
-from .. import keys
+from ...core.each import Call
+from ...core.reasons import Cause
 from ..cache import FEW_KINDS, RecordingCache
-from ..guards import Guards
+from ..guards import keys
+from ..guards.guards import Guards
 from ..life_cycle import LifeCycle, Request
 from .session import FusionSession
 

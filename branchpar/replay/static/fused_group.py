@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import trees
 from ...branches.execution.plan import Task
 from ...branches.merge import Merge
-from ...each import Call
-from ...fuse import program
-from ...fuse.fused_calls import FusedCalls, Outputs, Repeat
-from ...reasons import Cause, FallbackReason, first_line
-from ...runtime import blame
-from ...runtime.observation import unsigned
-from ..aliases import swapped
+from ...core import trees
+from ...core.each import Call
+from ...core.reasons import Cause, FallbackReason, first_line
+from ...core.runtime import blame
+from ...core.runtime.observation import unsigned
+from ..fuse import program
+from ..fuse.fused_calls import FusedCalls, Outputs, Repeat
 from ..results import with_tensors
+from .aliases import swapped
 
 
 @dataclass

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import internals, trees
 from ...branches.branch_tasks import FEWEST_FUSED
 from ...branches.execution.executor import execute
 from ...branches.execution.plan import Plan, always
@@ -18,15 +17,16 @@ from ...branches.execution.side_effects import SideEffects
 from ...branches.layout import Layout
 from ...branches.merge import Merge
 from ...branches.replay_seam import FusionStatus, fusion_session
-from ...cache import BoundedCache
-from ...each import Call
-from ...fuse.choice import why_not_worth
-from ...fuse.fused_calls import FusedCalls, Outputs
-from ...fuse.taped_call import TapedCall, tape_call
-from ...reasons import Cause, FallbackReason, Unreplayable
-from ...runtime.observation import current_observer
-from ...trace.ops import Wait
-from .. import keys
+from ...core import internals, trees
+from ...core.cache import BoundedCache
+from ...core.dispatch.ops import Wait
+from ...core.each import Call
+from ...core.reasons import Cause, FallbackReason, Unreplayable
+from ...core.runtime.observation import current_observer
+from ..fuse.choice import why_not_worth
+from ..fuse.fused_calls import FusedCalls, Outputs
+from ..fuse.taped_call import TapedCall, tape_call
+from ..guards import keys
 from ..results import with_tensors
 from .fused_group import FusedGroup
 

@@ -12,11 +12,11 @@ from ...branches.layout import Layout
 from ...branches.replay_seam import fusion_session
 from ...branches.runner import RunInfo, Runner
 from ...branches.task_graph import Common, Shortcut, TaskGraph
-from ...cache import BoundedCache
-from ...each import Call
-from ...reasons import Cause
-from ...runtime.streams import can_capture
-from .. import keys
+from ...core.cache import BoundedCache
+from ...core.each import Call
+from ...core.reasons import Cause
+from ...core.runtime.streams import can_capture
+from ..guards import keys
 from .cpu_fusion import CpuFusion
 from .task_replayers import TaskFallbacks, TaskReplayers
 

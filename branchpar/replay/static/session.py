@@ -14,9 +14,9 @@ from ...branches.branch_tasks import BranchTasks
 from ...branches.layout import Layout
 from ...branches.replay_seam import fusion_session
 from ...branches.task_graph import Common
-from ...each import Call
-from ...reasons import Unreplayable
-from .. import keys
+from ...core.each import Call
+from ...core.reasons import Unreplayable
+from ..guards import keys
 from .like_branches import FusionSite, may_fuse_here
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import fallback
 from ...branches.branch_tasks import BranchTasks
 from ...branches.execution.executor import execute
 from ...branches.execution.plan import Task, always
@@ -18,13 +17,14 @@ from ...branches.graph.functions import FunctionNode
 from ...branches.layout import Layout
 from ...branches.merge import Merge
 from ...branches.task_graph import Common, TaskGraph
-from ...each import Call
-from ...reasons import FallbackReason
-from ...runtime import streams
-from ...runtime.streams import can_capture
-from ...summary import StreamUse, plural_of
-from .. import keys
-from ..recording import ModuleReplayer
+from ...core import fallback
+from ...core.each import Call
+from ...core.reasons import FallbackReason
+from ...core.runtime import streams
+from ...core.runtime.streams import can_capture
+from ...core.summary import StreamUse, plural_of
+from ..guards import keys
+from .recording import ModuleReplayer
 
 _SWITCHED = "branchpar: made before a switch of streams"
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...placement import is_accelerator, words_for
-from ...planner import NoRoom
-from ...summary import in_time, inventory_of, plural
-from ...training.captured_step import CapturedStep
+from ...core.placement import is_accelerator, words_for
+from ...core.summary import in_time, inventory_of, plural
+from ...replay.step.captured_step import CapturedStep
+from ..planner import NoRoom
 from ..profile_report import BranchProfile, ProfileReport
 from ..timeline import Span
 from . import suggestion

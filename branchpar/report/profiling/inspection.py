@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import internals, trees
-from ...fallback import users_line
-from ...placement import is_accelerator, is_plain, memory_of
-from ...trace.ops import Op
-from ...trace.tracer import traced_by
+from ...core import internals, trees
+from ...core.dispatch.ops import Op
+from ...core.dispatch.tracer import traced_by
+from ...core.fallback import users_line
+from ...core.placement import is_accelerator, is_plain, memory_of
 from . import stopwatch
 from .restorer import StateRestorer
 from .stopwatch import Key, Stopwatch

@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 
-from ... import internals
 from ...branches.execution import executor_hook
-from ...pickles import public
-from ...placement import is_accelerator
-from ...runtime import streams
+from ...core import internals
+from ...core.pickles import public
+from ...core.placement import is_accelerator
+from ...core.runtime import streams
 from ..profile_report import ProfileReport
 from . import stopwatch
 from .analysis import Measurements, analyse

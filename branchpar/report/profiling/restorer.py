@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ... import internals
-from ...placement import is_plain, memory_of, visible_accelerators, weights_of
-from ...runtime.generators import generators_kept
-from ...state.backup import Backup
-from ...state.reads import Reads
-from ...state.walker import MOST_ITEMS_ONCE, Place, Walk
-from ...training.discovery import scheduler_states
+from ...core import internals
+from ...core.placement import is_plain, memory_of, visible_accelerators, weights_of
+from ...core.runtime.generators import generators_kept
+from ...core.state.backup import Backup
+from ...core.state.reads import Reads
+from ...core.state.walker import MOST_ITEMS_ONCE, Place, Walk
+from ...replay.step.discovery import scheduler_states
 
 KINDS = nn.Module, Optimizer, torch.amp.GradScaler, torch.Generator
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from ...core.placement import own_weights
+from ...core.summary import Inventory, inventory_of
 from ...modules.parallelize.wrapper import Parallelized
-from ...placement import own_weights
-from ...summary import Inventory, inventory_of
 from .stopwatch import Key
 from .subjects import Subject
 

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import internals, trees
 from ...branches.execution import workers
 from ...branches.execution.executor_hook import ExecutorHook, Follower, Way
 from ...branches.execution.plan import Plan, Result, Task
-from ...each import Call
+from ...core import internals, trees
+from ...core.each import Call
+from ...core.runtime import streams
+from ...core.runtime.blame import nodes_between
+from ...core.runtime.observation import current_observer
 from ...modules.parallelize.program import Partition
-from ...runtime import streams
-from ...runtime.blame import nodes_between
-from ...runtime.observation import current_observer
 
 
 def now() -> float:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import trees
-from ...each import Call
+from ...core import trees
+from ...core.each import Call
+from ...core.state.named import named_by
 from ...modules.parallelize.wrapper import Parallelized, awaits_placement, place_for
-from ...state.named import named_by
-from ...training.captured_step import CapturedStep
-from ...training.learner import Job
-from ...training.trainer import ParallelTrainer, handle_of
+from ...replay.step.captured_step import CapturedStep
+from ...train.learner import Job
+from ...train.trainer import ParallelTrainer, handle_of
 from .restorer import KINDS, StateRestorer
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ... import internals
-from ...placement import connected, distinct, is_accelerator, size_in_bytes, usable_devices
-from ...planner import Piece, Planner
+from ...core import internals
+from ...core.placement import connected, distinct, is_accelerator, size_in_bytes, usable_devices
+from ..planner import Piece, Planner
 from .sections import Section
 from .stopwatch import Branch, Key
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...summary import in_bytes, in_time, plural_of
+from ...core.summary import in_bytes, in_time, plural_of
 from ..profile_report import Verdict
 
 _MUCH = 0.35  # The share of a step from which copies or idling decide it.

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...cache import BoundedCache
 from ...codegen import cpp, nvrtc
-from ...placement import CPU
-from ...reasons import Cause, FallbackReason, first_line
-from ..batched import attempt
-from ..grad_check import BatchedGradCheck, select
+from ...core.cache import BoundedCache
+from ...core.placement import CPU
+from ...core.reasons import Cause, FallbackReason, first_line
+from ..function.batched import attempt
+from ..function.grad_check import BatchedGradCheck, select
+from ..function.tasks import ForOne, Residuals, SolverTask
 from ..methods.levenberg import Levenberg
 from ..methods.method import Method
-from ..tasks import ForOne, Residuals, SolverTask
 from . import store
 from .launch import Kernel
 from .lowering import MOST_OPERATIONS, NoKernel

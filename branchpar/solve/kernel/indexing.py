@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import trees
 from ...codegen.complexes import by_part
 from ...codegen.scalars import BOOL, INDEX, INT, Scalar, where
-from ...trace.ops import is_mask, tensors_among
+from ...core import trees
+from ...core.dispatch.ops import is_mask, tensors_among
 from .elements import Elements, Memory, Mixture, Places, Read, choose, simplest
 from .rules import Call, fold
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ...codegen.cpp import CpuKernel
 from ...codegen.nvrtc import CudaKernel
-from ...placement import CPU
+from ...core.placement import CPU
+from ..function.tasks import SolverTask
 from ..methods.method import Method, State
 from ..stepper import Batch
-from ..tasks import SolverTask
 from .source import WORD, packing
 
 _BLOCK = 64

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import internals
 from ...codegen.complexes import Complex
 from ...codegen.partials import Partials
 from ...codegen.text import TYPES
-from ...reasons import Cause, FallbackReason
-from ...trace.memory import Address, address_of
-from ...trace.ops import FILLS, Op, tensors_among
-from ...trace.tracer import traced_by
+from ...core import internals
+from ...core.dispatch.memory import Address, address_of
+from ...core.dispatch.ops import FILLS, Op, tensors_among
+from ...core.dispatch.tracer import traced_by
+from ...core.reasons import Cause, FallbackReason
 from .elements import Buffer, Elements, Literal, Memory, Mixture, Read, Scope, simplest
 from .indexing import INDEXING
 from .matrices import FACTORISATIONS, MATRICES

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import internals
 from ...codegen.complexes import COMPLEX, Complex, by_part
 from ...codegen.formulas import ARITHMETIC, PREDICATES, maximum, minimum
 from ...codegen.scalars import BOOL, Scalar, where
-from ...trace.ops import Op
+from ...core import internals
+from ...core.dispatch.ops import Op
 from .elements import Elements, Places, Read, Scope, choose
 
 _MOST_SIDE_BY_SIDE = 65

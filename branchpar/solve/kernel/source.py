@@ -16,7 +16,7 @@ from torch import Tensor
 from ...codegen import targets
 from ...codegen.loops import Block, Store
 from ...codegen.text import TYPES
-from ...reasons import Cause
+from ...core.reasons import Cause
 from ..methods.method import Method, State
 from ..status import RUNNING
 from .elements import Scope

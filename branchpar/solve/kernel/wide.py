@@ -14,7 +14,7 @@ from torch import Tensor
 from ...codegen.loops import Block, Store
 from ...codegen.targets import CPU_LANES
 from ...codegen.text import TYPES
-from ...reasons import Cause
+from ...core.reasons import Cause
 from ..methods.levenberg import Levenberg
 from ..methods.triangular import for_a_kernel
 from .elements import Scope

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...per_thread import PerThread
+from ...core.per_thread import PerThread
 from .method import irregular, over
 
 # LAPACK is called once for each matrix, which only pays for wider ones.

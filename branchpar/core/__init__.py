@@ -1,0 +1,1 @@
+"""What all parts use: ``Each``, trees, the walker, reasons, ranks and torch's private names."""

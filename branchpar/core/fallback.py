@@ -1,0 +1,72 @@
+"""How the library says that it left a fast path."""
+
+import os
+import sys
+import warnings
+from collections.abc import Hashable
+from types import FrameType, TracebackType
+
+import torch
+
+from .pickles import public
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__)
+)
+
+
+@public
+class FallbackWarning(UserWarning):
+    """A fast path could not give the plain loop's results, so the work runs the plain way."""
+
+
+def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
+    """Warn at the line that called into the library."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and not _is_users(frame):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+class WarnOnce:
+    """The warnings of one owner. Each is given once, by its message or by a key."""
+
+    def __init__(self) -> None:
+        self._given: set[Hashable] = set()
+
+    def is_new(self, key: Hashable) -> bool:
+        """Tell whether a warning is due. From now on, it counts as given."""
+        is_due = key not in self._given
+        self._given.add(key)
+        return is_due
+
+    def __call__(self, message: str, key: Hashable = None) -> None:
+        if self.is_new(key or message):
+            warn(message)
+
+
+def users_line() -> str:
+    """Return " at file:line" for the innermost caller outside torch and this library."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not _is_users(frame):
+        frame = frame.f_back
+    return _at(frame, frame.f_lineno) if frame else ""
+
+
+def users_line_in(traceback: TracebackType | None) -> str:
+    """Return the same for the place where an exception was raised."""
+    line = ""
+    while traceback is not None:
+        if _is_users(traceback.tb_frame):
+            line = _at(traceback.tb_frame, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    return line
+
+
+def _is_users(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    return not path.startswith(_LIBRARIES) and not path.endswith("contextlib.py")
+
+
+def _at(frame: FrameType, line: int) -> str:
+    return f" at {os.path.basename(frame.f_code.co_filename)}:{line}"

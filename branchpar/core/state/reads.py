@@ -1,0 +1,372 @@
+"""Watch real calls, to learn which variables and attributes their code can read and write."""
+
+import builtins
+import gc
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from enum import Enum, auto
+from functools import lru_cache, partial
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import nn
+
+from .. import internals
+from ..per_thread import PerThread
+from .bytecode import INDIRECT, Accesses, Path, accesses_of, nested_codes
+from .kinds import (
+    MISSING,
+    PACKAGE,
+    is_extension_method,
+    is_users_module,
+    names_like,
+    stored_attribute,
+    target_of,
+)
+
+Names = frozenset[str] | None  # None stands for all.
+
+# What these do, and all that they call, is none of the watched code's work. Optimizers and scalers
+# have guards of their own.
+UNWATCHED = [
+    *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"),
+    *("torch.optim.optimizer", "torch.amp.grad_scaler", "torch._dynamo.convert_frame"),
+    *(
+        f"{PACKAGE}.{name}"
+        for name in ("core.state", "replay.guards.guards", "replay.graphs.cuda", "codegen")
+    ),
+]
+_is_watched = PerThread(False)
+
+
+class _Role(Enum):
+    USERS = auto()
+    LIBRARY = auto()  # Its reads count only if the user's code or a module has called it.
+    MODULE = auto()  # nn.Module's own methods.
+    OURS = auto()
+    UNWATCHED = auto()
+
+
+_READERS = _Role.USERS, _Role.LIBRARY
+_INDIRECT = {id(getattr(builtins, name)) for name in INDIRECT}
+
+
+@lru_cache(maxsize=4096)
+def _role_of(module: str) -> _Role:
+    if any(f"{module}.".startswith(f"{name}.") for name in UNWATCHED):
+        return _Role.UNWATCHED
+    if module == nn.Module.__module__:
+        return _Role.MODULE
+    if module.partition(".")[0] == PACKAGE:
+        return _Role.OURS
+    return _Role.USERS if is_users_module(module) else _Role.LIBRARY
+
+
+class UsersCode(NamedTuple):
+    """A function of the user's that has run.
+
+    Attributes:
+        caller: The outermost line of the user's that led to its first call, if it is another.
+    """
+
+    code: CodeType
+    scope: dict[str, Any]
+    branch: str | None
+    caller: str
+
+
+class Reads:
+    """What some code was seen to run, and so which attributes of which classes it can use.
+
+    Args:
+        whole: The classes of whose objects every attribute counts as read.
+
+    Attributes:
+        codes: Those of all functions that have run, of libraries too.
+        modules: Those that were called, or asked for their parameters or the like.
+        arguments: The functions and classes that were passed to it, and loggers that it asked.
+        unkeyed: By class and name, the attributes of arguments that nothing else compares.
+        latest: Those modules and arguments, of the latest call alone.
+        loose_names: The attributes that may be read from any object.
+        loose_methods: Those that may be called on any object.
+        optional: Those that the user's code asks for with ``getattr`` or ``hasattr``.
+        missed_calls: How many could not be watched, as at a debugger's prompt.
+        touched: The modules that were asked for a weight or a submodule by its name.
+        settings: The keys that the user's code may use of an optimizer's groups. None is any.
+    """
+
+    def __init__(self, whole: tuple[type, ...] = ()) -> None:
+        self._whole = whole
+        self.codes: set[CodeType] = set()
+        self.users_code: dict[tuple[CodeType, int], UsersCode] = {}
+        self.modules: WeakSet[nn.Module] = WeakSet()
+        self.touched: WeakSet[nn.Module] = WeakSet()
+        self.arguments: WeakSet[Any] = WeakSet()
+        self.unkeyed: set[tuple[type, str]] = set()
+        self.latest: WeakSet[Any] = WeakSet()
+        self.settings: set[str | None] = set()
+        self.optional: set[str] = set()
+        self.loose_methods: set[str] = set()
+        self.loose_names: set[str] = set()
+        self._by_owner: WeakKeyDictionary[Any, set[str | None]] = WeakKeyDictionary()
+        self._keys: dict[str, set[str] | None] = {}
+        self._included: set[Accesses] = set()
+        self._reads_anything = False
+        self.missed_calls = 0
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """It changes whenever anything is learnt."""
+        tables = self.codes, self.users_code, self.modules, self.touched, self.arguments
+        names = len(self.loose_names) + sum(map(len, self._by_owner.values()))
+        return *map(len, (*tables, self.unkeyed, self._included)), names, self._reads_anything
+
+    @property
+    def owners(self) -> list[Any]:
+        """The classes and Python modules of which, or of whose objects, something is read."""
+        return list(self._by_owner)
+
+    def names_for(self, owner: Any, *, is_sure: bool = False) -> Names:
+        """Return the attributes that may be read from a Python module, or a class and its objects.
+
+        With ``is_sure``, leave out those which some code reads from it is not known what.
+        """
+        names: Any = self._by_owner.get(owner, set())
+        is_open = self._reads_anything and not is_sure
+        if None in names or (
+            isinstance(owner, type) and (is_open or issubclass(owner, self._whole))
+        ):
+            return None
+        return frozenset(names if is_sure else names | self.loose_names | self.loose_methods)
+
+    def only_called(self, kind: type) -> set[str]:
+        """Return the names that count for a class's objects only where they hold a callable."""
+        return self.loose_methods - self.loose_names - self._by_owner.get(kind, set())
+
+    def keys_for(self, name: str) -> Names:
+        """Return the keys that may be read from a dict which goes by this name."""
+        keys = self._keys.get(name)
+        return None if keys is None else frozenset(keys)
+
+    def has_run(self, function: FunctionType) -> bool:
+        return function.__code__ in self.codes or object in self._whole
+
+    def line_of(self, name: str, *, is_write: bool) -> str:
+        """Return " at file:line" for a use of the name in the user's code, if there is one."""
+        uses = [
+            (line[0] == is_write, line[1], users)
+            for users in self.users_code.values()
+            if (line := accesses_of(users.code).lines.get(name))
+        ]
+        if not uses:
+            return ""
+        _, number, users = max(uses, key=lambda use: use[0])
+        caller = f", called at {users.caller}" if users.caller else ""
+        return f" at {_place(users.code, number)}{caller}"
+
+    def note_arguments(self, arguments: Iterable[Any]) -> None:
+        """Begin a call. Functions, classes and enums may be passed as constants, yet hold state."""
+        self.latest = WeakSet(a for a in arguments if isinstance(a, FunctionType | type | Enum))
+        self.arguments |= self.latest
+
+    def update(self, other: "Reads") -> None:
+        self.codes |= other.codes
+        self.users_code |= other.users_code
+        self.modules |= other.modules
+        self.touched |= other.touched
+        self.latest |= other.modules
+        self.missed_calls += other.missed_calls
+        self.loose_names |= other.loose_names
+        self._reads_anything |= other._reads_anything
+        for owner, names in other._by_owner.items():
+            self._by_owner.setdefault(owner, set()).update(names)
+        for accesses in other._included:
+            self._include(accesses, is_users=False)
+        self.settings |= other.settings
+        self.optional |= other.optional
+
+    @contextmanager
+    def watching(
+        self,
+        branch: Callable[[], str | None] = lambda: None,
+        before_first_run: Callable[[UsersCode], object] = id,
+    ) -> Iterator[None]:
+        """Learn from the code that this thread runs. ``branch`` tells whose that is at present."""
+        watch = _Watch(self, branch, before_first_run)
+        # They go around all other callbacks of the collector.
+        first, last = partial(watch.on_collection, "start"), partial(watch.on_collection, "stop")
+        try:
+            gc.callbacks.insert(0, first)
+            gc.callbacks.append(last)
+            with _is_watched.set_to(True), internals.profiling(watch.on_event):
+                yield
+        finally:
+            for callback in filter(gc.callbacks.__contains__, (first, last)):
+                gc.callbacks.remove(callback)
+            self.missed_calls += not watch.end()
+
+    def note_frame(self, frame: FrameType, *, is_users: bool) -> None:
+        """As a function returns, its variables tell whose attributes it has used."""
+        accesses = accesses_of(frame.f_code)
+        if accesses not in self._included:
+            self._include(accesses, is_users=is_users)
+            if is_users and _may_use_any_setting(frame.f_code):
+                self.settings.add(None)
+        if accesses.paths or accesses.opened:
+            scopes = frame.f_locals, frame.f_globals
+            for path in accesses.paths:
+                self._follow(path, scopes)
+            for opened in accesses.opened:
+                self._open(self._follow(opened, scopes), is_users=is_users)
+
+    def note_indirect(self, frame: FrameType, *, is_users: bool) -> None:
+        """As a function calls ``getattr`` or the like, its variables tell what for."""
+        if site := accesses_of(frame.f_code).computed.get(frame.f_lasti):
+            scopes, prefix = (frame.f_locals, frame.f_globals), site[2]
+            owner, name = (self._follow(path, scopes) for path in site[:2])
+            if type(name) is str or (prefix and owner is not MISSING):
+                names = [name] if type(name) is str else names_like(owner, prefix)
+                self._keys |= dict.fromkeys(names)
+                self._note(names, owner)
+            else:
+                self._open(owner, is_users=is_users)
+
+    def note_extension(self, frame: FrameType) -> None:
+        """A method calls a C extension, which may read any attribute of that method's object."""
+        owner = frame.f_locals.get("self")
+        if owner is not None and not isinstance(owner, nn.Module):
+            self._note([None], owner)
+
+    def _open(self, owner: Any, *, is_users: bool) -> None:
+        if owner is MISSING:
+            self._reads_anything |= is_users
+        else:
+            self._note([None], owner)
+
+    def _include(self, accesses: Accesses, *, is_users: bool) -> None:
+        self._included.add(accesses)
+        self.loose_names |= accesses.names
+        self.loose_methods |= accesses.methods
+        if is_users:
+            self.optional |= accesses.optional
+            self.settings |= accesses.subscripts
+        for name, keys in accesses.keys.items():
+            known = self._keys.get(name, set())
+            self._keys[name] = None if keys is None or known is None else known | keys
+
+    def _follow(self, path: Path | None, scopes: tuple[Any, Any]) -> Any:
+        """Note the attributes along a path, and return the object at its end or ``MISSING``."""
+        if path is None:
+            return MISSING
+        value = target_of(scopes[path.is_global].get(path.variable, MISSING))
+        if value is MISSING and not path.is_global:  # It was never assigned, and so never read.
+            return None
+        for name in path.attributes:
+            self._note([name], value)
+            value = value if value is MISSING else target_of(stored_attribute(value, name))
+        return value
+
+    def _note(self, names: Iterable[Any], value: Any) -> None:
+        if value is MISSING:
+            self.loose_names.update(names)
+        else:
+            owner = value if issubclass(type(value), type | ModuleType) else type(value)
+            self._by_owner.setdefault(owner, set()).update(names)
+
+
+def _may_use_any_setting(code: CodeType) -> bool:
+    """Tell whether it takes an optimizer's groups, other than to index them by literal strings."""
+    if "param_groups" not in code.co_names or code.co_name == "param_groups":  # A wrapper's getter.
+        return False
+    parts = list(map(accesses_of, nested_codes(code)))
+    return not (any(p.subscripts for p in parts) and all(p.has_literal_keys for p in parts))
+
+
+def unwatched() -> AbstractContextManager[None]:
+    """Inside, nothing is learnt from this thread's code."""
+    return _is_watched.set_to(False)
+
+
+def is_watched() -> bool:
+    return _is_watched.value
+
+
+class _Watch:
+    """The hook for profilers that shows a ``Reads`` the frames which count."""
+
+    def __init__(
+        self,
+        reads: Reads,
+        branch: Callable[[], str | None],
+        before_first_run: Callable[[UsersCode], object],
+    ) -> None:
+        self._reads, self._branch, self._before_first_run = reads, branch, before_first_run
+        self._counted: dict[FrameType, _Role] = {}  # Those that are running, from the outside in.
+        self._unwatched: FrameType | None = None
+        self._is_collecting = False
+        self._thread = threading.get_ident()
+
+    def end(self) -> bool:
+        """Tell whether it was still at work, and so has seen the frame that ends it.
+
+        That frame must be let go, since it leads back here and to all of its callers' objects.
+        """
+        frame, self._unwatched = self._unwatched, None
+        return frame is not None
+
+    def on_collection(self, awaited: str, phase: str, _: Any) -> None:
+        """The garbage collector runs code that has nothing to do with the call."""
+        if phase == awaited and threading.get_ident() == self._thread:
+            self._is_collecting = phase == "start"
+
+    def on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            if (caller := self._counted.get(frame)) in _READERS:
+                if id(function) in _INDIRECT:
+                    self._reads.note_indirect(frame, is_users=caller is _Role.USERS)
+                elif caller is _Role.USERS and is_extension_method(function):
+                    self._reads.note_extension(frame)
+        elif event == "call":
+            if self._unwatched is None:
+                role = _role_of(frame.f_globals.get("__name__", ""))
+                if role is not _Role.OURS and not self._is_collecting and _is_watched.value:
+                    self._enter(frame, role)
+        elif event == "return":
+            if frame is self._unwatched:
+                self._unwatched = None
+            elif (ended := self._counted.pop(frame, None)) in _READERS:
+                self._reads.note_frame(frame, is_users=ended is _Role.USERS)
+
+    def _enter(self, frame: FrameType, role: _Role) -> None:
+        reads, code = self._reads, frame.f_code
+        if role is _Role.UNWATCHED:
+            self._unwatched = frame
+            if code is logging.Logger.isEnabledFor.__code__ and frame.f_back in self._counted:
+                reads.latest.add(logger := frame.f_locals["self"])
+                reads.arguments.add(logger)
+            return
+        reads.codes.add(code)
+        if role is _Role.USERS and (key := (code, id(frame.f_globals))) not in reads.users_code:
+            outer = (f for f, role in self._counted.items() if role is _Role.USERS)
+            first = next(outer, frame)
+            is_far = first.f_globals is not frame.f_globals
+            caller = _place(first.f_code, first.f_lineno) if is_far else ""
+            reads.users_code[key] = UsersCode(code, frame.f_globals, self._branch(), caller)
+            self._before_first_run(reads.users_code[key])
+        is_module_call = role is _Role.MODULE and "call_impl" in code.co_name
+        if role is _Role.USERS or is_module_call or frame.f_back in self._counted:
+            self._counted[frame] = role
+            module = frame.f_locals.get("self") if role is _Role.MODULE else None
+            if isinstance(module, nn.Module) and code.co_name.startswith("__"):
+                reads.touched.add(module)
+            elif isinstance(module, nn.Module):
+                reads.modules.add(module)
+                reads.latest.add(module)
+
+
+def _place(code: CodeType, line: int) -> str:
+    return f"{os.path.basename(code.co_filename)}:{line}"

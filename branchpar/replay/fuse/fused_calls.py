@@ -1,0 +1,249 @@
+"""Like calls of several modules as one autograd node, on batched kernels."""
+
+import enum
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core import internals
+from ...core.cache import BoundedCache
+from ...core.reasons import Cause, FallbackReason
+from ...core.runtime import streams
+from .choice import unbatched_names
+from .members import stacked
+from .program import BatchedProgram, laid_out
+from .tape import View
+from .taped_call import TapedCall
+
+Columns = list[list[Tensor]]  # For each input and external, one tensor for all or one for each.
+# Calls the module with that number on some inputs, with stand-ins for some of its weights.
+Repeat = Callable[[int, list[Tensor], list[Tensor], list[Tensor]], list[Tensor]]
+
+
+class Outputs(enum.Enum):
+    """How a call gives its outputs, and how those get their gradients."""
+
+    ROWS = enum.auto()  # As one tensor for all modules.
+    TOGETHER = enum.auto()  # A tensor for each module, in one backward.
+    APART = enum.auto()  # The same, but each module may have a backward of its own.
+
+
+def _places_of(module: nn.Module, externals: list[Tensor]) -> list[tuple[Any, Any]]:
+    """Weights are looked up on each call, since a capture puts aliases in their places."""
+    tables = [table for own in module.modules() for table in (own._parameters, own._buffers)]
+    known = {id(value): (table, name) for table in tables for name, value in table.items()}
+    return [known.get(id(tensor), ([tensor], 0)) for tensor in externals]
+
+
+class FusedCalls:
+    """The weights stay where they are. Each call stacks copies of them."""
+
+    def __init__(self, modules: Sequence[nn.Module], calls: Sequence[TapedCall]) -> None:
+        self.taped, self.count = calls[0], len(calls)
+        self.sections, self.unbatched = self.taped.sections(), unbatched_names(self.taped.tape)
+        pairs = zip(modules, calls, strict=True)
+        self._places = list(zip(*(_places_of(m, own.externals) for m, own in pairs), strict=True))
+        self._programs: BoundedCache[BatchedProgram] = BoundedCache(2 * len(self.sections))
+        forward = self.sections[0]
+        self.sources = *forward.inputs, *forward.externals
+        # Autograd would call whatever an unused leaf comes from, and its hooks.
+        reached = zip(*map(self.taped.gradients_of, range(len(self.sections) - 1)), strict=True)
+        self.leaves = [
+            leaf for leaf, own in zip(self.taped.leaves, reached, strict=True) if any(own)
+        ]
+        self.saved = forward.outputs[len(self.taped.tape.outputs) :]
+
+    def program(self, section: int, count: int) -> BatchedProgram:
+        tape = self.sections[section]
+        key = section, count
+        return self._programs.get_or_make(
+            key, lambda: BatchedProgram(tape, count, keeps_memory=False)
+        )
+
+    def columns_of(self, inputs: Sequence[list[Tensor]]) -> Columns:
+        """``inputs`` has each module's tensors."""
+        columns = [list(own) for own in zip(*inputs, strict=True)]
+        columns += [[table[name] for table, name in own] for own in self._places]
+        return [own[:1] if len(set(map(id, own))) == 1 else own for own in columns]
+
+    def why_not(self, columns: Columns, outputs: Outputs) -> FallbackReason | None:
+        """A backward through one module's output also visits all that the others have taken."""
+        if any(internals.gradient_hooks([own for leaf in self.leaves for own in columns[leaf]])):
+            return Cause.HAS_HOOK("a weight or an argument")
+        inputs = [columns[leaf] for leaf in self.leaves if leaf < len(self.sections[0].inputs)]
+        have_own = any(len(own) > 1 and not all(x.is_leaf for x in own) for own in inputs)
+        is_apart = outputs is Outputs.APART and (have_own or internals.under_data_parallel())
+        return Cause.OWN_BACKWARDS() if is_apart else None
+
+    def __call__(self, columns: Columns, repeat: Repeat, outputs: Outputs) -> Sequence[Tensor]:
+        """Return the first output of all modules, then the second, and so on."""
+        call = _Call(self, columns, repeat, outputs)
+        if not self.leaves:
+            return call.forward()[0]
+        return _Fused.apply(call, *(own for leaf in self.leaves for own in columns[leaf]))
+
+
+@dataclass
+class _Call:
+    group: FusedCalls
+    columns: Columns
+    repeat: Repeat
+    outputs: Outputs
+
+    @torch.no_grad()
+    def forward(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the outputs, and what the backwards read."""
+        group, tape = self.group, self.group.sections[0]
+        sources = [
+            own[0].expand(group.count, *view.shape)
+            if len(own) == 1
+            else laid_out(stacked(own), view)
+            for own, view in zip(self.columns, group.sources, strict=True)
+        ]
+        split = len(tape.inputs)
+        made = group.program(0, group.count)(sources[:split], sources[split:]).outputs
+        for own, view, rows in zip(self.columns, group.sources, sources, strict=True):
+            if view.buffer in tape.written:  # Through aliases, since torch counts no such write.
+                internals.foreach_copy_([tensor.data for tensor in own], rows.unbind())
+        count = len(group.taped.tape.outputs)
+        if self.outputs is Outputs.ROWS:  # Only a merge sees them.
+            return [rows.detach() for rows in made[:count]], made[count:]
+        # The caller may write to one, so each gets memory and a version of its own.
+        return [own.data for rows in made[:count] for own in rows.clone().unbind()], made[count:]
+
+    def needed_by_backward(self) -> list[list[Tensor]]:
+        """Return the columns that autograd would have saved, and would not let anyone change."""
+        saved = {view.buffer for view in self.group.saved} - self.group.taped.tape.written
+        pairs = zip(self.columns, self.group.sources, strict=True)
+        return [own for own, view in pairs if view.buffer in saved]
+
+    def backward(self, saved: Sequence[Tensor], incoming: Sequence[Any]) -> list[Tensor | None]:
+        group, taped = self.group, self.group.taped
+        totals: dict[int, list[Any]] = {i: [None] * len(self.columns[i]) for i in group.leaves}
+        for number, output in enumerate(taped.differentiable):
+            rows, given = self._rows_with_gradients(incoming, output)
+            if given is None:
+                continue
+            parts = [_some_rows(own, rows) for own in saved]
+            made = group.program(number + 1, len(rows))([given], parts)
+            found = _without_aliases(made.outputs, group.sections[number + 1].outputs, group.saved)
+            for leaf, view in zip(taped.leaves, taped.gradients_of(number), strict=True):
+                if view is not None:
+                    _add_to(totals[leaf], rows, found.pop(0))
+        return [gradient for total in totals.values() for gradient in total]
+
+    def _rows_with_gradients(
+        self, incoming: Sequence[Any], output: int
+    ) -> tuple[list[int], Tensor | None]:
+        """The gradients are copied, since a backward may write to them or pass them on."""
+        count = self.group.count
+        if self.outputs is Outputs.ROWS:
+            given, dense = incoming[output], torch.contiguous_format
+            return list(range(count)), None if given is None else given.clone(memory_format=dense)
+        own = incoming[output * count : (output + 1) * count]
+        rows = [row for row in range(count) if own[row] is not None]
+        return rows, torch.stack([own[row] for row in rows]) if rows else None
+
+    @torch.enable_grad()
+    def repeated_backward(self, incoming: Sequence[Any], *, create_graph: bool) -> list[Any]:
+        """Run the modules once more, and leave the backward to autograd."""
+        group, count = self.group, len(self.group.sections[0].inputs)
+        # Aliases, so that no gradient includes what arrives through the history of an input.
+        columns = [[x.view_as(x) for x in own] for own in self.columns]
+        weights = [leaf for leaf in group.leaves if leaf >= count]
+        # After a capture, the modules have their weights again where this call saw aliases.
+        present = self.columns[:count] + group.columns_of([])
+
+        def repeat(row: int) -> list[Tensor]:
+            old, new = ([own[leaf][row] for leaf in weights] for own in (present, columns))
+            return self.repeat(row, [own[row % len(own)] for own in columns[:count]], old, new)
+
+        pairs = zip(columns, group.sources, strict=True)
+        state = [x for own, view in pairs if view.buffer in group.taped.tape.written for x in own]
+        kept = [tensor.clone() for tensor in state]
+        try:
+            rows = list(map(repeat, range(group.count)))
+        finally:
+            for tensor, value in zip(state, kept, strict=True):
+                tensor.data.copy_(value)
+        outputs = [own for column in zip(*rows, strict=True) for own in column]
+        if self.outputs is Outputs.ROWS:
+            outputs = list(map(torch.stack, zip(*rows, strict=True)))
+        used = [index for index, gradient in enumerate(incoming) if gradient is not None]
+        leaves = [own for leaf in group.leaves for own in columns[leaf]]
+        ends = [outputs[i] for i in used], leaves, [incoming[i] for i in used]
+        return list(torch.autograd.grad(*ends, create_graph=create_graph, allow_unused=True))
+
+
+def _some_rows(block: Tensor, rows: list[int]) -> Tensor:
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return block.narrow(0, rows[0], len(rows))
+    return stacked([block[row] for row in rows])
+
+
+def _without_aliases(made: list[Tensor], views: list[View], saved: list[View]) -> list[Tensor]:
+    """A gradient may become a weight's ``.grad``, and then has to have memory of its own."""
+    uses = Counter(view.buffer for view in (*views, *saved))
+    return [x.clone() if uses[view.buffer] > 1 else x for x, view in zip(made, views, strict=True)]
+
+
+def _add_to(total: list[Any], rows: list[int], gradients: Tensor) -> None:
+    """A tensor that all share gets the sum."""
+    pairs = (
+        [(0, gradients.sum(0))] if len(total) == 1 else zip(rows, gradients.unbind(), strict=True)
+    )
+    for row, gradient in pairs:
+        total[row] = gradient if total[row] is None else total[row] + gradient
+
+
+def _is_wrapped(gradient: Any) -> bool:
+    """Tell whether it comes from ``is_grads_batched=True``, or from ``vmap`` over a backward."""
+    return internals.is_batched(gradient) or internals.is_transformed(gradient)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *leaves: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        (outputs, saved), group = call.forward(), call.group
+        ctx.call, ctx.saved, ctx.versions = call, None, []
+        if call.outputs is not Outputs.APART and len(group.taped.differentiable) == 1:
+            ctx.save_for_backward(*saved, *(x for own in call.needed_by_backward() for x in own))
+        else:  # A backward through one output would free what the others' still need.
+            ctx.saved = saved
+            watched = () if streams.is_capturing() else (*call.needed_by_backward(), *zip(saved))
+            ctx.versions = [[(x, internals.version(x)) for x in own] for own in watched]
+        wanted, each = group.taped.differentiable, len(outputs) // len(group.taped.tape.outputs)
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i // each not in wanted))
+        ctx.awaited = {index for index in range(len(outputs)) if index // each in wanted}
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        used = {index for index, own in enumerate(incoming) if own is not None}
+        if not used <= ctx.awaited or ctx.call is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved tensors "
+                "have been freed.\nPass retain_graph=True to the earlier backward."
+            )
+        call, count = ctx.call, ctx.call.group.count
+        saved = ctx.saved_tensors[: len(call.group.saved)] if ctx.saved is None else ctx.saved
+        rows = {index % count for index in used}
+        read = (own[row % len(own)] for own in ctx.versions for row in rows)
+        if any(internals.version(tensor) != version for tensor, version in read):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: a tensor of a fused branch changed after its forward."
+            )
+        if not internals.keeps_graph():
+            ctx.awaited -= used
+            if not ctx.awaited:  # A loss that is kept for a log must not keep the activations.
+                ctx.call = ctx.saved = ctx.versions = None
+        # A tape's backward leaves no history, and its views of memory cannot be batched again.
+        if torch.is_grad_enabled() or any(_is_wrapped(incoming[index]) for index in used):
+            return None, *call.repeated_backward(incoming, create_graph=torch.is_grad_enabled())
+        return None, *call.backward(saved, incoming)

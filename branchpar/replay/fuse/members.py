@@ -1,0 +1,32 @@
+"""Run an operation once for each model, for lack of a batched form that is as good."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.dispatch.memory import memory_order
+from .tape import KernelCall, map_arguments
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """Return rows that each lie in memory as the first tensor does, if that is dense."""
+    first = tensors[0]
+    if first.is_contiguous():
+        return torch.stack(list(tensors))
+    order = memory_order(first.shape, first.stride())
+    rows = torch.stack([tensor.permute(order) for tensor in tensors])
+    return rows.permute(0, *(order.index(dim) + 1 for dim in range(first.dim())))
+
+
+def for_each(operation: KernelCall, count: int, arguments: dict[str, Any]) -> list[Tensor | None]:
+    """What it writes in place goes straight into the rows."""
+    calls = (map_arguments(itemgetter(row), Tensor, arguments) for row in range(count))
+    made = [operation.operator(**own) for own in calls]
+    columns = zip(*(own if isinstance(own, tuple | list) else [own] for own in made), strict=True)
+    return [
+        None if view is None or column[0] is None else stacked(column)
+        for column, view in zip(columns, operation.results, strict=True)
+    ]

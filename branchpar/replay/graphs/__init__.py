@@ -1,0 +1,1 @@
+"""Capture and launch CUDA graphs."""

@@ -1,0 +1,241 @@
+"""Capture work as CUDA graphs, on streams of our own."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...core import internals
+from ...core.dispatch.ops import Op
+from ...core.dispatch.tracer import on_this_thread, traced_by
+from ...core.fallback import users_line_in
+from ...core.reasons import Cause, FallbackReason, Unreplayable, first_line
+from ...core.runtime import streams
+from .cuda import Memory
+from .dataflow import DataFlow
+from .workspace import BACKENDS, PRIORITY, Pool, Workspace, lock
+
+_Result = TypeVar("_Result")
+BROKEN = Cause.RECORDING_FAILED("the code has caught an earlier failure", "")
+
+
+class NeedsHost(Unreplayable):
+    """The work needs the host on each replay, which only a ``GuardedGraph`` provides for."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(Cause.NEEDS_HOST(where))
+
+
+class Graph:
+    """Captured work, in segments if the host has something to do in between.
+
+    Args:
+        draws: Whether it draws random numbers that no observer will report.
+        awaits_backward: Whether a later graph reads what it leaves in the pool.
+        is_short_lived: Whether it is freed before other code needs its memory, and too soon to
+            repay the search for side streams.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        *,
+        draws: bool = False,
+        pool: Pool | None = None,
+        awaits_backward: bool = False,
+        is_short_lived: bool = False,
+    ) -> None:
+        self.segments: list[Any] = []
+        self.workspace, self.pool = workspace, pool or workspace.free_pool()
+        self._awaits_backward = awaits_backward
+        self._draws, self._is_short_lived = draws, is_short_lived
+        # Or cuBLAS might keep memory in which another shape's activations wait for backward.
+        self.flow = DataFlow(workspace, keeps_to_prepared=awaits_backward and self.pool.graphs > 0)
+        self._open = False
+        self._uploaded: list[Tensor] = []
+        # Torch frees the cuBLAS workspace of a graph's first stream along with the graph, though
+        # other graphs may use it. So a capture starts on a stream that runs nothing.
+        self._origins = [streams.ring(d, PRIORITY, streams.RING_SIZE) for d in workspace.devices]
+        self._callers = workspace.current_streams()
+
+    @property
+    def keeps_its_memory(self) -> bool:
+        """Whether the tensors that it leaves in the pool change only when it runs to its end."""
+        return self.pool.graphs == 1
+
+    @contextmanager
+    def capture(self) -> Iterator[None]:
+        """Record the work inside, without running it. Raise ``Unreplayable`` if that fails."""
+        backend = BACKENDS[self.workspace.device.type]
+        # Any other has no private pools, and really frees what a replay would write to.
+        if (allocator := backend.allocator()) != "native":
+            raise Unreplayable(Cause.OTHER_ALLOCATOR(allocator, general=True, lasting=True))
+        pool = streams.using_pool(self.workspace.stream_pool)
+        with lock, pool, on_each_device(self.workspace.streams), on_this_thread():
+            backend.free_cached_memory()
+            self.workspace.measure_room(memories := self.workspace.memories())
+            self.pool.graphs += 1
+            try:
+                self._begin()
+                with self.scheduling():
+                    yield
+                self._end()
+                if not self._is_short_lived:
+                    self._refuse_without_room(memories)
+                self.workspace.stream_use = self.flow.stream_use
+            except BaseException as error:
+                self._abort(error)
+                raise
+
+    def _refuse_without_room(self, memories: list[Memory]) -> None:
+        """Raise unless eager calls still fit beside the pool, whose memory they cannot use."""
+        for before, now in zip(memories, self.workspace.memories(), strict=True):
+            # A backward's pool will take about as much again.
+            held = (now.reserved - before.allocated) * (1 + self._awaits_backward)
+            if now.reserved > before.reserved and before.peak + held > now.limit:
+                raise Unreplayable(Cause.NO_ROOM(general=True))
+
+    def scheduling(self) -> AbstractContextManager[None]:
+        """Inside, operations get streams by their data flow."""
+        if self._is_short_lived:
+            return nullcontext()
+        return traced_by(self.flow.on_op, sees_compiled_code=False)
+
+    def cut(self) -> None:
+        """During a capture, end one segment and begin the next."""
+        self._end()
+        self._begin()
+
+    def outside(self, work: Callable[[], _Result]) -> _Result:
+        """During a capture, run work at once, on the callers' streams and outside the pool.
+
+        CUDA forbids only the capturing thread to allocate, copy and wait.
+        """
+
+        def run() -> _Result:
+            for caller in reversed(self._callers):
+                torch.accelerator.set_device_index(caller.device_index)
+                torch.accelerator.set_stream(caller)
+            return work()
+
+        with ThreadPoolExecutor(1, "branchpar") as thread:
+            return thread.submit(run).result()
+
+    # What an observer asks of a capture
+
+    def protect(self, tensors: Sequence[Tensor]) -> None:
+        """A graph that always runs to its end has nothing to undo."""
+
+    def note_draw(self) -> None:
+        self.segments[-1].draws = True
+
+    def paused(self, where: str) -> AbstractContextManager[None]:
+        raise NeedsHost(where)
+
+    def run_between_graphs(self, op: Op, read: int, where: str) -> Any:
+        raise NeedsHost(where)
+
+    def run_on_host(self, op: Op, varying: Sequence[Tensor], read: int | None) -> Any:
+        raise NeedsHost(op.label)
+
+    def upload(self, op: Op, tensor: Tensor, *, varies: bool) -> Tensor:
+        if varies:
+            raise NeedsHost(op.label)
+        self._uploaded.append(self.outside(lambda: tensor.detach().to(op.devices[-1])))
+        return self._uploaded[-1]
+
+    # Segments
+
+    def _begin(self) -> None:
+        workspace, backend = self.workspace, BACKENDS[self.workspace.device.type]
+        # Outside inference mode, since every replay writes to tensors that torch makes here.
+        with on_each_device(self._origins), torch.inference_mode(False):
+            segment = backend(workspace.devices, self.pool.handle, draws=self._draws)
+            self.segments.append(segment)
+            self._open = True  # First, so that an interrupt cannot leave it open unseen.
+            segment.begin()
+        # A cut may come in the middle of a branch, whose stream has to go on in this segment.
+        is_first = len(self.segments) == 1
+        for stream in workspace.streams if is_first else workspace.stream_pool.acquired:
+            stream.wait_stream(self._origins[0])  # Or its work would run now, and not be recorded.
+        workspace.stream_pool.segments += 1
+        self.flow.start(segment)
+
+    def _end(self) -> None:
+        if not self._open:
+            raise Unreplayable(BROKEN)
+        workspace = self.workspace
+        self.flow.end_segment()
+        for stream in workspace.current_streams():
+            workspace.stream_pool.include(stream)
+        try:
+            with on_each_device(self._origins):
+                self.segments[-1].end(workspace.stream_pool.acquired)
+        except RuntimeError as error:
+            self._open, self.pool.is_broken = False, True
+            raise _failure(error) from None
+        self._open = False
+        self.pool.first_segment = self.pool.first_segment or self.segments[-1]
+
+    def _abort(self, error: BaseException) -> None:
+        """End the capture. Tell a failure of the capture from an error of the user's code."""
+        try:
+            self._end()
+        except Unreplayable:
+            if isinstance(error, Exception) and not isinstance(error, Unreplayable):
+                raise _failure(error) from None
+        if isinstance(error, RuntimeError) and (
+            isinstance(error, torch.OutOfMemoryError) or "captur" in str(error)
+        ):
+            raise _failure(error) from None
+
+
+def launch(workspace: Workspace, segment: Any) -> None:
+    """Replay a segment, after the callers' work on all its devices and before their next."""
+    if len(workspace.devices) == 1:
+        return segment.replay()
+    first, *others = workspace.current_streams()
+    for other in others:  # Or it could read an input or a weight that is being written there.
+        first.wait_stream(other)
+    try:
+        segment.replay()
+    finally:
+        done = first.record_event()
+        for other in others:  # Or a caller there could read a result that is being written.
+            other.wait_event(done)
+
+
+def on_each_device(current: Sequence[torch.Stream]) -> AbstractContextManager[None]:
+    """Make a stream current on each of a graph's devices, and the first one's device too."""
+    return streams.on_streams(*reversed(current))
+
+
+def _failure(error: Exception) -> Unreplayable:
+    if isinstance(error, torch.OutOfMemoryError):
+        return Unreplayable(Cause.NO_ROOM(general=True))
+    where = users_line_in(error.__traceback__)
+    return Unreplayable(Cause.RECORDING_FAILED(first_line(error), where))
+
+
+def free_failed_capture(reason: FallbackReason) -> None:
+    """Free a failed capture's pool, which lies in reference cycles, if memory is short."""
+    if reason.cause is Cause.NO_ROOM:
+        gc.collect()
+
+
+def stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Allocate a graph's inputs. Nothing else may have been allocated in its capture yet."""
+    with torch.inference_mode(False):  # So that writes to them are counted.
+        return [torch.empty_like(tensor) for tensor in tensors]
+
+
+def copy_into(destinations: list[Tensor], sources: Sequence[Tensor]) -> None:
+    if len(destinations) > 1:
+        internals.foreach_copy_(destinations, list(sources))
+    else:
+        for destination, source in zip(destinations, sources, strict=True):
+            destination.copy_(source)

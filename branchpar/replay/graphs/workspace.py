@@ -1,0 +1,196 @@
+"""The capture streams and the memory that all the recordings of one owner share."""
+
+import threading
+import weakref
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.runtime import streams
+from ...core.summary import StreamUse
+from .cuda import CudaGraph, Memory
+
+# By device type, the class that can capture there.
+BACKENDS: dict[str, Any] = {"cuda": CudaGraph}
+
+PRIORITY = -1
+
+
+class _SideStreams(NamedTuple):
+    """What one stream of the code gets.
+
+    Attributes:
+        thresholds: After so many matrix products, it gets one more stream for those. cuBLAS takes
+            up to 33 MiB on each, which only much work repays.
+        others: How many it gets for all other operations.
+    """
+
+    thresholds: tuple[int, ...]
+    others: int
+
+
+_FOR_THE_MAIN = _SideStreams((7, 14, 28, 56, 112, 224, 448), 16)
+_FOR_BRANCHES = {4: _SideStreams((7, 28), 8), 12: _SideStreams((), 2)}  # By how many there are.
+_ROOM = 3  # With less than this many times the peak memory, a capture takes no side streams.
+_FILLING = 4 * 2**20  # Bytes of an average operation.
+lock = threading.RLock()
+# By capture stream. They are kept, since destroying one opens a context on the current device.
+_events: dict[torch.Stream, torch.Event] = {}
+# By capture stream: where the last graph that was captured on it was replayed, and its end.
+_last_turn: dict[torch.Stream, tuple[torch.Stream, torch.Event]] = {}
+# By device, the same for the latest replay, with its capture streams. Most repeat it.
+_latest: dict[torch.device, tuple[torch.Event, torch.Stream, list[torch.Stream]]] = {}
+
+
+@cache
+def _side_stream(own: torch.Stream, number: int) -> torch.Stream:
+    """It serves only that capture stream, so recordings that take turns on one do on both."""
+    return BACKENDS[own.device.type].new_stream(own.device, PRIORITY)
+
+
+class Pool:
+    """Memory for graphs that never run at the same time. It lives as long as any of them.
+
+    A later capture takes whatever an earlier one has freed. So a replay may overwrite all that
+    another graph has left here, except what the first one still holds.
+
+    Attributes:
+        graphs: How many have been captured here.
+        first_segment: Torch does not reuse a pool whose graphs are all gone, so this one stays.
+        generation: How many forwards have run here.
+        pending: Returns an object while a backward still needs the latest forward's activations.
+        latest: Returns the recording whose activations are here, if it may be replayed again.
+        gradients: By the id of a parameter, that and the one tensor for its gradient.
+        backward: The pool for the backward graphs of the forwards in this one.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.handle = BACKENDS[device.type].new_pool()
+        self.graphs = self.generation = 0
+        self.is_broken = False
+        self.first_segment: Any = None
+        self.pending: Callable[[], Any] = lambda: None
+        self.latest: Callable[[], Any] = lambda: None
+        self.gradients: dict[int, tuple[Tensor, Tensor]] = {}
+        self.backward: Pool | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self.pending() is not None
+
+
+class Workspace:
+    """The streams and memory pools that graphs share, on one device or across several.
+
+    Attributes:
+        device: Where its graphs are launched.
+        streams: For each device, the stream that is current there during a capture.
+    """
+
+    def __init__(self, *devices: torch.device, first_stream: int = 0) -> None:
+        self.devices, self.device = devices, devices[0]
+        self.stream_pool = streams.StreamPool(PRIORITY, first_stream)
+        self.streams = [self.stream_pool.acquire(device) for device in devices]
+        self._done = [_events.setdefault(s, torch.Event(s.device)) for s in self.streams]
+        self._pools: list[weakref.ref[Pool]] = []
+        self.serves_many_shapes = False  # Each would leave blocks of its sizes on every stream.
+        self.is_narrow = False  # Whether the next capture takes side streams only for copies.
+        self.why_plain: str | None = None  # Why the next capture takes no side streams.
+        self._for_products: dict[torch.Stream, int] = {}  # The most that each stream has had.
+        self.stream_use = StreamUse()  # That of the latest capture.
+
+    def current_streams(self) -> list[torch.Stream]:
+        return [torch.accelerator.current_stream(device.index) for device in self.devices]
+
+    def memories(self) -> list[Memory]:
+        return list(map(BACKENDS[self.device.type].memory, self.devices))
+
+    def measure_room(self, memories: list[Memory]) -> None:
+        """Before a capture, decide whether its memory allows side streams."""
+        is_short = any(_ROOM * memory.peak > memory.limit for memory in memories)
+        self.why_plain = "Memory is short" if is_short else None
+        if self.serves_many_shapes:
+            self.why_plain = "Many shapes share its memory"
+
+    def measure_work(self, sizes: Sequence[int]) -> None:
+        """Before a capture, decide from the bytes of its operations whether they fill a GPU.
+
+        Across devices, the driver handles a wide graph of such operations worse than a narrow one.
+        """
+        self.is_narrow = len(self.devices) > 1 and sum(sizes) > _FILLING * len(sizes)
+
+    def side_streams(
+        self, own: torch.Stream, products: float, *, for_products: bool
+    ) -> list[torch.Stream]:
+        """Return those that work under a stream of the code may take, with products' ones last."""
+        forks = sum(s.device_index == own.device_index for s in self.stream_pool.acquired) - 1
+        found = [_FOR_THE_MAIN] * (own in self.streams)
+        found += [rule for most, rule in _FOR_BRANCHES.items() if forks <= most]
+        if not found:
+            return [own]
+        count = 1 + bisect_left(found[0].thresholds, products)
+        self._for_products[own] = max(count, self._for_products.get(own, 0))
+        numbers = *range(0 if for_products else -found[0].others, 0), *reversed(range(count))
+        return [_side_stream(own, number) for number in numbers]
+
+    def copy_streams(self, own: torch.Stream) -> list[torch.Stream]:
+        """Return the streams for a copy between devices, which must not hold up any product."""
+        candidates = self.side_streams(own, 0, for_products=False)
+        return candidates[:-1] or candidates
+
+    def prepared_streams(self, own: torch.Stream) -> list[torch.Stream]:
+        """Return those that an earlier capture could take for products, or else that stream."""
+        numbers = reversed(range(self._for_products.get(own, 0)))
+        return [_side_stream(own, number) for number in numbers] or [own]
+
+    def free_pool(self) -> Pool:
+        """Return the first pool that a capture may write to now."""
+        pools = [pool for own in self._pools if (pool := own()) and not pool.is_broken]
+        if all(pool.is_busy for pool in pools):
+            pools.append(Pool(self.device))
+        self._pools = list(map(weakref.ref, pools))
+        return next(pool for pool in pools if not pool.is_busy)
+
+    def prepare_streams(self) -> None:
+        """Have the libraries allocate what they keep for each stream now, outside any pool."""
+        for own in self.stream_pool.acquired:
+            for stream in {own, *self.prepared_streams(own)}:
+                with lock, streams.on_streams(stream):
+                    BACKENDS[self.device.type].prepare_stream(own.device)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Order the work inside after that of recordings which were captured on the same streams.
+
+        Their kernels use those streams' cuBLAS workspaces, wherever they are replayed. This also
+        keeps a pool safe when its graphs are replayed on one stream and then another.
+        """
+        used = self.stream_pool.acquired
+        turns = list(zip(self.devices, self._done, self.current_streams(), strict=True))
+        with lock, streams.on_device(self.device):
+            for device, done, stream in turns:
+                for capture_stream in () if _latest.get(device) == (done, stream, used) else used:
+                    last = _last_turn.get(capture_stream)
+                    if last and last[0].device == device and last[0] != stream:
+                        stream.wait_event(last[1])
+            try:
+                yield
+            finally:
+                for device, done, stream in turns:
+                    done.record(stream)
+                    if _latest.get(device) != (done, stream, used):
+                        here = (other for other in used if other.device == device)
+                        _last_turn.update(dict.fromkeys(here, (stream, done)))
+                        _latest[device] = done, stream, used[:]
+
+
+class Workspaces(dict[tuple[torch.device, ...], Workspace]):
+    """One for each set of devices, made on first use."""
+
+    def __missing__(self, devices: tuple[torch.device, ...]) -> Workspace:
+        return self.setdefault(devices, Workspace(*devices))

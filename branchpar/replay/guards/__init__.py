@@ -1,0 +1,1 @@
+"""Check that all that a recording depends on is unchanged."""

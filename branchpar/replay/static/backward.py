@@ -1,0 +1,200 @@
+"""The backward of a recording, for whichever of its outputs get a gradient.
+
+The autograd graph of the captured forward is kept, and every replay refills the tensors that it
+saved. So a backward can always run eagerly through it. The first one does, under observation, and
+the next forward captures it. Unused outputs thus never stand in as zeros.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import internals
+from ...core.dispatch.tracer import on_this_thread
+from ...core.reasons import Cause, FallbackReason, Unreplayable
+from ...core.runtime import streams
+from ...core.runtime.generators import TorchGenerators
+from ...core.state.reads import Reads
+from ..graphs.graph import copy_into
+from ..graphs.guarded import GuardedGraph
+from ..graphs.workspace import BACKENDS, Pool
+from ..guards.guards import Guards
+from ..trace.observer import Observer
+from ..trace.signature import Trace
+
+Pattern = tuple[int, ...]  # The outputs that have a gradient.
+
+_MOST_PATTERNS = 4
+_ALIGNMENT = 16  # In elements. Optimizers' kernels are slower on memory that is not aligned.
+
+
+@dataclass
+class _Captured:
+    graph: GuardedGraph
+    gradients: "_Packed"
+
+
+@dataclass
+class _BackwardChecks:
+    """What the observed backwards have shown. A confirming capture adds to the same."""
+
+    traces: dict[Pattern, Trace] = field(default_factory=dict)
+    fallback_reason: FallbackReason | None = None
+
+
+class Backward:
+    def __init__(
+        self,
+        forward: GuardedGraph,
+        guards: Guards,
+        trace: Trace,
+        outputs: list[Tensor],
+        leaves: list[Tensor],
+    ) -> None:
+        self._workspace, self._forward_pool, self._forward = forward.workspace, forward.pool, trace
+        self._guards = guards
+        self._runs_users_code, self._clearings = False, internals.cublas_clearings()
+        self._outputs = outputs
+        self._leaves = leaves
+        self._captured: dict[Pattern, _Captured] = {}
+        self._next: Pattern | None = None
+        self._forwards_draws = TorchGenerators([self._workspace.device])
+        self.checks = _BackwardChecks()
+
+    def __call__(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
+        """Return the leaves' gradients, in memory that the caller owns."""
+        if not pattern:
+            return [None] * len(self._leaves)
+        is_wrapped = internals.under_transform() or any(map(internals.is_batched, incoming))
+        with self._workspace.turn():
+            if is_wrapped or self._is_outdated():
+                return self._run_eagerly(pattern, incoming)
+            captured = self._captured.get(pattern)
+            if captured is None:
+                return self._observe(pattern, incoming)
+            captured.graph.run(incoming)
+            return captured.gradients.copy_out()
+
+    def _is_outdated(self) -> bool:
+        """Tell whether cuBLAS's memory, or state that a custom backward reads, has changed."""
+        has_changed = self._runs_users_code and not self._guards.holds()
+        return has_changed or self._clearings != internals.cublas_clearings()
+
+    def _differentiate(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
+        with on_this_thread(), torch.autocast(self._workspace.device.type, enabled=False):
+            outputs = [self._outputs[index] for index in pattern]
+            try:
+                with internals.no_stream_mismatch_warning():  # An output may be one of the leaves.
+                    return gradients_of(outputs, self._leaves, incoming, create_graph=False)
+            except BaseException:
+                # A backward that raises joins no streams, and the next replay would overtake them.
+                caller = torch.accelerator.current_stream(self._workspace.device)
+                used = self._workspace.stream_pool.acquired
+                for stream in () if streams.is_capturing() else used:
+                    caller.wait_stream(stream)
+                raise
+
+    def _run_eagerly(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
+        gradients = self._differentiate(pattern, incoming)
+        # They are allocated on the capture streams, but copied on this one.
+        streams.record_use(gradients, torch.accelerator.current_stream(self._workspace.device))
+        return [g if g is None else g.clone() for g in gradients]
+
+    def _observe(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
+        strided = [gradient for gradient in incoming if gradient.layout is torch.strided]
+        guards, reads = self._guards, Reads()
+        did_hold = guards.holds()
+        with reads.watching(), Observer(strided, forward=self._forward).watching() as observer:
+            gradients = self._run_eagerly(pattern, incoming)
+        trace, checks, is_unproven = observer.trace, self.checks, False
+        if reads.users_code:
+            self._runs_users_code = True
+            guards.reads.update(reads)
+            if did_hold and not guards.holds():
+                trace.fallback_reasons.append(guards.change())
+            is_unproven = not guards.holds() or guards.extend()
+        first = checks.traces.setdefault(pattern, Trace(operations=trace.operations))
+        if problems := trace.fallback_reasons or trace.escapes:
+            checks.fallback_reason = Cause.IN_BACKWARD(problems[0])
+        elif trace.reads:
+            checks.fallback_reason = Cause.BACKWARD_READS(trace.reads[0].where)
+        elif trace.draws or trace.written or trace.statistics:
+            checks.fallback_reason = Cause.BACKWARD_WRITES()
+        elif difference := trace.difference_from(first):
+            checks.fallback_reason = difference
+        elif not is_unproven and len(self._captured) < _MOST_PATTERNS:
+            self._next = pattern
+        return gradients
+
+    @property
+    def awaits_capture(self) -> bool:
+        return self._next is not None
+
+    def capture_next(self) -> None:
+        """Capture the backward that last ran eagerly. Its activations must still be there."""
+        pattern, self._next = self._next, None
+        if pattern is None or self._is_outdated():
+            return
+        outputs, shared = [self._outputs[index] for index in pattern], self._forward_pool
+        # The forward's pool counts the activations as free, so a backward needs another.
+        if shared.backward is None or shared.backward.is_broken:
+            shared.backward = Pool(self._workspace.device)
+        with self._workspace.turn():
+            # A warm-up on this thread, whose cuDNN plans and cuBLAS handle the capture will use.
+            self._differentiate(pattern, [torch.zeros_like(output) for output in outputs])
+        graph = GuardedGraph(self._workspace, shared.backward)
+        # A checkpoint sets the seed that its forward had, and a capture refuses any but its own.
+        present_draws = TorchGenerators([self._workspace.device])
+        self._forwards_draws.restore_devices()
+        try:
+            with graph.capture():
+                incoming = graph.stand_ins(outputs)
+                with Observer(incoming, graph, forward=self._forward).watching():
+                    gradients = self._differentiate(pattern, incoming)
+                packed = _Packed(gradients)
+        except Unreplayable as error:
+            self.checks.fallback_reason = error.fallback_reason
+            return
+        finally:
+            present_draws.restore_devices()
+        graph.forget_call()
+        packed.release(shared.backward, self._workspace.device)
+        self._captured[pattern] = _Captured(graph, packed)
+
+
+def gradients_of(
+    outputs: list[Tensor], leaves: list[Tensor], incoming: list[Tensor], *, create_graph: bool
+) -> list[Tensor | None]:
+    """Differentiate, keeping the graph. A leaf that needs or gets no gradient has None."""
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    options: Any = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
+    found = iter(torch.autograd.grad(outputs, wanted, incoming, **options))
+    return [next(found) if leaf.requires_grad else None for leaf in leaves]
+
+
+class _Packed:
+    """Gradients side by side, a buffer for each dtype, so that they leave a graph as one copy."""
+
+    def __init__(self, gradients: list[Tensor | None]) -> None:
+        present = [gradient for gradient in gradients if gradient is not None]
+        self._is_present = [gradient is not None for gradient in gradients]
+        self._places, ends = [], dict.fromkeys((gradient.dtype for gradient in present), 0)
+        for gradient in present:
+            strides = torch.empty_like(gradient, device="meta").stride()
+            self._places.append((gradient.dtype, (gradient.shape, strides, ends[gradient.dtype])))
+            ends[gradient.dtype] += -(-gradient.numel() // _ALIGNMENT) * _ALIGNMENT
+        self._buffers = {kind: present[0].new_empty(end, dtype=kind) for kind, end in ends.items()}
+        copy_into([self._buffers[dtype].as_strided(*at) for dtype, at in self._places], present)
+
+    def release(self, pool: Pool, device: torch.device) -> None:
+        """The buffers are copied out at once, so other graphs may use their memory."""
+        borrow = BACKENDS[device.type].borrow
+        self._buffers = {dtype: borrow(pool.handle, own) for dtype, own in self._buffers.items()}
+
+    def copy_out(self) -> list[Tensor | None]:
+        buffers = {dtype: buffer.clone() for dtype, buffer in self._buffers.items()}
+        with internals.without_view_tracking():
+            views = iter([buffers[dtype].as_strided(*at) for dtype, at in self._places])
+        return [next(views) if is_present else None for is_present in self._is_present]

@@ -1,0 +1,52 @@
+"""The tensors that a captured forward saves for its backward."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import internals
+from ...core.dispatch.memory import Address, address_of
+from ...core.placement import is_plain
+from ...core.runtime import streams
+from ..graphs.graph import Graph
+from ..graphs.workspace import BACKENDS
+from ..trace.signature import Trace
+
+
+class SavedTensors:
+    """Hooks also turn off autograd's check for later writes, which each replay would fail."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self._seeds: set[Address] = set()
+
+    def noting(self) -> AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    def end_capture(self, trace: Trace) -> None:
+        self.tensors, self._seeds = [], set(trace.seeds)
+
+    def _pack(self, tensor: Tensor) -> Tensor:
+        packed = tensor.detach()
+        if is_plain(packed):
+            self.tensors.append(packed)
+        return packed
+
+    def _unpack(self, tensor: Tensor) -> Tensor:
+        is_seed = self._seeds and is_plain(tensor) and address_of(tensor) in self._seeds
+        if not is_seed or streams.is_capturing():
+            return tensor
+        # An eager kernel would follow this GPU address on the host, and crash the process.
+        with internals.without_dispatch_modes():
+            return tensor.cpu()
+
+
+def release(graph: Graph, activations: list[Tensor]) -> None:
+    """Let the recordings of other shapes use the same memory. Only one runs at a time."""
+    device = graph.workspace.device
+    for tensor in activations:
+        if tensor.device == device and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = BACKENDS[device.type].borrow(graph.pool.handle, tensor)

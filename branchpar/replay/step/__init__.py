@@ -1,0 +1,1 @@
+"""``CapturedStep``: a whole step, with its optimizers."""

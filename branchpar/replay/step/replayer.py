@@ -1,0 +1,164 @@
+"""Replay a whole step: find what it uses, guard that, and capture it."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from ...core import internals, trees
+from ...core.each import Call
+from ...core.reasons import Cause, FallbackReason, Unreplayable
+from ...core.runtime.streams import can_capture
+from ...core.state.named import named_by
+from ..graphs.trial import why_not_across
+from ..graphs.workspace import Workspaces
+from ..guards import keys
+from ..guards.guards import Guards
+from ..optim.update import form_of, why_eager
+from ..paths import Replayable
+from ..replayer import Replayer
+from ..trace.signature import Trace
+from .discovery import noting_use
+from .gradients import GradientWatch, guard_leaves
+from .observer import observe_step, with_gradients
+from .recording import StepRecording
+
+_SCALER = "a GradScaler, whose step and update() belong inside together,"
+_GUARDED = nn.Module, Optimizer, GradScaler
+
+
+def _modules_among(call: Call) -> list[Any]:
+    return [leaf for leaf in trees.leaves(call) if isinstance(leaf, nn.Module | GradScaler)]
+
+
+def _devices_of(trace: Trace) -> tuple[torch.device, ...]:
+    """Return a step's GPUs, the current one first, since that stays current in a capture."""
+    current = torch.accelerator.current_device_index()
+    return tuple(sorted(trace.devices, key=lambda device: (device.index != current, device.index)))
+
+
+class StepReplayer(Replayer):
+    """Learns during the warm-up what the step uses, and guards all of it."""
+
+    def __init__(
+        self, step: Callable[..., Any], used: Iterable[Any], workspaces: Workspaces | None = None
+    ) -> None:
+        """``used`` has the optimizers, modules and scalers that are known beforehand."""
+        super().__init__(step)
+        self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self.eager_optimizers: dict[str, FallbackReason] = {}
+        self.workspaces = Workspaces() if workspaces is None else workspaces
+        self._optimizers: list[Optimizer] = []
+        self._scalers: list[GradScaler] = []
+        self._loose: dict[int, Tensor] = {}  # Trained tensors outside any module.
+        self._leaves: list[Tensor] = []
+        self._gradients = GradientWatch()
+        self._placed: list[Any] = []  # The modules that set their devices' generators apart.
+        self._learn([*used, *named_by(step, (nn.Module, GradScaler))])
+
+    def _learn(self, used: Iterable[Any]) -> None:
+        """Guard these too. A module is kept only if no known one contains it."""
+        known = {id(part) for module in self.modules.values() for part in module.modules()}
+        known.update(map(id, (*self._optimizers, *self._scalers, *self._leaves)))
+        for item in used:
+            if id(item) in known:
+                continue
+            known.add(id(item))
+            self.forget_guards()  # That also frees a module which this one has replaced.
+            self._placed = []
+            if isinstance(item, nn.Module):
+                parts = {id(part) for part in item.modules()}
+                for key in parts:
+                    self.modules.pop(key, None)
+                self.modules[id(item)] = item
+                known |= parts
+            elif isinstance(item, Optimizer):
+                self._optimizers.append(item)
+            elif isinstance(item, GradScaler):
+                self._scalers.append(item)
+            else:
+                self._loose[id(item)] = item
+
+    def _learn_from(self, trace: Trace, used: list[Any]) -> None:
+        trained = [tensor for tensor in trace.trainable.values() if tensor.is_leaf]
+        self._learn([*used, *trained, *trace.scalers])
+
+    def build_guards(self) -> Guards:
+        self._learn(named_by(self.function))
+        roots = [(None, root) for root in (*self.modules.values(), self.function)]
+        guards = Guards(roots, self.guards_cache.reads)
+        for tensor in self._loose.values():
+            guards.watch_tensor(tensor)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                guards.watch_entries(group["params"])
+                for parameter in group["params"]:
+                    guards.watch_tensor(parameter)
+        self._placed = [m for m in guards.modules if hasattr(type(m), "_separate_generators")]
+        self._leaves = guard_leaves(guards)
+        self._gradients.follow(self._leaves)
+        for optimizer in self._optimizers:
+            guards.watch_value(partial(form_of, optimizer))
+            if why_eager(optimizer) is None:
+                guards.watch_state(optimizer)
+        for scaler in self._scalers:
+            guards.watch_value(partial(internals.scaler_settings, scaler), _SCALER)
+        return guards
+
+    def describe_call(self, call: Call) -> tuple[Hashable, list[Tensor]]:
+        key, tensors = keys.describe_call(call, by_identity=_GUARDED)
+        if any(t.requires_grad and (t.is_leaf or torch.is_grad_enabled()) for t in tensors):
+            raise Unreplayable(Cause.ARGUMENT_NEEDS_GRADIENT())
+        return key, tensors
+
+    def find_guards(self) -> Guards | None:
+        guards = super().find_guards()
+        for module in self._placed:  # A capture cannot reseed, and a replay runs none of its code.
+            module._separate_generators()
+        return guards
+
+    def other_state(self) -> Hashable:
+        # Backward adds to a gradient that is there, and creates one that is not.
+        return self._gradients.read()
+
+    def run_with_new_state(self, call: Call) -> Any:
+        used = _modules_among(call)
+        # Autograd's own thread would keep a second workspace of cuBLAS, for this call alone.
+        with noting_use(used), torch.autograd.set_multithreading_enabled(False):
+            result = self.function(*call[0], **call[1])
+        self._learn(used)
+        return result
+
+    def trace(self, call: Call, inputs: list[Tensor]) -> tuple[Any, Trace]:
+        used = _modules_among(call)
+        gradients = [gradient for _, gradient in with_gradients(self._leaves)]
+        given = inputs + gradients
+        result, trace = observe_step(self.function, call, given, self._optimizers, used)
+        self._learn_from(trace, used)
+        if not any(map(can_capture, trace.devices)):
+            trace.fallback_reasons = [Cause.NO_GPU_WORK()]
+        return result, trace
+
+    def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Replayable:
+        if reason := why_not_across(devices := _devices_of(trace)):
+            raise Unreplayable(reason)
+        workspace = self.workspaces[devices]
+        at_rest = [scaler for scaler in self._scalers if not internals.is_scaler_mid_step(scaler)]
+        used: list[Any] = []
+        workspace.measure_work(trace.sizes)
+        workspace.serves_many_shapes |= self.cache.has_varied_shapes
+        known = self._gradients, self._optimizers, used, trace, workspace
+        try:
+            recording = StepRecording(self.function, call, inputs, *known)
+        except Unreplayable:
+            for scaler in at_rest:  # The step is about to begin again.
+                internals.forget_scaler_step(scaler)
+            raise
+        self._learn_from(recording.trace, used)  # It may have taken a path that is new.
+        self.eager_optimizers = recording.eager_optimizers
+        return recording

@@ -1,0 +1,106 @@
+"""The tape of an observed call, with all else that decides whether it can be replayed."""
+
+import weakref
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.dispatch.memory import Address
+from ...core.dispatch.ops import Wait
+from ...core.reasons import Cause, FallbackReason, Unreplayable
+from ...core.runtime.generators import States
+from .tape import Operation, Tape
+
+
+class Read(NamedTuple):
+    """A place where the host reads a tensor's values, and what it found there."""
+
+    position: int  # On the tape.
+    outcome: Hashable
+    wait: Wait
+    branch: str | None
+    where: str
+
+
+@dataclass
+class Trace(Tape[Operation]):
+    """What one call did. Tensors are *external* if they existed before it and are no inputs.
+
+    Attributes:
+        reads: The same outcomes lead to the same operations. They are guards of a recording.
+        escapes: Where values leave for Python, which a replay would skip. They count only under a
+            capture, since code may avoid them there.
+        varying: The tensors on the CPU that it makes, and that may differ on another call.
+        masks: For each mask that it indexes with, the mask and its indices.
+        seeds: What its draws have saved for backward, and an eager backward expects on the CPU.
+        result_objects: Weak references to the objects, other than containers, that it returns.
+        replaced: By their slots, the tensors that it put in the containers of its arguments.
+        sizes: For each operation on a GPU that is no view, the bytes of its arguments.
+        scalers: The ``GradScaler`` objects that it used.
+    """
+
+    fallback_reasons: list[FallbackReason] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+    escapes: list[FallbackReason] = field(default_factory=list)
+    devices: set[torch.device] = field(default_factory=set)
+    # Holding these keeps their addresses from being given to other tensors.
+    external: dict[Address, Tensor] = field(default_factory=dict)
+    trainable: dict[int, Tensor] = field(default_factory=dict)
+    written: dict[Address, Tensor] = field(default_factory=dict)
+    statistics: dict[Address, Tensor] = field(default_factory=dict)  # Written, but not counted.
+    varying: dict[Address, Tensor] = field(default_factory=dict)
+    masks: dict[Hashable, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    seeds: dict[Address, Tensor] = field(default_factory=dict)
+    used_inputs: set[int] = field(default_factory=set)
+    written_inputs: set[int] = field(default_factory=set)
+    made_on_cpu: set[Address] = field(default_factory=set)
+    generators: tuple[States, States] = {}, {}  # Before and after the call.
+    draws: bool = False
+    draws_on_cpu: bool = False
+    differentiates_twice: bool = False
+    uses_host: bool = False  # Whether it reads values on the host, or has varying ones there.
+    has_varying_data: bool = False  # Whether the latter.
+    backward_nodes: set[int] = field(default_factory=set)  # The numbers of those that ran.
+    result_objects: list[weakref.ref[Any]] = field(default_factory=list)
+    replaced: dict[int, Tensor] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=list)
+    scalers: list[torch.amp.GradScaler] = field(default_factory=list)
+
+    @property
+    def ran_backward(self) -> bool:
+        return bool(self.backward_nodes)
+
+    def sign(self, name: str, details: Any) -> None:
+        """Add something to the signature that belongs to no branch and no line."""
+        self.operations.append(Operation(name, details))
+
+    def spans(self) -> FallbackReason:
+        return Cause.SPANS(" and ".join(sorted(map(str, self.devices))))
+
+    def raise_if_refused(self) -> None:
+        """After a capture, raise again what the user's code may have caught."""
+        if self.fallback_reasons:
+            raise Unreplayable(self.fallback_reasons[0])
+
+    def departures_from(self, other: "Trace") -> Iterator[Read]:
+        """Yield the reads that had another outcome at the same step of the other call."""
+        pairs = zip(self.reads, other.reads, strict=False)
+        return (a for a, b in pairs if a.position == b.position and a.outcome != b.outcome)
+
+    def departure_from(self, other: "Trace") -> Read | None:
+        return next(self.departures_from(other), None)
+
+    def repeats(self, other: "Trace") -> bool:
+        return self.operations == other.operations and self.departure_from(other) is None
+
+    def has_operations_of(self, other: "Trace") -> bool:
+        """Tell whether both ran the same operations, whatever their arguments."""
+        return [op.name for op in self.operations] == [op.name for op in other.operations]
+
+    def difference_from(self, earlier: "Trace", end: int | None = None) -> FallbackReason | None:
+        """A difference counts only if no read before it explains it."""
+        read = self.departure_from(earlier)
+        return super().difference_from(earlier, end if read is None else read.position + 1)

@@ -1,0 +1,60 @@
+"""The one form of a recorded program: a call's operations in order, as data."""
+
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any, Generic, TypeVar
+
+from ...core.reasons import Cause, FallbackReason
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+@dataclass
+class Operation:
+    """One entry of a tape. Those that do the same work have equal names and ``details``."""
+
+    name: str
+    details: Any
+    branch: str | None = field(default=None, kw_only=True)
+    line: str = field(default="", kw_only=True, compare=False)
+
+
+_Operation = TypeVar("_Operation", bound=Operation)
+
+
+@dataclass
+class Tape(Generic[_Operation]):
+    """Replay, fusion and ``parallelize`` each add to it what they need to run it again."""
+
+    operations: list[_Operation] = field(default_factory=list, kw_only=True)
+
+    def difference_from(self, earlier: Any, end: int | None = None) -> FallbackReason | None:
+        """Name the first operation, before ``end``, that differs from an earlier call's."""
+        for now, before in zip_longest(self.operations[:end], earlier.operations[:end]):
+            if now and before and Operation.__eq__(now, before):
+                continue
+            found, expected = (f"{op.name}{op.line}" if op else "nothing" for op in (now, before))
+            is_same = now and before and now.name == before.name
+            how = (Cause.OTHER_ARGUMENTS if is_same else Cause.OTHER_OPERATION)(found, expected)
+            # Of two branches, the one that has not ended yet has the extra work.
+            order = [operation.branch for operation in earlier.operations]
+            branches = [operation.branch for operation in (now, before) if operation]
+            branch = min(branches, key=lambda name: order.index(name) if name in order else -1)
+            return Cause.WORK_CHANGES(how, branch=branch, lasting=True)
+        return None
+
+
+def last_uses(
+    uses: Iterable[Collection[_Key]], kept: Collection[Hashable] = ()
+) -> list[list[_Key]]:
+    """Given the values that each operation touches, return those that nothing needs after it.
+
+    >>> last_uses(["ab", "bc", "cd"], kept="d")
+    [['a'], ['b'], ['c']]
+    """
+    seen, found = set(kept), []
+    for own in reversed(list(uses)):
+        found.append([key for key in dict.fromkeys(own) if key not in seen])
+        seen.update(own)
+    return found[::-1]

@@ -1,0 +1,207 @@
+"""Place measured work on devices so that it ends soonest. This is arithmetic on plain data.
+
+The model: a device runs its pieces one at a time, in listed order. A piece starts once those that
+it needs have ended and their results have arrived.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ..core.summary import in_bytes
+
+_MOST_SEARCHED = 4**8
+_MOST_WORK = 15_000  # In pieces scheduled, for improving a placement that is too large to search.
+_WORTH_A_MOVE = 1.03
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One branch. Sizes are in bytes.
+
+    Attributes:
+        choices: The devices that it may go to.
+        needs: What it takes from earlier pieces, by their positions.
+        ties: What it takes from or gives to other work, by that work's device.
+        follows: An earlier piece whose device it has to share.
+    """
+
+    title: str
+    seconds: float
+    memory: int
+    choices: Sequence[str]
+    needs: Mapping[int, int] = field(default_factory=dict)
+    ties: Mapping[str, int] = field(default_factory=dict)
+    follows: int | None = None
+
+
+class NoRoom(ValueError):
+    pass
+
+
+class Planner:
+    """``free`` is the memory of each device, and ``bandwidth`` the bytes a second between two.
+
+    >>> pieces = [Piece("a branch", seconds, 1, "xy") for seconds in (3, 1, 2)]
+    >>> Planner(pieces, {"x": 9, "y": 9}, 1e9).best()
+    ['x', 'y', 'y']
+    """
+
+    def __init__(
+        self, pieces: Sequence[Piece], free: Mapping[str, float], bandwidth: float
+    ) -> None:
+        self._pieces, self._free, self._bandwidth = pieces, free, bandwidth
+        self._leaders: list[int] = []
+        self._teams: dict[int, list[int]] = {}
+        for index, piece in enumerate(pieces):
+            self._leaders.append(index if piece.follows is None else self._leaders[piece.follows])
+            self._teams.setdefault(self._leaders[index], []).append(index)
+        self._sizes = {i: sum(pieces[m].memory for m in team) for i, team in self._teams.items()}
+
+    def best(self, present: Sequence[str] | None = None) -> list[str]:
+        """Return a device for each piece: the present one, unless others are clearly better."""
+        found, errors = [], []
+        for attempt in (self._earliest_first, self._longest_first, self._largest_first):
+            try:
+                found.append(attempt())
+            except NoRoom as error:
+                errors.append(error)
+        count = math.prod(len(self._pieces[leader].choices) for leader in self._teams)
+        if count <= _MOST_SEARCHED and len(self._pieces) < 100:
+            best = self._searched(min(found, key=self.seconds, default=None))
+        else:
+            best = min(map(self._improved, found), key=self.seconds, default=None)
+        limit = math.inf if best is None else _WORTH_A_MOVE * self.seconds(best)
+        if present is not None and self._fits(present) and self.seconds(present) <= limit:
+            return list(present)
+        if best is None:
+            raise errors[-1]
+        return best
+
+    def seconds(self, placement: Sequence[str]) -> float:
+        ends: list[float] = []
+        clocks: dict[str, float] = {}
+        for index, device in enumerate(placement):
+            clocks[device] = self._end(index, device, placement, ends, clocks)
+            ends.append(clocks[device])
+        return max(ends, default=0.0)
+
+    def _end(
+        self,
+        index: int,
+        device: str,
+        placement: Sequence[str],
+        ends: Sequence[float],
+        clocks: Mapping[str, float],
+    ) -> float:
+        piece, start = self._pieces[index], clocks.get(device, 0.0)
+        for need, size in piece.needs.items():
+            start = max(start, ends[need] + (placement[need] != device) * size / self._bandwidth)
+        crossing = sum(size for other, size in piece.ties.items() if other != device)
+        return start + piece.seconds + crossing / self._bandwidth
+
+    def _fits(self, placement: Sequence[str]) -> bool:
+        room = dict(self._free)
+        for piece, device in zip(self._pieces, placement, strict=True):
+            if device not in piece.choices:
+                return False
+            room[device] -= piece.memory
+        return all(room[device] >= 0 for device in placement)
+
+    def _open_to(self, leader: int, room: Mapping[str, float]) -> list[str]:
+        piece, size = self._pieces[leader], self._sizes[leader]
+        if found := [device for device in piece.choices if room[device] >= size]:
+            return found
+        most = max(piece.choices, key=room.__getitem__)
+        beside = " with those that share its weights" * (len(self._teams[leader]) > 1)
+        left = "free" if room[most] == self._free[most] else "left beside the others"
+        raise NoRoom(
+            f"{piece.title} needs {in_bytes(size)}{beside}, but no device has more than "
+            f"{in_bytes(max(0, int(room[most])))} {left}"
+        )
+
+    # Quick answers
+
+    def _earliest_first(self) -> list[str]:
+        placement: list[str] = []
+        ends: list[float] = []
+        room, clocks = dict(self._free), dict.fromkeys(self._free, 0.0)
+        for index, leader in enumerate(self._leaders):
+            choices = self._open_to(index, room) if leader == index else [placement[leader]]
+            options = {own: self._end(index, own, placement, ends, clocks) for own in choices}
+            placement.append(device := min(options, key=options.__getitem__))
+            ends.append(options[device])
+            clocks[device] = options[device]
+            room[device] -= self._sizes.get(index, 0)
+        return placement
+
+    def _longest_first(self) -> list[str]:
+        times = {i: sum(self._pieces[m].seconds for m in team) for i, team in self._teams.items()}
+        return self._dealt(times, dict.fromkeys(self._free, 0.0))
+
+    def _largest_first(self) -> list[str]:
+        """Where memory is tight, fill the devices one after another."""
+        return self._dealt(self._sizes, None)
+
+    def _dealt(self, weights: Mapping[int, float], loads: dict[str, float] | None) -> list[str]:
+        room, chosen = dict(self._free), {}
+        for leader in sorted(weights, key=weights.__getitem__, reverse=True):
+            device = chosen[leader] = min(self._open_to(leader, room), key=(loads or room).get)  # type: ignore[arg-type]
+            room[device] -= self._sizes[leader]
+            if loads is not None:
+                loads[device] += weights[leader]
+        return [chosen[leader] for leader in self._leaders]
+
+    # Better ones
+
+    def _searched(self, best: list[str] | None) -> list[str] | None:
+        """Try every placement, except where its first pieces already take too long."""
+        limit = math.inf if best is None else self.seconds(best)
+
+        def extend(
+            placement: list[str],
+            ends: list[float],
+            clocks: dict[str, float],
+            room: dict[str, float],
+        ) -> None:
+            nonlocal best, limit
+            index = len(placement)
+            if index == len(self._pieces):
+                best, limit = placement, max(ends, default=0.0)
+                return
+            leader = self._leaders[index]
+            with suppress(NoRoom):
+                for own in self._open_to(index, room) if leader == index else [placement[leader]]:
+                    end = self._end(index, own, placement, ends, clocks)
+                    if max([end, *ends]) < limit:
+                        left = room | {own: room[own] - self._sizes.get(index, 0)}
+                        extend([*placement, own], [*ends, end], clocks | {own: end}, left)
+
+        extend([], [], {}, dict(self._free))
+        return best
+
+    def _improved(self, best: list[str]) -> list[str]:
+        limit, tries = self.seconds(best), _MOST_WORK // len(best)
+        while tries > 0:
+            for other in self._neighbours(best):
+                tries -= 1
+                if (seconds := self.seconds(other)) < limit and self._fits(other):
+                    best, limit = other, seconds
+                    break
+                if tries <= 0:
+                    break
+            else:
+                break
+        return best
+
+    def _neighbours(self, placement: list[str]) -> Iterator[list[str]]:
+        """Yield the placements in which one team has moved, and then two have swapped."""
+        teams = self._teams
+        moves = ({i: own} for i in teams for own in self._pieces[i].choices)
+        swaps = ({i: placement[j], j: placement[i]} for i in teams for j in teams if i < j)
+        for changes in (moves, swaps):
+            for change in changes:
+                if all(placement[i] != own for i, own in change.items()):
+                    pairs = zip(self._leaders, placement, strict=True)
+                    yield [change.get(leader, own) for leader, own in pairs]

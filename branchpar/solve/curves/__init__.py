@@ -1,0 +1,1 @@
+"""``curve_fit``, on top of least squares."""

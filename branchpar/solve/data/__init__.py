@@ -1,0 +1,1 @@
+"""The problems of a call: their arrays, labels, starts and bounds."""

@@ -1,0 +1,1 @@
+"""The caller's function and its derivatives, for many problems at once."""

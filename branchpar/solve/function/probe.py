@@ -1,0 +1,262 @@
+"""Run the caller's function on one device and at one precision, and see what it does."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core import internals
+from ...core.dispatch.ops import SCALAR_READS, is_in_place, untraced_read
+from ...core.dispatch.tracer import FunctionTracer
+from ...core.fallback import users_line
+from ..data.arrays import is_number, widened
+from .sinc import sinc
+
+_VALUES = (NoneType, EllipsisType, bool, int, str, torch.dtype, torch.device, torch.memory_format)
+_CASTS = ("to", "type", "view", "double")
+_WIDER_CASTS = {"float": Tensor.double, "cfloat": Tensor.cdouble}  # type: ignore[attr-defined]
+# These give the same result for a number as for a tensor that holds it.
+_ARITHMETIC = (
+    "add sub mul div truediv radd rsub rmul rdiv rtruediv iadd isub imul idiv itruediv "
+    "lt le gt ge clamp clip clamp_min clamp_max where pow rpow"
+)
+_TAKE_TENSORS = frozenset(_ARITHMETIC.split())
+
+
+class DeviceAndDtypeMode(FunctionTracer):
+    """Inside, tensors from a closure or made on the spot are on the device, at the precision.
+
+    Args:
+        stand_ins: By id, what to use for each tensor that the function finds by itself.
+        numbers: By ``repr``, the tensors that stand for Python's numbers in arithmetic.
+        anchor: For a function that writes in place: any tensor that differs between problems. New
+            tensors are tied to it, since ``vmap`` cannot write a problem's values to a shared one.
+        widens_casts: Whether float64 stands in wherever the function itself asks for float32.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        precision: torch.dtype,
+        stand_ins: Mapping[int, Tensor],
+        numbers: Mapping[str, Tensor],
+        anchor: Tensor | None = None,
+        *,
+        widens_casts: bool = False,
+    ) -> None:
+        super().__init__(self._on_function)
+        self.device, self.precision, self._widens_casts = device, precision, widens_casts
+        self._stand_ins, self._lifted, self._anchor = stand_ins, numbers, anchor
+        self.used: set[int] = set()
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._stand_ins:
+            self.used.add(id(tensor))
+            return self._stand_ins[id(tensor)]
+        is_at_home = tensor.device == self.device or internals.in_custom_function()
+        return tensor if is_at_home else tensor.to(self.device)
+
+    def _on_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if internals.is_validity_check(func):
+            return True  # A distribution would raise for all problems, where one should get NaN.
+        found: list[Tensor] = []
+
+        def adopt(tensor: Tensor) -> Tensor:
+            found.append(self.adopt(tensor))
+            return found[-1]
+
+        args, kwargs = _map_tensors(adopt, args), _map_tensors(adopt, kwargs) if kwargs else {}
+        name = getattr(func, "__name__", "")
+        if self._widens_casts and name != "view":
+            func, args = _WIDER_CASTS.get(name, func), tuple(map(_wider, args))
+            kwargs = {key: _wider(value) for key, value in kwargs.items()}
+        if name.strip("_") in _TAKE_TENSORS and self._is_precise(found):
+            args, kwargs = self._with_numbers_lifted(name, args, kwargs)
+        if name.strip("_") == "pow" and len(found) == len(args) == 2 and found[0].is_complex():
+            # With a real exponent, torch's forward mode drops the derivative's imaginary part.
+            args = args[0], self.run(Tensor.to, (args[1], found[0].dtype), {})
+        if name in ("sinc", "special_sinc") and args and not kwargs and args[0].is_floating_point():
+            func = sinc
+        result = self.run(func, args, kwargs)
+        if not isinstance(result, Tensor):
+            return result
+        if not found:
+            dtype = kwargs.get("dtype") or widened(result.dtype, self.precision)
+            if (result.dtype, result.device) != (dtype, self.device):
+                result = self.run(func, args, kwargs | {"dtype": dtype, "device": self.device})
+            if any(isinstance(value, np.ndarray) for value in args):
+                result = self.run(Tensor.clone, (result,), {})  # It may share the array's memory.
+        elif self._is_narrow(result, name, found) and "dtype" not in kwargs:
+            result = self.run(func, _map_tensors(self._as_float, args), kwargs)
+            result = self.run(Tensor.to, (result, self.precision), {})
+        is_new = not found or name == "clone" or name.startswith("new_") or name.endswith("_like")
+        return tied(result, self._anchor) if is_new and self._anchor is not None else result
+
+    def _is_precise(self, tensors: list[Tensor]) -> bool:
+        dtypes = {tensor.dtype.to_real() for tensor in tensors} - {torch.bool}
+        return dtypes == {self.precision} and not internals.in_custom_function()
+
+    def _with_numbers_lifted(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A number that is an input can change without a new trace. Simple powers are products."""
+
+        def lifted(value: Any) -> Any:
+            is_kept = not is_number(value) or ("pow" in name and value % 0.5 == 0)
+            return value if is_kept else self.lift(value)
+
+        limits = {key: lifted(kwargs[key]) for key in ("min", "max") if key in kwargs}
+        # An addition's third argument is a factor, which has to be a number.
+        count = 3 if name.startswith(("cl", "where")) else 2
+        return (*map(lifted, args[:count]), *args[count:]), kwargs | limits
+
+    def lift(self, number: Any) -> Any:
+        return self._lifted.get(repr(float(number)), number)
+
+    def _is_narrow(self, result: Tensor, name: str, inputs: list[Tensor]) -> bool:
+        """Arithmetic on integers gives torch's default float type."""
+        return (
+            result.is_floating_point()
+            and (result.dtype != self.precision or any(own.element_size() >= 4 for own in inputs))
+            and name not in _CASTS
+            and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in inputs)
+        )
+
+    def _as_float(self, tensor: Tensor) -> Tensor:
+        """Long integers, such as times, may need all their digits until a difference is taken."""
+        dtype = torch.float64 if tensor.element_size() >= 4 else self.precision
+        return tensor if tensor.dtype is torch.bool else self.run(Tensor.to, (tensor, dtype), {})
+
+    def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+
+def _wider(value: Any) -> Any:
+    return widened(value, torch.float64) if isinstance(value, torch.dtype) else value
+
+
+def tied(tensor: Tensor, anchor: Tensor) -> Tensor:
+    """Return a copy that ``vmap`` holds once for each problem."""
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return tensor + anchor.new_zeros((), dtype=tensor.dtype) if is_float else tensor.clone()
+
+
+def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([_map_tensors(function, item) for item in value])
+    if type(value) is dict:
+        return {name: _map_tensors(function, item) for name, item in value.items()}
+    return value
+
+
+class _Lifted(float):
+    """A number that later calls get as an input."""
+
+    place: int
+
+
+class Probe(DeviceAndDtypeMode):
+    """Watches one real call.
+
+    Attributes:
+        signature: Its operations with all their numbers. Equal signatures mean equal functions of
+            the inputs and externals, so a trace is never reused after a closure has changed.
+        is_complete: Whether the signature tells all.
+        externals: The tensors that the function found by itself.
+        numbers: By ``repr``, the places of the numbers that can be inputs.
+        calls: How many of torch's functions it called.
+        reads: How and where it took values out of torch.
+        writes: Whether it changed any tensor in place.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        precision: torch.dtype,
+        inputs: Sequence[Tensor],
+        *,
+        widens_casts: bool = False,
+    ) -> None:
+        super().__init__(device, precision, {}, {}, widens_casts=widens_casts)
+        self.numbers: dict[str, int] = {}
+        self.calls = 0
+        self.signature: list[Hashable] = []
+        self.is_complete = True
+        self.externals: list[Tensor] = []
+        self.reads: list[str] = []
+        self.writes = False
+        self._copies: dict[int, Tensor] = {}
+        self._versions: list[int] = []
+        self._places: dict[int, int] = {}
+        self._seen: list[Tensor] = []  # Holding them keeps their ids apart.
+        for tensor in inputs:
+            self._note(tensor)
+
+    def _note(self, tensor: Tensor) -> Tensor:
+        self._places[id(tensor)] = len(self._seen)
+        self._seen.append(tensor)
+        self.signature.append((tensor.shape, tensor.dtype))
+        return tensor
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._places or internals.is_transformed(tensor):
+            return tensor
+        if internals.in_custom_function():
+            return tensor
+        if id(tensor) not in self._copies:
+            dtype = widened(tensor.dtype, self.precision)
+            self._copies[id(tensor)] = self._note(tensor.detach().to(self.device, dtype, copy=True))
+            self._versions.append(internals.version(self._copies[id(tensor)]))
+            self.externals.append(tensor)
+        return self._copies[id(tensor)]
+
+    def lift(self, number: Any) -> Any:
+        lifted = _Lifted(number)
+        lifted.place = self.numbers.setdefault(repr(float(number)), len(self.numbers))
+        return lifted
+
+    def changed_externals(self) -> bool:
+        return list(map(internals.version, self._copies.values())) != self._versions
+
+    def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        self.calls += 1
+        if name in SCALAR_READS:
+            self.reads.append(SCALAR_READS[name] + users_line())
+        elif read := untraced_read(name, args):
+            self.reads.append(read[0] + users_line())
+        self.writes |= "out" in kwargs or bool(kwargs.get("inplace")) or is_in_place(name)
+        # A custom Function's derivative is its own affair.
+        self.is_complete &= not internals.in_custom_function()
+        keywords = self.describe(list(kwargs.items())) if kwargs else None
+        self.signature.append((func, self.describe(args), keywords))
+        return _map_results(self._note, func(*args, **kwargs))
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            self.is_complete &= id(value) in self._places
+            return Tensor, self._places.get(id(value))
+        if isinstance(value, list | tuple):
+            return type(value), *map(self.describe, value)
+        if isinstance(value, slice):
+            return slice, self.describe((value.start, value.stop, value.step))
+        if isinstance(value, _Lifted):
+            return float, value.place
+        if isinstance(value, float | complex | np.generic):
+            return repr(value)
+        if isinstance(value, np.ndarray):
+            return value.shape, value.dtype, value.tobytes()
+        self.is_complete &= isinstance(value, _VALUES)
+        return type(value), value if isinstance(value, _VALUES) else None
+
+
+def _map_results(note: Callable[[Tensor], Tensor], result: Any) -> Any:
+    for item in result if isinstance(result, tuple | list) else [result]:
+        if isinstance(item, Tensor):
+            note(item)
+        elif isinstance(item, tuple | list):
+            _map_results(note, item)
+    return result

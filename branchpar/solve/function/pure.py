@@ -1,0 +1,285 @@
+"""The caller's function as a pure one, of a flat vector of unknowns and a list of tensors."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import compress, product
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core import internals, trees
+from ...core.cache import BoundedCache
+from ...core.each import splice
+from ..data.arrays import Data, precision_of, precisions_that_round, widened
+from ..data.problems import Group
+from ..data.unknowns import Unknowns
+from .fingerprint import Fingerprint
+from .probe import DeviceAndDtypeMode, Probe, tied
+
+_MOST_SAMPLES = 64
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Return some rows from all over, since bad problems tend to be neighbours.
+
+    >>> spread(100, 3)
+    [0, 49, 99]
+    """
+    taken = min(count, most)
+    return [step * (count - 1) // max(1, taken - 1) for step in range(taken)]
+
+
+class _Findings(NamedTuple):
+    """What a call has shown. ``externals`` are places among a fingerprint's tensors."""
+
+    precision: torch.dtype
+    dtypes: list[torch.dtype]
+    shape: torch.Size
+    eps: float
+    signature: Hashable
+    numbers: tuple[str, ...]
+    calls: int
+    writes: bool
+    is_complex: bool
+    widens_casts: bool
+    externals: list[int]
+
+
+_known: BoundedCache[_Findings] = BoundedCache(32)
+
+
+class PureFunction:
+    """It is called once, on one problem, to find its precision, its results and its externals.
+
+    Attributes:
+        inputs: The data of the arguments, the tensors that the function finds by itself, and any
+            numbers in its arithmetic.
+        dtypes: The type that the function gets each of them in.
+        shape: That of its result.
+        is_complex: Whether its result is pairs of a real and an imaginary part.
+        eps: The rounding error of its result.
+        sample: A problem that it can be called on.
+        has_constants: Whether the latest call used tensors that are not among the inputs.
+    """
+
+    signature: Hashable
+    _widens_casts: bool
+
+    def __init__(
+        self,
+        group: Group,
+        unknowns: Unknowns,
+        home: torch.device,
+        name: str,
+        precision: torch.dtype | None,
+    ) -> None:
+        """Without a precision, that of the data is taken."""
+        self.name, self.unknowns, self.home, self._group = name, unknowns, home, group
+        if not callable(group.parts.function):
+            raise TypeError(
+                f"{name} must be a function, or Each of functions, not "
+                f"{type(group.parts.function).__name__}."
+            )
+        held = unknowns.held
+        self._tree = group.parts.function, group.parts.args, held.fixed if held else {}
+        self._given = [*group.given, *self._tree[2].values()]
+        self.sample, self.has_constants = 0, False
+        self.reads: list[str] = []
+        forms = self._tree, unknowns.data, precision, torch.get_default_dtype()
+        self._fingerprint = Fingerprint(forms)
+        self._rounded_in = tuple([precisions_that_round(data, precision) for data in self._given])
+        key = not held and self._fingerprint.key
+        self._key = key and (key, unknowns.layout, self._rounded_in)
+        if (found := _known.use(self._key)) is None:
+            self._study_with_tables(precision)
+        else:
+            self.precision, self.dtypes, self.shape, self.eps, self.signature = found[:5]
+            self._numbers, self.calls, self._writes = found.numbers, found.calls, found.writes
+            self.is_complex, self._widens_casts = found.is_complex, found.widens_casts
+            self._key = None  # It is remembered already.
+            self._externals = [self._fingerprint.tensors[place] for place in found.externals]
+            unknowns.check_bounds(home, self.precision)
+        self.inputs = [*self._given, *map(Data, self._externals), *_as_data(self._numbers)]
+
+    def remember(self) -> None:
+        """A kernel has shown that its operations depend on no values, so it need not be called."""
+        if not self._key or not self.signature:
+            return
+        places = {id(tensor): place for place, tensor in enumerate(self._fingerprint.tensors)}
+        if all(id(own) in places for own in self._externals):
+            found = self.precision, self.dtypes, self.shape, self.eps, self.signature
+            more = self._numbers, self.calls, self._writes, self.is_complex, self._widens_casts
+            externals = [places[id(own)] for own in self._externals]
+            _known.put(self._key, _Findings(*found, *more, externals))
+
+    def _study_with_tables(self, wanted: torch.dtype | None) -> None:
+        """A table is data like any other, unless the function needs its methods."""
+        tables = {id(data): data.table for data in self._given if data.table is not None}
+        try:
+            return self._study(wanted)
+        except (AttributeError, TypeError, IndexError):
+            if not tables:
+                raise
+        kept = [id(data) not in tables for data in self._given]
+        self._tree, self._key = trees.substitute(self._tree, tables), None
+        self._given = list(compress(self._given, kept))
+        self._rounded_in = tuple(compress(self._rounded_in, kept))
+        return self._study(wanted)
+
+    def _study(self, wanted: torch.dtype | None) -> None:
+        unknowns, home = self.unknowns, self.home
+        seen = [data.tensor.dtype for data in (*unknowns.data, *self._given) if not data.is_weak]
+        self.precision = wanted or precision_of(seen) or torch.float32
+        unknowns.check_bounds(home, self.precision)
+        result = self._examine()
+        # Python's numbers alone are doubles.
+        seen += [tensor.dtype for tensor in self._externals]
+        is_widened = precision_of(seen) and torch.float64 in self.dtypes
+        seen += [result.dtype] if result.dtype is torch.float64 and not is_widened else []
+        if (precision := wanted or precision_of(seen) or torch.float64) != self.precision:
+            self.precision = precision
+            unknowns.check_bounds(home, precision)
+            result = self._examine()
+        self.shape = result.shape
+        self.eps = max(torch.finfo(dtype).eps for dtype in (self.precision, result.dtype))
+        self.dtypes += [widened(tensor.dtype, self.precision) for tensor in self._externals]
+        self.dtypes += [self.precision] * bool(self._numbers)
+
+    def _examine(self) -> Tensor:
+        """A problem whose matrix is singular must not end the others."""
+        *rows, last = spread(self._group.count, _MOST_SAMPLES)
+        for self.sample in rows:
+            with suppress(torch.linalg.LinAlgError):
+                return self._examine_with_integers()
+        self.sample = last
+        return self._examine_with_integers()
+
+    def _examine_with_integers(self) -> Tensor:
+        """Integers become floats, unless the function needs them, say as indices.
+
+        What the precision would round becomes float64, and so does the arithmetic on it. A
+        function that was written for float32 may run in float64 only if its own casts follow.
+        """
+        may_widen = {False, self.precision is torch.float64}
+        *choices, last = product(sorted(may_widen), dict.fromkeys(self._choices_of_types()))
+        for self._widens_casts, dtypes in choices:
+            with suppress(RuntimeError, IndexError, TypeError):
+                return self._probe(dtypes)
+        self._widens_casts, dtypes = last
+        return self._probe(dtypes)
+
+    def _choices_of_types(self) -> Iterator[tuple[torch.dtype, ...]]:
+        own = [widened(data.tensor.dtype, self.precision) for data in self._given]
+        floats = [self._float_type(place, dtype) for place, dtype in enumerate(own)]
+        pairs = list(zip(own, floats, strict=True))
+        yield tuple(floats)
+        yield tuple(new if new is self.precision else old for old, new in pairs)
+        for most_bytes in (2, 0):
+            yield tuple(new if old.itemsize <= most_bytes else old for old, new in pairs)
+
+    def _float_type(self, place: int, dtype: torch.dtype) -> torch.dtype:
+        """Return the narrowest float type that keeps an argument's digits, or else its own."""
+        rounded_in = self._rounded_in[place]
+        if dtype is torch.bool or dtype.is_complex or torch.float64 in rounded_in:
+            return dtype
+        return torch.float64 if self.precision in rounded_in else self.precision
+
+    def _probe(self, dtypes: Sequence[torch.dtype]) -> Tensor:
+        row = slice(self.sample, self.sample + 1)
+        tensors = [self.unknowns.start(row, self.home, self.precision)[0]]
+        for data, dtype in zip(self._given, dtypes, strict=True):
+            own = data.rows(row)[0] if data.axes else data.tensor
+            tensors.append(own.to(self.home, dtype, copy=True))
+        fixed = tensors[len(tensors) - len(self._tree[2]) :]
+        versions = list(map(internals.version, fixed))
+        probe = Probe(self.home, self.precision, tensors, widens_casts=self._widens_casts)
+        try:
+            result = self._run(probe, tensors[0], tensors[1:])
+        except Exception as error:
+            self.reads = probe.reads
+            self.blame_numpy(error)
+            raise
+        if probe.changed_externals() or versions != list(map(internals.version, fixed)):
+            raise ValueError(
+                f"{self.name} writes to a tensor of its closure, or to a buffer.\nIt must be "
+                "pure. Put a module with batch norm in eval mode."
+            )
+        self.dtypes, self._externals = list(dtypes), probe.externals
+        self._numbers, self.calls = tuple(probe.numbers), probe.calls
+        self.reads, self._writes = probe.reads, probe.writes
+        probe.signature.append(probe.describe(result))
+        self.signature = tuple(probe.signature) if probe.is_complete else None
+        return result
+
+    def blame_numpy(self, error: Exception) -> None:
+        """Raise a clearer error, if this one may come from NumPy."""
+        where = next((read for read in self.reads if read.startswith("NumPy")), None)
+        if where is not None:
+            raise TypeError(
+                f"{self.name} calls {where}, which cannot be differentiated.\nWrite it in torch, "
+                "as torch.exp for np.exp. Pass arrays in args, where they become tensors."
+            ) from error
+
+    def _run(
+        self, setting: AbstractContextManager[Any], x: Tensor, given: Sequence[Tensor]
+    ) -> Tensor:
+        by_id = dict(zip(map(id, self._given), given, strict=True))
+        function, args, fixed = trees.substitute(self._tree, by_id, always_copy=True)
+        args, kwargs = splice(args, {})
+        with setting:
+            unknowns, held = self.unknowns.layout.as_given(x), self.unknowns.held
+            if held is None:
+                result = function(unknowns, *args, **kwargs)
+            else:
+                result = held.call(lambda m: function(m, *args, **kwargs), unknowns | fixed)
+            return self._joined(result)
+
+    def _joined(self, result: Any) -> Tensor:
+        parts = trees.leaves(result)
+        if not parts or not all(isinstance(part, Tensor) for part in parts):
+            odd = next((part for part in parts if not isinstance(part, Tensor)), result)
+            raise TypeError(
+                f"{self.name} must return tensors, but returns {type(odd).__module__}."
+                f"{type(odd).__name__}.\nCompute it in torch, without NumPy, float() or .item()."
+            )
+        self.is_complex = all(part.is_complex() for part in parts)
+        parts = [torch.view_as_real(p.resolve_conj()) if p.is_complex() else p for p in parts]
+        joined = parts[0] if len(parts) == 1 else torch.cat([part.flatten() for part in parts])
+        if not joined.is_floating_point():
+            raise TypeError(f"{self.name} must return floats, but returns {joined.dtype}.")
+        return joined
+
+    def unguarded(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        """Call it on inputs of any length, and leave the tensors that it makes or finds alone."""
+        if self._writes:
+            x, inputs = x.clone(), tuple(map(Tensor.clone, inputs))
+        return self._run(nullcontext(), x, inputs[: len(self._given)])
+
+    def __call__(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        if self._writes:
+            x, inputs = x.clone(), tuple(tied(tensor, x) for tensor in inputs)
+        numbers = (
+            dict(zip(self._numbers, inputs[-1].unbind(), strict=True)) if self._numbers else {}
+        )
+        inputs = inputs[: len(inputs) - bool(numbers)]
+        given, found = inputs[: len(self._given)], inputs[len(self._given) :]
+        stand_ins = dict(zip(map(id, self._externals), found, strict=True))
+        anchor = x if self._writes else None
+        setting = DeviceAndDtypeMode(
+            x.device, self.precision, stand_ins, numbers, anchor, widens_casts=self._widens_casts
+        )
+        result = self._run(setting, x, given)
+        if result.shape != self.shape:
+            raise ValueError(
+                f"{self.name} returns shape {tuple(result.shape)} for one problem or point, and "
+                f"{tuple(self.shape)} for another.\nKeep all samples, and leave some out with an "
+                "infinite sigma or torch.where."
+            )
+        self.has_constants = len(setting.used) < len(stand_ins)
+        return result.to(self.precision)
+
+
+def _as_data(numbers: Sequence[str]) -> list[Data]:
+    return [Data(torch.from_numpy(np.array(numbers, float)), is_weak=True)] if numbers else []

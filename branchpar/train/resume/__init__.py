@@ -1,0 +1,1 @@
+"""Save a sweep, and resume only the same one."""

@@ -1,0 +1,239 @@
+"""Watch a model's real calls: to tape them, to verify a tape, or to prepare a capture."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core import internals, trees
+from ...core.dispatch.ops import Wait
+from ...core.dispatch.tracer import FunctionTracer, on_this_thread, traced_by
+from ...core.each import Call
+from ...core.placement import CPU
+from ...core.reasons import Cause, Unreplayable
+from ...core.runtime.generators import generator_states, why_draws_differ
+from ...core.state.backup import Backup
+from ...replay.fuse.numbers import numbers_of, signature_without_numbers, with_numbers
+from ...replay.fuse.recorder import Recorder
+from ...replay.fuse.recurrent import has_recurrent_layers, unrolled
+from ...replay.fuse.tape_check import TapeCheck
+from ...replay.guards import keys
+from ...replay.results import sign_result
+from ...replay.step.gradients import set_aside
+from ...replay.trace.observer import Capture, Observer
+from ...replay.trace.signature import Trace
+from ..learner import Job, Learner, Outcome
+from ..rehearsal import undone
+from .model_cache import FusionGroup, trained_by
+from .model_call import ExecMode, ModelCall
+
+_MOST_ATTEMPTS = 24
+
+
+class WarmUp:
+    """Runs models eagerly, and notes in their records what each one's ``ExecMode`` asks for."""
+
+    def __init__(self) -> None:
+        self._fusion_groups: weakref.WeakValueDictionary[Hashable, FusionGroup] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def run(self, model: ModelCall, job: Job, call: Call) -> Outcome:
+        outcome = self._watch(model, job, partial(model.learner.run, job, call))
+        counts = model.learner.plain_calls
+        is_clean = model.known is not None and model.known.calls and not model.fallback_reason
+        counts[job] = counts[job] + 1 if is_clean else 0
+        return outcome
+
+    def rehearse(self, model: ModelCall, backup: Backup, job: Job, call: Call) -> None:
+        """Learn the same, but leave the model as it is."""
+        learner = model.learner
+        with undone(learner) as writes, backup.watching():
+            self._watch(model, job, lambda compute: (compute or learner.compute)(job, call))
+        model.has_written = bool(writes)
+
+    def _watch(self, model: ModelCall, job: Job, run: Callable[[Any], Outcome]) -> Outcome:
+        record, mode = model.known, model.exec_mode
+        compute: Any = None
+        if mode in (ExecMode.TAPED, ExecMode.VERIFIED):
+            compute = self._tape
+        elif mode is ExecMode.OBSERVED:
+            compute = self._observe
+        watched = compute and (lambda job, call: _on_copies(model, compute, job, call))
+        if mode is ExecMode.READS_TRACED:
+            watched = partial(_trace_reads, model)
+        # Static modules inside learn on this call how to run eagerly, as they will when taped.
+        is_first = mode is ExecMode.WAITING and record is not None and not record.calls
+        # Autograd's own thread would keep a second workspace of cuBLAS, for the warm-up alone.
+        here = torch.autograd.set_multithreading_enabled
+        with keys.eagerly() if is_first else nullcontext(), here(False):
+            outcome = run(watched)
+        if (fallback := model.fallback_reason) and mode is ExecMode.VERIFIED:
+            model.group.broken = fallback  # The others are taken to run the same code.
+        if record is not None:
+            model.model_cache.after_call(record)
+        return outcome
+
+    def _tape(self, model: ModelCall, job: Job, call: Call, inputs: list[Tensor]) -> Outcome:
+        learner, record, earlier = model.learner, model.record, model.record.fusion_group
+        assert learner.device is not None
+        trained = trained_by(learner) if job is Job.TRAIN else []
+        recorder = Recorder(learner.device, inputs, record.guards.tensors)
+        tape_check = None
+        if earlier is not None:
+            own_tape = with_numbers(earlier.tape, [record.numbers])[0]
+            tape_check = TapeCheck(own_tape, inputs, record.externals)
+        reads = FunctionTracer(recorder.on_function) if earlier else nullcontext()
+        hooks = internals.hooks_registered()
+        with set_aside(trained):
+            with (
+                reads if learner.device.type == "cpu" else nullcontext(),
+                FunctionTracer(unrolled)
+                if has_recurrent_layers(record.guards.modules)
+                else nullcontext(),
+                traced_by(recorder.on_op),
+                record.guards.watching(call),
+            ):
+                outcome = learner.compute(job, call)
+            gradients = [parameter.grad for parameter in trained]
+        if job is Job.TRAIN:
+            _note_reads(model, recorder)
+        fallback = None
+        if job is Job.TRAIN and set(map(id, recorder.graded_externals())) - set(map(id, trained)):
+            fallback = Cause.STRAY_GRADIENT()
+        if hooks != internals.hooks_registered():
+            fallback = Cause.REGISTERS_HOOK()
+        if recorder.read_back and learner.device.type == "cpu":  # A GPU's observer knows better.
+            fallback = recorder.read_back
+        try:
+            group = self._fusion_group_of(recorder, outcome, trained, gradients)
+        except Unreplayable as error:
+            model.model_cache.block(record, error.fallback_reason)
+            return outcome
+
+        if fallback is not None:
+            model.model_cache.block(record, fallback)
+        elif earlier and (
+            group is not earlier
+            or repr(numbers_of(recorder.tape)) != repr(record.numbers)
+            or _moved(recorder.externals, record.externals)
+        ):
+            difference = None if group.refusal else recorder.tape.difference_from(own_tape)
+            how = group.refusal or Cause.OTHER_TENSORS()
+            earlier.broken = difference or Cause.WORK_CHANGES(how, lasting=True)
+        elif tape_check is not None:
+            _conclude(group, tape_check, trees.tensors_in(outcome), gradients)
+        if earlier is None:
+            tape, record.fusion_group, record.externals = recorder.tape, group, recorder.externals
+            record.numbers = numbers_of(tape)
+            pairs = zip(tape.externals, recorder.externals, strict=True)
+            record.written = [tensor for view, tensor in pairs if view.buffer in tape.written]
+            found = zip(trained, gradients, strict=True)
+            record.graded = frozenset(id(p) for p, gradient in found if gradient is not None)
+        return outcome
+
+    def _fusion_group_of(
+        self, recorder: Recorder, outcome: Outcome, trained: list[Tensor], gradients: list[Any]
+    ) -> FusionGroup:
+        form, outputs = keys.describe_result(outcome)
+        tape = recorder.close(outputs, gradients)
+        places = {id(parameter): column for column, parameter in enumerate(trained)}
+        columns = tuple(places.get(id(tensor)) for tensor in recorder.externals)
+        for view, column in zip(tape.externals, columns, strict=True):
+            if column is not None and view.buffer in tape.written:
+                recorder.refuse(Cause.WRITES_PARAMETER())
+        key = signature_without_numbers(tape), columns, form, recorder.refusal
+        group = FusionGroup(tape, columns, outcome, recorder.refusal)
+        return self._fusion_groups.setdefault(key, group)
+
+    def _observe(self, model: ModelCall, job: Job, call: Call, inputs: list[Tensor]) -> Outcome:
+        record, devices = model.record, [model.learner.device]
+        start = generator_states(devices)
+        with record.guards.watching(call):
+            outcome, trace = observe_call(model.learner, job, call, inputs)
+        earlier, record.draws = record.draws, (start, generator_states(devices))
+        if trace.fallback_reasons:
+            model.model_cache.block(record, trace.fallback_reasons[0])
+        elif record.trace is not None and (difference := trace.difference_from(record.trace)):
+            model.model_cache.stop(difference)
+        elif _needs_host(trace) or record.guards.has_cpu_tensors:
+            model.model_cache.set_apart(job, record)
+        elif earlier and (reason := why_draws_differ(earlier, record.draws, draws=trace.draws)):
+            model.model_cache.block(record, reason)
+        else:
+            record.trace = trace
+            record.observations += 1
+        return outcome
+
+
+def _needs_host(trace: Trace) -> bool:
+    """Reads of truth values alone prove nothing, since code may skip them under a capture."""
+    are_truths = bool(trace.reads) and all(read.wait is Wait.TRUTH for read in trace.reads)
+    return trace.uses_host and (trace.has_varying_data or bool(trace.escapes) or not are_truths)
+
+
+def _trace_reads(model: ModelCall, job: Job, call: Call) -> Outcome:
+    recorder = Recorder(model.learner.device or CPU, [], [])
+    with traced_by(recorder.on_op):
+        outcome = model.learner.compute(job, call)
+    _note_reads(model, recorder)
+    return outcome
+
+
+def _note_reads(model: ModelCall, recorder: Recorder) -> None:
+    model.model_cache.reads = [t for t in recorder.externals if isinstance(t, nn.Parameter)]
+
+
+def observe_call(
+    learner: Learner, job: Job, call: Call, inputs: list[Tensor], capture: Capture | None = None
+) -> tuple[Outcome, Trace]:
+    observer = Observer(inputs, capture)
+    observer.branch = learner.name
+    observer.trace.devices.update(filter(None, [learner.device]))
+    with internals.no_stream_mismatch_warning(), observer.watching():
+        outcome = learner.compute(job, call)
+    sign_result(observer, outcome)
+    return outcome, observer.trace
+
+
+def _on_copies(model: ModelCall, compute: Callable[..., Outcome], job: Job, call: Call) -> Outcome:
+    """The fast path works on dense copies of the arguments. So does a call that stands for it."""
+    tensors = trees.tensors_in(call)
+    copies = keys.clones_of(tensors)
+    versions = [0 if copy.is_inference() else internals.version(copy) for copy in copies]
+    own = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
+    with on_this_thread():
+        outcome = compute(model, job, own.tree, copies)
+    if own.write_back():
+        model.model_cache.block(model.record, Cause.CHANGES_ARGUMENTS())
+    group = model.record.fusion_group
+    for index, (tensor, copy) in enumerate(zip(tensors, copies, strict=True)):
+        is_taped = group is not None and group.tape.inputs[index].buffer in group.tape.written
+        if is_taped or (not copy.is_inference() and internals.version(copy) != versions[index]):
+            tensor.copy_(copy.detach())
+            model.model_cache.block(model.record, Cause.WRITES_ARGUMENT())
+    return outcome
+
+
+def _moved(now: list[Tensor], before: list[Tensor]) -> bool:
+    return list(map(Tensor.data_ptr, now)) != list(map(Tensor.data_ptr, before))
+
+
+def _conclude(
+    group: FusionGroup, tape_check: TapeCheck, outputs: list[Tensor], gradients: list[Tensor | None]
+) -> None:
+    """Check the recorded operations against eager outputs and gradients, once for each group."""
+    if tape_check.uses_other_generators():
+        group.broken = Cause.WORK_CHANGES(Cause.DRAWS_OUTSIDE_TORCH(), lasting=True)
+    elif not group.is_verified:
+        group.attempts += 1
+        found = [*outputs, *(gradient for gradient in gradients if gradient is not None)]
+        if all(tensor.isfinite().all() for tensor in found):
+            group.refusal = tape_check.objection(outputs, gradients)
+            group.is_verified = group.refusal is None
+        elif group.attempts >= _MOST_ATTEMPTS:
+            group.refusal = Cause.NEVER_FINITE()

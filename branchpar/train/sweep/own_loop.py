@@ -1,0 +1,88 @@
+"""The steps of ``Batches`` as a user's own loop gets them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.each import Each
+from ..arguments import one_each
+from .feed import Feed, Placement, Samples, Schedule, Seat
+
+
+class Ragged(Each):
+    """It has None for the models whose batches have ended. ``step`` leaves those out."""
+
+
+class ForAnyModels:
+    """Stands for an ``Each`` where the batches do not know how many models there are."""
+
+    def __init__(self, feeds: Callable[[range], list[Feed]], step: int, column: int) -> None:
+        self._feeds, self._step, self._column = feeds, step, column
+
+    def of(self, positions: range) -> Each:
+        feed = next(own for own in self._feeds(positions) if self._step in own.steps)
+        if feed.step != self._step:
+            feed.move_to(self._step, self._step + 1)
+        found = feed.call()[0][self._column]
+        return found if isinstance(found, Each) else Each([found])
+
+    def __getitem__(self, model: int) -> Tensor:
+        """Return one model's batch."""
+        if model < 0:
+            raise IndexError("these batches do not know which model is the last")
+        return self.of(range(model, model + 1))[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        raise TypeError(
+            'Batches with shuffle="each" do not know how many models there are.\n'
+            "Pass this to step, index it, or give rows=Each(...)."
+        )
+
+
+def _feeds_for(samples: Samples, seed: int, positions: range) -> list[Feed]:
+    device, dtype = samples.columns[0].tensors[0].device, torch.get_default_dtype()
+    placement = Placement(samples, [Seat(position, device, dtype) for position in positions])
+    return Schedule(placement, np.ones(len(positions), bool)).begin(seed)
+
+
+def steps_of(
+    samples: Samples, count: int | None, names: list[str] | None, seed: int
+) -> Iterator[tuple[Any, ...]]:
+    feeds = partial(_feeds_for, samples, seed)
+    if count is None and samples.shuffle == "each":
+        known = lru_cache(maxsize=None)(feeds)
+        for step in range(-(-int(samples.lengths()[0]) // samples.batch_size)):
+            yield tuple(ForAnyModels(known, step, at) for at in range(len(samples.columns)))
+        return
+    is_own = len(samples.rows) > 1 or samples.shuffle == "each"
+    marked = [is_own or not column.is_shared for column in samples.columns]
+    for feed in feeds(range(count or 1)):
+        for step in feed.steps:
+            feed.move_to(step, step + 1)
+            pairs = zip(feed.call()[0], marked, strict=True)
+            yield tuple(_as_each(own, feed, names) if is_each else own for own, is_each in pairs)
+
+
+def _as_each(argument: Any, feed: Feed, names: list[str] | None) -> Each:
+    if not isinstance(argument, Each):
+        argument = Each([argument if has_batch else None for has_batch in feed.mask])
+    values = dict(zip(names, argument, strict=True)) if names else argument.values
+    return (Each if feed.mask.all() else Ragged)(values)
+
+
+def resolved(
+    args: tuple[Any, ...], names: Sequence[str], mask: np.ndarray
+) -> tuple[tuple[Any, ...], np.ndarray]:
+    """Return a step's arguments with a plain ``Each`` for these, and the models that it is for."""
+    found = list(args)
+    for position, own in enumerate(args):
+        if type(own) is ForAnyModels:
+            found[position] = own.of(range(len(names)))
+        elif type(own) is Ragged:
+            values = one_each(own, list(names), "Each")
+            found[position], mask = Each(values), mask & [x is not None for x in values]
+    return tuple(found), mask
