@@ -89,8 +89,7 @@ def test_an_eager_call_loads_nothing_of_replay():
         "print(model, *(name for name, own in sys.modules.items() if '__file__' in dir(own)))"
     )
     loaded = re.findall(r"\bbranchpar\.(\w+)", run(sys.executable, "-c", code))
-    assert "branches" in loaded
-    assert {"replay", "fuse", "optim", "codegen", "training"}.isdisjoint(loaded)
+    assert set(loaded) == {"branches", "core"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
