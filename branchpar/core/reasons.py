@@ -167,6 +167,7 @@ class Cause(enum.Enum):
 
     # Why a solver is slower
     UNTRACEABLE = "it cannot be traced"
+    SWITCHED_OFF = "BRANCHPAR_OFF turns {what} off"
     TOO_WIDE = "it has over {what} unknowns"
     FAILS = "{what} fails{where}"
     NO_SCALAR_FORM = "{what}{where} cannot be put into a kernel"

@@ -87,6 +87,6 @@ def test_a_gpu_that_runs_out_of_memory(compile):
 @pytest.mark.parametrize("compile", [True, None])
 def test_the_reason_for_the_tensor_path_is_the_true_one(compile):
     with pytest.warns(FallbackWarning, match="over .* unknowns") if compile else nullcontext():
-        fit = least_squares(lambda p: p - 1, [0] * 70, compile=compile)
+        fit = least_squares(lambda p: p - 1, [0] * 260, compile=compile)
     assert "unknowns" in fit.notes[1] and "4,000" not in str(fit.notes)
-    close(fit.x, torch.ones(1, 70))
+    close(fit.x, torch.ones(1, 260))

@@ -209,6 +209,6 @@ class OnlySingles(torch.autograd.Function):
 )
 def test_a_function_that_needs_float32_is_confirmed(product):
     a, y = torch.randn(9, 3), torch.randn(9)
-    fit = minimize(lambda p: (product(a, p) - y).square().sum(), torch.ones(3))
+    fit = minimize(lambda p: (product(a, p) - y).square().sum(), torch.ones(3), devices="cpu")
     assert fit.success and fit.x.dtype is torch.float32
     torch.testing.assert_close(fit.x[0], torch.linalg.lstsq(a, y).solution, rtol=1e-4, atol=1e-5)
