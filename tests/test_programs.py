@@ -3,7 +3,6 @@
 import gc
 import importlib.util
 import json
-import sys
 import threading
 
 import pytest
@@ -14,7 +13,6 @@ from branchpar.core.placement import visible_accelerators
 from branchpar.report import selfcheck
 from profiles import soak
 from profiles.harness import Contender, measure, table
-from tests.commands import run
 
 
 def test_the_self_check_fails_on_a_wrong_result(monkeypatch, capsys):

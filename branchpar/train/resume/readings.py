@@ -28,7 +28,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ...branches.placed import Placed
-from ...core import arrays, objects, trees
+from ...core import arrays, objects
 from ...core.each import Each
 from ...core.placement import is_plain, memory_of
 from ...core.state.tables import is_generator
