@@ -1,9 +1,9 @@
 """Confirm the minima that a method could not be sure of, in float64.
 
 Least squares is sure where its probes find no saddle. L-BFGS and Adam never are: they know the
-curvature only in the directions that they have taken. Newton's method confirms a point, or goes on
-from there. Where the Hessian is singular, missing or too large, the method starts again beside the
-point, and has to come back to the same cost.
+curvature only in the directions that they have taken. A wide problem is screened cheaply. Otherwise
+Newton's method confirms a point, or goes on from there. Where the Hessian is singular, missing or
+too large, the method starts again beside the point, and has to come back to the same cost.
 """
 
 from collections.abc import Callable
@@ -23,6 +23,7 @@ from .methods.levenberg import Levenberg
 from .methods.method import Method, irregular
 from .methods.newton import Newton
 from .run import GroupSolver, SolveProgress
+from .screen import screen
 from .status import UNCONFIRMED, Status
 
 # A Hessian takes a gradient's memory for each unknown. A small one is always worth that.
@@ -30,6 +31,7 @@ _SMALL_HESSIAN, _LARGEST_HESSIAN, _MOST_ELEMENTS = 32, 256, 2**24
 # Least squares hands over only its few hard problems, which must not hold up all the others.
 _MOST_STEPS, _MOST_STEPS_OF_A_FIT = 1000, 150
 _MOST_RESTARTS = 4
+_EPS_OF_DIFFERENCES = 1e-15  # In float32, differences of gradients are too rough.
 _NUDGE, _FAR = 1e-2, 1e3
 _LEFT = 1e-6  # The share of a nudge's cost that may be left by a restart which has come back.
 _MOST_PUSHED, _RUNGS = 4, 10
@@ -52,6 +54,9 @@ def confirm(
         is_doubtful = status == UNCONFIRMED
     else:
         is_doubtful = (status > 0) & (status != Status.BUDGET)
+        is_costly = task.size > _SMALL_HESSIAN and task.function.eps < _EPS_OF_DIFFERENCES
+        if is_costly and len(rows := is_doubtful.nonzero()[:, 0]):
+            is_doubtful[rows] = ~screen(run, outcome, rows)
     rows = (is_doubtful | ((status == Status.STALLED) & (outcome.steps > 1))).nonzero()[:, 0]
     if not len(rows):
         return

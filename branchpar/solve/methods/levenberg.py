@@ -269,7 +269,8 @@ class Levenberg(Method):
         )
         is_fading = (is_fading & (state.norms < state.scale / _MOST_DOMINANT)).any(1)
         status = torch.where((status > 0) & (is_singular | is_fading), UNCONFIRMED, status)
-        is_held = upper.abs().sum((1, 2)) == 0
+        # One sum over both axes would be a loop in a kernel, and take the factor out of registers.
+        is_held = upper.abs().sum(2).sum(1) == 0
         begins = (status > 0) & ~is_exact & ~is_held & ~was_probe
 
         move = over((state.trial - state.x) * state.norms, state.size[:, None])

@@ -1,0 +1,81 @@
+"""Confirm the minima of wide, well-conditioned objectives from a few products with the Hessian.
+
+Conjugate gradients solve H p = b, for a b that has some of every direction. They shrink only the
+directions in which H curves up, and the faster the more it does. So if all of b fades, the point is
+no saddle, and the least curvature limits what a step could still gain.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..core.placement import CPU
+from . import plan
+from .driver import GroupResult
+from .methods.method import Method, irregular
+from .run import GroupSolver
+
+_MOST_PRODUCTS, _BETWEEN_LOOKS = 32, 4
+# A saddle is missed only if b has less than this of its fair share of that direction.
+_LEAST_SHARE = 1e-3
+_SLACK = 100  # The limit on the gain is about the condition number times the gain itself.
+
+
+def screen(run: GroupSolver, outcome: GroupResult, rows: Tensor) -> Tensor:
+    """Tell for each of these rows whether it is a minimum beyond doubt."""
+    device, places = run.devices[0], rows.to(CPU) + run.rows.start
+    shared, verdicts = run.task.load(None, device), []
+    for chunk in plan.cut(len(rows), run.chunk_size):
+        x = outcome.x[rows[chunk]].to(device)
+        _, lower, upper = run.task.unknowns.load(places[chunk], device, x.dtype)
+        task = run.task.restricted(places[chunk], [x, lower, upper])
+        inputs = task.merge(task.load(slice(0, len(x)), device), shared)
+        evaluate = lambda x, inputs=inputs: run.batched.evaluate(x, *inputs)  # noqa: E731
+        verdicts.append(_is_minimum(run.method, evaluate, x, lower, upper))
+    return torch.cat(verdicts).to(rows.device)
+
+
+def _is_minimum(
+    method: Method, evaluate: Callable[..., Tensor], x: Tensor, lower: Tensor, upper: Tensor
+) -> Tensor:
+    cost, gradient = evaluate(x)
+    reach = method.eps**0.5 * x.square().mean(1, keepdim=True).sqrt()
+    is_free, is_sound = torch.ones_like(x, dtype=torch.bool), cost.isfinite()
+    if method.bounded:
+        is_free = ~(((x == lower) & (gradient > 0)) | ((x == upper) & (gradient < 0)))
+        has_room = (x - 8 * reach > lower) & (x + 8 * reach < upper)
+        is_sound &= (has_room | ~is_free).all(1)
+        is_free &= has_room
+
+    def product(direction: Tensor, factor: float = 1) -> Tensor:
+        length = factor * reach / direction.abs().amax(1, keepdim=True)
+        moved = x + (length * direction).nan_to_num(0)  # A problem that has ended may have no way.
+        return (evaluate(moved)[1] - gradient) * is_free / length
+
+    residual = direction = irregular(x) * is_free
+    bent, square = product(direction), residual.square().sum(1)
+    # Differences serve only where the gradient is straight, which a longer step shows.
+    is_sound &= (product(direction, 8) - bent).norm(dim=1) <= 1e-4 * bent.norm(dim=1)
+    goal = square * (_LEAST_SHARE / 2) ** 2 / x.shape[1]
+    # The sum of the inverses of the curvatures that were met, and its growth by a unit step.
+    softness, rate = torch.zeros_like(cost), torch.ones_like(cost)
+    has_faded = torch.zeros_like(is_sound)
+    for count in range(1, _MOST_PRODUCTS + 1):
+        curvature = (direction * bent).sum(1)
+        is_sound &= has_faded | (curvature > 0)
+        step = square / curvature
+        softness = torch.where(has_faded, softness, softness + step * rate)
+        residual = residual - step[:, None] * bent
+        ratio = (new_square := residual.square().sum(1)) / square
+        direction, rate, square = (
+            residual + ratio[:, None] * direction,
+            1 + ratio * rate,
+            new_square,
+        )
+        has_faded |= square <= goal
+        if not count % _BETWEEN_LOOKS and (has_faded | ~is_sound).all():
+            break
+        bent = product(direction)
+    gain = (gradient * is_free).square().sum(1) * softness
+    return is_sound & has_faded & (gain <= _SLACK * method.tolerance(method.ftol) * cost.abs())
