@@ -26,7 +26,7 @@ _UNKNOWN_CHECKPOINT = (
 
 @dataclass
 class _Log:
-    """One module's calls in one checkpoint, and for each backward, which comes next."""
+    """The generators' states at a module's calls in one checkpoint, for each backward to repeat."""
 
     starts: list[dict[torch.device, TorchGenerators]] = field(default_factory=list)
     positions: dict[int, Iterator[int]] = field(default_factory=dict)
@@ -43,24 +43,28 @@ def _states(devices: Collection[torch.device]) -> dict[torch.device, TorchGenera
 
 def _restore(states: dict[torch.device, TorchGenerators]) -> None:
     with internals.without_dispatch_modes():
-        for own in states.values():
-            own.restore_devices()
+        for state in states.values():
+            state.restore_devices()
 
 
 def _differ(first: Any, second: Any) -> set[torch.device]:
-    return {own for own in first if first[own].states()[own] != second[own].states()[own]}
+    return {
+        device
+        for device in first
+        if first[device].states()[device] != second[device].states()[device]
+    }
 
 
 @contextmanager
 def same_draws(owner: Any, devices: Collection[torch.device], call: Any) -> Iterator[None]:
-    """Surrounds a call of a module whose parts are on these devices."""
+    """Make a checkpoint's repeat of the call inside draw as it first did, on these devices."""
     devices = set(filter(is_accelerator, devices))
     away = devices - {tensor.device for tensor in trees.tensors_in(call)}
     if not away or streams.is_capturing():
         yield
         return
-    checkpoints, found = internals.running_checkpoints(), _states(devices)
-    start, is_known = found, not internals.in_backward()
+    checkpoints, present = internals.running_checkpoints(), _states(devices)
+    start, is_known = present, not internals.in_backward()
     if checkpoints and (backward := checkpoints[-1][1]) is not None:
         repeated = checkpoints.pop()[0]
         log, is_torchs = _log_of(repeated, owner), internals.is_torchs_checkpoint(repeated)
@@ -70,16 +74,16 @@ def same_draws(owner: Any, devices: Collection[torch.device], call: Any) -> Iter
         if position < len(starts) and (is_torchs or len(starts) == 1):
             start, is_known = starts[position], True
         else:
-            is_known = any(not _differ(start, found) for start in starts)  # It has rewound them.
+            is_known = any(not _differ(start, present) for start in starts)  # It has rewound them.
     for checkpoint, _ in checkpoints:
         _log_of(checkpoint, owner).starts.append(start)
     # One that the checkpoint has rewound by itself goes on from where this call leaves it.
-    moved = _differ(start, found) if start is not found else set()
+    moved = _differ(start, present) if start is not present else set()
     try:
         _restore({device: start[device] for device in moved})
         yield
     finally:
-        _restore({device: found[device] for device in moved})
+        _restore({device: present[device] for device in moved})
         # Also after an exception, with which a checkpoint ends its repeat early.
-        if not is_known and _differ(_states(away), found):
+        if not is_known and _differ(_states(away), present):
             raise RuntimeError(_UNKNOWN_CHECKPOINT)

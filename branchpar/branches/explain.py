@@ -42,17 +42,19 @@ def summarize(runner: Runner, name: str) -> Summary:
     layout, rows, reasons = info.layout, [], dict[str, None]()
     is_one = bool(graph.edges and info.static and info.static.is_whole)
     for index, (runs_as, why, task) in enumerate(_states(graph, info)):
-        own, part = graph.module_index.names[index], graph.module_index.branches[index]
+        task_name, part = graph.module_index.names[index], graph.module_index.branches[index]
         place = str(task.device) if task.device else None, _lane(task, graph, layout, index)
-        rows.append(BranchSummary(own, title_of(part), *place, runs_as, *size_of(weights_of(part))))
+        rows.append(
+            BranchSummary(task_name, title_of(part), *place, runs_as, *size_of(weights_of(part)))
+        )
         if why is not None:
-            reasons[f"{'The graph' if is_one else own} runs eagerly: {why}."] = None
+            reasons[f"{'The graph' if is_one else task_name} runs eagerly: {why}."] = None
     statuses = {
         row.name: graph.fusion[row.name]
         for row in rows
         if row.name in graph.fusion and (row.runs_as == "replay" or runner.fuses_on_cpu)
     }
-    groups = {own.group: own for own in statuses.values() if own.group}
+    groups = {status.group: status for status in statuses.values() if status.group}
     numbers = {name: number for number, group in enumerate(groups, 1) for name in group}
     rows = [
         replace(row, lane=f"group {numbers[row.name]}", runs_as="fused")
@@ -65,10 +67,12 @@ def summarize(runner: Runner, name: str) -> Summary:
     notes += tuple(_advice(graph, info, rows))
     headline = f"{plural(len(rows), graph.noun)} on {words_for(layout.all_devices)}"
     headline += f", gathered on {info.home}" if info.home else ""
-    edges = [Edge(s, row.name) for row, own in zip(rows, graph.edges, strict=False) for s in own]
+    edges = [
+        Edge(s, row.name) for row, needs in zip(rows, graph.edges, strict=False) for s in needs
+    ]
     inputs = [
-        BranchSummary(own, "input", str(device) if device else None, "", "input", 0, 0)
-        for own, device in zip(graph.inputs, info.sources, strict=False)
+        BranchSummary(input_name, "input", str(device) if device else None, "", "input", 0, 0)
+        for input_name, device in zip(graph.inputs, info.sources, strict=False)
     ]
     totals = device_totals([t for part in graph.parts.values() for t in weights_of(part)])
     return Summary(name, headline, (*inputs, *rows), totals, notes, graph.noun, tuple(edges))
@@ -84,9 +88,11 @@ def _states(graph: TaskGraph, info: RunInfo) -> Iterator[tuple[str, FallbackReas
             will_record = graph.options.static and can_capture(task.device)
             yield "warm-up" if will_record else "eager", None, task
         else:
-            runs_as, reason, own = static.state_of(index)
-            own = in_graph[index] if runs_as == "replay" and own.name is None else own
-            yield ("eager", reason, task) if info.has_given_up else (runs_as, reason, own)
+            runs_as, reason, stand_in = static.state_of(index)
+            stand_in = (
+                in_graph[index] if runs_as == "replay" and stand_in.name is None else stand_in
+            )
+            yield ("eager", reason, task) if info.has_given_up else (runs_as, reason, stand_in)
 
 
 def _lane(task: Task, graph: TaskGraph, layout: Layout, index: int) -> str:
@@ -103,21 +109,23 @@ def lane_name(lane: torch.Stream | int | None) -> str:
 
 
 def _fusion(statuses: dict[str, FusionStatus]) -> Iterator[str]:
-    groups = {own.group: own.unbatched for own in statuses.values() if own.group}
+    groups = {status.group: status.unbatched for status in statuses.values() if status.group}
     for number, (names, unbatched) in enumerate(groups.items(), 1):
         yield group_note(number, list(names), "branch", unbatched)
     by_reason: dict[str, list[str]] = {}
     for name, status in statuses.items():
         if status.reason is not None:
             by_reason.setdefault(str(status.reason), []).append(name)
-    for reason, own in by_reason.items():
-        yield f"{named(own)} {'is' if len(own) == 1 else 'are'} not fused: {reason}."
+    for reason, unfused in by_reason.items():
+        yield f"{named(unfused)} {'is' if len(unfused) == 1 else 'are'} not fused: {reason}."
 
 
 def _copies(graph: TaskGraph, info: RunInfo) -> Iterator[str]:
     for place in (place for place in info.layout.placements if place.spread):
         yield f"{place.name} is spread over {listed(place.spread)}, and moves its own inputs."
-    moving = [own for own in info.layout.placements if own.moves_inputs and not graph.edges]
+    moving = [
+        branch for branch in info.layout.placements if branch.moves_inputs and not graph.edges
+    ]
     targets = list(dict.fromkeys(placement.device for placement in moving))
     if not info.sources and len(targets) > 1:
         yield "Inputs are copied once to each other device, before any branch starts."
@@ -126,7 +134,7 @@ def _copies(graph: TaskGraph, info: RunInfo) -> Iterator[str]:
 
 
 def _modes(rows: Sequence[BranchSummary]) -> set[str]:
-    """Fused branches are replayed too, except on the CPU."""
+    """Return the ways in which the rows run. Fused branches are replayed, except on the CPU."""
     return {
         row.runs_as if row.runs_as != "fused" else "eager" if row.device == "cpu" else "replay"
         for row in rows

@@ -33,7 +33,7 @@ class BranchPlacement(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Everything that a plan depends on.
+    """Where and how the branches run on a call. A plan depends on nothing else.
 
     Attributes:
         copies_midway: Whether values or gradients go between GPUs while some branches still run.
@@ -80,8 +80,10 @@ class Layout:
     @property
     def may_thread(self) -> bool:
         """Whether deep branches would get a thread for each device or given stream."""
-        queues = {own.stream or own.device for own in self.placements}
-        is_free = not self.capturing and not any(own.traits.is_compiled for own in self.placements)
+        queues = {branch.stream or branch.device for branch in self.placements}
+        is_free = not self.capturing and not any(
+            branch.traits.is_compiled for branch in self.placements
+        )
         return self.strategy == "auto" and is_free and bool(self.accelerators) and len(queues) > 1
 
     def only(self, members: Sequence[int]) -> "Layout":
@@ -97,7 +99,9 @@ class Layout:
     def merged(self, groups: Sequence[Sequence[int]]) -> "Layout":
         """Return the layout in which each of these groups is one task."""
         position = {member: index for index, group in enumerate(groups) for member in group}
-        teams = dict.fromkeys(tuple(dict.fromkeys(position[i] for i in own)) for own in self.teams)
+        teams = dict.fromkeys(
+            tuple(dict.fromkeys(position[i] for i in team)) for team in self.teams
+        )
         placements = tuple(self.placements[group[0]] for group in groups)
         return replace(self, placements=placements, teams=tuple(teams))
 
@@ -108,8 +112,11 @@ class Layout:
         lanes: Sequence[int] = (),
         noun: str = "branch",
     ) -> Plan:
-        """Without ``needs``, the tasks are independent. Without ``lanes``, those follow from it."""
-        devices, needs = [own.device for own in self.placements], needs or [()] * len(runs)
+        """Return the tasks that run these functions on the layout's devices and lanes.
+
+        Without ``needs``, the tasks are independent. Without ``lanes``, those follow from it.
+        """
+        devices, needs = [branch.device for branch in self.placements], needs or [()] * len(runs)
         numbers = lanes or assign_lanes(needs, devices, self.teams)
         follows = {member: team[0] for team in self.teams for member in team[1:]}
         fixed: dict[int, torch.Stream | None] = {}
@@ -123,14 +130,14 @@ class Layout:
             elif stream is not None and not (self.capturing and stream.stream_id == 0):
                 fixed.update(dict.fromkeys(team, stream))  # The default stream cannot be captured.
         tasks, firsts, forks = [], dict[Hashable, int](), self.forks
-        for index, (own, number) in enumerate(zip(self.placements, numbers, strict=True)):
-            lane = fixed.get(index, number if forks and is_accelerator(own.device) else None)
-            first = firsts.setdefault((own.device, number), index)
+        for index, (branch, number) in enumerate(zip(self.placements, numbers, strict=True)):
+            lane = fixed.get(index, number if forks and is_accelerator(branch.device) else None)
+            first = firsts.setdefault((branch.device, number), index)
             shares_thread = first != index and self.host == "threads"
             leader = follows.get(index, first if shares_thread else None)
-            place = own.device, own.moves_inputs, lane, needs[index], leader
-            how: Any = {"traits": own.traits, "may_share": partial(only_reads, runs[index])}
-            tasks.append(Task(runs[index], own.name or None, *place, noun=noun, **how))
+            place = branch.device, branch.moves_inputs, lane, needs[index], leader
+            how: Any = {"traits": branch.traits, "may_share": partial(only_reads, runs[index])}
+            tasks.append(Task(runs[index], branch.name or None, *place, noun=noun, **how))
         if self.strategy == "sequential" and len({(t.device, t.lane) for t in tasks}) > 1:
             tasks = in_turn(tasks)
         return Plan(tuple(tasks), tuple(range(len(tasks))), self.host, may_thread=self.may_thread)

@@ -70,7 +70,7 @@ class Merge:
         if all(isinstance(value, Mapping) and set(value) == set(first) for value in values):
             merged = [self._leaf_by_leaf([value[key] for value in values], names) for key in first]
             return trees.repack(first, tuple(first), merged)
-        opened = [found for found in map(trees.unpack, values) if found is not None]
+        opened = [parts for parts in map(trees.unpack, values) if parts is not None]
         forms = {(len(children), repr(context)) for children, context in opened}
         if len(opened) < len(values) or len(forms) > 1:
             kinds = _by_name(names, [type(value).__name__ for value in values])

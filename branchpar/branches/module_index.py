@@ -16,7 +16,9 @@ _NUMBERS = (bool, int, float)
 
 
 class ModuleIndex:
-    """The user can move, replace or tie anything inside a branch without telling its parent.
+    """Keeps track of the branches' weights and traits.
+
+    The user can move, replace or tie anything inside a branch without telling its parent.
 
     Attributes:
         locations: For each branch, the one device of its weights, or None.
@@ -36,7 +38,7 @@ class ModuleIndex:
         self._traits_watch = TraitsWatch(modules)
         self._traits_seen: Any = None
         self.traits: tuple[Traits, ...] = ()
-        self._samples = [found for branch in self.branches for found in _first_weight(branch)]
+        self._samples = [weight for branch in self.branches for weight in _first_weight(branch)]
         switches = [
             (vars(module), name)
             for module in modules
@@ -73,7 +75,7 @@ class ModuleIndex:
         weights = list(map(weights_of, self.branches))
         self.locations = tuple(map(location_of, weights))
         self.spreads = tuple(map(spread_of, weights))
-        self.weightless = tuple(not found for found in weights)
+        self.weightless = tuple(not held for held in weights)
         pairs = [(tie.first, tie.second) for tie in find_ties(self.branches)]
         pairs += _sharing_generators(self.branches)
         self.teams = tuple(map(tuple, connected(len(self.branches), pairs)))

@@ -55,8 +55,10 @@ def convert(
     before = _memory(branches)
     with keeping_ties(branches):
         for name, branch in branches.items():
-            own = partial(_then_place, function, devices[name]) if name in devices else function
-            branch._apply(own)
+            conversion = (
+                partial(_then_place, function, devices[name]) if name in devices else function
+            )
+            branch._apply(conversion)
             if name in devices:
                 announce(branch, location_of(weights_of(branch)))
     return _memory(branches) != before
@@ -80,7 +82,10 @@ def _memory(branches: Branches) -> list[Any]:
 
 @contextmanager
 def keeping_ties(branches: Branches) -> Iterator[None]:
-    """Torch converts a buffer, and between some devices a parameter, once for each owner."""
+    """Keep shared tensors shared through the conversion inside.
+
+    Torch converts a buffer, and between some devices a parameter, once for each owner.
+    """
     owners: dict[int, list[tuple[Any, str]]] = {}
     for module in (module for branch in branches.values() for module in branch.modules()):
         for table in (module._parameters, module._buffers):

@@ -79,9 +79,9 @@ class ParallelBranches(Placed):
 
     def _plain_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options, names = self._options, list(self._modules)
-        given = [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         devices = [self._device_of(name, branch) for name, branch in self._branches().items()]
-        home = options.current_home or (given[0].device if given else None)
+        home = options.current_home or (tensors[0].device if tensors else None)
         home = home or next((device for device in devices if device is not None), None)
         separate_even_if_compiled((home, *devices))
         outputs = [

@@ -42,7 +42,7 @@ _MOST_LISTED = 4
 
 
 class _Scratch:
-    """What changes as the module runs, out of sight of the guards on its attributes."""
+    """Holds what changes as the module runs, where guards do not see it."""
 
     __slots__ = ("assigning", "runner")
 
@@ -52,7 +52,7 @@ class _Scratch:
 
 
 class Placed(nn.Module):
-    """What ``ParallelBranches`` and ``BranchGraph`` have in common."""
+    """The base of ``ParallelBranches`` and ``BranchGraph``: placement, saving and printing."""
 
     _NOUN, _TITLE = "branch", "ParallelBranches"
 
@@ -71,7 +71,7 @@ class Placed(nn.Module):
 
     @abc.abstractmethod
     def _plain_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The specification, for compilers and transforms, which schedule the work themselves."""
+        """Run the branches one after another, for compilers and transforms that schedule them."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (
@@ -157,9 +157,9 @@ class Placed(nn.Module):
     @property
     def devices(self) -> list[str | None] | dict[str, str | None]:
         """Where each branch is now, as ``place`` takes it. None if it has no single device."""
-        places = {own.name: own.device for own in self._runner().graph.placements()}
-        found = {name: str(places[name]) if places[name] else None for name in self._branches()}
-        return found if self._named else list(found.values())
+        places = {branch.name: branch.device for branch in self._runner().graph.placements()}
+        by_name = {name: str(places[name]) if places[name] else None for name in self._branches()}
+        return by_name if self._named else list(by_name.values())
 
     def place(self, devices: Devices) -> Self:
         """Change the placement. Like ``.to()``, this does not move optimizer state."""
@@ -167,8 +167,10 @@ class Placed(nn.Module):
         chosen, lanes = plan_placement(self._resolve(devices), branches, self._NOUN)
         assigned = {name: d for name, d in zip(branches, chosen, strict=True) if d is not None}
         move(branches, assigned)
-        given = {name: own for name, own in zip(branches, lanes, strict=True) if own}
-        pinned = {name: streams.generic(s) for name, s in given.items() if is_accelerator(s.device)}
+        with_lane = {name: lane for name, lane in zip(branches, lanes, strict=True) if lane}
+        pinned = {
+            name: streams.generic(s) for name, s in with_lane.items() if is_accelerator(s.device)
+        }
         self._change(devices=assigned, streams=pinned, parked=None)
         self.reset()
         return self
@@ -209,7 +211,9 @@ class Placed(nn.Module):
         # map_location may have put the weights anywhere. On the CPU, they count as parked.
         places = {location_of(weights_of(b)) for b in self._branches().values() if weights_of(b)}
         saved = state["_options"]["devices"].items()
-        was_away = any(own != "cpu" and weights_of(self._branches()[name]) for name, own in saved)
+        was_away = any(
+            place != "cpu" and weights_of(self._branches()[name]) for name, place in saved
+        )
         if places == {CPU} and was_away:
             self._change(parked=CPU)
 
@@ -221,10 +225,10 @@ class Placed(nn.Module):
     def extra_repr(self) -> str:
         options, summary = self._options, self._summary()
         places = self.devices
-        own = list(places.values() if isinstance(places, dict) else places)
-        is_folded = len(own) > _MOST_LISTED and len(set(own)) == 1
+        names = list(places.values() if isinstance(places, dict) else places)
+        is_folded = len(names) > _MOST_LISTED and len(set(names)) == 1
         settings = [
-            f"devices={own[0] if is_folded else places!r}",
+            f"devices={names[0] if is_folded else places!r}",
             f"strategy={options.strategy!r}",
         ]
         if options.home is not None:
@@ -234,7 +238,9 @@ class Placed(nn.Module):
         if options.static:
             settings.append("static=True")
         notes = [line for note in summary.notes for line in textwrap.wrap(note, 72)]
-        return "\n".join([*textwrap.wrap(", ".join(settings), 74), *(f"# {own}" for own in notes)])
+        return "\n".join(
+            [*textwrap.wrap(", ".join(settings), 74), *(f"# {note}" for note in notes)]
+        )
 
     def __repr__(self) -> str:
         """Fold runs of like branches, as ``nn.ModuleList`` does."""
@@ -254,7 +260,7 @@ class Placed(nn.Module):
 
 
 def _restore_placement(module: Placed, incompatible_keys: Any) -> None:
-    """After ``load_state_dict(assign=True)``, the weights are wherever the state dict had them."""
+    """Move the weights back to their devices, after ``load_state_dict(assign=True)``."""
     if module._scratch.assigning:
         options = module._options
         if options.parked is not None and options.parked.type == "meta":

@@ -14,7 +14,7 @@ from ..core.state.named import reached_from
 
 
 class Traits(NamedTuple):
-    """Each is a reason to keep a branch in the plain loop's order with some others.
+    """What a branch has that keeps it in the plain loop's order with some others.
 
     Attributes:
         replays_graphs: It has CUDA graphs of the user's. Those may share a memory pool with other
@@ -32,10 +32,10 @@ class Traits(NamedTuple):
 
 def traits_of(modules: Iterable[nn.Module], *functions: Callable[..., Any]) -> Traits:
     modules = list(modules)
-    found = set(chain(*map(_compiled_in, modules), *map(_compiled_behind, functions)))
+    replays = set(chain(*map(_compiled_in, modules), *map(_compiled_behind, functions)))
     return Traits(
-        True in found,
-        bool(found) or any(getattr(module, "_is_static", False) is True for module in modules),
+        True in replays,
+        bool(replays) or any(getattr(module, "_is_static", False) is True for module in modules),
         any(any(internals.module_hooks(module)) for module in modules),
         any(map(has_rnn_dropout, modules)),
     )
@@ -75,12 +75,12 @@ def _compiled_in(module: nn.Module) -> Iterator[bool]:
 
 @lru_cache(maxsize=256)
 def _compiled_in_class(kind: type) -> frozenset[bool]:
-    own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
-    methods = [value for base in own for value in vars(base).values() if callable(value)]
-    found = set(map(internals.replays_graphs, methods))
-    return frozenset(_compiled_behind(kind.forward)).union(found - {None})  # type: ignore[attr-defined,arg-type]
+    users_bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
+    methods = [value for base in users_bases for value in vars(base).values() if callable(value)]
+    replays = set(map(internals.replays_graphs, methods))
+    return frozenset(_compiled_behind(kind.forward)).union(replays - {None})  # type: ignore[attr-defined,arg-type]
 
 
 def _compiled_behind(function: Callable[..., Any]) -> Iterator[bool]:
-    found = map(internals.replays_graphs, reached_from(function, (nn.Module, Tensor)))
-    return (replays for replays in found if replays is not None)
+    answers = map(internals.replays_graphs, reached_from(function, (nn.Module, Tensor)))
+    return (replays for replays in answers if replays is not None)

@@ -37,7 +37,7 @@ def array_of(value: Any, name: str) -> np.ndarray:
 
 
 def _with_masks(value: Any) -> np.ndarray:
-    """NumPy would drop the masks of the rows of a list."""
+    """Return it as an array, with the masks of a list's rows, which NumPy would drop."""
     return (
         np.ma.stack(list(map(_with_masks, value)))
         if _has_masked_rows(value)
@@ -69,7 +69,10 @@ def tensor_of(array: np.ndarray) -> Tensor:
 
 
 def signed(tensor: Tensor) -> Tensor:
-    """Torch can neither index nor reduce the unsigned types that cameras give, but their views."""
+    """Return a signed view of a tensor of wide unsigned integers, and any other as it is.
+
+    Torch can neither index nor reduce the unsigned types that cameras give, but their views.
+    """
     return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 

@@ -62,7 +62,7 @@ class Each:
         elif arrays.is_array(values) and not isinstance(values, np.ndarray | Mapping | Sequence):
             self.labelled, values = values, arrays.array_of(values, "Each")
             dims = dim if isinstance(dim, tuple) else (dim,)
-            dim = tuple(arrays.axis_of(self.labelled, own) for own in dims)
+            dim = tuple(arrays.axis_of(self.labelled, axis) for axis in dims)
         if isinstance(values, (Tensor, np.ndarray)):
             dims = dim if isinstance(dim, tuple) else (dim,)
             dim = dims[0] if len(dims) == 1 else dim
@@ -166,7 +166,7 @@ def split_tensors(args: tuple[Any, ...], names: Sequence[str]) -> list[tuple[Any
             columns.append([arg] * len(names))
         elif type(arg) is not Each or type(arg.dim) is not int or len(arg) != len(names):
             return None
-        elif type(arg.values) is list and all(type(own) is Tensor for own in arg.values):
+        elif type(arg.values) is list and all(type(value) is Tensor for value in arg.values):
             columns.append(arg.values)
         elif type(arg.values) is Tensor and not arg.values.requires_grad:
             columns.append([arg.values.select(arg.dim, index) for index in range(len(names))])
@@ -194,10 +194,12 @@ def _select(
 ) -> Any:
     if isinstance(leaf, Each):
         check_fit(leaf, names)
-        own = leaf[names[index] if isinstance(leaf.values, dict) else index]
-        if not any(isinstance(inner, _MARKS) for inner in trees.leaves(own, _MARKS)):
-            return own
-        return trees.map_leaves(partial(_select, names, index, None), own, _MARKS, always_copy=True)
+        chosen = leaf[names[index] if isinstance(leaf.values, dict) else index]
+        if not any(isinstance(inner, _MARKS) for inner in trees.leaves(chosen, _MARKS)):
+            return chosen
+        return trees.map_leaves(
+            partial(_select, names, index, None), chosen, _MARKS, always_copy=True
+        )
     if isinstance(leaf, Args):
         select = partial(_select, names, index, share)
         parts = leaf.args, leaf.kwargs

@@ -9,6 +9,7 @@ from types import FrameType, TracebackType
 import torch
 
 from .pickles import public
+from .switches import logger
 
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__)
@@ -22,6 +23,7 @@ class FallbackWarning(UserWarning):
 
 def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
     """Warn at the line that called into the library."""
+    logger.debug("%s", message)  # Python's filters may hide the warning.
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and not _is_users(frame):
         frame, level = frame.f_back, level + 1

@@ -76,7 +76,7 @@ def unused_gpus(
     if is_by_hand or (count := sum(map(is_accelerator, used))) >= min(len(visible), tasks):
         return
     ties, names = find_ties(list(modules.values())), list(modules)
-    if not ties or count < len(connected(len(names), [(own.first, own.second) for own in ties])):
+    if not ties or count < len(connected(len(names), [(tie.first, tie.second) for tie in ties])):
         yield f'Faster: devices="auto" would use the {count_of(visible)} of this machine.'
     else:
         first, second, kind, path = astuple(ties[0])
@@ -184,7 +184,7 @@ def spread_over(
     sizes = [size_in_bytes(p for i in group for p in modules[i].parameters()) for group in groups]
     slots = balance(sizes, places)
     for size in set(sizes) if in_runs else ():
-        alike = [index for index, own in enumerate(sizes) if own == size]
+        alike = [index for index, other in enumerate(sizes) if other == size]
         in_order = sorted((slots[index] for index in alike), key=places.index)
         for index, slot in zip(alike, in_order, strict=True):
             slots[index] = slot

@@ -16,14 +16,17 @@ _TO_ASCII = str.maketrans("─│├┤┼┴╰╯●·…", "-|++++''o.~")
 
 @cache
 def load_rich() -> None:
-    """It is imported on first use, to keep `import branchpar` quick. That draws a random number."""
+    """Import rich without a change to Python's random generator.
+
+    It is imported on first use, to keep `import branchpar` quick. That draws a random number.
+    """
     state = random.getstate()
     import_module("rich.console")
     random.setstate(state)
 
 
 class Report:
-    """A subclass is a dataclass that says in ``_renderables`` what it shows."""
+    """Data that prints itself: a dataclass whose ``_renderables`` say what it shows."""
 
     def _renderables(self, console: Any, options: Any) -> Iterator[Any]:
         raise NotImplementedError
@@ -60,7 +63,7 @@ def _plain(value: Any) -> Any:
     if is_dataclass(value):
         value = {f.name: getattr(value, f.name) for f in fields(value) if f.name[0] != "_"}
     if isinstance(value, dict):
-        return {key: _plain(own) for key, own in value.items()}
+        return {key: _plain(entry) for key, entry in value.items()}
     return list(map(_plain, value)) if isinstance(value, tuple | list) else value
 
 
@@ -69,7 +72,7 @@ def preformatted(text: str) -> str:
 
 
 def fitted_to(text: str, width: int) -> str:
-    """A row of a drawing cannot fold, so a long name loses its middle."""
+    """Shorten a long name by its middle, since a row of a drawing cannot fold."""
     from rich.cells import cell_len
 
     head, tail = text[: len(text) // 2][:width], text[len(text) // 2 :][-width:]

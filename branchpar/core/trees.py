@@ -54,7 +54,7 @@ def unpack(value: Any) -> tuple[Sequence[Any], Any] | None:
         names = tuple(f.name for f in dataclasses.fields(value) if hasattr(value, f.name))
         # __post_init__ may have put tensors beside the fields.
         others = getattr(value, "__dict__", {}).items()
-        names += tuple(k for k, own in others if k not in names and isinstance(own, Tensor))
+        names += tuple(k for k, entry in others if k not in names and isinstance(entry, Tensor))
         return [getattr(value, name) for name in names], names
     return None
 
@@ -226,12 +226,12 @@ class Substitution:
     def write_back(self) -> bool:
         """Make the same changes to the original containers. Tell whether there were any."""
         changed = False
-        for original, duplicate, given in self._copies:
+        for original, duplicate, passed in self._copies:
             before, context = unpack(original) or ((), ())
             after, keys = unpack(duplicate) or ((), ())
-            if len(after) == len(given) and all(map(is_, after, given)) and keys == context:
+            if len(after) == len(passed) and all(map(is_, after, passed)) and keys == context:
                 continue
-            changed, originals = True, dict(zip(map(id, given), before, strict=False))
+            changed, originals = True, dict(zip(map(id, passed), before, strict=False))
             values = [originals.get(id(child), child) for child in after]
             if isinstance(original, MutableMapping):
                 original.clear()

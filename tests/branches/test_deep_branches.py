@@ -84,6 +84,20 @@ def test_each_gets_a_lasting_thread(shallow_queue, places, device):
     assert len(set(seen)) == 2 and "gets a thread" in " ".join(section(model)["notes"])
 
 
+def test_threads_can_be_switched_off(shallow_queue, places, device, monkeypatch, caplog):
+    def count():
+        x = torch.ones(1, 4, device=device)
+        return threads_of(lambda note: [deep(note), deep(note)], places, x, calls=6)
+
+    caplog.set_level(logging.DEBUG, "branchpar")
+    assert count() == 2 and "threads by the depth of the tasks: [[0], [1]]" in caplog.text
+    monkeypatch.setenv("BRANCHPAR_OFF", "fusion, threads")
+    assert count() == 1 and "threads is off" in caplog.text
+    monkeypatch.setenv("BRANCHPAR_OFF", "thread")
+    with pytest.raises(ValueError, match=r"names \['thread'\]"):
+        count()
+
+
 def test_others_stay_on_the_callers_thread(shallow_queue, places, device):
     def compiled(note):
         branch = deep(note)

@@ -23,12 +23,14 @@ def order_copies(
     """Put each of a task's copies in order with the caller's stream, and so with all others."""
 
     def before(_: Any) -> None:
-        if (own := torch.accelerator.current_stream(caller.device_index)) != caller:
-            own.wait_stream(caller)  # Or it could send a bucket that another copy still fills.
+        if (current := torch.accelerator.current_stream(caller.device_index)) != caller:
+            current.wait_stream(caller)  # Or it could send a bucket that another copy still fills.
 
     def after(*_: Any) -> None:
-        if (own := torch.accelerator.current_stream(caller.device_index)) != caller:
-            caller.wait_stream(own)  # Or another could send the bucket before this copy is in it.
+        if (current := torch.accelerator.current_stream(caller.device_index)) != caller:
+            caller.wait_stream(
+                current
+            )  # Or another could send the bucket before this copy is in it.
 
     heads = {tensor.grad_fn for tensor in outputs}
     for node in nodes_between(outputs, inputs, first_node):

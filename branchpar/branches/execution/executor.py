@@ -212,9 +212,9 @@ class Execution:
 
     def tensors_read_by(self, index: int) -> list[Tensor]:
         """Return the tensors that were delivered to a task, and those inside its objects."""
-        given = self.calls[index], list(self.received.get(index, {}).values())
+        arguments = self.calls[index], list(self.received.get(index, {}).values())
         is_flat = trees.is_flat(self.calls[index])
-        return self.inputs.delivered(index) + ([] if is_flat else objects.tensors_inside(given))
+        return self.inputs.delivered(index) + ([] if is_flat else objects.tensors_inside(arguments))
 
     def call(self, index: int) -> Any:
         task, call, observer = self.plan.tasks[index], self.calls[index], self.observer

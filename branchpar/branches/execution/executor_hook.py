@@ -22,7 +22,10 @@ _hook: "PerThread[ExecutorHook | None]" = PerThread(None)
 
 
 class ExecutorHook(abc.ABC):
-    """``owner`` is the innermost module or trainer that is scheduling work."""
+    """Lets a profile listen to the executor.
+
+    ``owner`` is the innermost module or trainer that is scheduling work.
+    """
 
     def __init__(self, way: Way) -> None:
         self.way = way
@@ -43,11 +46,11 @@ class ExecutorHook(abc.ABC):
     def follow(
         self, plan: Plan, calls: Sequence[Call], home: torch.device | None
     ) -> Follower | None:
-        """A plan is about to run."""
+        """Note that a plan is about to run."""
 
     @abc.abstractmethod
     def mark(self, phase: str) -> None:
-        """The running task, which is a model's whole step, enters another phase."""
+        """Note that the running task, which is a model's whole step, enters another phase."""
 
 
 def current() -> ExecutorHook | None:

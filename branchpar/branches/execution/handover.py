@@ -32,15 +32,15 @@ def guard_exits(outputs: list[Tensor], inputs: list[Tensor], first_node: int) ->
     outside = {tensor.grad_fn for tensor in inputs}
     heads: set[Any] = {tensor.grad_fn for tensor in outputs} - outside - {None}
     pending = [node for node in heads if internals.node_number(node) >= first_node]
-    own, exits = {None, *pending}, set()
+    visited, exits = {None, *pending}, set()
     for node in pending:  # In one pass, since this is done on every call.
         for earlier, _ in node.next_functions:
-            if earlier in own:
+            if earlier in visited:
                 continue
             if earlier in outside or internals.node_number(earlier) < first_node:
                 exits.add(node)
             else:
-                own.add(earlier)
+                visited.add(earlier)
                 pending.append(earlier)
     for node in exits:
         node.register_hook(_hold)
@@ -50,7 +50,8 @@ def wait_in_backward(
     outputs: list[Tensor], stream: torch.Stream, later: Sequence[torch.Stream | None]
 ) -> None:
     """Have a task's backward wait for later tasks' on its device, which autograd issues first."""
-    others = {own for own in later if own is not None and own.device == stream.device} - {stream}
+    others = {other for other in later if other is not None and other.device == stream.device}
+    others.discard(stream)
 
     def wait(_: Any) -> None:
         for other in () if streams.is_capturing() else others:
@@ -63,9 +64,9 @@ def wait_in_backward(
 
 def guard_entries(outputs: Any) -> Any:
     """Return aliases, whose gradients are summed on the caller's stream and then held."""
-    found = [tensor for tensor in trees.tensors_in(outputs) if tensor.grad_fn is not None]
-    shared = {index for group in overlapping(found) for index in group}
-    aliases = {id(t): _HoldGradient.apply(t, i in shared) for i, t in enumerate(found)}
+    tensors = [tensor for tensor in trees.tensors_in(outputs) if tensor.grad_fn is not None]
+    shared = {index for group in overlapping(tensors) for index in group}
+    aliases = {id(t): _HoldGradient.apply(t, i in shared) for i, t in enumerate(tensors)}
     return trees.substitute(outputs, aliases)
 
 

@@ -24,7 +24,7 @@ def groups_of(tasks: Sequence[Task], uses: Sequence[Iterable[Hashable]]) -> list
     """Group the tasks that keep their listed order: they share state, or something they use."""
     links = [(task.follows, i) for i, task in enumerate(tasks) if task.follows is not None]
     first_users: dict[Hashable, int] = {}
-    links += [(first_users.setdefault(key, i), i) for i, own in enumerate(uses) for key in own]
+    links += [(first_users.setdefault(key, i), i) for i, keys in enumerate(uses) for key in keys]
     groups = connected(len(tasks), links)
     return sorted(groups, key=lambda group: first_users.get(_CALLER) not in group)
 
@@ -58,13 +58,13 @@ def threads_for_depth(
     """Return the tasks for each thread, unless one thread would hold up no device."""
     # A task may read another's weights, as the loss of a student does.
     pairs = list(zip(tasks, workloads, strict=True))
-    visited = {device for task, own in pairs for device in own.devices - {task.device}}
+    visited = {device for task, workload in pairs for device in workload.devices - {task.device}}
     visited &= {task.device for task in tasks}
     uses: list[list[Hashable]] = []
-    for index, (task, own) in enumerate(pairs):
-        shared = [("memory", device) for device in {task.device, *own.devices} & visited]
+    for index, (task, workload) in enumerate(pairs):
+        shared = [("memory", device) for device in {task.device, *workload.devices} & visited]
         uses.append([queue_of(task), *draws[index], *shared, *[_CALLER] * task.traits.has_hooks])
-        if own.is_checkpointed and any("cpu" in drawn for drawn in draws.values()):
+        if workload.is_checkpointed and any("cpu" in drawn for drawn in draws.values()):
             uses[-1].append("cpu")  # Its backward rewinds that generator.
     groups = groups_of(tasks, uses)
     thread_of = {index: number for number, group in enumerate(groups) for index in group}
@@ -74,8 +74,8 @@ def threads_for_depth(
         ancestors.append(0)
         for need in task.needs:
             ancestors[index] |= ancestors[need] | 1 << need
-        others = (own for thread, own in deep.items() if thread != thread_of[index])
-        if task.device is not None and any(own & ~ancestors[index] for own in others):
+        others = (deep_tasks for thread, deep_tasks in deep.items() if thread != thread_of[index])
+        if task.device is not None and any(deep_tasks & ~ancestors[index] for deep_tasks in others):
             return groups
         goes_on = index > 0 and queue_of(tasks[index - 1]) == queue_of(task)
         queued = queued * goes_on + workloads[index].operations
@@ -86,7 +86,10 @@ def threads_for_depth(
 
 def conflict_in(workloads: Sequence["Workload"], draws: Draws) -> str | None:
     """Say what the tasks were seen to do that needs one thread."""
-    if any(own.switches or (own.draws and not draws[i]) for i, own in enumerate(workloads)):
+    if any(
+        workload.switches or (workload.draws and not draws[i])
+        for i, workload in enumerate(workloads)
+    ):
         return "one switches a setting of torch, or seeds or rewinds its generators"
     return workloads[0].shared.conflict
 

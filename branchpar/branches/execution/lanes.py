@@ -19,18 +19,18 @@ def assign_lanes(
     ancestors: list[int] = []  # Sets of tasks, as bits.
     latest: dict[Hashable, list[int]] = {}
     open_ends: dict[Hashable, int] = {}
-    for index, (own, place) in enumerate(zip(needs, places, strict=True)):
+    for index, (needed, place) in enumerate(zip(needs, places, strict=True)):
         direct = above = 0
-        for need in own:
+        for need in needed:
             direct |= 1 << need
             above |= ancestors[need]
         ancestors.append(direct | above)
         tails, ends = latest.setdefault(place, []), open_ends.get(place, 0)
-        found = direct & ends or above & ends
+        candidates = direct & ends or above & ends
         if index in leaders and places[leaders[index]] == place:
             lane = lanes[leaders[index]]
-        elif found:
-            lane = lanes[(found & -found).bit_length() - 1]
+        elif candidates:
+            lane = lanes[(candidates & -candidates).bit_length() - 1]
         else:
             lane = len(tails)
             tails.append(index)

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ...core import fallback, trees
+from ...core import fallback, switches, trees
 from ...core.each import Call
 from ...core.runtime import generators, streams
 from ...core.state.reads import Reads
@@ -28,7 +28,7 @@ _LOOKS = frozenset({1, 2, 64, 1024, 16384})
 
 
 class CallState(Protocol):
-    """What is needed here of the executor's state."""
+    """The part of the executor's state that reordering needs."""
 
     plan: Plan
     schedule: Schedule
@@ -64,7 +64,7 @@ class Reordering:
         self.execution, self.plan, self.effects = execution, execution.plan, execution.effects
         self.may_thread = self.plan.may_thread and workers.is_unnoticed()
         is_due = self.effects.calls in _LOOKS and not self.effects.considers_threads
-        self.looks = self.may_thread and is_due
+        self.looks = self.may_thread and is_due and switches.is_on("threads")
         self.errors: dict[int, BaseException] = {}
         self.last_allowed = len(self.plan.tasks)
         needed = (index for index, later in enumerate(self.plan.dependents) if later)
@@ -103,9 +103,12 @@ class Reordering:
         groups = host_order.threads_for_depth(self.plan.tasks, workloads, draws)
         effects.is_behind, effects.proposal = False, None
         effects.conflict = host_order.conflict_in(workloads, draws) if groups else None
-        if effects.conflict is None and groups == proposal:
+        if effects.conflict is not None:
+            switches.logger.debug("deep tasks stay on one thread: %s", effects.conflict)
+        elif groups == proposal:
             effects.threads = groups
-        elif effects.conflict is None and proposal is None:
+            switches.logger.debug("threads by the depth of the tasks: %s", groups)
+        elif proposal is None:
             effects.proposal, effects.reads = groups, [workload.reads for workload in workloads]
 
     def reached_by(self, indices: list[int]) -> tuple[list[Any], Reads]:
@@ -133,7 +136,10 @@ class Reordering:
             self.effects.draws = draws
 
     def run_reordered(self, draws: host_order.Draws, threads: list[list[int]] | None) -> None:
-        """Tasks that share state, a stream or a random generator keep their listed order."""
+        """Issue the tasks out of their listed order, or on threads.
+
+        Tasks that share state, a stream or a random generator keep their listed order.
+        """
         tasks, uses = self.plan.tasks, [set(drawn) for drawn in draws.values()]
         groups = threads or []
         if threads is not None:  # A device's own thread may draw from its generator as it likes.

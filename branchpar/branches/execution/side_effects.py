@@ -63,9 +63,9 @@ class SideEffectsCache:
         """Return those of a call with these arguments, of tasks with these settings."""
         # A profile runs the tasks in ways of its own, which say nothing about the usual calls.
         mode = mode_of(leaves), switches, executor_hook.current() is None
-        found = self._by_mode.get_or_make(mode, SideEffects)
-        self.latest = found if mode[-1] else self.latest
-        return found
+        effects = self._by_mode.get_or_make(mode, SideEffects)
+        self.latest = effects if mode[-1] else self.latest
+        return effects
 
 
 def mode_of(leaves: Iterable[Any]) -> Hashable:

@@ -44,7 +44,9 @@ def measuring(workload: Workload) -> Iterator[None]:
 
     def count(op: Op) -> Any:
         workload.operations += not op.info.is_view
-        workload.devices.update(own.device for own in op.tensors if own.dim() or not own.is_cpu)
+        workload.devices.update(
+            tensor.device for tensor in op.tensors if tensor.dim() or not tensor.is_cpu
+        )
         workload.draws |= op.draws and not op.has_own_generator
         workload.is_checkpointed |= internals.saved_tensor_hooks() is not None
         workload.switches |= _process_wide_settings() != settings

@@ -22,14 +22,16 @@ from .wiring import Node, Wire, Wires, Wiring
 
 
 class _Derived:
-    """What follows from the saved attributes, out of sight of the guards on them."""
+    """Holds what is worked out from the saved attributes, where guards do not see it change."""
 
     __slots__ = ("functions", "wiring")
 
     def __init__(self, graph: "BranchGraph") -> None:
         outputs = [graph._outputs] if isinstance(graph._outputs, str) else graph._outputs
         self.wiring = Wiring(graph._wires, graph._inputs, outputs)
-        self.functions = {name: FunctionNode(own) for name, own in graph._functions.items()}
+        self.functions = {
+            name: FunctionNode(function) for name, function in graph._functions.items()
+        }
 
 
 @public
@@ -109,22 +111,25 @@ class BranchGraph(Placed):
 
     def _plain_loop(self, values: tuple[Any, ...], _: dict[str, Any]) -> list[Any]:
         wiring, options = self._derived.wiring, self._options
-        found = {name: values[index] for index, name in enumerate(wiring.inputs)}
+        by_name = {name: values[index] for index, name in enumerate(wiring.inputs)}
 
         devices = [self._device_of(name, part) for name, part in self._in_order().items()]
         home = options.current_home or _first_device(values)
         is_at_home = all(device in (None, home) for device in devices)
         separate_even_if_compiled((home, *devices))
 
-        def own(wire: Wire) -> Any:
-            return trees.map_leaves(_copy, wire.select(found[wire.source]), always_copy=True)
+        def copy_of(wire: Wire) -> Any:
+            return trees.map_leaves(_copy, wire.select(by_name[wire.source]), always_copy=True)
 
         for index, (name, part) in enumerate(self._in_order().items()):
             args, kwargs = wiring.calls[index]
-            call = tuple(own(wire) for wire in args), {k: own(wire) for k, wire in kwargs.items()}
+            call = (
+                tuple(copy_of(wire) for wire in args),
+                {k: copy_of(wire) for k, wire in kwargs.items()},
+            )
             device = devices[index] or (None if weights_of(part) else _first_device(call))
-            found[name] = call_on(device, home if is_at_home else None, part, call)
-        outputs = [wire.select(found[wire.source]) for wire in wiring.outputs]
+            by_name[name] = call_on(device, home if is_at_home else None, part, call)
+        outputs = [wire.select(by_name[wire.source]) for wire in wiring.outputs]
         return brought_to(home, outputs, devices)
 
     # Placement

@@ -31,7 +31,7 @@ from .wiring import Wire, Wiring
 
 
 def _ordered_needs(wiring: Wiring, teams: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
-    """Nodes that share state also need the one before them."""
+    """Return what each node waits for. Nodes that share state also need the one before them."""
     needs = list(wiring.needs)
     for team in teams:
         for first, second in pairwise(team):
@@ -55,7 +55,7 @@ def spread(wiring: Wiring, parts: Sequence[nn.Module]) -> list[torch.device | No
 
 
 class NodeTasks(TaskGraph):
-    """A call has the values of the graph's inputs, by position."""
+    """The nodes of a graph as tasks. A call has the values of the graph's inputs, by position."""
 
     noun = "node"
 
@@ -80,33 +80,41 @@ class NodeTasks(TaskGraph):
         return wire
 
     def locate(self, calls: Sequence[Call]) -> tuple[Layout, Sources]:
-        """A node without weights or an assigned device goes where its first input is."""
+        """Return the layout for a call, and the devices of its inputs.
+
+        A node without weights or an assigned device goes where its first input is.
+        """
         values = calls[0][0] if calls else [None] * len(self.inputs)
-        sources = tuple(own[0].device if own else None for own in map(trees.tensors_in, values))
+        sources = tuple(
+            tensors[0].device if tensors else None for tensors in map(trees.tensors_in, values)
+        )
         key = self.placements(), self.module_index.teams, sources
         return self._layouts.get_or_make(key, lambda: self._layout(sources)), sources
 
     def _layout(self, sources: Sources) -> Layout:
         places, placements = dict(zip(self.inputs, sources, strict=True)), list(self.placements())
-        for index, own in enumerate(placements):
-            if own.device is None and self.module_index.weightless[index]:
+        for index, node in enumerate(placements):
+            if node.device is None and self.module_index.weightless[index]:
                 device = next(filter(None, map(places.get, self.edges[index])), None)
-                placements[index] = own._replace(device=device, moves_inputs=device is not None)
-            places[own.name] = placements[index].device
+                placements[index] = node._replace(device=device, moves_inputs=device is not None)
+            places[node.name] = placements[index].device
         pairs = [(team[0], member) for team in self.module_index.teams for member in team[1:]]
         teams = connected(len(placements), pairs + self._shared_weights)
         layout = Layout(tuple(placements), tuple(map(tuple, teams)), self.options.strategy)
         return replace(layout, copies_midway=layout.spans_accelerators)
 
     def can_group(self, layout: Layout, calls: Sequence[Call], common: Common) -> bool:
-        """A backward through one output must not reach the history of another's inputs."""
+        """Tell whether the nodes may be one recording.
+
+        A backward through one output must not reach the history of another's inputs.
+        """
         histories = sum(tensor.grad_fn is not None for tensor in trees.tensors_in(calls))
         ends = len({wire.source for wire in self._wiring.outputs})
         places = {(placement.device, placement.stream) for placement in layout.placements}
         return places == {(layout.accelerators[0], None)} and (histories < 2 or ends < 2)
 
     def plan(self, layout: Layout) -> Plan:
-        """The last task only collects the outputs."""
+        """Return a task for each node, and a last one that collects the outputs."""
         needs = _ordered_needs(self._wiring, layout.teams)
         plan = layout.plan(self.module_index.branches, needs, noun=self.noun)
         ends = self._wiring.nodes_among([wire.source for wire in self._wiring.outputs])
@@ -114,9 +122,9 @@ class NodeTasks(TaskGraph):
         return replace(plan, tasks=(*plan.tasks, collect), outputs=(len(plan.tasks),))
 
     def wire(self, calls: list[Call]) -> list[Call]:
-        given, wired = dict(zip(self.inputs, calls[0][0], strict=True)), self._wired[:]
+        inputs, wired = dict(zip(self.inputs, calls[0][0], strict=True)), self._wired[:]
         for index, wires in self._from_inputs.items():
-            values = {id(wire): trees.copy_of(wire.select(given[wire.source])) for wire in wires}
+            values = {id(wire): trees.copy_of(wire.select(inputs[wire.source])) for wire in wires}
             wired[index] = trees.substitute_arguments(wired[index], values)
         return wired
 

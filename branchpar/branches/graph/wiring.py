@@ -38,7 +38,7 @@ class Node:
 
 
 class Wire(NamedTuple):
-    """A value, or a part of one."""
+    """A reference to an input or a node's result, or to a part of one."""
 
     source: str
     path: tuple[str, ...]
@@ -68,7 +68,9 @@ class Wire(NamedTuple):
 
 
 class Wiring:
-    """The nodes are in the order of the plain loop: as listed, as far as their inputs allow.
+    """Which values each node of a graph takes, and which are its outputs.
+
+    The nodes are in the order of the plain loop: as listed, as far as their inputs allow.
 
     Attributes:
         calls: For each node, its wires by position and by keyword.
@@ -106,7 +108,7 @@ class Wiring:
                     "Give every input and node a name of its own."
                 )
             known.add(name)
-        users = {f"node {name!r} takes": own for name, own in self.sources.items()}
+        users = {f"node {name!r} takes": sources for name, sources in self.sources.items()}
         users["outputs names"] = [wire.source for wire in self.outputs]
         for user, names in users.items():
             if unknown := [name for name in names if name not in known]:
@@ -118,7 +120,7 @@ class Wiring:
 
     def _sorted(self) -> tuple[str, ...]:
         names = list(self.sources)
-        waiting = {name: self.sources.keys() & own for name, own in self.sources.items()}
+        waiting = {name: self.sources.keys() & sources for name, sources in self.sources.items()}
         users: dict[str, list[int]] = {name: [] for name in names}
         for index, name in enumerate(names):
             for source in waiting[name]:

@@ -87,4 +87,4 @@ def is_dense(shape: Sequence[int], stride: Sequence[int]) -> bool:
 def lie_alike(first: Tensor, second: Tensor) -> bool:
     """Tell whether tensors of one shape have their elements in the same order in memory."""
     dims = zip(first.shape, first.stride(), second.stride(), strict=True)
-    return all(size == 1 or own == other for size, own, other in dims)
+    return all(size == 1 or stride == other for size, stride, other in dims)

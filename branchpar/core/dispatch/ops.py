@@ -173,11 +173,11 @@ class Op:
         """Whether it copies from a GPU to the CPU."""
         if not self.is_copy:
             return False
-        own = self.args[0].device
+        first_device = self.args[0].device
         if self.name == "copy_":
-            source, target = getattr(self.args[1], "device", None), own
+            source, target = getattr(self.args[1], "device", None), first_device
         else:
-            source, target = own, self.named.get("device") or own
+            source, target = first_device, self.named.get("device") or first_device
         return is_accelerator(source) and not is_accelerator(target)
 
     @property
@@ -241,14 +241,14 @@ def is_mask(index: Any) -> bool:
 
 
 def tensors_among(values: Sequence[Any]) -> list[Tensor]:
-    """Operators nest their tensors only in lists, so this is quicker than a walk of any tree."""
-    found: dict[int, Tensor] = {}
+    """Return the distinct tensors among an operator's arguments, which nest only in lists."""
+    by_id: dict[int, Tensor] = {}
     for value in values:
         if isinstance(value, Tensor):
-            found[id(value)] = value
+            by_id[id(value)] = value
         elif isinstance(value, list | tuple):
-            found.update({id(tensor): tensor for tensor in tensors_among(value)})
-    return list(found.values())
+            by_id.update({id(tensor): tensor for tensor in tensors_among(value)})
+    return list(by_id.values())
 
 
 def untraced_read(name: str, args: Sequence[Any]) -> tuple[str, list[Tensor]] | None:

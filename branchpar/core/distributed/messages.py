@@ -14,7 +14,10 @@ from ..placement import is_plain
 
 
 class _Pickler(pickle.Pickler):
-    """Torch's own pickles hold all of a view's storage, and do not load for some dtypes."""
+    """Pickles just the values of each tensor.
+
+    Torch's own pickles hold all of a view's storage, and do not load for some dtypes.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not Tensor or not is_plain(value) or value.is_quantized:
@@ -30,7 +33,7 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tens
 
 
 def pickled(value: Any) -> bytes:
-    """Dense tensors arrive on the CPU."""
+    """Return a value as bytes for another rank. Dense tensors arrive on the CPU."""
     try:
         _Pickler(file := io.BytesIO()).dump(value)
     except Exception as error:
@@ -47,7 +50,10 @@ def _rebuilt(kind: type[BaseException], args: Any, attributes: dict[str, Any]) -
 
 
 def packed_error(error: BaseException) -> bytes:
-    """Pickle calls an exception's constructor again, which often fails or changes its text."""
+    """Return an exception in a form that another rank can raise.
+
+    Pickle calls an exception's constructor again, which often fails or changes its text.
+    """
     base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
     words, forms = f"{type(error).__name__}: {error}", []
     with suppress(Exception):

@@ -31,7 +31,7 @@ class _Stop(BaseException):
 
 
 class Ranks:
-    """Without a group, this process is the only rank, and nothing is sent."""
+    """The processes that share a call. Without a group there is one, and nothing is sent."""
 
     def __init__(self, group: Any) -> None:
         self._group, self.rank, self.size, self.name = group, 0, 1, ""
@@ -53,7 +53,7 @@ class Ranks:
 
     @contextmanager
     def together(self, name: str) -> Iterator["Collective"]:
-        """All ranks leave this block when all have finished it. If any raises, all do."""
+        """Have all ranks leave this block once all have finished it. If any raises, all do."""
         collective = Collective(self, name)
         if not self.is_group:
             yield collective
@@ -77,21 +77,24 @@ class Ranks:
 
     def gather(self, data: bytes) -> list[bytes]:
         data = len(data).to_bytes(_LENGTH_BYTES, "little") + data
-        found = self._all_gather(data[:_FIRST_BYTES], _FIRST_BYTES)
-        ends = [_LENGTH_BYTES + int.from_bytes(own[:_LENGTH_BYTES], "little") for own in found]
+        messages = self._all_gather(data[:_FIRST_BYTES], _FIRST_BYTES)
+        ends = [
+            _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little")
+            for message in messages
+        ]
         if max(ends) > _FIRST_BYTES:
             rests = self._all_gather(data[_FIRST_BYTES:], max(ends) - _FIRST_BYTES)
-            found = [first + rest for first, rest in zip(found, rests, strict=True)]
-        return [own[_LENGTH_BYTES:end] for own, end in zip(found, ends, strict=True)]
+            messages = [first + rest for first, rest in zip(messages, rests, strict=True)]
+        return [message[_LENGTH_BYTES:end] for message, end in zip(messages, ends, strict=True)]
 
     def _all_gather(self, data: bytes, size: int) -> list[bytes]:
         with torch.inference_mode(False):  # The backend's threads are not in that mode.
-            own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8).to(self._device)
-            every = own.new_empty(self.size, size)
-            if own.is_cpu and size <= _FIRST_BYTES:  # Gloo's all_gather takes a hop for each rank.
-                dist.all_to_all_single(every, own.repeat(self.size, 1), group=self._group)
+            sent = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8).to(self._device)
+            every = sent.new_empty(self.size, size)
+            if sent.is_cpu and size <= _FIRST_BYTES:  # Gloo's all_gather takes a hop for each rank.
+                dist.all_to_all_single(every, sent.repeat(self.size, 1), group=self._group)
             else:
-                dist.all_gather(list(every), own, self._group)
+                dist.all_gather(list(every), sent, self._group)
             return [part.tobytes() for part in every.cpu().numpy()]
 
 
@@ -119,12 +122,12 @@ class Collective:
 
     def send(self, state: str, data: bytes = b"") -> None:
         try:
-            found = self._ranks.gather(pickle.dumps((self._name, self._number, state, data)))
+            received = self._ranks.gather(pickle.dumps((self._name, self._number, state, data)))
         except RuntimeError as error:
             error.add_note(f"Raised in {self._name}, as another rank has ended or does not answer.")
             error.__cause__ = self.error
             raise _Stop(error) from None
-        messages = list(map(pickle.loads, found))
+        messages = list(map(pickle.loads, received))
         if len(names := {name: rank for rank, (name, *_) in enumerate(messages)}) > 1:
             calls = ", ".join(f"{name} on rank {rank}" for name, rank in names.items())
             _calls[self._ranks.name] = max(number for _, number, *_ in messages)
@@ -143,6 +146,6 @@ class Collective:
 
     def check_agreement(self, what: str, remedy: str, same: Callable[..., bool] = eq) -> None:
         """Raise unless all ranks had the same result."""
-        for rank, own in enumerate(self.results):
-            if rank and not same(own, self.results[0]):
+        for rank, result in enumerate(self.results):
+            if rank and not same(result, self.results[0]):
                 raise ValueError(f"ranks 0 and {rank} were given different {what}.\n{remedy}")

@@ -102,9 +102,9 @@ def profiling(hook: Callable[[Any, str, Any], None]) -> Iterator[None]:
         previous(frame, event, argument)
         hook(frame, event, argument)
 
-    own = hidden_from_compiler(both if callable(previous) else hook)
+    hidden = hidden_from_compiler(both if callable(previous) else hook)
     try:
-        sys.setprofile(own)
+        sys.setprofile(hidden)
         yield
     finally:
         sys.setprofile(previous if callable(previous) else None)

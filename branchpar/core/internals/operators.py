@@ -66,11 +66,14 @@ def has_out_argument(operator: OpOverload) -> bool:
 @cache
 def cpu_out_variant(operator: OpOverload) -> tuple[OpOverload, str] | None:
     """Return the overload whose CPU kernel fills a given tensor, and that argument's name."""
-    own = [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
+    signature = [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
     for name in operator.overloadpacket.overloads():
         other = getattr(operator.overloadpacket, name)
-        *given, last = other._schema.arguments
-        fits = last.is_out and [(argument.name, str(argument.type)) for argument in given] == own
+        *inputs, last = other._schema.arguments
+        fits = (
+            last.is_out
+            and [(argument.name, str(argument.type)) for argument in inputs] == signature
+        )
         if fits and torch._C._dispatch_has_kernel(other.name()):
             has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(other.name(), "CPU")
             return (other, last.name) if has_kernel else None

@@ -40,7 +40,7 @@ def _load_forward_mode() -> None:
 
 @contextmanager
 def forward_mode_turn() -> Iterator[None]:
-    """Torch has one level of forward differentiation for all threads, so they take turns."""
+    """Take turns at forward differentiation, of which torch has one level for all threads."""
     with _forward_mode_lock:
         _load_forward_mode()
         try:

@@ -50,9 +50,9 @@ def is_only_reference(storage: torch.UntypedStorage) -> bool:
 @optional("recordings share less memory", Tensor.detach)
 def alias_without_ownership(tensor: Tensor) -> Tensor:
     """Return a tensor over the same memory that does not keep it from being freed."""
-    own = tensor.untyped_storage()
+    owned = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(
-        own.data_ptr(), tensor.device, own.nbytes()
+        owned.data_ptr(), tensor.device, owned.nbytes()
     )
     place = tensor.storage_offset(), tensor.shape, tensor.stride()
     return tensor.detach().new_empty(0).set_(storage, *place)
@@ -101,7 +101,7 @@ def without_view_tracking() -> AbstractContextManager[Any]:
 
 @required
 def dispatch_keys_kept() -> AbstractContextManager[Any]:
-    """Afterwards, this thread's dispatcher is as it was before."""
+    """Restore this thread's dispatcher keys afterwards."""
     return torch._C._PreserveDispatchKeyGuard()
 
 
@@ -134,7 +134,10 @@ no_stream_mismatch_warning = Shared(_stream_mismatch_warning_off).held
 
 
 def no_stream_mismatch_warning_in_this_backward() -> None:
-    """If the backward raises, the callback is dropped, and that ends the context too."""
+    """Silence torch's warning about a gradient's stream until the running backward ends.
+
+    If the backward raises, the callback is dropped, and that ends the context too.
+    """
     stack = ExitStack()
     stack.enter_context(no_stream_mismatch_warning())
     after_backward(stack.close)

@@ -48,7 +48,7 @@ class TorchGenerators:
 
 
 class AllGenerators(TorchGenerators):
-    """The same, with Python's and NumPy's, which take longer to read."""
+    """Where torch's, Python's and NumPy's generators stand now. The last two are slow to read."""
 
     def __init__(self, devices: Iterable[torch.device | None]) -> None:
         super().__init__(devices)
@@ -69,7 +69,9 @@ class AllGenerators(TorchGenerators):
         kind, words, *rest = self._numpy
         return {
             "cpu": self._host,
-            "devices": [[own.type, self._devices[own]] for own in sorted(self._devices, key=str)],
+            "devices": [
+                [device.type, self._devices[device]] for device in sorted(self._devices, key=str)
+            ],
             "python": self._python,
             "numpy": (kind, words.tolist(), *rest),
         }
@@ -78,7 +80,7 @@ class AllGenerators(TorchGenerators):
         """Put the generators where a ``state_dict`` has them."""
         self._host, self._python, self._numpy = state["cpu"], state["python"], state["numpy"]
         pairs = zip(sorted(self._devices, key=str), state["devices"], strict=False)
-        self._devices = {device: own for device, (kind, own) in pairs if kind == device.type}
+        self._devices = {device: saved for device, (kind, saved) in pairs if kind == device.type}
         self.restore()
 
 
@@ -89,7 +91,7 @@ def generator_states(devices: Iterable[torch.device | None]) -> States:
 
 @contextmanager
 def generators_kept(devices: Iterable[torch.device]) -> Iterator[None]:
-    """Afterwards, the global generators of the host and these devices are as they were."""
+    """Restore the global generators of the host and of these devices afterwards."""
     before = AllGenerators(devices)
     try:
         yield

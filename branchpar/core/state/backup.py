@@ -36,7 +36,7 @@ class Backup:
         self._copy(placed, Reads((object,)))
 
     def watching(self) -> AbstractContextManager[None]:
-        """Inside, the globals of each function are copied just before it first runs."""
+        """Watch the code inside, and copy each function's globals just before it first runs."""
         return self._reads.watching(before_first_run=self._copy_globals)
 
     def _copy_globals(self, function: UsersCode) -> None:

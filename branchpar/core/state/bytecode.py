@@ -244,7 +244,7 @@ def nested_codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def _variables(value: str | tuple[str, ...]) -> tuple[str, ...]:
-    """From Python 3.13 on, one instruction may be for two variables."""
+    """Return the variables of an instruction. From Python 3.13 on, there may be two."""
     return value if isinstance(value, tuple) else (value,)
 
 

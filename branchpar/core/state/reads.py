@@ -120,7 +120,7 @@ class Reads:
 
     @property
     def size(self) -> tuple[int, ...]:
-        """It changes whenever anything is learnt."""
+        """The amount that has been learnt, which changes whenever anything is added."""
         tables = self.codes, self.users_code, self.modules, self.touched, self.arguments
         names = len(self.loose_names) + sum(map(len, self._by_owner.values()))
         return *map(len, (*tables, self.unkeyed, self._included)), names, self._reads_anything
@@ -210,7 +210,7 @@ class Reads:
             self.missed_calls += not watch.end()
 
     def note_frame(self, frame: FrameType, *, is_users: bool) -> None:
-        """As a function returns, its variables tell whose attributes it has used."""
+        """Note whose attributes a function has used, from its variables as it returns."""
         accesses = accesses_of(frame.f_code)
         if accesses not in self._included:
             self._include(accesses, is_users=is_users)
@@ -224,7 +224,7 @@ class Reads:
                 self._open(self._follow(opened, scopes), is_users=is_users)
 
     def note_indirect(self, frame: FrameType, *, is_users: bool) -> None:
-        """As a function calls ``getattr`` or the like, its variables tell what for."""
+        """Note what a call of ``getattr`` or the like reads, from the caller's variables."""
         if site := accesses_of(frame.f_code).computed.get(frame.f_lasti):
             scopes, prefix = (frame.f_locals, frame.f_globals), site[2]
             owner, name = (self._follow(path, scopes) for path in site[:2])
@@ -236,7 +236,7 @@ class Reads:
                 self._open(owner, is_users=is_users)
 
     def note_extension(self, frame: FrameType) -> None:
-        """A method calls a C extension, which may read any attribute of that method's object."""
+        """Count all attributes of a method's object as read, since it calls a C extension."""
         owner = frame.f_locals.get("self")
         if owner is not None and not isinstance(owner, nn.Module):
             self._note([None], owner)
@@ -287,7 +287,7 @@ def _may_use_any_setting(code: CodeType) -> bool:
 
 
 def unwatched() -> AbstractContextManager[None]:
-    """Inside, nothing is learnt from this thread's code."""
+    """Stop learning from this thread's code, inside."""
     return _is_watched.set_to(False)
 
 
@@ -319,7 +319,7 @@ class _Watch:
         return frame is not None
 
     def on_collection(self, awaited: str, phase: str, _: Any) -> None:
-        """The garbage collector runs code that has nothing to do with the call."""
+        """Pause the watch while the garbage collector runs code that is no part of the call."""
         if phase == awaited and threading.get_ident() == self._thread:
             self._is_collecting = phase == "start"
 

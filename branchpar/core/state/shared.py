@@ -36,27 +36,27 @@ class SharedState:
         self._parts: dict[Hashable, dict[int, list[Table]]] = defaultdict(dict)
         tables, reachers = list[Found](), Counter(key for walk in walks for key in walk.objects)
         for thread, walk in enumerate(walks):
-            for found in (*walk.state, *walk.weights, *_writes_to_tensors(walk)):
-                self._parts[found.table.key].setdefault(thread, []).append(found.table)
-                tables.append(found)
+            for located in (*walk.state, *walk.weights, *_writes_to_tensors(walk)):
+                self._parts[located.table.key].setdefault(thread, []).append(located.table)
+                tables.append(located)
             for value, _ in walk.objects.values():
                 is_sequence = is_generator(value) or is_iterator(value)
                 if is_sequence and reachers[id(value)] > 1:
                     self.conflict = f"they draw from one {type(value).__name__}"
                 elif thread and isinstance(value, threading.local) and vars(value):
                     self.conflict = "they can read a threading.local"
-        shared = [found for found in tables if len(self._parts[found.table.key]) > 1]
+        shared = [located for located in tables if len(self._parts[located.table.key]) > 1]
         # Each thread has a context variable's value for itself.
         self._watched = [
             (f, f.table.read()) for f in shared if type(f.table.owner) is not ContextVar
         ]
 
     def look(self) -> None:
-        for found, saved in () if self.conflict else self._watched:
-            threads = self._parts[found.table.key].values()
-            for key in changed_keys(found.table, saved):
+        for located, saved in () if self.conflict else self._watched:
+            threads = self._parts[located.table.key].values()
+            for key in changed_keys(located.table, saved):
                 if sum(any(table.covers(key) for table in tables) for tables in threads) > 1:
-                    name = found.changed_place(key, saved).path
+                    name = located.changed_place(key, saved).path
                     self.conflict = f"they share {name}, which changes during a call"
                     return
 

@@ -49,12 +49,14 @@ class Snapshot:
     """
 
     def __init__(self, tables: Iterable[Found]) -> None:
-        distinct = {found.table.part: found for found in tables}
-        self._saved = [(found, found.table.read()) for found in distinct.values()]
+        distinct = {located.table.part: located for located in tables}
+        self._saved = [(located, located.table.read()) for located in distinct.values()]
         quiet = [saved for saved in self._saved if _is_quiet(saved[0].table)]
         self._quiet = _Comparison(quiet)
         self._others = _Comparison([pair for pair in self._saved if not _is_quiet(pair[0].table)])
-        dicts = list({id(found.table.owner): found.table.owner for found, _ in quiet}.values())
+        dicts = list(
+            {id(located.table.owner): located.table.owner for located, _ in quiet}.values()
+        )
         self._stamp = internals.dict_stamp(dicts) if dicts else int
         self._compared: Any = None  # The stamp at which those dicts were last found unchanged.
         # From Python 3.12 on, torch overlooks an update of an empty dict.
@@ -69,18 +71,23 @@ class Snapshot:
 
     def slots(self) -> set[Hashable]:
         """Return a key for each table, and for each value in one."""
-        return {(found.table.key, key) for found, saved in self._saved for key in (None, *saved)}
+        return {
+            (located.table.key, key) for located, saved in self._saved for key in (None, *saved)
+        }
 
     def change(self) -> Place | None:
         """Return the first place that has changed."""
-        for found, saved in self._saved:
-            for key in changed_keys(found.table, saved):
-                return found.changed_place(key, saved)
+        for located, saved in self._saved:
+            for key in changed_keys(located.table, saved):
+                return located.changed_place(key, saved)
         return None
 
 
 def _is_quiet(table: Table) -> bool:
-    """To reorder an ``OrderedDict`` is no write to the dict underneath."""
+    """Tell whether every change to a table is a write to a dict, which torch can watch for.
+
+    To reorder an ``OrderedDict`` is no write to the dict underneath.
+    """
     return isinstance(table, Entries) and table.is_quiet and table.base is not OrderedDict
 
 
@@ -102,15 +109,15 @@ class _Comparison:
         except (AttributeError, ValueError, RuntimeError):  # It is empty, or being resized.
             pass
         passes = (
-            _passes_for([found.table for found, _ in self._saved]) if self._is_equal() else None
+            _passes_for([located.table for located, _ in self._saved]) if self._is_equal() else None
         )
         self._passes = passes or self._passes
         return passes is not None
 
     def _is_equal(self) -> bool:
         for index in chain([self._suspect], range(len(self._saved))):
-            found, saved = self._saved[index]
-            if changed_keys(found.table, saved):
+            located, saved = self._saved[index]
+            if changed_keys(located.table, saved):
                 self._suspect = index
                 return False
         return True

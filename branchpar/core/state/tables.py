@@ -64,12 +64,12 @@ class Table(abc.ABC):
 
     @property
     def key(self) -> Hashable:
-        """It is the same for tables that show parts of the same thing."""
+        """An identity that tables share if they show parts of the same thing."""
         return id(self.owner)
 
     @property
     def part(self) -> Hashable:
-        """It is the same for tables that show the same part."""
+        """An identity that tables share if they show the same part."""
         return self.key
 
 
@@ -182,7 +182,7 @@ class Probe(Table):
 
 
 class Cached(Probe):
-    """Whether a cached function still has the results that it has now. It may gain others."""
+    """The results that a cached function has now. It may gain others, but not lose these."""
 
     __slots__ = ()
 

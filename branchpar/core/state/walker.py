@@ -200,12 +200,12 @@ class Walk:
         if table.part in self._seen or not self._take_room(_ITEMS_A_TABLE, place):
             return
         self._seen.add(table.part)
-        self.state.append(found := Found(table, place, has_names))
+        self.state.append(located := Found(table, place, has_names))
         is_named = has_names and (names is not None or isinstance(table, Probe))
         for key, value in table.read().items():
             if type(value) not in ATOMS and not (has_names and key in ends):
                 keys = self._reads.keys_for(key) if is_named and type(value) in _SIZED else None
-                self._pending.append((value, found.place_of(key), keys))
+                self._pending.append((value, located.place_of(key), keys))
             if not has_names and type(key) not in ATOMS:
                 self._pending.append((key, place, None))
 
@@ -254,7 +254,10 @@ class Walk:
             self._visit_classes(kind, names, place)
 
     def _visit_classes(self, kind: type, names: Names, place: Place) -> None:
-        """Methods that have run count whether or not any code names them, as ``__call__`` does."""
+        """Follow the attributes of a class and its bases.
+
+        Methods that have run count whether or not any code names them, as ``__call__`` does.
+        """
         if ("class", id(kind)) in self._seen:
             return
         self._seen.add(("class", id(kind)))
@@ -271,7 +274,7 @@ class Walk:
         return any(type(f) is FunctionType and self._reads.has_run(f) for f in functions)
 
     def _visit_leaf(self, value: Any, place: Place) -> None:
-        """Tensors and functions may carry attributes, most of which are a library's."""
+        """Follow the attributes of a tensor or a function, most of which are a library's."""
         kind, reads, attributes = type(value), self._reads, dict_of(value)
         if (names := reads.names_for(kind, is_sure=True)) is not None:
             may_come = (name for name in names | reads.optional if not hasattr(kind, name))
@@ -302,7 +305,7 @@ class Walk:
                 self._add(Entries(table, names), place)
 
     def _visit_optimizer(self, optimizer: Any, place: Place) -> None:
-        """Its rates change all the time, so only the settings that the user's code names count."""
+        """Watch just the settings that the user's code names, since rates change all the time."""
         kind, reads = type(optimizer), self._reads
         settings: Any = frozenset(reads.settings)
         names, sure = self._names_for(kind), reads.names_for(kind, is_sure=True)
