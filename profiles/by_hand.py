@@ -10,7 +10,7 @@ from branchpar import CapturedStep, Each, ParallelBranches, ParallelTrainer
 
 from . import ensembles
 from . import real_workloads as real
-from .harness import Bar, Contender, bars_table, begin, graphed, measure, table
+from .harness import Bar, Contender, begin, graphed, measure, print_bars, table
 from .networks import Loop, mlp
 from .real_models import minimise
 
@@ -174,7 +174,7 @@ def main():
         results, found = on_gpu.get(name, heads_on_the_cpu)(name, device, with_peers)
         bars += found
         print(f"\n## {name}\n\n{table(results)}", flush=True)
-    print(f"\n## Bars\n\n{bars_table(bars)}")
+    print_bars(bars)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from branchpar import BranchGraph, CapturedStep, Node, parallelize
 
-from .harness import Bar, Contender, bars_table, begin, graphed, markdown, measure, table
+from .harness import Bar, Contender, begin, graphed, markdown, measure, print_bars, table
 from .networks import FIVE, Joined, five_in_a_graph
 
 
@@ -166,7 +166,7 @@ def main():
     for name in chosen:
         print(f"\n## {name}\n", flush=True)
         bars.append(WORKLOADS[name](device))
-    print(f"\n## Bars\n\n{bars_table(bars)}")
+    print_bars(bars)
 
 
 if __name__ == "__main__":

@@ -270,20 +270,19 @@ def print_sections(names: Sequence[str], run: Callable[[str], tuple[str, list[Ba
         text, new_bars = run(name)
         bars += new_bars
         print(f"\n## {name}\n\n{text}", flush=True)
-    print(f"\n## Bars\n\n{bars_table(bars)}")
+    print_bars(bars)
 
 
-def bars_table(bars: Sequence[Bar]) -> str:
+def print_bars(bars: Sequence[Bar]) -> None:
+    """Print the figures with the results. How they compare with their bars goes to stderr."""
     rows = [
-        [
-            bar.what,
-            f"{bar.ratio:.{0 if isinstance(bar.ratio, int) else 2}f}{bar.unit}",
-            f"at {'most' if bar.at_most else 'least'} {bar.limit}{bar.unit}",
-            "met" if bar.met else "MISSED",
-        ]
+        [bar.what, f"{bar.ratio:.{0 if isinstance(bar.ratio, int) else 2}f}{bar.unit}"]
         for bar in bars
     ]
-    return markdown(["bar", "measured", "limit", ""], rows)
+    print(f"\n## Summary\n\n{markdown(['', 'measured'], rows)}", flush=True)
+    for bar, (what, figure) in zip(bars, rows, strict=True):
+        limit = f"at {'most' if bar.at_most else 'least'} {bar.limit}{bar.unit}"
+        print(f"{'met' if bar.met else 'MISSED':6} {what}: {figure}, for {limit}", file=sys.stderr)
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:

@@ -17,7 +17,7 @@ from branchpar import Each, FallbackWarning, least_squares, minimize
 
 from . import inverse_problems as problems
 from . import mgh, nist
-from .harness import Bar, Contender, bars_table, begin, markdown, measure, table
+from .harness import Bar, Contender, begin, markdown, measure, print_bars, table
 from .inverse_problems import ADAM_STEPS, RATE, START, WIDTH, curve, curves, misfit, wide
 
 TENSORS, PEER = "compile=False", "optimistix"
@@ -318,7 +318,7 @@ def main():
         print(f"\n## {name}\n", flush=True)
         bars += WORKLOADS[name](device, with_peers)
     if bars:
-        print(f"\n## Bars\n\n{bars_table(bars)}")
+        print_bars(bars)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from branchpar import Each, ParallelTrainer
 from branchpar.train.static import policy
 
 from .ensembles import ensemble, graphed, loop, mapped, on_streams, recurrent, with_jax
-from .harness import Bar, Contender, bars_table, begin, measure, table
+from .harness import Bar, Contender, begin, measure, print_bars, table
 
 OURS = "static=True"
 FUSED_ADAM = partial(torch.optim.Adam, fused=True)
@@ -150,7 +150,7 @@ def main():
         bars += found
         print(f"\n## {name}\n\n{table(results)}", flush=True)
     if bars:
-        print(f"\n## Bars\n\n{bars_table(bars)}", flush=True)
+        print_bars(bars)
     if "crossover" in chosen:
         crossover(device)
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from branchpar import Each, ParallelTrainer, least_squares
 
-from .harness import Bar, bars_table, machine, markdown
+from .harness import Bar, machine, markdown, print_bars
 from .inverse_problems import START, curve, curves
 from .networks import mlp
 
@@ -111,7 +111,7 @@ def main():
     names = [chosen] if chosen else WORKLOADS
     bars = [bar for name in names for bar in measure(*WORKLOADS[name], groups)]
     if not dist.get_rank():
-        print(f"\n## Bars\n\n{bars_table(bars)}")
+        print_bars(bars)
     dist.destroy_process_group()
 
 

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from branchpar import Each, least_squares
 
-from .harness import Bar, bars_table, begin, markdown, print_sections
+from .harness import Bar, begin, markdown, print_bars, print_sections
 from .inverse_problems import with_optimistix
 from .inversions import PEER, TENSORS, compare, on_host
 
@@ -178,7 +178,7 @@ def main():
     )
     if device.type != "cpu":
         bars = [bar for name in chosen for bar in on_a_gpu(device, with_peers, name)]
-        return print(f"\n## Bars\n\n{bars_table(bars)}")
+        return print_bars(bars)
     torch.set_num_threads(1)
     with threadpool_limits(1):
         print_sections(chosen, against_scipy)

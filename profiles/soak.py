@@ -15,7 +15,7 @@ from torch import nn
 
 from branchpar import CapturedStep, FallbackWarning, ParallelBranches, ParallelTrainer
 
-from .harness import Bar, bars_table, begin, markdown
+from .harness import Bar, begin, markdown, print_bars
 from .networks import mlp
 
 STEPS, SAMPLES = 20_000, 10
@@ -124,7 +124,7 @@ def main():
     ]
     left = max(after[0] for *_, after in found)
     bars.append(Bar("Allocated once dropped", left, 0.1, True, " MiB"))
-    print(f"\n## Bars\n\n{bars_table(bars)}")
+    print_bars(bars)
 
 
 if __name__ == "__main__":

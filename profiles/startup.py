@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from .harness import Bar, bars_table, machine
+from .harness import Bar, machine, print_bars
 
 CODE = """
 import time
@@ -27,7 +27,7 @@ def main():
     torchs, ours = (statistics.median(map(float, own)) for own in zip(*runs[1:], strict=True))
     print(f"# Importing\n\n`python -m profiles.startup` on {machine(torch.device('cpu'))}.\n")
     print(f"The median of five processes. `import torch` takes {torchs:.2f} s.\n")
-    print(bars_table([Bar("`import branchpar` after it", ours, 0.2, True, " s")]))
+    print_bars([Bar("`import branchpar` after it", ours, 0.2, True, " s")])
 
 
 if __name__ == "__main__":

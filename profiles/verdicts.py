@@ -10,7 +10,7 @@ from torch import nn
 from branchpar import ParallelBranches, profile
 from branchpar.report.planner import Piece, Planner
 
-from .harness import Bar, Contender, bars_table, begin, markdown, measure
+from .harness import Bar, Contender, begin, markdown, measure, print_bars
 from .networks import mlp, towers
 
 
@@ -171,7 +171,7 @@ def main():
     for name in chosen:
         print(f"\n## {name}\n", flush=True)
         bars += WORKLOADS[name](device)
-    print(f"\n## Bars\n\n{bars_table(bars)}")
+    print_bars(bars)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from torch import nn
 from branchpar import Args, CapturedStep, Each, FallbackWarning, ParallelBranches, ParallelTrainer
 
 from .architectures import LISTED, OTHERS
-from .harness import Bar, bars_table, markdown, print_heading
+from .harness import Bar, markdown, print_bars, print_heading
 
 STEPS = 20
 LAST = 5  # None of these last steps may run Python.
@@ -245,7 +245,7 @@ def main():
             what = f"{title}: replay in all three, of {len(own)}"
             bars.append(Bar(what, count, round(len(own) * 24 / 26), unit=""))
     wrong = sum("WRONG" in row for row in rows)
-    print(f"\n## Bars\n\n{bars_table([*bars, Bar('Wrong', wrong, 0, at_most=True, unit='')])}")
+    print_bars([*bars, Bar("Wrong", wrong, 0, at_most=True, unit="")])
 
 
 if __name__ == "__main__":

@@ -37,7 +37,11 @@ def screen(run: GroupSolver, outcome: GroupResult, rows: Tensor) -> Tensor:
 
 
 def _is_minimum(
-    method: Method, evaluate: Callable[..., Tensor], x: Tensor, lower: Tensor, upper: Tensor
+    method: Method,
+    evaluate: Callable[..., tuple[Tensor, ...]],
+    x: Tensor,
+    lower: Tensor,
+    upper: Tensor,
 ) -> Tensor:
     cost, gradient = evaluate(x)
     reach = method.eps**0.5 * x.square().mean(1, keepdim=True).sqrt()
