@@ -11,8 +11,8 @@ from .core.pickles import register_moved_modules
 if TYPE_CHECKING:
     from .branches.graph.graph import BranchGraph
     from .branches.graph.wiring import Node
+    from .branches.spread.wrapper import Parallelized, parallelize
     from .core.summary import BranchSummary, DeviceSummary, Edge, Summary
-    from .modules.parallelize.wrapper import Parallelized, parallelize
     from .replay.step.captured_step import CapturedStep
     from .report.describe import describe
     from .report.placement_report import PlacementReport
@@ -66,7 +66,7 @@ _LATER = {
     "Node": ".branches.graph.wiring",
     "describe": ".report.describe",
     "PlacementReport": ".report.placement_report",
-    "parallelize": ".modules.parallelize.wrapper",
+    "parallelize": ".branches.spread.wrapper",
     "CapturedStep": ".replay.step.captured_step",
     "Batches": ".train.sweep.batches",
     "History": ".train.sweep.history",
@@ -78,7 +78,7 @@ _LATER = {
     "minimize": ".solve.api",
     "Solution": ".solve.solution",
     "Status": ".solve.status",
-    "Parallelized": ".modules.parallelize.wrapper",
+    "Parallelized": ".branches.spread.wrapper",
     "BranchProfile": ".report.profile_report",
     "Verdict": ".report.profile_report",
     "Span": ".report.timeline",

@@ -16,7 +16,6 @@ pytestmark = pytest.mark.real_devices
 LAYERS = [
     {"__init__", "__main__"},
     {"report"},
-    {"modules"},
     {"train"},
     {"solve"},
     {"replay"},

@@ -13,7 +13,7 @@ import branchpar
 from tests import stored
 from tests.commands import ROOT, run
 
-pytestmark = [pytest.mark.real_devices, pytest.mark.filterwarnings("ignore:parallelize.*plain")]
+pytestmark = pytest.mark.real_devices
 
 DATA = ROOT / "tests/data"
 RELEASES = "e0f2f6f", "a7b0719"

@@ -1,5 +1,6 @@
 """All that branches know of replay, which is loaded only for ``static=True`` or a whole step."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +11,7 @@ from .execution.plan import Task
 
 
 class FusionStatus(NamedTuple):
-    """For reports: a branch's group and what runs for each member of it, or why it is in none."""
+    """Tells reports a branch's fused group and its unbatched operations, or why it has none."""
 
     group: tuple[str, ...] = ()
     unbatched: tuple[str, ...] = ()
@@ -18,7 +19,7 @@ class FusionStatus(NamedTuple):
 
 
 class Recordings(Protocol):
-    """For reports: how a static module's tasks are replayed."""
+    """Tells reports how a static module's tasks are replayed."""
 
     grouped: bool  # Whether the tasks on one device may share a recording.
     is_whole: bool  # Whether one recording has the whole call.
@@ -30,6 +31,15 @@ class Recordings(Protocol):
         """Return how the recording with the most streams uses them."""
 
 
+class StaticModel(Protocol):
+    """Calls a whole model's forward, from a recording where it can."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def state(self) -> tuple[str, Sequence[str]]:
+        """Return how the latest call ran, and notes on that, for reports."""
+
+
 # While a call is being recorded, the session that fuses the like branches inside it.
 fusion_session: PerThread[Any] = PerThread(None)
 
@@ -37,3 +47,9 @@ fusion_session: PerThread[Any] = PerThread(None)
 def static_runner(graph: Any) -> Any:
     """Return a runner that replays the graph's tasks."""
     return import_module("..replay.static.runner", __package__).StaticRunner(graph)
+
+
+def static_model(model: Any, forward: Any, options: Any) -> StaticModel:
+    """Return a callable that replays ``forward``, which calls the model."""
+    module = import_module("..replay.static.whole_model", __package__)
+    return module.ModelReplay(model, forward, options)

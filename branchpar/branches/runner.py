@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..core import internals
+from ..core import internals, switches
 from ..core.cache import BoundedCache
 from ..core.each import Call
 from ..core.runtime import generators, streams
@@ -20,7 +20,7 @@ from .task_graph import Common, Shortcut, Sources, TaskGraph
 
 @dataclass(frozen=True)
 class RunInfo:
-    """Where and how a call ran.
+    """Records where and how a call ran.
 
     Attributes:
         has_given_up: Whether a static module ran as it would without ``static``.
@@ -38,13 +38,14 @@ class RunInfo:
 
 
 class Runner:
-    """What a module keeps between calls. None of it is saved or copied."""
+    """Runs a module's calls eagerly, and keeps shortcuts for them. It is never saved or copied."""
 
     fuses_on_cpu = False
 
     def __init__(self, graph: TaskGraph) -> None:
         self.graph = graph
         self.latest: RunInfo | None = None
+        self.takes_shortcuts = switches.is_on("shortcuts")
         self.shortcuts: BoundedCache[tuple[Shortcut, RunInfo]] = BoundedCache()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,6 +61,7 @@ class Runner:
         return shortcut.run(calls, common)
 
     def locate(self, calls: list[Call]) -> RunInfo:
+        """Find each task's device and the home device, and give those different seeds."""
         layout, sources = self.graph.locate(calls)
         home = self.graph.options.current_home or next(filter(None, sources), None)
         if streams.is_capturing():
@@ -73,5 +75,12 @@ class Runner:
         if executor_hook.is_how_it_usually_runs():
             self.latest = info
         if key and (shortcut := self.graph.shortcut(info.layout, info.home, calls)):
-            self.shortcuts.put(key, (shortcut, info))
+            self.keep_shortcut(key, shortcut, info)
         return self.graph.run(info.layout, info.home, calls, common)
+
+    def keep_shortcut(self, key: Hashable, shortcut: Shortcut, info: RunInfo) -> None:
+        """Let later calls with this key skip the planning, unless that is switched off."""
+        if self.takes_shortcuts:
+            if self.shortcuts.get(key) is None:
+                switches.logger.debug("later calls like this one may skip their planning")
+            self.shortcuts.put(key, (shortcut, info))

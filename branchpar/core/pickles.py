@@ -14,6 +14,7 @@ MOVED = {
     "branchpar.graphs": "branchpar.branches.graph",
     "branchpar.graphs.graph": "branchpar.branches.graph.graph",
     "branchpar.graphs.wiring": "branchpar.branches.graph.wiring",
+    "branchpar.modules": "branchpar.branches",
     "branchpar.modules.branches": "branchpar.branches.parallel_branches",
     "branchpar.planner": "branchpar.report.planner",
     "branchpar.summary": "branchpar.core.summary",
@@ -21,8 +22,8 @@ MOVED = {
     "branchpar.training.captured_step": "branchpar.replay.step.captured_step",
     "branchpar.training.fit": "branchpar.train.sweep.history",
     "branchpar.training.trainer": "branchpar.train.trainer",
-    "branchpar.traced": "branchpar.modules.parallelize",
-    "branchpar.traced.wrapper": "branchpar.modules.parallelize.wrapper",
+    "branchpar.traced": "branchpar.branches.spread",
+    "branchpar.traced.wrapper": "branchpar.branches.spread.wrapper",
 }
 
 

@@ -10,7 +10,10 @@ _NO_HOOKS = "and a replay cannot fire hooks"
 
 
 class Cause(enum.Enum):
-    """Call one to get a ``FallbackReason``. By default, ``where`` is the user's running line."""
+    """Lists the causes of a fallback, each with its sentence.
+
+    Call one to get a ``FallbackReason``. By default, ``where`` is the user's running line.
+    """
 
     def __call__(
         self, what: object = "", where: str | None = None, **more: Any
@@ -154,17 +157,6 @@ class Cause(enum.Enum):
     UNEXPLAINED = "its operations do not account for its results"
     NEVER_FINITE = "its results are never finite, so a batched form cannot be checked"
 
-    # Why parallelize runs a plain forward
-    NO_BRANCHES = "it has no independent branches"
-    OWN_TENSOR = "an argument is one of its own tensors"
-    SCHEDULES_ITSELF = "{what} schedules itself"
-    RETURNS = "it returns a {what}"
-    CALLS = "it calls {what}{where}"
-    OUTSIDE_API = "it runs {what}{where} outside torch's Python API"
-    SWITCHES = "it checkpoints, or switches a stream or a setting of torch{where}"
-    PASSES_ARRAY = "it passes an array or a generator to {what}{where}"
-    DEPENDS_ON_VALUES = "{what}{where} depends on a tensor's values"
-
     # Why a solver is slower
     UNTRACEABLE = "it cannot be traced"
     SWITCHED_OFF = "BRANCHPAR_OFF turns {what} off"
@@ -185,7 +177,7 @@ class Cause(enum.Enum):
 
 
 class FallbackReason(NamedTuple):
-    """A cause, the operation or object that it lies in, and the place in the user's code.
+    """Says why work left a fast path: the cause, the operation or object, and the user's line.
 
     A *general* one is no branch's doing. A *lasting* one holds for all later calls.
     """

@@ -68,7 +68,6 @@ class Inventory:
         weights: The tensors of each of those.
         placement: Where they are, in the form that ``place`` or ``devices=`` takes.
         state_bytes: The size of each one's optimizer state.
-        layers: If it is placed layer by layer, the weights of each.
         modules: The modules that it wraps or uses, and that are not among its children.
         scheduler: What calls the executor for it, if it does not itself.
         is_replaying: For a whole step, whether its latest call was a replay.
@@ -82,7 +81,6 @@ class Inventory:
     strategy: str = "auto"
     is_static: bool = False
     state_bytes: Mapping[Hashable, int] = field(default_factory=dict)
-    layers: Mapping[str, list[Tensor]] = field(default_factory=dict)
     modules: Sequence[nn.Module] = ()
     scheduler: object = None
     is_replaying: bool = False

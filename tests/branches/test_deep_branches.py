@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import BranchGraph, Each, Node, ParallelBranches, ParallelTrainer, parallelize
+from branchpar import BranchGraph, Each, Node, ParallelBranches, ParallelTrainer
 from branchpar.branches.execution import host_order
 from branchpar.core.placement import visible_accelerators
 from tests.ensemble import SGD, Both, nets, squared_error
@@ -309,12 +309,11 @@ class Two(nn.Module):
 
 
 @two_devices
-@pytest.mark.parametrize("kind", ["graph", "parallelize"])
-def test_graphs_of_models(shallow_queue, device, kind):
+def test_graphs_of_models(shallow_queue, device):
     loop = Two([deep().to(place) for place in visible_accelerators()[:2]])
     own = copy.deepcopy(loop)
     nodes = {"a": Node(own.a, "x"), "b": Node(own.b, "x"), "sum": Node(torch.add, "a", "b")}
-    model = BranchGraph(nodes, inputs=["x"], outputs="sum") if kind == "graph" else parallelize(own)
+    model = BranchGraph(nodes, inputs=["x"], outputs="sum")
     assert_acts_alike(model, loop, training(device), calls=6)
     assert "gets a thread" in " ".join(section(model)["notes"])
 

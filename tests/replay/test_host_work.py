@@ -12,7 +12,7 @@ from branchpar import CapturedStep, FallbackWarning, ParallelBranches
 from tests.front_ends import FRONT_ENDS, WARM, Twins, is_capturing
 from tests.loop import Apply, Unseen, assert_acts_alike, assert_close, mlp, pair, runs_as, training
 
-pytestmark = [pytest.mark.accelerators(1), pytest.mark.filterwarnings("ignore:parallelize.*plain")]
+pytestmark = pytest.mark.accelerators(1)
 
 
 @pytest.fixture(params=FRONT_ENDS)

@@ -14,6 +14,7 @@ from torch import nn
 from branchpar import BranchGraph, Node, parallelize
 from tests import simulator
 from tests.graphs import FIVE
+from tests.loop import section
 from tests.simulated.test_overlap import HOME, Probe, any_ordered
 from tests.simulator import kernels
 
@@ -98,11 +99,31 @@ class ByHand(nn.Module):
         return sum([b(x.to(b.weight.device)).to("sim:0") for b in self.branches])
 
 
-def test_hand_written_copies_come_out_overlapped(launches):
-    model = ByHand()
-    for net, is_serial in [(model, True), (parallelize(model), False)]:
-        for _ in range(3):
-            launches["addmm"].clear()
+class Towers(nn.ModuleList):
+    def forward(self, x):
+        return sum([tower(x if x.requires_grad else x.view(2, 4)) for tower in self])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("strategy", ["auto", "sequential"])
+def test_inputs_reach_spread_towers_before_any_runs(launches, mode, strategy):
+    towers = Towers(nn.Linear(4, 4) for _ in range(3))
+    net = parallelize(towers, devices="auto", strategy=strategy)
+    for _ in range(2):
+        launches["addmm"].clear()
+        with mode():
             net(torch.ones(2, 4, device=HOME, requires_grad=True) * 1)
-        ordered = [simulator.ordered(*pair) for pair in combinations(launches["addmm"], 2)]
-        assert ordered == [is_serial] * 3
+    ordered = [simulator.ordered(*pair) for pair in combinations(launches["addmm"], 2)]
+    assert any(ordered) == (strategy == "sequential")
+
+
+def test_hand_written_copies_come_out_overlapped_with_static(monkeypatch):
+    model, replayed, replay = ByHand(), [], simulator.Graph.replay
+    monkeypatch.setattr(simulator.Graph, "replay", lambda g: replayed.append(g) or replay(g))
+    assert "use static=True" in " ".join(section(parallelize(model))["notes"])
+    net = parallelize(model, static=True)
+    for _ in range(7):
+        with torch.no_grad():
+            net(torch.ones(2, 4, device=HOME))
+    products = [kernel for kernel in replayed[-1].kernels if kernel.name.startswith("addmm")]
+    assert [simulator.ordered(*pair) for pair in combinations(products, 2)] == [False] * 3

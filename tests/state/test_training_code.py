@@ -397,7 +397,7 @@ def test_weights_in_numpys_memory_follow_a_fused_training():
 def test_the_example_for_parallelize_leaves_no_trace(device):
     calls = []
     model = Pair(Apply(lambda self, x: calls.append(1) or x)).to(device)
-    parallelize(model, (torch.ones(2, 4, device=device),))
+    parallelize(model, (torch.ones(2, 4, device=device),), devices=[device, "meta"])
     assert not calls
 
 

@@ -16,6 +16,7 @@ from ...core.cache import BoundedCache
 from ...core.each import Call
 from ...core.reasons import Cause
 from ...core.runtime.streams import can_capture
+from ...core.switches import logger
 from ..guards import keys
 from .cpu_fusion import CpuFusion
 from .task_replayers import TaskFallbacks, TaskReplayers
@@ -24,6 +25,8 @@ _RETRY_CALLS = 512  # How often static tasks that gave up get another try.
 
 
 class StaticRunner(Runner):
+    """Runs a module's calls from recordings, and eagerly where those fail or do not pay."""
+
     def __init__(self, graph: TaskGraph, fallbacks: TaskFallbacks | None = None) -> None:
         super().__init__(graph)
         self.fallbacks = fallbacks or TaskFallbacks(graph.noun)
@@ -63,7 +66,7 @@ class StaticRunner(Runner):
 
     @property
     def fuses_on_cpu(self) -> bool:  # type: ignore[override]
-        """Whether the latest call there was one that is fused, or is known not to be."""
+        """Whether the latest call on the CPU was fused, or was found to have no like branches."""
         is_blocked = any(reason.cause is Cause.ALONE for reason in self._on_cpu.fallback_reasons)
         return self._on_cpu.replaying or is_blocked
 
@@ -82,7 +85,7 @@ class StaticRunner(Runner):
         run = partial(self._fuse, info.layout, info.home)
         self.latest = info
         if key:
-            self.shortcuts.put(key, (Shortcut(self._is_fused_on_cpu, run), info))
+            self.keep_shortcut(key, Shortcut(self._is_fused_on_cpu, run), info)
         return run(calls, common)
 
     def _fuse(
@@ -108,11 +111,12 @@ class StaticRunner(Runner):
             return graph.run(static.layout, home, calls, common)
         info = self.latest = replace(info, layout=static.layout, static=static)
         if key and static.is_one_replay() and set(filter(None, info.sources)) == {home}:
-            self.shortcuts.put(key, (Shortcut(static.is_one_replay, static.replay), info))
+            self.keep_shortcut(key, Shortcut(static.is_one_replay, static.replay), info)
         elif key and static.grouped and static.is_all_replay():
-            self.shortcuts.put(key, (Shortcut(static.is_all_replay, static), info))
+            self.keep_shortcut(key, Shortcut(static.is_all_replay, static), info)
         result = static(calls, common)
         if key is not None and self.fallbacks.splits and static.is_futile():
+            logger.debug("calls like this one run without static, since replay does not pay")
             static.note_switch()
             self._given_up.put((key, layout), static)
         elif static.may_have_tied_streams():

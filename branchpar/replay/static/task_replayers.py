@@ -23,14 +23,15 @@ from ...core.reasons import FallbackReason
 from ...core.runtime import streams
 from ...core.runtime.streams import can_capture
 from ...core.summary import StreamUse, plural_of
+from ...core.switches import logger
 from ..guards import keys
 from .recording import ModuleReplayer
 
 _SWITCHED = "branchpar: made before a switch of streams"
 
 
-class _Part(NamedTuple):
-    """The tasks that one recording is for. A group returns all their outputs."""
+class _RecordedTasks(NamedTuple):
+    """Names the tasks that one recording is for. A group returns all their outputs."""
 
     members: tuple[int, ...]
     is_group: bool
@@ -45,7 +46,7 @@ def _replay_or_run(replayer: ModuleReplayer, /, *args: Any, **kwargs: Any) -> An
 
 
 class TaskReplayers:
-    """The recordings for one layout.
+    """Records and replays a module's tasks, for one layout.
 
     If ``grouped``, a device's tasks make one recording, in which they are forked. A task that
     cannot be replayed leaves its group, and a group with edges then falls apart. Any other task has
@@ -68,11 +69,11 @@ class TaskReplayers:
         self._names = graph.module_index.names
         self._apart = {i for i, name in enumerate(self._names) if name in fallbacks.broken}
         self._blocking: set[int] = set()
-        self.replayers: dict[_Part, ModuleReplayer] = {}
+        self.replayers: dict[_RecordedTasks, ModuleReplayer] = {}
         self._may_be_tied = False
         self._arrange()
 
-    def _find_parts(self) -> list[_Part]:
+    def _find_parts(self) -> list[_RecordedTasks]:
         places, groups = self.layout.placements, dict[Hashable, list[int]]()
         may_group = self.grouped and not (self._graph.edges and self._apart)
         for team in self.layout.teams:
@@ -80,7 +81,9 @@ class TaskReplayers:
             joins = may_group and is_free and self._apart.isdisjoint(team)
             for index in team:
                 groups.setdefault(places[index].device if joins else index, []).append(index)
-        return sorted(_Part(tuple(sorted(m)), type(key) is not int) for key, m in groups.items())
+        return sorted(
+            _RecordedTasks(tuple(sorted(m)), type(key) is not int) for key, m in groups.items()
+        )
 
     def _arrange(self) -> None:
         layout, graph = self.layout, self._graph
@@ -116,7 +119,9 @@ class TaskReplayers:
         is_in_place = self.is_whole and tasks[0].destination in (None, self._home)
         self._only = self.replayers[parts[0]] if is_in_place and tasks[0].lane is None else None
 
-    def _replayer(self, part: _Part, device: torch.device, first_stream: int) -> ModuleReplayer:
+    def _replayer(
+        self, part: _RecordedTasks, device: torch.device, first_stream: int
+    ) -> ModuleReplayer:
         graph, names = self._graph, [self._names[index] for index in part.members]
         modules = {name: graph.parts[name] for name in names}
         function: Any = modules[names[0]]
@@ -161,7 +166,7 @@ class TaskReplayers:
         return is_all and not self._may_be_tied and not keys.must_run_eagerly()
 
     def replay(self, calls: list[Call], common: Common) -> Any:
-        """Call that recording, with arguments that need no move."""
+        """Call the only recording directly, with arguments that need no move."""
         with self._fallbacks.lock:
             if (replayer := self._only) is None:  # Another thread has just found a fallback.
                 return self(calls, common)
@@ -171,7 +176,7 @@ class TaskReplayers:
             return result
 
     def is_scattered(self) -> bool:
-        return any(own.is_scattered for own in self.replayers.values())
+        return any(replayer.is_scattered for replayer in self.replayers.values())
 
     def is_futile(self) -> bool:
         """Tell whether calls like the latest would be faster without ``static``."""
@@ -185,12 +190,15 @@ class TaskReplayers:
         self.note_switch()
 
     def note_switch(self) -> None:
-        """The next calls are static where the last were eager, or the other way round."""
+        """Mark the weights' gradient nodes, when calls change from eager to static or back."""
         for node in self._gradient_nodes() if self.plan.has_lanes else ():
             node.metadata[_SWITCHED] = self._may_be_tied = True
 
     def may_have_tied_streams(self) -> bool:
-        """A weight's gradient keeps its stream of before a switch while an old loss is alive."""
+        """Tell whether a weight's gradient may still be tied to a stream from before a switch.
+
+        It is for as long as an old loss is alive.
+        """
         if self._may_be_tied and torch.is_grad_enabled():
             self._may_be_tied = any(_SWITCHED in node.metadata for node in self._gradient_nodes())
         return self._may_be_tied and torch.is_grad_enabled()
@@ -202,23 +210,23 @@ class TaskReplayers:
 
     def _handle_fallbacks(self) -> None:
         names, before = self._names, (len(self._apart), len(self._blocking))
-        found: list[tuple[str | None, FallbackReason]] = []
+        warnings: list[tuple[str | None, FallbackReason]] = []
         for part, replayer in self.replayers.items():
             for reason in replayer.fallback_reasons[: None if self._fallbacks.splits else 1]:
                 if reason.general or not self._fallbacks.splits:
-                    found.append((None, reason))
+                    warnings.append((None, reason))
                     continue
                 culprits = [i for i in part.members if names[i] == reason.branch] or part.members
                 self._apart.update(culprits)
                 # Without a name, each task is left to find out on its own whether it is the one.
                 if len(culprits) == 1 or reason.lasting:
                     self._blocking.update(culprits)
-                    found.append((names[culprits[0]] if len(culprits) == 1 else None, reason))
+                    warnings.append((names[culprits[0]] if len(culprits) == 1 else None, reason))
                 if reason.lasting:
                     self._fallbacks.broken.update({names[i]: reason for i in culprits})
         if before != (len(self._apart), len(self._blocking)):
             self._arrange()
-        for name, reason in found:
+        for name, reason in warnings:
             self._fallbacks.warn(name, reason)
 
     def stream_use(self) -> StreamUse:
@@ -238,12 +246,12 @@ class TaskReplayers:
 
 
 class TaskFallbacks:
-    """What has been found about each task, by name. It outlasts a change of layout."""
+    """Remembers why each task is not replayed, and warns once. It outlasts a change of layout."""
 
     splits = True  # Whether the tasks have a quicker way than their group's plain call.
 
     def __init__(self, noun: str) -> None:
-        self._noun = noun
+        self.noun = noun
         self.lock = threading.RLock()  # The recordings serve one thread at a time.
         self.broken: dict[str, FallbackReason] = {}
         self.latest: dict[str | None, FallbackReason] = {}
@@ -251,6 +259,11 @@ class TaskFallbacks:
 
     def warn(self, name: str | None, reason: FallbackReason) -> None:
         self.latest[name] = reason
-        who = f"{self._noun} {name!r} runs" if name else f"the {plural_of(self._noun)} run"
         # A finding about a whole group comes back from each of its tasks.
-        self._warn(f"{who} eagerly: {reason}.", (None if reason.lasting else name, str(reason)))
+        if self._warn.is_new((None if reason.lasting else name, str(reason))):
+            logger.debug("%s", message := self.message(name, reason))
+            fallback.warn(message)
+
+    def message(self, name: str | None, reason: FallbackReason) -> str:
+        who = f"{self.noun} {name!r} runs" if name else f"the {plural_of(self.noun)} run"
+        return f"{who} eagerly: {reason}."

@@ -25,7 +25,7 @@ _Operation = TypeVar("_Operation", bound=Operation)
 
 @dataclass
 class Tape(Generic[_Operation]):
-    """Replay, fusion and ``parallelize`` each add to it what they need to run it again."""
+    """Lists a call's operations. Replay and fusion each add what they need to run it again."""
 
     operations: list[_Operation] = field(default_factory=list, kw_only=True)
 
@@ -34,9 +34,9 @@ class Tape(Generic[_Operation]):
         for now, before in zip_longest(self.operations[:end], earlier.operations[:end]):
             if now and before and Operation.__eq__(now, before):
                 continue
-            found, expected = (f"{op.name}{op.line}" if op else "nothing" for op in (now, before))
+            actual, expected = (f"{op.name}{op.line}" if op else "nothing" for op in (now, before))
             is_same = now and before and now.name == before.name
-            how = (Cause.OTHER_ARGUMENTS if is_same else Cause.OTHER_OPERATION)(found, expected)
+            how = (Cause.OTHER_ARGUMENTS if is_same else Cause.OTHER_OPERATION)(actual, expected)
             # Of two branches, the one that has not ended yet has the extra work.
             order = [operation.branch for operation in earlier.operations]
             branches = [operation.branch for operation in (now, before) if operation]
@@ -53,8 +53,8 @@ def last_uses(
     >>> last_uses(["ab", "bc", "cd"], kept="d")
     [['a'], ['b'], ['c']]
     """
-    seen, found = set(kept), []
-    for own in reversed(list(uses)):
-        found.append([key for key in dict.fromkeys(own) if key not in seen])
-        seen.update(own)
-    return found[::-1]
+    seen, spent = set(kept), []
+    for keys in reversed(list(uses)):
+        spent.append([key for key in dict.fromkeys(keys) if key not in seen])
+        seen.update(keys)
+    return spent[::-1]

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from ...branches.spread.wrapper import Parallelized
 from ...core.placement import own_weights
 from ...core.summary import Inventory, inventory_of
-from ...modules.parallelize.wrapper import Parallelized
 from .stopwatch import Key
 from .subjects import Subject
 
@@ -30,9 +30,9 @@ class Section:
         self.outside = _used_outside(owner, inventory, roots)
         self.rows, self.noun = inventory.rows, inventory.noun
         self.strategy, self.is_static = inventory.strategy, inventory.is_static
-        marks = ("eagerly:", "not replayed:", "plain forward:")
+        marks = ("eagerly:", "not replayed:")
         notes = [note for summary in inventory.summaries for note in summary.notes]
-        self.reasons = [n for n in notes if any(m in n for m in marks) and "lanes pay" not in n]
+        self.reasons = [note for note in notes if any(mark in note for mark in marks)]
         states = inventory.state_bytes
         self.kept = {part: row.bytes + states.get(part, 0) for part, row in self.rows.items()}
 

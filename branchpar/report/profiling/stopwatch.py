@@ -13,13 +13,12 @@ from torch import Tensor
 
 from ...branches.execution import workers
 from ...branches.execution.executor_hook import ExecutorHook, Follower, Way
-from ...branches.execution.plan import Plan, Result, Task
+from ...branches.execution.plan import Plan, Result
 from ...core import internals, trees
 from ...core.each import Call
 from ...core.runtime import streams
 from ...core.runtime.blame import nodes_between
 from ...core.runtime.observation import current_observer
-from ...modules.parallelize.program import Partition
 
 
 def now() -> float:
@@ -139,7 +138,7 @@ class Stopwatch(ExecutorHook):
         self.is_checkpointed |= (
             internals.in_custom_function() or internals.under_users_saved_tensor_hooks()
         )
-        keys = [_key_of(self.owner, task) for task in plan.tasks]
+        keys = [None if task.name is None else Key(self.owner, task.name) for task in plan.tasks]
         chart = _Chart(plan, keys, calls, home) if self._maps and any(keys) else None
         if chart is not None:
             self.rounds.append(list(chart.branches.values()))
@@ -192,11 +191,6 @@ class Stopwatch(ExecutorHook):
             node.register_prehook(enter)
         for node in inner if is_mixed else sorted(inner, key=internals.node_number)[:1]:
             node.register_hook(leave)
-
-
-def _key_of(owner: Any, task: Task) -> Key | None:
-    part = task.run if isinstance(task.run, Partition) else task.name
-    return None if part is None else Key(owner, part)
 
 
 class _Chart:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...branches.spread.wrapper import Parallelized, awaits_placement, place_for
 from ...core import trees
 from ...core.each import Call
 from ...core.state.named import named_by
-from ...modules.parallelize.wrapper import Parallelized, awaits_placement, place_for
 from ...replay.step.captured_step import CapturedStep
 from ...train.learner import Job
 from ...train.trainer import ParallelTrainer, handle_of

@@ -88,14 +88,8 @@ def problem_of(
         kept.append(section.kept[key.part] - size_in_bytes(shared))
         if not section.outside.isdisjoint(map(id, weights)):
             fixed.add(index)
-    slots: dict[Any, int] = {}
-    if section.noun == "chain":
-        for name, weights in section.inventory.layers.items():
-            for index in (users[id(own)] for own in weights if id(own) in users):
-                network.links.append((slots.setdefault(name, index), index))
-    else:
-        entry: Any = str if isinstance(form, dict) else int
-        slots = {entry(key.part): index for key, index in network.places.items()}
+    entry: Any = str if isinstance(form, dict) else int
+    slots = {entry(key.part): index for key, index in network.places.items()}
     teams = {index: team for team in connected(len(kept), network.links) for index in team}
     pieces = [
         Piece(

@@ -135,7 +135,7 @@ def _dominated(facts: Evidence) -> Verdict:
     )
     remedy = "Make that part faster, or split it."
     if not facts.has_branches:
-        remedy = "No branches ran. Mark them with ParallelBranches, or let parallelize find them."
+        remedy = "No branches ran. To time them apart, use ParallelBranches or BranchGraph."
     return Verdict("one branch", finding, remedy + f" {_PLACE}" * facts.has_better_placement)
 
 

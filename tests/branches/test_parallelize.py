@@ -3,7 +3,6 @@
 import copy
 import io
 import random
-import warnings
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from branchpar import CapturedStep, FallbackWarning, ParallelBranches, describe, parallelize
+from branchpar import CapturedStep, FallbackWarning, ParallelBranches, parallelize
 from branchpar.core.placement import CPU, visible_accelerators
 from branchpar.core.runtime.streams import can_capture
 from tests.loop import (
@@ -21,6 +20,7 @@ from tests.loop import (
     assert_acts_alike,
     assert_close,
     mlp,
+    on_cpu,
     runs_as,
     section,
     seed,
@@ -102,7 +102,6 @@ FORWARDS = {
 def test_what_orders_operations(options, device, name):
     fast, model = both(Net(FORWARDS[name]), device, **options)
     assert_acts_alike(fast, model, training(device), rtol=1e-3, atol=1e-4)
-    assert "chains in" in section(fast)["headline"]
     if options.get("static") and can_capture(device):
         assert set(runs_as(fast)) == {"replay"}
     for net in (fast, model):
@@ -145,27 +144,27 @@ class Programmed(nn.Module):
 
 @settings(max_examples=20)
 @given(program=programs())
-@pytest.mark.parametrize("strategy", ["auto", "streams", "threads"])
-def test_random_programs_on_all_devices(strategy, device, program):
+@pytest.mark.parametrize("is_by_hand", [False, True])
+def test_random_programs_on_all_devices(is_by_hand, device, program):
     model = Programmed(program, [*visible_accelerators()[:2], CPU])
-    fast = parallelize(copy.deepcopy(model), strategy=strategy)
+    devices = {f"layers.{i}": layer.weight.device for i, layer in enumerate(model.layers)}
+    fast = parallelize(copy.deepcopy(model), devices=None if is_by_hand else devices)
     assert_acts_alike(fast, model, training(device), 4, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("strategy", ["streams", "threads"])
-def test_draws_are_the_models(strategy, device):
+def test_draws_are_the_models(device):
     model = Net(lambda self, x: self.drop(self.a(x)) + self.drop(self.b(x)), drop=nn.Dropout())
-    assert_acts_alike(*both(model, device, strategy=strategy), training(device))
+    assert_acts_alike(*both(model, device), training(device))
 
 
-def test_the_traced_operations_run_in_place_of_the_forward(device):
+def test_the_models_own_forward_runs(device):
     calls = Unseen()
     fast = parallelize(
         Net(lambda self, x: calls.append(1) or self.a(x) + self.b(x)).to(device), strategy="streams"
     )
     for _ in range(15):
         fast(torch.ones(2, 4, device=device))
-    assert len(calls) == 2
+    assert len(calls) == 15
 
 
 CHANGES = {
@@ -212,11 +211,11 @@ def counting(self, x):
     return x * self.count
 
 
-HINDERED = {
+UNTRACEABLE = {
     "depends on a tensor's values": lambda self, x: x if x.sum() > 0 else -x,
     "tolist": lambda self, x: x * x.tolist()[0][0],
     "custom autograd.Function": lambda self, x: Twice.apply(x),
-    "(checkpoints|custom)": lambda self, x: checkpoint(self.a, x, use_reentrant=False),
+    "checkpoint": lambda self, x: checkpoint(self.a, x, use_reentrant=False),
     "random generator": lambda self, x: x * (random.random() < 2),
     "seeds or rewinds": lambda self, x: (torch.manual_seed(99), x + torch.rand(4).to(x))[1],
     "Tensor.grad": lambda self, x: x * (1 if self.a.bias.grad is None else 2),
@@ -224,31 +223,19 @@ HINDERED = {
 }
 
 
-@pytest.mark.parametrize("reason", HINDERED)
-def test_what_cannot_be_traced_leaves_the_submodules_that_can(device, reason):
-    calls = Unseen()
-
-    def inner(self, x):
-        calls.append(id(self))
-        return self.a(x) + self.b(x)
-
+@pytest.mark.accelerators(2)
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_any_code_may_stand_before_towers_that_are_spread(device, name):
     def forward(self, x):
-        return self.blocks[1](self.blocks[0](HINDERED[reason](self, x)))
+        x = UNTRACEABLE[name](self, x)
+        return self.b(x) + self.c(x)
 
-    model = Net(forward, blocks=nn.ModuleList([Net(inner), Net(inner)]), count=0)
-    fast, model = both(model, device, strategy="streams")
-    with pytest.warns(
-        FallbackWarning, match=rf"{reason}.* inside blocks.0, blocks.1 still"
-    ) as seen:
-        assert_acts_alike(fast, model, training(device), 9, rtol=1e-3, atol=1e-3)
-    assert len([w for w in seen if w.category is FallbackWarning]) == 1
-    assert calls.count(id(fast.blocks[0])) <= 6
-    assert [own["name"] for own in describe(fast).to_dict()["sections"]] == [
-        "Net",
-        "blocks.0",
-        "blocks.1",
+    fast, model = both(Net(forward, count=0), device, devices="auto")
+    results = [
+        [(seed(call), training(device)(net)[:2])[1] for call in range(3)] for net in (fast, model)
     ]
-    assert "forward" not in vars(fast.blocks[0])
+    assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert fast.b.weight.device != fast.c.weight.device and fast.count == model.count
 
 
 def test_hooks_fire_once_a_call(device):
@@ -258,27 +245,24 @@ def test_hooks_fire_once_a_call(device):
     for _ in range(4):
         fast(x)
     model.block.register_forward_hook(lambda *_: fired.append("block"))
-    with pytest.warns(FallbackWarning, match="block has a hook. The branches inside block still"):
-        for _ in range(4):
-            assert_close(fast(x), model.block.function(model.block, x))
+    for _ in range(4):
+        assert_close(fast(x), model.block.function(model.block, x))
     assert (fired.count("model"), fired.count("block")) == (8, 4)
 
 
-def test_a_change_that_no_guard_sees_is_noticed_on_the_second_call():
+def test_a_change_that_no_guard_sees_counts_at_once():
     gain = Unseen([1.0])
     model = Net(lambda self, x: self.a(x) * gain[0] + self.b(x))
     fast, x = parallelize(model, strategy="threads"), torch.ones(2, 4)
-    with pytest.warns(FallbackWarning, match="its work changes between calls"):
-        for gain[0] in range(5):
-            assert_close(fast(x), model(x))
+    for gain[0] in range(5):
+        assert_close(fast(x), model(x))
 
 
 def test_an_argument_that_is_one_of_the_models_tensors():
     model = Net(lambda self, x, state: (self.a(x) + self.total, self.b(state)))
     fast, x = parallelize(model, strategy="threads"), torch.ones(2, 4)
-    with pytest.warns(FallbackWarning, match="an argument is one of its own tensors"):
-        for state in [model.total] * 3 + [torch.ones(4)] * 3:
-            assert_close(fast(x, state), model(x, state))
+    for state in [model.total] * 3 + [torch.ones(4)] * 3:
+        assert_close(fast(x, state), model(x, state))
 
 
 def test_a_call_of_its_own_is_kept():
@@ -294,36 +278,36 @@ def test_an_example_for_a_model_that_is_hard_to_copy():
     model = Net()
     nn.utils.weight_norm(model.a)
     model.forward = lambda x: (model.norm(x), model.a(x))
-    parallelize(model, torch.randn(3, 4))
+    parallelize(model, torch.randn(3, 4), devices=["cpu", "meta"])
     assert model.norm.num_batches_tracked == 0 and (model.norm.running_mean == 0).all()
 
 
 def test_a_model_without_branches_says_so():
     model, x = mlp(), torch.ones(2, 4)
-    with pytest.warns(FallbackWarning, match="Sequential runs its plain forward: it has no indep"):
-        fast = parallelize(model, (x,))
+    with pytest.warns(FallbackWarning, match="Sequential stays on cpu: it has no indep"):
+        fast = parallelize(model, (x,), devices=["cpu", "meta"])
     assert_close(fast(x), model(x))
 
 
 def test_a_model_with_branches_of_its_own_keeps_them():
     model = nn.Sequential(ParallelBranches([Net(), Net()], merge="sum"))
     x = torch.randn(3, 4)
-    with pytest.warns(FallbackWarning, match="0 schedules itself.$"):
-        fast = parallelize(model, x, strategy="threads")
+    fast = parallelize(model, x, strategy="threads")
     for _ in range(4):
         assert_close(fast(x), model(x))
 
 
-def test_an_example_changes_nothing():
+@pytest.mark.accelerators(1)
+def test_an_example_changes_nothing(device):
     model, x = (
         Net(lambda self, x: self.norm(self.a(x.mul_(2))) + torch.rand(4) * self.b(x)),
         torch.ones(3, 4),
     )
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    fast = parallelize(model, (x,))
-    assert_close(model.state_dict(), before)
+    fast = parallelize(model, (x,), devices=["cpu", device])
+    assert_close(on_cpu(model.state_dict()), before)
     assert torch.equal(torch.get_rng_state(), state) and (x == 1).all()
-    assert "in 2 lanes" in section(fast)["headline"]
+    assert fast.a.weight.device != fast.b.weight.device
 
 
 def test_it_is_the_model():
@@ -357,9 +341,7 @@ def test_copies_and_pickles_work():
         model = nn.MultiheadAttention(4, 1)
         model.load_state_dict(twin.state_dict())
         assert twin.in_proj_weight is not fast.in_proj_weight
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*no independent branches")
-            assert_close(twin(*xs), model(*xs))
+        assert_close(twin(*xs), model(*xs))
 
 
 @pytest.mark.accelerators(2)
@@ -414,17 +396,6 @@ def test_inside_a_captured_step(device):
 
 
 @pytest.mark.accelerators(1)
-def test_it_keeps_forking_while_a_setting_changes_now_and_then(device):
-    model = Net(lambda self, x: self.a(x) * self.temperature + self.b(x)).to(device)
-    net, x, forked = parallelize(model, strategy="streams"), torch.ones(2, 4), []
-    for call in range(160):
-        net.temperature = call // 4
-        net(x.to(device))
-        forked.append(net._scratch.stages.root.region.has_forked)
-    assert forked == [False, False, True, True] * 40  # Traced, confirmed, and then forked.
-
-
-@pytest.mark.accelerators(1)
 def test_one_shape_that_does_not_pay_leaves_the_others_their_replay(device):
     net = parallelize(Net().to(device), static=True)
     with pytest.warns(FallbackWarning, match="create_graph"):
@@ -441,6 +412,6 @@ def test_many_hooks_give_one_warning_about_replay(device):
     model = Net().to(device)
     for layer in (model.a, model.b, model.c):
         layer.register_forward_hook(lambda *_: None)
-    with pytest.warns(FallbackWarning) as given:
+    with pytest.warns(FallbackWarning) as caught:
         parallelize(model, static=True)(torch.ones(2, 4, device=device))
-    assert sum("not replayed" in str(own.message) for own in given) == 1
+    assert sum("not replayed" in str(warning.message) for warning in caught) == 1

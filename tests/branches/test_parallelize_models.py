@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from branchpar import parallelize
-from tests.loop import assert_close, loss_of, runs_as, section, seed, state_of
+from tests.loop import assert_close, loss_of, runs_as, seed, state_of
 
 pytestmark = pytest.mark.real_devices
 
@@ -48,9 +48,9 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("how", ["streams", pytest.param("static", marks=pytest.mark.gpus(1))])
+@pytest.mark.parametrize("how", ["eager", pytest.param("static", marks=pytest.mark.gpus(1))])
 def test_it_gives_what_the_model_gives(name, how, device, monkeypatch):
-    if device.type == "cpu" and name in ("inception_v3", "resnet50", "deeplabv3"):
+    if device.type == "cpu" and name not in ("squeezenet", "clip"):
         pytest.skip("too slow without a GPU")
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     model, inputs = MODELS[name]()
@@ -59,8 +59,7 @@ def test_it_gives_what_the_model_gives(name, how, device, monkeypatch):
     for module in model.modules():  # A replay's draws need not be the loop's very numbers.
         if isinstance(module, torch.nn.Dropout) and how == "static":
             module.p = 0.0
-    options = {"static": True} if how == "static" else {"strategy": how}
-    fast = parallelize(copy.deepcopy(model), **options)
+    fast = parallelize(copy.deepcopy(model), static=how == "static")
     assert list(fast.state_dict()) == list(model.state_dict())
 
     def varied(value):
@@ -74,16 +73,15 @@ def test_it_gives_what_the_model_gives(name, how, device, monkeypatch):
 
     for is_training in (True, False):
         for call in range(6 if how == "static" else 3):
-            own, results = {key: varied(value) for key, value in inputs.items()}, []
+            arguments, results = {key: varied(value) for key, value in inputs.items()}, []
             for net in (fast, model):
                 seed(call)
                 net.train(is_training).zero_grad()
                 with torch.set_grad_enabled(is_training):
-                    results.append(net(**own))
+                    results.append(net(**arguments))
                 if is_training:
                     loss_of(results[-1]).backward()
             assert type(results[0]) is type(results[1])
             assert_close(*results, rtol=1e-6, atol=1e-8)
             assert_close(state_of(fast), state_of(model), rtol=1e-5, atol=1e-7)
-        assert "chains in" in section(fast)["headline"]
         assert set(runs_as(fast)) == {"replay" if how == "static" else "eager"}

@@ -1,0 +1,1 @@
+"""``parallelize``: an unmodified model, spread over devices or replayed."""

@@ -1,0 +1,59 @@
+"""Put into words where a parallelized model's parts are, how it runs, and what would be faster."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor, nn
+
+from ...core.placement import (
+    device_totals,
+    location_of,
+    own_weights,
+    size_of,
+    weights_of,
+    words_for,
+)
+from ...core.runtime.streams import can_capture
+from ...core.summary import BranchSummary, Summary, plural
+from ..options import Options
+
+_BY_HAND = (
+    "Each .to() in its forward runs where it is written, and waits for all earlier work on both "
+    "devices. In a CUDA graph it waits only for its own tensor: use static=True without gradients, "
+    "or CapturedStep around a training step."
+)
+
+
+def summarize(
+    model: nn.Module, options: Options, state: tuple[str, Sequence[str]] | None, *, is_placed: bool
+) -> Summary:
+    """Describe the model. ``state`` is how its latest call ran, with notes, if replay was tried."""
+    name, weights = type(model).__name__, weights_of(model)
+    if not is_placed:
+        return Summary(name, "not placed yet", notes=("Its first call spreads it.",))
+    devices = list(dict.fromkeys(weight.device for weight in weights))
+    has_gpu = any(map(can_capture, devices))
+    runs_as, reasons = state or ("warm-up" if options.static and has_gpu else "eager", ())
+    rows = []
+    for path, module, held in _parts("", model):
+        device, lane = location_of(held), "by data flow" if runs_as == "replay" else "in line"
+        place = str(device) if device else None, lane, runs_as
+        rows.append(BranchSummary(path or name, type(module).__name__, *place, *size_of(held)))
+    notes = ["Its forward is replayed as a CUDA graph."] * (runs_as == "replay") + list(reasons)
+    if runs_as != "replay" and len(devices) < 2:
+        notes.append("Its forward runs as it is: on one device, only a CUDA graph overlaps it.")
+    elif runs_as != "replay":
+        notes.append("Its tensors follow its layers." if options.devices else _BY_HAND)
+    if runs_as == "eager" and has_gpu and not options.static:
+        notes.append("Faster, if shapes repeat: static=True, or CapturedStep around the step.")
+    headline = f"{plural(len(rows), 'part')} on {words_for(devices)}"
+    return Summary(name, headline, tuple(rows), device_totals(weights), tuple(notes), "part")
+
+
+def _parts(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, list[Tensor]]]:
+    """Yield the largest modules that lie on one device, each with its name and its weights."""
+    weights = weights_of(module)
+    is_whole = not weights or location_of(weights) is not None
+    if held := weights if is_whole else own_weights(module):
+        yield path, module, held
+    for name, child in () if is_whole else module.named_children():
+        yield from _parts(f"{path}.{name}" if path else name, child)

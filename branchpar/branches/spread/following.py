@@ -1,0 +1,244 @@
+"""Let tensors follow a model's layers across devices: each operation copies what it needs."""
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core import internals, trees
+from ...core.dispatch.ops import is_in_place, tensors_among
+from ...core.dispatch.tracer import FunctionTracer
+from ...core.each import Call
+from ...core.objects import writes_to
+from ...core.placement import is_accelerator, weights_of
+from ...core.runtime import streams
+from ...core.runtime.generators import TorchGenerators
+from ...core.runtime.observation import current_observer
+from .early_copies import EarlyCopies, Route, counted_copy
+
+# Their other tensors are only a pattern, or the point is that they lie elsewhere.
+_CROSSING = {"to", "type_as", "copy_", "expand_as", "view_as", "reshape_as"}
+_CROSSING |= {"__get__", "__set__", "backward", "grad"}
+_OTHER_ORDER = (
+    "a checkpoint inside a spread model repeats its layers in another order, so their random "
+    "draws cannot be repeated, and the gradients would be wrong.\n"
+    "Use torch.utils.checkpoint, or put those layers on one device and call them there."
+)
+# Each device has an autograd thread, but repeats share the generators, so they take turns.
+_repeat_lock = threading.RLock()
+
+
+def is_transformed() -> bool:
+    """Tell whether a compiler or a transform may be running this call."""
+    return (
+        torch.compiler.is_compiling() or not internals.can_schedule() or internals.under_transform()
+    )
+
+
+class SpreadModel:
+    """Calls the methods of a model whose weights are on several devices."""
+
+    def __init__(self, model: nn.Module, *, copies_early: bool) -> None:
+        self._model, self._copies_early = model, copies_early
+        self._routes: dict[str, dict[Route, None]] = {}  # Those of each method's latest call.
+        self.__name__ = type(model).__name__  # For warnings.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call("__call__", (args, kwargs))
+
+    def call(self, name: str, call: Call) -> Any:
+        """Call the method of that name, with its tensors following the layers."""
+        weights, early = weights_of(self._model), None
+        if is_transformed():
+            mover = _TensorMover(set(map(id, weights)), (), sees_checkpoints=False)
+        else:
+            # In a CUDA graph, a copy waits only for its own tensor anyway.
+            if self._copies_early and current_observer() is None and not streams.is_capturing():
+                early = EarlyCopies(trees.tensors_in(call), self._routes.get(name, ()))
+            accelerators = list(filter(is_accelerator, {weight.device for weight in weights}))
+            mover = _TensorMover(set(map(id, weights)), accelerators, early)
+        with FunctionTracer(mover):
+            result = getattr(self._model, name)(*call[0], **call[1])
+        if early is not None:
+            self._routes[name] = early.routes
+        return result
+
+    def _users_state(self) -> tuple[Any, ...]:
+        return (self._model,)
+
+
+class _TensorMover:
+    """Listens to the calls of torch's Python API, and brings each one's tensors to one device.
+
+    That is the device where the operation writes, or else that of the weight last used.
+
+    Args:
+        weights: The ids of the model's parameters and buffers.
+        accelerators: The model's, whose draws a checkpoint has to repeat.
+        early: Copies of the call's inputs that were made beforehand.
+        sees_checkpoints: False under a compiler or a transform, which have no such repeats.
+    """
+
+    def __init__(
+        self,
+        weights: Collection[int],
+        accelerators: Sequence[torch.device],
+        early: EarlyCopies | None = None,
+        *,
+        sees_checkpoints: bool = True,
+    ) -> None:
+        self.weights, self.accelerators, self._early = weights, accelerators, early
+        self.device: torch.device | None = None
+        self.weights_used: list[int] = []
+        self._sees_checkpoints = sees_checkpoints
+        if sees_checkpoints:  # One around the whole call repeats the wrapper, and needs no help.
+            self._outer_hooks = internals.saved_tensor_hooks()
+            self._outer_functions = dict(_running_functions())
+
+    def __call__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._sees_checkpoints and internals.may_be_checkpointed():
+            self._join_checkpoints()
+        name = getattr(function, "__name__", "")
+        written = _written_by(name, args, kwargs)
+        if self._early is not None:
+            self._early.drop_if_exposed(function, args, written)
+        if name in _CROSSING:
+            return function(*args, **kwargs)
+        # A number on the CPU may meet any device, and the lengths of sequences have to stay there.
+        tensors = tensors_among([*args, *kwargs.values()])
+        tensors = [t for t in tensors if not t.is_cpu or (t.dim() and not _is_lengths(name, t))]
+        if weights := [tensor for tensor in tensors if id(tensor) in self.weights]:
+            weight = max(weights, key=Tensor.is_floating_point)
+            self.device = weight.device
+            self.weights_used.append(id(weight))
+        devices = [tensor.device for tensor in (*written, *tensors)]
+        if len(set(devices)) < 2:
+            return function(*args, **kwargs)
+        stays = written or name == "__getitem__"  # An index may give a view, and is the smaller.
+        target = self.device if not stays and self.device in devices else devices[0]
+        assert target is not None
+        copies = [(t, self._copy(t, target)) for t in tensors if t.device != target]
+        return _call_with_copies(function, (args, kwargs), copies, written)
+
+    def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
+        copy = None if self._early is None else self._early.take(tensor, device)
+        return counted_copy(tensor, device) if copy is None else copy
+
+    def _join_checkpoints(self) -> None:
+        """Arrange that tensors also follow when a running checkpoint repeats its code."""
+        hooks = internals.saved_tensor_hooks()
+        is_new = hooks != self._outer_hooks and internals.under_users_saved_tensor_hooks()
+        if is_new and not isinstance(hooks[1], _Repeat):
+            # These take the place of the checkpoint's own, until it removes them as it ends.
+            ours = torch.autograd.graph.saved_tensors_hooks(hooks[0], _Repeat(self, hooks[1]))
+            ours.__exit__()
+            ours.__enter__()
+        for node, backward in _running_functions():
+            is_inner = backward is None and node not in self._outer_functions
+            if is_inner and internals.is_python_node(node) and "apply" not in vars(node):
+                node.apply = _Repeat(self, partial(_backward_of, weakref.ref(node)))
+
+
+class _Repeat:
+    """Wraps what may repeat a checkpoint's code: its hook for unpacking, or its backward.
+
+    The repeat gets the devices of the first run, and its draws: a checkpoint rewinds only the
+    generators of its arguments' devices.
+    """
+
+    def __init__(self, mover: _TensorMover, function: Callable[..., Any]) -> None:
+        self._function, self._device = function, mover.device
+        self._weights, self._accelerators = mover.weights, mover.accelerators
+        self._weights_used, self._position = mover.weights_used, len(mover.weights_used)
+        self._start = {} if streams.is_capturing() else _generators_of(self._accelerators)
+
+    def __call__(self, *args: Any) -> Any:
+        mover = _TensorMover(self._weights, self._accelerators)
+        mover.device, is_rewound = self._device, False
+
+        def listen(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            nonlocal is_rewound
+            if not is_rewound and torch.is_grad_enabled():  # Any other backward repeats nothing.
+                is_rewound = True
+                undo.callback(self._put_back, self._rewind(), mover)
+            return mover(function, args, kwargs)
+
+        # A backward inside stays on this thread, since another may be waiting for the lock.
+        one_thread = partial(torch.autograd.set_multithreading_enabled, False)
+        with _repeat_lock, ExitStack() as undo, one_thread(), FunctionTracer(listen):
+            return self._function(*args)
+
+    def _rewind(self) -> dict[torch.device, TorchGenerators]:
+        """Rewind the generators that are not at the first run's start. Return where they were."""
+        present = _generators_of([] if streams.is_capturing() else list(self._start))
+        moved = {device: present[device] for device in _differing(present, self._start)}
+        _restore([self._start[device] for device in moved])
+        return moved
+
+    def _put_back(self, moved: dict[torch.device, TorchGenerators], mover: _TensorMover) -> None:
+        has_drawn = bool(_differing(_generators_of(list(moved)), self._start))
+        _restore(list(moved.values()))
+        first = self._weights_used[self._position : self._position + 1]
+        if has_drawn and mover.weights_used[:1] not in ([], first):
+            raise RuntimeError(_OTHER_ORDER)
+
+
+def _backward_of(node: weakref.ref[Any], *gradients: Any) -> Any:
+    """Run an ``autograd.Function``'s backward. A strong reference would keep its graph alive."""
+    context: Any = node()
+    return type(context).apply(context, *gradients)
+
+
+def _running_functions() -> list[tuple[Any, int | None]]:
+    return internals.running_checkpoints() if internals.in_custom_function() else []
+
+
+def _generators_of(devices: Sequence[torch.device]) -> dict[torch.device, TorchGenerators]:
+    with internals.without_dispatch_modes():
+        return {device: TorchGenerators([device]) for device in devices}
+
+
+def _restore(generators: Sequence[TorchGenerators]) -> None:
+    with internals.without_dispatch_modes():
+        for saved in generators:
+            saved.restore_devices()
+
+
+def _differing(now: dict[torch.device, TorchGenerators], before: Any) -> list[torch.device]:
+    return [key for key in now if now[key].states()[key] != before[key].states()[key]]
+
+
+def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors that a function of torch writes to, as far as its name tells."""
+    if is_in_place(name) or kwargs.get("inplace"):
+        return tensors_among(args[:1])
+    if "batch_norm" in name or "instance_norm" in name:
+        others = tensors_among([*args[1:], *kwargs.values()])
+        return [tensor for tensor in others if tensor.dim() == 1 and not tensor.requires_grad]
+    return tensors_among([kwargs["out"]]) if "out" in kwargs else []
+
+
+def _call_with_copies(
+    function: Any, call: Any, copies: list[tuple[Tensor, Tensor]], written: list[Tensor]
+) -> Any:
+    """Call a function with copies in place of some tensors, and pass on what it writes to them."""
+    args, kwargs = trees.substitute(call, {id(tensor): copy for tensor, copy in copies})
+    is_counted = not torch.compiler.is_compiling()
+    writes = [writes_to(copy) for _, copy in copies if is_counted]
+    result = function(*args, **kwargs)
+    for index, (tensor, copy) in enumerate(copies):
+        if is_counted and writes[index] != writes_to(copy):
+            tensor.copy_(copy)
+        elif any(tensor is other for other in written):
+            tensor.data.copy_(copy)  # Torch does not count the update of a statistic.
+    return result
+
+
+def _is_lengths(name: str, tensor: Tensor) -> bool:
+    is_recurrent = "pack" in name or name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    return is_recurrent and not tensor.is_floating_point()

@@ -1,0 +1,334 @@
+"""``parallelize``: a wrapper that shares all of a model, and spreads or replays it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, wraps
+from inspect import ismethod
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ...core import internals, trees
+from ...core.each import Call
+from ...core.fallback import warn
+from ...core.pickles import public
+from ...core.placement import (
+    DeviceLike,
+    is_accelerator,
+    location_of,
+    own_weights,
+    parse_device,
+    usable_devices,
+    weights_of,
+)
+from ...core.runtime import generators, streams
+from ...core.summary import Inventory, Summary
+from ...core.switches import logger
+from ..checkpoints import same_draws
+from ..execution import executor_hook
+from ..execution.lost_writes import checked_call
+from ..execution.transfer import anchor, gather
+from ..layout import Strategy
+from ..merge import Merge
+from ..moving import announce, keeping_ties, moved_to
+from ..options import Options
+from ..placed import parse_home
+from ..replay_seam import StaticModel, static_model
+from . import assignment
+from .explain import summarize
+from .following import SpreadModel, is_transformed
+
+_SHARED = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_SHARED += ("_load_state_dict_post_hooks",)  # type: ignore[assignment]
+
+
+class _RunState:
+    """Holds what changes as the model runs, out of sight of the guards on its attributes.
+
+    Attributes:
+        options: Its ``devices`` are by the name of a weight.
+        pool: The devices to spread over, once a call has shown the independent parts.
+        accelerators: Those that have weights. None until a call has looked.
+        spread: Calls the model, if its weights are assigned to several devices.
+        was_captured: Whether the latest call was part of a CUDA graph around it.
+    """
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self.options, self.pool = options, list[torch.device]()
+        self.reset(model)
+
+    def reset(self, model: nn.Module) -> None:
+        options, self.was_captured = self.options, False
+        self.accelerators: list[torch.device] | None = None
+        self.static: StaticModel | None = None
+        self.spread: SpreadModel | None = None
+        if len(set(options.devices.values())) > 1:
+            self.spread = SpreadModel(model, copies_early=options.strategy != "sequential")
+
+
+@public
+class Parallelized(nn.Module):
+    """Runs a model for ``parallelize``, and shares its submodules, weights and attributes."""
+
+    _model: nn.Module
+    _scratch: _RunState
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        super().__init__()
+        del vars(self)["training"]
+        vars(self).update({name: vars(model)[name] for name in _SHARED})
+        vars(self).update(_model=model, _scratch=_RunState(model, options))
+
+    def __getattr__(self, name: str) -> Any:
+        if "_model" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        value, spread = getattr(self._model, name), self._scratch.spread
+        if spread and ismethod(value) and value.__self__ is self._model:
+            return wraps(value)(partial(self._call_method, spread, name))
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_wrappers = "_model" not in vars(self) or name in vars(self)
+        if is_wrappers or name in ("forward", "_compiled_call_impl"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            object.__delattr__(self, name)
+        else:
+            delattr(self._model, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._model[key]  # type: ignore[index]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        scratch = self._scratch
+        if is_transformed():
+            generators.separate_even_if_compiled(tuple(scratch.options.devices.values()))
+            return (scratch.spread or self._model)(*args, **kwargs)
+        if scratch.pool:
+            place_for(self, (args, kwargs))
+        if executor_hook.is_how_it_usually_runs():
+            scratch.was_captured = streams.is_capturing()
+        return self._run(self._run_forward, (args, kwargs))
+
+    def _call_method(self, spread: SpreadModel, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call another method of a spread model, such as ``generate``."""
+        run = partial(spread.call, name)
+        return run((args, kwargs)) if is_transformed() else self._run(run, (args, kwargs))
+
+    def _run(self, run: Callable[[Call], Any], call: Call) -> Any:
+        """Make a call and bring its result home. A checkpoint's repeat gets the same draws."""
+        self._separate_generators()
+        if not internals.may_be_checkpointed():
+            return self._bring_home(run(call), call)
+        devices = {weight.device for weight in weights_of(self._model)}
+        with same_draws(self, devices, call):
+            result = self._bring_home(run(call), call)
+        is_anchored = len(devices) > 1 and internals.under_users_saved_tensor_hooks()
+        return anchor(result) if is_anchored else result
+
+    def _bring_home(self, result: Any, call: Call) -> Any:
+        options = self._scratch.options
+        inputs = trees.tensors_in(call) if options.devices else ()
+        return gather(result, options.current_home or (inputs[0].device if inputs else None))
+
+    def _run_forward(self, call: Call) -> Any:
+        scratch, model = self._scratch, self._model
+        forward: Any = scratch.spread or model
+        if scratch.options.static:
+            forward = scratch.static = scratch.static or static_model(
+                model, forward, scratch.options
+            )
+        if not scratch.options.devices:
+            return forward(*call[0], **call[1])
+        device = next(assignment.named_weights(model))[1].device
+        # In a spread model an object's tensors follow the layers, as those of a cache have to.
+        return checked_call(forward, moved_to(call, device), None if scratch.spread else device)
+
+    def _separate_generators(self) -> None:
+        """Give the model's devices different seeds. A replay that skips ``forward`` calls this."""
+        scratch = self._scratch
+        if scratch.accelerators is None:
+            scratch.accelerators = generators.in_order(w.device for w in weights_of(self._model))
+        generators.separate(scratch.accelerators)
+
+    @property
+    def _is_static(self) -> bool:
+        return self._scratch.options.static
+
+    # Placement
+
+    def reset(self) -> None:
+        """Free the recordings, and forget what earlier calls have shown."""
+        self._scratch.reset(self._model)
+
+    def place(self, devices: Any) -> Self:
+        """Change the placement, as ``parallelize`` takes it. This does not move optimizer state."""
+        model, parse = self._model, partial(parse_device, subject="devices names")
+        if devices is None or isinstance(devices, Mapping):
+            chosen = {name: parse(device) for name, device in (devices or {}).items()}
+            self._assign(assignment.by_name(model, chosen) if chosen else {})
+            return self
+        if isinstance(devices, str) and devices == "auto":
+            pool = usable_devices()
+        else:
+            is_list = isinstance(devices, Sequence) and not isinstance(devices, str)
+            pool = list(dict.fromkeys(map(parse, devices if is_list else [devices])))
+        if not pool:
+            raise ValueError('devices is empty.\nName some, or pass "auto".')
+        self._assign(assignment.by_name(model, {"": pool[0]}))
+        self._scratch.pool = pool if len(pool) > 1 else []
+        return self
+
+    def _assign(self, devices: dict[str, torch.device]) -> None:
+        scratch = self._scratch
+        scratch.options, scratch.pool = replace(scratch.options, devices=devices, parked=None), []
+        self._convert(lambda tensor: tensor, always=True)
+
+    def _convert(self, function: Callable[[Tensor], Tensor], *, always: bool) -> None:
+        """Apply the function to the weights, and move them to their devices.
+
+        Without ``always``, those that the function leaves on the CPU stay there.
+        """
+        devices, places = self._scratch.options.devices, dict[int, torch.device | None]()
+        for name, tensor in assignment.named_weights(self._model):
+            places |= {id(t): devices.get(name) for t in (tensor, tensor.grad) if t is not None}
+
+        def placed(tensor: Tensor) -> Tensor:
+            result, device = function(tensor), places.get(id(tensor))
+            is_due = is_accelerator(result.device) or (always and not result.is_meta)
+            return result.to(device) if device is not None and is_due else result
+
+        with keeping_ties({"": self._model}):
+            self._model._apply(placed)
+            for module in self._model.modules() if devices else ():
+                announce(module, location_of(weights_of(module)))
+        self.reset()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._convert(fn, always=False)
+        return self
+
+    # The model's own
+
+    def train(self, mode: bool = True) -> Self:
+        self._model.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return self._model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        outcome = self._model.load_state_dict(*args, **kwargs)
+        if self._scratch.options.devices:  # With assign=True, weights may come from anywhere.
+            self._convert(lambda tensor: tensor, always=False)
+        return outcome
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._model._load_from_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {
+            name: value for name, value in super().__getstate__().items() if name not in _SHARED
+        }
+        pool = list(map(str, self._scratch.pool))
+        return state | {"_scratch": self._scratch.options.to_state() | {"pool": pool}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = state["_scratch"]
+        Parallelized.__init__(self, state["_model"], Options.from_state(saved))
+        vars(self).update({name: value for name, value in state.items() if name != "_scratch"})
+        self._scratch.pool = [device for device in usable_devices() if str(device) in saved["pool"]]
+
+    # Reports
+
+    def _summary(self) -> Summary:
+        scratch = self._scratch
+        state: tuple[str, Sequence[str]] | None = scratch.static and scratch.static.state()
+        state = ("replay", ()) if scratch.was_captured else state
+        return summarize(self._model, scratch.options, state, is_placed=not scratch.pool)
+
+    def __branchpar_inventory__(self) -> Inventory:
+        options, modules = self._scratch.options, self._model.named_modules(remove_duplicate=False)
+        layers = {name: weights for name, module in modules if (weights := own_weights(module))}
+        return Inventory(
+            [self._summary()],
+            placement={name: str(weights[0].device) for name, weights in layers.items()},
+            strategy=options.strategy,
+            is_static=options.static,
+            modules=[self._model],
+        )
+
+    def extra_repr(self) -> str:
+        summary = self._summary()
+        lines = f"{summary.name}: {summary.headline}", *summary.notes
+        return "\n".join(f"# {line}" for line in lines)
+
+
+def awaits_placement(module: nn.Module) -> bool:
+    """Tell whether this is a parallelized model whose weights will move on its first call."""
+    return isinstance(module, Parallelized) and bool(module._scratch.pool)
+
+
+def place_for(module: Parallelized, call: Call) -> None:
+    """Spread a model that awaits its placement, as its first call with these arguments would."""
+    name, pool = type(module._model).__name__, module._scratch.pool
+    devices = assignment.by_data_flow(module._model, call, pool)
+    used = list(map(str, dict.fromkeys(devices.values())))
+    logger.debug("parallelize puts the independent parts of %s on %s", name, used)
+    if len(used) < 2:
+        warn(f"parallelize: {name} stays on {pool[0]}: it has no independent branches.")
+    module._assign(devices)
+
+
+@public
+def parallelize(
+    model: nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    devices: Any = None,
+    home: DeviceLike | None = None,
+    strategy: Strategy = "auto",
+    static: bool = False,
+) -> nn.Module:
+    """Run the independent branches of an unmodified model at the same time.
+
+    >>> class Two(nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.a, self.b = nn.Linear(4, 2), nn.Linear(4, 2)
+    ...     def forward(self, x):
+    ...         return self.a(x) + self.b(x)
+    >>> parallelize(Two(), static=True)(torch.randn(8, 4)).shape
+    torch.Size([8, 2])
+
+    The result shares the model's submodules, weights and attributes, and runs its own forward.
+    On one GPU, ``static=True`` replays that as a CUDA graph, with streams by data flow. On several,
+    ``devices`` places its submodules, and tensors follow them in all of the model's methods.
+
+    Args:
+        args: An example, with ``kwargs``, so that ``"auto"`` or a list places the model at once,
+            and not on the first call. It is run once, on a copy of the model.
+        devices: None keeps the model's placement, with any ``.to()`` in its forward. ``"auto"`` or
+            a list puts independent submodules on different devices. Or one device, or devices by
+            the name of a submodule.
+        home: Where the outputs go. By default that is the first input's device, and without
+            ``devices`` wherever the model puts them.
+        strategy: With ``"sequential"``, inputs are not copied ahead. The others are all alike.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"parallelize takes a module, not {type(model).__name__}.")
+    model = model._model if isinstance(model, Parallelized) else model
+    options = Options(True, Merge(None, None), strategy, static, parse_home(home))
+    wrapper = Parallelized(model, options)
+    if devices is not None:
+        wrapper.place(devices)
+    args = args if isinstance(args, tuple) else (args,)
+    if awaits_placement(wrapper) and (args or kwargs):
+        place_for(wrapper, (args, dict(kwargs or {})))
+    return wrapper

@@ -1,1 +1,0 @@
-"""``parallelize``, which finds the branches of an unmodified model."""

@@ -1,1 +1,0 @@
-"""``parallelize``: the branches of an unmodified model."""
