@@ -30,8 +30,8 @@ def main(calls=30):
     fast = parallelize(model, static=True)  # The one line.
 
     outputs = {}
-    for name, own in {"before": model, "after": fast}.items():
-        outputs[name], seconds = timed(own, images, calls)
+    for name, network in {"before": model, "after": fast}.items():
+        outputs[name], seconds = timed(network, images, calls)
         print(f"{name}: {seconds * 1e3:.2f} ms")
     print(f"\n{(report := describe(fast))}")
     return outputs, report

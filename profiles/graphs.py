@@ -110,9 +110,9 @@ def five_models(device):
             side.wait_stream(main := torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 other = second(*inputs)
-            own = first(*inputs)
+            output = first(*inputs)
             main.wait_stream(side)
-            return own, other
+            return output, other
 
         return lambda x: m["f"](*beside(m["c"], m["d"], *beside(m["a"], m["b"], x)))
 
@@ -145,7 +145,9 @@ def many_nodes(device):
 
     rounds = torch.tensor([[seconds(100), seconds(1000)] for _ in range(5)])
     times = dict(zip((100, 1000), rounds.median(0).values.tolist(), strict=True))
-    rows = [[f"{n} nodes", *(f"{own * 1e3:.1f}" for own in pair)] for n, pair in times.items()]
+    rows = [
+        [f"{n} nodes", *(f"{seconds * 1e3:.1f}" for seconds in pair)] for n, pair in times.items()
+    ]
     print(markdown(["", "ms to build", "ms a call"], rows))
     return Bar("Ten times the nodes, time", sum(times[1000]) / sum(times[100]), 12, True)
 

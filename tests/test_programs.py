@@ -134,7 +134,7 @@ def test_the_googlenet_example():
 
     outputs, report = googlenet.main(calls=6)
     torch.testing.assert_close(outputs["after"], outputs["before"])
-    assert ("replayed" if torch.cuda.is_available() else "runs as it is") in str(report)
+    assert "GoogLeNet: 1 part on" in str(report) and "not replayed" not in str(report)
 
 
 @pytest.mark.real_devices

@@ -56,14 +56,17 @@ class TaskGraph(abc.ABC):
 
     @abc.abstractmethod
     def locate(self, calls: Sequence[Call]) -> tuple[Layout, Sources]:
-        """Without calls, tasks that follow their inputs have no device."""
+        """Return where the tasks run and the inputs' devices.
+
+        Without calls, tasks that follow their inputs have no device.
+        """
 
     @abc.abstractmethod
     def can_group(self, layout: Layout, calls: Sequence[Call], common: Common) -> bool:
         """Tell whether tasks may share a recording, whose outputs get their gradients at once."""
 
     def like_tasks(self, layout: Layout) -> list[int]:
-        """Return those that it would try to fuse."""
+        """Return the indices of the tasks that it would try to fuse."""
         return []
 
     def split(self, call: Call) -> tuple[list[Call], Common]:
@@ -82,7 +85,7 @@ class TaskGraph(abc.ABC):
         return layout.plan(self.module_index.branches)
 
     def placements(self) -> tuple[BranchPlacement, ...]:
-        """The weights decide where a task is, since they can be moved directly."""
+        """Return where each task is now, by its weights, since those can be moved directly."""
         if self.module_index.refresh() or not self._placements:
             self._placements = tuple(map(self._placement, range(len(self.parts))))
         return self._placements
@@ -98,10 +101,11 @@ class TaskGraph(abc.ABC):
 
     @property
     def depth(self) -> Depth | None:
-        """That of calls like the latest one."""
+        """Whether the tasks of calls like the latest one are deep, for reports."""
         return self._effects_cache.latest.depth
 
     def prepare(self, layout: Layout, calls: Sequence[Call]) -> tuple[Plan, SideEffects]:
+        """Return the cached plan for a layout, and what is known of such calls' side effects."""
         mode = self.module_index.switches(), layout.placements
         plan = self._plans.get_or_make(layout, lambda: self.plan(layout))
         return plan, self._effects_cache.of(leaves_of(calls), mode)

@@ -14,7 +14,7 @@ _MOST_NAMED = 3
 @public
 @dataclass(frozen=True)
 class BranchSummary:
-    """One branch or model. ``device`` is None if it has no single one."""
+    """Describes one branch or model. ``device`` is None if it has no single one."""
 
     name: str
     module: str
@@ -28,7 +28,7 @@ class BranchSummary:
 @public
 @dataclass(frozen=True)
 class DeviceSummary:
-    """The weights on one device, with tied ones counted once."""
+    """Counts the weights on one device, tied ones once."""
 
     device: str
     parameters: int
@@ -38,7 +38,7 @@ class DeviceSummary:
 @public
 @dataclass(frozen=True)
 class Edge:
-    """In a graph, the names of a row and of one that waits for it."""
+    """Names a row of a graph, and one that waits for it."""
 
     source: str
     target: str
@@ -47,7 +47,7 @@ class Edge:
 @public
 @dataclass(frozen=True)
 class Summary:
-    """One object: what it is, and in ``notes`` how it runs, why, and what would be faster."""
+    """Describes one object, and in ``notes`` how it runs, why, and what would be faster."""
 
     name: str
     headline: str
@@ -60,10 +60,10 @@ class Summary:
 
 @dataclass(frozen=True)
 class Inventory:
-    """All that reports know of an object, which returns it from ``__branchpar_inventory__``.
+    """Holds all that reports know of an object. It comes from ``__branchpar_inventory__``.
 
     Attributes:
-        summaries: Its own first, and then those of any parts that run on their own.
+        summaries: Its own first, and then those of any parts that are reported apart.
         rows: Its branches, by what the executor knows them as.
         weights: The tensors of each of those.
         placement: Where they are, in the form that ``place`` or ``devices=`` takes.
@@ -94,7 +94,7 @@ class Inventory:
 
 
 def inventory_of(obj: Any) -> Inventory | None:
-    """Return None for an object that runs no branches of its own."""
+    """Return an object's inventory, or None if it runs no branches of its own."""
     method = getattr(type(obj), "__branchpar_inventory__", None)
     return None if method is None else method(obj)
 
@@ -113,7 +113,7 @@ def plural(count: int, noun: str) -> str:
 
 @dataclass(frozen=True)
 class Depth:
-    """Some tasks are deep. They get threads, unless there is a conflict."""
+    """Says that some tasks are deep, and what conflict, if any, keeps them from threads."""
 
     conflict: str | None
 
@@ -130,6 +130,7 @@ def listed(words: Sequence[object]) -> str:
 
 
 def named(names: list[str]) -> str:
+    """List some names in words, and only the first few of many."""
     if len(names) > 2 * _MOST_NAMED:
         names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
     return listed(names)
@@ -142,7 +143,7 @@ def group_note(number: object, names: list[str], noun: str, unbatched: Sequence[
 
 @dataclass(frozen=True)
 class StreamUse:
-    """How a capture has spread its operations over streams."""
+    """Says how a capture has spread its operations over streams."""
 
     streams: int = 0
     barrier: str | None = None

@@ -22,7 +22,7 @@ def describe(obj: Any) -> PlacementReport:
     '2 branches on the CPU'
     """
     if not isinstance(obj, nn.Module) and (inventory := inventory_of(obj)):
-        inside = [found for module in inventory.modules for found in _sections_of(module)]
+        inside = [section for module in inventory.modules for section in _sections_of(module)]
         return PlacementReport((*inventory.summaries, *inside))
     if not isinstance(obj, nn.Module):
         raise TypeError(
@@ -34,10 +34,10 @@ def describe(obj: Any) -> PlacementReport:
 
 
 def _sections_of(root: nn.Module) -> list[Summary]:
-    found = []
+    sections = []
     for path, module in root.named_modules():
         if inventory := inventory_of(module):
             first, *others = inventory.summaries
-            own_name = first.name if inventory.modules else type(module).__name__
-            found += [replace(first, name=path or own_name), *others]
-    return found
+            title = first.name if inventory.modules else type(module).__name__
+            sections += [replace(first, name=path or title), *others]
+    return sections

@@ -38,13 +38,13 @@ def rails(names: Sequence[str], edges: Sequence[Edge], most: int) -> list[str] |
             columns[column] = columns[column] if uses[str(columns[column])] else None
         ended = sorted(column for column in taken if columns[column] is None)
         columns += [] if None in columns else [None]
-        own = ended[0] if ended else columns.index(None)
+        node_column = ended[0] if ended else columns.index(None)
         if len(columns) > most:
             return None
-        first, last = min({own, *taken}), max({own, *taken})
+        first, last = min({node_column, *taken}), max({node_column, *taken})
         cells = []
         for column, value in enumerate(columns):
-            if column == own:
+            if column == node_column:
                 mark = "●"
             elif column in taken:
                 mark = _JOINTS[True, value is not None, column > first, column < last]
@@ -52,5 +52,5 @@ def rails(names: Sequence[str], edges: Sequence[Edge], most: int) -> list[str] |
                 mark = "│" if value is not None else "─" if first < column < last else " "
             cells.append(mark + ("─" if first <= column < last else " "))
         rows.append("".join(cells).rstrip())
-        columns[own] = name if uses[name] else None
+        columns[node_column] = name if uses[name] else None
     return rows

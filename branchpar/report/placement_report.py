@@ -20,7 +20,7 @@ _SHORTEST_RUN = 4  # Fewer like branches are easier to read one by one.
 @public
 @dataclass(frozen=True, repr=False)
 class PlacementReport(Report):
-    """One section for each object that was found."""
+    """Shows what ``describe`` found: one section for each object that runs branches."""
 
     sections: tuple[Summary, ...]
 
@@ -88,7 +88,9 @@ def _graph(section: Summary, width: int) -> list[str]:
         rest = ["", ""] if is_input else [row.runs_as, in_units(row.parameters)]
         names = map(printable, (row.name, what))
         table.append([drawn[index] if drawn else "", *names, row.device or "-", row.lane, *rest])
-    totals = [["", "", "", own.device, "", "", in_units(own.parameters)] for own in section.devices]
+    totals = [
+        ["", "", "", total.device, "", "", in_units(total.parameters)] for total in section.devices
+    ]
     widths = [max(map(cell_len, column)) for column in zip(*table, *totals, strict=True)]
     widths = [min(size, width) for size in widths]
     while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[1:3]) > len("Module"):
@@ -103,13 +105,14 @@ def _graph(section: Summary, width: int) -> list[str]:
 
 
 def _crossings(section: Summary) -> Iterator[str]:
+    """Yield a sentence for each value of a graph that is copied to another device."""
     devices = {row.name: row.device for row in section.branches}
-    found: dict[tuple[str, str | None], list[str]] = {}
+    crossings: dict[tuple[str, str | None], list[str]] = {}
     for edge in section.edges:
         pair = devices[edge.source], devices[edge.target]
         if None not in pair and pair[0] != pair[1]:
-            found.setdefault((edge.source, pair[1]), []).append(edge.target)
-    for (source, device), targets in found.items():
+            crossings.setdefault((edge.source, pair[1]), []).append(edge.target)
+    for (source, device), targets in crossings.items():
         yield f"{source} -> {', '.join(targets)}: crosses once, from {devices[source]} to {device}."
 
 
@@ -127,5 +130,5 @@ def _folded(branches: tuple[BranchSummary, ...]) -> Iterator[tuple[Any, ...]]:
 
 
 def _sort_of(lane: str) -> str:
-    """Neighbouring streams or threads make one row, but each fused group has its own."""
+    """Return what lanes must have in common to share a row: their kind, or their fused group."""
     return lane if lane.startswith("group") else lane.split()[0]

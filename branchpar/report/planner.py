@@ -18,7 +18,7 @@ _WORTH_A_MOVE = 1.03
 
 @dataclass(frozen=True)
 class Piece:
-    """One branch. Sizes are in bytes.
+    """Describes one branch to the planner: its time, memory and traffic. Sizes are in bytes.
 
     Attributes:
         choices: The devices that it may go to.
@@ -37,11 +37,15 @@ class Piece:
 
 
 class NoRoom(ValueError):
+    """Says that a branch fits on no device."""
+
     pass
 
 
 class Planner:
-    """``free`` is the memory of each device, and ``bandwidth`` the bytes a second between two.
+    """Searches for the placement of pieces that ends soonest.
+
+    ``free`` is the memory of each device, and ``bandwidth`` the bytes a second between two.
 
     >>> pieces = [Piece("a branch", seconds, 1, "xy") for seconds in (3, 1, 2)]
     >>> Planner(pieces, {"x": 9, "y": 9}, 1e9).best()
@@ -61,17 +65,17 @@ class Planner:
 
     def best(self, present: Sequence[str] | None = None) -> list[str]:
         """Return a device for each piece: the present one, unless others are clearly better."""
-        found, errors = [], []
+        candidates, errors = [], []
         for attempt in (self._earliest_first, self._longest_first, self._largest_first):
             try:
-                found.append(attempt())
+                candidates.append(attempt())
             except NoRoom as error:
                 errors.append(error)
         count = math.prod(len(self._pieces[leader].choices) for leader in self._teams)
         if count <= _MOST_SEARCHED and len(self._pieces) < 100:
-            best = self._searched(min(found, key=self.seconds, default=None))
+            best = self._searched(min(candidates, key=self.seconds, default=None))
         else:
-            best = min(map(self._improved, found), key=self.seconds, default=None)
+            best = min(map(self._improved, candidates), key=self.seconds, default=None)
         limit = math.inf if best is None else _WORTH_A_MOVE * self.seconds(best)
         if present is not None and self._fits(present) and self.seconds(present) <= limit:
             return list(present)
@@ -80,6 +84,7 @@ class Planner:
         return best
 
     def seconds(self, placement: Sequence[str]) -> float:
+        """Return how long a step would take with this placement."""
         ends: list[float] = []
         clocks: dict[str, float] = {}
         for index, device in enumerate(placement):
@@ -95,6 +100,7 @@ class Planner:
         ends: Sequence[float],
         clocks: Mapping[str, float],
     ) -> float:
+        """Return when a piece would end on a device, given the ends of the earlier ones."""
         piece, start = self._pieces[index], clocks.get(device, 0.0)
         for need, size in piece.needs.items():
             start = max(start, ends[need] + (placement[need] != device) * size / self._bandwidth)
@@ -110,9 +116,10 @@ class Planner:
         return all(room[device] >= 0 for device in placement)
 
     def _open_to(self, leader: int, room: Mapping[str, float]) -> list[str]:
+        """Return the devices that have room for a piece and all that follow it, or raise."""
         piece, size = self._pieces[leader], self._sizes[leader]
-        if found := [device for device in piece.choices if room[device] >= size]:
-            return found
+        if roomy := [device for device in piece.choices if room[device] >= size]:
+            return roomy
         most = max(piece.choices, key=room.__getitem__)
         beside = " with those that share its weights" * (len(self._teams[leader]) > 1)
         left = "free" if room[most] == self._free[most] else "left beside the others"
@@ -129,7 +136,9 @@ class Planner:
         room, clocks = dict(self._free), dict.fromkeys(self._free, 0.0)
         for index, leader in enumerate(self._leaders):
             choices = self._open_to(index, room) if leader == index else [placement[leader]]
-            options = {own: self._end(index, own, placement, ends, clocks) for own in choices}
+            options = {
+                device: self._end(index, device, placement, ends, clocks) for device in choices
+            }
             placement.append(device := min(options, key=options.__getitem__))
             ends.append(options[device])
             clocks[device] = options[device]
@@ -141,7 +150,7 @@ class Planner:
         return self._dealt(times, dict.fromkeys(self._free, 0.0))
 
     def _largest_first(self) -> list[str]:
-        """Where memory is tight, fill the devices one after another."""
+        """Place the largest piece first, on the fullest device with room, for tight memory."""
         return self._dealt(self._sizes, None)
 
     def _dealt(self, weights: Mapping[int, float], loads: dict[str, float] | None) -> list[str]:
@@ -172,16 +181,19 @@ class Planner:
                 return
             leader = self._leaders[index]
             with suppress(NoRoom):
-                for own in self._open_to(index, room) if leader == index else [placement[leader]]:
-                    end = self._end(index, own, placement, ends, clocks)
+                for device in (
+                    self._open_to(index, room) if leader == index else [placement[leader]]
+                ):
+                    end = self._end(index, device, placement, ends, clocks)
                     if max([end, *ends]) < limit:
-                        left = room | {own: room[own] - self._sizes.get(index, 0)}
-                        extend([*placement, own], [*ends, end], clocks | {own: end}, left)
+                        left = room | {device: room[device] - self._sizes.get(index, 0)}
+                        extend([*placement, device], [*ends, end], clocks | {device: end}, left)
 
         extend([], [], {}, dict(self._free))
         return best
 
     def _improved(self, best: list[str]) -> list[str]:
+        """Move or swap pieces for as long as that shortens the step, within a budget of tries."""
         limit, tries = self.seconds(best), _MOST_WORK // len(best)
         while tries > 0:
             for other in self._neighbours(best):
@@ -198,10 +210,10 @@ class Planner:
     def _neighbours(self, placement: list[str]) -> Iterator[list[str]]:
         """Yield the placements in which one team has moved, and then two have swapped."""
         teams = self._teams
-        moves = ({i: own} for i in teams for own in self._pieces[i].choices)
+        moves = ({i: device} for i in teams for device in self._pieces[i].choices)
         swaps = ({i: placement[j], j: placement[i]} for i in teams for j in teams if i < j)
         for changes in (moves, swaps):
             for change in changes:
-                if all(placement[i] != own for i, own in change.items()):
+                if all(placement[i] != device for i, device in change.items()):
                     pairs = zip(self._leaders, placement, strict=True)
-                    yield [change.get(leader, own) for leader, own in pairs]
+                    yield [change.get(leader, device) for leader, device in pairs]

@@ -28,7 +28,7 @@ _MOST_ROWS = 16
 @public
 @dataclass(frozen=True)
 class BranchProfile:
-    """One branch when it has its device to itself, in seconds and bytes for each step.
+    """Holds one branch's seconds and bytes for each step, when it has its device to itself.
 
     Attributes:
         forward: The time that its device works on it, as ``backward`` and a trainer's ``update``.
@@ -51,7 +51,10 @@ class BranchProfile:
 @public
 @dataclass(frozen=True)
 class Verdict:
-    """``kind`` is one of those in docs/profile.md. ``remedy`` is None if there is none."""
+    """Names what limits a step's speed, and what to do about it.
+
+    ``kind`` is one of those in docs/profile.md. ``remedy`` is None if there is none.
+    """
 
     kind: str
     finding: str
@@ -61,7 +64,7 @@ class Verdict:
 @public
 @dataclass(frozen=True, repr=False)
 class ProfileReport(Report):
-    """What ``profile`` returns. Times are in seconds, for one step.
+    """Holds and prints what ``profile`` measured. Times are in seconds, for one step.
 
     Attributes:
         loop_seconds: The plain loop's time.
@@ -125,10 +128,12 @@ class ProfileReport(Report):
         return f"<div>{preformatted(top)}{picture}{preformatted(bottom)}</div>"
 
     def _letters(self) -> dict[str, str]:
-        """The longest branches get a row and a letter, in their own order."""
-        ranked = sorted(self.branches, key=lambda own: -own.forward - own.backward - own.update)
-        shown = {own.name for own in ranked[:_MOST_ROWS]}
-        names = [own.name for own in self.branches if own.name in shown]
+        """Return a letter for each of the longest branches, which get a row each."""
+        ranked = sorted(
+            self.branches, key=lambda branch: -branch.forward - branch.backward - branch.update
+        )
+        shown = {branch.name for branch in ranked[:_MOST_ROWS]}
+        names = [branch.name for branch in self.branches if branch.name in shown]
         return dict(zip(names, ascii_uppercase, strict=False))
 
     def _figures(self, width: int) -> Iterator[str]:
@@ -148,20 +153,22 @@ class ProfileReport(Report):
 
         letters = self._letters()
         times = ["forward", "backward", "update", "host"]
-        times = [name for name in times if any(getattr(own, name) for own in self.branches)]
+        times = [name for name in times if any(getattr(branch, name) for branch in self.branches)]
         titles = [self.noun, "device", *times, "copied", "memory"]
         rows = [["", *map(str.capitalize, titles)]]
 
         def add(letter: str, name: str, group: list[BranchProfile]) -> None:
-            devices = {own.device or "-" for own in group}
-            totals = [sum(getattr(own, n) for own in group) for n in (*times, "copied", "memory")]
+            devices = {branch.device or "-" for branch in group}
+            totals = [
+                sum(getattr(branch, n) for branch in group) for n in (*times, "copied", "memory")
+            ]
             figures = *map(in_time, totals[:-2]), *map(in_bytes, totals[-2:])
             rows.append([letter, name, devices.pop() if len(devices) == 1 else "-", *figures])
 
-        for own in self.branches:
-            if own.name in letters:
-                add(letters[own.name], printable(own.name), [own])
-        if others := [own for own in self.branches if own.name not in letters]:
+        for branch in self.branches:
+            if branch.name in letters:
+                add(letters[branch.name], printable(branch.name), [branch])
+        if others := [branch for branch in self.branches if branch.name not in letters]:
             add("+", plural(len(others), "other"), others)
         widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
         widths[1] = max(3, min(widths[1], width - sum(widths) + widths[1] - 2 * len(widths) + 3))

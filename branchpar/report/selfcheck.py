@@ -30,7 +30,7 @@ Findings = dict[str, str]  # For the block at the end.
 
 
 class _PlainLoop(nn.ModuleList):
-    """The code that ``ParallelBranches`` replaces."""
+    """Runs branches one after another, as the code that ``ParallelBranches`` replaces."""
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = [branch(x.to(next(branch.parameters()).device)).to(x.device) for branch in self]
@@ -48,19 +48,19 @@ def run() -> bool:
         console.print(f"  {device}: {_name_of(device)}")
 
     torch.manual_seed(0)
-    found: Findings = {}
-    right = _check_copies(console, found, [CPU, *accelerators])
-    trains_right, example = _check_training(console, found, accelerators or [CPU])
+    findings: Findings = {}
+    right = _check_copies(console, findings, [CPU, *accelerators])
+    trains_right, example = _check_training(console, findings, accelerators or [CPU])
     right &= trains_right
     if len(accelerators) > 1:
-        right &= _check_overlap(console, found, accelerators)
-    right &= _check_depth(console, found, ([*accelerators, *accelerators] or [CPU, CPU])[:2])
-    right &= _check_checkpoint(console, found, accelerators or [CPU])
+        right &= _check_overlap(console, findings, accelerators)
+    right &= _check_depth(console, findings, ([*accelerators, *accelerators] or [CPU, CPU])[:2])
+    right &= _check_checkpoint(console, findings, accelerators or [CPU])
     verdict = "All results match the plain loop." if right else "MISMATCH: see above."
     console.print(f"\n{verdict}\n", style="bold")
     console.print(example())
     console.print("\nTo paste into a report", style="bold")
-    for line in ("```", *_machine(accelerators), *map(": ".join, found.items()), verdict, "```"):
+    for line in ("```", *_machine(accelerators), *map(": ".join, findings.items()), verdict, "```"):
         console.print(line, soft_wrap=True)
     return right
 
@@ -74,13 +74,16 @@ def _machine(accelerators: Sequence[torch.device]) -> Iterator[str]:
     yield f"branchpar {__version__}, torch {torch.__version__}, {system}"
     names = Counter(map(_name_of, accelerators))
     yield f"devices: {', '.join(f'{count} x {name}' for name, count in names.items()) or 'cpu'}"
-    if pairs := list(permutations([own for own in accelerators if own.type == "cuda"], 2)):
+    if pairs := list(permutations([device for device in accelerators if device.type == "cuda"], 2)):
         direct = sum(torch.cuda.can_device_access_peer(*pair) for pair in pairs)
         yield f"peer access: {direct} of {len(pairs)} pairs"
 
 
-def _check_copies(console: Console, found: Findings, devices: Sequence[torch.device]) -> bool:
-    """Faulty peer-to-peer links can deliver zeros or noise, without any error."""
+def _check_copies(console: Console, findings: Findings, devices: Sequence[torch.device]) -> bool:
+    """Check and time a copy between each pair of devices.
+
+    Faulty peer-to-peer links can deliver zeros or noise, without any error.
+    """
     right, speeds = True, []
     if len(devices) > 1:
         console.print("\nCopies", style="bold")
@@ -93,7 +96,7 @@ def _check_copies(console: Console, found: Findings, devices: Sequence[torch.dev
         right &= arrived
         speeds.append(speed)
         spread = f"{min(speeds):.1f} to {max(speeds):.1f} GB/s"
-        found["copies"] = f"{'ok' if right else 'WRONG'}, {spread}"
+        findings["copies"] = f"{'ok' if right else 'WRONG'}, {spread}"
     return right
 
 
@@ -111,9 +114,12 @@ def _train(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor) -> Ten
 
 
 def _check_training(
-    console: Console, found: Findings, devices: Sequence[torch.device]
+    console: Console, findings: Findings, devices: Sequence[torch.device]
 ) -> tuple[bool, Callable[[], Any]]:
-    """Also return a function that profiles the quickest form."""
+    """Train in each way that applies, and compare results and times with the plain loop.
+
+    Return whether all were right, and a function that profiles the quickest.
+    """
     home, count = devices[0], max(8, len(devices))
     trunk, head = nn.Linear(128, 128).to(home), nn.Linear(32 * count, 1).to(home)
     towers = [_tower([128, *[64 + 16 * (i % 8)] * (2 + i % 3), 32]) for i in range(count)]
@@ -134,7 +140,7 @@ def _check_training(
         steps[name] = CapturedStep(step, optimizer) if name == "CapturedStep" else step
         results[name] = [[steps[name](x).detach(), *_gradients(model)] for x in batches]
     times = _seconds([partial(step, batches[0]) for step in steps.values()], repeats=5)
-    errors = [max(map(_largest_error, own, results[plain])) for own in results.values()]
+    errors = [max(map(_largest_error, result, results[plain])) for result in results.values()]
 
     quickest = min(list(steps)[1:], key=dict(zip(steps, times, strict=True)).__getitem__)
     subject = steps[quickest] if quickest == "CapturedStep" else models[quickest]
@@ -146,7 +152,7 @@ def _check_training(
     gain = times[0] / min(times[1:])
     advice = f"{quickest}, at {gain:.2f}x" if gain > _GAIN else f"none is faster than the {plain}"
     console.print(f"  Fastest here: {advice}")
-    found["training"] = f"{advice}, {_judged(max(errors))}"
+    findings["training"] = f"{advice}, {_judged(max(errors))}"
     return max(errors) <= _TOLERANCE, partial(profile, subject, batches[0])
 
 
@@ -168,7 +174,7 @@ def _judged(error: float) -> str:
     return f"largest error {error:.0e}, {'ok' if error <= _TOLERANCE else 'WRONG'}"
 
 
-def _check_overlap(console: Console, found: Findings, devices: Sequence[torch.device]) -> bool:
+def _check_overlap(console: Console, findings: Findings, devices: Sequence[torch.device]) -> bool:
     """Time one branch for each device, heavy enough that the host is not what holds them up."""
     width = 4096 if devices[0].type == "cuda" else 16
     branches = [_tower([256, *[width] * 5, 16]).to(device) for device in devices]
@@ -193,7 +199,7 @@ def _check_overlap(console: Console, found: Findings, devices: Sequence[torch.de
     verdict = "overlap" if reached >= _OVERLAPPING else "do NOT overlap fully"
     console.print(f"  The devices {verdict}: {max(reached, 0):.0%} of the possible gain")
     console.print(f"  {_judged(error)}")
-    found["heavy branches"] = f"{max(reached, 0):.0%} of the possible gain, {_judged(error)}"
+    findings["heavy branches"] = f"{max(reached, 0):.0%} of the possible gain, {_judged(error)}"
     return error <= _TOLERANCE
 
 
@@ -209,8 +215,11 @@ class _Deep(nn.Module):
 
 
 @torch.no_grad()
-def _check_depth(console: Console, found: Findings, devices: Sequence[torch.device]) -> bool:
-    """Issued from one thread, the second branch would start when the first has nearly ended."""
+def _check_depth(console: Console, findings: Findings, devices: Sequence[torch.device]) -> bool:
+    """Check and time two branches with more kernels than a launch queue holds.
+
+    Issued from one thread, the second branch would start when the first has nearly ended.
+    """
     width = 1024 if devices[0].type == "cuda" else 2
     branches = [_Deep(width).to(device) for device in devices]
     x = torch.randn(width, width, device=devices[0])
@@ -225,25 +234,32 @@ def _check_depth(console: Console, found: Findings, devices: Sequence[torch.devi
         console.print(_timing("plain loop", in_loop, in_loop))
         console.print(_timing("ParallelBranches", together, in_loop))
         words = f"{in_loop / together:.2f}x of a possible 2x"
-    found["deep branches"] = f"{words}, {_judged(error)}"
-    console.print(f"  {found['deep branches']}")
+    findings["deep branches"] = f"{words}, {_judged(error)}"
+    console.print(f"  {findings['deep branches']}")
     return error <= _TOLERANCE
 
 
-def _check_checkpoint(console: Console, found: Findings, devices: Sequence[torch.device]) -> bool:
-    """The input is on the CPU, so torch's checkpoint rewinds none of the devices' generators."""
+def _check_checkpoint(
+    console: Console, findings: Findings, devices: Sequence[torch.device]
+) -> bool:
+    """Check that dropout under a checkpoint gives the gradients that it does without one.
+
+    The input is on the CPU, so torch's checkpoint rewinds none of the devices' generators.
+    """
     towers = [nn.Sequential(_tower([16, 16]), nn.Dropout(), _tower([16, 4])) for _ in "ab"]
     model = ParallelBranches(towers, [devices[0], devices[-1]], merge="cat")
     x, results = torch.randn(32, 16, requires_grad=True), []
-    calls: list[Any] = [partial(checkpoint, model, use_reentrant=own) for own in (False, True)]
+    calls: list[Any] = [
+        partial(checkpoint, model, use_reentrant=reentrant) for reentrant in (False, True)
+    ]
     for call in (model, *calls):
         torch.manual_seed(0)
         model.zero_grad()
         call(x * 1).pow(2).mean().backward()
         results.append(_gradients(model))
-    error = max(_largest_error(own, results[0]) for own in results[1:])
+    error = max(_largest_error(gradients, results[0]) for gradients in results[1:])
     console.print("\nDropout under checkpoint: gradients against those without", style="bold")
-    found["dropout under checkpoint"] = _judged(error)
+    findings["dropout under checkpoint"] = _judged(error)
     console.print(f"  {_judged(error)}")
     return error <= _TOLERANCE
 

@@ -21,7 +21,7 @@ _LEFT, _PLOT, _ROW = 130, 590, 20
 @public
 @dataclass(frozen=True)
 class Span:
-    """Some work on a lane, in seconds from the start of the step. Later spans lie on top.
+    """Describes some work on a lane, in seconds from the step's start. Later spans lie on top.
 
     Attributes:
         branch: None for work outside the branches.
@@ -50,15 +50,15 @@ def _lanes(spans: Sequence[Span]) -> dict[str, list[Span]]:
 
 def _merged(spans: Sequence[Span], gap: float) -> list[Span]:
     """Join neighbours of one branch and phase."""
-    found: list[Span] = []
+    merged: list[Span] = []
     for span in spans:
-        last = found[-1] if found else None
+        last = merged[-1] if merged else None
         is_like = last is not None and (last.branch, last.phase) == (span.branch, span.phase)
         if last is not None and is_like and last.start <= span.start <= last.end + gap:
-            found[-1] = replace(last, end=max(last.end, span.end))
+            merged[-1] = replace(last, end=max(last.end, span.end))
         else:
-            found.append(replace(span, kernel=None))
-    return found
+            merged.append(replace(span, kernel=None))
+    return merged
 
 
 def _mark(span: Span, letters: Mapping[str, str]) -> str:
@@ -69,16 +69,19 @@ def _mark(span: Span, letters: Mapping[str, str]) -> str:
 
 
 def as_text(spans: Sequence[Span], letters: Mapping[str, str], width: int) -> Iterator[str]:
-    """A cell shows what takes most of it. ``letters`` are by branch."""
+    """Yield the timeline as rows of characters, each of which shows what takes most of its time.
+
+    ``letters`` are by branch.
+    """
     lanes, length = _lanes(spans), max(span.end for span in spans) or 1.0
     left = max(map(len, [*lanes, "Lane"])) + 2
     count, used = max(10, width - left - 6), set[str]()
     yield f"{'Lane':<{left}}0{in_time(length):>{count - 1}}" + "  Busy" * any(
         s.kernel for s in spans
     )
-    for name, own in list(lanes.items())[:_MOST_LANES]:
+    for name, on_lane in list(lanes.items())[:_MOST_LANES]:
         cells: list[dict[str, float]] = [defaultdict(float) for _ in range(count)]
-        for span in own:
+        for span in on_lane:
             first, last = (max(0.0, end) / length * count for end in (span.start, span.end))
             mark = _mark(span, letters)
             # The host's other work lies under its branches, and its waits lie on them.
@@ -87,8 +90,8 @@ def as_text(spans: Sequence[Span], letters: Mapping[str, str], width: int) -> It
                 cells[cell][mark] += weight * (min(last, cell + 1) - max(first, cell))
         row = "".join(max(c, key=c.__getitem__) if any(c.values()) else "·" for c in cells)
         used.update(row)
-        busy = sum(span.end - span.start for span in own if span.kernel) / length
-        yield f"{name:<{left}}{row}" + (f"{min(busy, 1):>6.0%}" if own[0].kernel else "")
+        busy = sum(span.end - span.start for span in on_lane if span.kernel) / length
+        yield f"{name:<{left}}{row}" + (f"{min(busy, 1):>6.0%}" if on_lane[0].kernel else "")
     if len(lanes) > _MOST_LANES:
         yield f"and {plural(len(lanes) - _MOST_LANES, 'more lane')}"
     legend = ["A forward, a afterwards"] * any(map(str.isalpha, used))
@@ -98,16 +101,19 @@ def as_text(spans: Sequence[Span], letters: Mapping[str, str], width: int) -> It
 
 
 def as_svg(spans: Sequence[Span], letters: Mapping[str, str]) -> str:
-    """Text takes the page's colour, so that the picture suits light and dark themes."""
+    """Return the timeline as an SVG picture.
+
+    Text takes the page's colour, so that the picture suits light and dark themes.
+    """
     lanes, length = _lanes(spans), max(span.end for span in spans) or 1.0
     names = dict.fromkeys([*letters, *(span.branch for span in spans if span.branch is not None)])
     colours = {name: _COLOURS[index % len(_COLOURS)] for index, name in enumerate(names)}
     parts, bottom = [], len(lanes) * _ROW
-    for row, (name, own) in enumerate(lanes.items()):
+    for row, (name, on_lane) in enumerate(lanes.items()):
         top = row * _ROW
         parts.append(f'<text x="0" y="{top + 13}">{html.escape(name)}</text>')
         parts.append(_box(_LEFT, top, _PLOT, 'fill-opacity="0.07"'))
-        for span in _merged(own, length / _PLOT / 2):
+        for span in _merged(on_lane, length / _PLOT / 2):
             x, size = _LEFT + span.start / length * _PLOT, (span.end - span.start) / length * _PLOT
             fill = _GREYS.get(span.phase) or colours[str(span.branch)]
             title = html.escape(f"{printable(span.title)}: {in_time(span.end - span.start)}")
@@ -122,7 +128,9 @@ def as_svg(spans: Sequence[Span], letters: Mapping[str, str]) -> str:
         parts.append(f"<text {place}>{in_time(share * length) if share else 0}</text>")
     x, top = 0, bottom + _ROW + 2
     phases = [phase for phase in _MARKS if any(span.phase == phase for span in spans)]
-    legend = [(colours[name], f"{own} {printable(name)[:24]}") for name, own in letters.items()]
+    legend = [
+        (colours[name], f"{letter} {printable(name)[:24]}") for name, letter in letters.items()
+    ]
     for fill, words in legend + [(_GREYS[phase], _WORDS[phase]) for phase in phases]:
         size = 34 + round(7.3 * len(words))
         x, top = (0, top + _ROW) if x + size > _LEFT + _PLOT else (x, top)
@@ -143,14 +151,16 @@ def _box(x: float, top: int, width: float, style: str) -> str:
 def as_trace(spans: Sequence[Span]) -> dict[str, Any]:
     """Return Chrome's trace format. On a device, a branch's slice holds its kernels."""
     events: list[dict[str, Any]] = []
-    for number, (name, own) in enumerate(_lanes(spans).items(), 1):
+    for number, (name, on_lane) in enumerate(_lanes(spans).items(), 1):
         place = {"pid": 1, "tid": number}
         events.append({"ph": "M", "name": "thread_name", "args": {"name": name}, **place})
-        for index in range(1, len(own)) if own[0].kernel else ():
+        for index in range(1, len(on_lane)) if on_lane[0].kernel else ():
             # Slices have to nest, but a kernel may start just before the last one ends.
-            start = max(own[index].start, own[index - 1].end)
-            own[index] = replace(own[index], start=start, end=max(start, own[index].end))
-        slices = [*_merged(own, float("inf")), *own] if own[0].kernel else own
+            start = max(on_lane[index].start, on_lane[index - 1].end)
+            on_lane[index] = replace(
+                on_lane[index], start=start, end=max(start, on_lane[index].end)
+            )
+        slices = [*_merged(on_lane, float("inf")), *on_lane] if on_lane[0].kernel else on_lane
         for span in slices:
             start, end = round(span.start * 1e9), round(span.end * 1e9)
             times = {"ts": start / 1e3, "dur": (end - start) / 1e3}

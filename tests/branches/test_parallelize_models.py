@@ -72,7 +72,7 @@ def test_it_gives_what_the_model_gives(name, how, device, monkeypatch):
         )
 
     for is_training in (True, False):
-        for call in range(6 if how == "static" else 3):
+        for call in range(8 if how == "static" else 3):
             arguments, results = {key: varied(value) for key, value in inputs.items()}, []
             for net in (fast, model):
                 seed(call)

@@ -69,7 +69,9 @@ WRITES = {
     ),
     "in place": lambda self, x: self.norm.running_mean[:2].add_(x[0, :2]) * 1,
     "out": lambda self, x: torch.add(x[0], self.a.bias, out=self.norm.running_var[:]) * 1,
-    "lists": lambda self, x: torch._foreach_add_([self.total, self.norm.running_var], [x[0], x[1]]),
+    "lists": lambda self, x: (
+        torch._foreach_add_([self.total, self.norm.running_var], [x[0], x[1]])[0] * 1
+    ),
     "operator": lambda self, x: accumulate(x, self.norm.weight, self.total[:]),
 }
 
@@ -100,6 +102,11 @@ def test_an_input_that_changes_is_copied_again(device, name):
         assert_same_steps(spread(model, "b"), step)
 
 
+@torch.no_grad()
+def frozen(layer, x):
+    return layer(x)
+
+
 CHECKPOINTS = {
     "reentrant": partial(checkpoint, use_reentrant=True),
     "hooks": partial(checkpoint, use_reentrant=False),
@@ -109,6 +116,7 @@ FORMS = {
     "a tower": lambda wrap, self, x: self.a(x) + wrap(self.b, x),
     "each tower": lambda wrap, self, x: wrap(self.b, x) * wrap(self.a, x),
     "both towers": lambda wrap, self, x: wrap(lambda x: self.a(x) * self.b(x).tanh() + x, x),
+    "frozen first": lambda wrap, self, x: wrap(lambda x: frozen(self.b, x) * self.a(x), x),
     "nested": lambda wrap, self, x: wrap(lambda x: self.a(wrap(self.b, x)) * x, x),
 }
 
@@ -204,7 +212,8 @@ def test_the_towers_of_clip_get_a_device_each(device):
 
 def test_towers_are_found_inside_a_chain_and_stay_whole():
     towers = Net(lambda self, x: self.a(x) + self.b(x), a=Net(), b=Net())
-    model = nn.Sequential(nn.Linear(4, 4), towers, nn.Linear(4, 4))
+    head = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    model = nn.Sequential(nn.Linear(4, 4), towers, head)
     parallelize(model, torch.ones(2, 4), devices=["cpu", "meta"])
     assert {name for name, weight in model.named_parameters() if weight.is_meta} == {
         f"1.b.{name}" for name, _ in towers.b.named_parameters()
@@ -243,7 +252,8 @@ def test_tensors_follow_under_a_transform(device):
 
 @two_devices
 def test_a_spread_model_is_freed_without_the_garbage_collector(device):
-    fast = spread(Net(lambda self, x: repeated(self.b, x)), "b")[0]
+    checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=True)  # It imports.
+    fast = spread(Net(lambda self, x: checkpoint(self.b, x, use_reentrant=True)), "b")[0]
     gc.disable()
     try:
         with_backward(device)(fast)

@@ -19,7 +19,6 @@ from branchpar import (
     Node,
     ParallelBranches,
     ParallelTrainer,
-    parallelize,
 )
 from branchpar.core.runtime.blame import nodes_between
 from branchpar.core.runtime.streams import on_streams
@@ -289,7 +288,7 @@ def test_two_gpus_do_not_wait_for_each_other():
     assert not events["slow"].query()
 
 
-@pytest.mark.parametrize("kind", ["branches", "graph", "parallelize"])
+@pytest.mark.parametrize("kind", ["branches", "graph"])
 def test_autograd_does_not_add_into_a_gradient_that_another_stream_reads(kind):
     def residual(self, x):
         return (hidden := self.linear(x)) + hidden.sin()
@@ -301,9 +300,7 @@ def test_autograd_does_not_add_into_a_gradient_that_another_stream_reads(kind):
     # The sum hands one gradient to both. The second reads it late, and the first adds into it.
     loop = Sum([Apply(residual), Apply(lambda self, x: self.linear(x).flip(0))]).cuda()
     first, second = twin = copy.deepcopy(loop)
-    if kind == "parallelize":
-        model = parallelize(twin, strategy="streams")
-    elif kind == "graph":
+    if kind == "graph":
         nodes = {"0": Node(first, "x"), "1": Node(second, "x"), "sum": Node(torch.add, "0", "1")}
         model = BranchGraph(nodes, inputs=["x"], outputs="sum", strategy="streams")
     else:

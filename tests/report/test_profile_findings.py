@@ -8,7 +8,7 @@ import torch
 
 from branchpar import ParallelBranches, profile
 from branchpar.report import timeline
-from branchpar.report.profiling.kernels import Kernel, read
+from branchpar.report.profiling.kernels import TracedKernel, read
 from branchpar.report.profiling.lanes import spans_of
 from branchpar.report.profiling.launch_queue import longest_delay
 from branchpar.report.profiling.matching import name_kernels
@@ -82,7 +82,7 @@ def test_the_timeline_of_a_gpu():
 
 def test_a_graphs_kernels_are_named_by_their_order():
     def kernels(text, stream=0, key=None, phase="other"):
-        return [Kernel(c, GPU, stream, 0, 0, c, key=key, phase=phase) for c in text]
+        return [TracedKernel(c, GPU, stream, 0, 0, c, key=key, phase=phase) for c in text]
 
     alone = kernels("m") + kernels("mrm", 0, A, "forward") + kernels("mrmrm", 0, B, "forward")
     alone += kernels("cs") + kernels("wrwrw", 0, B, "backward") + kernels("wrw", 0, A, "backward")
@@ -96,7 +96,7 @@ def test_a_graphs_kernels_are_named_by_their_order():
 
 def test_also_when_data_flow_has_spread_them_over_streams():
     def kernels(text, stream=0, key=None):
-        return [Kernel(c, GPU, stream, 0, 0, c, None if key else 1, key=key) for c in text]
+        return [TracedKernel(c, GPU, stream, 0, 0, c, None if key else 1, key=key) for c in text]
 
     alone = kernels("xwbxwb", key=A) + kernels("ywcywc", key=B)
     lanes = [kernels("xxw", 1), kernels("yyww?", 2), kernels("cbwbc", 3)]
@@ -147,9 +147,12 @@ def test_a_full_launch_queue_is_found(count, thread, has_waited, is_held):
     """Kernels take a second each, and a launch blocks while 1,020 are unfinished."""
     gpus = [torch.device("cuda", index) for index in range(2)]
     launches = [max(n / 1000, n - 1020) for n in range(count + 1)]
-    deep = [Kernel("k", gpus[0], 7, n, n + 1, key=A, launch=(1, launches[n])) for n in range(count)]
+    deep = [
+        TracedKernel("k", gpus[0], 7, n, n + 1, key=A, launch=(1, launches[n]))
+        for n in range(count)
+    ]
     start = count if has_waited else launches[-1]
-    late = Kernel("k", gpus[1], 7, start, start + 1, key=B, launch=(thread, launches[-1]))
+    late = TracedKernel("k", gpus[1], 7, start, start + 1, key=B, launch=(thread, launches[-1]))
     delay = longest_delay([*deep, late])
     assert (delay and (delay.late, round(delay.seconds))) == ((late, 1979) if is_held else None)
 

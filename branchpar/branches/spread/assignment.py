@@ -61,7 +61,7 @@ def by_data_flow(
     twin, flow = _watch_copy(model, call, pool[0])
     parts = sorted(_coarsest_parts(twin, flow), key=flow.first_use)
     needs = [
-        [index for index in range(position) if part.is_ordered_with(parts[index])]
+        [index for index in range(position) if part.needs & parts[index].bits]
         for position, part in enumerate(parts)
     ]
     lanes: dict[int, int] = {}
@@ -78,7 +78,7 @@ def by_data_flow(
 
 
 class _Part(NamedTuple):
-    """Weights that stay together, with their bits and the bits of all that they are applied to."""
+    """Groups weights that stay together. ``needs`` has the bits of all that reaches them."""
 
     weights: list[Tensor]
     bits: int
@@ -113,10 +113,11 @@ class _WeightFlow:
         for tensor in tensors_among([result, *(tensor for _, tensor in op.written)]):
             storage = _storage_of(tensor)
             self._sources[storage] = self._sources.get(storage, 0) | data | weights
-        while data and weights:  # Work on weights alone counts once its result meets the data.
-            bit = weights & -weights
-            self._needs[bit] = self._needs.get(bit, 0) | data
-            weights ^= bit
+        # Work on weights alone counts once it meets the data. Those that do so together stay so.
+        remaining = weights if data else 0
+        while bit := remaining & -remaining:
+            self._needs[bit] = self._needs.get(bit, 0) | data | weights
+            remaining ^= bit
         return result
 
     def part(self, weights: list[Tensor], module: nn.Module | None) -> _Part:

@@ -113,7 +113,7 @@ class _TensorMover:
         tensors = tensors_among([*args, *kwargs.values()])
         tensors = [t for t in tensors if not t.is_cpu or (t.dim() and not _is_lengths(name, t))]
         if weights := [tensor for tensor in tensors if id(tensor) in self.weights]:
-            weight = max(weights, key=Tensor.is_floating_point)
+            weight = ([t for t in weights if t.is_floating_point()] or weights)[0]
             self.device = weight.device
             self.weights_used.append(id(weight))
         devices = [tensor.device for tensor in (*written, *tensors)]
@@ -163,7 +163,8 @@ class _Repeat:
 
         def listen(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             nonlocal is_rewound
-            if not is_rewound and torch.is_grad_enabled():  # Any other backward repeats nothing.
+            # A backward that neither builds a graph nor calls a forward repeats nothing.
+            if not is_rewound and (torch.is_grad_enabled() or internals.in_custom_function()):
                 is_rewound = True
                 undo.callback(self._put_back, self._rewind(), mover)
             return mover(function, args, kwargs)

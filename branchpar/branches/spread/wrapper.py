@@ -248,7 +248,7 @@ class Parallelized(nn.Module):
 
     def _summary(self) -> Summary:
         scratch = self._scratch
-        state: tuple[str, Sequence[str]] | None = scratch.static and scratch.static.state()
+        state = scratch.static.state() if scratch.static else None
         state = ("replay", ()) if scratch.was_captured else state
         return summarize(self._model, scratch.options, state, is_placed=not scratch.pool)
 

@@ -94,7 +94,7 @@ class ModelReplay:
         if self._latest_step is not None:
             inventory = self._latest_step.__branchpar_inventory__()
             return "replay" if inventory.is_replaying else "eager", inventory.summaries[0].notes
-        replayers = self._runner.latest and self._runner.latest.static
+        replayers = self._runner.latest.static if self._runner.latest else None
         if replayers is None:
             runs_as, reason = "eager", self._fallbacks.latest.get(None)
         else:

@@ -38,7 +38,7 @@ _NOTICEABLE = 0.1  # Of a step.
 
 @dataclass
 class Measurements:
-    """The raw results of all runs of a profile.
+    """Holds the raw results of all runs of a profile.
 
     Attributes:
         cores: How many of the CPU's a step keeps busy.
@@ -57,8 +57,9 @@ class Measurements:
     usual: list[ProfiledStep]
 
 
-def analyse(subject: Subject, roots: Sequence[nn.Module], found: Measurements) -> ProfileReport:
-    return _Analysis(subject, roots, found).report()
+def analyse(subject: Subject, roots: Sequence[nn.Module], measured: Measurements) -> ProfileReport:
+    """Work out the report from the measurements."""
+    return _Analysis(subject, roots, measured).report()
 
 
 def _medians(steps: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
@@ -70,7 +71,7 @@ def _host_times(watch: Stopwatch) -> dict[Any, float]:
     times: dict[Any, float] = defaultdict(float)
     for interval in watch.intervals:
         times[interval.key, interval.phase] += interval.end - interval.start
-    inside = covered((own.start, own.end) for own in watch.intervals)
+    inside = covered((interval.start, interval.end) for interval in watch.intervals)
     times[None, "other"] = watch.end - watch.start - inside
     return times
 
@@ -80,34 +81,36 @@ def _kernel_times(run: ProfiledStep) -> dict[Any, float]:
     for kernel in run.kernels:
         if not kernel.copied:
             intervals[kernel.key, kernel.phase].append((kernel.start, kernel.end))
-    return {key: covered(own) for key, own in intervals.items()}
+    return {key: covered(spans) for key, spans in intervals.items()}
 
 
 class _Analysis:
-    def __init__(self, subject: Subject, roots: Sequence[nn.Module], found: Measurements) -> None:
-        self._subject, self._found = subject, found
-        rounds = found.inspection.watch.rounds
-        self._sections = sections_of(subject, roots, (b.key for own in rounds for b in own))
-        self._rounds = [list(filter(self._is_shown, own)) for own in rounds]
-        self._branches = {branch.key: branch for own in self._rounds for branch in own}
+    def __init__(
+        self, subject: Subject, roots: Sequence[nn.Module], measured: Measurements
+    ) -> None:
+        self._subject, self._measured = subject, measured
+        rounds = measured.inspection.watch.rounds
+        self._sections = sections_of(subject, roots, (b.key for round_ in rounds for b in round_))
+        self._rounds = [list(filter(self._is_shown, round_)) for round_ in rounds]
+        self._branches = {branch.key: branch for round_ in self._rounds for branch in round_}
         self._rows = {key: self._sections[key.owner].rows[key.part] for key in self._branches}
         self._names = names_of(self._sections, self._branches)
         nouns = {section.noun for section in self._sections.values()}
         self._noun = nouns.pop() if len(nouns) == 1 else "branch"
-        self._is_traced = any(run.kernels for run in found.usual)
-        self._host = _medians(list(map(_host_times, found.turns)))
-        kernels = _medians(list(map(_kernel_times, found.alone)))
+        self._is_traced = any(run.kernels for run in measured.usual)
+        self._host = _medians(list(map(_host_times, measured.turns)))
+        kernels = _medians(list(map(_kernel_times, measured.alone)))
         self._times = {
             key: [(self._host if self._is_on_host(key) else kernels)[key, p] for p in _PHASES]
             for key in self._branches
         }
         inside = sum(map(sum, self._times.values()))
         # Between the branches, the host also spends time on being measured.
-        self._rest = min(self._host[None, "other"], max(0.0, found.loop_seconds - inside))
+        self._rest = min(self._host[None, "other"], max(0.0, measured.loop_seconds - inside))
         if self._is_traced:
-            self._rest = kernels[None, "other"] + found.inspection.on_cpu[None]
+            self._rest = kernels[None, "other"] + measured.inspection.on_cpu[None]
         self._work = self._rest + inside
-        self._run = sorted(found.usual, key=_length)[(len(found.usual) - 1) // 2]
+        self._run = sorted(measured.usual, key=_length)[(len(measured.usual) - 1) // 2]
 
     def _is_shown(self, branch: Branch) -> bool:
         section = self._sections.get(branch.key.owner)
@@ -118,7 +121,10 @@ class _Analysis:
         return not self._is_traced or (device is not None and not is_accelerator(device))
 
     def _critical_path(self) -> float:
-        """Branches join after forward, but each of a trainer's models goes its own way."""
+        """Return the time of the longest chain of work that no overlap can shorten.
+
+        Branches join after forward, but each of a trainer's models goes its own way.
+        """
         calls = Counter(branch.key for own in self._rounds for branch in own)
         total = self._rest
         for phases in [slice(3)] if self._noun == "model" else [slice(1), slice(1, 3)]:
@@ -126,14 +132,17 @@ class _Analysis:
                 ends: dict[Key, float] = {}
                 for branch in branches:
                     start = max((ends.get(need, 0.0) for need in branch.needs), default=0.0)
-                    own = sum(self._times[branch.key][phases]) / calls[branch.key]
-                    ends[branch.key] = start + own
+                    seconds = sum(self._times[branch.key][phases]) / calls[branch.key]
+                    ends[branch.key] = start + seconds
                 total += max(ends.values(), default=0.0)
         return total
 
     def _overlap_and_busy(self) -> tuple[float, float]:
-        """Work that runs at once but is slowed in return has not overlapped."""
-        run, found = self._run, self._found
+        """Return how many times faster than in turn the work ran, and for how long any ran.
+
+        Work that runs at once but is slowed in return has not overlapped.
+        """
+        run, measured = self._run, self._measured
         lanes: dict[Any, list[tuple[float, float]]] = defaultdict(list)
         for interval in run.watch.intervals:
             if interval.key in self._branches and self._is_on_host(interval.key):
@@ -141,9 +150,9 @@ class _Analysis:
         for kernel in run.kernels:
             if not kernel.copied:
                 lanes[kernel.stream, kernel.device].append((kernel.start, kernel.end))
-        busy = covered(span for own in lanes.values() for span in own)
+        busy = covered(span for spans in lanes.values() for span in spans)
         saved = sum(map(covered, lanes.values())) - busy
-        busy = busy + found.inspection.on_cpu[None] if self._is_traced else _length(run)
+        busy = busy + measured.inspection.on_cpu[None] if self._is_traced else _length(run)
         if not busy:
             return 1.0, busy
         is_fused = any(row.runs_as == "fused" for row in self._rows.values())
@@ -151,28 +160,41 @@ class _Analysis:
         return max(1.0, min(at_once, self._work / busy)), busy
 
     def _fill(self) -> float:
+        """Return the share of their device that the branches use, or 0 unless they share one."""
         places = {(branch.device, branch.is_pinned) for branch in self._branches.values()}
         if len(places) > 1 or any(is_pinned for _, is_pinned in places):
             return 0.0
-        if not self._found.devices:
-            return min(1.0, self._found.cores / min(torch.get_num_threads(), os.cpu_count() or 1))
-        kernels = [k for k in self._found.alone[-1].kernels if k.key and not k.copied]
+        if not self._measured.devices:
+            return min(
+                1.0, self._measured.cores / min(torch.get_num_threads(), os.cpu_count() or 1)
+            )
+        kernels = [k for k in self._measured.alone[-1].kernels if k.key and not k.copied]
         total = sum(kernel.end - kernel.start for kernel in kernels)
         return sum(k.fill * (k.end - k.start) for k in kernels) / total if total else 0.0
 
     def _is_in_python(self) -> bool:
-        """By sizes rather than times, which would give another verdict on each run."""
-        inspection = self._found.inspection
+        """Tell whether Python takes most of the CPU's time.
+
+        It judges by sizes, since times would give another verdict on each run.
+        """
+        inspection = self._measured.inspection
         is_small = inspection.elements < _SMALL_OPERATION * inspection.operations
-        return self._found.cores > _BUSY and is_small
+        return self._measured.cores > _BUSY and is_small
 
     def _keeps_cpu_busy(self) -> bool:
         """Tell whether the branches run one after another on the CPU, and wait for nothing."""
-        threads = {own.thread for own in self._run.watch.intervals if own.key in self._branches}
-        return not self._found.devices and len(threads) == 1 and self._found.cores > _BUSY
+        threads = {
+            interval.thread
+            for interval in self._run.watch.intervals
+            if interval.key in self._branches
+        }
+        return not self._measured.devices and len(threads) == 1 and self._measured.cores > _BUSY
 
     def _largest(self, best: float) -> tuple[str, float]:
-        shares = {f"{self._noun} {self._names[k]!r}": sum(own) for k, own in self._times.items()}
+        """Return the longest part of a step in words, and its share of all work."""
+        shares = {
+            f"{self._noun} {self._names[k]!r}": sum(times) for k, times in self._times.items()
+        }
         shares["what lies outside any branch"] = self._rest
         name = max(shares, key=shares.__getitem__)
         if shares[name] < best / 2:
@@ -180,7 +202,7 @@ class _Analysis:
         return name, shares[name] / self._work if self._work else 1.0
 
     def _waits(self) -> list[str]:
-        waits = sorted(self._found.inspection.waits, key=lambda wait: wait.key is None)
+        waits = sorted(self._measured.inspection.waits, key=lambda wait: wait.key is None)
         return [
             f"{what}, in {self._noun} {self._names[key]!r}," if key in self._names else what
             for key, what in waits
@@ -198,9 +220,11 @@ class _Analysis:
 
     def _branch_profiles(self) -> dict[Key, BranchProfile]:
         copied: Counter[Key] = Counter()
-        for branch in (branch for own in self._rounds for branch in own):
-            copied[branch.key] += sum(own.size for own in branch.handovers if own.is_copied)
-        for kernel in self._found.alone[-1].kernels:
+        for branch in (branch for round_ in self._rounds for branch in round_):
+            copied[branch.key] += sum(
+                handover.size for handover in branch.handovers if handover.is_copied
+            )
+        for kernel in self._measured.alone[-1].kernels:
             if kernel.key is not None:
                 copied[kernel.key] += kernel.copied
         return {
@@ -213,7 +237,7 @@ class _Analysis:
                 self._times[key][2],
                 sum(self._host[key, phase] for phase in _PHASES),
                 copied[key],
-                self._sections[key.owner].kept[key.part] + self._found.inspection.peaks[key],
+                self._sections[key.owner].kept[key.part] + self._measured.inspection.peaks[key],
             )
             for key, branch in self._branches.items()
         }
@@ -232,27 +256,29 @@ class _Analysis:
         return "branches" if is_static else "none"
 
     def _notes(self) -> Iterator[str]:
-        if self._found.devices and not self._is_traced:
+        if self._measured.devices and not self._is_traced:
             yield "The profiler shows no kernels for these devices, so times are the host's."
-        if self._found.inspection.watch.is_checkpointed:
+        if self._measured.inspection.watch.is_checkpointed:
             yield "Under checkpointing, backward times are not told apart rightly by branch."
 
     def _spans(self) -> tuple[Span, ...]:
         seen = {interval.key for interval in self._run.watch.intervals}
         unseen = {k for k, row in self._rows.items() if k not in seen and row.runs_as != "fused"}
         if unseen:
-            name_kernels(self._run.kernels, self._found.alone[-1].kernels, unseen)
+            name_kernels(self._run.kernels, self._measured.alone[-1].kernels, unseen)
         return spans_of(self._run, self._names, Thread.current())
 
     def report(self) -> ProfileReport:
-        found, notes, sections = self._found, list(self._notes()), self._sections.values()
+        measured, notes, sections = self._measured, list(self._notes()), self._sections.values()
         branches, best = self._branch_profiles(), self._critical_path()
         copies = [kernel for kernel in self._run.kernels if kernel.copied]
         copied, copying = sum(k.copied for k in copies), covered((k.start, k.end) for k in copies)
         bandwidth = copied / copying if copied >= _MEASURABLE_BYTES else _USUAL_BANDWIDTH
-        seconds = {key: sum(own) for key, own in self._times.items()}
-        peaks = found.inspection.peaks
-        problems = [suggestion.problem_of(own, self._rounds, seconds, peaks) for own in sections]
+        seconds = {key: sum(times) for key, times in self._times.items()}
+        peaks = measured.inspection.peaks
+        problems = [
+            suggestion.problem_of(section, self._rounds, seconds, peaks) for section in sections
+        ]
         try:
             suggested, moves = suggestion.suggest(problems, bandwidth, None)
         except NoRoom as error:
@@ -262,12 +288,12 @@ class _Analysis:
         overlap, busy = self._overlap_and_busy()
         reasons, waits = list(self._reasons()), self._waits()
         facts = Evidence(
-            seconds=found.seconds,
+            seconds=measured.seconds,
             overlap=overlap,
             possible=self._work / best if best else 1.0,
             largest=self._largest(best),
             noun=self._noun,
-            idle=max(0.0, 1 - (busy + copying) / found.seconds) if self._is_traced else None,
+            idle=max(0.0, 1 - (busy + copying) / measured.seconds) if self._is_traced else None,
             fill=self._fill(),
             copy_seconds=copying,
             copied=copied,
@@ -284,14 +310,14 @@ class _Analysis:
         verdict = judge(facts)
         notes += [f"{wait} waits for the GPU." for wait in waits[verdict.kind == "host sync" :][:3]]
         devices = dict.fromkeys(b.device for b in self._branches.values() if b.device is not None)
-        places = words_for(list(devices or sorted(found.inspection.devices, key=str)))
+        places = words_for(list(devices or sorted(measured.inspection.devices, key=str)))
         return ProfileReport(
             name=self._subject.name,
             headline=f"{plural(len(branches), self._noun)} on {places}, {self._subject.work}",
             noun=self._noun,
             branches=tuple(branches.values()),
-            seconds=found.seconds,
-            loop_seconds=found.loop_seconds,
+            seconds=measured.seconds,
+            loop_seconds=measured.loop_seconds,
             best_seconds=best,
             overlap=overlap,
             possible_overlap=max(facts.possible, overlap),

@@ -30,7 +30,9 @@ class HostWait(NamedTuple):
 
 
 class Inspection:
-    """It also hands the restorer each older tensor before that is first written to.
+    """Runs a step under the tracer, and notes its waits, its memory and its operations' sizes.
+
+    It also hands the restorer each older tensor before that is first written to.
 
     Attributes:
         peaks: By branch, the most bytes that tensors of its own making held at once.
@@ -55,7 +57,7 @@ class Inspection:
         return self
 
     def _noting_synchronize(self) -> AbstractContextManager[None]:
-        """These calls are no operators, so only Python's hook for profilers sees them."""
+        """Return a context that notes calls of ``synchronize``, which are no operators."""
 
         def note(frame: FrameType, event: str, function: Any) -> None:
             if event == "c_call" and getattr(function, "__name__", "") in _SYNCHRONIZE:
@@ -78,21 +80,21 @@ class Inspection:
         if not op.info.is_view:
             self.operations += 1
             self.elements += max(
-                (own.numel() for own in (*tensors, *results) if is_plain(own)), default=0
+                (tensor.numel() for tensor in (*tensors, *results) if is_plain(tensor)), default=0
             )
         if any(map(is_accelerator, devices)):
             if what := self._why_it_waits(op, key, devices):
                 self._note_wait(key, what)
         elif seconds > _LONG_ON_CPU:
             self.on_cpu[key] += seconds
-        given = set(map(memory_of, tensors)) if op.name != "lift_fresh" else ()
+        operands = set(map(memory_of, tensors)) if op.name != "lift_fresh" else ()
         for tensor in filter(is_plain, results):
-            if memory_of(tensor) not in given and memory_of(tensor) not in self._made:
+            if memory_of(tensor) not in operands and memory_of(tensor) not in self._made:
                 self._count(tensor, key)
         return result
 
     def _note_wait(self, key: Key | None, what: str) -> None:
-        """The line that calls ``profile`` is not to blame, and our own copies count as copies."""
+        """Note a wait for the device, with the user's line, unless it is a copy of our own."""
         if (line := users_line()) != self._caller:
             self.waits[HostWait(key, what + line)] = None
         elif what != _COPY:

@@ -19,8 +19,8 @@ _CROSSINGS = ("HtoD", "DtoH", "PtoP")
 
 
 @dataclass
-class Kernel:
-    """A kernel, a fill or a copy. Times are those of the stopwatch.
+class TracedKernel:
+    """Describes a kernel, a fill or a copy that a GPU ran. Times are those of the stopwatch.
 
     Attributes:
         signature: Equal for the same work. None for fills and copies, which a graph renames.
@@ -46,14 +46,18 @@ class Kernel:
 
 @dataclass
 class ProfiledStep:
-    """One step. ``waits`` has the thread, start and end of each wait for a device."""
+    """Holds one step's intervals on the host, and its kernels.
+
+    ``waits`` has the thread, start and end of each wait for a device.
+    """
 
     watch: Stopwatch
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[TracedKernel] = field(default_factory=list)
     waits: list[tuple[int, float, float]] = field(default_factory=list)
 
 
 def traced(work: Callable[[], list[Stopwatch]], *, on_gpu: bool) -> list[ProfiledStep]:
+    """Run some steps, on a GPU under torch's profiler, and return each with its kernels."""
     if not on_gpu:
         return list(map(ProfiledStep, work()))
     # Only the devices are traced. Tracing torch's operators too would slow the host by half.
@@ -71,7 +75,7 @@ def traced(work: Callable[[], list[Stopwatch]], *, on_gpu: bool) -> list[Profile
 def read(
     events: Sequence[dict[str, Any]], origin: float, watches: list[Stopwatch]
 ) -> list[ProfiledStep]:
-    """A kernel is of the branch that its launching thread was working on."""
+    """Sort a trace's kernels into steps, each to the branch that its launching thread ran."""
     runs, starts = list(map(ProfiledStep, watches)), [watch.start for watch in watches]
     finders = [_Finder(watch.intervals) for watch in watches]
     launches = {}
@@ -84,8 +88,8 @@ def read(
                 if event["name"].endswith("Synchronize"):
                     runs[number].waits.append((event["tid"], start, start + event["dur"] / 1e6))
     for event in sorted((e for e in events if e.get("cat") in _ON_DEVICE), key=lambda e: e["ts"]):
-        if (found := launches.get(event["args"].get("correlation"))) is not None:
-            number, start, launch = found
+        if (launched := launches.get(event["args"].get("correlation"))) is not None:
+            number, start, launch = launched
             kernel = _kernel(event, origin, launch)
             kernel.launch = launch["tid"], start
             if interval := finders[number](start, launch["tid"], kernel.device):
@@ -94,10 +98,10 @@ def read(
     return runs
 
 
-def _kernel(event: dict[str, Any], origin: float, launch: dict[str, Any]) -> Kernel:
+def _kernel(event: dict[str, Any], origin: float, launch: dict[str, Any]) -> TracedKernel:
     name, details, start = event["name"], event["args"], origin + event["ts"] / 1e6
     device = torch.device("cuda", details.get("device", details.get("inDevice", event["pid"])))
-    kernel = Kernel(name, device, event["tid"], start, start + event["dur"] / 1e6)
+    kernel = TracedKernel(name, device, event["tid"], start, start + event["dur"] / 1e6)
     if "GraphLaunch" in launch["name"]:
         kernel.graph = details["correlation"]
     if event["cat"] == "kernel" and not name.startswith(("memcpy", "memset")):
@@ -115,7 +119,10 @@ class _Finder:
             self._by_thread.setdefault(interval.thread, []).append(interval)
 
     def __call__(self, moment: float, traced_id: int, device: torch.device) -> Interval | None:
-        """A model's backward is timed on the thread that waits, and launched by another."""
+        """Return the interval in which a thread launched a kernel at this moment.
+
+        A model's backward is timed on the thread that waits, and launched by another.
+        """
         is_known = any(thread.is_traced_as(traced_id) for thread in self._by_thread)
         for thread, intervals in self._by_thread.items():
             position = bisect_right(intervals, moment, key=lambda interval: interval.start) - 1

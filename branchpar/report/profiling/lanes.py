@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..timeline import Span
-from .kernels import Kernel, ProfiledStep
+from .kernels import ProfiledStep, TracedKernel
 from .stopwatch import Key, Thread
 
 
 def covered(intervals: Iterable[tuple[float, float]]) -> float:
-    """Return the length of their union.
+    """Return the length of the union of some intervals.
 
     >>> covered([(0, 2), (1, 3), (5, 6)])
     4.0
@@ -21,15 +21,18 @@ def covered(intervals: Iterable[tuple[float, float]]) -> float:
 
 
 def spans_of(run: ProfiledStep, names: Mapping[Key, str], main_thread: Thread) -> tuple[Span, ...]:
+    """Return a step's timeline: the spans of the host's threads, and then the devices'."""
     watch, origin = run.watch, run.watch.start
-    intervals = sorted((s for s in watch.intervals if s.key in names), key=lambda own: own.start)
+    intervals = sorted(
+        (s for s in watch.intervals if s.key in names), key=lambda interval: interval.start
+    )
     threads = dict.fromkeys([main_thread, *(interval.thread for interval in intervals)])
-    lanes = {own: f"host thread {n}" if n else "host" for n, own in enumerate(threads)}
+    lanes = {thread: f"host thread {n}" if n else "host" for n, thread in enumerate(threads)}
     rows: list[tuple[str, str | None, str, float, float, str | None]] = []
     rows.append(("host", None, "other", watch.start, watch.end, None))
     for thread, lane in lanes.items():
-        own = (interval for interval in intervals if interval.thread == thread)
-        rows += [(lane, names[s.key], s.phase, s.start, s.end, None) for s in own]
+        on_thread = (interval for interval in intervals if interval.thread == thread)
+        rows += [(lane, names[s.key], s.phase, s.start, s.end, None) for s in on_thread]
         waits = (times for number, *times in run.waits if thread.is_traced_as(number))
         rows += [(lane, None, "wait", start, end, None) for start, end in waits]
     for lane, kernels in _streams(run.kernels):
@@ -40,20 +43,23 @@ def spans_of(run: ProfiledStep, names: Mapping[Key, str], main_thread: Thread) -
     return tuple(Span(*row[:3], row[3] - origin, row[4] - origin, row[5]) for row in rows)
 
 
-def _streams(kernels: list[Kernel]) -> Iterator[tuple[str, list[Kernel]]]:
-    """Each graph has streams of its own, so those that are never busy together share a row."""
+def _streams(kernels: list[TracedKernel]) -> Iterator[tuple[str, list[TracedKernel]]]:
+    """Yield the name and the kernels of each row of the devices.
+
+    Each graph has streams of its own, so those that are never busy together share a row.
+    """
     for device in sorted({kernel.device for kernel in kernels}, key=lambda device: device.index):
-        own = [kernel for kernel in kernels if kernel.device == device]
-        launched = {kernel.stream for kernel in own if kernel.graph is None}
-        streams: dict[int, list[Kernel]] = {}
-        for kernel in own:
+        on_device = [kernel for kernel in kernels if kernel.device == device]
+        launched = {kernel.stream for kernel in on_device if kernel.graph is None}
+        streams: dict[int, list[TracedKernel]] = {}
+        for kernel in on_device:
             streams.setdefault(kernel.stream, []).append(kernel)
-        rows: list[list[Kernel]] = []
-        for stream, found in streams.items():
+        rows: list[list[TracedKernel]] = []
+        for stream, on_stream in streams.items():
             shared = (row for row in rows if launched.isdisjoint((stream, row[0].stream)))
-            row = next((row for row in shared if row[-1].end <= found[0].start), None)
+            row = next((row for row in shared if row[-1].end <= on_stream[0].start), None)
             if row is None:
-                rows.append(found)
+                rows.append(on_stream)
             else:
-                row += found
+                row += on_stream
         yield from ((f"{device} stream {number}", row) for number, row in enumerate(rows))

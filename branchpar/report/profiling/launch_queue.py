@@ -4,28 +4,29 @@ from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from .kernels import Kernel
+from .kernels import TracedKernel
 
 _FULL = 900  # CUDA blocks at about 1,020 unfinished launches on one stream.
 
 
 class Delay(NamedTuple):
-    """The kernel that found its queue full, the other branch's first, and the time between."""
+    """Names a kernel that met a full queue, another branch's first, and the time between."""
 
-    blocked: Kernel
-    late: Kernel
+    blocked: TracedKernel
+    late: TracedKernel
     seconds: float
 
 
-def longest_delay(kernels: Sequence[Kernel]) -> Delay | None:
-    streams: dict[Hashable, list[Kernel]] = {}
+def longest_delay(kernels: Sequence[TracedKernel]) -> Delay | None:
+    """Return the longest time by which a full queue kept another branch from starting."""
+    streams: dict[Hashable, list[TracedKernel]] = {}
     for kernel in kernels:
         if kernel.graph is None and kernel.key is not None:
             streams.setdefault((kernel.device, kernel.stream), []).append(kernel)
     delays = []
-    for own in streams.values():
-        ends = [kernel.end for kernel in own]
-        full = (k for n, k in enumerate(own) if n - bisect_right(ends, k.launch[1]) >= _FULL)
+    for queued in streams.values():
+        ends = [kernel.end for kernel in queued]
+        full = (k for n, k in enumerate(queued) if n - bisect_right(ends, k.launch[1]) >= _FULL)
         if (blocked := next(full, None)) is None:
             continue
         for first, *_ in streams.values():

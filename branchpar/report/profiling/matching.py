@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Hashable, Sequence
 from itertools import groupby, product
 
-from .kernels import Kernel
+from .kernels import TracedKernel
 from .stopwatch import Key
 
 _SKIPS = sorted(product(range(3), repeat=2), key=sum)
@@ -19,16 +19,23 @@ _ENOUGH = 0.8
 _Signatures = tuple[Hashable, ...]
 
 
-def name_kernels(kernels: Sequence[Kernel], alone: Sequence[Kernel], keys: Collection[Key]) -> None:
-    """``alone`` are the kernels of a step in which the branches took turns."""
+def name_kernels(
+    kernels: Sequence[TracedKernel], alone: Sequence[TracedKernel], keys: Collection[Key]
+) -> None:
+    """Give a branch and a phase to the kernels that lack them, by matching their sequences.
+
+    ``alone`` are the kernels of a step in which the branches took turns.
+    """
     chains: dict[Hashable, dict[_Signatures, deque[tuple[Key | None, str]]]] = {}
     known = sorted((k for k in alone if k.signature), key=lambda kernel: str(kernel.device))
     for (key, phase), chain in groupby(known, lambda kernel: (kernel.key, kernel.phase)):
         if key is None or key in keys:  # The other work keeps its kernels from being mistaken.
-            own = tuple(kernel.signature for kernel in chain)
-            chains.setdefault(own[0], {}).setdefault(own, deque()).append((key, phase))
+            signatures = tuple(kernel.signature for kernel in chain)
+            chains.setdefault(signatures[0], {}).setdefault(signatures, deque()).append(
+                (key, phase)
+            )
 
-    lanes: dict[Hashable, list[Kernel]] = {}
+    lanes: dict[Hashable, list[TracedKernel]] = {}
     places = []
     for kernel in kernels:
         if kernel.key is None and kernel.signature:
@@ -39,8 +46,13 @@ def name_kernels(kernels: Sequence[Kernel], alone: Sequence[Kernel], keys: Colle
     for lane, start in places:
         if start < done.get(id(lane), 0):
             continue
-        options = [(own, users) for own, users in chains.get(lane[start].signature, {}).items()]
-        fits = [(*_aligned(own, lane, start), users) for own, users in options if users]
+        options = [
+            (signatures, users)
+            for signatures, users in chains.get(lane[start].signature, {}).items()
+        ]
+        fits = [
+            (*_aligned(signatures, lane, start), users) for signatures, users in options if users
+        ]
         _, end, users = max(fits, key=lambda fit: fit[0], default=(0, start, deque()))
         if end > start:
             key, phase = users.popleft()
@@ -50,7 +62,8 @@ def name_kernels(kernels: Sequence[Kernel], alone: Sequence[Kernel], keys: Colle
     _name_singly(kernels, [kernel for kernel in known if kernel.key is None or kernel.key in keys])
 
 
-def _name_singly(kernels: Sequence[Kernel], known: Sequence[Kernel]) -> None:
+def _name_singly(kernels: Sequence[TracedKernel], known: Sequence[TracedKernel]) -> None:
+    """Give each kernel that is left to a branch that still lacks one like it."""
     lacking: dict[Hashable, Counter[tuple[Key | None, str]]] = {}
     for kernel in known:
         lacking.setdefault((kernel.device, kernel.signature), Counter())[
@@ -66,20 +79,22 @@ def _name_singly(kernels: Sequence[Kernel], known: Sequence[Kernel]) -> None:
             lacking.get((kernel.device, kernel.signature)),
         )
         if kernel.key is None and kernel.graph is not None and counts and (owners := list(+counts)):
-            owner = next((own for own in owners if own[0] == latest.get(stream)), owners[0])
+            owner = next(
+                (candidate for candidate in owners if candidate[0] == latest.get(stream)), owners[0]
+            )
             kernel.key, kernel.phase = owner
             counts[owner] -= 1
         latest[stream] = kernel.key
 
 
-def _aligned(chain: _Signatures, lane: Sequence[Kernel], start: int) -> tuple[int, int]:
+def _aligned(chain: _Signatures, lane: Sequence[TracedKernel], start: int) -> tuple[int, int]:
     """Return a score and where the chain ends in the lane. Either may have a few more kernels."""
     at, position, matched = 0, start, 0
     while at < len(chain):
-        for own, other in _SKIPS:
-            is_inside = at + own < len(chain) and position + other < len(lane)
-            if is_inside and chain[at + own] == lane[position + other].signature:
-                at, position, matched = at + own + 1, position + other + 1, matched + 1
+        for chain_skip, lane_skip in _SKIPS:
+            is_inside = at + chain_skip < len(chain) and position + lane_skip < len(lane)
+            if is_inside and chain[at + chain_skip] == lane[position + lane_skip].signature:
+                at, position, matched = at + chain_skip + 1, position + lane_skip + 1, matched + 1
                 break
         else:
             break

@@ -94,19 +94,13 @@ def _time(step: Callable[[], Any], steps: int, devices: list[torch.device]) -> M
             _finish(devices)
         return watches[warm_up:]
 
-    # Now and then, a parallelized model is traced or checked, which shows no branches.
-    turns = watched("turns", steps + 1, 2)
-    full = max(len(watch.intervals) for watch in turns)
-    turns = [watch for watch in turns if len(watch.intervals) == full]
+    turns = watched("turns", steps, 2)
     inspection = Inspection(None).run(step)
-    if len(inspection.watch.intervals) < full:
-        inspection = Inspection(None).run(step)
     with Stopwatch("loop").listening():
         loop_seconds, _ = _timed(step, steps, 2, devices)
     seconds, cores = _timed(step, steps, _WARM_UP, devices)
     in_turns = partial(watched, "turns", _TRACED, 1)
     alone = traced(in_turns, on_gpu=True) if on_gpu else [ProfiledStep(turns[0])]
-    alone = [run for run in alone if len(run.watch.intervals) == full] or alone
     usual = traced(partial(watched, "usual", _TRACED, 2), on_gpu=on_gpu)
     return Measurements(devices, seconds, loop_seconds, cores, inspection, turns, alone, usual)
 
@@ -134,10 +128,10 @@ def _timed(
         if number:
             step()
         _finish([device for device in devices if device not in gpus])
-        for gpu, own in zip(gpus, events, strict=True):
-            own[number].record(torch.cuda.current_stream(gpu))
+        for gpu, gpu_events in zip(gpus, events, strict=True):
+            gpu_events[number].record(torch.cuda.current_stream(gpu))
         moments.append(stopwatch.now())
     cores = (time.process_time() - used) / max(moments[-1] - moments[0], 1e-9)
     _finish(devices)
-    paces = [[a.elapsed_time(b) / 1e3 for a, b in pairwise(own)] for own in events]
+    paces = [[a.elapsed_time(b) / 1e3 for a, b in pairwise(gpu_events)] for gpu_events in events]
     return max(map(statistics.median, [*paces, [b - a for a, b in pairwise(moments)]])), cores

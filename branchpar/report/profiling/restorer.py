@@ -21,7 +21,9 @@ KINDS = nn.Module, Optimizer, torch.amp.GradScaler, torch.Generator
 
 
 class StateRestorer:
-    """Copies lie on the CPU, so that they take no room from the step.
+    """Saves the state that a step may change, and puts it back at the end of a ``with``.
+
+    Copies lie on the CPU, so that they take no room from the step.
 
     Attributes:
         modules: The outermost of the modules that were kept.
@@ -87,7 +89,7 @@ class StateRestorer:
             self.keep(tensor.grad)
 
     def keep_values(self, tensor: Tensor) -> None:
-        """The tensor may be a passing view, as ``weight.data`` is."""
+        """Save a tensor's values, once for each region of memory: it may be a passing view."""
         place = memory_of(tensor), tensor.dtype
         if is_plain(tensor):
             place += tensor.storage_offset(), tensor.shape, tensor.stride()  # type: ignore[assignment]
@@ -113,7 +115,10 @@ def _restorer(tensor: Tensor) -> Callable[[], Any]:
 
 
 def _is_same(tensor: Tensor, saved: Tensor) -> bool:
-    """What has not changed must not be written: it may be expanded, or mapped from a file."""
+    """Tell whether a tensor still has its saved values.
+
+    What has not changed must not be written: it may be expanded, or mapped from a file.
+    """
     return torch.equal(tensor, saved) or torch.allclose(tensor, saved, 0, 0, equal_nan=True)
 
 

@@ -14,7 +14,7 @@ from .subjects import Subject
 
 
 class Section:
-    """One ``ParallelBranches``, graph, parallelized model or trainer.
+    """Holds what a profile knows of one ``ParallelBranches``, graph, model or trainer.
 
     Attributes:
         rows: By a branch's part of its key, what ``describe`` says of it.
@@ -42,28 +42,29 @@ def _used_outside(owner: Any, inventory: Inventory, roots: Sequence[nn.Module]) 
     if not isinstance(owner, nn.Module):
         return set()
     inside = {*owner.modules(), *inventory.modules}
-    pending, found = [root for root in roots if root not in inside], set[int]()
+    pending, weight_ids = [root for root in roots if root not in inside], set[int]()
     for module in pending:
-        found.update(map(id, own_weights(module)))
+        weight_ids.update(map(id, own_weights(module)))
         pending += [child for child in module.children() if child is not owner]
-    return found
+    return weight_ids
 
 
 def sections_of(
     subject: Subject, roots: Sequence[nn.Module], keys: Iterable[Key]
 ) -> dict[Any, Section]:
-    paths = {id(own): path for root in reversed(roots) for path, own in root.named_modules()}
+    """Return a section for each object that ran branches, under a path of its own."""
+    paths = {id(module): path for root in reversed(roots) for path, module in root.named_modules()}
     owners = [key.owner for key in keys]
     owners += [subject.obj] if isinstance(subject.obj, Parallelized) else []
-    found: dict[Any, Section] = {}
+    sections: dict[Any, Section] = {}
     whole = inventory_of(subject.obj)
     for owner in dict.fromkeys(owners):
         if inventory := whole if whole and owner is whole.scheduler else inventory_of(owner):
             path = paths.get(id(owner)) or type(owner).__name__
-            is_taken = any(section.path == path for section in found.values())
-            path = f"{path} #{len(found) + 1}" if is_taken else path
-            found[owner] = Section(owner, inventory, path, roots)
-    return found
+            is_taken = any(section.path == path for section in sections.values())
+            path = f"{path} #{len(sections) + 1}" if is_taken else path
+            sections[owner] = Section(owner, inventory, path, roots)
+    return sections
 
 
 def names_of(sections: Mapping[Any, Section], keys: Iterable[Key]) -> dict[Key, str]:

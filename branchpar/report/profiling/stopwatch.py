@@ -34,12 +34,15 @@ class Thread(NamedTuple):
         return cls(threading.get_ident(), threading.get_native_id())
 
     def is_traced_as(self, number: int) -> bool:
-        """The profiler has the system's id of a thread that it has met, and else half the other."""
+        """Tell whether the profiler knows this thread by that number.
+
+        The profiler has the system's id of a thread that it has met, and else half the other.
+        """
         return number == self.native or abs(c_int32(number).value) == abs(c_int32(self.ident).value)
 
 
 class Key(NamedTuple):
-    """A branch: the object that runs it, and its name there, or its chain."""
+    """Identifies a branch, by the object that runs it and its name there."""
 
     owner: Any
     part: Hashable
@@ -47,7 +50,7 @@ class Key(NamedTuple):
 
 @dataclass
 class Interval:
-    """Some time that one thread spent on one branch."""
+    """Records some time that one thread spent on one branch."""
 
     key: Key
     phase: str
@@ -58,7 +61,7 @@ class Interval:
 
 
 class Handover(NamedTuple):
-    """A tensor that a branch takes or gives. ``other`` is None for work outside the branches."""
+    """Records a tensor that a branch takes or gives. ``other`` is None outside the branches."""
 
     other: Key | None
     device: torch.device | None  # That of the other side.
@@ -68,6 +71,8 @@ class Handover(NamedTuple):
 
 @dataclass
 class Branch:
+    """Records where a branch ran, what it waited for, and what it took and gave."""
+
     key: Key
     device: torch.device | None
     needs: list[Key]
@@ -77,7 +82,7 @@ class Branch:
 
 
 class Stopwatch(ExecutorHook):
-    """Listens to one step. Branches inside a branch count as part of it.
+    """Times the host's work on each branch in one step. Inner branches count as the outer.
 
     Attributes:
         rounds: With ``maps``, the branches of each call that scheduled some.
@@ -172,7 +177,9 @@ class Stopwatch(ExecutorHook):
     def _time_backward(
         self, key: Key, device: torch.device | None, nodes: set[Any], heads: set[Any]
     ) -> None:
-        """Autograd runs the latest node first, so a branch's nodes come in one piece.
+        """Add hooks that time the backward of a branch's autograd nodes.
+
+        Autograd runs the latest node first, so a branch's nodes come in one piece.
 
         Threads number their nodes apart, so theirs may be mixed, and each needs a hook.
         """
@@ -194,7 +201,7 @@ class Stopwatch(ExecutorHook):
 
 
 class _Chart:
-    """The branches of one plan, and the tensors that pass between them."""
+    """Notes the branches of one plan, and the tensors that pass between them."""
 
     def __init__(
         self,

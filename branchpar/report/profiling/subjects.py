@@ -20,7 +20,7 @@ from .restorer import KINDS, StateRestorer
 
 @dataclass
 class Subject:
-    """``work`` says in words what ``step`` does."""
+    """Holds the object to profile and a function for one step, which ``work`` puts into words."""
 
     obj: Any
     name: str
@@ -29,7 +29,7 @@ class Subject:
 
 
 def subject_for(obj: Any, call: Call, restorer: StateRestorer, *, backward: bool) -> Subject:
-    """Also keep all that is known to take part."""
+    """Return the subject for an object, and have the restorer save all that it is known to use."""
     if isinstance(obj, Parallelized) and awaits_placement(obj):
         place_for(obj, call)  # Its weights move on its first call, which must not be undone.
     restorer.keep(trees.leaves(call))
@@ -54,7 +54,7 @@ def _called(function: Callable[..., Any], call: Call, stand_ins: Any = None) -> 
 
 
 def _roots(call: Call) -> dict[int, Tensor]:
-    """A backward must not reach the history of an argument, which it would free."""
+    """Return leaves that stand in for arguments with a history, which a backward would free."""
     tensors = [tensor for tensor in trees.tensors_in(call) if tensor.grad_fn is not None]
     return {id(tensor): tensor.detach().requires_grad_() for tensor in tensors}
 
@@ -107,9 +107,9 @@ def _of_trainer(
 
     def step() -> None:
         for _ in range(calls):
-            own = trees.substitute(call, _copies(roots), always_copy=True)
+            arguments = trees.substitute(call, _copies(roots), always_copy=True)
             with nullcontext() if backward else handle.evaluating():
-                handle.run(job, own, mask)  # Other ranks take no part.
+                handle.run(job, arguments, mask)  # Other ranks take no part.
 
     work = f"{calls} calls of step" if calls > 1 else "step" if backward else "evaluate"
     return Subject(trainer, "ParallelTrainer", step, work)

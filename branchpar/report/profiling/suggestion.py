@@ -17,7 +17,7 @@ from .stopwatch import Branch, Key
 
 @dataclass
 class Problem:
-    """One section's branches, as plain data, so that a report does not keep the model alive.
+    """Holds one section's branches as plain data, so that a report keeps no model alive.
 
     Attributes:
         pieces: One that has a choice already has to stay there.
@@ -41,7 +41,10 @@ class Problem:
 
 
 class _Network:
-    """A branch that is called several times is one piece. One that spans devices is left out."""
+    """Gathers one object's branches as pieces, with what passes between them.
+
+    A branch that is called several times is one piece. One that spans devices is left out.
+    """
 
     def __init__(self, owner: Any, rounds: Sequence[Sequence[Branch]]) -> None:
         self.places: dict[Key, int] = {}
@@ -78,13 +81,14 @@ def problem_of(
     seconds: Mapping[Key, float],
     peaks: Mapping[Any, int],
 ) -> Problem:
+    """Turn a section's measurements into the planner's input."""
     network, form = _Network(section.owner, rounds), section.inventory.placement
     users: dict[Hashable, int] = {}  # By a weight's id, the first piece that has it.
     kept, fixed = [], set()
     for key, index in network.places.items():
         weights = distinct(section.inventory.weights[key.part])
-        shared = [own for own in weights if users.setdefault(id(own), index) != index]
-        network.links += [(users[id(own)], index) for own in shared]
+        shared = [weight for weight in weights if users.setdefault(id(weight), index) != index]
+        network.links += [(users[id(weight)], index) for weight in shared]
         kept.append(section.kept[key.part] - size_in_bytes(shared))
         if not section.outside.isdisjoint(map(id, weights)):
             fixed.add(index)
@@ -139,10 +143,10 @@ def suggest(
     room, placements, moves = dict(free), {}, False
     accelerators = [name for name in free if is_accelerator(torch.device(name))]
     for problem in problems:
-        is_mixed = len({own == "cpu" for own in problem.present}) > 1 and "cpu" in free
+        is_mixed = len({device == "cpu" for device in problem.present}) > 1 and "cpu" in free
         pieces = []
-        for piece, own in zip(problem.pieces, problem.present, strict=True):
-            choices = [*accelerators, *[own] * (is_mixed and own == "cpu")] or list(free)
+        for piece, device in zip(problem.pieces, problem.present, strict=True):
+            choices = [*accelerators, *[device] * (is_mixed and device == "cpu")] or list(free)
             pieces.append(replace(piece, choices=piece.choices or choices))
             room |= {name: math.inf for name in piece.choices if name not in free}
         best = Planner(pieces, dict(room), bandwidth).best(problem.present)
@@ -155,14 +159,14 @@ def suggest(
 
 def to_state(problems: Sequence[Problem], bandwidth: float) -> dict[str, Any]:
     """Return the arguments of ``suggest`` as plain data, for a pickled report."""
-    plain = [vars(own) | {"pieces": list(map(vars, own.pieces))} for own in problems]
+    plain = [vars(problem) | {"pieces": list(map(vars, problem.pieces))} for problem in problems]
     return {"problems": plain, "bandwidth": bandwidth}
 
 
 def from_state(state: dict[str, Any]) -> tuple[list[Problem], float]:
     problems = [
-        Problem(**own | {"pieces": [Piece(**piece) for piece in own["pieces"]]})
-        for own in state["problems"]
+        Problem(**problem | {"pieces": [Piece(**piece) for piece in problem["pieces"]]})
+        for problem in state["problems"]
     ]
     return problems, state["bandwidth"]
 

@@ -13,7 +13,7 @@ _FULL = 0.7
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a verdict is drawn from.
+    """Holds the figures that a verdict is drawn from.
 
     Attributes:
         idle: The share of a step in which no device works. None if no GPU was traced.
@@ -55,6 +55,7 @@ _THREADS = {
 
 
 def judge(facts: Evidence) -> Verdict:
+    """Return the first finding that fits the figures, with its remedy."""
     is_idle = facts.idle is not None and facts.idle >= _MUCH
     is_full = facts.fill >= _FULL
     if facts.held_back is not None:
