@@ -60,10 +60,11 @@ def by_data_flow(
     """
     twin, flow = _watch_copy(model, call, pool[0])
     parts = sorted(_coarsest_parts(twin, flow), key=flow.first_use)
-    needs = [
-        [index for index in range(position) if part.needs & parts[index].bits]
-        for position, part in enumerate(parts)
-    ]
+    needs = []
+    for position, part in enumerate(parts):
+        earlier = [index for index in range(position) if part.needs & parts[index].bits]
+        indirect = reduce(or_, (parts[index].needs & ~parts[index].bits for index in earlier), 0)
+        needs.append([index for index in earlier if not indirect & parts[index].bits] or earlier)
     lanes: dict[int, int] = {}
     for part, lane in zip(parts, assign_lanes(needs, [None] * len(parts)), strict=True):
         lanes = dict.fromkeys(map(id, part.weights), lane) | lanes
