@@ -278,11 +278,11 @@ def test_a_scaler_is_found_and_its_stage_is_known():
     assert internals.scaler_settings(scaler) != at_rest
 
 
-def test_function_modes_are_counted_and_set_aside():
+def test_function_modes_are_seen_and_set_aside():
     with torch.device("meta"), torch.device("meta"):
-        assert internals.function_mode_count() == 2
+        assert internals.under_function_mode()
         assert inside(internals.without_function_modes(), lambda: torch.ones(1)).is_cpu
-    assert internals.function_mode_count() == 0
+    assert not internals.under_function_mode()
 
 
 def test_the_innermost_saved_tensor_hooks():

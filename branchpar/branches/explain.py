@@ -99,13 +99,9 @@ def _lane(task: Task, graph: TaskGraph, layout: Layout, index: int) -> str:
     has_thread = layout.host == "threads" and not layout.capturing and not task.leads and task.name
     if has_thread and not graph.edges and not isinstance(task.lane, torch.Stream):
         return f"thread {next(i for i, team in enumerate(layout.teams) if index in team)}"
-    return lane_name(task.lane)
-
-
-def lane_name(lane: torch.Stream | int | None) -> str:
-    if isinstance(lane, torch.Stream):
+    if isinstance(task.lane, torch.Stream):
         return "own stream"
-    return "in line" if lane is None else f"stream {lane}"
+    return "in line" if task.lane is None else f"stream {task.lane}"
 
 
 def _fusion(statuses: dict[str, FusionStatus]) -> Iterator[str]:

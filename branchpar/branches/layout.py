@@ -109,15 +109,14 @@ class Layout:
         self,
         runs: Sequence[Callable[..., Any]],
         needs: Sequence[tuple[int, ...]] = (),
-        lanes: Sequence[int] = (),
         noun: str = "branch",
     ) -> Plan:
         """Return the tasks that run these functions on the layout's devices and lanes.
 
-        Without ``needs``, the tasks are independent. Without ``lanes``, those follow from it.
+        Without ``needs``, the tasks are independent.
         """
         devices, needs = [branch.device for branch in self.placements], needs or [()] * len(runs)
-        numbers = lanes or assign_lanes(needs, devices, self.teams)
+        numbers = assign_lanes(needs, devices, self.teams)
         follows = {member: team[0] for team in self.teams for member in team[1:]}
         fixed: dict[int, torch.Stream | None] = {}
         for team in self.teams:  # Tied weights on two streams would race.

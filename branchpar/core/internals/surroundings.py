@@ -104,10 +104,6 @@ def under_function_mode() -> bool:
     return torch._C._len_torch_function_stack() > 0
 
 
-def function_mode_count() -> int:
-    return torch._C._len_torch_function_stack()
-
-
 @required
 def without_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
