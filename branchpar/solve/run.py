@@ -10,6 +10,7 @@ from ..core.placement import words_for
 from ..core.progress import Bar
 from ..core.reasons import Cause, FallbackReason
 from ..core.summary import plural
+from ..core.switches import is_on, logger
 from . import plan
 from .driver import GroupResult, Worker, copy_stream_for, drive
 from .function.audit import audit
@@ -59,6 +60,7 @@ class SolveProgress:
         self._pulse()
 
     def note(self, message: str) -> None:
+        logger.debug("solver: %s", message)
         self.notes[message] = None
 
     def warn(self, message: str) -> None:
@@ -137,9 +139,11 @@ class GroupSolver:
 
     def _find_kernels(self, problems: Sequence[int]) -> list[Kernel] | FallbackReason | None:
         """Return one for each device that is used, or why there is none."""
+        if self.options.has_kernel is False:
+            return None
+        if not is_on("kernels"):
+            return Cause.SWITCHED_OFF("kernels")
         if not self.options.want_kernel(self.task.group.count):
-            if self.options.has_kernel is False:
-                return None
             reason = why_no_kernel(self.task, self.method)
             return reason or Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}")
         kernels: list[Kernel] = []
@@ -216,6 +220,7 @@ class GroupSolver:
         progress.note(", ".join([f"Ran on {words_for(devices)}{pieces}", *steppers[0].ways]) + ".")
         if isinstance(self._kernels, FallbackReason):
             is_denied = self.options.warns_without_kernel and not steppers[0].has_update
+            is_denied &= self._kernels.cause is not Cause.SWITCHED_OFF
             (progress.warn if is_denied else progress.note)(
                 f"Took the tensor path: {self._kernels}."
             )
@@ -225,7 +230,8 @@ class GroupSolver:
         if isinstance(self._kernels, list):
             return KernelStepper(task, self._kernels[index], device)
         batched, update = batch(task, device) if index else self.batched, None
-        if suits_update(task, method, device) and self.options.want_kernel(task.group.count):
+        wants_kernel = self.options.want_kernel(task.group.count)
+        if wants_kernel and suits_update(task, method, device) and is_on("kernels"):
             found = kernel_for(task, method, device, self._problems, batched.evaluate)
             update = found.update if isinstance(found, Kernel) else None
         return Stepper(task, method, batched, device, update)

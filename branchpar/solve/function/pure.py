@@ -12,6 +12,7 @@ from torch import Tensor
 from ...core import internals, trees
 from ...core.cache import BoundedCache
 from ...core.each import splice
+from ...core.switches import is_on, logger
 from ..data.arrays import Data, precision_of, precisions_that_round, widened
 from ..data.problems import Group
 from ..data.unknowns import Unknowns
@@ -87,10 +88,12 @@ class PureFunction:
         self._given = [*group.given, *self._tree[2].values()]
         self.sample, self.has_constants = 0, False
         self.reads: list[str] = []
-        forms = self._tree, unknowns.data, precision, torch.get_default_dtype()
-        self._fingerprint = Fingerprint(forms)
         self._rounded_in = tuple([precisions_that_round(data, precision) for data in self._given])
-        key = not held and self._fingerprint.key
+        key = None
+        if not held and is_on("shortcuts"):
+            forms = self._tree, unknowns.data, precision, torch.get_default_dtype()
+            self._fingerprint = Fingerprint(forms)
+            key = self._fingerprint.key
         self._key = key and (key, unknowns.layout, self._rounded_in)
         if (found := _known.use(self._key)) is None:
             self._study_with_tables(precision)
@@ -113,6 +116,7 @@ class PureFunction:
             more = self._numbers, self.calls, self._writes, self.is_complex, self._widens_casts
             externals = [places[id(own)] for own in self._externals]
             _known.put(self._key, _Findings(*found, *more, externals))
+            logger.debug("solver: %s is not probed again until what it reads changes", self.name)
 
     def _study_with_tables(self, wanted: torch.dtype | None) -> None:
         """A table is data like any other, unless the function needs its methods."""

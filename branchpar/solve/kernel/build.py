@@ -14,6 +14,7 @@ from ...codegen import cpp, nvrtc
 from ...core.cache import BoundedCache
 from ...core.placement import CPU
 from ...core.reasons import Cause, FallbackReason, first_line
+from ...core.switches import logger
 from ..function.batched import attempt
 from ..function.grad_check import BatchedGradCheck, select
 from ..function.tasks import ForOne, Residuals, SolverTask
@@ -66,6 +67,7 @@ def _build(
     if name and (stored := store.read(name)):
         kernel = _loaded(lambda: Kernel(stored, task, method, device))
         kernel.is_confirmed = True
+        logger.debug("solver: loaded the kernel %s for %s", name, device)
         return kernel
 
     program = _update(task, method) if evaluate else _whole(task, method)
@@ -82,6 +84,7 @@ def _build(
     if check.is_telling:
         kernel.is_confirmed = True
         store.write(name, stored)
+    logger.debug("solver: generated and checked the kernel %s for %s", name, device)
     return kernel
 
 
