@@ -41,7 +41,10 @@ def compiled(source: str, compiler: list[str]) -> bytes:
 
 
 class CpuKernel:
-    """A function of its argument's address, and of a counter by which threads share the work."""
+    """A compiled function, loaded from a shared library's bytes and run on several threads.
+
+    It takes its argument's address, and a counter by which the threads share the work.
+    """
 
     def __init__(self, binary: bytes, name: str) -> None:
         with tempfile.NamedTemporaryFile(suffix=".so") as file:

@@ -136,7 +136,7 @@ def _plus(x: Scalar, other: Any, alpha: float = 1) -> Scalar:
 
 ARITHMETIC: dict[str, Formula] = {
     **{name: _calling(name) for name in _FUNCTIONS.split()},
-    **{name: _rounding(own) for name, own in _ROUNDINGS.items()},
+    **{name: _rounding(function) for name, function in _ROUNDINGS.items()},
     "add": _plus,
     "sub": lambda x, other, alpha=1: x - x.like(other) * alpha,
     "rsub": lambda x, other, alpha=1: x.like(other) - x * alpha,

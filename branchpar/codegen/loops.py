@@ -32,7 +32,7 @@ class Store(NamedTuple):
 
 @dataclass
 class _Loop:
-    """``totals`` are its reductions, and ``kept`` what it writes to arrays."""
+    """One loop of a block. ``totals`` are its reductions, and ``kept`` what it writes to arrays."""
 
     variable: Scalar
     totals: list[Scalar] = field(default_factory=list)
@@ -43,8 +43,10 @@ class _Loop:
     outside: list[Scalar] = field(default_factory=list)
 
 
-class Block:
-    """Straight code that reads memory, and then writes to it.
+class CodeBlock:
+    """Schedules the scalars that some stores need into loops, and writes them as lines of C++.
+
+    The code does all its reads of memory before any write.
 
     Attributes:
         counts: How often it has each operation, with those of a loop counted once.
@@ -82,8 +84,9 @@ class Block:
         return self._loops.setdefault((stage, variable), _Loop(variable))
 
     def _schedule(self, value: Scalar) -> None:
+        """Give a value its stage, and enter it in the loop that has to sum or keep it."""
         stage = max(map(self._stages.__getitem__, value.operands), default=0)
-        cost = sum(self._costs[own] for own in value.operands if own.loops)
+        cost = sum(self._costs[operand] for operand in value.operands if operand.loops)
         is_cheap = value.op in _FREE or (value.op in _CHEAP and not value.dtype.is_floating_point)
         self._costs[value] = cost + (0 if is_cheap else 1 if value.op in _CHEAP else 100)
         if value.op == "array":
@@ -131,8 +134,8 @@ class Block:
         homes: dict[Scalar, _Loop] = {}
         last_use: dict[Scalar, int] = {}
         for index, loop in enumerate(self._order):
-            pending = [own.operands[0] if own.op == "array" else own for own in loop.kept]
-            pending += [own.operands[0] for own in loop.totals]
+            pending = [kept.operands[0] if kept.op == "array" else kept for kept in loop.kept]
+            pending += [total.operands[0] for total in loop.totals]
             pending += [part for store in loop.stores for part in _parts(store)]
             last_use.update(dict.fromkeys(loop.kept, len(self._order)))
             seen: set[Scalar] = set()
@@ -193,21 +196,24 @@ class Block:
         ]
 
     def _outside(self, wanted: Iterable[Scalar]) -> list[str]:
-        """A value is computed as late as it can be, which saves registers."""
-        found, pending = [], list(wanted)
+        """Return the lines that compute these values outside loops, unless earlier lines did.
+
+        Computing a value as late as possible saves registers.
+        """
+        missing, pending = [], list(wanted)
         while pending:
             if (value := pending.pop()) not in self._done:
                 self._done.add(value)
-                found.append(value)
+                missing.append(value)
                 pending += self._operands(value)
-        return self._statements(_in_order(found))
+        return self._statements(_in_order(missing))
 
     def _statements(self, values: Iterable[Scalar]) -> list[str]:
         lines = []
         for value in values:
             kind, name = TYPES[value.dtype], name_of(value)
             if value.op == "constants":
-                entries = ", ".join(text.literal(own, value.dtype) for own in value.detail)
+                entries = ", ".join(text.literal(number, value.dtype) for number in value.detail)
                 lines.append(f"static const {kind} {name}[] = {{{entries}}};")
             elif value.op == "table":
                 lines.append(
@@ -314,4 +320,5 @@ def _parts(store: Store) -> Sequence[Scalar]:
 
 def _store_line(store: Store) -> str:
     offset, *conditions, value = map(name_of, _parts(store))
-    return "".join(f"if ({own}) " for own in conditions) + f"m{store.memory}[{offset}] = {value};"
+    guards = "".join(f"if ({condition}) " for condition in conditions)
+    return f"{guards}m{store.memory}[{offset}] = {value};"

@@ -43,7 +43,7 @@ def kernel_from(source: str, name: str, device: torch.device) -> "CudaKernel":
 
 
 class CudaKernel:
-    """A function with one argument, which is passed by value.
+    """A compiled CUDA kernel, loaded on one device. It takes one argument, by value.
 
     Make it outside any capture, and keep it for as long as a graph may launch it.
     """

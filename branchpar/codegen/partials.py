@@ -17,7 +17,7 @@ _FORWARD = "where", "sum", "pick"
 
 
 class Partials:
-    """Call it with a value that is linear in the ``direction``."""
+    """Returns all partial derivatives, when called on a value that is linear in ``direction``."""
 
     def __init__(self, direction: Sequence[Scalar]) -> None:
         self._slopes = {part: {number: part.like(1)} for number, part in enumerate(direction)}
@@ -70,9 +70,9 @@ class Partials:
         return slopes
 
     def _joined(self, operands: Sequence[Scalar], join: Callable[..., Scalar]) -> Slopes:
-        every, zero = list(map(self._of, operands)), operands[0].graph.zero(operands[0].dtype)
-        numbers = sorted(set().union(*every))
-        return {n: join(*(slopes.get(n, zero) for slopes in every)) for n in numbers}
+        by_operand, zero = list(map(self._of, operands)), operands[0].graph.zero(operands[0].dtype)
+        numbers = sorted(set().union(*by_operand))
+        return {n: join(*(slopes.get(n, zero) for slopes in by_operand)) for n in numbers}
 
     def _factors(self, value: Scalar) -> Iterator[tuple[Scalar, _Factor]]:
         """Yield each linear operand, with what the operation does to it."""

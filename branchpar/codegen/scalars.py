@@ -105,7 +105,10 @@ class Scalar:
 
 
 def _simplified(op: str, left: Scalar, right: Scalar) -> Scalar | None:
-    """Only what is exact: an ordinary 0 times infinity is still NaN, and -0.0 + 0.0 is 0.0."""
+    """Return a simpler scalar that is exactly ``left op right``, or None.
+
+    An ordinary 0 times infinity is still NaN, and -0.0 + 0.0 is 0.0.
+    """
     zero = left.graph.zero(left.dtype)
     if left.op == right.op == "constant":
         if op in _COMPARISONS:
@@ -133,7 +136,7 @@ def _is_positive_zero(value: Scalar) -> bool:
 
 
 def where(condition: Scalar, chosen: Scalar | float, other: Scalar | float) -> Scalar:
-    """One of the two has to be a scalar, and gives the dtype."""
+    """Return ``condition ? chosen : other``. One of them must be a scalar, and gives the dtype."""
     model: Any = chosen if isinstance(chosen, Scalar) else other
     first, second = model.like(chosen), model.like(other)
     if condition.op == "constant" or first is second:
@@ -142,7 +145,7 @@ def where(condition: Scalar, chosen: Scalar | float, other: Scalar | float) -> S
 
 
 class Graph:
-    """The values of one kernel."""
+    """Makes the scalars of one kernel, and returns the same object for equal ones."""
 
     def __init__(self) -> None:
         self.values: list[Scalar] = []
@@ -157,10 +160,10 @@ class Graph:
         key: Hashable = None,
     ) -> Scalar:
         key = op, operands, dtype, key or detail
-        if (found := self._known.get(key)) is None:
-            found = self._known[key] = Scalar(self, op, operands, dtype, detail)
-            self.values.append(found)
-        return found
+        if (value := self._known.get(key)) is None:
+            value = self._known[key] = Scalar(self, op, operands, dtype, detail)
+            self.values.append(value)
+        return value
 
     def input(self, name: Hashable, dtype: torch.dtype) -> Scalar:
         return self.add("input", (), dtype, name)
@@ -176,7 +179,7 @@ class Graph:
         return self.add("constant", (), dtype, value, repr(value))  # As text, NaN equals itself.
 
     def zero(self, dtype: torch.dtype) -> Scalar:
-        """Return the derivative of what does not depend on an unknown. Any product with it is 0."""
+        """Return the symbolic zero of derivatives. Any product with it is 0, even with NaN."""
         return self.add("constant", (), dtype, 0, "zero")
 
     def loop(self, length: int, level: int) -> Scalar:
@@ -222,16 +225,16 @@ class Graph:
         return self.add("pick", (table, position), dtype)
 
     def pick(self, values: Sequence[Scalar], position: Scalar) -> Scalar:
-        """The position has to be in range."""
+        """Return ``values[position]``. The position has to be in range."""
         if position.op == "constant":
             return values[position.detail]
         if len(set(values)) > 3 and not any(value.loops for value in values):
             table = self.add("table", tuple(values), values[0].dtype)
             return self.add("pick", (table, position), table.dtype)
-        found = values[0]
+        picked = values[0]
         for index, value in enumerate(values[1:], 1):
-            found = where(position.eq(index), value, found)
-        return found
+            picked = where(position.eq(index), value, picked)
+        return picked
 
 
 def _to_float32(value: float) -> float:
@@ -240,9 +243,9 @@ def _to_float32(value: float) -> float:
 
 def needed_for(results: Iterable[Scalar]) -> list[Scalar]:
     """Return the results and all that they are computed from, operands first."""
-    found, pending = set(), list(results)
+    needed, pending = set(), list(results)
     while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
+        if (value := pending.pop()) not in needed:
+            needed.add(value)
             pending += value.operands
-    return sorted(found, key=operator.attrgetter("number"))
+    return sorted(needed, key=operator.attrgetter("number"))

@@ -158,8 +158,8 @@ LONG_FUNCTIONS = "sin cos tan pow log erf erfc lgamma sinh cosh tanh hypot".spli
 CUDA_WITH_CALLS = CUDA + "".join(
     f"template <class... T> FUNCTION auto called_{name}(T... x) {{ return {name}(x...); }}\n"
     f"#define {name} called_{name}\n"
-    for own in LONG_FUNCTIONS
-    for name in (own, f"{own}f")
+    for function in LONG_FUNCTIONS
+    for name in (function, f"{function}f")
 )
 
 

@@ -1,4 +1,4 @@
-"""Scalars as C++, which NVRTC and the CPU's compilers all take. No user's text gets in."""
+"""Write scalars as C++ that NVRTC and the CPU's compilers all take. No user's text gets in."""
 
 import math
 from collections.abc import Callable

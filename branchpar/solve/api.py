@@ -1,4 +1,4 @@
-"""``least_squares`` and ``minimize``: their arguments, and the way from these to a ``Solution``."""
+"""``least_squares`` and ``minimize``: check their arguments, and run the solve."""
 
 import math
 from collections.abc import Callable
@@ -103,7 +103,7 @@ def least_squares(
 
 
 def fit_residuals(
-    given: Parts | Problems,
+    problems: Parts | Problems,
     name: str = "residual",
     precision: torch.dtype | None = None,
     /,
@@ -123,17 +123,17 @@ def fit_residuals(
     chunk_size: int | None = None,
     differentiable: bool | None = None,
 ) -> Solution:
-    """``name`` is what messages call the function."""
+    """Run ``least_squares`` on collected arguments. ``name`` is the function's, for messages."""
     with (ranks := Ranks(shard)).together("least_squares") as collective:
         if not isinstance(loss, str) or loss not in LOSSES:
             raise ValueError(f"loss must be one of {list(LOSSES)}, not {loss!r}.")
         scale = _number("f_scale", f_scale, may_be_zero=False)
-        most = 1000 if max_steps is None else _count("max_steps", max_steps)
-        limits = _limits(most, xtol, ftol, gtol)
+        step_limit = 1000 if max_steps is None else _count("max_steps", max_steps)
+        limits = _limits(step_limit, xtol, ftol, gtol)
         is_absolute = _flag("absolute_sigma", absolute_sigma)
         is_differentiable = _choice(differentiable, "differentiable")
         call = SolverCall(
-            "Least squares", name, given, precision, is_differentiable=is_differentiable
+            "Least squares", name, problems, precision, is_differentiable=is_differentiable
         )
         call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, loss, scale, x_scale)
@@ -173,8 +173,8 @@ def minimize(
 ) -> Solution:
     """Minimise many scalar functions, each as if it were alone.
 
-    >>> found = minimize(lambda x, c: ((x - c) ** 2).sum(), [0.0], (Each([1.0, -2.0]),))
-    >>> found.x.round(decimals=3).tolist()
+    >>> fit = minimize(lambda x, c: ((x - c) ** 2).sum(), [0.0], (Each([1.0, -2.0]),))
+    >>> fit.x.round(decimals=3).tolist()
     [[1.0], [-2.0]]
 
     Args:
@@ -190,13 +190,13 @@ def minimize(
     """
     with (ranks := Ranks(shard)).together("minimize") as collective:
         _check_method(method, lr, steps, max_steps)
-        most = 10_000 if max_steps is None else _count("max_steps", max_steps)
-        limits = _limits(most if steps is None else _count("steps", steps), xtol, ftol, gtol)
+        step_limit = 10_000 if max_steps is None else _count("max_steps", max_steps)
+        limits = _limits(step_limit if steps is None else _count("steps", steps), xtol, ftol, gtol)
         rate = 1e-3 if lr is None else _number("lr", lr)
         title = "Adam" if method == "adam" else "L-BFGS"
-        given = Parts(objective, x0, _tuple(args), None, as_sides(bounds, x0))
+        parts = Parts(objective, x0, _tuple(args), None, as_sides(bounds, x0))
         is_differentiable = _choice(differentiable, "differentiable")
-        call = SolverCall(title, "objective", given, None, is_differentiable=is_differentiable)
+        call = SolverCall(title, "objective", parts, None, is_differentiable=is_differentiable)
         call.place(devices, _choice(compile), _chunk(chunk_size))
         collective.result = call.fingerprint(ranks, limits, method, rate)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
@@ -224,10 +224,12 @@ def _tuple(args: Any) -> tuple[Any, ...]:
     return tuple(args) if type(args) in (tuple, list) else (args,)
 
 
-def _limits(most: int, *given: Any) -> tuple[int, float | None, float | None, float | None]:
-    named = zip(("xtol", "ftol", "gtol"), given, strict=True)
+def _limits(
+    max_steps: int, *tolerances: Any
+) -> tuple[int, float | None, float | None, float | None]:
+    named = zip(("xtol", "ftol", "gtol"), tolerances, strict=True)
     xtol, ftol, gtol = (None if value is None else _number(name, value) for name, value in named)
-    return most, xtol, ftol, gtol
+    return max_steps, xtol, ftol, gtol
 
 
 def _number(name: str, value: Any, *, may_be_zero: bool = True) -> float:

@@ -1,4 +1,4 @@
-"""One call of a solver: check every group, solve each, and only then touch the caller's modules."""
+"""One call of a solver: check all groups of problems, solve each, and build the ``Solution``."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from .confirm import confirm
 from .covariance import Covariance
 from .data import shares
 from .data.arrays import home_of, precision_of
-from .data.gather import Gather
+from .data.gather import GroupMerger
 from .data.labels import Labels
 from .data.module_params import check_apart
 from .data.problems import Group, Parts, Problems
@@ -26,7 +26,7 @@ from .function.pure import PureFunction
 from .function.tasks import SolverTask
 from .implicit import with_gradients
 from .methods.method import Method
-from .modes import own_modes
+from .modes import solver_modes
 from .run import GroupSolver, SolveOptions, SolveProgress
 from .solution import Solution
 
@@ -40,32 +40,39 @@ _Solved = tuple[list[GroupResult], tuple[str, ...], Callable[[], list[GroupSolve
 
 
 class SolverCall:
-    """``precision`` is that of the solve, if the data are not to decide."""
+    """Carries one call of a solver from its arguments to its ``Solution``.
+
+    The caller's modules are written to only after all groups are solved. A ``precision`` overrides
+    that of the data.
+    """
 
     def __init__(
         self,
         title: str,
-        function_name: str,
-        given: Parts | Problems,
+        name: str,
+        problems: Parts | Problems,
         precision: torch.dtype | None,
         *,
         is_differentiable: bool | None,
     ) -> None:
-        self._title, self._name, self._precision = title, function_name, precision
-        self._problems = given if isinstance(given, Problems) else Problems(given, function_name)
+        self._title, self._name, self._precision = title, name, precision
+        self._problems = problems if isinstance(problems, Problems) else Problems(problems, name)
         groups = self._problems.groups
         self._unknowns = list(map(Unknowns, groups))
         # One module for several problems is their common start.
-        is_common = isinstance(given, Parts) and isinstance(given.x0, nn.Module)
+        is_common = isinstance(problems, Parts) and isinstance(problems.x0, nn.Module)
         self._writes_back = self._problems.count == 1 or not is_common
-        check_apart([own.held for own in self._unknowns if own.held and self._writes_back])
+        if self._writes_back:
+            check_apart([each.module_params for each in self._unknowns if each.module_params])
         self._is_differentiable = torch.is_grad_enabled() and is_differentiable
         self._labels = Labels.of(self._problems.labelled, self._problems.shape)
-        self._home = home_of([*groups[0].given, *self._unknowns[0].data])
+        self._home = home_of([*groups[0].arrays, *self._unknowns[0].data])
         layouts = [unknowns.layout for unknowns in self._unknowns]
-        self._gather = Gather(self._problems.shape, [group.members for group in groups], layouts)
+        members = [group.members for group in groups]
+        self._gather = GroupMerger(self._problems.shape, members, layouts)
 
     def place(self, devices: Any, compiles: bool | None, chunk_size: int | None) -> None:
+        """Choose the devices, and keep the options for kernels and chunks."""
         chosen = plan.chosen_devices(devices, self._home)
         self._options = SolveOptions(
             chosen, not isinstance(devices, str), compiles, chunk_size, bool(compiles)
@@ -76,49 +83,49 @@ class SolverCall:
         problems, groups = self._problems, self._problems.groups
         if ranks.size == 1:
             return None, []
-        members = [None if own.members is None else own.members.tolist() for own in groups]
+        members = [None if group.members is None else group.members.tolist() for group in groups]
         layouts = [unknowns.layout for unknowns in self._unknowns]
         # Modules are left out, since each rank may have drawn their weights for itself.
         samples = [
             shares.samples_of(data, group.count)
             for group in groups
-            for data in group.given
+            for data in group.arrays
             if data.axes and group.count
         ]
         return (problems.shape, problems.names, members, layouts, options), samples
 
     def solve(
         self,
-        kind: Callable[[Group, PureFunction], SolverTask],
+        make_task: Callable[[Group, PureFunction], SolverTask],
         method_for: Callable[[SolverTask], Method],
         progress: bool | None,
         absolute_sigma: bool | None,
         ranks: Ranks,
     ) -> Solution:
-        """``absolute_sigma`` is None if there are no error bars."""
-        self._kind, self._method_for = kind, method_for
+        """Solve all problems. With ``absolute_sigma=None``, the solution has no error bars."""
+        self._make_task, self._method_for = make_task, method_for
         if not self._problems.count:
             Bar(self._title, 0, progress)  # It checks the argument.
             return self._empty(has_errors=absolute_sigma is not None)
-        with own_modes():
+        with solver_modes():
             solve = self._solve_share if ranks.size > 1 else self._solve_all
             outcomes, notes, runs = solve(progress, ranks)
             on_demand = {"at_bound": partial(_at_bound, self._gather, self._unknowns, outcomes)}
             if absolute_sigma is not None:
                 error_bars = _ErrorBars(self._gather, runs, outcomes, absolute_sigma)
-                on_demand |= {own: partial(error_bars.demand, own) for own in _ON_DEMAND}
+                on_demand |= {name: partial(error_bars.demand, name) for name in _ON_DEMAND}
             linked = (
                 outcomes if self._is_differentiable is False else self._linked(runs(), outcomes)
             )
             with torch.set_grad_enabled(self._is_differentiable is not False):
                 solution = self._solution(linked, notes, on_demand)
         for unknowns, outcome in zip(self._unknowns, outcomes, strict=True):
-            if unknowns.held and self._writes_back:
-                unknowns.held.write_back(unknowns.layout.unflatten(outcome.x))
+            if unknowns.module_params and self._writes_back:
+                unknowns.module_params.write_back(unknowns.layout.unflatten(outcome.x))
         return solution
 
     def _linked(self, runs: list[GroupSolver], outcomes: list[GroupResult]) -> list[GroupResult]:
-        """Give x and the cost their gradients. Unless those were asked for, the work is put off."""
+        """Attach x and the cost to autograd. By default, the work for that waits for backward."""
         linked = []
         for index, (run, outcome) in enumerate(zip(runs, outcomes, strict=True)):
             anew = None if self._is_differentiable else partial(self._task, index, self._precision)
@@ -131,33 +138,36 @@ class SolverCall:
         return outcomes, notes, lambda: runs
 
     def _solve_share(self, progress: bool | None, ranks: Ranks) -> _Solved:
+        """Solve this rank's share of the problems, and collect the results of all ranks."""
         counts = [group.count for group in self._problems.groups]
         with ranks.together(self._title) as collective:
-            every = shares.own_rows(counts, ranks.rank, ranks.size)
-            rows = {index: own for index, own in enumerate(every) if own}
+            local_rows = shares.own_rows(counts, ranks.rank, ranks.size)
+            rows = {index: share for index, share in enumerate(local_rows) if share}
             shows = False if ranks.rank else progress
             runs, outcomes, notes = self._solve(rows, shows, collective.pulse)
-            outcomes = [shares.joined([own], CPU) for own in outcomes]
-            found = zip(outcomes, (run.method for run in runs), strict=True)
-            collective.result = dict(zip(rows, found, strict=True)), notes
+            outcomes = [shares.joined([outcome], CPU) for outcome in outcomes]
+            pairs = zip(outcomes, (run.method for run in runs), strict=True)
+            collective.result = dict(zip(rows, pairs, strict=True)), notes
         groups = range(len(counts))
-        by_group = [[own[i] for own, _ in collective.results if i in own] for i in groups]
-        notes = tuple(dict.fromkeys(note for _, own in collective.results for note in own))
+        by_rank, notes_by_rank = zip(*collective.results, strict=True)
+        by_group = [[solved[i] for solved in by_rank if i in solved] for i in groups]
+        notes = tuple(dict.fromkeys(note for rank_notes in notes_by_rank for note in rank_notes))
 
         def all_runs() -> list[GroupSolver]:
-            """One rank alone may ask for error bars, so it works out all of them."""
-            found = self._runs(dict(enumerate(map(range, counts))))
-            for run, own in zip(found, by_group, strict=True):
-                run.method = next((method for _, method in own if method != run.method), run.method)
-            return found
+            """Build solvers for all rows, since one rank alone may ask for error bars."""
+            solvers = self._runs(dict(enumerate(map(range, counts))))
+            for run, parts in zip(solvers, by_group, strict=True):
+                changed = (method for _, method in parts if method != run.method)
+                run.method = next(changed, run.method)
+            return solvers
 
-        outcomes = [shares.joined([part for part, _ in own], self._home) for own in by_group]
+        outcomes = [shares.joined([part for part, _ in parts], self._home) for parts in by_group]
         return outcomes, (*notes, f"Shared between {ranks.size} ranks."), all_runs
 
     def _solve(
         self, rows: dict[int, range], progress: bool | None, pulse: Callable[[], None]
     ) -> tuple[list[GroupSolver], list[GroupResult], tuple[str, ...]]:
-        """``rows`` are by the number of a group."""
+        """Solve some rows of each group, given by the group's index, and confirm the minima."""
         count = sum(map(len, rows.values()))
         bar = Bar(self._title, count, progress, _QUIET_SECONDS)
         solve_progress = SolveProgress(bar, pulse)
@@ -176,26 +186,30 @@ class SolverCall:
 
     def _task(self, index: int, precision: torch.dtype | None) -> SolverTask:
         group, unknowns = self._problems.groups[index], self._unknowns[index]
-        return self._kind(group, PureFunction(group, unknowns, self._home, self._name, precision))
+        return self._make_task(
+            group, PureFunction(group, unknowns, self._home, self._name, precision)
+        )
 
     def _runs(self, rows: dict[int, range]) -> list[GroupSolver]:
         pairs = zip(
             [self._task(index, self._precision) for index in rows], rows.values(), strict=True
         )
-        return [GroupSolver(task, self._method_for, self._options, own) for task, own in pairs]
+        return [GroupSolver(task, self._method_for, self._options, share) for task, share in pairs]
 
     def _solution(
         self, outcomes: Sequence[GroupResult], notes: tuple[str, ...], on_demand: Any
     ) -> Solution:
         x, cost, status, steps = zip(*outcomes, strict=True)
         # Error bars read x and the cost again, and the caller may have written to its own by then.
-        counts = [self._gather.rows(own, may_share=True) for own in (status, steps)]
-        found = self._gather.unknowns(x), self._gather.rows(cost), counts[0], counts[1]
-        return Solution(*found, self._title, self._problems.names, notes, on_demand, self._labels)
+        counts = [self._gather.rows(parts, may_share=True) for parts in (status, steps)]
+        fields = self._gather.unknowns(x), self._gather.rows(cost), counts[0], counts[1]
+        return Solution(*fields, self._title, self._problems.names, notes, on_demand, self._labels)
 
     def _empty(self, *, has_errors: bool) -> Solution:
-        data = [*self._problems.groups[0].given, *self._unknowns[0].data]
-        dtype = precision_of(own.tensor.dtype for own in data if not own.is_weak) or torch.float64
+        """Return the solution of a call that has no problems."""
+        data = [*self._problems.groups[0].arrays, *self._unknowns[0].data]
+        dtypes = [array.tensor.dtype for array in data if not array.is_weak]
+        dtype = precision_of(dtypes) or torch.float64
         size, gather = self._unknowns[0].layout.size, self._gather
         outcome = GroupResult.empty(0, size, dtype, self._home)
         on_demand = {
@@ -208,22 +222,24 @@ class SolverCall:
         return self._solution([outcome], (), at_bound | (on_demand if has_errors else {}))
 
 
-def _at_bound(gather: Gather, unknowns: Sequence[Unknowns], outcomes: Sequence[GroupResult]) -> Any:
-    """An unknown that equal bounds have fixed does not count."""
+def _at_bound(
+    gather: GroupMerger, unknowns: Sequence[Unknowns], outcomes: Sequence[GroupResult]
+) -> Any:
+    """Mark the unknowns that ended at a bound, except those that equal bounds have fixed."""
     parts = []
-    for own, (x, *_) in zip(unknowns, outcomes, strict=True):
+    for group, (x, *_) in zip(unknowns, outcomes, strict=True):
         parts.append(torch.zeros_like(x, dtype=torch.bool))
-        if own.is_bounded:
-            _, lower, upper = own.load(slice(0, len(x)), x.device, x.dtype)
+        if group.is_bounded:
+            _, lower, upper = group.load(slice(0, len(x)), x.device, x.dtype)
             parts[-1] = (x == lower) ^ (x == upper)
     return gather.unknowns(parts)
 
 
 @dataclass
 class _ErrorBars:
-    """Nothing is worked out until it is asked for."""
+    """Computes the residuals and error bars of all groups, when they are first asked for."""
 
-    gather: Gather
+    gather: GroupMerger
     runs: Callable[[], list[GroupSolver]]
     outcomes: Sequence[GroupResult]
     is_absolute: bool
@@ -234,6 +250,6 @@ class _ErrorBars:
         return [Covariance(run, outcome, absolute_sigma=self.is_absolute) for run, outcome in pairs]
 
     def demand(self, name: str) -> Any:
-        with own_modes():
+        with solver_modes():
             parts: list[Tensor] = [getattr(group, name)() for group in self._groups]
             return self.gather.unknowns(parts) if name == "stderr" else self.gather.rows(parts)

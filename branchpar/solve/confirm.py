@@ -41,7 +41,7 @@ def confirm(
     in_float64: Callable[[], SolverTask],
     progress: SolveProgress,
 ) -> None:
-    """Update the outcome in place."""
+    """Check a method's doubtful results for true minima, and update ``outcome`` in place."""
     task, status = run.task, outcome.status
     if isinstance(task, Residuals):
         if run.lowest_status > Status.STALLED and task.samples >= task.size:
@@ -72,6 +72,7 @@ def confirm(
 
 
 def _lacks_samples(run: GroupSolver, task: Residuals) -> Tensor:
+    """Mark the problems that have fewer samples than free unknowns."""
     home, counts = task.function.home, []
     shared = task.load(None, home)
     for first in run.rows[:: run.chunk_size]:
@@ -83,7 +84,7 @@ def _lacks_samples(run: GroupSolver, task: Residuals) -> Tensor:
 
 
 class _Restart(NamedTuple):
-    """A restart's end: where, how its cost compares with the point's, and if steps ran out."""
+    """Where a restart ended, whether lower or back at the old cost, and if it ran out of steps."""
 
     x: Tensor
     is_lower: Tensor
@@ -114,7 +115,7 @@ class _Confirmation:
         return [part.double() for part in self._run.task.unknowns.load(places, x.device, x.dtype)]
 
     def _solver(self, task: SolverTask, method: Method, rows: Tensor, x: Tensor) -> GroupSolver:
-        """Return one that starts these problems from x, or from the nearest point in bounds."""
+        """Return a solver that starts these problems from x, clamped to their bounds."""
         run, (_, lower, upper) = self._run, self._start_and_bounds(rows)
         x = x.double().clamp(lower, upper) if method.bounded else x.double()
         task = task.restricted(rows.to(CPU) + run.rows.start, [x, lower, upper])
@@ -123,13 +124,14 @@ class _Confirmation:
         return GroupSolver(task, lambda _: method, options, range(len(rows)))
 
     def polish(self, rows: Tensor) -> None:
-        """Go on by Newton's method. A problem without a finite Hessian stays as it is."""
-        first, outcome, eps = self._run.method, self._outcome, self._eps
-        most = min(first.max_steps, _MOST_STEPS_OF_A_FIT if self._is_fit else _MOST_STEPS)
-        limits = most, first.xtol, first.ftol, None if self._is_fit else first.gtol
+        """Refine these problems by Newton's method. Those without a finite Hessian stay."""
+        method, outcome, eps = self._run.method, self._outcome, self._eps
+        max_steps = min(method.max_steps, _MOST_STEPS_OF_A_FIT if self._is_fit else _MOST_STEPS)
+        limits = max_steps, method.xtol, method.ftol, None if self._is_fit else method.gtol
         is_rounded = outcome.x.dtype is torch.float32
-        newton = Newton(*limits, eps, first.bounded, max(first.eps, eps), self._is_fit, is_rounded)
-        task = Curvature(self._precise, first)
+        wanted = max(method.eps, eps)
+        newton = Newton(*limits, eps, method.bounded, wanted, self._is_fit, is_rounded)
+        task = Curvature(self._precise, method)
         try:
             result = self._solver(task, newton, rows, outcome.x[rows])(self._progress)
         except torch.OutOfMemoryError:
@@ -142,7 +144,7 @@ class _Confirmation:
         self.has_moved[rows] = result.steps > 1
 
     def _adopt(self, rows: Tensor, result: GroupResult) -> None:
-        """Take over a result. One beyond the precision's range has run away, and x stays."""
+        """Copy a result to the outcome. One that overflows there gets RUNAWAY, and keeps its x."""
         outcome = self._outcome
         x, cost = result.x.to(outcome.x), result.cost.to(outcome.cost)
         is_finite = x.isfinite().all(1) & cost.isfinite()
@@ -150,10 +152,10 @@ class _Confirmation:
         outcome.status[rows] = torch.where(is_finite, result.status, int(Status.RUNAWAY))
 
     def _method(self, max_steps: int) -> Method:
-        first = self._run.method
-        if isinstance(first, Levenberg):
-            return replace(first, max_steps=max_steps, eps=self._eps, gtol=None, x_scale=None)
-        return Lbfgs(max_steps, first.xtol, first.ftol, None, self._eps, first.bounded, False)
+        method = self._run.method
+        if isinstance(method, Levenberg):
+            return replace(method, max_steps=max_steps, eps=self._eps, gtol=None, x_scale=None)
+        return Lbfgs(max_steps, method.xtol, method.ftol, None, self._eps, method.bounded, False)
 
     def restart(self, rows: Tensor) -> None:
         """Start again beside each point, until that no longer leads any lower.
@@ -193,16 +195,17 @@ class _Confirmation:
         outcome.status[rows] = Status.STALLED
 
     def _descend(self, rows: Tensor, start: Tensor) -> _Restart:
-        """Solve from there, and keep what is lower."""
-        outcome, first = self._outcome, self._run.method
-        method = self._method(max(first.max_steps, _MOST_STEPS_OF_A_FIT))
+        """Solve again from ``start``, and keep the results that have a lower cost."""
+        outcome, original = self._outcome, self._run.method
+        method = self._method(max(original.max_steps, _MOST_STEPS_OF_A_FIT))
         result = self._solver(self._precise, method, rows, start)(self._progress)
         outcome.steps[rows] += result.steps + 1
         x = result.x.to(outcome.x).double()
         cost, blur = self._level(rows, outcome.x[rows].double())
         end_cost, end_blur = self._level(rows, x)
         # Unknowns that cancel blur the cost at one point. That must not hide a better point.
-        noise = blur.fmin(end_blur) + max(first.tolerance(first.ftol), first.eps) * cost.abs()
+        ftol = max(original.tolerance(original.ftol), original.eps)
+        noise = blur.fmin(end_blur) + ftol * cost.abs()
         rise = (self._evaluated(rows, start)[0] - cost).abs()
         is_lower, is_back = result.cost < cost - noise, result.cost <= cost + noise + _LEFT * rise
         if is_lower.any():
@@ -244,7 +247,7 @@ class _Confirmation:
         return cost, (blurred - cost).abs().nan_to_num(0, 0) + 64 * self._eps * cost.abs()
 
     def find_runaways(self, rows: Tensor) -> None:
-        """Fail the problems in which unknowns have gone out to where their effect fades."""
+        """Mark as RUNAWAY the problems with unknowns so far out that their effect fades."""
         x, eps = self._outcome.x[rows].double(), self._eps
         start, lower, upper = self._start_and_bounds(rows)
         is_out = x.abs() > start.abs()
@@ -267,7 +270,7 @@ class _Confirmation:
             is_pushed = is_loose & (torch.arange(x.shape[1], device=x.device) == column[:, None])
             way = torch.where(is_pushed, x - start, 0)
             back, far, farther = (
-                self._evaluated(rows, x + own * way)[0] for own in (-1, _FAR, _FAR**2)
+                self._evaluated(rows, x + share * way)[0] for share in (-1, _FAR, _FAR**2)
             )
             # A redundant factor is loose too, but the cost grows with it for ever.
             levels_off = (farther - far).abs() <= (far - cost).abs() / 8 + noise

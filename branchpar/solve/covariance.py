@@ -21,7 +21,10 @@ CHANGED = (
 
 
 class Covariance:
-    """It reads the caller's data again, and raises if that no longer gives the fit's costs."""
+    """Computes one group's residuals, degrees of freedom and error bars after its fit.
+
+    It reads the caller's data again, and raises if that no longer gives the fit's costs.
+    """
 
     def __init__(self, run: GroupSolver, outcome: GroupResult, *, absolute_sigma: bool) -> None:
         assert isinstance(run.task, Residuals) and isinstance(run.method, Levenberg)
@@ -30,12 +33,13 @@ class Covariance:
         self._x, self._cost, self._is_absolute = outcome.x, outcome.cost, absolute_sigma
 
     def _chunks(self) -> Iterator[tuple[slice, list[Tensor], Tensor, Linear]]:
+        """Yield each chunk with its inputs, its Jacobian and residual, and their factorisation."""
         task, method, device = self._task, self._method, self._device
         shared = task.load(None, device)
         for chunk in plan.cut(len(self._x), self._chunk_size):
             x, inputs = self._x[chunk].to(device), task.merge(task.load(chunk, device), shared)
             _, lower, upper = task.unknowns.load(chunk, device, x.dtype)
-            rows = method.rows_at(x, lower, upper, lambda x, own=inputs: self._evaluate(x, *own))  # type: ignore[misc]
+            rows = method.rows_at(x, lower, upper, lambda x, data=inputs: self._evaluate(x, *data))  # type: ignore[misc]
             linear = linearize(rows, method.loss, method.f_scale, method.eps, 0)
             size, tiny = (2 * self._cost[chunk].to(device)).sqrt(), torch.finfo(x.dtype).tiny
             noise = 64 * method.eps * (linear.norms * x.abs()).sum(1) + tiny**0.5
@@ -58,13 +62,13 @@ class Covariance:
         return self._joined(lambda: (rows[:, -1] for *_, rows, _ in self._chunks()))
 
     def dof(self) -> Tensor:
-        task, device, found = self._task, self._x.device, []
+        task, device, counts = self._task, self._x.device, []
         shared = task.load(None, device)
         for chunk in plan.cut(len(self._x), self._chunk_size):
             _, lower, upper = task.unknowns.load(chunk, device, self._x.dtype)
             counted = task.counted(task.merge(task.load(chunk, device), shared))
-            found.append((lower == upper).sum(1) + counted - task.size)
-        return torch.cat(found)
+            counts.append((lower == upper).sum(1) + counted - task.size)
+        return torch.cat(counts)
 
     def stderr(self) -> Tensor:
         return self._where_fitted(self._joined(lambda: starmap(stderr_of, self._roots())))

@@ -25,6 +25,8 @@ _PARKED_SHARE = 32
 
 
 class GroupResult(NamedTuple):
+    """The results of one group of problems, with a row for each."""
+
     x: Tensor
     cost: Tensor
     status: Tensor
@@ -39,7 +41,9 @@ class GroupResult(NamedTuple):
 
 
 class Worker:
-    """One device's share. ``report`` is told how many more problems have finished, and the step.
+    """Solves chunks of problems on one device, and writes their results to ``outcome``.
+
+    ``report`` is told how many more problems have finished, and the step.
 
     Chunks and the outcome count from the group's row ``first``. A copy between devices is a barrier
     for both, so on the home device it goes to ``copy_stream``, and not behind the work there.
@@ -60,7 +64,7 @@ class Worker:
         self._copy_stream, self.lowest_status = copy_stream, int(max(Status))
 
     def run(self, chunks: Iterator[slice], total: int) -> Iterator[None]:
-        """Yield whenever the device has work, and the next thing to do is to wait for it."""
+        """Solve the chunks. Yield before each wait for the device, to let other workers go on."""
         parked: list[Batch] = []
         for chunk in chunks:
             batch = self._load(chunk)
@@ -112,7 +116,7 @@ class Worker:
                     return [batch]
 
     def _send_home(self, batch: Batch) -> None:
-        """Problems that still run are written again later."""
+        """Copy a batch's results to the outcome. Problems that still run are copied again later."""
         home, stream = self._outcome.x.device, self._copy_stream
         values = [getattr(batch.state, name) for name in self._outcome._fields]
         if values[-1] is self._outcome[-1]:  # A kernel has written them there.
@@ -120,8 +124,8 @@ class Worker:
         # The host has just read the statuses, so the values are complete for any stream.
         with streams.on_streams(*filter(None, [stream])):
             rows = batch.rows.to(home)
-            for found, own in zip(self._outcome, values, strict=True):
-                found.index_copy_(0, rows, own.to(home))
+            for results, value in zip(self._outcome, values, strict=True):
+                results.index_copy_(0, rows, value.to(home))
         if stream is not None and self._device == home:
             # Or a replay could overwrite them first, or their memory be used again.
             torch.accelerator.current_stream(home).wait_stream(stream)
@@ -136,7 +140,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
 def copy_stream_for(
     home: torch.device, devices: Sequence[torch.device]
 ) -> Iterator[torch.Stream | None]:
-    """Yield a side stream of the home device, if that works on the problems beside others."""
+    """Yield a side stream for copies, if the home device is one of several that solve."""
     if not is_accelerator(home) or home not in devices or len(devices) == 1:
         yield None
         return
@@ -150,6 +154,7 @@ def copy_stream_for(
 
 
 def drive(workers: Sequence[Worker], chunks: Sequence[slice]) -> None:
+    """Let the workers take turns until all chunks are solved."""
     queue = iter(chunks)
     runs = [worker.run(queue, chunks[-1].stop) for worker in workers]
     while runs:

@@ -37,27 +37,27 @@ def data_frame(columns: Mapping[str, Tensor], labels: Labels, shape: Sequence[in
             if levels[1:]
             else pd.Index(levels[0], name=dims[0])
         )
-    return pd.DataFrame({name: as_array(own).ravel() for name, own in columns.items()}, index)
+    return pd.DataFrame({name: as_array(values).ravel() for name, values in columns.items()}, index)
 
 
 def dataset(variables: Mapping[str, tuple[Sequence[str], Tensor]], labels: Labels) -> Any:
-    """Each variable comes with the names of the axes that follow those of the problems."""
+    """Return an xarray dataset. Each variable names the axes that follow those of the problems."""
     import xarray as xr
 
     dims = labels.named()
     taken = {*dims, *labels.coords}
-    found = {
-        f"fit_{name}" if name in taken else name: ((*dims, *more), as_array(own))
-        for name, (more, own) in variables.items()
+    data_vars = {
+        f"fit_{name}" if name in taken else name: ((*dims, *axes), as_array(values))
+        for name, (axes, values) in variables.items()
     }
-    return xr.Dataset(found, labels.coords)
+    return xr.Dataset(data_vars, labels.coords)
 
 
 def figure(curve: Curve, title: str) -> Any:
     from matplotlib import pyplot
 
     ratios, order = [3, 1] if curve.data is not None else [1], curve.x.argsort()
-    made, grid = pyplot.subplots(len(ratios), sharex=True, squeeze=False, height_ratios=ratios)
+    drawing, grid = pyplot.subplots(len(ratios), sharex=True, squeeze=False, height_ratios=ratios)
     top, bottom = grid[0, 0], grid[-1, 0]
     for part in (np.real, np.imag) if np.iscomplexobj(curve.residuals) else (np.real,):
         if curve.data is not None and curve.model is not None:
@@ -68,4 +68,4 @@ def figure(curve: Curve, title: str) -> Any:
     bottom.axhline(0, color="0.6", linewidth=0.8)
     bottom.set_ylabel("residual")
     top.set_title(printable(title), parse_math=False)
-    return made
+    return drawing

@@ -22,7 +22,7 @@ from .function.grad_check import select
 from .function.tasks import Curvature, SolverTask
 from .methods.levenberg import Levenberg
 from .methods.method import Method, choose, over
-from .modes import own_modes
+from .modes import solver_modes
 from .status import Status
 
 
@@ -31,16 +31,19 @@ def needs_gradient(task: SolverTask) -> bool:
 
 
 def with_gradients(
-    task: SolverTask, method: Method, outcome: GroupResult, anew: Callable[[], SolverTask] | None
+    task: SolverTask,
+    method: Method,
+    outcome: GroupResult,
+    remake_task: Callable[[], SolverTask] | None,
 ) -> GroupResult:
-    """Link x and the cost to the inputs. Given ``anew``, all the work is left to backward.
+    """Attach x and the cost to the autograd graph of the task's inputs and bounds.
 
-    ``anew`` then makes the task once more, to show whether the function is still the same.
+    ``remake_task`` then makes the task once more, to show whether the function is still the same.
     """
     if not needs_gradient(task):
         return outcome
-    sensitivity = _Sensitivity(task, method, outcome, anew)
-    if anew is None:
+    sensitivity = _Sensitivity(task, method, outcome, remake_task)
+    if remake_task is None:
         _ = sensitivity.linearized
     with torch.enable_grad():
         bounds = task.unknowns.live_bounds(task.count, outcome.x.device, outcome.x.dtype)
@@ -49,7 +52,7 @@ def with_gradients(
 
 
 class _Linked(torch.autograd.Function):
-    """Its inputs are the lower bounds, the upper bounds, and then the task's."""
+    """Gives x and the cost their backward. It takes the lower and upper bounds, then the inputs."""
 
     @staticmethod
     def forward(ctx: Any, sensitivity: "_Sensitivity", *inputs: Tensor) -> Any:
@@ -62,12 +65,12 @@ class _Linked(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, by_x: Tensor, by_cost: Tensor) -> Any:
         _ = ctx.saved_tensors
-        with own_modes():
+        with solver_modes():
             return None, *ctx.sensitivity.gradients(by_x, by_cost)
 
 
 class _Linearized(NamedTuple):
-    """The problems that ended at a minimum.
+    """The derivatives that backward needs, for the problems that ended at a minimum.
 
     Attributes:
         point: x and its bounds.
@@ -83,7 +86,10 @@ class _Linearized(NamedTuple):
 
 
 class _Sensitivity:
-    """Failed problems take no part, so that their NaN cannot reach a shared tensor's gradient."""
+    """Computes the gradients of one group's solution by its inputs and bounds.
+
+    Failed problems take no part, so that their NaN cannot reach a shared tensor's gradient.
+    """
 
     def __init__(
         self,
@@ -132,7 +138,7 @@ class _Sensitivity:
         )
 
     def gradients(self, by_x: Tensor, by_cost: Tensor) -> list[Tensor | None]:
-        """Return those of the lower bounds, the upper bounds, and each input."""
+        """Return the gradients of the lower bounds, the upper bounds, and each input."""
         is_reached = (by_x != 0).any(1) | (by_cost != 0)
         self._require_minima(is_reached)
         task, rows = self._task, self._rows
@@ -171,7 +177,7 @@ class _Sensitivity:
         return [*by_bounds, *(next(remaining) if leaf.requires_grad else None for leaf in leaves)]
 
     def _require_minima(self, is_reached: Tensor) -> None:
-        """A problem that was not finite at its start has stayed there, and so has no gradient."""
+        """Raise if a gradient reaches a failed problem, unless that was not finite at its start."""
         is_wrong = is_reached & ~self.outcome.cost.isnan()
         is_wrong[self._rows] = False
         if is_wrong.any():
@@ -194,7 +200,7 @@ class _Sensitivity:
         )
 
     def _solved(self, hessian: Tensor, right: Tensor) -> Tensor:
-        """Return H⁻¹ ``right``. An unknown without any effect does not move."""
+        """Return H⁻¹ ``right``, with 0 for any unknown that has no effect."""
         if not hessian.isfinite().all():
             raise self._not_finite()
         eps, roots = self._task.function.eps, hessian.diagonal(dim1=1, dim2=2).abs().sqrt()
@@ -231,7 +237,7 @@ def _is_same(task: SolverTask, anew: SolverTask) -> bool:
 def _hessians(
     whole: SolverTask, method: Method, rows: Tensor, point: list[Tensor]
 ) -> tuple[Tensor, bool]:
-    """Also tell whether the function can be batched."""
+    """Return the costs' Hessians at these points, and whether the function can be batched."""
     task = Curvature(whole, method).restricted(rows, point)
     device, dtype, hessians = task.function.home, task.function.precision, []
     batched, shared = batch(task, device), task.load(None, device)
@@ -254,7 +260,7 @@ def _hessians(
 def _by_samples(
     task: SolverTask, method: Levenberg, bounds: list[Tensor], rows: list[Tensor]
 ) -> Tensor:
-    """Return Hessians from each residual's own, with differences for entries that are not finite.
+    """Return the costs' Hessians, built sample by sample, with differences where NaN arises.
 
     In reverse mode, one NaN spoils the whole Hessian, even that of a sample that is left out.
     """

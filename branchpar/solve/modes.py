@@ -7,7 +7,7 @@ import torch
 
 
 @contextmanager
-def own_modes() -> Iterator[None]:
+def solver_modes() -> Iterator[None]:
     """Turn off autograd and autocast. A fit in half precision would be wrong."""
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as modes:
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):

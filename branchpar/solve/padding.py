@@ -23,7 +23,7 @@ from .data.unknowns import Unknowns
 from .function.batched import attempt
 from .function.grad_check import select
 from .function.pure import PureFunction
-from .modes import own_modes
+from .modes import solver_modes
 from .solution import Solution, amended
 
 _MOST_WASTE = 16  # Padding may multiply the samples by this, once they are many.
@@ -44,7 +44,7 @@ def solve_padded(
     leaves = trees.leaves(arguments.args, (Each,))
     padding = None
     if any(isinstance(leaf, Each) and isinstance(leaf.values, list | dict) for leaf in leaves):
-        with own_modes(), attempt():  # The solver says what is wrong with bad arguments.
+        with solver_modes(), attempt():  # The solver says what is wrong with bad arguments.
             with torch.enable_grad():
                 candidate = _Padding(Problems(arguments, name), name, precision)
             padding = candidate if candidate.is_exact_near_start() else None
@@ -52,7 +52,7 @@ def solve_padded(
         return solve(arguments)
     fit = solve(padding.problems)
     is_exact = False
-    with own_modes(), attempt():
+    with solver_modes(), attempt():
         is_exact = padding.is_elementwise() or padding.is_exact_for(fit)
     if not is_exact:
         return solve(arguments)
@@ -64,7 +64,7 @@ def _keeps_samples_apart(name: str, result: Any, length: int) -> bool:
     if not isinstance(result, Tensor):
         return name.startswith("is_") or isinstance(result, torch.dtype | torch.device)
     operator = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(operator, own) for own in operator.overloads()] if operator else []
+    overloads = [getattr(operator, variant) for variant in operator.overloads()] if operator else []
     is_tagged = any(torch.Tag.pointwise in overload.tags for overload in overloads)
     return length in result.shape and (is_tagged or name in _ELEMENTWISE.split())
 
@@ -91,7 +91,7 @@ class _Padding:
         self.problems = copy.copy(problems)
         self.problems.groups = [group]
         unknowns = Unknowns(group)
-        if unknowns.held:  # The solve would write to the modules before the last check.
+        if unknowns.module_params:  # The solve would write to the modules before the last check.
             raise ValueError("the unknowns are modules")
         self._function = function = PureFunction(group, unknowns, CPU, name, precision)
         if function.shape != (max(self._lengths), *[2] * function.is_complex):
@@ -99,7 +99,7 @@ class _Padding:
         self._are_own = [bool(data.axes) for data in function.inputs]
 
     def _joined(self, values: list[Any]) -> Any:
-        """Stack the problems' values of one argument."""
+        """Stack the problems' values of one argument, and pad them if their lengths differ."""
         first = values[0]
         if not isinstance(first, Data) or all(value.shape == first.shape for value in values):
             opened: list[Any] = list(map(trees.unpack, values))
@@ -130,6 +130,7 @@ class _Padding:
         return data
 
     def _sigma(self, sigma: Any) -> Data:
+        """Return ``sigma`` for each sample, infinite in the padding."""
         if sigma is None or (is_number(sigma) and sigma > 0):
             sigma = number_as_data(sigma or 1)
         if not any(sigma is data for data in self._padded):
@@ -165,7 +166,10 @@ class _Padding:
         return False
 
     def is_exact_near_start(self) -> bool:
-        """Check the shortest problem, beside its start, where terms are often 0."""
+        """Tell whether padding keeps the residuals of the shortest problem, near its start.
+
+        At the start itself, terms are often 0.
+        """
         function, row = self._function, self._lengths.index(min(self._lengths))
         x, lower, upper = function.unknowns.load(slice(row, row + 1), CPU, function.precision)
         x = x + 0.01 * torch.where(x == 0, 1, x.abs())
@@ -173,7 +177,10 @@ class _Padding:
         return self._is_exact(torch.tensor([row], device=CPU), x)
 
     def is_exact_for(self, fit: Solution) -> bool:
-        """Check every problem at its solution, since a term may act in only one of them."""
+        """Tell whether padding keeps the residuals of every problem, at its solution.
+
+        A term may act in only one of them.
+        """
         count = len(self._lengths)
         x = torch.cat([part.detach().reshape(count, -1) for part in trees.leaves(fit.x)], 1)
         x, order = (
@@ -184,7 +191,7 @@ class _Padding:
         return all(self._is_exact(rows, x[rows]) for rows in chunks)
 
     def _is_exact(self, rows: Tensor, x: Tensor) -> bool:
-        """Compare these problems' residuals with and without padding. They come by length."""
+        """Compare the residuals with and without padding, for problems sorted by length."""
         function, inputs = self._function, self._inputs(rows)
         are_padded = [any(data is other for other in self._padded) for data in function.inputs]
         padded = self._evaluate(function, x, inputs)
@@ -216,7 +223,7 @@ class _Padding:
     def _evaluate(self, call: Callable[..., Tensor], x: Tensor, inputs: list[Tensor]) -> Tensor:
         if len(x) > _FEW_FOR_VMAP:
             with attempt():
-                return torch.vmap(call, (0, *(0 if own else None for own in self._are_own)))(
+                return torch.vmap(call, (0, *(0 if is_own else None for is_own in self._are_own)))(
                     x, *inputs
                 )
         return torch.stack([call(x[i], *select(inputs, self._are_own, i)) for i in range(len(x))])

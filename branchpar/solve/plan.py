@@ -31,18 +31,19 @@ def _named_devices(devices: Any, home: torch.device) -> list[torch.device]:
         return sorted(usable_devices(), key=lambda device: device != home)
     is_list = isinstance(devices, Sequence) and not isinstance(devices, str)
     entries = devices if is_list else [devices]
-    found = list(dict.fromkeys(parse_device(entry, "devices names") for entry in entries))
-    if not found or any(device.type == "meta" for device in found):
+    parsed = list(dict.fromkeys(parse_device(entry, "devices names") for entry in entries))
+    if not parsed or any(device.type == "meta" for device in parsed):
         raise ValueError(f'devices is {devices!r}, where nothing can run.\nPass "auto".')
-    return found
+    return parsed
 
 
 def worth_using(devices: list[torch.device], count: int, size: int) -> list[torch.device]:
-    """``size`` is in bytes, for one problem."""
+    """Return as many of the devices as ``count`` problems of ``size`` bytes can keep busy."""
     return devices[: max(1, count * size // _LEAST_BYTES_A_DEVICE)]
 
 
 def largest_chunk(devices: Sequence[torch.device], size: int) -> int:
+    """Return how many problems of ``size`` bytes each device can take at once."""
     return max(1, min(map(_budget, devices)) // size)
 
 
@@ -54,7 +55,10 @@ def _budget(device: torch.device) -> int:
 
 @cache
 def _gpu_budget(device: torch.device) -> int:
-    """It does not depend on what is free, so that repeated calls find their recordings."""
+    """Return the bytes that a chunk may take on a GPU.
+
+    It ignores how much is free, so that repeated calls have chunks of the recorded sizes.
+    """
     is_cuda = device.type == "cuda"
     total = torch.cuda.get_device_properties(device).total_memory if is_cuda else _MOST_BYTES
     return min(_MOST_BYTES, total // 8)
@@ -70,12 +74,12 @@ def keep_freed_memory() -> None:
     np.empty(2**25 - 2**16, np.uint8)
 
 
-def cut(count: int, most: int, devices: int = 1) -> list[slice]:
+def cut(count: int, largest: int, devices: int = 1) -> list[slice]:
     """Return chunks of nearly one size, as many for each device.
 
     >>> [chunk.stop for chunk in cut(10, 4, devices=2)]
     [3, 6, 9, 10]
     """
-    chunks = -(-count // (most * devices)) * devices
+    chunks = -(-count // (largest * devices)) * devices
     size = -(-count // chunks)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]

@@ -1,4 +1,4 @@
-"""One group from its arguments to its outcome, with a word on each fast path that it leaves."""
+"""Solve one group of problems: choose a kernel or tensors, devices and chunks, and say why."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +14,10 @@ from ..core.switches import is_on, logger
 from . import plan
 from .driver import GroupResult, Worker, copy_stream_for, drive
 from .function.audit import audit
-from .function.batched import batch, given_by
+from .function.batched import batch, from_kernel
 from .function.tasks import SolverTask
 from .kernel.build import kernel_for, suits_update, why_no_kernel
-from .kernel.launch import Kernel, KernelStepper
+from .kernel.launch import KernelStepper, SolverKernel
 from .methods.levenberg import Levenberg
 from .methods.method import Method, choose
 from .status import RUNNING, Status
@@ -30,10 +30,12 @@ LEAST_FOR_A_KERNEL = 4000
 
 @dataclass
 class SolveOptions:
-    """Attributes:
-    spreads: Whether the devices were named, so that all are used even for little work.
-    has_kernel: Whether to use a kernel if there can be one. None leaves it to the size of the job.
-    warns_without_kernel: Whether the user has asked for one.
+    """Where and how a call's groups are solved.
+
+    Attributes:
+        spreads: Whether the devices were named, so that all are used even for little work.
+        has_kernel: Whether to use a kernel if there can be one. With None, the job's size decides.
+        warns_without_kernel: Whether the user has asked for one.
     """
 
     devices: list[torch.device]
@@ -47,7 +49,7 @@ class SolveOptions:
 
 
 class SolveProgress:
-    """The progress of all groups, and what there is to say about them."""
+    """Shows the progress of all groups, and collects the notes and warnings of their solves."""
 
     def __init__(self, bar: Bar, pulse: Callable[[], None]) -> None:
         self._bar, self._pulse, self.done = bar, pulse, 0
@@ -68,10 +70,10 @@ class SolveProgress:
         self._warn(message)
 
     def muted(self) -> "SolveProgress":
-        """Return one for more work on problems that are counted already."""
-        own = SolveProgress(Bar("", 0, wanted=False), self._pulse)
-        own._warn = lambda message: None
-        return own
+        """Return a progress without a bar or warnings, for problems that are counted already."""
+        silent = SolveProgress(Bar("", 0, wanted=False), self._pulse)
+        silent._warn = lambda message: None
+        return silent
 
 
 def _first_finite(outcome: GroupResult) -> list[int]:
@@ -79,7 +81,7 @@ def _first_finite(outcome: GroupResult) -> list[int]:
 
 
 class GroupSolver:
-    """It solves the given rows, which under ``shard`` are only this rank's.
+    """Solves some rows of one group when it is called. Under ``shard``, those of this rank.
 
     Attributes:
         lowest_status: No problem has ended with a lower one.
@@ -97,11 +99,12 @@ class GroupSolver:
         self._prepare(())
 
     def _prepare(self, problems: Sequence[int]) -> None:
+        """Choose the evaluation, the devices and the chunk size, checking on these problems."""
         task, options = self.task, self.options
         self._problems, self._kernels = problems, self._find_kernels(problems)
         if isinstance(self._kernels, list):
             is_confirmed = all(kernel.is_confirmed for kernel in self._kernels)
-            self.batched = given_by(self._kernels[0].evaluate, task, is_confirmed=is_confirmed)
+            self.batched = from_kernel(self._kernels[0].evaluate, task, is_confirmed=is_confirmed)
             if is_confirmed:
                 task.function.remember()
         else:
@@ -130,15 +133,15 @@ class GroupSolver:
     def _bytes(self, elements: int) -> int:
         return elements * self.task.function.precision.itemsize
 
-    def _kernel_bytes(self, kernel: Kernel) -> int:
+    def _kernel_bytes(self, kernel: SolverKernel) -> int:
         return self._bytes(kernel.elements + self.task.own_elements)
 
     def _devices_for(self, size: int) -> list[torch.device]:
         devices = self.options.devices
         return devices if self.options.spreads else plan.worth_using(devices, len(self.rows), size)
 
-    def _find_kernels(self, problems: Sequence[int]) -> list[Kernel] | FallbackReason | None:
-        """Return one for each device that is used, or why there is none."""
+    def _find_kernels(self, problems: Sequence[int]) -> list[SolverKernel] | FallbackReason | None:
+        """Return a kernel for each device, or why there is none. None if ``compile=False``."""
         if self.options.has_kernel is False:
             return None
         if not is_on("kernels"):
@@ -146,14 +149,14 @@ class GroupSolver:
         if not self.options.want_kernel(self.task.group.count):
             reason = why_no_kernel(self.task, self.method)
             return reason or Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}")
-        kernels: list[Kernel] = []
+        kernels: list[SolverKernel] = []
         self.devices = self.options.devices
         while len(kernels) < len(self.devices):
-            found = kernel_for(self.task, self.method, self.devices[len(kernels)], problems)
-            if not isinstance(found, Kernel):
-                return found
-            kernels.append(found)
-            self.devices = self._devices_for(self._kernel_bytes(found))
+            kernel = kernel_for(self.task, self.method, self.devices[len(kernels)], problems)
+            if not isinstance(kernel, SolverKernel):
+                return kernel
+            kernels.append(kernel)
+            self.devices = self._devices_for(self._kernel_bytes(kernel))
         return kernels
 
     def __call__(self, progress: SolveProgress) -> GroupResult:
@@ -178,6 +181,7 @@ class GroupSolver:
         return outcome
 
     def _attempt(self, progress: SolveProgress, done: int) -> GroupResult:
+        """Solve all rows once, with smaller chunks whenever memory runs out."""
         task, function = self.task, self.task.function
         if self.batched.unbatched:
             progress.warn(
@@ -192,6 +196,7 @@ class GroupSolver:
             self._most = max(1, min(self._most, len(self.rows)) // 4)
 
     def _fits(self, outcome: GroupResult, progress: SolveProgress) -> bool:
+        """Try to solve, and tell whether the memory was enough."""
         try:
             self._solve(outcome, progress)
         except torch.OutOfMemoryError:
@@ -232,6 +237,6 @@ class GroupSolver:
         batched, update = batch(task, device) if index else self.batched, None
         wants_kernel = self.options.want_kernel(task.group.count)
         if wants_kernel and suits_update(task, method, device) and is_on("kernels"):
-            found = kernel_for(task, method, device, self._problems, batched.evaluate)
-            update = found.update if isinstance(found, Kernel) else None
+            kernel = kernel_for(task, method, device, self._problems, batched.evaluate)
+            update = kernel.update if isinstance(kernel, SolverKernel) else None
         return Stepper(task, method, batched, device, update)

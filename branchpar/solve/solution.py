@@ -23,7 +23,9 @@ _FIELDS = ("x", "cost", "status", "steps", "method", "names", "notes")
 
 @public
 class Solution:
-    """Tensors on the data's device, with a row for each problem, or the axes that ``Each`` split.
+    """The results of a solver, as tensors on the data's device.
+
+    Each has a row for each problem, or the axes that ``Each`` split.
 
     Attributes:
         x: The unknowns in the form of x0. For modules, a dict by parameter name.
@@ -60,7 +62,7 @@ class Solution:
                 ("problem",), {"problem": (("problem",), np.fromiter(names, object), {})}
             )
         self._on_demand = dict(on_demand)
-        self._found: dict[str, Any] = {}
+        self._computed: dict[str, Any] = {}
 
     @property
     def success(self) -> Tensor:
@@ -97,23 +99,23 @@ class Solution:
         return self._demand("at_bound")
 
     def _has(self, name: str) -> bool:
-        return name in self._found or name in self._on_demand
+        return name in self._computed or name in self._on_demand
 
     def _demand(self, name: str) -> Any:
-        if name not in self._found:
+        if name not in self._computed:
             if name not in self._on_demand:
                 if name == "at_bound" or self._has("fun"):
                     raise AttributeError(f"{name} was not stored with this Solution.")
                 raise AttributeError(f"{name} exists only for a Solution of least_squares.")
-            self._found[name] = self._on_demand[name]()
-        return self._found[name]
+            self._computed[name] = self._on_demand[name]()
+        return self._computed[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A stored solution holds all its tensors, and neither the function nor the data."""
-        found = self._found | {name: self._demand(name) for name in self._on_demand}
+        """Compute all lazy attributes, so that a pickle needs neither the function nor the data."""
+        computed = self._computed | {name: self._demand(name) for name in self._on_demand}
         added = {"labels": tuple(self.labels), "parameters": self.parameters}
         return (
-            {"format": FORMAT, "found": found, **added}
+            {"format": FORMAT, "found": computed, **added}
             | {name: getattr(self, name) for name in _FIELDS}
             | {"x": trees.map_leaves(Tensor.detach, self.x), "cost": self.cost.detach()}
         )
@@ -127,7 +129,7 @@ class Solution:
         # Older files have no labels and no parameters.
         added = state.get("labels") and Labels(*state["labels"]), state.get("parameters")
         Solution.__init__(self, *(state[name] for name in _FIELDS), {}, *added)  # type: ignore[call-arg]
-        self._found = state["found"]
+        self._computed = state["found"]
 
     def __str__(self) -> str:
         at_bound = self._named(self.at_bound) if self._has("at_bound") else {}
@@ -142,7 +144,7 @@ class Solution:
         return f'<pre style="line-height: 1.3">{html.escape(str(self))}</pre>'
 
     def _named(self, values: Any) -> dict[Any, Tensor]:
-        """Return values in the form of x by the unknowns' names."""
+        """Turn values in the form of x into a dict by the unknowns' names."""
         if self.parameters is not None:
             return dict(zip(self.parameters, values.unbind(-1), strict=True))
         if isinstance(values, Tensor):
@@ -163,7 +165,7 @@ class Solution:
         )
 
     def best(self, dim: int | str = 0) -> "Solution":
-        """Return the success of lowest cost along one axis, or else the best failure."""
+        """Keep the best problem along one axis: the success of lowest cost, or else the failure."""
         names, axes = self.labels.named(), self.status.dim()
         axis = names.index(dim) if dim in names else dim
         if not isinstance(axis, int) or not -axes <= axis < axes or not self.status.shape[axis]:
@@ -188,18 +190,20 @@ class Solution:
         place_of: Callable[[tuple[int, ...]], tuple[int, ...]],
         labels: Labels,
     ) -> "Solution":
+        """Return a copy with ``pick`` applied to each tensor. ``place_of`` maps an index back."""
+
         def demand(name: str) -> Any:
             return trees.map_leaves(pick, self._demand(name))
 
-        found = trees.map_leaves(pick, self.x), pick(self.cost), pick(self.status), pick(self.steps)
-        on_demand = {name: partial(demand, name) for name in (*self._found, *self._on_demand)}
-        other = Solution(*found, self.method, None, self.notes, on_demand, labels, self.parameters)
+        fields = trees.map_leaves(pick, self.x), *map(pick, (self.cost, self.status, self.steps))
+        on_demand = {name: partial(demand, name) for name in (*self._computed, *self._on_demand)}
+        other = Solution(*fields, self.method, None, self.notes, on_demand, labels, self.parameters)
         if (curve := self._curve) is not None:
             other._curve = lambda index, x: curve(place_of(index), x)
         return other
 
     def _variables(self) -> dict[str, tuple[Any, Tensor]]:
-        """Return all that has a value for each problem, each with the unknown that it is about."""
+        """Return the columns of an export by name, each with the unknown that it belongs to."""
         others = {
             "cost": self.cost,
             "success": self.success,
@@ -208,17 +212,18 @@ class Solution:
         }
         if self._has("dof"):
             others |= {"dof": self.dof, "reduced_chi2": self.reduced_chi2}
-        found = {str(name): (name, own) for name, own in self._named(self.x).items()}
+        variables = {str(name): (name, values) for name, values in self._named(self.x).items()}
         for kind in filter(self._has, ("stderr", "at_bound")):
             named = self._named(self._demand(kind)).items()
-            found |= {f"{name}_{kind}": (name, own) for name, own in named}
-        return found | {
-            f"fit_{name}" if name in found else name: (None, own) for name, own in others.items()
+            variables |= {f"{name}_{kind}": (name, values) for name, values in named}
+        return variables | {
+            f"fit_{name}" if name in variables else name: (None, values)
+            for name, values in others.items()
         }
 
     def to_pandas(self) -> Any:
         """Return a data frame with a row for each problem, and the labels of the input as index."""
-        columns = {name: own for name, (_, own) in self._variables().items()}
+        columns = {name: values for name, (_, values) in self._variables().items()}
         return export.data_frame(
             one_by_one(columns, self.status.dim()), self.labels, self.status.shape
         )
@@ -226,8 +231,8 @@ class Solution:
     def to_xarray(self) -> Any:
         """Return a dataset with the dimensions and coordinates of the input."""
         variables = {
-            name: ([f"{unknown}_dim_{i}" for i in range(own.dim() - self.status.dim())], own)
-            for name, (unknown, own) in self._variables().items()
+            name: ([f"{unknown}_dim_{i}" for i in range(values.dim() - self.status.dim())], values)
+            for name, (unknown, values) in self._variables().items()
         }
         return export.dataset(variables, self.labels)
 
@@ -256,7 +261,7 @@ class Solution:
 
 
 def amended(fit: Solution, note: str, **on_demand: Callable[[], Any]) -> Solution:
-    """Return the same fit with one more note, and other ways to work out some attributes."""
+    """Return a copy of a fit with one more note, and with some lazy attributes replaced."""
     fields = fit.x, fit.cost, fit.status, fit.steps, fit.method, fit.names, (*fit.notes, note)
     return Solution(*fields, fit._on_demand | on_demand, fit.labels, fit.parameters)
 
@@ -268,7 +273,7 @@ def by_parameter(
     *,
     is_single: bool,
 ) -> Solution:
-    """Return a fit of named numbers in the form of ``curve_fit``, with another one's error bars."""
+    """Stack a fit's named unknowns along a last axis, and take its error bars from ``errors``."""
     is_lost = fit.cost.isnan()
 
     def stacked(values: Any) -> Tensor:
@@ -284,7 +289,7 @@ def by_parameter(
 
     on_demand = fit._on_demand | {"at_bound": lambda: stacked(fit.at_bound)}
     on_demand |= {name: partial(error_bars, name) for name in ("stderr", "covariance")}
-    found = stacked(fit.x), fit.cost, fit.status, fit.steps, fit.method, fit.names, fit.notes
-    whole = Solution(*found, on_demand, fit.labels, tuple(one_by_one(fit.x, is_lost.dim())))
+    fields = stacked(fit.x), fit.cost, fit.status, fit.steps, fit.method, fit.names, fit.notes
+    whole = Solution(*fields, on_demand, fit.labels, tuple(one_by_one(fit.x, is_lost.dim())))
     whole._curve = curve
     return whole._picked(itemgetter(0), lambda _: (0,), Labels((), {})) if is_single else whole

@@ -1,4 +1,4 @@
-"""A few lines about any number of solved problems."""
+"""The text that a ``Solution`` prints: its statuses, and quantiles of its values."""
 
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,15 +33,16 @@ def summary_of(
     grid = f" ({' x '.join(map(str, status.shape))})" if status.dim() > 1 else ""
     lines = [f"{title}: {solved.sum()} of {plural(count, 'problem')}{grid} solved"]
     codes, counts = status.cpu().unique(return_counts=True)
-    found = sorted(zip(counts.tolist(), map(Status, codes.tolist()), strict=True), reverse=True)
+    tally = sorted(zip(counts.tolist(), map(Status, codes.tolist()), strict=True), reverse=True)
     lines += [""] * bool(count) + [
-        f"{many:>9}  {own.name:<11} {own.meaning}" for many, own in found
+        f"{number:>9}  {code.name:<11} {code.meaning}" for number, code in tally
     ]
     if solved.any():
         rows = _columns(unknowns, status) | dict(others)
         lines += ["", *_table(rows, _columns(at_bound, status), solved)]
-    advice = [f"For {own.name}, {_ADVICE[own]}." for _, own in found if own in _ADVICE]
-    wrapped = [line for own in (*advice, *notes) for line in textwrap.wrap(printable(own), _WIDTH)]
+    advice = [f"For {code.name}, {_ADVICE[code]}." for _, code in tally if code in _ADVICE]
+    paragraphs = map(printable, (*advice, *notes))
+    wrapped = [line for text in paragraphs for line in textwrap.wrap(text, _WIDTH)]
     return "\n".join(lines + ["", *wrapped] * bool(wrapped))
 
 
@@ -51,22 +52,21 @@ def _table(
     def of_solved(values: Tensor) -> np.ndarray:
         return values.detach().reshape(len(solved), -1).cpu().double().numpy()[solved]
 
-    held = {name: int(of_solved(own).sum()) for name, own in at_bound.items()}
+    held = {name: int(of_solved(flags).sum()) for name, flags in at_bound.items()}
     shares = {"5%": 0.05, "median": 0.5, "95%": 0.95} if solved.sum() > 1 else {"value": 0.5}
     titles = [*shares, *["at a bound"] * any(held.values())]
     yield f"{'Solved':<{_NAME}}" + "".join(f"{title:>14}" for title in titles)
     for name, values in rows.items():
-        own = (own := of_solved(values))[~np.isnan(own)]
-        shown = (
-            np.quantile(own, list(shares.values()), method="nearest") if own.size else np.empty(0)
-        )
+        numbers = (numbers := of_solved(values))[~np.isnan(numbers)]
+        levels = list(shares.values())
+        shown = np.quantile(numbers, levels, method="nearest") if numbers.size else np.empty(0)
         cells = [f"{value:>14.6g}" for value in shown]
         cells += [f"{held[name]:>14}"] if held.get(name) else []
         yield f"{printable(name)[:_NAME]:<{_NAME}}" + "".join(cells)
 
 
 def _columns(named: Mapping[str, Tensor], status: Tensor) -> dict[str, Tensor]:
-    """Return each unknown, or if there are many, each tensor of them as a whole."""
+    """Return the table's entries: one for each unknown, or if there are many, for each tensor."""
     if sum(values.numel() for values in named.values()) > _MOST_ROWS * status.numel():
         return {f"{name} (all)": named[name] for name in list(named)[:_MOST_ROWS]}
     return one_by_one(named, status.dim())

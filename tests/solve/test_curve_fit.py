@@ -71,7 +71,7 @@ def test_starts_and_bounds_by_position_or_by_name():
         ([1, Each(rows[:, 1]), 0], (None, {"rate": Each([1.2] * 3)})),
     ):
         close((fit := curve_fit(model, T, ys, p0, bounds=bounds)).x, expected)
-        assert fit.at_bound.tolist() == [[False, own[1] > 1.1999, False] for own in expected]
+        assert fit.at_bound.tolist() == [[False, row[1] > 1.1999, False] for row in expected]
     assert "at a bound" in str(fit)
 
 
@@ -152,11 +152,11 @@ def test_labels_come_back_with_the_results(stack):
     every = curve_fit(model, "time", stack, start, dim="time", sigma=sigma)
     assert every.to_xarray()["cost"].dims == ("start", "row", "column")
     for fit in (every.best("start"), pickle.loads(pickle.dumps(every)).best("start")):
-        found, table = fit.to_xarray(), fit.to_pandas()
+        dataset, table = fit.to_xarray(), fit.to_pandas()
         x, covariance = scipys(stack.sel(row=20, column="b"))
-        close(found["rate"].sel(row=20, column="b"), x[1])
+        close(dataset["rate"].sel(row=20, column="b"), x[1])
         close(table.loc[(20, "b"), "rate_stderr"], covariance[1, 1] ** 0.5, 1e-5)
-        assert found.coords.keys() == {"row", "column"} and table.index.names == ["row", "column"]
+        assert dataset.coords.keys() == {"row", "column"} and table.index.names == ["row", "column"]
         assert {"success", "status", "dof", "reduced_chi2", "floor_at_bound"} <= set(table)
 
 
@@ -177,15 +177,15 @@ def test_starts_and_bounds_go_by_their_labels():
 
 def test_samples_in_another_order_are_refused():
     frame = pd.DataFrame(curves(2).T.numpy(), T.numpy(), ["a", "b"])
-    given = {"f": model, "xdata": T, "ydata": frame, "dim": 0}
+    arguments = {"f": model, "xdata": T, "ydata": frame, "dim": 0}
     for change in (
         {"sigma": frame[::-1].abs()},
         {"sigma": frame["a"][::-1].abs()},
         {"xdata": frame.index.to_series()[::-1]},
     ):
         with pytest.raises(ValueError, match="same labels in another order"):
-            curve_fit(**given | change)
-    assert curve_fit(**given | {"xdata": pd.Series(T.numpy())}).success.all()
+            curve_fit(**arguments | change)
+    assert curve_fit(**arguments | {"xdata": pd.Series(T.numpy())}).success.all()
 
 
 def test_curves_are_matched_by_label():
@@ -267,9 +267,9 @@ def test_float32_is_not_forced_on_times_that_need_more():
 
 def test_a_name_that_is_taken_gets_a_prefix(stack):
     fit = curve_fit(lambda t, row, cost: row + cost * t, "time", stack, dim="time")
-    found = fit.to_xarray()
+    dataset = fit.to_xarray()
     close(
-        [found.fit_row, found.cost, found.fit_cost],
+        [dataset.fit_row, dataset.cost, dataset.fit_cost],
         torch.stack([fit["row"], fit["cost"], fit.cost]),
     )
 

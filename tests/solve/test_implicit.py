@@ -40,8 +40,8 @@ def test_gradcheck(solver, is_bounded, device):
         assert fit.success.all() and fit.at_bound[:, 1].all() == is_bounded
         return fit.x, fit.cost
 
-    given = [own.to(device, copy=True).requires_grad_() for own in (T, curves(2, noise=0.1) + 1)]
-    assert torch.autograd.gradcheck(solve, given, eps=1e-4, fast_mode=True, nondet_tol=1e-12)
+    inputs = [data.to(device, copy=True).requires_grad_() for data in (T, curves(2, noise=0.1) + 1)]
+    assert torch.autograd.gradcheck(solve, inputs, eps=1e-4, fast_mode=True, nondet_tol=1e-12)
 
 
 def test_a_failed_problem_has_no_gradient_and_spoils_no_other():
@@ -55,7 +55,7 @@ def test_a_failed_problem_has_no_gradient_and_spoils_no_other():
     (by_t, by_ys), expected = gradients(ys), gradients(ys[::2])
     close(by_t, expected[0])
     close(by_ys[::2], expected[1])
-    assert not by_ys[1].any() and not any(own.any() for own in gradients(ys[1:2]))
+    assert not by_ys[1].any() and not any(gradient.any() for gradient in gradients(ys[1:2]))
 
 
 def test_ragged_data_closures_and_functions_that_are_not_batched():
@@ -67,7 +67,8 @@ def test_ragged_data_closures_and_functions_that_are_not_batched():
         )
     expected = torch.stack([(y * scale).mean() for y in ys]).sum()
     for pair in zip(
-        *(torch.autograd.grad(own, [scale, *ys]) for own in (fit.x.sum(), expected)), strict=True
+        *(torch.autograd.grad(total, [scale, *ys]) for total in (fit.x.sum(), expected)),
+        strict=True,
     ):
         close(*pair)
 
@@ -117,7 +118,9 @@ def test_a_change_before_backward_is_an_error_unless_the_gradient_was_prepared(c
     def residual(p, y):
         return p - state["number"] * state["tensor"] * y
 
-    late, prepared = (least_squares(residual, [0.0], y, differentiable=own) for own in (None, True))
+    late, prepared = (
+        least_squares(residual, [0.0], y, differentiable=choice) for choice in (None, True)
+    )
     expected = 3 * y.mean()
     if change == "array":
         y += 1
@@ -160,9 +163,9 @@ def test_a_gap_in_xdata_spoils_no_gradient(loss, device):
 
     t, ys, is_kept = T.clone(), curves(2, noise=0.1), torch.arange(len(T)) != 3
     t[3], options = torch.nan, {"loss": loss, "f_scale": 0.1, "devices": device}
-    found = gradient_by_y(model, t, ys, START, nan_policy="omit", **options)
-    close(found[:, is_kept], gradient_by_y(model, T[is_kept], ys[:, is_kept], START, **options))
-    assert not found[:, 3].any()
+    gradient = gradient_by_y(model, t, ys, START, nan_policy="omit", **options)
+    close(gradient[:, is_kept], gradient_by_y(model, T[is_kept], ys[:, is_kept], START, **options))
+    assert not gradient[:, 3].any()
 
 
 def test_second_derivatives_that_are_not_finite_are_mended_or_refused():
@@ -170,8 +173,8 @@ def test_second_derivatives_that_are_not_finite_are_mended_or_refused():
         return torch.exp(-((t / tau) ** power))
 
     y = model(T, 0.7, 1.3) + 0.01 * torch.sin(9 * T)
-    found = gradient_by_y(model, T, y, [0.75, 1.25])
-    close(found, gradient_by_y(model, T + 1e-14, y, [0.75, 1.25]))
+    gradient = gradient_by_y(model, T, y, [0.75, 1.25])
+    close(gradient, gradient_by_y(model, T + 1e-14, y, [0.75, 1.25]))
     c = torch.zeros(1, requires_grad=True)
     fit = minimize(lambda x, c: (x.square() + (c * x).pow(1.5)).sum(), [0.0], c)
     with pytest.raises(RuntimeError, match="second derivatives that are not finite"):

@@ -54,14 +54,16 @@ def test_random_expressions(seed, dtype, device):
         return sum(torch.where(p[2] == k, term(leaves), 0) for k, term in enumerate(terms))
 
     points = [[0.4, 0.7, -1], *([a, b, k] for a in ODD for b in ODD for k in range(len(terms)))]
-    (found,), (expected,) = evaluations(function, torch.tensor(points, dtype=dtype), (t,), device)
+    (in_kernel,), (expected,) = evaluations(
+        function, torch.tensor(points, dtype=dtype), (t,), device
+    )
     tolerance = 1e-9 if dtype is torch.float64 else 2e-3
-    close(found[:, -1], expected[:, -1], tolerance, tolerance)
+    close(in_kernel[:, -1], expected[:, -1], tolerance, tolerance)
     # The tensor path multiplies each derivative by the other unknowns' zeros, and so has more NaN.
     is_known = ~expected.isnan()
-    close(found[is_known], expected[is_known], tolerance, tolerance)
+    close(in_kernel[is_known], expected[is_known], tolerance, tolerance)
     assert is_known.float().mean() > 0.6
-    assert (found.isfinite().all(1) == expected.isfinite().all(1)).float().mean() > 0.97
+    assert (in_kernel.isfinite().all(1) == expected.isfinite().all(1)).float().mean() > 0.97
 
 
 def spot(p, t, y):
@@ -133,25 +135,31 @@ FUNCTIONS = spot, runge_kutta, written_in_place, sums, indexing, products, imped
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_jacobians(function, device):
     t, y = torch.linspace(0, 2, 30).double(), torch.randn(1, 30).double()
-    found, expected = evaluations(function, torch.rand(5, 3).double() + 0.2, (t, Each(y)), device)
+    in_kernel, expected = evaluations(
+        function, torch.rand(5, 3).double() + 0.2, (t, Each(y)), device
+    )
     assert expected[0].isfinite().all()
-    close(found[0], expected[0], 1e-9, 1e-11)
+    close(in_kernel[0], expected[0], 1e-9, 1e-11)
 
 
 @pytest.mark.parametrize("functions", [(spot, sums, indexing), (products,), (impedance, losses)])
 def test_gradients(functions, device):
     def objective(*args):
-        parts = [own(*args) for own in functions]
-        parts = [part for own in parts for part in (own if isinstance(own, list) else [own])]
+        parts = [function(*args) for function in functions]
+        parts = [
+            part
+            for returned in parts
+            for part in (returned if isinstance(returned, list) else [returned])
+        ]
         return sum(part.abs().square().mean().log() for part in parts)
 
     args = torch.linspace(0, 2, 30).double(), Each(torch.randn(1, 30).double())
-    found, expected = evaluations(
+    in_kernel, expected = evaluations(
         objective, torch.rand(5, 3).double() + 0.2, args, device, minimize
     )
-    for own, other in zip(found, expected, strict=True):
+    for result, other in zip(in_kernel, expected, strict=True):
         assert other.isfinite().all()
-        close(own, other, 1e-9, 1e-11)
+        close(result, other, 1e-9, 1e-11)
 
 
 @pytest.mark.parametrize(
@@ -204,8 +212,8 @@ def test_both_sides_of_each_branch_cut(device):
 
     reals, imags = torch.tensor([-4.0, -1.5, -0.5, 0.5, 4.0]), torch.tensor([0.0, -0.0, 1e-9, -1.0])
     args = tuple(torch.cartesian_prod(reals, imags).double().T.contiguous())
-    (found,), (expected,) = evaluations(function, torch.ones(1, 1).double(), args, device)
-    differs = ~torch.isclose(found[0, -1], expected[0, -1], 1e-9, 1e-9, equal_nan=True)
+    (in_kernel,), (expected,) = evaluations(function, torch.ones(1, 1).double(), args, device)
+    differs = ~torch.isclose(in_kernel[0, -1], expected[0, -1], 1e-9, 1e-9, equal_nan=True)
     assert differs.view(len(COMPLEX), -1).any(1).nonzero().tolist() == []
 
 
@@ -240,8 +248,8 @@ def tables_and_filters(p, t, y):
 def test_searches_and_convolutions(device):
     t, y = torch.linspace(0, 2, 30).double(), torch.randn(1, 30).double()
     points = torch.rand(5, 3).double() + 0.2
-    found, expected = evaluations(tables_and_filters, points, (t, Each(y)), device)
-    close(found[0], expected[0], 1e-9, 1e-11)
+    in_kernel, expected = evaluations(tables_and_filters, points, (t, Each(y)), device)
+    close(in_kernel[0], expected[0], 1e-9, 1e-11)
     flat = torch.cat([part.flatten() for part in tables_and_filters(points[0], t, y[0])])
     close(expected[0][0, -1], flat, 1e-9, 1e-11)
 
@@ -255,9 +263,9 @@ def test_the_jacobian_of_many_unknowns(device):
         return [chain, roots, curve.cumsum(0).flip(0) / curve.sum() - three[1], p.diff()]
 
     t, y = torch.linspace(0, 2, 30).double(), torch.randn(1, 30).double()
-    found, expected = evaluations(function, torch.rand(3, 13).double(), (t, Each(y)), device)
+    in_kernel, expected = evaluations(function, torch.rand(3, 13).double(), (t, Each(y)), device)
     assert expected[0].isfinite().all()
-    close(found[0], expected[0], 1e-9, 1e-11)
+    close(in_kernel[0], expected[0], 1e-9, 1e-11)
 
 
 def test_a_cast_to_float32_and_back_rounds(device):
@@ -265,5 +273,5 @@ def test_a_cast_to_float32_and_back_rounds(device):
         return p.float().double() - p
 
     points = 1 + torch.rand(5, 2, dtype=torch.float64)
-    for found, expected in zip(*evaluations(lost, points, (), device), strict=True):
-        assert expected.any() and torch.equal(found, expected)
+    for in_kernel, expected in zip(*evaluations(lost, points, (), device), strict=True):
+        assert expected.any() and torch.equal(in_kernel, expected)

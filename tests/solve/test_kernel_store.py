@@ -53,7 +53,7 @@ def test_processes_share_a_folder_and_get_the_same_bits_from_it(folder):
         return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
 
     with ThreadPoolExecutor() as pool:
-        cold = [own.result() for own in [pool.submit(run), pool.submit(run)]]
+        cold = [future.result() for future in [pool.submit(run), pool.submit(run)]]
     assert cold[0] == cold[1] == run("without tracing") and "one kernel" in cold[0]
     assert len(list(folder.iterdir())) == 1
 
@@ -128,8 +128,8 @@ class Settings:
 
 @pytest.mark.parametrize("place", ["list", "tensor", "global", "default", "argument", "attribute"])
 def test_a_repeated_call_notices_what_has_changed(place, device, monkeypatch):
-    ys, held, probes = torch.arange(4.0)[:, None], [1.0], mock.Mock(wraps=function.Probe)
-    monkeypatch.setattr(function, "Probe", probes)
+    ys, held, probes = torch.arange(4.0)[:, None], [1.0], mock.Mock(wraps=function.CallProbe)
+    monkeypatch.setattr(function, "CallProbe", probes)
     monkeypatch.setattr(function, "_known", type(function._known)())
 
     def check(offset, lower=-9):
@@ -138,8 +138,8 @@ def test_a_repeated_call_notices_what_has_changed(place, device, monkeypatch):
         monkeypatch.setattr(Settings, "offset", offset)
         residual = {
             "global": lambda p, y, _: p - y - offset_of_the_module(),
-            "default": lambda p, y, _, own=offset: p - y - own,
-            "argument": lambda p, y, own: p - y - own["offset"],
+            "default": lambda p, y, _, default=offset: p - y - default,
+            "argument": lambda p, y, settings: p - y - settings["offset"],
             "attribute": lambda p, y, _: p - y - Settings.offset,
         }.get(place, lambda p, y, _: p - y - held[0])
         args = Each(ys), {"offset": offset if place == "argument" else 0}

@@ -25,19 +25,19 @@ pytestmark = pytest.mark.real_devices
 def test_fits_and_error_bars_are_scipys(samples, device):
     t = torch.linspace(0, 3, samples, dtype=torch.float64)
     ys = curves(5, t=t)
-    found, expected = both_paths(least_squares, decay, START, (t, Each(ys)), devices=device)
-    agrees(found, scipys(ys, t))
-    close(found.covariance, expected.covariance, 1e-5, 1e-12)
-    close(found.fun, expected.fun)
+    fit, expected = both_paths(least_squares, decay, START, (t, Each(ys)), devices=device)
+    agrees(fit, scipys(ys, t))
+    close(fit.covariance, expected.covariance, 1e-5, 1e-12)
+    close(fit.fun, expected.fun)
 
 
 @pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan"])
 def test_bounds_and_robust_losses(loss, device):
     ys, options = curves(6), {"loss": loss, "f_scale": 0.5, "bounds": ([0, 0, -1], [9, 1.4, 9])}
     ys[:, 5] += 1
-    found = in_a_kernel(least_squares, decay, START, (T, Each(ys)), devices=device, **options)
-    agrees(found, scipys(ys, **options), rtol=1e-5)
-    assert (found.x[:, 1] == 1.4).any()
+    fit = in_a_kernel(least_squares, decay, START, (T, Each(ys)), devices=device, **options)
+    agrees(fit, scipys(ys, **options), rtol=1e-5)
+    assert (fit.x[:, 1] == 1.4).any()
 
 
 def test_missing_ragged_and_structured_problems_in_float32(device):
@@ -51,19 +51,19 @@ def test_missing_ragged_and_structured_problems_in_float32(device):
     ys[:, 3] = torch.nan
     times, ys = [T[:n].float() for n in lengths], [y[:n] for y, n in zip(ys, lengths, strict=True)]
     sigma = Each([torch.where(y.isnan(), torch.inf, 0.1 + y.abs()) for y in ys])
-    given = Each([model, doubled] * 2), {"shape": [1, 1], "offset": 0}, (Each(times), Each(ys))
-    found, expected = both_paths(least_squares, *given, sigma=sigma, devices=device)
-    assert found.success.all() and found.cost.dtype is torch.float32
+    arguments = Each([model, doubled] * 2), {"shape": [1, 1], "offset": 0}, (Each(times), Each(ys))
+    fit, expected = both_paths(least_squares, *arguments, sigma=sigma, devices=device)
+    assert fit.success.all() and fit.cost.dtype is torch.float32
     for name in ("shape", "offset"):
-        close(found.x[name], expected.x[name], 1e-3, 1e-4)
-        close(found.stderr[name], expected.stderr[name], 1e-3)
+        close(fit.x[name], expected.x[name], 1e-3, 1e-4)
+        close(fit.stderr[name], expected.stderr[name], 1e-3)
 
 
 def test_correlated_samples(device):
     sigma, ys = 0.8 ** (T - T[:, None]).abs().mul(8) / 100, curves(3)
     root = torch.linalg.cholesky(sigma).inverse()
-    found = in_a_kernel(least_squares, decay, START, (T, Each(ys)), sigma=sigma, devices=device)
-    agrees(found, scipys(ys, function=lambda *args: root @ decay(*args)))
+    fit = in_a_kernel(least_squares, decay, START, (T, Each(ys)), sigma=sigma, devices=device)
+    agrees(fit, scipys(ys, function=lambda *args: root @ decay(*args)))
 
 
 def test_differences_stand_in_for_derivatives_that_are_not_finite(device):
@@ -82,15 +82,15 @@ def test_differences_stand_in_for_derivatives_that_are_not_finite(device):
 @pytest.mark.parametrize("bounds", [None, (0, 1.4)])
 def test_lbfgs(bounds, device):
     ys = curves(5)
-    found = in_a_kernel(minimize, squares, START, (T, Each(ys)), bounds=bounds, devices=device)
-    agrees(found, scipys(ys, bounds=bounds or (-np.inf, np.inf)), rtol=1e-5, atol=1e-6)
+    fit = in_a_kernel(minimize, squares, START, (T, Each(ys)), bounds=bounds, devices=device)
+    agrees(fit, scipys(ys, bounds=bounds or (-np.inf, np.inf)), rtol=1e-5, atol=1e-6)
 
 
 def test_adam(device):
     options = {"method": "adam", "lr": 0.03, "steps": 40, "devices": device}
-    found, expected = both_paths(minimize, squares, START, (T, Each(curves(5))), **options)
-    close(found.x, expected.x, 1e-10)
-    assert (found.status == Status.BUDGET).all() and (found.steps == 40).all()
+    fit, expected = both_paths(minimize, squares, START, (T, Each(curves(5))), **options)
+    close(fit.x, expected.x, 1e-10)
+    assert (fit.status == Status.BUDGET).all() and (fit.steps == 40).all()
 
 
 @pytest.mark.parametrize(
@@ -101,10 +101,10 @@ def test_the_update_of_wide_problems_is_one_kernel(options, device, monkeypatch)
     starts = torch.rand(5, 45, dtype=torch.float64) / 2 + 0.3
     starts[2, 7] = torch.nan
     solve = partial(minimize, rosenbrock, Each(starts), devices=device, **options)
-    found, expected = solve(), solve(compile=False)
-    assert "update as one kernel" in found.notes[0] and "over 12 unknowns" in found.notes[1]
-    assert found.success.tolist() == [True, True, False, True, True]
-    close(found.x, expected.x, 1e-5)
+    fit, expected = solve(), solve(compile=False)
+    assert "update as one kernel" in fit.notes[0] and "over 12 unknowns" in fit.notes[1]
+    assert fit.success.tolist() == [True, True, False, True, True]
+    close(fit.x, expected.x, 1e-5)
 
 
 @pytest.mark.parametrize("solve", [partial(least_squares, decay), partial(minimize, squares)])
@@ -116,7 +116,7 @@ def test_a_problem_does_not_depend_on_others_or_on_how_the_work_is_cut(solve, de
     assert_same_bits(
         whole, in_a_kernel(solve, START, (T, Each(ys[3::4])), devices=device), slice(3, None, 4)
     )
-    monkeypatch.setattr(launch.Kernel, "burst", lambda *_: 3)
+    monkeypatch.setattr(launch.SolverKernel, "burst", lambda *_: 3)
     assert_same_bits(in_a_kernel(solve, START, (T, Each(ys)), devices=device, chunk_size=70), whole)
 
 
@@ -130,16 +130,16 @@ def test_a_problem_does_not_depend_on_others_or_on_how_the_work_is_cut(solve, de
 )
 def test_several_devices(places):
     ys = curves(9)
-    found = in_a_kernel(
+    fit = in_a_kernel(
         least_squares, decay, START, (T, Each(ys.cuda())), devices=places, chunk_size=2
     )
-    assert "5 chunks" in found.notes[0] and found.x.is_cuda
-    agrees(found, scipys(ys))
+    assert "5 chunks" in fit.notes[0] and fit.x.is_cuda
+    agrees(fit, scipys(ys))
 
 
 def test_the_size_of_the_job_decides(device):
     args = [(T, Each(curves(count))) for count in (3999, 4000)]
-    few, many = (least_squares(decay, START, own, devices=device) for own in args)
+    few, many = (least_squares(decay, START, data, devices=device) for data in args)
     assert "from 4,000 problems on" in few.notes[1] and IN_A_KERNEL in many.notes[0]
     assert (
         IN_A_KERNEL in least_squares(decay, START, args[0], compile=True, devices=device).notes[0]
@@ -190,8 +190,8 @@ def test_without_a_compiler_the_cpu_takes_the_tensor_path(compiler, reason, monk
 @pytest.mark.parametrize("name", ["Bennett5", "MGH10", "Lanczos3", "Thurber"])
 def test_certified_values(name, device):
     problem, tight = nist.read(name), dict.fromkeys(["xtol", "ftol", "gtol"], 1e-15)
-    given = problem.residual, Each(problem.starts), (problem.x, problem.y)
-    fit = in_a_kernel(least_squares, *given, max_steps=10_000, devices=device, **tight)
+    arguments = problem.residual, Each(problem.starts), (problem.x, problem.y)
+    fit = in_a_kernel(least_squares, *arguments, max_steps=10_000, devices=device, **tight)
     assert fit.success.all() and nist.digits(fit.x, problem.certified).min() > 6
     close(fit.stderr[1], problem.deviations, 1e-4, 0)
 

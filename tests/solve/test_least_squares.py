@@ -43,13 +43,13 @@ def test_nist(name):
 @pytest.mark.parametrize("absolute", [False, True])
 @pytest.mark.parametrize("form", ["none", "number", "shared", "each", "matrix"])
 def test_sigma_and_error_bars(form, absolute):
-    ys, own = curves(3), 0.01 + torch.rand(3, len(T), dtype=T.dtype) / 20
+    ys, sigmas = curves(3), 0.01 + torch.rand(3, len(T), dtype=T.dtype) / 20
     matrix = 1e-3 * 0.5 ** (10 * (T - T[:, None]).abs())
     sigma, each = {
         "none": (None, [None] * 3),
         "number": (0.05, [np.full(len(T), 0.05)] * 3),
-        "shared": (own[0].numpy(), [own[0].numpy()] * 3),
-        "each": (Each(own), own.numpy()),
+        "shared": (sigmas[0].numpy(), [sigmas[0].numpy()] * 3),
+        "each": (Each(sigmas), sigmas.numpy()),
         "matrix": (matrix, [matrix.numpy()] * 3),
     }[form]
     fit = least_squares(decay, START, (T, Each(ys)), sigma=sigma, absolute_sigma=absolute)

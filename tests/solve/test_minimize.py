@@ -44,9 +44,9 @@ def test_lbfgs_finds_least_squares_fits(device):
 @pytest.mark.parametrize(("dtype", "atol"), [(torch.float64, 1e-8), (torch.float32, 1e-3)])
 def test_rosenbrock_from_many_starts(dtype, atol):
     starts = 2 * torch.randn(200, 2, dtype=dtype)
-    found = minimize(rosenbrock, Each(starts))
-    assert found.success.all() and found.steps.max() < 200, found
-    close(found.x, torch.ones(200, 2), atol=atol)
+    fit = minimize(rosenbrock, Each(starts))
+    assert fit.success.all() and fit.steps.max() < 200, fit
+    close(fit.x, torch.ones(200, 2), atol=atol)
 
 
 @pytest.mark.parametrize("bounds", [None, (-0.3, 0.5)])
@@ -58,11 +58,11 @@ def test_as_many_unknowns_as_samples(bounds):
     def objective(x, y):
         return ((blur @ x).tanh() - y).square().sum() + 0.1 * x.diff().square().sum()
 
-    found = minimize(objective, np.zeros(48), (Each(ys),), bounds=bounds)
+    fit = minimize(objective, np.zeros(48), (Each(ys),), bounds=bounds)
     expected = [lbfgsb(objective, np.zeros(48), y, bounds=bounds and [bounds] * 48) for y in ys]
-    assert found.success.all() and found.steps.sum() < 1.5 * sum(r.nfev for r in expected)
-    close(found.cost, [result.fun for result in expected], 1e-9, 0)
-    close(found.x, [result.x for result in expected], atol=1e-5)
+    assert fit.success.all() and fit.steps.sum() < 1.5 * sum(r.nfev for r in expected)
+    close(fit.cost, [result.fun for result in expected], 1e-9, 0)
+    close(fit.x, [result.x for result in expected], atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -71,14 +71,14 @@ def test_random_bounded_quadratics(seed):
     matrices, ys = torch.randn(12, 9, 7).double(), 3 * torch.randn(12, 9).double()
     lower = -torch.rand(12, 7).double() * (torch.rand(12, 7) > 0.2)
     upper = torch.rand(12, 7).double() * (torch.rand(12, 7) > 0.2)  # Some equal the lower ones.
-    found = minimize(
+    fit = minimize(
         lambda x, a, y: (a @ x - y).square().sum(),
         np.zeros(7),
         (Each(matrices), Each(ys)),
         bounds=(Each(lower), Each(upper)),
     )
-    assert found.success.all() and ((lower <= found.x) & (found.x <= upper)).all()
-    rows = zip(*(t.numpy() for t in (found.x, matrices, ys, lower, upper)), strict=True)
+    assert fit.success.all() and ((lower <= fit.x) & (fit.x <= upper)).all()
+    rows = zip(*(t.numpy() for t in (fit.x, matrices, ys, lower, upper)), strict=True)
     for x, a, y, low, high in rows:
         free = low < high  # SciPy refuses the others, which are 0.
         close(x[free], scipy.optimize.lsq_linear(a[:, free], y, (low[free], high[free]), "bvls").x)
@@ -102,9 +102,9 @@ def test_nothing_is_evaluated_outside_the_bounds(method):
 @pytest.mark.parametrize("scale", [[1e-9, 1e6, 1], [1e-9] * 3, [1e6] * 3])
 def test_units_make_no_difference(scale, unit):
     ys, scale, start = curves(4), torch.tensor(scale).double(), torch.tensor([1, 1, 0.1]).double()
-    found = minimize(lambda p, t, y: squares(p / scale, t, y) * unit, start * scale, (T, Each(ys)))
-    assert found.success.all(), found
-    close(found.x / scale, [result.x for result in scipys(ys)], 1e-5)
+    fit = minimize(lambda p, t, y: squares(p / scale, t, y) * unit, start * scale, (T, Each(ys)))
+    assert fit.success.all(), fit
+    close(fit.x / scale, [result.x for result in scipys(ys)], 1e-5)
 
 
 AWKWARD = {
@@ -123,9 +123,9 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_optima_are_successes(name):
     function, start, expected = AWKWARD[name]
-    found = minimize(function, np.array(start, float))
-    assert found.success.all() and found.steps < 400, found
-    close(found.x[0], expected, atol=1e-3 if name == "a large offset" else 1e-6)
+    fit = minimize(function, np.array(start, float))
+    assert fit.success.all() and fit.steps < 400, fit
+    close(fit.x[0], expected, atol=1e-3 if name == "a large offset" else 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -166,12 +166,12 @@ def test_limits_budgets_and_tolerances():
 @pytest.mark.parametrize("steps", [0, 1, 2, 20])
 def test_adam_is_torchs_step_for_step(steps, dtype, rtol):
     t, ys = T.to(dtype), curves(3).to(dtype)
-    found = minimize(squares, START, (t, Each(ys)), method="adam", lr=0.05, steps=steps)
+    fit = minimize(squares, START, (t, Each(ys)), method="adam", lr=0.05, steps=steps)
     for row, y in enumerate(ys):
         x = torch.tensor(START, dtype=dtype, requires_grad=True)
         cost = adam_loop([x], lambda x=x, y=y: squares(x, t, y), steps, 0.05)
-        close(found.x[row], x, rtol, rtol)
-        close(found.cost[row], cost, 10 * rtol, 0)
+        close(fit.x[row], x, rtol, rtol)
+        close(fit.cost[row], cost, 10 * rtol, 0)
 
 
 class Model(nn.Module):
@@ -199,16 +199,16 @@ def test_modules_get_the_loops_weights():
     models = [Model(), Model(nn.ReLU), Model(), Model(gain=2.0), Model()]
     models, ys = [model.double() for model in models], curves(5)
     twins, before = copy.deepcopy(models), [list(model.parameters()) for model in models]
-    found = minimize(misfit, Each(models), (Each(ys),), method="adam", lr=0.05, steps=20)
+    fit = minimize(misfit, Each(models), (Each(ys),), method="adam", lr=0.05, steps=20)
     for row, (model, twin, y) in enumerate(zip(models, twins, ys, strict=True)):
         close(
-            found.cost[row],
+            fit.cost[row],
             adam_loop(twin.parameters(), lambda m=twin, y=y: misfit(m, y), 20, 0.05),
         )
         torch.testing.assert_close(model.state_dict(), twin.state_dict())
         assert list(map(id, model.parameters())) == list(map(id, before[row]))
-        assert torch.equal(found.x["layers.0.weight"][row], model.layers[0].weight)
-    assert list(found.x) == [n for n, p in models[0].named_parameters() if p.requires_grad]
+        assert torch.equal(fit.x["layers.0.weight"][row], model.layers[0].weight)
+    assert list(fit.x) == [n for n, p in models[0].named_parameters() if p.requires_grad]
 
 
 def test_a_module_that_fails_or_is_only_a_start_is_left_alone():
@@ -221,8 +221,8 @@ def test_a_module_that_fails_or_is_only_a_start_is_left_alone():
 
     common = minimize(objective, models[1], (Each(ys),))
     assert torch.equal(models[1].weight, before[1].weight)
-    found = minimize(objective, Each(models), (Each(ys),))
-    assert found.status[0] == Status.NOT_FINITE and torch.equal(models[0].weight, before[0].weight)
+    fit = minimize(objective, Each(models), (Each(ys),))
+    assert fit.status[0] == Status.NOT_FINITE and torch.equal(models[0].weight, before[0].weight)
     close(models[1].weight, common.x["weight"][1], 1e-4)
     close(models[1].weight[0, 0], np.polyfit(T, ys[1], 1)[0], 1e-3)
 
@@ -236,9 +236,9 @@ def test_modules_that_share_a_weight_are_refused():
 
 def test_an_unknown_that_starts_at_zero_beside_a_tiny_one():
     ys, scale = curves(5), torch.tensor([1e3, 1e-9, 1e3]).double()
-    found = minimize(lambda p, y: squares(p / scale, T, y), [1e3, 1e-9, 0], Each(ys))
-    assert found.success.all()
-    close(found.x / scale, [result.x for result in scipys(ys)], 1e-5)
+    fit = minimize(lambda p, y: squares(p / scale, T, y), [1e3, 1e-9, 0], Each(ys))
+    assert fit.success.all()
+    close(fit.x / scale, [result.x for result in scipys(ys)], 1e-5)
 
 
 def test_a_steep_start_does_not_make_adam_succeed():

@@ -37,8 +37,8 @@ def solve(request):
 
     def by_lbfgs(function, *args, **options):
         if isinstance(function, Each):
-            objectives = {own: summed(own) for own in function}
-            return minimize(Each([objectives[own] for own in function]), *args, **options)
+            objectives = {residual: summed(residual) for residual in function}
+            return minimize(Each([objectives[residual] for residual in function]), *args, **options)
         return minimize(summed(function), *args, **options)
 
     return by_lbfgs
@@ -53,22 +53,22 @@ def test_a_bad_problem_leaves_the_others_alone(method):
     ys, starts = curves(1000), torch.tensor(START).double().repeat(1000, 1)
     clean = solve(function, Each(starts), (T, Each(ys.clone())), **options)
     ys[0, 3], ys[500, 0], starts[7, 1], starts[999, 0] = torch.nan, torch.inf, -1e3, torch.nan
-    found = solve(function, Each(starts), (T, Each(ys)), **options)
-    bad = found.status == Status.NOT_FINITE
-    assert bad.nonzero()[:, 0].tolist() == [0, 7, 500, 999] and found.success[~bad].all()
-    close(found.x[~bad], clean.x[~bad])
-    close(found.x[bad], starts[bad], 0, 0)
-    assert found.cost[bad].isnan().all()
+    fit = solve(function, Each(starts), (T, Each(ys)), **options)
+    bad = fit.status == Status.NOT_FINITE
+    assert bad.nonzero()[:, 0].tolist() == [0, 7, 500, 999] and fit.success[~bad].all()
+    close(fit.x[~bad], clean.x[~bad])
+    close(fit.x[bad], starts[bad], 0, 0)
+    assert fit.cost[bad].isnan().all()
     if method == "least_squares":
-        assert found.stderr[bad].isnan().all()
-        close(found.stderr[~bad], clean.stderr[~bad])
+        assert fit.stderr[bad].isnan().all()
+        close(fit.stderr[~bad], clean.stderr[~bad])
 
 
 def test_a_matrix_that_is_singular_in_one_problem(solve):
     matrices = torch.eye(2).double() * torch.tensor([0, 1, 0, 2, 4])[:, None, None]
-    found = solve(lambda x, a: torch.linalg.solve(a, x) - 1, [0, 0], (Each(matrices),))
-    assert found.success.tolist() == [False, True, False, True, True]
-    close(found.x[:, 0], [0, 1, 0, 2, 4])
+    fit = solve(lambda x, a: torch.linalg.solve(a, x) - 1, [0, 0], (Each(matrices),))
+    assert fit.success.tolist() == [False, True, False, True, True]
+    close(fit.x[:, 0], [0, 1, 0, 2, 4])
 
 
 @pytest.mark.parametrize(
@@ -114,12 +114,12 @@ def test_finished_problems_leave_the_batch(solve, monkeypatch):
     def valley(p):
         return torch.stack([100 * (p[1] - p[0] ** 2), 1 - p[0]])
 
-    found = solve(valley, Each(starts), devices="cpu", chunk_size=64)
+    fit = solve(valley, Each(starts), devices="cpu", chunk_size=64)
     alone = solve(valley, starts[0], devices="cpu")
-    close(found.x, torch.ones(256, 2))
+    close(fit.x, torch.ones(256, 2))
     longest = int(alone.steps) + 1
-    assert longest > 20 and (found.steps[::64] == alone.steps).all()
-    shortest = int(found.steps.min()) + 1
+    assert longest > 20 and (fit.steps[::64] == alone.steps).all()
+    shortest = int(fit.steps.min()) + 1
     assert rows == [64] * 4 * shortest + [4] * (longest - shortest) + [1] * longest
 
 
@@ -193,12 +193,12 @@ def test_lengths_and_functions_that_differ(solve):
     functions, lengths = [decay, line, wave, decay, line, decay], [24, 9, 24, 12, 9, 24]
     data = [(T[:n], y[:n]) for n, y in zip(lengths, curves(6), strict=True)]
     starts = [START[: 2 if function is line else 3] for function in functions]
-    found = solve(Each(functions), Each(starts), Each([Args(t, y=y) for t, y in data]))
+    fit = solve(Each(functions), Each(starts), Each([Args(t, y=y) for t, y in data]))
     for row, (function, x0, (t, y)) in enumerate(zip(functions, starts, data, strict=True)):
         (expected,) = scipys([y], t, x0, function)
-        close(found.x[row], [*expected.x, np.nan][:3], 1e-5)
+        close(fit.x[row], [*expected.x, np.nan][:3], 1e-5)
         if solve is least_squares:
-            close(found.fun[row], [*expected.fun, *[np.nan] * 24][:24])
+            close(fit.fun[row], [*expected.fun, *[np.nan] * 24][:24])
 
 
 def test_functions_that_defeat_batching_get_a_warning():
@@ -250,11 +250,11 @@ def test_the_widest_float_type_is_used(x0, t, y, expected, in_closure):
         return 100 * p[0] * torch.exp(-t * p[1] / 8) + p[2] - y
 
     times, ys = torch.arange(24).double(), (100 * curves(2) + 50).round()
-    own = times.to(t)
+    samples = times.to(t)
     if in_closure and t.is_floating_point:
-        fit = least_squares(lambda p, y: residual(p, own, y), x0, Each(ys.to(y)))
+        fit = least_squares(lambda p, y: residual(p, samples, y), x0, Each(ys.to(y)))
     else:
-        fit = least_squares(residual, x0, (own, Each(ys.to(y))))
+        fit = least_squares(residual, x0, (samples, Each(ys.to(y))))
     assert fit.x.dtype == fit.cost.dtype == expected
     agrees(
         fit, scipys(ys, times, function=residual), rtol=1e-6 if expected == torch.float64 else 1e-3
@@ -299,9 +299,9 @@ def test_a_function_that_writes_in_place(solve):
 def test_the_callers_modes_do_not_matter(solve, mode):
     with mode():
         matrix, x0 = torch.tensor([[1.001, 2], [3, 5]]), torch.zeros(2, requires_grad=True)
-        found = solve(lambda p, y: matrix @ p - y, x0, Each(torch.ones(2, 2)))
-    close(found.x[1], np.linalg.solve(matrix, [1, 1]), 1e-4)
-    assert not found.x.requires_grad
+        fit = solve(lambda p, y: matrix @ p - y, x0, Each(torch.ones(2, 2)))
+    close(fit.x[1], np.linalg.solve(matrix, [1, 1]), 1e-4)
+    assert not fit.x.requires_grad
 
 
 def test_a_closure_that_has_changed_is_obeyed(solve):
@@ -329,9 +329,9 @@ def test_a_data_dependent_if_is_solved_slowly(solve, read):
     with pytest.warns(
         FallbackWarning, match=r"one problem at a time.* at test_solver_calls.py:\d+"
     ):
-        found = solve(residual, START, (T, Each(ys)))
+        fit = solve(residual, START, (T, Each(ys)))
     assert len(set((ys[:, 0] > 2.3).tolist())) == 2
-    agrees(found, scipys(ys, function=residual))
+    agrees(fit, scipys(ys, function=residual))
 
 
 def test_an_if_or_a_mask_on_shared_data_stays_batched(solve):
@@ -356,8 +356,8 @@ class Exp(torch.autograd.Function):
 def test_numpy_inside_a_custom_function_is_fine(solve):
     ys = curves(2)
     with pytest.warns(FallbackWarning, match="one problem at a time"):
-        found = solve(lambda p, y: p[0] * Exp.apply(-p[1] * T) + p[2] - y, START, Each(ys))
-    agrees(found, scipys(ys))
+        fit = solve(lambda p, y: p[0] * Exp.apply(-p[1] * T) + p[2] - y, START, Each(ys))
+    agrees(fit, scipys(ys))
 
 
 @pytest.mark.parametrize(
@@ -396,8 +396,8 @@ def test_a_length_that_depends_on_the_data(solve):
     ys = torch.full((30, 10), 2.0)
     ys[2, 5:] = torch.nan
     with pytest.warns(FallbackWarning, match="one problem at a time"):
-        found = solve(lambda p, y: p - y.nansum() / len(y[~y.isnan()]), [0.0], Each(ys))
-    close(found.x, torch.full((30, 1), 2))
+        fit = solve(lambda p, y: p - y.nansum() / len(y[~y.isnan()]), [0.0], Each(ys))
+    close(fit.x, torch.full((30, 1), 2))
     with pytest.warns(FallbackWarning), pytest.raises(ValueError, match="infinite sigma"):
         least_squares(lambda p, y: (p - y)[y.isfinite()], [0.0], Each(ys))
 
@@ -407,11 +407,9 @@ def test_a_distribution_fails_only_for_its_own_problem(monkeypatch):
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     ys = torch.randn(4, 30).double()
     ys[0, 0] = torch.nan
-    found = minimize(
-        lambda p, y: -torch.distributions.Normal(*p).log_prob(y).sum(), [0, 5], Each(ys)
-    )
-    assert found.success.tolist() == [False, True, True, True]
-    close(found.x[1:], torch.stack([ys.mean(1), ys.std(1, correction=0)], 1)[1:], 1e-5)
+    fit = minimize(lambda p, y: -torch.distributions.Normal(*p).log_prob(y).sum(), [0, 5], Each(ys))
+    assert fit.success.tolist() == [False, True, True, True]
+    close(fit.x[1:], torch.stack([ys.mean(1), ys.std(1, correction=0)], 1)[1:], 1e-5)
     with pytest.raises(ValueError, match="scale"):
         torch.distributions.Normal(0, -1)
 
@@ -420,9 +418,9 @@ def test_integers_and_arrays_in_a_closure():
     steps, matrix, offsets = torch.arange(24), np.eye(3), np.ones(24)
 
     def residual(p, y):
-        own = torch.as_tensor(offsets)
-        own -= 1
-        return decay(torch.from_numpy(matrix) @ p, steps * 3 / 23, y) + own
+        shifts = torch.as_tensor(offsets)
+        shifts -= 1
+        return decay(torch.from_numpy(matrix) @ p, steps * 3 / 23, y) + shifts
 
     ys = curves(9, noise=1e-4)
     agrees(least_squares(residual, np.array(START), Each(ys)), scipys(ys), rtol=1e-9, atol=1e-9)

@@ -24,10 +24,10 @@ def test_replayed_steps_are_the_cpus(method, device, monkeypatch):
     monkeypatch.setattr(stepper, "_SMALLEST_ON_GPU", 0)
     solve, ys = partial(SOLVERS[method], START, bounds=(0, 2)), curves(12)
     ys[:7] = torch.nan  # So that the batch shrinks.
-    found, expected = solve((T, Each(ys)), devices=device), solve((T, Each(ys)), devices="cpu")
-    assert found.x.is_cpu and found.notes[0].endswith("replayed.")
-    assert torch.equal(found.success, expected.success)
-    close(found.x, expected.x, 1e-5)
+    fit, expected = solve((T, Each(ys)), devices=device), solve((T, Each(ys)), devices="cpu")
+    assert fit.x.is_cpu and fit.notes[0].endswith("replayed.")
+    assert torch.equal(fit.success, expected.success)
+    close(fit.x, expected.x, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -45,9 +45,9 @@ def test_chunks_are_dealt_to_all_devices(places, monkeypatch):
     )
     devices = [torch.device(p) if p == "cpu" else visible_accelerators()[p] for p in places]
     ys, solve = curves(7), partial(minimize, lambda p, y: squares(p, T, y), method="adam", steps=6)
-    found = solve(START, Each(ys.to(devices[1])), devices=devices, chunk_size=2)
-    assert used[:2] == devices and found.x.device == devices[1]
-    close(found.x, solve(START, Each(ys), devices="cpu").x)
+    fit = solve(START, Each(ys.to(devices[1])), devices=devices, chunk_size=2)
+    assert used[:2] == devices and fit.x.device == devices[1]
+    close(fit.x, solve(START, Each(ys), devices="cpu").x)
 
 
 @pytest.mark.gpus(1)
@@ -59,10 +59,10 @@ def test_tensors_made_inside_or_taken_from_a_closure_follow_to_the_gpu():
         return decay(scaled, T + torch.linspace(0, 0.1, len(y)), y) * weights
 
     ys = curves(4)
-    found, expected = (least_squares(residual, START, Each(ys), devices=d) for d in ("cuda", "cpu"))
-    assert found.notes[0] == "Ran on cuda:0, replayed."
-    close(found.x, expected.x)
-    close(found.stderr, expected.stderr)
+    fit, expected = (least_squares(residual, START, Each(ys), devices=d) for d in ("cuda", "cpu"))
+    assert fit.notes[0] == "Ran on cuda:0, replayed."
+    close(fit.x, expected.x)
+    close(fit.stderr, expected.stderr)
 
 
 @pytest.mark.gpus(1)

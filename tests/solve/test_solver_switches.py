@@ -32,9 +32,9 @@ def test_without_kernels_the_tensor_path_runs_and_says_why(unknowns, device, mon
 
 
 def test_without_shortcuts_each_call_probes_the_function(device, monkeypatch):
-    ys, probes = torch.arange(4.0)[:, None], mock.Mock(wraps=pure.Probe)
+    ys, probes = torch.arange(4.0)[:, None], mock.Mock(wraps=pure.CallProbe)
     in_a_kernel(least_squares, offset, [0.0], Each(ys), devices=device)
-    monkeypatch.setattr(pure, "Probe", probes)
+    monkeypatch.setattr(pure, "CallProbe", probes)
     for switched_off, calls in (("", 0), ("shortcuts", 1), ("shortcuts", 2)):
         monkeypatch.setenv("BRANCHPAR_OFF", switched_off)
         close(in_a_kernel(least_squares, offset, [0.0], Each(ys), devices=device).x, ys, 1e-5)

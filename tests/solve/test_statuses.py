@@ -30,7 +30,7 @@ def test_ivim_is_found_in_any_units(run):
         return p[0] * (p[1] * torch.exp(-b * p[2]) + (1 - p[1]) * torch.exp(-b * p[3]))
 
     b = 1e6 * np.array([0, 10, 20, 40, 80, 150, 300, 500, 800, 1000])
-    units = np.array([[1, 1, own, own] for own in (1, 1e6, 1e9)])
+    units = np.array([[1, 1, unit, unit] for unit in (1, 1e6, 1e9)])
     truth, start = np.array([1400, 0.3, 3e-8, 1e-9]), np.array([1000, 0.1, 2e-8, 1e-9])
     bounds = Each([-np.inf, 0, 3e-9, 0] * units), Each([np.inf, 1, 5e-7, 3e-9] * units)
     args = Each(b / units[:, 2:3]), signal(torch.tensor(truth), torch.tensor(b))
@@ -76,7 +76,7 @@ def test_a_redundant_unknown_is_no_failure_in_float32(device):
         lambda p, y: decay([p[0] * p[3], *p[1:3]], t, y), [*START, 2], Each(ys), devices=device
     )
     assert fit.success.all()
-    close(fit.cost, [own.cost for own in scipys(ys.double())], 1e-4)
+    close(fit.cost, [reference.cost for reference in scipys(ys.double())], 1e-4)
 
 
 def test_a_stall_goes_on_to_where_the_cost_levels_off(run):
@@ -124,15 +124,19 @@ def test_a_success_is_the_same_minimum_in_any_units_and_with_any_offset(solver, 
         return torch.cat([scale * decay(p / unit, t, y), (scale * offset.sqrt())[None]])
 
     start = Each((torch.tensor([1, 1, 0.1]) * units).to(dtype))
-    args = T.to(dtype), ys[0].to(dtype), *(Each(own.to(dtype)) for own in (units, scales, offsets))
+    args = (
+        T.to(dtype),
+        ys[0].to(dtype),
+        *(Each(values.to(dtype)) for values in (units, scales, offsets)),
+    )
     if solver == "minimize":
         fit = minimize(as_objective(residual), start, args, devices=device)
     else:
         fit = least_squares(residual, start, args, devices=device)
-    found = (fit.x / units)[fit.success]
-    assert len(found) > 0.9 * count
+    solved = (fit.x / units)[fit.success]
+    assert len(solved) > 0.9 * count
     close(
-        found, np.tile(scipys(ys)[0].x, (len(found), 1)), 1e-3 if dtype is torch.float32 else 1e-5
+        solved, np.tile(scipys(ys)[0].x, (len(solved), 1)), 1e-3 if dtype is torch.float32 else 1e-5
     )
 
 
@@ -145,7 +149,7 @@ def test_two_equal_components_are_a_saddle(dtype, run):
     ys = residual(truth, t, 0) + 0.01 * torch.randn(8, len(t), dtype=t.dtype)
     fit = run(least_squares, residual, [1.0] * 4, (t.to(dtype), Each(ys.to(dtype))))
     assert fit.success.all()
-    close(fit.cost, [own.cost for own in scipys(ys, t, truth.double(), residual)], 1e-3)
+    close(fit.cost, [reference.cost for reference in scipys(ys, t, truth.double(), residual)], 1e-3)
 
 
 @pytest.mark.parametrize("bounds", [None, (-9, 9)])

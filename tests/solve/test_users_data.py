@@ -166,12 +166,12 @@ def test_a_named_tuple_stays_one():
         bounds={"rate": (0, 9)},
     )
     assert type(fit.x) is type(fit.stderr) is Decay and fit["rate"] is fit.x.rate
-    close(torch.stack(fit.x, 1), [own.x for own in scipys(ys)])
+    close(torch.stack(fit.x, 1), [reference.x for reference in scipys(ys)])
 
 
 def test_one_module_is_the_start_of_unlike_problems():
     module, ys = nn.Linear(1, 1).double(), [torch.full((n, 1), float(n)) for n in (2, 3)]
-    before = [own.clone() for own in module.parameters()]
+    before = [weight.clone() for weight in module.parameters()]
     functions = Each([lambda m, y: m(y) - y, lambda m, y: m(y) - 2 * y])
     fit = least_squares(functions, module, Each(ys))
     close(fit.x["weight"][:, 0, 0] * torch.tensor([2, 3]) + fit.x["bias"][:, 0], [2, 6])

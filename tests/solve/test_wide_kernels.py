@@ -55,7 +55,7 @@ def test_a_problem_does_not_depend_on_others_or_on_the_launches(
     assert whole.success[::2].all() and (whole.status[1::2] == Status.NOT_FINITE).all()
     tolerance = 1e-7 if dtype is torch.float64 else 1e-4
     close(whole.x[::2].double(), scipys(peaks, start, t, ys[::2]), tolerance)
-    monkeypatch.setattr(launch.Kernel, "burst", lambda *_: 2)
+    monkeypatch.setattr(launch.SolverKernel, "burst", lambda *_: 2)
     apart = in_a_kernel(least_squares, peaks, start, (t, Each(ys[::2])), devices=device)
     assert_same_bits(whole, apart, slice(None, None, 2))
 

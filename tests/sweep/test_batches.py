@@ -31,8 +31,10 @@ def seeded(seed=0):
 
 
 def rows_seen(batches, model):
-    parts = [own[0] if isinstance(own[0], torch.Tensor) else own[0][model] for own in batches]
-    return [own.tolist() for own in parts if own is not None]
+    parts = [
+        batch[0] if isinstance(batch[0], torch.Tensor) else batch[0][model] for batch in batches
+    ]
+    return [part.tolist() for part in parts if part is not None]
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -42,15 +44,15 @@ def test_each_row_comes_once_an_epoch(shuffle, drop_last):
     batches = Batches(IDS, batch_size=4, rows=Each(rows), shuffle=shuffle, drop_last=drop_last)
     epochs = list(batches), list(batches)
     assert len(batches) == len(epochs[0]) == 5
-    for model, own in enumerate(rows):
-        seen, expected = rows_seen(epochs[0], model), IDS[list(own)]
+    for model, model_rows in enumerate(rows):
+        seen, expected = rows_seen(epochs[0], model), IDS[list(model_rows)]
         sizes = [len(part) for part in expected.split(4) if len(part) == 4 or not drop_last]
         assert list(map(len, seen)) == sizes
-        found = [row for batch in seen for row in batch]
+        seen_rows = [row for batch in seen for row in batch]
         if not shuffle:
-            assert found == expected.tolist()[: len(found)]
+            assert seen_rows == expected.tolist()[: len(seen_rows)]
         elif not drop_last:
-            assert sorted(found) == sorted(expected.tolist())
+            assert sorted(seen_rows) == sorted(expected.tolist())
     assert (rows_seen(epochs[0], 1) != rows_seen(epochs[1], 1)) == bool(shuffle)
     assert (rows_seen(epochs[0], 0) != rows_seen(epochs[0], 3)) == (shuffle == "each")
 
@@ -86,7 +88,7 @@ DATA = {
     "unequal": lambda: ((X, Y), {"shuffle": True, "rows": Each(UNEQUAL)}),
     "targets": lambda: ((X, Each(torch.stack([Y, -Y, 2 * Y, Y], 1), dim=1)), {"shuffle": True}),
     "data each": lambda: (
-        [Each([own[:9], own, own[4:], own]) for own in (X, Y)],
+        [Each([data[:9], data, data[4:], data]) for data in (X, Y)],
         {"drop_last": True},
     ),
 }
@@ -102,11 +104,15 @@ def plain_epoch(plain, batches, is_training):
     sums = torch.zeros(len(plain.models), 3, dtype=torch.float64)
     for batch in batches:
         for index, model in enumerate(plain.models):
-            own = [part if isinstance(part, torch.Tensor) else part[index] for part in batch]
-            if own[0] is not None and plain.active[index]:
+            model_batch = [
+                part if isinstance(part, torch.Tensor) else part[index] for part in batch
+            ]
+            if model_batch[0] is not None and plain.active[index]:
                 model.train(is_training)
-                loss, extra = (plain.step_one if is_training else plain.loss_of)(index, own)
-                sums[index] += torch.tensor([loss.item(), extra["error"].item(), 1]) * len(own[0])
+                loss, extra = (plain.step_one if is_training else plain.loss_of)(index, model_batch)
+                sums[index] += torch.tensor([loss.item(), extra["error"].item(), 1]) * len(
+                    model_batch[0]
+                )
                 model.train()
     return sums[:, :2] / sums[:, 2:]
 
@@ -126,9 +132,9 @@ def check_fit(both, name, epochs=6, batch_size=4, **more):
         )
         for _ in range(epochs)
     ]
-    found = history.train, history.train_metrics["error"], history.validation
-    found = torch.stack([*found, history.validation_metrics["error"]], -1)
-    assert_close(found, torch.stack(expected), rtol=1e-4, atol=1e-5, equal_nan=True)
+    tables = history.train, history.train_metrics["error"], history.validation
+    tables = torch.stack([*tables, history.validation_metrics["error"]], -1)
+    assert_close(tables, torch.stack(expected), rtol=1e-4, atol=1e-5, equal_nan=True)
     assert list(history.train_metrics) == ["error"]
     both.assert_same_state(rtol=1e-4, atol=1e-5)
 
@@ -169,7 +175,7 @@ def test_a_stopped_model_is_left_out(device, static):
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("name", ["one order", "folds"])
 def test_on_two_devices(name, static):
-    devices = [own for own in visible_accelerators()[:2] for _ in "ab"]
+    devices = [gpu for gpu in visible_accelerators()[:2] for _ in "ab"]
     check_fit(Both(nets(COUNT), devices, loss=with_metric, static=static), name, 4)
 
 
@@ -199,7 +205,9 @@ def test_a_loop_of_the_users(device, name):
     for _ in range(2):
         losses = [both.trainer.step(*batch)[0] for batch in ours]
         plain_epoch(both.plain, theirs, True)
-    assert losses[-1].isnan().tolist() == [name == "unequal" and own != 1 for own in range(COUNT)]
+    assert losses[-1].isnan().tolist() == [
+        name == "unequal" and index != 1 for index in range(COUNT)
+    ]
     both.assert_same_state(rtol=1e-4, atol=1e-5)
 
 
@@ -221,20 +229,20 @@ def test_one_object_as_the_loader_of_each_model():
 
     trainer = ParallelTrainer([nn.Linear(1, 1) for _ in "ab"], ADAM, loss)
     trainer.fit(Each([Batches(IDS, batch_size=4, shuffle=True)] * 2))
-    assert [sorted(own) for own in seen.values()] == [IDS.tolist()] * 2
+    assert [sorted(ids) for ids in seen.values()] == [IDS.tolist()] * 2
 
 
 def test_names_in_another_order():
     models = dict(zip("ab", nets(2), strict=True))
     trainer = ParallelTrainer(models, ADAM, squared_error)
-    found = trainer.evaluate(
+    losses = trainer.evaluate(
         Batches(X, Y, batch_size=2, rows=Each({"b": range(5), "a": range(5, 9)}))
     )
     expected = [
         squared_error(models["a"], X[5:9], Y[5:9]),
         squared_error(models["b"], X[:5], Y[:5]),
     ]
-    assert_close(found, torch.stack(expected).detach())
+    assert_close(losses, torch.stack(expected).detach())
 
 
 def held_as(kind, x, labels):
@@ -264,17 +272,17 @@ def held_as(kind, x, labels):
     ["lists", "float64", "reversed", "unmasked", "strided", "frame", "nullable frame", "xarray"],
 )
 def test_data_as_users_hold_it(kind):
-    labels, models, found = IDS % 3, [nn.Linear(4, 3) for _ in "ab"], []
+    labels, models, losses = IDS % 3, [nn.Linear(4, 3) for _ in "ab"], []
     for data in ((X, labels), held_as(kind, X, labels)):
         trainer = ParallelTrainer(copy.deepcopy(models), ADAM, nn.CrossEntropyLoss())
-        found.append(trainer.fit(Batches(*data, batch_size=8, rows=Each(FOLDS[:2])), 2).train)
-    assert torch.equal(*found)
+        losses.append(trainer.fit(Batches(*data, batch_size=8, rows=Each(FOLDS[:2])), 2).train)
+    assert torch.equal(*losses)
 
 
 def test_an_array_keeps_its_digits_for_a_float64_model():
     model, x = nn.Linear(4, 1).double(), np.random.default_rng(0).normal(size=(5, 4))
-    found = ParallelTrainer([model], ADAM, nn.MSELoss()).predict(Batches(x, batch_size=5))[0]
-    assert torch.equal(found, model(torch.from_numpy(x)))
+    outputs = ParallelTrainer([model], ADAM, nn.MSELoss()).predict(Batches(x, batch_size=5))[0]
+    assert torch.equal(outputs, model(torch.from_numpy(x)))
 
 
 def test_the_data_is_on_a_device_once_and_follows_writes(device, monkeypatch):
@@ -287,7 +295,7 @@ def test_the_data_is_on_a_device_once_and_follows_writes(device, monkeypatch):
     trainer.fit(batches, 2)
     y.add_(1)
     assert_close(trainer.evaluate(batches), trainer.evaluate(X, y))
-    assert [own.data.shape for own in made] == [X.shape, Y.shape]
+    assert [column.data.shape for column in made] == [X.shape, Y.shape]
 
 
 def table(kind):
@@ -362,7 +370,7 @@ def test_predict_passes_no_targets_for_an_optional_input():
         if trained_on:
             trainer.fit(make(*trained_on))
             trainer = copy.deepcopy(trainer)
-        results = [trainer.predict(own)[0] for own in (make(*columns), Each([make(*columns)]))]
+        results = [trainer.predict(data)[0] for data in (make(*columns), Each([make(*columns)]))]
         assert_close(*results)
         return results[0]
 
@@ -403,14 +411,15 @@ def test_evaluate_and_predict_take_batches(device, static):
     pairs = zip(trainer.models, UNEQUAL, strict=True)
     outputs = [model(X[list(rows)].to(device)).detach().cpu() for model, rows in pairs]
     losses = [
-        (own - Y[list(rows)]).pow(2).mean() for own, rows in zip(outputs, UNEQUAL, strict=True)
+        (output - Y[list(rows)]).pow(2).mean()
+        for output, rows in zip(outputs, UNEQUAL, strict=True)
     ]
     assert_close(trainer.evaluate(batches).cpu(), torch.stack(losses))
-    assert_close([own.cpu() for own in trainer.predict(batches)], outputs)
+    assert_close([output.cpu() for output in trainer.predict(batches)], outputs)
     loader = DataLoader(TensorDataset(X, Y), batch_size=7)
-    for given in (loader, Each([loader] * COUNT)):
-        assert_close(trainer.evaluate(given), trainer.evaluate(X, Y))
-        assert_close(trainer.predict(given, merge="stack"), trainer.predict(X, merge="stack"))
+    for source in (loader, Each([loader] * COUNT)):
+        assert_close(trainer.evaluate(source), trainer.evaluate(X, Y))
+        assert_close(trainer.predict(source, merge="stack"), trainer.predict(X, merge="stack"))
     assert_close(trainer.evaluate(list(loader)), trainer.evaluate(X, Y))
 
 

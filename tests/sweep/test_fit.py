@@ -36,20 +36,20 @@ def epoch_by_hand(plain, index, batches, validation, after_step=lambda: None):
 
 
 def assert_history(history, expected):
-    found = torch.stack([history.train, history.validation], -1)
-    assert_close(found, torch.tensor(expected).double(), rtol=1e-4, atol=1e-5, equal_nan=True)
+    losses = torch.stack([history.train, history.validation], -1)
+    assert_close(losses, torch.tensor(expected).double(), rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("own", [False, True], ids=["one loader", "a loader each"])
-def test_epochs_are_weighted_by_samples(device, own, static):
+@pytest.mark.parametrize("has_own_loaders", [False, True], ids=["one loader", "a loader each"])
+def test_epochs_are_weighted_by_samples(device, has_own_loaders, static):
     both = Both([net(nn.BatchNorm1d(4), nn.Tanh()) for _ in range(3)], device, static=static)
     loaders, held_out = [batches_of(6, 3)] * 3, [batches_of(4, 2)] * 3
-    if own:
+    if has_own_loaders:
         loaders = [batches_of(6, 3), batches_of(6), batches_of(6, 3, 2)]
         held_out = [batches_of(4), batches_of(4, 1), batches_of(4)]
-    given = [Each(x) if own else x[0] for x in (loaders, held_out)]
-    history = both.trainer.fit(given[0], 5, validation=given[1])
+    data = [Each(x) if has_own_loaders else x[0] for x in (loaders, held_out)]
+    history = both.trainer.fit(data[0], 5, validation=data[1])
     expected = [
         [epoch_by_hand(both.plain, i, loaders[i], held_out[i]) for i in range(3)] for _ in range(5)
     ]
@@ -122,9 +122,10 @@ def test_a_data_loader_with_prepare_and_no_validation():
         prepare=lambda x, y: (x, Each(y, dim=1)),
         schedulers=partial(lr_scheduler.StepLR, step_size=1),
     )
-    own = [list(zip(x.split(4), y[:, index].split(4), strict=True)) for index in range(3)]
+    per_model = [list(zip(x.split(4), y[:, index].split(4), strict=True)) for index in range(3)]
     assert_history(
-        history, [[(epoch_by_hand(both.plain, i, own[i], own[i])[0], nan) for i in range(3)]]
+        history,
+        [[(epoch_by_hand(both.plain, i, per_model[i], per_model[i])[0], nan) for i in range(3)]],
     )
     assert history.best_epoch.tolist() == [0, 0, 0]
     assert both.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.002)
@@ -142,7 +143,7 @@ def test_the_bar_shows_when_asked(capsys, monkeypatch, progress):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     ParallelTrainer(nets(), ADAM, squared_error).fit(batches_of(4), 2, progress=progress)
     printed = capsys.readouterr()
-    shown = all(own in printed.out for own in ("2/2", "best loss", "3 of 3 active"))
+    shown = all(words in printed.out for words in ("2/2", "best loss", "3 of 3 active"))
     assert shown if progress else not any(printed)
 
 
@@ -253,7 +254,7 @@ REFUSED = {
     "scheduler_interval must be": lambda t: {"scheduler_interval": "batch"},
     "schedulers holds 1 values": lambda t: {"schedulers": [None]},
     "belongs to another optimizer": lambda t: {
-        "schedulers": [lr_scheduler.StepLR(own, 1) for own in t.optimizers[::-1]]
+        "schedulers": [lr_scheduler.StepLR(optimizer, 1) for optimizer in t.optimizers[::-1]]
     },
     "needs an epoch's loss": lambda t: {
         "schedulers": lr_scheduler.ReduceLROnPlateau,

@@ -24,14 +24,14 @@ EPOCHS = 7
 X, Y = torch.linspace(-1, 1, 40).view(10, 4).sin(), torch.linspace(0, 1, 10)[:, None]
 
 
-def assert_equal(found, expected):
-    (leaves, form), (others, other_form) = map(torch.utils._pytree.tree_flatten, (found, expected))
+def assert_equal(actual, expected):
+    (leaves, form), (others, other_form) = map(torch.utils._pytree.tree_flatten, (actual, expected))
     assert form == other_form
-    for own, other in zip(leaves, others, strict=True):
-        if isinstance(own, torch.Tensor | float):
-            torch.testing.assert_close(own, other, rtol=0, atol=0, equal_nan=True)
+    for leaf, other in zip(leaves, others, strict=True):
+        if isinstance(leaf, torch.Tensor | float):
+            torch.testing.assert_close(leaf, other, rtol=0, atol=0, equal_nan=True)
         else:
-            assert np.array_equal(own, other) if isinstance(own, np.ndarray) else own == other
+            assert np.array_equal(leaf, other) if isinstance(leaf, np.ndarray) else leaf == other
 
 
 @cache
@@ -46,14 +46,14 @@ def test_a_restart_changes_no_bit(device, static, stops, tmp_path):
     for seed, epochs in enumerate((*stops, EPOCHS)):
         trainer, arguments = build(static, device, seed)
         history = trainer.fit(epochs=epochs, checkpoint=tmp_path / "a.pt", resume=True, **arguments)
-    found, expected = outcome(trainer, history), unbroken(static, device)
+    actual, expected = outcome(trainer, history), unbroken(static, device)
     if device.type == "cuda":
         assert_close(
-            found[0]["models"][0]["model"], expected[0]["models"][0]["model"], rtol=1e-3, atol=1e-4
+            actual[0]["models"][0]["model"], expected[0]["models"][0]["model"], rtol=1e-3, atol=1e-4
         )
     else:
-        assert_equal(found, expected)
-    assert not all(found[0]["active"]) and [own.name for own in tmp_path.iterdir()] == ["a.pt"]
+        assert_equal(actual, expected)
+    assert not all(actual[0]["active"]) and [file.name for file in tmp_path.iterdir()] == ["a.pt"]
     assert torch.load(tmp_path / "a.pt", weights_only=True)["format"] == 2
 
 
@@ -129,7 +129,7 @@ def test_the_release_s_file_resumes_as_the_unbroken_run(tmp_path):
         trainer, arguments = build(False, seed=epochs)
         history = trainer.fit(epochs=epochs, **options, **arguments)
     (state, columns, best), expected = outcome(trainer, history), unbroken(False)
-    weights = [[part["model"] for part in own["models"]] for own in (state, expected[0])]
+    weights = [[part["model"] for part in saved["models"]] for saved in (state, expected[0])]
     assert_close(*weights, rtol=1e-3, atol=1e-4)
     assert columns["train"] == pytest.approx(expected[1]["train"], abs=1e-4, nan_ok=True)
     assert torch.equal(best, expected[2])

@@ -148,7 +148,12 @@ CHANGES = {
         *(True, False),
     ),
     "a config": ("args.scale was 1", partial(layer, scaled), 1, 2),
-    "a new key": ("gain was missing", lambda own: layer(scaled, options=own), {}, {"gain": 2}),
+    "a new key": (
+        "gain was missing",
+        lambda options: layer(scaled, options=options),
+        {},
+        {"gain": 2},
+    ),
     "a function": ("activation", lambda f: layer(scaled, activation=f), torch.tanh, torch.sin),
     "a hook": ("hook 0.gain was 1", partial(layer, hooked), 1, 2),
     "an unsaved buffer": ("shift was", lambda shift: layer(scaled, shift=shift), 0.0, 1.0),

@@ -24,16 +24,20 @@ def scripted(scores):
     """A trainer whose metric on each epoch is given, with ``fit``'s arguments for it."""
     now = {"epoch": 0, "weights": []}
 
-    def loss(own, model, x, y):
-        return squared_error(model, x, y), {"score": own[min(now["epoch"], len(own) - 1)]}
+    def loss(scores_by_epoch, model, x, y):
+        return squared_error(model, x, y), {
+            "score": scores_by_epoch[min(now["epoch"], len(scores_by_epoch) - 1)]
+        }
 
     models = dict(zip(scores, nets(len(scores)), strict=True))
-    trainer = ParallelTrainer(models, ADAM, Each([partial(loss, own) for own in scores.values()]))
+    trainer = ParallelTrainer(
+        models, ADAM, Each([partial(loss, values) for values in scores.values()])
+    )
 
     def on_epoch(history):
         now["epoch"] = len(history.train)
         now["weights"].append(
-            copy.deepcopy({name: own.state_dict() for name, own in models.items()})
+            copy.deepcopy({name: model.state_dict() for name, model in models.items()})
         )
 
     return (
@@ -59,9 +63,11 @@ def test_the_monitored_metric_decides(validation):
 def test_a_plateau_follows_the_values_of_its_mode():
     trainer, arguments, _ = scripted({"a": [1], "b": [1]})
     pairs = zip(trainer.optimizers.values(), ("max", "min"), strict=True)
-    schedulers = [ReduceLROnPlateau(own, mode, patience=0, threshold=0) for own, mode in pairs]
+    schedulers = [
+        ReduceLROnPlateau(optimizer, mode, patience=0, threshold=0) for optimizer, mode in pairs
+    ]
     history = trainer.fit(epochs=2, schedulers=schedulers, **arguments)
-    assert [own.best for own in schedulers] == [1, history.train[:, 1].min()]
+    assert [scheduler.best for scheduler in schedulers] == [1, history.train[:, 1].min()]
 
 
 @pytest.mark.parametrize("validation", [None, Batches(X, Y, batch_size=4)])
@@ -97,13 +103,13 @@ def test_an_error_restores_the_best_weights_and_keeps_the_history(error, where):
         trainer.fit(epochs=9, restore_best=True, **arguments | {where: interrupt})
     assert trainer.history.train.shape == (5, 2) and trainer.history.best_epoch.tolist() == [0, 0]
     assert_close(
-        {k: own.state_dict() for k, own in trainer.models.items()}, weights[0], rtol=0, atol=0
+        {k: model.state_dict() for k, model in trainer.models.items()}, weights[0], rtol=0, atol=0
     )
 
 
 def test_successive_halving(device):
     makers = [partial(SGD, lr=0.001 * 2**k) for k in range(8)]
-    both = Both([copy.deepcopy(own) for own in [net()] * 8], device, makers)
+    both = Both([copy.deepcopy(model) for model in [net()] * 8], device, makers)
 
     def halve(history):
         if len(history.train) % 2 == 0:
@@ -119,11 +125,11 @@ def test_successive_halving(device):
     both.assert_same_state(rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("given", ["z", 3, -4, 1.0, True, torch.tensor([True, False, True])])
-def test_stop_refuses_what_is_no_model(given):
+@pytest.mark.parametrize("choice", ["z", 3, -4, 1.0, True, torch.tensor([True, False, True])])
+def test_stop_refuses_what_is_no_model(choice):
     trainer = ParallelTrainer(dict(zip("abc", nets(), strict=True)), ADAM, squared_error)
     with pytest.raises((KeyError, IndexError, TypeError)):
-        trainer.stop("a", given)
+        trainer.stop("a", choice)
     assert trainer.active.all()
     trainer.stop(np.int64(-1), ["a"])
     assert trainer.active.tolist() == [False, True, False]
@@ -133,8 +139,8 @@ def test_code_that_is_not_static_runs_once_a_step():
     calls = []
 
     def loss(model, x, y):
-        calls.append((own := squared_error(model, x, y)).item())
-        return own
+        calls.append((loss := squared_error(model, x, y)).item())
+        return loss
 
     trainer = ParallelTrainer(nets(2), ADAM, loss, static=True)
     with pytest.warns(UserWarning, match="run eagerly"):
@@ -268,8 +274,8 @@ def test_dropout_rates_that_differ_are_fused(device):
     models = [nn.Sequential(nn.Linear(1, 4000, bias=False), nn.Dropout(p)) for p in rates.tolist()]
 
     def loss(model, x):
-        found = model(x)
-        return found.sum(), found[0] / model[0].weight[:, 0]
+        output = model(x)
+        return output.sum(), output[0] / model[0].weight[:, 0]
 
     trainer = ParallelTrainer(models, partial(SGD, lr=0), loss, devices=device, static=True)
     for _ in range(7):
@@ -277,7 +283,7 @@ def test_dropout_rates_that_differ_are_fused(device):
     assert {row["lane"] for row in section(trainer)["branches"]} == {"group 1"}
     assert_close((factors == 0).float().mean(1), rates, rtol=0, atol=0.03)
     assert_close(factors, (factors != 0) / (1 - rates[:, None]))
-    assert_close(torch.stack([own[0].weight.grad[:, 0].cpu() for own in models]), factors)
+    assert_close(torch.stack([model[0].weight.grad[:, 0].cpu() for model in models]), factors)
 
 
 def test_a_number_that_changes_in_a_closure_is_noticed(device):
@@ -297,7 +303,7 @@ def test_a_number_that_changes_in_a_closure_is_noticed(device):
     ],
 )
 def test_the_first_difference_is_named(layers, words):
-    assert words in Both([net(own) for own in layers], "cpu").run(4).notes
+    assert words in Both([net(layer) for layer in layers], "cpu").run(4).notes
 
 
 def test_many_unlike_models_on_the_cpu_are_never_traced():
@@ -320,7 +326,9 @@ def test_a_clipping_norm_for_each_model(device):
         models, SGD, squared_error, devices=device, static=True, clip_grad_norm=Each(norms)
     )
     for _ in range(7):
-        assert_close(trainer.step(X, Y).cpu(), torch.cat([own.step(X, Y) for own in plain]))
+        assert_close(
+            trainer.step(X, Y).cpu(), torch.cat([reference.step(X, Y) for reference in plain])
+        )
     assert {row["runs_as"] for row in section(trainer)["branches"]} == {"fused"}
     if device.type != "sim":
         assert_close(
@@ -339,7 +347,11 @@ def test_the_same_model_several_times_is_refused():
 def test_one_model_may_have_an_optimizer_for_each_part():
     model = net()
     assert (
-        len(ParallelTrainer([model] * 2, [ADAM(own.parameters()) for own in model], squared_error))
+        len(
+            ParallelTrainer(
+                [model] * 2, [ADAM(layer.parameters()) for layer in model], squared_error
+            )
+        )
         == 2
     )
 
@@ -353,8 +365,8 @@ def test_models_are_spread_over_fewer_devices(device):
 @pytest.mark.accelerators(2)
 def test_describe_says_what_keeps_models_together():
     trainer = ParallelTrainer(heads(), ADAM, squared_error, devices="auto")
-    for own in (trainer, ParallelBranches(heads()).to(visible_accelerators()[0])):
-        notes = " ".join(describe(own).to_dict()["sections"][-1]["notes"])
+    for module in (trainer, ParallelBranches(heads()).to(visible_accelerators()[0])):
+        notes = " ".join(describe(module).to_dict()["sections"][-1]["notes"])
         assert "share the parameter '0.weight', which keeps them" in notes and "auto" not in notes
 
 
@@ -414,7 +426,7 @@ def test_the_plot():
     assert HISTORY.plot(ax=ax) is ax
     ax.figure.savefig(io.BytesIO())
     assert ax.lines[0].get_ydata().tolist() == pytest.approx([0.8, 0.7])
-    assert [own.get_text() for own in ax.get_legend().get_texts()] == [
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == [
         "<b>$\\x$",
         "[bold]a",
         "_c\\n",

@@ -159,7 +159,10 @@ def _shapes_in(arguments: Any) -> list[tuple[int, ...]]:
 
 
 def _refuse_repeats(arguments: Parts) -> None:
-    """A curve that took part several times would make the shared parameters' errors too small."""
+    """Raise if ``Each`` makes several problems of one curve in a fit with shared parameters.
+
+    A curve that took part several times would make the shared parameters' errors too small.
+    """
     shapes, curves = _shapes_in(arguments), _shapes_in(arguments.args[1]) or [(1,)]
     problems = prod(map(max, zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)))
     if problems > prod(curves[0]) > 0:

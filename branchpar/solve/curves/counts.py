@@ -1,4 +1,4 @@
-"""Residuals for counts, whose least squares are the greatest Poisson likelihood."""
+"""Residuals for counts. Minimising their squares maximises the Poisson likelihood."""
 
 import torch
 from torch import Tensor
@@ -24,9 +24,9 @@ def deviance(model: Tensor, counts: Tensor) -> Tensor:
     for power in reversed(range(_TERMS.get(model.dtype, 15))):
         series = 2 / (power + 2) - near * series
     far = (2 * (ratio - 1 - ratio.log())).sqrt() * torch.where(excess < 0, -1, 1)
-    found = torch.where(is_near, near * series.sqrt(), far) * seen.sqrt()
-    found = torch.where(has_counts, found, (2 * mean).sqrt())
-    return torch.where((model < 0) | counts.isnan(), torch.nan, found)
+    root = torch.where(is_near, near * series.sqrt(), far) * seen.sqrt()
+    root = torch.where(has_counts, root, (2 * mean).sqrt())
+    return torch.where((model < 0) | counts.isnan(), torch.nan, root)
 
 
 def stabilized(model: Tensor, counts: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def of_one(value: Any, place: int = 0) -> Any:
-    """Return the value of an ``Each`` at a position. Anything else is the same for all."""
+    """Return one problem's value of an ``Each``, or any other value as it is."""
     if not isinstance(value, Each):
         return value
     is_named = isinstance(value.values, dict)
@@ -39,7 +39,7 @@ def of_one(value: Any, place: int = 0) -> Any:
 
 
 def shape_for_one(value: Any) -> tuple[int | None, ...]:
-    """None stands for the sizes of an ``Each`` that has no values."""
+    """Return the shape of one problem's value, or ``(None,)`` for an empty ``Each``."""
     return (None,) if isinstance(value, Each) and not len(value) else shape_of(of_one(value))
 
 
@@ -74,7 +74,9 @@ def _refuse_dates(xdata: Any) -> None:
 
 
 class CurveData:
-    """``ydata`` has the samples along one axis, and each other axis counts problems.
+    """Splits the data of ``curve_fit`` into problems.
+
+    ``ydata`` has the samples along one axis, and each other axis counts problems.
 
     Attributes:
         axes: Those other axes.
@@ -89,11 +91,11 @@ class CurveData:
                 f"ydata is a Dataset.\nPick one of its variables: {list(ydata.data_vars)}."
             )
         self.axes: tuple[int, ...] = ()
-        self.given, self.samples, self.dims = ydata, None, None
+        self.ydata, self.samples, self.dims = ydata, None, None
         if isinstance(ydata, Each):
             return
         if not isinstance(ydata, Tensor) and not arrays.is_array(ydata):
-            self.given = ydata = arrays.array_of(ydata, "ydata")
+            self.ydata = ydata = arrays.array_of(ydata, "ydata")
         if dim is None:
             dim = -1 if (axis := _axis_along(xdata, ydata)) is None else axis
         self.shape, axis = tuple(ydata.shape), arrays.axis_of(ydata, dim)
@@ -101,30 +103,30 @@ class CurveData:
             raise ValueError(f"dim is {dim!r}, but ydata has shape {self.shape}.")
         self._axis = int(axis) % len(self.shape)
         self.samples = self.shape[self._axis]
-        self.axes = tuple(own for own in range(len(self.shape)) if own != self._axis)
+        self.axes = tuple(other for other in range(len(self.shape)) if other != self._axis)
         if _is_named(ydata):
-            named = [own for own in trees.leaves(others) if _is_named(own)]
-            extra = dict.fromkeys(d for own in named for d in own.dims if d not in ydata.dims)
-            self.dims = (*extra, *(ydata.dims[own] for own in self.axes))
+            named = [value for value in trees.leaves(others) if _is_named(value)]
+            extra = dict.fromkeys(d for value in named for d in value.dims if d not in ydata.dims)
+            self.dims = (*extra, *(ydata.dims[other] for other in self.axes))
 
     def y(self) -> Any:
-        return Each(self.given, self.axes) if self.axes else self.given
+        return Each(self.ydata, self.axes) if self.axes else self.ydata
 
     def x(self, xdata: Any) -> Any:
-        found = self._predictor(xdata)
-        parts = trees.leaves(found, (Each, list))
+        predictors = self._predictor(xdata)
+        parts = trees.leaves(predictors, (Each, list))
         are_single = [not shape_for_one(part) for part in parts]
         if (self.samples or 0) > 1 and all(are_single) and any(isinstance(p, Each) for p in parts):
-            axis = repr(self.given.dims[self._axis]) if self.dims else f"axis {self._axis}"
+            axis = repr(self.ydata.dims[self._axis]) if self.dims else f"axis {self._axis}"
             raise ValueError(
                 f"xdata does not vary along {axis}, where ydata has its samples.\nSay with dim "
                 "which axis has the samples."
             )
-        return found
+        return predictors
 
     def _predictor(self, xdata: Any) -> Any:
         if isinstance(xdata, str):
-            if xdata not in (coords := getattr(self.given, "coords", {})):
+            if xdata not in (coords := getattr(self.ydata, "coords", {})):
                 raise ValueError(f"xdata is {xdata!r}, but ydata's coordinates are {list(coords)}.")
             xdata = coords[xdata]
         if isinstance(xdata, tuple) and not all(map(is_number, xdata)):
@@ -144,14 +146,14 @@ class CurveData:
         return self.by_name(xdata, "xdata")
 
     def _check_order(self, value: Any, name: str) -> None:
-        """A series of pandas runs along the samples, and a data frame is like ``ydata``."""
-        ours, theirs = getattr(self.given, "axes", ()), getattr(value, "axes", ())
+        """Raise if a pandas object has the sample labels of ``ydata`` in another order."""
+        ours, theirs = getattr(self.ydata, "axes", ()), getattr(value, "axes", ())
         if ours and theirs:
             index = theirs[self._axis if len(theirs) == len(ours) else 0]
             refuse_other_order(ours[self._axis], index, f"{name} and ydata")
 
     def sigma(self, sigma: Any) -> Any:
-        """One of ``ydata``'s shape has a value for each problem and sample."""
+        """Return ``sigma``, split into problems if it has the shape of ``ydata``."""
         self._check_order(sigma, "sigma")
         if self.axes and not _is_named(sigma) and not isinstance(sigma, Each) and sigma is not None:
             shape = shape_of(sigma)
@@ -171,10 +173,10 @@ class CurveData:
         """Split an object of xarray along the dimensions that count problems."""
         if self.dims is None or not _is_named(value):
             return value
-        for dim in set(value.dims) & set(self.given.dims):
-            ours, theirs = self.given.indexes.get(dim), value.indexes.get(dim)
+        for dim in set(value.dims) & set(self.ydata.dims):
+            ours, theirs = self.ydata.indexes.get(dim), value.indexes.get(dim)
             is_matched = dim in self.dims or ours is None or theirs is None or ours.equals(theirs)
-            if value.sizes[dim] != self.given.sizes[dim] or not is_matched:
+            if value.sizes[dim] != self.ydata.sizes[dim] or not is_matched:
                 raise ValueError(f"{name} and ydata differ along {dim!r}.\nAlign them first.")
         if not set(value.dims) & set(self.dims):
             return value

@@ -41,7 +41,10 @@ class BlackBox:
         _boxes[id(self)] = self
 
     def derivative(self, order: int, rows: _Rows, below: np.ndarray | None = None) -> np.ndarray:
-        """Return one with an axis more for each order. ``below`` is that of the order before."""
+        """Return the derivative of this order. ``below`` is the one before, if it is known.
+
+        Each order adds an axis over the parameters.
+        """
         if not order:
             return self._one_by_one(rows)
         below = self.derivative(order - 1, rows) if below is None else below
@@ -61,7 +64,7 @@ class BlackBox:
         return values.astype(np.result_type(values, float), copy=False)
 
     def _at_once(self, rows: _Rows, shape: tuple[int, ...]) -> np.ndarray | None:
-        """Make one call in which each number is a column, or return None if that fails."""
+        """Evaluate all problems in one broadcast call, or return None if the function cannot."""
         data = [np.moveaxis(part, 0, -2) if part.ndim > 1 else part[:, None] for part in rows[3:]]
         try:
             values = self._function(rows[0].T[..., None].copy(), *data)
@@ -70,7 +73,10 @@ class BlackBox:
         return values if values.shape == (len(rows[0]), *shape) else None
 
     def _check_broadcast(self, rows: _Rows, expected: np.ndarray) -> bool:
-        """A mean or an ``if`` may mix problems for some values only, so each batch is checked."""
+        """Tell whether one call for all problems gives the values of the single calls.
+
+        A mean or an ``if`` may mix problems for some values only, so each batch is checked.
+        """
         if self.broadcasts is False or len(expected) == 1 or expected.ndim != 2:
             return False
         values = self._at_once(rows, expected.shape[1:])
@@ -218,7 +224,10 @@ torch.library.register_vmap(_numpy_call, _under_vmap, lib=_library)
 
 
 class Derivative(torch.autograd.Function):
-    """``apply(box, order, below, p, bounds, *data)``. The bounds are a pair for each, or None.
+    """A ``BlackBox``'s derivative of some order, as a function that torch can differentiate.
+
+    Call ``apply(box, order, below, p, bounds, *data)``, with a pair of bounds for each parameter,
+    or None.
 
     All tensors have the same leading axes, which count the problems.
     """

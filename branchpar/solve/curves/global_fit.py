@@ -18,7 +18,7 @@ from ...core.summary import plural
 from .. import plan
 from ..covariance import CHANGED, covariance_of, inverse_root, stderr_of
 from ..data.arrays import Data, home_of
-from ..data.gather import Gather
+from ..data.gather import GroupMerger
 from ..data.problems import Group, Parts, Problems
 from ..data.unknowns import Unknowns, UnknownsLayout
 from ..function.batched import batch
@@ -26,7 +26,7 @@ from ..function.pure import PureFunction
 from ..function.tasks import Residuals
 from ..methods.levenberg import Levenberg
 from ..methods.linear import LEAST_CURVATURE, linearize
-from ..modes import own_modes
+from ..modes import solver_modes
 from ..solution import Solution, amended
 from ..status import Status
 from .joint import EPS, Blocks, JointProblem
@@ -47,7 +47,7 @@ def fit_shared(
     wanted = options.pop("differentiable", None)
     if not problems.count:
         return solve(problems, **options)
-    with own_modes():
+    with solver_modes():
         curves = _Curves(problems, shared, options)
     if torch.is_grad_enabled() and (wanted or (wanted is None and curves.needs_gradient)):
         raise ValueError(
@@ -66,7 +66,7 @@ class _GroupBlocks:
         self.rows = (
             torch.arange(group.count, device=CPU) if group.members is None else group.members
         )
-        home = home_of([*group.given, *unknowns.data])
+        home = home_of([*group.arrays, *unknowns.data])
         self.device = plan.chosen_devices(options.get("devices", "auto"), home)[0]
         function = PureFunction(group, unknowns, self.device, "f", torch.float64)
         self.task = task = Residuals(group, function)
@@ -94,7 +94,7 @@ class _GroupBlocks:
 
 
 class _Curves:
-    """The curves of all groups. Those that are not finite at the start take no part."""
+    """Fits the curves of all groups together, except those that are not finite at the start."""
 
     def __init__(self, problems: Problems, shared: Sequence[str], options: dict[str, Any]) -> None:
         self._problems, self._options = problems, options
@@ -142,6 +142,7 @@ class _Curves:
         return values[self._is_used][:, self._order]
 
     def _restored(self, x: Tensor) -> Tensor:
+        """Undo ``_reduced``. Curves that take no part get their start."""
         x = x[:, self._order.argsort()]
         whole = torch.where(self._is_shared, x[0], self._start)
         return whole.index_put((self._is_used,), x)
@@ -172,7 +173,7 @@ class _Curves:
         return problems
 
     def solve(self, solve_each: Callable[..., Solution]) -> Solution:
-        with own_modes():
+        with solver_modes():
             blocks = self._choose_curves()
         if not self._is_used.any():
             return solve_each(self._pinned(self._start))
@@ -198,7 +199,7 @@ class _Curves:
         """Alternate between joint steps and single curves, until neither improves on the other."""
         steps = escapes = 0
         while True:
-            with own_modes():
+            with solver_modes():
                 limits = min(_STEPS_IN_A_ROW, max_steps - steps), self._options.get("ftol")
                 x, blocks, status, taken = joint.descend(x, blocks or joint.evaluate(x), *limits)
                 steps += taken
@@ -218,7 +219,7 @@ class _Curves:
             x, blocks, steps = self._improved(joint, x, fit), None, steps + 1
 
     def _improved(self, joint: JointProblem, x: Tensor, fit: Solution) -> Tensor:
-        """Return x with the curves' own parameters from a fit, which may have rounded them."""
+        """Return x with each curve's unshared parameters taken from a fit of single curves."""
         whole = torch.where(self._is_shared, self._restored(x), self._flat(fit.x))
         return self._reduced(whole).clamp(joint.lower, joint.upper)
 
@@ -233,11 +234,11 @@ class _Curves:
         if status <= 0:
             fit.status = torch.where(is_used, int(status), fit.status)
         fit.steps = fit.steps + steps * is_used
-        gather, cost = Gather(shape, [None], [self._layout]), self._reduced_costs(fit)
+        gather, cost = GroupMerger(shape, [None], [self._layout]), self._reduced_costs(fit)
 
         @cache
         def roots() -> tuple[Tensor, Tensor]:
-            with own_modes():
+            with solver_modes():
                 freedom = int(fit.dof.to(CPU).flatten()[self._is_used].sum())
                 return self._roots(self._reduced(x), cost, freedom, torch.finfo(like.dtype).eps)
 

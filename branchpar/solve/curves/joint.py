@@ -28,7 +28,7 @@ _MOST_PROBES, _PROBE_LENGTH, _LEAST_BEND = 16, 1e-4, 0.02
 
 
 class Blocks(NamedTuple):
-    """Each curve near a point. A step p changes its cost by |upper p + right|² / 2 + const."""
+    """The linearised cost of each curve. A step p changes it by |upper p + right|² / 2 + const."""
 
     cost: Tensor
     upper: Tensor
@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
         return (self.cost + self.upper.sum((1, 2)) + self.right.sum(1)).isfinite()
 
     def sizes_at(self, x: Tensor) -> Tensor:
-        """Return the part of each curve that x accounts for. Its rounding blurs the residuals."""
+        """Return how much of each curve's values comes from x, which sets their rounding error."""
         return (self.upper * x[:, None]).abs().sum(2).norm(dim=1)
 
     def change_by(self, move: Tensor) -> Tensor:
@@ -47,7 +47,9 @@ class Blocks(NamedTuple):
 
 
 class JointProblem(NamedTuple):
-    """Its tensors have a row for each curve, which ends with the shared parameters.
+    """The least-squares problem of all curves together, and the steps that solve it.
+
+    Its tensors have a row for each curve, which ends with the shared parameters.
 
     Attributes:
         private: How many parameters each curve has for itself.
@@ -63,7 +65,7 @@ class JointProblem(NamedTuple):
     def descend(
         self, x: Tensor, blocks: Blocks, max_steps: int, ftol: float | None
     ) -> tuple[Tensor, Blocks, Status, int]:
-        """Return the best point, its blocks, why the search has ended, and its steps."""
+        """Take damped steps from x. Return the best point, its blocks, a status and the steps."""
         damping, growth = _FIRST_DAMPING, 2.0
         scale, has_moved = torch.zeros_like(x), True
         tolerance = self.eps**0.85 if ftol is None else ftol

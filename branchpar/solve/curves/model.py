@@ -14,19 +14,19 @@ from ...core.each import Each
 from ...core.placement import CPU
 from ..data.arrays import data_of, widened
 from ..data.unknowns import UnknownsLayout
-from ..function.probe import DeviceAndDtypeMode, Probe
+from ..function.probe import CallProbe, DeviceAndDtypeMode
 from .data import of_one
 from .differences import BlackBox, Derivative
 
 _LEAVES = (Each, list)  # A list in xdata is an array.
-_OWN = object()
+_AS_TENSOR = object()
 # What these read from a parameter is constant in pieces, so no derivative is lost.
 _STEPWISE = "__bool__", "__int__", "__index__"
 _OPERATORS = "add sub mul truediv pow matmul radd rsub rmul rtruediv rpow rmatmul lt le gt ge"
 
 
 def by_position(f: Any, names: Sequence[str], positional: int) -> Callable[..., Any]:
-    """Return a model that takes all parameters by position. ``f`` takes only the first so."""
+    """Wrap ``f`` to take all parameters by position. It takes only the first ``positional`` so."""
     if positional == len(names):
         return f
     return lambda x, *p: f(
@@ -41,7 +41,7 @@ def in_torch(f: Any, p: dict[str, Tensor], x: Any) -> Any:
 def as_tensors(
     values: Any, device: torch.device, dtype: torch.dtype, *, keeps_integers: bool = False
 ) -> Any:
-    """Return one problem's arguments with tensors of at least this precision for its arrays."""
+    """Convert the arrays in one problem's arguments to tensors of at least this precision."""
 
     def converted(leaf: Any) -> Any:
         if (data := data_of(leaf, "xdata")) is None:
@@ -54,7 +54,7 @@ def as_tensors(
     return trees.map_leaves(converted, values, _LEAVES)
 
 
-class _GradientProbe(Probe):
+class _GradientProbe(CallProbe):
     """Notes whether a call uses NumPy, or takes a value out of torch that needs a gradient."""
 
     leaves_torch = False
@@ -71,7 +71,10 @@ class _GradientProbe(Probe):
 def foreign_model(
     model: Callable[..., Any], x: Any, start: dict[str, Any], step: Any
 ) -> "ForeignModel | None":
-    """Try the model on the first curve. Return None if it is torch's to differentiate."""
+    """Wrap a model that torch cannot differentiate, or return None if it can.
+
+    The model is tried on the first curve.
+    """
     leaves = trees.leaves((x, start), _LEAVES)
     if any(isinstance(leaf, Each) and not len(leaf) for leaf in leaves):
         return None
@@ -108,6 +111,7 @@ def foreign_model(
 
 
 def _failure_in_torch(model: Callable[..., Any], p: dict[str, Tensor], x: Any) -> Exception | None:
+    """Run the model on tensors, and return why torch cannot differentiate it, or None."""
     with torch.inference_mode(False), torch.enable_grad():
         p = {name: value.detach().clone().requires_grad_().clone() for name, value in p.items()}
         probe = _GradientProbe(CPU, torch.float64, trees.tensors_in((p, x)))
@@ -121,7 +125,7 @@ def _failure_in_torch(model: Callable[..., Any], p: dict[str, Tensor], x: Any) -
 
 
 class ForeignModel:
-    """A model that torch cannot differentiate, such as one in NumPy, as one that it can.
+    """Makes a model that is not in torch, such as one in NumPy, differentiable by differences.
 
     Args:
         convert: Gives its arguments the form that it needs.
@@ -141,15 +145,15 @@ class ForeignModel:
         self._model, self._convert = model, convert
         self.layout = UnknownsLayout(tuple(p), tuple(tuple(value.shape) for value in p.values()))
         marked = trees.map_leaves(_marked, x, _LEAVES)
-        self._are_own = [leaf is _OWN for leaf in trees.leaves(marked, _LEAVES)]
+        self._are_own = [leaf is _AS_TENSOR for leaf in trees.leaves(marked, _LEAVES)]
         self._x = marked if any(self._are_own) else convert(x)
         ends = np.cumsum([value.numel() for value in p.values()]).tolist()
         self._places = [
             slice(end - len(value), end) if value.dim() else end - 1
             for value, end in zip(p.values(), ends, strict=True)
         ]
-        own = self._own_leaves(as_tensors(first_x, CPU, torch.float64))
-        point = _flat(p).detach().numpy(), *[leaf.detach().numpy() for leaf in own]
+        leaves = self._own_leaves(as_tensors(first_x, CPU, torch.float64))
+        point = _flat(p).detach().numpy(), *[leaf.detach().numpy() for leaf in leaves]
         values = self._call(*point)
         if values.dtype.kind not in "biufc":
             raise TypeError(f"f must return numbers, but returns {values.dtype}.")
@@ -172,12 +176,12 @@ class ForeignModel:
         pairs = zip(trees.leaves(x), self._are_own, strict=True)
         return [torch.as_tensor(leaf) for leaf, is_own in pairs if is_own]
 
-    def _call(self, p: np.ndarray, *own: np.ndarray) -> np.ndarray:
-        """The first axis of ``p`` runs over the parameters."""
+    def _call(self, p: np.ndarray, *leaves: np.ndarray) -> np.ndarray:
+        """Call the model on arrays. The first axis of ``p`` runs over the parameters."""
         x = self._x
-        if own:
-            rest = iter(own)
-            filled = trees.map_leaves(lambda v: next(rest) if v is _OWN else v, x, _LEAVES)
+        if leaves:
+            rest = iter(leaves)
+            filled = trees.map_leaves(lambda v: next(rest) if v is _AS_TENSOR else v, x, _LEAVES)
             x = self._convert(filled)
         parameters = [p[place] for place in self._places]
         if self._convert is not _as_mixing_tensors:
@@ -187,7 +191,7 @@ class ForeignModel:
         return np.array(result.resolve_conj().numpy() if isinstance(result, Tensor) else result)
 
     def __call__(self, p: dict[str, Tensor], x: Any, limits: Any = None) -> Tensor:
-        """``limits`` has the bounds by name, within which differences have to stay."""
+        """Evaluate the model. Its differences stay within ``limits``, the bounds by name."""
         sides = None
         if limits:
             named = [{n: _side(limits, n, side, v) for n, v in p.items()} for side in (0, 1)]
@@ -196,9 +200,9 @@ class ForeignModel:
 
 
 def _marked(leaf: Any) -> Any:
-    """Put a mark for each array that has to come as a tensor, with its problem or its gradient."""
-    is_own = isinstance(leaf, Each) or (isinstance(leaf, Tensor) and leaf.requires_grad)
-    return trees.map_leaves(lambda _: _OWN, of_one(leaf), _LEAVES) if is_own else leaf
+    """Replace by a placeholder each array that differs between curves or needs a gradient."""
+    needs_tensor = isinstance(leaf, Each) or (isinstance(leaf, Tensor) and leaf.requires_grad)
+    return trees.map_leaves(lambda _: _AS_TENSOR, of_one(leaf), _LEAVES) if needs_tensor else leaf
 
 
 def _flat(p: dict[str, Tensor]) -> Tensor:
@@ -224,7 +228,7 @@ def _as_array(leaf: Any) -> Any:
 
 
 def _as_arrays(x: Any) -> Any:
-    """Return arrays of floats for arrays and tables. They are quicker, and they broadcast."""
+    """Convert arrays and tables to arrays of floats, which are quicker and broadcast."""
     return trees.map_leaves(_as_array, x, _LEAVES)
 
 

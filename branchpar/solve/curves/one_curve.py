@@ -36,7 +36,7 @@ def _data_at(arguments: Parts, index: Any, like: Tensor) -> list[Any]:
 
 
 def refuse_coupled_samples(f: Any, arguments: Parts, fit: Solution) -> None:
-    """Raise if the model's values change without the omitted samples, as SciPy would call it."""
+    """Raise if deleting the NaN samples, as SciPy does, would change the model's other values."""
     counted = torch.where(fit.cost.isfinite(), fit.dof, fit.dof.max() + 1)
     index = np.unravel_index(int(counted.argmin()), counted.shape)
     p = {name: values[index].detach().cpu().double() for name, values in fit.x.items()}
@@ -69,6 +69,7 @@ def refuse_coupled_samples(f: Any, arguments: Parts, fit: Solution) -> None:
 
 
 def curve_at(model: Any, layout: UnknownsLayout, arguments: Parts, index: Any, p: Tensor) -> Curve:
+    """Return one problem's samples, residuals, data and model, for a plot."""
     x, seen, _ = _data_at(arguments, index, p)
     with torch.no_grad():
         values = model(layout.unflatten(p), x).expand(seen.shape)

@@ -38,8 +38,8 @@ def translated(options: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         if options.pop(name, None):
             raise TypeError(f"curve_fit has no option {name!r}.\n{remedy}")
     for name in ("maxfev", "max_nfev"):
-        most = options.pop(name, None)  # SciPy's 0 stands for its default.
-        if most and options.setdefault("max_steps", int(most)) != int(most):
+        limit = options.pop(name, None)  # SciPy's 0 stands for its default.
+        if limit and options.setdefault("max_steps", int(limit)) != int(limit):
             raise ValueError(f"{name} and max_steps are one limit.\nGive only one of them.")
     for name, power in (("x_scale", 1), ("diag", -1)):
         # Only the ratios matter, so a number says no more than "jac" does.

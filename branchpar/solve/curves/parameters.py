@@ -16,27 +16,26 @@ from .data import as_tensor, shape_for_one
 
 
 def parameters_of(f: Any, p0: Any) -> tuple[tuple[str, ...], int]:
-    """Return the names of those that are fitted, and how many of them go by position."""
+    """Return the names of the fitted parameters, and how many of them ``f`` takes by position."""
     if not callable(f):
         raise TypeError(f"f must be a function, not {type(f).__name__}.")
-    every = list(inspect.signature(f).parameters.values())
-    rest = next((own.name for own in every if own.kind is own.VAR_POSITIONAL), None)
-    named = [own for own in every[1:] if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
-    in_order = [own.name for own in named if own.kind is not own.KEYWORD_ONLY]
-    names = [own.name for own in named if own.default is own.empty]
+    signature = list(inspect.signature(f).parameters.values())
+    rest = next((arg.name for arg in signature if arg.kind is arg.VAR_POSITIONAL), None)
+    named = [arg for arg in signature[1:] if arg.kind not in (arg.VAR_POSITIONAL, arg.VAR_KEYWORD)]
+    in_order = [arg.name for arg in named if arg.kind is not arg.KEYWORD_ONLY]
+    names = [arg.name for arg in named if arg.default is arg.empty]
+    all_names = [arg.name for arg in named]
     if isinstance(p0, Mapping):
-        _refuse_unknown("p0", p0, [own.name for own in named], "f has the parameters")
-        names = [own.name for own in named if own.name in names or own.name in p0]
+        _refuse_unknown("p0", p0, all_names, "f has the parameters")
+        names = [name for name in all_names if name in names or name in p0]
     elif p0 is not None:
         count = len(_by_position(p0))
         in_order += [f"{rest}{i}" for i in range(count - len(in_order)) if rest]
         if not set(names) <= set(in_order[:count]) or count > len(in_order):
-            raise ValueError(
-                f"p0 has {count} values, but f has the parameters {[own.name for own in named]}."
-            )
+            raise ValueError(f"p0 has {count} values, but f has the parameters {all_names}.")
         names = in_order[:count]
     else:  # As in SciPy. A default that is no number is a setting, which no fit could change.
-        numeric = [entry.name for entry in named if entry.name in names or is_number(entry.default)]
+        numeric = [arg.name for arg in named if arg.name in names or is_number(arg.default)]
         names = [name for name in numeric if name in names or name in in_order]
     if not names:
         raise ValueError("f has no named parameter after x.\nName them, or give p0 by position.")
@@ -51,20 +50,22 @@ def shared_of(shared: Any, names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _refuse_unknown(
-    what: str, given: Iterable[Any], names: Sequence[str], known: str = "the unknowns are"
+    what: str, used: Iterable[Any], names: Sequence[str], known: str = "the unknowns are"
 ) -> None:
-    if unknown := [name for name in given if name not in names]:
+    if unknown := [name for name in used if name not in names]:
         raise ValueError(f"{what} names {unknown}, but {known} {list(names)}.")
 
 
 def by_label(values: Any) -> Any:
-    """Return a dict for a series with names, and for ``Each`` of dicts or of a table's rows."""
+    """Turn a labelled series, or ``Each`` of dicts or of a table's rows, into a dict by name."""
     if not isinstance(values, Each):
         return dict(values.items()) if _has_names(values, 0) and values.ndim == 1 else values
     table: Any = values.labelled
     if len(getattr(table, "axes", ())) == 2 and len(values.dims) == 1:
         table = table.T if values.dims[0] % 2 else table
-        return {name: Each(own) for name, own in table.items()} if _has_names(table, 1) else values
+        if not _has_names(table, 1):
+            return values
+        return {name: Each(column) for name, column in table.items()}
     rows = list(values) if isinstance(values.values, list | dict) else []
     if not rows or not all(isinstance(row, Mapping) for row in rows):
         return values
@@ -84,7 +85,7 @@ def _like(each: Each, values: Sequence[Any]) -> Each:
 
 
 def _by_position(values: Any) -> list[Any]:
-    """``Each`` of rows gives an ``Each`` for each column."""
+    """Return a list with a value for each parameter. ``Each`` of rows is split into columns."""
     if not isinstance(values, Each):
         return [values] if is_number(values) or getattr(values, "ndim", 1) == 0 else list(values)
     if isinstance(values.values, list | dict):
@@ -116,12 +117,12 @@ def limits_by_name(bounds: Any, names: Sequence[str]) -> Any:
         if isinstance(side, Mapping):
             _refuse_unknown("bounds", side, names)
             side = list(map(side.get, names))
-        own = [None] if side is None else _by_position(side)
-        if len(own) not in (1, len(names)):
+        limits = [None] if side is None else _by_position(side)
+        if len(limits) not in (1, len(names)):
             raise ValueError(
-                f"bounds has {len(own)} values on a side, but the unknowns are {list(names)}."
+                f"bounds has {len(limits)} values on a side, but the unknowns are {list(names)}."
             )
-        columns.append(own * (len(names) // len(own)))
+        columns.append(limits * (len(names) // len(limits)))
     return dict(zip(names, zip(*columns, strict=True), strict=True))
 
 
@@ -145,7 +146,7 @@ def start_by_name(p0: Any, names: Sequence[str], limits: Any) -> dict[str, Any]:
 
 
 def _usual_start(name: str, low: Any, high: Any) -> float:
-    """As in SciPy: 1, or the middle of two bounds, or 1 inside a single bound."""
+    """Return SciPy's default start: 1, the middle of two bounds, or 1 inside a single bound."""
     if isinstance(low, Each) or isinstance(high, Each):
         raise ValueError(f"the bounds of {name!r} differ between problems, so p0 has to start it.")
     low, high = (side.detach() if hasattr(side, "detach") else side for side in (low, high))

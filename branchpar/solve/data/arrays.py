@@ -20,7 +20,9 @@ _VALUES_AT_ONCE = 2**20
 
 
 class Data:
-    """Some of the caller's memory. It is only read.
+    """One array of the caller's, as a tensor that is shared or has a row for each problem.
+
+    It may share the caller's memory, and is never written to.
 
     Attributes:
         axes: How many leading axes count the problems. 0 if it is shared.
@@ -84,7 +86,7 @@ def is_number(value: Any) -> bool:
 
 
 def data_of(value: Any, name: str, *, is_split: bool = False) -> Data | None:
-    """Return a tensor, an array or a list of numbers as shared data, and None for anything else.
+    """Wrap a tensor, an array or a list of numbers as shared ``Data``, or else return None.
 
     What ``is_split`` into problems will be read by rows, so its byte order can stay until then.
     """
@@ -115,7 +117,7 @@ def data_of(value: Any, name: str, *, is_split: bool = False) -> Data | None:
 
 
 def precisions_that_round(data: Data, wanted: torch.dtype | None) -> tuple[torch.dtype, ...]:
-    """Return those in which data such as times would lose needed digits.
+    """Return the float types in which the data would lose needed digits, as timestamps do.
 
     An array of floats decides the precision itself, unless one is ``wanted``.
     """
@@ -125,15 +127,16 @@ def precisions_that_round(data: Data, wanted: torch.dtype | None) -> tuple[torch
         if not may_round or not tensor.numel():
             return ()
         ends = [end for piece in data.pieces() for end in _finite_range(piece)] or [0.0]
-        least, most = min(ends), max(ends)
-        is_narrow = 0 < most - least < 1e4 * torch.finfo(torch.float32).eps * max(-least, most)
+        least, greatest = min(ends), max(ends)
+        size = max(-least, greatest)
+        is_narrow = 0 < greatest - least < 1e4 * torch.finfo(torch.float32).eps * size
         return (torch.float32,) * is_narrow
     if dtype.is_complex or dtype.itemsize <= 2 or not tensor.numel():
         return ()
     limits = [int(end) for piece in data.pieces() for end in arrays.signed(piece).aminmax()]
-    least, most = min(limits), max(limits)
-    largest = max(-least, most) if dtype.is_signed or least >= 0 else torch.iinfo(dtype).max
-    return tuple(own for own in _PRECISIONS if largest > 2 / torch.finfo(own).eps)
+    least, greatest = min(limits), max(limits)
+    largest = max(-least, greatest) if dtype.is_signed or least >= 0 else torch.iinfo(dtype).max
+    return tuple(precision for precision in _PRECISIONS if largest > 2 / torch.finfo(precision).eps)
 
 
 def _finite_range(tensor: Tensor) -> list[float]:

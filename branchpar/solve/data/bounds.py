@@ -12,7 +12,7 @@ from ...core.each import Each
 
 
 def as_sides(bounds: Any, x0: Any) -> Any:
-    """Return ``minimize``'s bounds as (lower, upper), also if they are a pair for each unknown.
+    """Return ``minimize``'s bounds as (lower, upper), even if they are a pair for each unknown.
 
     >>> as_sides([(0, 1), (2, None)], [0.5, 3])
     ([0, 2], [1, None])
@@ -40,7 +40,7 @@ def as_sides(bounds: Any, x0: Any) -> Any:
 
 
 def warn_of_pairs(bounds: Any) -> None:
-    """Least squares reads (lower, upper), as SciPy's does. Warn if that looks like two pairs."""
+    """Warn if bounds that are read as (lower, upper) look like a pair for each unknown."""
     if type(bounds) is not tuple or len(bounds) != 2 or not _are_pairs(bounds):
         return
     (a, b), (c, d) = bounds

@@ -11,8 +11,11 @@ from torch import Tensor
 from .unknowns import UnknownsLayout
 
 
-class Gather:
-    """Where groups differ in a shape, the smaller ones are padded with NaN."""
+class GroupMerger:
+    """Joins the groups' results in the order and the axes of the problems.
+
+    Where groups differ in a shape, the smaller ones are padded with NaN.
+    """
 
     def __init__(
         self,
@@ -25,29 +28,32 @@ class Gather:
             raise ValueError("x0 is a dict for some problems and not for others.\nUse one form.")
 
     def rows(self, parts: Sequence[Tensor | None], *, may_share: bool = False) -> Tensor:
-        """Return a new tensor, unless it may share. None stands for a group without the value."""
+        """Join a tensor from each group, or None from one that lacks it, into a new tensor.
+
+        With ``may_share``, that of a single group is not copied.
+        """
         pairs = zip(self._members, parts, strict=True)
-        found = [(own, part) for own, part in pairs if part is not None]
-        first = found[0][1]
-        if found[0][0] is None:
+        present = [(members, part) for members, part in pairs if part is not None]
+        first = present[0][1]
+        if present[0][0] is None:
             whole = first if len(self._shape) == 1 else first.unflatten(0, self._shape)
             return whole if may_share else whole.clone()
-        rank = max(part.dim() for _, part in found)
-        found = [(own, part[(..., *[None] * (rank - part.dim()))]) for own, part in found]
-        sizes = [max(part.shape[axis] for _, part in found) for axis in range(1, rank)]
-        dtype = reduce(torch.promote_types, [part.dtype for _, part in found])
+        rank = max(part.dim() for _, part in present)
+        present = [(rows, part[(..., *[None] * (rank - part.dim()))]) for rows, part in present]
+        sizes = [max(part.shape[axis] for _, part in present) for axis in range(1, rank)]
+        dtype = reduce(torch.promote_types, [part.dtype for _, part in present])
         padding = torch.nan if dtype.is_floating_point else 0
         whole = first.new_full((prod(self._shape), *sizes), padding, dtype=dtype)
-        for own, part in found:
-            whole[(own, *map(slice, part.shape[1:]))] = part.to(dtype)  # type: ignore[index]
+        for members, part in present:
+            whole[(members, *map(slice, part.shape[1:]))] = part.to(dtype)  # type: ignore[index]
         return whole.reshape((*self._shape, *sizes))
 
     def unknowns(self, parts: Sequence[Tensor]) -> Any:
-        """Do the same for flat rows with a value for each unknown, in the form of x0."""
+        """Join flat rows of unknowns from each group, and give them the form of x0."""
         shaped = [layout.unflatten(part) for layout, part in zip(self._layouts, parts, strict=True)]
         if self._layouts[0].names is None:
             return self.rows(shaped)
-        names = dict.fromkeys(name for own in shaped for name in own)
-        found = {name: self.rows([own.get(name) for own in shaped]) for name in names}
+        names = dict.fromkeys(name for group in shaped for name in group)
+        joined = {name: self.rows([group.get(name) for group in shaped]) for name in names}
         kind = self._layouts[0].kind
-        return kind(**found) if kind and tuple(found) == kind._fields else found
+        return kind(**joined) if kind and tuple(joined) == kind._fields else joined

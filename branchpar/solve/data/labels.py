@@ -12,7 +12,10 @@ from ...core.each import Each
 
 
 class Labels(NamedTuple):
-    """An axis without a name has None. A coordinate is its dimensions, values and attributes."""
+    """The names and coordinates of the problems' axes, as in xarray.
+
+    An axis without a name has None. A coordinate is its dimensions, values and attributes.
+    """
 
     dims: tuple[Any, ...]
     coords: dict[Any, tuple[tuple[Any, ...], np.ndarray, dict[Any, Any]]]
@@ -23,16 +26,16 @@ class Labels(NamedTuple):
         coords: dict[Any, Any] = {}
         firsts: dict[int, np.ndarray] = {}
         for each in labelled:
-            names, own = _read(each.labelled)
+            names, coordinates = _read(each.labelled)
             places = range(len(shape) - len(each.dims), len(shape))
             kept = {}
             for axis, place, size in zip(each.dims, places, each.shape, strict=True):
-                if size == shape[place] and names[axis] in own:
-                    index = own[names[axis]][1]
+                if size == shape[place] and names[axis] in coordinates:
+                    index = coordinates[names[axis]][1]
                     refuse_other_order(firsts.setdefault(place, index), index, "two Each")
                 if size == shape[place] and dims[place] in (None, names[axis]):
                     dims[place] = kept[names[axis]] = names[axis]
-            coords = {name: c for name, c in own.items() if set(c[0]) <= kept.keys()} | coords
+            coords = {n: c for n, c in coordinates.items() if set(c[0]) <= kept.keys()} | coords
         # A start that was picked from the data has the sample's coordinate, which is not the fit's.
         others = {name for each in labelled for name in getattr(each.labelled, "dims", ())} - {
             *dims
@@ -42,7 +45,7 @@ class Labels(NamedTuple):
     def named(self) -> tuple[Any, ...]:
         if self.dims == (None,):
             return ("problem",)
-        return tuple(f"dim_{i}" if own is None else own for i, own in enumerate(self.dims))
+        return tuple(f"dim_{i}" if name is None else name for i, name in enumerate(self.dims))
 
     def without(self, axis: int) -> "Labels":
         gone, dims = self.dims[axis], list(self.dims)
@@ -51,19 +54,19 @@ class Labels(NamedTuple):
 
 
 def matched(arguments: Any, data: Any) -> Any:
-    """Return the arguments with all labelled ``Each`` in one order: that of the first in ``data``.
+    """Reorder all labelled ``Each`` in the arguments to match the first one in ``data``.
 
     Dicts come in the order of the first dict.
     """
-    every, leading = (
+    labelled, leading = (
         [leaf for leaf in trees.leaves(tree, (Each,)) if isinstance(leaf, Each) and _keys_of(leaf)]
         for tree in (arguments, data)
     )
     if leading and isinstance(leading[0].values, dict):
-        leading = [each for each in every if isinstance(each.values, dict)][:1]
+        leading = [each for each in labelled if isinstance(each.values, dict)][:1]
     orders: dict[tuple[int, int], list[list[Any]]] = {}
     reordered = {}
-    for each in {id(each): each for each in (*leading, *every)}.values():
+    for each in {id(each): each for each in (*leading, *labelled)}.values():
         moved = each
         for place, keys in _keys_of(each).items():
             earlier = orders.setdefault((place, len(keys)), [])
@@ -75,7 +78,7 @@ def matched(arguments: Any, data: Any) -> Any:
 
 
 def _keys_of(each: Each) -> dict[int, list[Any]]:
-    """Return the labels of its axes by their places from the right, as the axes broadcast."""
+    """Return the labels of each axis of an ``Each``, by the axis's position from the right."""
     if isinstance(each.values, dict):
         keys = {-1: list(each.values)}
     elif each.labelled is not None:
@@ -95,7 +98,10 @@ def _keys_of(each: Each) -> dict[int, list[Any]]:
 
 
 def _order_for(keys: list[Any], earlier: list[list[Any]]) -> list[Any]:
-    """Return the earlier order of the same labels. The labels 0, 1, 2, ... may be just places."""
+    """Return an earlier order of the same labels, or else ``keys``. Raise if they conflict.
+
+    The labels 0, 1, 2, ... may be mere positions, and conflict with none.
+    """
     places = list(range(len(keys)))
     for order in earlier:
         if order == keys:
@@ -134,10 +140,11 @@ def taken(table: Any, axis: int, index: int | list[int]) -> Any:
 
 
 def _read(value: Any) -> tuple[Sequence[Any], dict[Any, Any]]:
+    """Return the dimensions and the coordinates of an object of pandas or xarray."""
     if hasattr(value, "coords"):
         coords = value.coords.items()
         return value.dims, {name: (c.dims, c.to_numpy(), dict(c.attrs)) for name, c in coords}
     indices = getattr(value, "axes", ())
-    names = [own.name or usual for own, usual in zip(indices, ("index", "columns"), strict=False)]
+    names = [axis.name or usual for axis, usual in zip(indices, ("index", "columns"), strict=False)]
     pairs = zip(names, indices, strict=True)
-    return names or [None] * np.ndim(value), {n: ((n,), own.to_numpy(), {}) for n, own in pairs}
+    return names or [None] * np.ndim(value), {n: ((n,), index.to_numpy(), {}) for n, index in pairs}

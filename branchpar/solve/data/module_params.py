@@ -13,7 +13,7 @@ _TABLES = frozenset(vars(nn.Module())) - {"training"}
 
 
 class ModuleParams:
-    """Like modules. The first one's code runs for all, with each one's tensors.
+    """The parameters of modules with one architecture, run through the first one's ``forward``.
 
     Attributes:
         form: Everything about a module but its tensors.
@@ -46,10 +46,11 @@ class ModuleParams:
         return cls([module], tuple(form), trained, fixed)
 
     def call(self, function: Callable[[nn.Module], Any], tensors: Mapping[str, Tensor]) -> Any:
+        """Call ``function`` on the first module, with these tensors in place of its own."""
         named = {f"module.{name}": tensor for name, tensor in tensors.items()}
         before = [(vars(module), dict(vars(module))) for module in self.modules[0].modules()]
         try:
-            return torch.func.functional_call(_Caller(self.modules[0]), named, (function,))
+            return torch.func.functional_call(_ModuleCaller(self.modules[0]), named, (function,))
         finally:
             for attributes, old in before:  # A forward may have kept one of vmap's tensors.
                 for name in attributes.keys() - old.keys():
@@ -60,14 +61,14 @@ class ModuleParams:
         return [module.get_parameter(name) for module in self.modules]
 
     @torch.no_grad()
-    def write_back(self, found: Mapping[str, Tensor]) -> None:
-        for name, rows in found.items():
+    def write_back(self, solved: Mapping[str, Tensor]) -> None:
+        for name, rows in solved.items():
             parameters = self.parameters(name)
             internals.foreach_copy_(parameters, rows.to(parameters[0]).unbind())
 
 
-class _Caller(nn.Module):
-    """The function may use any method or attribute of the module, not just its forward."""
+class _ModuleCaller(nn.Module):
+    """Lets ``functional_call`` run any function of a module, and not just its ``forward``."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -95,14 +96,14 @@ def _by_value(value: Any) -> Any:
     return (type(value), value) if is_known else id(value)
 
 
-def check_apart(everyone: Sequence[ModuleParams]) -> None:
+def check_apart(groups: Sequence[ModuleParams]) -> None:
     """Raise if a trainable parameter belongs to several problems."""
     seen: set[int] = set()
-    for held in everyone:
-        for name in held.trained:
-            own = [parameter.data_ptr() for parameter in held.parameters(name) if parameter.numel()]
-            expected = len(seen) + len(own)
-            seen.update(own)
+    for params in groups:
+        for name in params.trained:
+            addresses = [weight.data_ptr() for weight in params.parameters(name) if weight.numel()]
+            expected = len(seen) + len(addresses)
+            seen.update(addresses)
             if len(seen) < expected:
                 raise ValueError(
                     f"x0 has modules that share the parameter {name!r}, so their problems are not "

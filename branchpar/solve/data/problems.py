@@ -22,7 +22,9 @@ _AS_THEY_ARE = frozenset([NoneType, bool, int, float, str, FunctionType])
 
 
 class Parts(NamedTuple):
-    """The arguments that may hold ``Each``, and whether a NaN in the data leaves its sample out.
+    """The arguments of a solver that may hold ``Each``.
+
+    With ``omits_nan``, a NaN in the data leaves its sample out.
 
     A curve, unlike a system of equations, is not solved by fewer samples than unknowns.
     """
@@ -49,7 +51,7 @@ class Group:
     members: Tensor | None
 
     @cached_property
-    def given(self) -> list[Data]:
+    def arrays(self) -> list[Data]:
         """The arrays in ``args``."""
         return [leaf for leaf in trees.leaves(self.parts.args) if isinstance(leaf, Data)]
 
@@ -65,7 +67,7 @@ class _Uneven:
 
 
 class Problems:
-    """All the problems of a call.
+    """Reads a call's arguments, counts its problems, and sorts them into groups.
 
     Attributes:
         shape: The axes that count them.
@@ -73,10 +75,10 @@ class Problems:
         labelled: Each ``Each`` that came from pandas or xarray.
     """
 
-    def __init__(self, given: Parts, function_name: str) -> None:
-        parts = self._read(given, function_name)
+    def __init__(self, arguments: Parts, function_name: str) -> None:
+        parts = self._read(arguments, function_name)
         if self.labelled and len(self.labelled) + bool(self.names) > 1:
-            parts = self._read(matched(given, given.args), function_name)
+            parts = self._read(matched(arguments, arguments.args), function_name)
         self.shape = self._seen[1] if self._seen else (1,)
         self.count = prod(self.shape)
         self._broadcast(parts)
@@ -115,7 +117,10 @@ class Problems:
         self.names = self.names if (len(self.names or ()),) == self.shape else None
 
     def _convert(self, value: Any, name: str, problem: int | None = None, depth: int = 0) -> Any:
-        """``problem`` says whose value this is, inside an ``Each``."""
+        """Replace the arrays in an argument by ``Data``, and its modules by ``ModuleParams``.
+
+        Inside an ``Each``, ``problem`` is the index of the problem that the value belongs to.
+        """
         if type(value) in _AS_THEY_ARE:
             return value
         if name == "x0" and type(value) is tuple and all(map(is_number, value)):
@@ -191,14 +196,14 @@ class Problems:
         members: dict[Hashable, list[int]] = {}
         for problem, form in enumerate(forms):
             members.setdefault(form, []).append(problem)
-        return [self._group(parts, own) for own in members.values()]
+        return [self._group(parts, indices) for indices in members.values()]
 
-    def _group(self, parts: Parts, own: list[int]) -> Group:
-        index = None if len(own) == self.count else torch.tensor(own, device=CPU)
+    def _group(self, parts: Parts, members: list[int]) -> Group:
+        index = None if len(members) == self.count else torch.tensor(members, device=CPU)
         if index is not None:
             parts = trees.map_leaves(lambda v: v.subset(index) if isinstance(v, Data) else v, parts)
-        parts = _filled(parts, lambda uneven: stacked([uneven.values[i] for i in own]))
-        return Group(parts, len(own), index)
+        parts = _filled(parts, lambda uneven: stacked([uneven.values[i] for i in members]))
+        return Group(parts, len(members), index)
 
 
 def _filled(parts: Parts, value_for: Any) -> Parts:
@@ -229,6 +234,7 @@ def form_of(value: Any) -> Any:
 
 
 def stacked(values: list[Any]) -> Any:
+    """Merge the problems' values of one form into one, with a row for each where they differ."""
     first = values[0]
     if isinstance(first, Data):
         tensors = [value.tensor for value in values]

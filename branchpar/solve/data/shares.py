@@ -18,12 +18,12 @@ def own_rows(counts: Sequence[int], rank: int, size: int) -> list[range]:
     >>> [list(map(list, own_rows([3, 1], rank, 2))) for rank in range(2)]
     [[[0, 1], []], [[2], [0]]]
     """
-    found, first = [], 0
+    rows, first = [], 0
     for count in counts:
-        sizes = [count // size + ((own - first) % size < count % size) for own in range(size)]
-        found.append(range(sum(sizes[:rank]), sum(sizes[: rank + 1])))
+        sizes = [count // size + ((other - first) % size < count % size) for other in range(size)]
+        rows.append(range(sum(sizes[:rank]), sum(sizes[: rank + 1])))
         first += count
-    return found
+    return rows
 
 
 def joined(parts: Sequence[GroupResult], device: torch.device) -> GroupResult:
@@ -33,12 +33,12 @@ def joined(parts: Sequence[GroupResult], device: torch.device) -> GroupResult:
 def samples_of(data: Data, count: int) -> Tensor:
     """Return a few values of the first and the last problem, to compare between ranks."""
     rows = [data.rows(slice(row, row + 1)).flatten() for row in (0, count - 1)]
-    few = [own[:: len(own) // _SAMPLES + 1].cpu() for own in rows]
+    few = [values[:: len(values) // _SAMPLES + 1].cpu() for values in rows]
     return torch.cat(few).to(torch.complex128)
 
 
 def are_alike(first: tuple[Any, list[Tensor]], second: tuple[Any, list[Tensor]]) -> bool:
-    """Each has the form of a call, and samples. Machines may have rounded those differently."""
+    """Tell whether two ranks' fingerprints agree, up to rounding in their samples of the data."""
     if first[0] != second[0] or [s.shape for s in first[1]] != [s.shape for s in second[1]]:
         return False
     for a, b in zip(first[1], second[1], strict=True):

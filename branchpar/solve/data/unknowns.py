@@ -27,7 +27,10 @@ class _Broadcast(NamedTuple):
 
 
 class UnknownsLayout(NamedTuple):
-    """``names`` is None if the unknowns are one tensor. ``kind`` is that of a named tuple."""
+    """Says how a flat vector of unknowns splits into the tensors of x0.
+
+    ``names`` is None if x0 is one tensor. ``kind`` is its class, if it is a named tuple.
+    """
 
     names: tuple[Any, ...] | None
     shapes: tuple[tuple[int, ...], ...]
@@ -38,7 +41,7 @@ class UnknownsLayout(NamedTuple):
         return sum(map(prod, self.shapes))
 
     def unflatten(self, flat: Tensor) -> Any:
-        """The last axis is split up."""
+        """Split the last axis into the shapes of x0. Named unknowns come as a dict."""
         if self.names is None:
             shape = *flat.shape[:-1], *self.shapes[0]
             return flat if flat.shape == shape else flat.reshape(shape)
@@ -46,9 +49,9 @@ class UnknownsLayout(NamedTuple):
         shaped = [p.reshape((*p.shape[:-1], *s)) for p, s in zip(parts, self.shapes, strict=True)]
         return dict(zip(self.names, shaped, strict=True))
 
-    def as_given(self, flat: Tensor) -> Any:
-        found = self.unflatten(flat)
-        return self.kind(**found) if self.kind else found
+    def like_x0(self, flat: Tensor) -> Any:
+        unknowns = self.unflatten(flat)
+        return self.kind(**unknowns) if self.kind else unknowns
 
     def name_of(self, column: int) -> str:
         for position, shape in enumerate(self.shapes):
@@ -60,9 +63,11 @@ class UnknownsLayout(NamedTuple):
 
 
 class Unknowns:
+    """The start and the bounds of one group, which it loads as flat rows."""
+
     def __init__(self, group: Group) -> None:
         x0, self._group = group.parts.x0, group
-        self.held = x0 if isinstance(x0, ModuleParams) else None
+        self.module_params = x0 if isinstance(x0, ModuleParams) else None
         x0 = x0.trained if isinstance(x0, ModuleParams) else x0
         kind: Any = type(x0) if hasattr(x0, "_asdict") else None
         x0 = kind._asdict(x0) if kind else x0
@@ -72,7 +77,7 @@ class Unknowns:
         self._start = [piece for pieces, _ in entries for piece in pieces]
         self.layout = UnknownsLayout(names, tuple(shape for _, shape in entries), kind)
         if not self.layout.size and group.count:
-            what = "no parameter that requires a gradient" if self.held else "no unknowns"
+            what = "no parameter that requires a gradient" if self.module_params else "no unknowns"
             raise ValueError(f"x0 has {what}, so there is nothing to solve for.")
         self.is_bounded = group.parts.bounds is not None and group.count > 0
         self._sides = [self._side(side) for side in (0, 1)] if self.is_bounded else [[], []]
@@ -114,7 +119,7 @@ class Unknowns:
     def at(self, point: Sequence[Tensor]) -> "Unknowns":
         """Return the same unknowns with another start and bounds, as ``load`` gives them."""
         other = copy.copy(self)
-        pieces = [[_Broadcast(Data(own, 1), own.shape[1:])] * bool(own.shape[1]) for own in point]
+        pieces = [[_Broadcast(Data(t, 1), t.shape[1:])] * bool(t.shape[1]) for t in point]
         other._start, *other._sides = pieces
         return other
 
@@ -175,15 +180,15 @@ def _joined(
         row = _common_row(pieces, device, dtype)
         return row.expand(count, -1).clone() if out is None else out.copy_(row)
     for data, shape in pieces:
-        own = data.shape if data.shape.numel() != 1 else ()
-        padded = count if data.axes else 1, *[1] * (len(shape) - len(own)), *own
+        data_shape = data.shape if data.shape.numel() != 1 else ()
+        padded = count if data.axes else 1, *[1] * (len(shape) - len(data_shape)), *data_shape
         rows = moved(data.rows(index), device, dtype).reshape(padded)
         parts.append(rows.expand(count, *shape).reshape(count, prod(shape)))
     return torch.cat(parts, 1, out=out)
 
 
 def _common_row(pieces: list[_Broadcast], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A start of Python's numbers is usually that of the last call, and on the device already."""
+    """Return a row that all problems share on the device, from a cache if it is a few numbers."""
 
     def upload() -> Tensor:
         return _joined(pieces, slice(0, 1), CPU, dtype).to(device)
@@ -195,7 +200,7 @@ def _common_row(pieces: list[_Broadcast], device: torch.device, dtype: torch.dty
 
 
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Copy the narrower of the two types."""
+    """Convert a tensor to a device and a dtype, sending it in the narrower of the two types."""
     if tensor.dtype is dtype and tensor.device == device:
         return tensor
     tensor = tensor.to(dtype) if dtype.itemsize < tensor.element_size() else tensor
@@ -250,6 +255,6 @@ def _limit(value: Any, shape: tuple[int, ...], missing: float, name: str) -> lis
     raise ValueError(f"{name} {seen}, but x0 has shape {shape}.\nGive one limit for each unknown.")
 
 
-def broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    pairs = zip(own[::-1], shape[::-1], strict=False)
-    return len(own) <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
+def broadcasts(source: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    pairs = zip(source[::-1], shape[::-1], strict=False)
+    return len(source) <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)

@@ -15,7 +15,7 @@ _MOST_AXES = 16
 
 
 def audit(task: SolverTask, batched: ForOne, row: int, x: Tensor | None = None) -> None:
-    """Raise if, at this point of one problem or at its start, differences show another slope."""
+    """Raise if one problem's derivative at x, or at its start, differs from finite differences."""
     function, index = task.function, slice(row, row + 1)
     device, name = function.home, function.name
     start, lower, upper = (t[0] for t in task.unknowns.load(index, device, function.precision))

@@ -24,7 +24,9 @@ _UNTRACED_COPIES = 16  # A guess at how many results' worth of memory an untrace
 
 @dataclass(eq=False)
 class Batched:
-    """``evaluate`` takes x and the inputs, with a row for each problem in those that are its own.
+    """A task's function and derivatives for a batch of problems, and what is known about them.
+
+    ``evaluate`` takes x and the inputs. Those that differ between problems have a row for each.
 
     Attributes:
         elements: The memory of one problem.
@@ -43,26 +45,30 @@ class Batched:
 _kept: BoundedCache[Batched] = BoundedCache(_MOST_KEPT)
 
 
-def given_by(evaluate: ForOne, task: SolverTask, *, is_confirmed: bool) -> Batched:
-    """Return an evaluation that needs no memory beside its inputs and results."""
+def from_kernel(evaluate: ForOne, task: SolverTask, *, is_confirmed: bool) -> Batched:
+    """Wrap a kernel's evaluation, which needs no memory beside its inputs and results."""
     elements = task.own_elements + sum(map(prod, task.shapes))
     return Batched(evaluate, elements, is_confirmed=is_confirmed)
 
 
 def batch(task: SolverTask, device: torch.device, problems: Sequence[int] = ()) -> Batched:
-    """It is tried on the given problems, or on some from all over the group."""
+    """Return the quickest batched evaluation of a task that agrees with autograd.
+
+    It is checked on the given problems, or on some from all over the group.
+    """
     key = task.key and (task.key, device)
     if (known := _kept.use(key)) is not None:
         return known
     check = BatchedGradCheck(task, device, problems)
-    found = _build(task, check, check.problems)
-    found.is_confirmed = check.is_telling
-    if key and found.is_confirmed and found.untuned is None and not task.function.has_constants:
-        _kept.put(key, found)
-    return found
+    batched = _build(task, check, check.problems)
+    batched.is_confirmed = check.is_telling
+    if key and batched.is_confirmed and batched.untuned is None and not task.function.has_constants:
+        _kept.put(key, batched)
+    return batched
 
 
 def _build(task: SolverTask, check: BatchedGradCheck, problems: Sequence[int]) -> Batched:
+    """Try a traced graph under ``vmap``, then plain ``vmap``, and last a loop over the problems."""
     function, are_own, dims, ways = task.function, task.are_own, task.dims, task.ways
     isolating = partial(partial, _isolating, task.shapes, are_own)
     guess = _UNTRACED_COPIES * (task.size + 1) * task.samples + task.own_elements
@@ -95,7 +101,10 @@ def _build(task: SolverTask, check: BatchedGradCheck, problems: Sequence[int]) -
 
 @contextmanager
 def attempt() -> Iterator[list[str]]:
-    """The plain function has run, so an error only means that this way does not suit it."""
+    """Suppress any error but lack of memory, and put its description into the yielded list.
+
+    The plain function has run by then, so an error only means that this way does not suit it.
+    """
     errors: list[str] = []
     with internals.dispatch_keys_kept():
         try:
@@ -109,7 +118,9 @@ def attempt() -> Iterator[list[str]]:
 
 
 def _clear_frames(error: BaseException | None) -> None:
-    """A frame may hold a guard of torch's, as that of a failed ``print(tensor)`` does.
+    """Release the locals of an error's frames now, while that does no harm.
+
+    A frame may hold a guard of torch's, as that of a failed ``print(tensor)`` does.
 
     Whenever it is destroyed, it brings back the dispatcher's state of its time, with autograd off.
     """
@@ -135,13 +146,13 @@ def _isolating(
 
 
 def _one_by_one(way: ForOne, are_own: list[bool], *rows: Tensor) -> tuple[Tensor, ...]:
-    """A branch that the probe has not seen may write in place, so it gets copies."""
-    found = [way(*map(Tensor.clone, select(rows, are_own, row))) for row in range(len(rows[0]))]
-    return tuple(map(torch.stack, zip(*found, strict=True)))
+    """Loop over the problems, with cloned inputs in case an untraced ``if`` writes to them."""
+    results = [way(*map(Tensor.clone, select(rows, are_own, row))) for row in range(len(rows[0]))]
+    return tuple(map(torch.stack, zip(*results, strict=True)))
 
 
 def _for_one(task: SolverTask, way: ForOne, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """A branch that the check has not seen may not allow ``torch.func``."""
+    """Evaluate one problem, by plain autograd if it takes a path that ``torch.func`` cannot run."""
     with attempt():
         return way(*map(Tensor.clone, tensors))
     try:

@@ -29,9 +29,11 @@ class _Opaque(Exception):
 
 
 class Fingerprint:
-    """Attributes:
-    key: It is None if some value could hide a change.
-    tensors: Those that the function can find by itself. Only their forms are in the key.
+    """A hashable description of a value, and of all that its functions can reach.
+
+    Attributes:
+        key: It is None if some value could hide a change.
+        tensors: Those that the function can find by itself. Only their forms are in the key.
     """
 
     def __init__(self, value: Any) -> None:
@@ -73,7 +75,10 @@ class Fingerprint:
 
 
 def _is_pure(value: Any) -> bool:
-    """A function of torch's that has a closure may wrap one of the user's."""
+    """Tell whether it is a function, class or module of a library that keeps no state.
+
+    A function with a closure does not count, since it may wrap one of the user's.
+    """
     if type(value) is FunctionType:
         home = "" if value.__closure__ else value.__globals__.get("__name__", "")
     elif type(value) in (BuiltinFunctionType, type):

@@ -1,4 +1,4 @@
-"""Hold a batched evaluation to plain autograd on a few problems, before it is trusted.
+"""Compare a batched evaluation with plain autograd on a few problems, before it is trusted.
 
 Some rules of ``vmap`` give wrong numbers without an error, as that for ``cdist`` does in backward.
 """
@@ -22,11 +22,15 @@ _JITTER = 0.01
 
 
 def select(tensors: Sequence[Tensor], are_own: Sequence[bool], index: Any) -> list[Tensor]:
+    """Index the tensors that differ between problems, and leave the shared ones whole."""
     return [t[index] if is_own else t for t, is_own in zip(tensors, are_own, strict=True)]
 
 
 class BatchedGradCheck:
-    """``rows`` are x and the inputs. The points are near the start, which is often degenerate."""
+    """Checks batched evaluations against autograd, on a few problems.
+
+    ``rows`` are their x and inputs. Each x is a little off the start, which is often degenerate.
+    """
 
     def __init__(self, task: SolverTask, device: torch.device, problems: Sequence[int]) -> None:
         self._task, function = task, task.function
@@ -52,18 +56,18 @@ class BatchedGradCheck:
 
     @cached_property
     def _expected(self) -> dict[int, tuple[Tensor, Tensor]]:
-        """By row, the values and the gradient of their weighted sum, where autograd has them."""
-        found = {}
+        """Autograd's values and the gradient of their weighted sum, for rows that are finite."""
+        expected = {}
         for row in range(_ROWS):
             x, *inputs = map(Tensor.clone, select(self.rows, self.are_own, row))
             with suppress(RuntimeError, TypeError, IndexError), torch.enable_grad():
                 values = self._task.values(x.requires_grad_(), *inputs)
                 (gradient,) = torch.autograd.grad((values * self._weights).sum(), x)
                 if values.isfinite().all():
-                    found[row] = values.detach(), gradient
-            if len(found) == _MOST_COMPARED:
+                    expected[row] = values.detach(), gradient
+            if len(expected) == _MOST_COMPARED:
                 break
-        return found
+        return expected
 
     @property
     def is_telling(self) -> bool:
@@ -74,13 +78,16 @@ class BatchedGradCheck:
             raise RuntimeError("its batched derivative differs from autograd's")
 
     def agrees(self, evaluate: ForOne) -> bool:
-        """Derivatives that are not finite are left out, since they depend on the mode."""
+        """Tell whether an evaluation gives autograd's values and derivatives.
+
+        Derivatives that are not finite are left out, since they depend on the mode.
+        """
         results, tolerance = evaluate(*self.rows), self._task.function.eps ** (1 / 3)
         for row, (values, gradient) in self._expected.items():
-            slopes, found = self._task.slopes_and_values(tuple(rows[row] for rows in results))
+            slopes, actual = self._task.slopes_and_values(tuple(rows[row] for rows in results))
             error = ((slopes * self._weights).sum(1) - gradient).abs() * self._sizes[row]
             scale = (slopes.abs().sum(1) * self._sizes[row]).nan_to_num(0, 0).max()
-            is_near = (found - values).abs().max() <= tolerance * (values.abs().max() + scale)
+            is_near = (actual - values).abs().max() <= tolerance * (values.abs().max() + scale)
             if not is_near or error.nan_to_num(0, 0).max() > tolerance * scale:
                 return False
         return True

@@ -27,7 +27,7 @@ _TAKE_TENSORS = frozenset(_ARITHMETIC.split())
 
 
 class DeviceAndDtypeMode(FunctionTracer):
-    """Inside, tensors from a closure or made on the spot are on the device, at the precision.
+    """A mode that gives the tensors which a function makes or finds one device and precision.
 
     Args:
         stand_ins: By id, what to use for each tensor that the function finds by itself.
@@ -62,37 +62,39 @@ class DeviceAndDtypeMode(FunctionTracer):
     def _on_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if internals.is_validity_check(func):
             return True  # A distribution would raise for all problems, where one should get NaN.
-        found: list[Tensor] = []
+        operands: list[Tensor] = []
 
         def adopt(tensor: Tensor) -> Tensor:
-            found.append(self.adopt(tensor))
-            return found[-1]
+            operands.append(self.adopt(tensor))
+            return operands[-1]
 
         args, kwargs = _map_tensors(adopt, args), _map_tensors(adopt, kwargs) if kwargs else {}
         name = getattr(func, "__name__", "")
         if self._widens_casts and name != "view":
             func, args = _WIDER_CASTS.get(name, func), tuple(map(_wider, args))
             kwargs = {key: _wider(value) for key, value in kwargs.items()}
-        if name.strip("_") in _TAKE_TENSORS and self._is_precise(found):
+        if name.strip("_") in _TAKE_TENSORS and self._is_precise(operands):
             args, kwargs = self._with_numbers_lifted(name, args, kwargs)
-        if name.strip("_") == "pow" and len(found) == len(args) == 2 and found[0].is_complex():
+        is_power_of_tensors = name.strip("_") == "pow" and len(operands) == len(args) == 2
+        if is_power_of_tensors and operands[0].is_complex():
             # With a real exponent, torch's forward mode drops the derivative's imaginary part.
-            args = args[0], self.run(Tensor.to, (args[1], found[0].dtype), {})
+            args = args[0], self.run(Tensor.to, (args[1], operands[0].dtype), {})
         if name in ("sinc", "special_sinc") and args and not kwargs and args[0].is_floating_point():
             func = sinc
         result = self.run(func, args, kwargs)
         if not isinstance(result, Tensor):
             return result
-        if not found:
+        if not operands:
             dtype = kwargs.get("dtype") or widened(result.dtype, self.precision)
             if (result.dtype, result.device) != (dtype, self.device):
                 result = self.run(func, args, kwargs | {"dtype": dtype, "device": self.device})
             if any(isinstance(value, np.ndarray) for value in args):
                 result = self.run(Tensor.clone, (result,), {})  # It may share the array's memory.
-        elif self._is_narrow(result, name, found) and "dtype" not in kwargs:
+        elif self._is_narrow(result, name, operands) and "dtype" not in kwargs:
             result = self.run(func, _map_tensors(self._as_float, args), kwargs)
             result = self.run(Tensor.to, (result, self.precision), {})
-        is_new = not found or name == "clone" or name.startswith("new_") or name.endswith("_like")
+        is_new = not operands or name.startswith("new_") or name.endswith("_like")
+        is_new |= name == "clone"
         return tied(result, self._anchor) if is_new and self._anchor is not None else result
 
     def _is_precise(self, tensors: list[Tensor]) -> bool:
@@ -100,7 +102,10 @@ class DeviceAndDtypeMode(FunctionTracer):
         return dtypes == {self.precision} and not internals.in_custom_function()
 
     def _with_numbers_lifted(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A number that is an input can change without a new trace. Simple powers are products."""
+        """Replace Python's numbers by tensors, so that they can change without a new trace.
+
+        Simple exponents stay numbers, since such powers become products.
+        """
 
         def lifted(value: Any) -> Any:
             is_kept = not is_number(value) or ("pow" in name and value % 0.5 == 0)
@@ -115,16 +120,16 @@ class DeviceAndDtypeMode(FunctionTracer):
         return self._lifted.get(repr(float(number)), number)
 
     def _is_narrow(self, result: Tensor, name: str, inputs: list[Tensor]) -> bool:
-        """Arithmetic on integers gives torch's default float type."""
+        """Tell whether arithmetic on integers gave a float result that may have lost digits."""
         return (
             result.is_floating_point()
-            and (result.dtype != self.precision or any(own.element_size() >= 4 for own in inputs))
+            and (result.dtype != self.precision or any(t.element_size() >= 4 for t in inputs))
             and name not in _CASTS
-            and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in inputs)
+            and not any(t.is_floating_point() or t.is_complex() for t in inputs)
         )
 
     def _as_float(self, tensor: Tensor) -> Tensor:
-        """Long integers, such as times, may need all their digits until a difference is taken."""
+        """Convert integers to floats: long ones, such as times, to float64 to keep their digits."""
         dtype = torch.float64 if tensor.element_size() >= 4 else self.precision
         return tensor if tensor.dtype is torch.bool else self.run(Tensor.to, (tensor, dtype), {})
 
@@ -137,7 +142,7 @@ def _wider(value: Any) -> Any:
 
 
 def tied(tensor: Tensor, anchor: Tensor) -> Tensor:
-    """Return a copy that ``vmap`` holds once for each problem."""
+    """Return a copy that ``vmap`` batches like ``anchor``, so that each problem can write to it."""
     is_float = tensor.is_floating_point() or tensor.is_complex()
     return tensor + anchor.new_zeros((), dtype=tensor.dtype) if is_float else tensor.clone()
 
@@ -158,8 +163,8 @@ class _Lifted(float):
     place: int
 
 
-class Probe(DeviceAndDtypeMode):
-    """Watches one real call.
+class CallProbe(DeviceAndDtypeMode):
+    """Records what a function does during one real call.
 
     Attributes:
         signature: Its operations with all their numbers. Equal signatures mean equal functions of

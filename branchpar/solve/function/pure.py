@@ -17,13 +17,13 @@ from ..data.arrays import Data, precision_of, precisions_that_round, widened
 from ..data.problems import Group
 from ..data.unknowns import Unknowns
 from .fingerprint import Fingerprint
-from .probe import DeviceAndDtypeMode, Probe, tied
+from .probe import CallProbe, DeviceAndDtypeMode, tied
 
 _MOST_SAMPLES = 64
 
 
 def spread(count: int, most: int) -> list[int]:
-    """Return some rows from all over, since bad problems tend to be neighbours.
+    """Return up to ``most`` evenly spaced rows, since bad problems tend to be neighbours.
 
     >>> spread(100, 3)
     [0, 49, 99]
@@ -33,7 +33,7 @@ def spread(count: int, most: int) -> list[int]:
 
 
 class _Findings(NamedTuple):
-    """What a call has shown. ``externals`` are places among a fingerprint's tensors."""
+    """What probing a function has shown. ``externals`` index its fingerprint's tensors."""
 
     precision: torch.dtype
     dtypes: list[torch.dtype]
@@ -52,7 +52,10 @@ _known: BoundedCache[_Findings] = BoundedCache(32)
 
 
 class PureFunction:
-    """It is called once, on one problem, to find its precision, its results and its externals.
+    """The user's function as ``f(x, *inputs)``, with all that it reads among the inputs.
+
+    It is called once on one problem, to find its precision, its result's shape, and the tensors of
+    its closure.
 
     Attributes:
         inputs: The data of the arguments, the tensors that the function finds by itself, and any
@@ -76,65 +79,73 @@ class PureFunction:
         name: str,
         precision: torch.dtype | None,
     ) -> None:
-        """Without a precision, that of the data is taken."""
+        """Probe the function, unless it is remembered. By default, the data set the precision."""
         self.name, self.unknowns, self.home, self._group = name, unknowns, home, group
         if not callable(group.parts.function):
             raise TypeError(
                 f"{name} must be a function, or Each of functions, not "
                 f"{type(group.parts.function).__name__}."
             )
-        held = unknowns.held
-        self._tree = group.parts.function, group.parts.args, held.fixed if held else {}
-        self._given = [*group.given, *self._tree[2].values()]
+        modules = unknowns.module_params
+        self._tree = group.parts.function, group.parts.args, modules.fixed if modules else {}
+        self._arrays = [*group.arrays, *self._tree[2].values()]
         self.sample, self.has_constants = 0, False
         self.reads: list[str] = []
-        self._rounded_in = tuple([precisions_that_round(data, precision) for data in self._given])
+        self._rounded_in = tuple([precisions_that_round(data, precision) for data in self._arrays])
         key = None
-        if not held and is_on("shortcuts"):
+        if not modules and is_on("shortcuts"):
             forms = self._tree, unknowns.data, precision, torch.get_default_dtype()
             self._fingerprint = Fingerprint(forms)
             key = self._fingerprint.key
         self._key = key and (key, unknowns.layout, self._rounded_in)
-        if (found := _known.use(self._key)) is None:
+        if (findings := _known.use(self._key)) is None:
             self._study_with_tables(precision)
         else:
-            self.precision, self.dtypes, self.shape, self.eps, self.signature = found[:5]
-            self._numbers, self.calls, self._writes = found.numbers, found.calls, found.writes
-            self.is_complex, self._widens_casts = found.is_complex, found.widens_casts
+            self.precision, self.dtypes, self.shape, self.eps, self.signature = findings[:5]
+            self._numbers, self.calls, self._writes = (
+                findings.numbers,
+                findings.calls,
+                findings.writes,
+            )
+            self.is_complex, self._widens_casts = findings.is_complex, findings.widens_casts
             self._key = None  # It is remembered already.
-            self._externals = [self._fingerprint.tensors[place] for place in found.externals]
+            self._externals = [self._fingerprint.tensors[place] for place in findings.externals]
             unknowns.check_bounds(home, self.precision)
-        self.inputs = [*self._given, *map(Data, self._externals), *_as_data(self._numbers)]
+        self.inputs = [*self._arrays, *map(Data, self._externals), *_as_data(self._numbers)]
 
     def remember(self) -> None:
-        """A kernel has shown that its operations depend on no values, so it need not be called."""
+        """Cache the probe's findings, so that later solves need not call the function.
+
+        Only do so once a kernel has shown that its operations depend on no values.
+        """
         if not self._key or not self.signature:
             return
         places = {id(tensor): place for place, tensor in enumerate(self._fingerprint.tensors)}
-        if all(id(own) in places for own in self._externals):
-            found = self.precision, self.dtypes, self.shape, self.eps, self.signature
-            more = self._numbers, self.calls, self._writes, self.is_complex, self._widens_casts
-            externals = [places[id(own)] for own in self._externals]
-            _known.put(self._key, _Findings(*found, *more, externals))
+        if all(id(tensor) in places for tensor in self._externals):
+            forms = self.precision, self.dtypes, self.shape, self.eps, self.signature
+            details = self._numbers, self.calls, self._writes, self.is_complex, self._widens_casts
+            externals = [places[id(tensor)] for tensor in self._externals]
+            _known.put(self._key, _Findings(*forms, *details, externals))
             logger.debug("solver: %s is not probed again until what it reads changes", self.name)
 
     def _study_with_tables(self, wanted: torch.dtype | None) -> None:
-        """A table is data like any other, unless the function needs its methods."""
-        tables = {id(data): data.table for data in self._given if data.table is not None}
+        """Probe the function with tables as tensors, or as they are if it needs their methods."""
+        tables = {id(data): data.table for data in self._arrays if data.table is not None}
         try:
             return self._study(wanted)
         except (AttributeError, TypeError, IndexError):
             if not tables:
                 raise
-        kept = [id(data) not in tables for data in self._given]
+        kept = [id(data) not in tables for data in self._arrays]
         self._tree, self._key = trees.substitute(self._tree, tables), None
-        self._given = list(compress(self._given, kept))
+        self._arrays = list(compress(self._arrays, kept))
         self._rounded_in = tuple(compress(self._rounded_in, kept))
         return self._study(wanted)
 
     def _study(self, wanted: torch.dtype | None) -> None:
+        """Probe the function, and again if what it finds or returns changes the precision."""
         unknowns, home = self.unknowns, self.home
-        seen = [data.tensor.dtype for data in (*unknowns.data, *self._given) if not data.is_weak]
+        seen = [data.tensor.dtype for data in (*unknowns.data, *self._arrays) if not data.is_weak]
         self.precision = wanted or precision_of(seen) or torch.float32
         unknowns.check_bounds(home, self.precision)
         result = self._examine()
@@ -152,7 +163,7 @@ class PureFunction:
         self.dtypes += [self.precision] * bool(self._numbers)
 
     def _examine(self) -> Tensor:
-        """A problem whose matrix is singular must not end the others."""
+        """Probe the function on the first problem for which ``torch.linalg`` does not raise."""
         *rows, last = spread(self._group.count, _MOST_SAMPLES)
         for self.sample in rows:
             with suppress(torch.linalg.LinAlgError):
@@ -161,7 +172,7 @@ class PureFunction:
         return self._examine_with_integers()
 
     def _examine_with_integers(self) -> Tensor:
-        """Integers become floats, unless the function needs them, say as indices.
+        """Probe the function with integers as floats, or as integers if it needs them as indices.
 
         What the precision would round becomes float64, and so does the arithmetic on it. A
         function that was written for float32 may run in float64 only if its own casts follow.
@@ -175,9 +186,9 @@ class PureFunction:
         return self._probe(dtypes)
 
     def _choices_of_types(self) -> Iterator[tuple[torch.dtype, ...]]:
-        own = [widened(data.tensor.dtype, self.precision) for data in self._given]
-        floats = [self._float_type(place, dtype) for place, dtype in enumerate(own)]
-        pairs = list(zip(own, floats, strict=True))
+        dtypes = [widened(data.tensor.dtype, self.precision) for data in self._arrays]
+        floats = [self._float_type(place, dtype) for place, dtype in enumerate(dtypes)]
+        pairs = list(zip(dtypes, floats, strict=True))
         yield tuple(floats)
         yield tuple(new if new is self.precision else old for old, new in pairs)
         for most_bytes in (2, 0):
@@ -193,12 +204,12 @@ class PureFunction:
     def _probe(self, dtypes: Sequence[torch.dtype]) -> Tensor:
         row = slice(self.sample, self.sample + 1)
         tensors = [self.unknowns.start(row, self.home, self.precision)[0]]
-        for data, dtype in zip(self._given, dtypes, strict=True):
-            own = data.rows(row)[0] if data.axes else data.tensor
-            tensors.append(own.to(self.home, dtype, copy=True))
+        for data, dtype in zip(self._arrays, dtypes, strict=True):
+            tensor = data.rows(row)[0] if data.axes else data.tensor
+            tensors.append(tensor.to(self.home, dtype, copy=True))
         fixed = tensors[len(tensors) - len(self._tree[2]) :]
         versions = list(map(internals.version, fixed))
-        probe = Probe(self.home, self.precision, tensors, widens_casts=self._widens_casts)
+        probe = CallProbe(self.home, self.precision, tensors, widens_casts=self._widens_casts)
         try:
             result = self._run(probe, tensors[0], tensors[1:])
         except Exception as error:
@@ -227,17 +238,17 @@ class PureFunction:
             ) from error
 
     def _run(
-        self, setting: AbstractContextManager[Any], x: Tensor, given: Sequence[Tensor]
+        self, mode: AbstractContextManager[Any], x: Tensor, arrays: Sequence[Tensor]
     ) -> Tensor:
-        by_id = dict(zip(map(id, self._given), given, strict=True))
+        by_id = dict(zip(map(id, self._arrays), arrays, strict=True))
         function, args, fixed = trees.substitute(self._tree, by_id, always_copy=True)
         args, kwargs = splice(args, {})
-        with setting:
-            unknowns, held = self.unknowns.layout.as_given(x), self.unknowns.held
-            if held is None:
+        with mode:
+            unknowns, modules = self.unknowns.layout.like_x0(x), self.unknowns.module_params
+            if modules is None:
                 result = function(unknowns, *args, **kwargs)
             else:
-                result = held.call(lambda m: function(m, *args, **kwargs), unknowns | fixed)
+                result = modules.call(lambda m: function(m, *args, **kwargs), unknowns | fixed)
             return self._joined(result)
 
     def _joined(self, result: Any) -> Tensor:
@@ -256,10 +267,10 @@ class PureFunction:
         return joined
 
     def unguarded(self, x: Tensor, *inputs: Tensor) -> Tensor:
-        """Call it on inputs of any length, and leave the tensors that it makes or finds alone."""
+        """Call the function on inputs of any length, without ``DeviceAndDtypeMode``."""
         if self._writes:
             x, inputs = x.clone(), tuple(map(Tensor.clone, inputs))
-        return self._run(nullcontext(), x, inputs[: len(self._given)])
+        return self._run(nullcontext(), x, inputs[: len(self._arrays)])
 
     def __call__(self, x: Tensor, *inputs: Tensor) -> Tensor:
         if self._writes:
@@ -268,20 +279,20 @@ class PureFunction:
             dict(zip(self._numbers, inputs[-1].unbind(), strict=True)) if self._numbers else {}
         )
         inputs = inputs[: len(inputs) - bool(numbers)]
-        given, found = inputs[: len(self._given)], inputs[len(self._given) :]
-        stand_ins = dict(zip(map(id, self._externals), found, strict=True))
+        arrays, externals = inputs[: len(self._arrays)], inputs[len(self._arrays) :]
+        stand_ins = dict(zip(map(id, self._externals), externals, strict=True))
         anchor = x if self._writes else None
-        setting = DeviceAndDtypeMode(
+        mode = DeviceAndDtypeMode(
             x.device, self.precision, stand_ins, numbers, anchor, widens_casts=self._widens_casts
         )
-        result = self._run(setting, x, given)
+        result = self._run(mode, x, arrays)
         if result.shape != self.shape:
             raise ValueError(
                 f"{self.name} returns shape {tuple(result.shape)} for one problem or point, and "
                 f"{tuple(self.shape)} for another.\nKeep all samples, and leave some out with an "
                 "infinite sigma or torch.where."
             )
-        self.has_constants = len(setting.used) < len(stand_ins)
+        self.has_constants = len(mode.used) < len(stand_ins)
         return result.to(self.precision)
 
 

@@ -26,11 +26,12 @@ Places = list[tuple[bool, int]]
 
 
 def merged(places: Places, own: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
+    """Interleave the problems' own inputs and the shared ones, in the function's order."""
     return [(own if is_own else shared)[position] for is_own, position in places]
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """A kernel reads the memory as it is."""
+    """Return a contiguous tensor without a lazy conjugation or sign, as a kernel needs."""
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
@@ -40,7 +41,9 @@ def _in_all_directions(along: Callable[[Tensor], Any], x: Tensor) -> tuple[Tenso
 
 
 class SolverTask(abc.ABC):
-    """Its functions take ``(x, *inputs)``, for one problem.
+    """A group's function with the derivatives that a method needs, and the group's inputs.
+
+    Its functions take ``(x, *inputs)``, for one problem.
 
     Attributes:
         ways: Functions for ``vmap``, the best first.
@@ -67,7 +70,7 @@ class SolverTask(abc.ABC):
 
     @property
     def key(self) -> Hashable:
-        """Equal keys mean that a trace of one serves for the other. None is equal to none."""
+        """A key that is equal for tasks which can share a trace, or None if this one cannot."""
         forms = [(data.shape, bool(data.axes)) for data in self.inputs]
         return self.function.signature and (type(self), self.function.signature, *forms)
 
@@ -92,7 +95,7 @@ class SolverTask(abc.ABC):
 
     @property
     def dims(self) -> Any:
-        """The same as ``vmap`` takes it."""
+        """``are_own`` as the ``in_dims`` of ``vmap``."""
         return tuple(0 if is_own else None for is_own in self.are_own)
 
     @property
@@ -113,7 +116,7 @@ class SolverTask(abc.ABC):
 
     @abc.abstractmethod
     def by_autograd(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Do the same without ``torch.func``, which any differentiable code allows."""
+        """Return the results of ``ways`` by plain autograd, which takes any differentiable code."""
 
     @abc.abstractmethod
     def slopes_and_values(self, results: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
@@ -121,7 +124,7 @@ class SolverTask(abc.ABC):
 
 
 class Objective(SolverTask):
-    """The results are the value and the gradient."""
+    """The task of ``minimize``. Its results are the value and the gradient."""
 
     def __init__(self, group: Group, function: PureFunction) -> None:
         super().__init__(group, function)
@@ -154,7 +157,9 @@ class Objective(SolverTask):
 
 
 class Residuals(SolverTask):
-    """The result has a row for each unknown's derivative, and the residual last, all weighted.
+    """The task of least squares. Its result is the weighted Jacobian and residual.
+
+    That has a row for the derivative by each unknown, and the residual last.
 
     With ``sigma``, the last input is each sample's, or the matrix that whitens the samples.
     """
@@ -180,13 +185,13 @@ class Residuals(SolverTask):
         return super().key and (super().key, self._sigma_shape, *self._gaps.items())
 
     def _fitting_shape(self, data: Data) -> tuple[int, ...] | None:
-        """Return the shape of the samples that the data has one value for each of."""
+        """Return the shape of the samples that the data broadcasts to, or None."""
         shape, size = tuple(self.function.shape), self.samples
         pairs = [shape[:-1], (size // 2,)] if self.function.is_complex else []
-        return next((own for own in (*pairs, shape, (size,)) if broadcasts(data.shape, own)), None)
+        return next(filter(partial(broadcasts, data.shape), (*pairs, shape, (size,))), None)
 
     def _by_sample(self, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """Both parts of a complex sample have its value."""
+        """Broadcast values to one for each residual, and so twice for a complex sample."""
         flat = values.expand(shape).reshape(-1, 1)
         return flat.expand(-1, self.samples // prod(shape)).reshape(-1)
 
@@ -200,6 +205,7 @@ class Residuals(SolverTask):
         return shape
 
     def _checked(self, sigma: object) -> Data:
+        """Check ``sigma``, and return it as data. A covariance becomes its whitening matrix."""
         data = number_as_data(sigma) if is_number(sigma) else sigma
         shape, size = tuple(self.function.shape), self.samples
         if not isinstance(data, Data):
@@ -237,7 +243,7 @@ class Residuals(SolverTask):
         return reduce(or_, masks) if masks else None
 
     def counted(self, inputs: list[Tensor]) -> Tensor | int:
-        """Return how many samples count, for inputs with rows."""
+        """Return how many samples each problem of a batch has, less those that are left out."""
         if self._sigma_shape is None and not self._gaps:
             return self.samples
 
@@ -275,7 +281,7 @@ class Residuals(SolverTask):
     def with_jacobian(
         self, jacobian: Callable[..., tuple[Tensor, Tensor]], x: Tensor, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        """Evaluate it, given a way from derivatives in one direction to the whole Jacobian."""
+        """Evaluate the task, with ``jacobian`` to get all slopes from a directional derivative."""
 
         def along(direction: Tensor) -> tuple[Tensor, ...]:
             return torch.func.jvp(partial(self._flat, inputs), (x,), (direction,))
@@ -298,7 +304,7 @@ class Residuals(SolverTask):
 
 
 class Curvature(SolverTask):
-    """The results are another task's cost, its gradient and its Hessian."""
+    """The task of Newton's method. Its results are another task's cost, gradient and Hessian."""
 
     def __init__(self, task: SolverTask, method: Method) -> None:
         super().__init__(task.group, task.function)

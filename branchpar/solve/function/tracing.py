@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 
 class _GraphWriter:
-    """Writes down a real call. Torch's ``make_fx`` patches ``nn.Module`` for all threads."""
+    """Records a real call as an FX graph. ``make_fx`` would patch ``nn.Module`` for all threads."""
 
     def __init__(self) -> None:
         self._graph, self._root = fx.Graph(), nn.Module()
@@ -57,7 +57,7 @@ class _GraphWriter:
         return self._nodes[id(leaf)] if isinstance(leaf, Tensor) else leaf
 
     def _on_op(self, op: Op) -> Any:
-        varies = any(address_of(own) in self._varying for own in filter(is_plain, op.tensors))
+        varies = any(address_of(tensor) in self._varying for tensor in filter(is_plain, op.tensors))
         is_read = op.name in ("_local_scalar_dense", "equal", "allclose")
         if op.info.is_opaque or (is_read and varies):
             raise RuntimeError(f"{op.label} cannot be traced")
@@ -76,16 +76,17 @@ class _GraphWriter:
 def trace(
     function: Callable[..., Any], inputs: Sequence[Tensor], are_own: Sequence[bool]
 ) -> fx.GraphModule:
+    """Trace a function of one problem, and simplify the graph for ``vmap``."""
     module = _GraphWriter().trace(function, [tensor.clone() for tensor in inputs])
     graph, device = module.graph, inputs[0].device
     # Only the length of such a result may be used, which the graph would hold as a constant.
-    if any(map(_shape_depends_on_values, own := _downstream(module, are_own))):
+    if any(map(_shape_depends_on_values, varying := _downstream(module, are_own))):
         raise RuntimeError("a shape depends on a problem's values")
     graph.eliminate_dead_code()
     is_pure = not any(info_of(node.target).written for node in graph.nodes)
     for node in list(graph.nodes):
-        if node.op == "get_attr" and isinstance(found := getattr(module, node.target), Tensor):
-            setattr(module, node.target, found.to(device))
+        if node.op == "get_attr" and isinstance(constant := getattr(module, node.target), Tensor):
+            setattr(module, node.target, constant.to(device))
         elif node.target is aten._to_copy.default and not isinstance(node.args[0], fx.Node):
             # Forward differentiation makes tensors of Python's numbers this way, on the host.
             node.target = aten.scalar_tensor.default
@@ -93,7 +94,7 @@ def trace(
         elif node.target is aten.linalg_lu_solve.default:
             node.target = _lu_solve
         elif node.target is aten.convolution.default and _is_simple_filter(node):
-            node.target, node.kwargs = _filter_by_taps, {"is_shared": node.args[1] not in own}
+            node.target, node.kwargs = _filter_by_taps, {"is_shared": node.args[1] not in varying}
         elif is_pure and _changes_nothing(node):
             node.replace_all_uses_with(node.args[0])
     graph.eliminate_dead_code()
@@ -102,7 +103,7 @@ def trace(
 
 
 def _lu_solve(factors: Tensor, pivots: Tensor, right: Tensor, **options: bool) -> Tensor:
-    """Torch's rule for ``vmap`` mixes up the problems unless the three have one batch shape."""
+    """``lu_solve`` with one batch shape for all three, or ``vmap`` would mix up the problems."""
     shape = torch.broadcast_shapes(factors.shape[:-2], right.shape[:-2])
     spread = factors.expand(*shape, -1, -1), pivots.expand(*shape, -1), right.expand(*shape, -1, -1)
     return torch.linalg.lu_solve(*spread, **options)
@@ -137,7 +138,7 @@ def _op_of(node: fx.Node) -> Op | None:
     """Return the node's operation, on the example values of the trace."""
     if not isinstance(node.target, internals.OpOverload):
         return None
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
     return Op(node.target, args, kwargs)
 
 
@@ -154,11 +155,11 @@ def _changes_nothing(node: fx.Node) -> bool:
 def _downstream(module: fx.GraphModule, are_own: Sequence[bool]) -> set[fx.Node]:
     """Return the nodes that differ between problems."""
     inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
-    own = {node for node, is_own in zip(inputs, are_own, strict=True) if is_own}
+    varying = {node for node, is_own in zip(inputs, are_own, strict=True) if is_own}
     for node in module.graph.nodes:
-        if not own.isdisjoint(node.all_input_nodes):
-            own.add(node)
-    return own
+        if not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+    return varying
 
 
 def _shape_depends_on_values(node: fx.Node) -> bool:
@@ -179,12 +180,12 @@ def why_it_waits(module: fx.GraphModule) -> FallbackReason | None:
 
 def peak_elements(module: fx.GraphModule, are_own: Sequence[bool]) -> int:
     """Return how many numbers one problem has alive at a time. A view counts like a copy."""
-    nodes, own = list(module.graph.nodes), _downstream(module, are_own)
+    nodes, varying = list(module.graph.nodes), _downstream(module, are_own)
     spent = last_uses(node.all_input_nodes for node in nodes)
     alive: dict[fx.Node, int] = {}
     peak = total = 0
     for node, done in zip(nodes, spent, strict=True):
-        if node in own:
+        if node in varying:
             value = node.meta.get("val")
             alive[node] = value.numel() if isinstance(value, Tensor) else 0
             peak = max(peak, total := total + alive[node])

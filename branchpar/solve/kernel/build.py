@@ -21,13 +21,13 @@ from ..function.tasks import ForOne, Residuals, SolverTask
 from ..methods.levenberg import Levenberg
 from ..methods.method import Method
 from . import store
-from .launch import Kernel
+from .launch import SolverKernel
 from .lowering import MOST_OPERATIONS, NoKernel
 from .source import MOST_UNKNOWNS, Memories, Program
 from .wide import MOST_COLUMNS, MOST_COLUMNS_OF_AN_UPDATE, WideProgram
 
 _TRIAL_STEPS = 4
-_kept: BoundedCache[Kernel | FallbackReason] = BoundedCache(32)
+_kept: BoundedCache[SolverKernel | FallbackReason] = BoundedCache(32)
 
 
 def kernel_for(
@@ -36,22 +36,24 @@ def kernel_for(
     device: torch.device,
     problems: Sequence[int],
     evaluate: ForOne | None = None,
-) -> Kernel | FallbackReason:
-    """Given ``evaluate``, the function stays outside, and the kernel is the method's update alone.
+) -> SolverKernel | FallbackReason:
+    """Return the kernel that solves a task on a device, or the reason why there is none.
+
+    Given ``evaluate``, the function stays outside, and the kernel is the method's update alone.
 
     A new kernel is tried on the given problems, or on some from all over the group.
     """
     function = task.function
     what = (task.size, *task.shapes, function.precision) if evaluate else task.key
     key = what and (what, method, device)
-    if (found := _kept.use(key)) is not None:
-        return found
+    if (kernel := _kept.use(key)) is not None:
+        return kernel
     try:
-        found = _build(task, method, device, problems, evaluate, what and _text_of((what, method)))
+        kernel = _build(task, method, device, problems, evaluate, what and _text_of((what, method)))
     except NoKernel as error:
-        found = error.reason
-    is_lasting = not isinstance(found, Kernel) or found.is_confirmed
-    return _kept.put(key, found) if key and is_lasting and not function.has_constants else found
+        kernel = error.reason
+    is_lasting = not isinstance(kernel, SolverKernel) or kernel.is_confirmed
+    return _kept.put(key, kernel) if key and is_lasting and not function.has_constants else kernel
 
 
 def _build(
@@ -61,11 +63,11 @@ def _build(
     problems: Sequence[int],
     evaluate: ForOne | None,
     description: Any,
-) -> Kernel:
+) -> SolverKernel:
     target, compile_source = _compiler_for(device)
     name = description and store.name_for(target + description)
     if name and (stored := store.read(name)):
-        kernel = _loaded(lambda: Kernel(stored, task, method, device))
+        kernel = _loaded(lambda: SolverKernel(stored, task, method, device))
         kernel.is_confirmed = True
         logger.debug("solver: loaded the kernel %s for %s", name, device)
         return kernel
@@ -76,7 +78,7 @@ def _build(
         name = store.name_for(target + "".join(texts))
     with ThreadPoolExecutor() as pool:
         stored = store.read(name) or _loaded(lambda: (list(pool.map(compile_source, texts)), *form))
-    kernel = _loaded(lambda: Kernel(stored, task, method, device))
+    kernel = _loaded(lambda: SolverKernel(stored, task, method, device))
     # On the CPU, the reference needs none of torch's CUDA kernels, which take long to load.
     check = BatchedGradCheck(task, CPU, problems)
     if not _agrees(kernel, device, method, check, evaluate):
@@ -96,7 +98,7 @@ def _loaded(make: Callable[[], Any]) -> Any:
 
 
 def _compiler_for(device: torch.device) -> tuple[str, Callable[[str], bytes]]:
-    """Return what tells this compiler's output from others', and the compiler."""
+    """Return a text that identifies the device's compiler and target, and the compiler."""
     if device.type == "cuda" and not torch.version.hip:
         capability = torch.cuda.get_device_capability(device)
         return str(capability), partial(nvrtc.compiled, capability=capability)
@@ -139,6 +141,7 @@ def _program(
 
 
 def _whole(task: SolverTask, method: Method) -> Program | WideProgram:
+    """Trace the function and the method into one program."""
     function = task.function
     if reason := why_no_kernel(task, method):
         raise NoKernel(reason)
@@ -159,34 +162,35 @@ def _whole(task: SolverTask, method: Method) -> Program | WideProgram:
 
 
 def _update(task: SolverTask, method: Method) -> Program | WideProgram:
+    """Trace the method's update alone, which takes the function's results as inputs."""
     point = task.unknowns.load(slice(0, 1), CPU, task.function.precision)
     results = [point[0].new_ones(1, *shape) for shape in task.shapes]
     return _program(task, method, Memories(method, point, results, [True] * len(results)), None)
 
 
 def _agrees(
-    kernel: Kernel,
+    kernel: SolverKernel,
     device: torch.device,
     method: Method,
     check: BatchedGradCheck,
     evaluate: ForOne | None,
 ) -> bool:
-    """Hold the function to autograd, and the first steps to those of the tensor path."""
-    x, *inputs = [own.to(device, copy=True) for own in check.rows]
-    point = x, *(own.to(device) for own in check.bounds)
+    """Check a kernel's derivatives against autograd, and its first steps against tensor code."""
+    x, *inputs = [tensor.to(device, copy=True) for tensor in check.rows]
+    point = x, *(bound.to(device) for bound in check.bounds)
 
     def at(x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-        return tuple(own.cpu() for own in (evaluate or kernel.evaluate)(x.to(device), *inputs))
+        return tuple(part.cpu() for part in (evaluate or kernel.evaluate)(x.to(device), *inputs))
 
     if evaluate:
-        found = method.start(*point)
+        state = method.start(*point)
         for _ in range(_TRIAL_STEPS):
-            kernel.update(found, evaluate(found.trial, *inputs))
+            kernel.update(state, evaluate(state.trial, *inputs))
     elif check.agrees(at):
-        kernel.step(found := kernel.blank_state(point), inputs, _TRIAL_STEPS, is_first=True)
+        kernel.step(state := kernel.blank_state(point), inputs, _TRIAL_STEPS, is_first=True)
     else:
         return False
-    cost = found.cost.cpu()
+    cost = state.cost.cpu()
     expected = first = method.step(method.start(check.rows[0], *check.bounds), at)
     for _ in range(_TRIAL_STEPS - 1):
         expected = method.step(expected, at)
@@ -198,7 +202,10 @@ def _agrees(
 
 
 def _text_of(key: Any) -> str | None:
-    """Return a text that is the same in other processes. Only torch's functions have a sure one."""
+    """Return a key as a text that is the same in other processes, or None if there is none.
+
+    Of functions, only torch's have such a text.
+    """
     if isinstance(key, tuple):
         parts: list[Any] = list(map(_text_of, key))
         return None if None in parts else f"({', '.join(parts)})"

@@ -25,7 +25,7 @@ class _TooDeep(Exception):
 
 
 def simplest(places: Places) -> Places:
-    """Drop the loops along which nothing changes."""
+    """Drop the axes along which the places do not change. A single place becomes an int."""
     if not isinstance(places, np.ndarray) or not places.ndim:
         return int(places)
     if places.ndim == 2:
@@ -37,7 +37,9 @@ def simplest(places: Places) -> Places:
 
 
 class Scope:
-    """The graph of one kernel. An axis of up to ``unrolled`` elements gets no loop.
+    """Holds one kernel's graph of scalars, and turns places into loops and indices.
+
+    An axis of up to ``unrolled`` elements gets no loop.
 
     Attributes:
         has_arrays: Whether all turns can read a loop's arrays. An element that several of them
@@ -57,7 +59,7 @@ class Scope:
         return by_part(lambda part: self.graph.at(part, loop, position), read(needed))
 
     def evaluate(self, read: Read, places: Places) -> Any:
-        """A chain of operations may be longer than Python's stack allows."""
+        """Return ``read(places)``, even for a chain of operations deeper than Python's stack."""
         pending = [(read, places)]
         while pending:
             self.depth = 0
@@ -81,16 +83,16 @@ class Scope:
         if isinstance(places := simplest(places), int):
             return self.graph.constant(places, INDEX)
         first = places.flat[0]
-        found, flat = self.index(first), self.index(0)
+        affine, flat = self.index(first), self.index(0)
         expected, grids = first, np.indices(places.shape, sparse=True)
         for axis, length in enumerate(places.shape):
             if length > 1:
                 variable = self.graph.loop(length, places.ndim - 1 - axis)
                 step = int(places.take(1, axis).flat[0] - first)
-                found, flat = found + variable * step, flat * length + variable
+                affine, flat = affine + variable * step, flat * length + variable
                 expected = expected + grids[axis] * step
         if (places == expected).all():
-            return found
+            return affine
         return self.graph.look_up(places.ravel().tolist(), flat, INDEX)
 
     def pick(self, values: Sequence[Any], position: Scalar) -> Any:
@@ -113,7 +115,7 @@ class Scope:
 
 
 class Buffer:
-    """What a storage holds at one time, by offset.
+    """The contents of a storage at one time. Call it with offsets to get their expressions.
 
     Attributes:
         is_literal: Whether it depends on no input, so that the traced tensor has its values.
@@ -128,13 +130,13 @@ class Buffer:
     def __call__(self, places: Places) -> Any:
         places, scope = simplest(places), self.scope
         key = places if isinstance(places, int) else (places.shape, places.tobytes())
-        if (found := self._known.get(key)) is None:
+        if (value := self._known.get(key)) is None:
             if scope.depth > _DEEPEST:
                 raise _TooDeep(self, places)
             scope.depth += 1
-            found = self._known[key] = self._find(places)
+            value = self._known[key] = self._find(places)
             scope.depth -= 1
-        return found
+        return value
 
     def _find(self, places: Places) -> Any:
         if isinstance(places, int):
@@ -147,8 +149,8 @@ class Buffer:
         return self._compute(places)
 
 
-class Memory(Buffer):
-    """An argument of the kernel."""
+class ArgumentBuffer(Buffer):
+    """A buffer whose elements are loaded from an argument of the kernel."""
 
     def __init__(self, scope: Scope, dtype: torch.dtype, number: int) -> None:
         super().__init__(scope, dtype, lambda places: self.load(scope.index(places)))
@@ -165,7 +167,7 @@ class Memory(Buffer):
 
 
 class Literal(Buffer):
-    """With ``drops_zeros``, a product with one of its zeros is 0, whatever the other factor."""
+    """A buffer of known numbers. With ``drops_zeros``, any product with one of its zeros is 0."""
 
     def __init__(
         self, scope: Scope, dtype: torch.dtype, numbers: np.ndarray, *, drops_zeros: bool = False
@@ -177,7 +179,7 @@ class Literal(Buffer):
         if not self.dtype.is_complex:
             return self._part(self._numbers, places)
         return Complex(
-            *(self._part(own, places) for own in (self._numbers.real, self._numbers.imag))
+            *(self._part(part, places) for part in (self._numbers.real, self._numbers.imag))
         )
 
     def _part(self, numbers: np.ndarray, places: Places) -> Scalar:
@@ -190,7 +192,10 @@ class Literal(Buffer):
 
 
 class Mixture(Buffer):
-    """For each element, ``which`` has the number of its source, and ``places`` its place there."""
+    """A buffer whose elements come from several sources, as after ``cat`` or a write to a slice.
+
+    For each element, ``which`` has the number of its source, and ``places`` its place there.
+    """
 
     def __init__(
         self,
@@ -213,16 +218,17 @@ class Mixture(Buffer):
         singles: list[Value] = []
         position, long = np.zeros_like(places), []
         for source in np.unique(which):
-            is_own = which == source
-            if len(few := np.unique(places[is_own])) > scope.unrolled:
-                long.append((is_own, self._read(source, np.where(is_own, places, few[0]))))
+            is_from_source = which == source
+            if len(few := np.unique(places[is_from_source])) > scope.unrolled:
+                value = self._read(source, np.where(is_from_source, places, few[0]))
+                long.append((is_from_source, value))
             else:
-                position[is_own] = len(singles) + few.searchsorted(places[is_own])
+                position[is_from_source] = len(singles) + few.searchsorted(places[is_from_source])
                 singles += [self._read(source, place) for place in few]
-        found = scope.pick(singles, scope.index(position)) if singles else long.pop()[1]
-        for is_own, value in long:
-            found = choose(scope.index(is_own.astype(int)).ne(0), value, found)
-        return found
+        mixed = scope.pick(singles, scope.index(position)) if singles else long.pop()[1]
+        for is_from_source, value in long:
+            mixed = choose(scope.index(is_from_source.astype(int)).ne(0), value, mixed)
+        return mixed
 
 
 def choose(condition: Scalar, chosen: Any, other: Any) -> Any:
@@ -231,7 +237,10 @@ def choose(condition: Scalar, chosen: Any, other: Any) -> Any:
 
 @dataclass
 class Elements:
-    """A tensor: ``offsets`` has its shape. Call it with places that count through it in order."""
+    """A tensor as a view of a buffer. Call it with flat indices to get their expressions.
+
+    ``offsets`` has the tensor's shape, and each element's place in the buffer.
+    """
 
     read: Read
     offsets: np.ndarray

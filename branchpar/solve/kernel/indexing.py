@@ -1,4 +1,4 @@
-"""Rules for operations that move elements. Torch runs each on the elements' numbers."""
+"""Rules for operations that move elements, such as ``cat``, ``index`` and ``scatter``."""
 
 import math
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from ...codegen.complexes import by_part
 from ...codegen.scalars import BOOL, INDEX, INT, Scalar, where
 from ...core import trees
 from ...core.dispatch.ops import is_mask, tensors_among
-from .elements import Elements, Memory, Mixture, Places, Read, choose, simplest
-from .rules import Call, fold
+from .elements import ArgumentBuffer, Elements, Mixture, Places, Read, choose, simplest
+from .rules import OpCall, fold
 
 aten = torch.ops.aten
 _INDICES = "index", "indices"
@@ -39,10 +39,13 @@ def _numbered(shape: Any, first: int = 0) -> Tensor:
     return torch.arange(first, first + math.prod(shape)).reshape(shape)
 
 
-def _move(call: Call) -> Read:
-    """Number 0 stands for what the operation fills in."""
-    scope, given = call.scope, call.given
-    filler = given.get("value") or 0
+def _move(call: OpCall) -> Read:
+    """Run the operation on numbered elements, to see where each element of its result is from.
+
+    Number 0 stands for what the operation fills in.
+    """
+    scope, named = call.scope, call.arguments
+    filler = named.get("value") or 0
     if call.drops_zeros and not filler and not call.dtype.is_complex:
         filler = scope.graph.zero(call.dtype)
     sources: list[Read] = [lambda _: filler]
@@ -69,8 +72,8 @@ def _move(call: Call) -> Read:
     return Mixture(scope, call.dtype, sources, which, numbers - np.array(firsts)[which])
 
 
-def _is_literal(call: Call) -> bool:
-    indices = tensors_among([call.given.get(name) for name in _INDICES])
+def _is_literal(call: OpCall) -> bool:
+    indices = tensors_among([call.arguments.get(name) for name in _INDICES])
     return all(id(index) in call.literals for index in indices)
 
 
@@ -82,17 +85,17 @@ class _Indices:
         axes: For each index, its axis, and its value for each picked element.
     """
 
-    def __init__(self, call: Call, gather: str) -> None:
-        given = call.given
-        self.scope, self.shape = call.scope, call.shape_of(given["self"])
+    def __init__(self, call: OpCall, gather: str) -> None:
+        arguments = call.arguments
+        self.scope, self.shape = call.scope, call.shape_of(arguments["self"])
         self._wraps = gather == "index"
         if self._wraps:
-            indices = {axis: own for axis, own in enumerate(given["indices"]) if own is not None}
+            indices = {axis: t for axis, t in enumerate(arguments["indices"]) if t is not None}
         elif self.shape:
-            indices = {given["dim"] % len(self.shape): given["index"]}
+            indices = {arguments["dim"] % len(self.shape): arguments["index"]}
         if not self.shape or any(map(is_mask, indices.values())):
             raise NotImplementedError
-        zeros = {axis: torch.zeros(call.shape_of(own), dtype=INT) for axis, own in indices.items()}
+        zeros = {axis: torch.zeros(call.shape_of(t), dtype=INT) for axis, t in indices.items()}
 
         def picked(source: Tensor, chosen: dict[int, Tensor]) -> np.ndarray:
             if self._wraps:
@@ -111,14 +114,14 @@ class _Indices:
         return math.prod(self.shape[axis + 1 :])
 
     def values(self, picked: Places) -> list[Scalar]:
-        found = [read(picked).to(INT) for _, read in self.axes]
+        values = [read(picked).to(INT) for _, read in self.axes]
         if not self._wraps:
-            return found
-        pairs = zip(found, self.axes, strict=True)
-        return [where(own < 0, own + self.shape[axis], own) for own, (axis, _) in pairs]
+            return values
+        pairs = zip(values, self.axes, strict=True)
+        return [where(value < 0, value + self.shape[axis], value) for value, (axis, _) in pairs]
 
     def checked(self, value: Any, are_inside: Scalar) -> Any:
-        """Torch would raise for all problems. Here, the one with a bad index gets NaN."""
+        """Return NaN where an index is out of range. Torch would raise for all problems."""
         return by_part(
             lambda part: where(are_inside, part, math.nan if part.dtype.is_floating_point else 0),
             value,
@@ -126,16 +129,16 @@ class _Indices:
 
     def are_inside(self, values: list[Scalar]) -> Scalar:
         pairs = zip(values, self.axes, strict=True)
-        return reduce(and_, [(own >= 0) & (own < self.shape[axis]) for own, (axis, _) in pairs])
+        return reduce(and_, [(at >= 0) & (at < self.shape[axis]) for at, (axis, _) in pairs])
 
 
-def _gather(call: Call) -> Read:
+def _gather(call: OpCall) -> Read:
     if _is_literal(call):
         return _move(call)
     scope, indices, source = (
         call.scope,
         _Indices(call, call.name),
-        call.elements(call.given["self"]),
+        call.elements(call.arguments["self"]),
     )
 
     def follow(base: Places, rest: list[tuple[int, Scalar]]) -> Any:
@@ -156,8 +159,8 @@ def _gather(call: Call) -> Read:
         base, values = indices.base.flat[places], indices.values(places)
         are_inside = indices.are_inside(values)
         pairs = zip(indices.axes, values, strict=True)
-        safe = [(axis, where(are_inside, own, 0).to(INDEX)) for (axis, _), own in pairs]
-        if not isinstance(source.read, Memory):
+        safe = [(axis, where(are_inside, value, 0).to(INDEX)) for (axis, _), value in pairs]
+        if not isinstance(source.read, ArgumentBuffer):
             return indices.checked(follow(base, safe), are_inside)
         offset, first = scope.index(source.offsets.flat[base]), source.offsets.flat[0]
         for axis, position in safe:
@@ -168,15 +171,16 @@ def _gather(call: Call) -> Read:
     return read
 
 
-def _scatter(call: Call) -> Read:
-    scope, given = call.scope, call.given
-    adds = call.name.endswith("add") or bool(given.get("accumulate"))
-    if "reduce" in given or given.get("alpha", 1) != 1:
+def _scatter(call: OpCall) -> Read:
+    scope, arguments = call.scope, call.arguments
+    adds = call.name.endswith("add") or bool(arguments.get("accumulate"))
+    if "reduce" in arguments or arguments.get("alpha", 1) != 1:
         raise NotImplementedError
-    if _is_literal(call) and not adds and "value" not in given:
+    if _is_literal(call) and not adds and "value" not in arguments:
         return _move(call)
-    indices, old = _Indices(call, _GATHER_FOR[call.name]), call.reader(given["self"], call.dtype)
-    new = next(given[name] for name in ("values", "src", "source", "value") if name in given)
+    indices = _Indices(call, _GATHER_FOR[call.name])
+    old = call.reader(arguments["self"], call.dtype)
+    new = next(arguments[key] for key in ("values", "src", "source", "value") if key in arguments)
     if (
         call.name.startswith("scatter")
         and torch.is_tensor(new)
@@ -199,7 +203,7 @@ def _scatter(call: Call) -> Read:
 
         def put(other: Any, k: Places) -> Any:
             values = indices.values(rows[row, k])
-            hits = [own.eq(scope.index(turn)) for own, turn in zip(values, turns, strict=True)]
+            hits = [index.eq(scope.index(turn)) for index, turn in zip(values, turns, strict=True)]
             value = choose(reduce(and_, hits), read_new(rows[row, k]), other)
             return value if call.drops_zeros else indices.checked(value, indices.are_inside(values))
 
@@ -215,7 +219,7 @@ def _scatter(call: Call) -> Read:
     return read
 
 
-INDEXING: dict[str, Callable[[Call], Read]] = {
+INDEXING: dict[str, Callable[[OpCall], Read]] = {
     **dict.fromkeys(_MOVES.split(), _move),
     **dict.fromkeys(_GATHER_FOR.values(), _gather),
     **dict.fromkeys(_GATHER_FOR, _scatter),

@@ -24,7 +24,10 @@ _BURST_ON_GPU, _BURST_A_THREAD, _FILLS_A_GPU = 10**12, 2 * 10**9, 16_384
 
 
 class PackedState(NamedTuple):
-    """``rest`` has the fields that only the method reads, for problems that need more launches."""
+    """The state of a solve in a kernel. ``rest`` packs the fields that only the method reads.
+
+    Those are written only for problems that need more launches.
+    """
 
     x: Tensor
     cost: Tensor
@@ -41,8 +44,8 @@ def _loaded(binary: bytes, device: torch.device) -> Any:
     return CpuKernel(binary, "run") if device.type == "cpu" else CudaKernel(binary, "run", device)
 
 
-class Kernel:
-    """All tensors are contiguous, and on its device.
+class SolverKernel:
+    """Launches a compiled solver on one device. All tensors must be contiguous, and there.
 
     Attributes:
         elements: The memory of one problem, beside its inputs.
@@ -84,7 +87,7 @@ class Kernel:
     def blank_state(
         self, point: Sequence[Tensor], results: Sequence[Tensor] | None = None
     ) -> PackedState:
-        """The first launch fills it in. ``point`` is the start with its bounds.
+        """Allocate a state for the first launch to fill in, from the start and its bounds.
 
         It works in the ``results``, if they are given. Their first is the start.
         """
@@ -107,7 +110,7 @@ class Kernel:
 
     def update(self, state: State, results: Sequence[Tensor]) -> None:
         """Take one step, in place, with a kernel that is given the function's results."""
-        results = [own.contiguous() for own in results]
+        results = [result.contiguous() for result in results]
         self._launch(0, state.x.shape[0], 1, False, _addresses([*state, *results]))
 
     def evaluate(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -117,6 +120,7 @@ class Kernel:
         return results
 
     def burst(self, count: int) -> int:
+        """Return how many steps one launch may take for this many problems."""
         if self._is_cpu:
             threads = torch.get_num_threads()
             return 1 + _BURST_A_THREAD * threads // (self._work * max(count, threads))
@@ -128,11 +132,11 @@ def _addresses(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class KernelStepper:
-    """It has what the driver needs of a ``Stepper``."""
+    """Steps batches by launching a kernel, with the interface of a ``Stepper``."""
 
     untuned, has_update, ways = None, True, ("compiled into one kernel",)
 
-    def __init__(self, task: SolverTask, kernel: Kernel, device: torch.device) -> None:
+    def __init__(self, task: SolverTask, kernel: SolverKernel, device: torch.device) -> None:
         self._task, self._kernel, self._shared = task, kernel, task.load(None, device)
         self._is_first = False
 

@@ -17,10 +17,10 @@ from ...core.dispatch.memory import Address, address_of
 from ...core.dispatch.ops import FILLS, Op, tensors_among
 from ...core.dispatch.tracer import traced_by
 from ...core.reasons import Cause, FallbackReason
-from .elements import Buffer, Elements, Literal, Memory, Mixture, Read, Scope, simplest
+from .elements import ArgumentBuffer, Buffer, Elements, Literal, Mixture, Read, Scope, simplest
 from .indexing import INDEXING
 from .matrices import FACTORISATIONS, MATRICES
-from .rules import RULES, Call
+from .rules import RULES, OpCall
 
 MOST_OPERATIONS, MOST_ELEMENTS = 60_000, 2**18
 _MOST_HELD = 2**26
@@ -37,6 +37,8 @@ _DECOMPOSED = frozenset(_COMPOSITES.split())
 
 
 class NoKernel(Exception):
+    """Raised when no kernel can be generated, with the reason."""
+
     def __init__(self, reason: FallbackReason) -> None:
         super().__init__(reason)
         self.reason = reason
@@ -62,7 +64,7 @@ class Lowering:
 
     def bind(self, tensor: Tensor, memory: int) -> None:
         """Make a contiguous tensor stand for an argument of the kernel."""
-        self._keep(tensor, Memory(self.scope, tensor.dtype, memory))
+        self._keep(tensor, ArgumentBuffer(self.scope, tensor.dtype, memory))
 
     def jacobian(self, along: Callable[[Tensor], Any], x: Tensor) -> tuple[Tensor, Tensor]:
         """Return a function's values and its slopes by each unknown, from one symbolic direction.
@@ -154,7 +156,9 @@ class Lowering:
             elif is_literal:
                 self._keep_values(tensor, drops_zeros=name == "eye")
             else:
-                call = Call(self.scope, op, name, tensor, index, before, literals, self.drops_zeros)
+                call = OpCall(
+                    self.scope, op, name, tensor, index, before, literals, self.drops_zeros
+                )
                 read = _lazily(self._rules.get(name), call, reason)
                 (self._write if changed else self._define)(tensor, read)
         return result
@@ -189,17 +193,17 @@ class Lowering:
         self._keep(tensor, Mixture(self.scope, tensor.dtype, sources, which, places))
 
 
-def _lazily(rule: Callable[[Call], Read] | None, call: Call, reason: FallbackReason) -> Read:
-    """An operation without a rule does no harm unless its result is needed."""
-    made: list[Read] = []
+def _lazily(rule: Callable[[OpCall], Read] | None, call: OpCall, reason: FallbackReason) -> Read:
+    """Apply a rule only when an element is read, so that an unused operation needs no rule."""
+    reads: list[Read] = []
 
     def read(places: Any) -> Any:
         try:
             if rule is None:
                 raise NotImplementedError
-            if not made:
-                made.append(rule(call))
-            return call.scope.cast(made[0](places), call.dtype)
+            if not reads:
+                reads.append(rule(call))
+            return call.scope.cast(reads[0](places), call.dtype)
         except NotImplementedError:
             raise NoKernel(reason) from None
 

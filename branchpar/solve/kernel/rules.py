@@ -21,8 +21,8 @@ _MOST_SIDE_BY_SIDE = 65
 _FOLDS: dict[str, Any] = {"sum": add, "prod": ARITHMETIC["mul"], "amax": maximum, "amin": minimum}
 
 
-class Call:
-    """An operation with all its arguments by name, and its result's form.
+class OpCall:
+    """One traced operation as a rule sees it: its arguments by name, and its result's form.
 
     Attributes:
         position: Which of the operation's results it is about.
@@ -45,15 +45,15 @@ class Call:
         self.literals, self.drops_zeros = literals, drops_zeros
 
     @property
-    def given(self) -> dict[str, Any]:
-        every = internals.default_arguments(self.op.operator) | self.op.named
-        return {name: value for name, value in every.items() if name not in ("out", "grad_input")}
+    def arguments(self) -> dict[str, Any]:
+        named = internals.default_arguments(self.op.operator) | self.op.named
+        return {name: value for name, value in named.items() if name not in ("out", "grad_input")}
 
     def elements(self, tensor: Tensor) -> Elements:
         return self._elements[id(tensor)]
 
     def shape_of(self, tensor: Tensor) -> tuple[int, ...]:
-        """The tensor itself may have been reshaped in place since."""
+        """Return the shape that an argument had at the call. It may have changed in place since."""
         return self.elements(tensor).offsets.shape
 
     def reader(self, value: Any, dtype: torch.dtype, shape: Any = None) -> Read:
@@ -64,36 +64,36 @@ class Call:
         return lambda places: self.scope.cast(elements(places), dtype)
 
 
-def _elementwise(call: Call) -> Read:
-    given = list(call.given.values())
-    dtypes = [own.dtype for own in given if isinstance(own, Tensor)]
+def _elementwise(call: OpCall) -> Read:
+    arguments = list(call.arguments.values())
+    dtypes = [argument.dtype for argument in arguments if isinstance(argument, Tensor)]
     dtype = call.dtype
     if call.name in PREDICATES:
-        dtype = torch.result_type(*given[:2]) if len(given) > 1 else dtypes[0]
-    elif any(own.is_complex for own in dtypes):
+        dtype = torch.result_type(*arguments[:2]) if len(arguments) > 1 else dtypes[0]
+    elif any(operand.is_complex for operand in dtypes):
         dtype = dtype.to_complex()
     formula: Any = (COMPLEX if dtype.is_complex else _REAL).get(call.name)
     if formula is None:
         raise NotImplementedError
     # Formulas take numbers as they are, except in the first place.
     readers = [
-        call.reader(own, dtype)
-        if isinstance(own, Tensor) or (not i and call.name != "pow")
+        call.reader(argument, dtype)
+        if isinstance(argument, Tensor) or (not i and call.name != "pow")
         else None
-        for i, own in enumerate(given)
+        for i, argument in enumerate(arguments)
     ]
-    pairs = list(zip(readers, given, strict=True))
-    return lambda places: formula(*[read(places) if read else own for read, own in pairs])
+    pairs = list(zip(readers, arguments, strict=True))
+    return lambda places: formula(*[read(places) if read else argument for read, argument in pairs])
 
 
-def _selection(call: Call, *names: str) -> Read:
-    condition, chosen, other = map(call.given.__getitem__, names)
+def _selection(call: OpCall, *names: str) -> Read:
+    condition, chosen, other = map(call.arguments.__getitem__, names)
     readers = [call.reader(condition, BOOL), *(call.reader(v, call.dtype) for v in (chosen, other))]
     return lambda places: choose(*[read(places) for read in readers])
 
 
-def _copy(call: Call, name: str) -> Read:
-    return call.reader(call.given.get(name, 0), call.dtype)
+def _copy(call: OpCall, name: str) -> Read:
+    return call.reader(call.arguments.get(name, 0), call.dtype)
 
 
 def fold(scope: Scope, op: str, places: Places, length: int, term: Read) -> Any:
@@ -111,14 +111,17 @@ def _rows_of(elements: Elements, dims: Any) -> np.ndarray:
     """Return the offsets, with a row for each element of a reduction's result."""
     offsets = np.atleast_1d(elements.offsets)
     dims = [dims] if isinstance(dims, int) else dims or range(offsets.ndim)
-    moved = np.moveaxis(offsets, sorted(own % offsets.ndim for own in dims), range(-len(dims), 0))
+    moved = np.moveaxis(offsets, sorted(dim % offsets.ndim for dim in dims), range(-len(dims), 0))
     return moved.reshape(math.prod(moved.shape[: -len(dims)]), math.prod(moved.shape[-len(dims) :]))
 
 
-def _reduction(call: Call, op: str, before: Callable[..., Any] | None = None) -> Read:
-    """``before`` gets each element, the places of its result, and its turn."""
-    scope, elements = call.scope, call.elements(call.given["self"])
-    rows = _rows_of(elements, call.given.get("dim"))
+def _reduction(call: OpCall, op: str, before: Callable[..., Any] | None = None) -> Read:
+    """Return the rule's reader for a reduction along ``dim``.
+
+    ``before`` transforms each element, given it, the places of its result, and its turn.
+    """
+    scope, elements = call.scope, call.elements(call.arguments["self"])
+    rows = _rows_of(elements, call.arguments.get("dim"))
     if call.dtype.is_complex and op != "sum":
         raise NotImplementedError
 
@@ -143,8 +146,8 @@ def _reduction(call: Call, op: str, before: Callable[..., Any] | None = None) ->
     return partial(scope.through_array, side_by_side if is_flat else total, np.arange(count))
 
 
-def _extreme(call: Call) -> Read:
-    if "other" in call.given:
+def _extreme(call: OpCall) -> Read:
+    if "other" in call.arguments:
         raise NotImplementedError
     best = _reduction(call, f"a{call.name[-3:]}", lambda value, *_: value)
     if not call.position and not call.name.startswith("arg"):
@@ -156,10 +159,10 @@ def _extreme(call: Call) -> Read:
     return _reduction(call, "amin", turn_if_best)
 
 
-def _variance(call: Call) -> Read:
-    if call.given["self"].is_complex():
+def _variance(call: OpCall) -> Read:
+    if call.arguments["self"].is_complex():
         raise NotImplementedError
-    count, correction = _count(call), call.given["correction"]
+    count, correction = _count(call), call.arguments["correction"]
     total, freedom = (
         _reduction(call, "sum"),
         max(0, count - (1 if correction is None else correction)),
@@ -172,22 +175,22 @@ def _variance(call: Call) -> Read:
     return lambda places: ARITHMETIC["pow"](squares(places) / freedom, power)
 
 
-def _count(call: Call) -> int:
-    return math.prod(call.shape_of(call.given["self"])) // math.prod(call.shape)
+def _count(call: OpCall) -> int:
+    return math.prod(call.shape_of(call.arguments["self"])) // math.prod(call.shape)
 
 
-def _mean(call: Call) -> Read:
+def _mean(call: OpCall) -> Read:
     total, count = _reduction(call, "sum"), _count(call)
     return lambda places: call.scope.cast(total(places), call.dtype) / count
 
 
-def _norm(call: Call) -> Read:
-    order, power = call.given["ord"], ARITHMETIC["pow"]
+def _norm(call: OpCall) -> Read:
+    order, power = call.arguments["ord"], ARITHMETIC["pow"]
 
     def size(value: Any, *_: Any) -> Any:
         return (COMPLEX if isinstance(value, Complex) else ARITHMETIC)["abs"](value)
 
-    if order == 0 or not call.given["self"].numel():
+    if order == 0 or not call.arguments["self"].numel():
         raise NotImplementedError
     if math.isinf(order):
         return _reduction(call, "amax" if order > 0 else "amin", size)
@@ -195,13 +198,13 @@ def _norm(call: Call) -> Read:
     return lambda places: power(total(places), 1 / order)
 
 
-def _product(call: Call) -> Read:
-    left, right = (call.elements(own) for own in call.given.values())
+def _product(call: OpCall) -> Read:
+    left, right = (call.elements(operand) for operand in call.arguments.values())
     length = left.offsets.shape[-1]
     rows, columns = left.offsets, right.offsets
     if columns.ndim > 1:
         rows, columns = rows[..., None, :], columns.swapaxes(-1, -2)[..., None, :, :]
-    rows, columns = (np.broadcast_to(own, (*call.shape, length)) for own in (rows, columns))
+    rows, columns = (np.broadcast_to(offsets, (*call.shape, length)) for offsets in (rows, columns))
 
     def term(places: Places, k: Places) -> Any:
         first = left.read(rows.flat[places * length + k])
@@ -211,9 +214,9 @@ def _product(call: Call) -> Read:
     return lambda at: fold(call.scope, "sum", at, length, partial(term, at)) if length else 0
 
 
-def _scan(call: Call, op: str) -> Read:
-    scope, read = call.scope, call.reader(call.given["self"], call.dtype)
-    shape, dim = call.shape or (1,), call.given["dim"]
+def _scan(call: OpCall, op: str) -> Read:
+    scope, read = call.scope, call.reader(call.arguments["self"], call.dtype)
+    shape, dim = call.shape or (1,), call.arguments["dim"]
     length, step = shape[dim], math.prod(shape[dim:][1:])
     if call.dtype.is_complex and op != "sum":
         raise NotImplementedError
@@ -244,7 +247,10 @@ def _truth(value: Any, *_: Any) -> Scalar:
 
 
 def _addcmul(x: Scalar, first: Scalar, second: Scalar, value: float) -> Scalar:
-    """It rounds once, as torch's does. Other products must not: ``a * b - a * b`` has to be 0."""
+    """Return ``x + value * first * second``, rounded once, as torch's ``addcmul`` is.
+
+    Other products must not be fused so: ``a * b - a * b`` has to be 0.
+    """
     first = -first if value == -1 else first * value
     product = first * second
     if product.op != "*" or x.op == "constant" or not x.dtype.is_floating_point:
@@ -253,7 +259,7 @@ def _addcmul(x: Scalar, first: Scalar, second: Scalar, value: float) -> Scalar:
 
 
 _REAL = ARITHMETIC | PREDICATES | {"addcmul": _addcmul}
-RULES: dict[str, Callable[[Call], Read]] = {
+RULES: dict[str, Callable[[OpCall], Read]] = {
     **dict.fromkeys([*_REAL, *COMPLEX], _elementwise),
     **dict.fromkeys(["clone", "_to_copy", "lift_fresh_copy"], lambda call: _copy(call, "self")),
     "copy": lambda call: _copy(call, "src"),

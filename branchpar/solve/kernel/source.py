@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...codegen import targets
-from ...codegen.loops import Block, Store
+from ...codegen.loops import CodeBlock, Store
 from ...codegen.text import TYPES
 from ...core.reasons import Cause
 from ..methods.method import Method, State
@@ -26,7 +26,7 @@ MOST_UNKNOWNS = 12  # For a step as straight code.
 _MOST_VALUES, _MOST_COPIES, _MOST_MEMORIES = 30_000, 3500, 400
 MOST_BYTES_ON_CPU, _MOST_BYTES_A_LANE = 2**20, 2**13
 WARP, _BYTES_A_LANE, _MOST_UNROLLED, _MOST_INLINED = 32, 512, 16, 24
-_GIVEN, _RESULTS = ("x", "lower", "upper"), ("x", "cost", "status", "steps")
+_START, _RESULTS = ("x", "lower", "upper"), ("x", "cost", "status", "steps")
 WORD = 8
 
 _ENTRY = Template("""#define LANES $lanes
@@ -65,14 +65,14 @@ extern "C" __global__ void run(const Arguments given) {
 
 
 def packing(state: State) -> tuple[dict[str, int], int]:
-    """Return where a row of memory has the fields that only the method reads, and its bytes."""
-    names = [name for name in state._fields if name not in (*_GIVEN, *_RESULTS)]
+    """Return the offsets of the fields that only the method reads in one row, and its bytes."""
+    names = [name for name in state._fields if name not in (*_START, *_RESULTS)]
     *starts, end = 0, *accumulate(-(-getattr(state, name).nbytes // WORD) * WORD for name in names)
     return dict(zip(names, starts, strict=True)), end
 
 
 class Sources(NamedTuple):
-    """A program for one kind of device.
+    """The source texts of a program for one kind of device, and what their launch needs.
 
     Attributes:
         texts: One that takes steps and, if the function is inside, one that evaluates it.
@@ -87,7 +87,7 @@ class Sources(NamedTuple):
 
 
 class Memories:
-    """The tensors of one problem that a kernel's arguments stand for, and the state among them."""
+    """Numbers a kernel's arguments, with one problem's example tensor for each."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Memories:
         self.is_running = f"m{self.number_of('status')}[0] == {RUNNING}"
 
     def add_results(self, results: Sequence[Tensor]) -> int:
-        """Return the number of the first."""
+        """Add arguments for the function's results, and return the number of the first."""
         self.tensors += results
         self._are_own += [True] * len(results)
         return len(self.tensors) - len(results)
@@ -125,14 +125,16 @@ class Memories:
         ]
 
     def packed_pointers(self, prefix: str) -> list[str]:
-        """Do the same for the fields of a state that is laid out by ``packing``."""
+        """Return the lines that point to the fields of a state that is laid out by ``packing``."""
         packed, row = packing(self.state)
         return [
             _pointer(f"{prefix}{number}", number, field, row if name in packed else field.nbytes)
             for number, (name, field) in enumerate(self.state._asdict().items())
         ]
 
-    def text(self, body: list[str], blocks: list[Block], *, for_gpu: bool, **macros: int) -> str:
+    def text(
+        self, body: list[str], blocks: list[CodeBlock], *, for_gpu: bool, **macros: int
+    ) -> str:
         """Return the source of a kernel whose ``body`` has the lines of these blocks."""
         calls = sum(block.counts[name] for block in blocks for name in targets.LONG_FUNCTIONS)
         on_gpu = targets.CUDA_WITH_CALLS if calls > _MOST_INLINED else targets.CUDA
@@ -161,14 +163,16 @@ def stores_of(lowering: Lowering, tensors: Sequence[Tensor], first: int = 0) -> 
     return stores
 
 
-def block_of(stores: Sequence[Store], most_values: int = _MOST_VALUES) -> Block:
-    if (block := Block(stores)).counts.total() > most_values:
+def block_of(stores: Sequence[Store], most_values: int = _MOST_VALUES) -> CodeBlock:
+    if (block := CodeBlock(stores)).counts.total() > most_values:
         raise NoKernel(Cause.LONG_KERNEL())
     return block
 
 
 class Program:
-    """The scalar code of a method. With ``way``, the function is part of it.
+    """A method's step traced into scalar code, which it writes as a kernel's source.
+
+    With ``way``, the function is part of it.
 
     Without, the inputs are the function's results, and long fields of the state stay in memory.
     """
@@ -219,7 +223,10 @@ class Program:
         return sum(-(-length // lanes) * dtype.itemsize for length, dtype in self._step.arrays)
 
     def _lanes(self) -> int:
-        """Each lane repeats the work outside the loops, so take the fewest whose arrays fit."""
+        """Return how many GPU threads share a problem: the fewest whose arrays fit in registers.
+
+        Each of them repeats the work outside the loops.
+        """
         if not self._is_whole or self._step.is_serial:
             return 1 if self._is_whole else WARP
         if self._step.work < 2 * self._step.counts.total():  # Most of it is outside.
@@ -233,7 +240,7 @@ class Program:
         return next(fits, WARP)
 
     def _stepping(self) -> list[str]:
-        """The state is copied to local arrays, which become registers."""
+        """Return the lines that load the state into registers, take steps, and store it again."""
         memories, runs = self._memories, self._memories.is_running
         state, number_of, (packed, _) = memories.state, memories.number_of, packing(memories.state)
         fields = {name: field for name, field in state._asdict().items() if field.numel()}
@@ -246,7 +253,7 @@ class Program:
             *memories.pointers(slice(len(state), None)),
             *memories.packed_pointers("g"),
             *(f"{TYPES[f.dtype]} m{number_of(name)}[{f.numel()}];" for name, f in fields.items()),
-            *copies("m", "g", _GIVEN),
+            *copies("m", "g", _START),
             "if (given.is_first) {",
             *self._start.lines(),
             "} else {",

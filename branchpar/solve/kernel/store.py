@@ -26,7 +26,7 @@ def _folder() -> Path | None:
 
 @cache
 def _versions() -> bytes:
-    """The source itself is the library's version, so that an edited copy makes new kernels."""
+    """Return a hash of Python's and torch's versions and of the code that generates kernels."""
     package = Path(__file__).parents[2]
     paths = sorted(path for name in ("solve", "codegen") for path in (package / name).rglob("*.py"))
     versions = f"{sys.version} {torch.__version__} {torch.version.cuda}".encode()
@@ -42,7 +42,7 @@ def _seal(name: str, contents: bytes) -> bytes:
 
 
 def read(name: str) -> Any:
-    """Return None unless there is a whole file of this name."""
+    """Return the value stored under a name, or None if its file is missing or damaged."""
     if (folder := _folder()) is None:
         return None
     try:
@@ -56,7 +56,7 @@ def read(name: str) -> Any:
 
 
 def write(name: str, value: Any) -> None:
-    """Other processes see the whole file or none. Those that were used longest ago make room."""
+    """Store a value atomically, and delete the least recently used files if there are too many."""
     if (folder := _folder()) is None:
         return
     contents = marshal.dumps(value)

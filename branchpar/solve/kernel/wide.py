@@ -1,4 +1,4 @@
-"""The kernels of least squares with more unknowns than straight code can take.
+"""Generate the kernels of least squares with too many unknowns to unroll.
 
 A step is two blocks of code. The first writes the Jacobian and the residual to an array, and the
 second is the method's update, in loops over the unknowns. On a GPU a problem has a block of
@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from ...codegen.loops import Block, Store
+from ...codegen.loops import CodeBlock, Store
 from ...codegen.targets import CPU_LANES
 from ...codegen.text import TYPES
 from ...core.reasons import Cause
@@ -30,7 +30,9 @@ _NEAR_A_WARP, _MOST_NEAR = 6 * 2**10, 40 * 2**10
 
 
 class WideProgram:
-    """The code of a step. With ``way``, the function is part of it.
+    """A Levenberg-Marquardt step traced into loops, which it writes as a kernel's source.
+
+    With ``way``, the function is part of it.
 
     The first argument of ``way`` is ``Lowering.jacobian``. Without, the input is what it returns.
     """
@@ -58,8 +60,11 @@ class WideProgram:
                 lowering, partial(method.step, state, lambda _: (self._rows,))
             )
 
-    def _block(self, lowering: Lowering, new_state: Callable[[], tuple[Tensor, ...]]) -> Block:
-        """Long fields wait in arrays, since one field's loop may read what another's overwrites."""
+    def _block(self, lowering: Lowering, new_state: Callable[[], tuple[Tensor, ...]]) -> CodeBlock:
+        """Trace a change of the state into a block of code that stores the new fields.
+
+        Long fields wait in arrays, since one field's loop may read what another's overwrites.
+        """
         scope, stores = lowering.scope, []
         for number, field in enumerate(lowering.trace(new_state)):
             if field.numel() and field is not self._memories.state[number]:
@@ -93,7 +98,7 @@ class WideProgram:
         work = sum(block.work for block in blocks)
         return Sources(texts, macros["lanes"], work, _aligned(scratch) * for_gpu)
 
-    def _stepping(self, evaluation: Block, offset: int) -> list[str]:
+    def _stepping(self, evaluation: CodeBlock, offset: int) -> list[str]:
         memories, rows = self._memories, self._rows
         return [
             *memories.packed_pointers("m"),

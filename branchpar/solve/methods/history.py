@@ -14,7 +14,9 @@ SLOTS = PAIRS + 1  # Every step writes to the spare slot, whether or not its pai
 
 
 class LbfgsMemory(NamedTuple):
-    """``kept`` is the number of pairs ever kept, and ``held`` how many of the latest are used.
+    """The pairs of moves and gradient changes from which L-BFGS estimates the inverse Hessian.
+
+    ``kept`` is the number of pairs ever kept, and ``held`` how many of the latest are used.
 
     ``products`` are those of each move with its own and later changes, the oldest first. Under
     bounds they depend on which unknowns are free, and are not kept.
@@ -27,10 +29,10 @@ class LbfgsMemory(NamedTuple):
     held: Tensor
 
     def with_pair(self, move: Tensor, change: Tensor, is_kept: Tensor) -> "LbfgsMemory":
-        """The rings are written in place."""
+        """Return the memory with a new pair where ``is_kept``. The rings are written in place."""
         place = torch.arange(len(move), device=move.device), self.kept % SLOTS
-        for ring, own in ((self.moves, move), (self.changes, change)):
-            ring.index_put_(place, choose(is_kept, own, torch.zeros_like(own)))
+        for ring, vector in ((self.moves, move), (self.changes, change)):
+            ring.index_put_(place, choose(is_kept, vector, torch.zeros_like(vector)))
         new = self._replace(kept=self.kept + is_kept, held=self.held + is_kept)
         if not self.products.shape[1]:
             return new

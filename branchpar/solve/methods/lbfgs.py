@@ -23,7 +23,9 @@ _WORTH_A_PHASE = 30  # In tolerances.
 
 
 class LbfgsState(NamedTuple):
-    """Gradients are in units of the first one's size, so that their products cannot overflow.
+    """The state of L-BFGS, with a row for each problem.
+
+    Gradients are in units of the first one's size, so that their products cannot overflow.
 
     Attributes:
         steepest: The largest gradient that any trial has had.
@@ -74,7 +76,7 @@ class LbfgsState(NamedTuple):
 
 
 class _LineSearchPoint(NamedTuple):
-    """What an evaluation has shown. The line is *spent* if a shorter step could show no more."""
+    """The verdict on a line search's trial. It is *spent* if a shorter step could show no more."""
 
     is_taken: Tensor
     has_turned: Tensor
@@ -87,6 +89,8 @@ def _kinds_of_phase(state: LbfgsState) -> Tensor:
 
 @dataclass(frozen=True)
 class Lbfgs(Method):
+    """L-BFGS within bounds. With ``is_budget``, reaching ``max_steps`` is a success."""
+
     is_budget: bool
 
     def elements(self, unknowns: int, samples: int) -> int:
@@ -226,7 +230,7 @@ class Lbfgs(Method):
     def _judged(
         self, state: LbfgsState, seen: _LineSearchPoint, direction: Tensor, size: Tensor
     ) -> tuple[LbfgsState, Tensor]:
-        """Return how each phase ends on this step, or RUNNING."""
+        """Test for convergence. Return the state, and each phase's final status or RUNNING."""
         ftol, xtol = self.tolerance(self.ftol), self.tolerance(self.xtol)
         # At a kink the steps shrink too, but the gradient does not.
         is_level = size <= max(self.eps, ftol, xtol**2) ** 0.25 * state.steepest
@@ -256,7 +260,7 @@ class Lbfgs(Method):
         gradient: Tensor,
         direction: Tensor,
     ) -> tuple[LbfgsState, Tensor]:
-        """A new phase starts with the shortest step that would be worth it."""
+        """Start a new phase where ``begins``, with the shortest step that would be worth it."""
         magnitudes = state.x.abs()
         kind = (state.phase + 1) % _kinds_of_phase(state)
         metric = choose(

@@ -39,7 +39,9 @@ _LEAST_BEND = 0.02
 
 
 class LevenbergState(NamedTuple):
-    """The fields of ``Linear`` are those at x.
+    """The state of Levenberg-Marquardt, with a row for each problem.
+
+    ``size``, ``norms``, ``factor`` and ``right`` are the fields of ``Linear`` at x.
 
     Attributes:
         reach: The largest magnitude that each unknown has had.
@@ -103,10 +105,11 @@ class Levenberg(Method):
     patches: bool = False
 
     def cost_of(self, residuals: Tensor) -> Tensor:
-        """Return one problem's, in a way that can be differentiated."""
+        """Return one problem's cost from its residuals, in a form that can be differentiated."""
         return RHO[self.loss]((residuals / self.f_scale).square()).sum() * (self.f_scale**2 / 2)
 
     def rows_at(self, x: Tensor, lower: Tensor, upper: Tensor, evaluate: Evaluate) -> Tensor:
+        """Evaluate the Jacobian and the residual. With ``patches``, differences replace NaN."""
         (rows,) = evaluate(x)
         if not self.patches:
             return rows
@@ -234,7 +237,7 @@ class Levenberg(Method):
         )
 
     def _reduced(self, upper: Tensor, right: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
-        """Return both for the free unknowns alone."""
+        """Factorise ``upper`` and ``right`` again, for the free unknowns alone."""
         columns = torch.cat([(upper * free[:, None]).mT, right[:, None]], 1)
         if suits_lapack(columns, free.shape[1]):
             # Householder's method would give a column of zeros a direction that the others need.
@@ -252,7 +255,7 @@ class Levenberg(Method):
         ratio: Tensor,
         weakest: Tensor,
     ) -> tuple[LevenbergState, Tensor, Tensor]:
-        """Hold a success back until the probes bear it out. Also return the next probe.
+        """Delay a success until probes rule out a saddle. Return state, status and next probe.
 
         Probes are in units in which Gauss-Newton's Hessian is the identity. So at a saddle, the
         rest of the Hessian lengthens some direction.
@@ -296,7 +299,7 @@ class Levenberg(Method):
         return 2 * self.eps * (2 + over((state.norms * magnitudes).sum(1), state.size))
 
     def _excused(self, state: LevenbergState) -> Tensor:
-        """Return the share of the cost that is put down to rounding.
+        """Return the share of the cost within which a change counts as rounding.
 
         That of a large unknown, such as a date, must not excuse errors in the others. Below
         float64, Newton's method can tell more.
@@ -309,6 +312,7 @@ class Levenberg(Method):
         return torch.minimum(noise, (self.eps**0.5 * least).clamp(min=self.eps**0.25 / 2))
 
     def _moved(self, state: LevenbergState, new: Linear, is_taken: Tensor) -> LevenbergState:
+        """Move to the trial where ``is_taken``, and update the scales of the damping."""
         x, size = choose(is_taken, state.trial, state.x), choose(is_taken, new.size, state.size)
         norms = choose(is_taken, new.norms, state.norms)
         scale = torch.maximum(state.scale, norms)
@@ -353,7 +357,7 @@ class Levenberg(Method):
         )
 
     def _with_trial(self, state: LevenbergState, factor: Tensor) -> LevenbergState:
-        """``factor`` has zeros for the unknowns that are held."""
+        """Solve for the next trial. ``factor`` is 0 for the unknowns that bounds hold."""
         unit, scale = over(state.size[:, None], state.norms), state.scale
         if self.x_scale:
             sizes = torch.stack([per_row(scale, size) for size in self.x_scale], 1)
@@ -394,7 +398,10 @@ class Levenberg(Method):
         return promise <= self.tolerance(None) * share.square() + self.eps**2
 
     def _closing(self, state: LevenbergState, promise: Tensor, is_slight: Tensor) -> Tensor:
-        """The step that is found to be small enough is still taken."""
+        """Return the status that each problem gets after its next trial, or RUNNING.
+
+        A step that is small enough to end the solve is still taken.
+        """
         length = (state.trial - state.x).abs()
         is_short = (length <= self.tolerance(self.xtol) * state.x.abs()).all(1)
         is_full = state.predicted >= promise / 2
@@ -408,7 +415,7 @@ class Levenberg(Method):
     def _judge_halt(
         self, state: LevenbergState, gradient: Tensor, promise: Tensor, is_near: Tensor
     ) -> Tensor:
-        """No step improves. Tell whether that is because this is an optimum."""
+        """Return the status of problems that no step improves: optimum, doubtful or stalled."""
         noise = self._excused(state)
         is_optimum = (promise.sqrt() <= 2 * noise) | is_near
         if self.bounded:  # Steps cannot land on a bound where the slope is infinite.

@@ -14,8 +14,9 @@ LEAST_CURVATURE = 0.1
 
 
 class Linear(NamedTuple):
-    """A problem near one point. A step p changes the cost by the factor |upper u + right|² + const,
-    where u = norms * p / size.
+    """A least-squares problem linearised at one point, as a small triangular system.
+
+    A step p changes the cost by the factor |upper u + right|² + const, where u = norms * p / size.
 
     Attributes:
         size: The root of twice the cost.
@@ -33,7 +34,7 @@ class Linear(NamedTuple):
 
 
 def linearize(rows: Tensor, loss: str, f_scale: float, eps: float, least: float) -> Linear:
-    """``rows`` are the derivatives by each unknown, and then the residual."""
+    """Apply the loss to ``rows``, the Jacobian's columns and then the residual, and factorise."""
     terms = LOSSES[loss]
     counted = rows[:, -1]
     if terms is not None:
@@ -42,8 +43,8 @@ def linearize(rows: Tensor, loss: str, f_scale: float, eps: float, least: float)
         rows = torch.cat([rows[:, :-1] * root[:, None], (counted * slope / root)[:, None]], 1)
         counted = counted * share.sqrt()
     shrink = 1 / rows.abs().amax(2).clamp(min=torch.finfo(rows.dtype).tiny)
-    found = factorize(rows * shrink[..., None], eps)
-    lengths = found[..., :-1].square().sum(1).sqrt()
+    factor = factorize(rows * shrink[..., None], eps)
+    lengths = factor[..., :-1].square().sum(1).sqrt()
     size = (counted * shrink[:, -1:]).square().sum(1, keepdim=True).sqrt()
-    upper, right = over(found[..., :-1], lengths[:, None]), over(found[..., -1], size)
+    upper, right = over(factor[..., :-1], lengths[:, None]), over(factor[..., -1], size)
     return Linear(size[:, 0] / shrink[:, -1], lengths / shrink[:, :-1], upper, right)

@@ -17,7 +17,9 @@ State = Any
 
 @dataclass(frozen=True)
 class Method(abc.ABC):
-    """No row of a state ever depends on another, and a row that has ended stays as it is.
+    """An optimisation algorithm, as a start and a step for a batch of problems.
+
+    No row of a state ever depends on another, and a row that has ended stays as it is.
 
     Attributes:
         max_steps: How often to evaluate, after the start.
@@ -37,7 +39,7 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def step(self, state: State, evaluate: Evaluate) -> State:
-        """Evaluate each problem once. The old state may be overwritten."""
+        """Evaluate each problem once, and return the new state. The old one may be overwritten."""
 
     @abc.abstractmethod
     def elements(self, unknowns: int, samples: int) -> int:
@@ -48,8 +50,8 @@ class Method(abc.ABC):
         """Whether nearly all problems will take ``max_steps``."""
         return False
 
-    def tolerance(self, given: float | None) -> float:
-        return self.eps**0.85 if given is None else given
+    def tolerance(self, requested: float | None) -> float:
+        return self.eps**0.85 if requested is None else requested
 
     def inside(self, x: Tensor, state: State) -> Tensor:
         return x.clamp(state.lower, state.upper) if self.bounded else x
@@ -96,12 +98,12 @@ class Method(abc.ABC):
     def unborn(
         self, state: State, has_start: Tensor, trial: Tensor, wall: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the first case of a verdict. A start that is not finite gets one nudge."""
+        """Return the case of ``verdict`` for a start that is not finite: one nudge, then fail."""
         may_retry = (state.steps < min(0, self.max_steps - 1)) & (trial != state.trial).any(1)
         return ~has_start, torch.where(may_retry, RUNNING, wall)
 
     def verdict(self, state: State, *cases: tuple[Tensor, Any], limit: int) -> dict[str, Tensor]:
-        """Return the new steps, and the status of the first case that applies."""
+        """Return the new step counts and statuses. The first case that applies sets a status."""
         running = state.status == RUNNING
         steps = state.steps + running
         status = torch.where(steps >= self.max_steps, int(limit), state.status)
@@ -111,7 +113,7 @@ class Method(abc.ABC):
 
 
 def wall_of(is_finite: Tensor, value: Tensor, otherwise: Tensor | int) -> Tensor:
-    """Return the status that an evaluation which is not finite stands for."""
+    """Return NOT_FINITE or NO_SLOPE where an evaluation is not finite, and else ``otherwise``."""
     failure = torch.where(value.isfinite(), int(Status.NO_SLOPE), int(Status.NOT_FINITE))
     return torch.where(is_finite, otherwise, failure)
 
@@ -123,7 +125,7 @@ def halted(is_optimum: Tensor, wall: Tensor) -> Tensor:
 
 
 def unstarted(x: Tensor) -> dict[str, Tensor]:
-    """Return the fields that every state has."""
+    """Return the first values of the fields that every state has."""
     return {
         "x": x,
         "cost": per_row(x, torch.nan),

@@ -21,13 +21,15 @@ _LEAST_PIVOT = 100  # In units of the damping, which alone makes a pivot a few t
 
 
 class NewtonState(NamedTuple):
-    """Attributes:
-    reach: The largest magnitude that each unknown has had.
-    predicted: What the trial should save.
-    stiffness: The damped curvature along the step to the trial. 0 if that follows negative
-        curvature, for a share ``radius`` of the size of x.
-    idle: The steps since the last real gain that were too small to judge.
-    closing: The status that the problem gets once x is rounded, or RUNNING.
+    """The state of Newton's method, with a row for each problem.
+
+    Attributes:
+        reach: The largest magnitude that each unknown has had.
+        predicted: What the trial should save.
+        stiffness: The damped curvature along the step to the trial. 0 if that follows negative
+            curvature, for a share ``radius`` of the size of x.
+        idle: The steps since the last real gain that were too small to judge.
+        closing: The status that the problem gets once x is rounded, or RUNNING.
     """
 
     x: Tensor
@@ -57,10 +59,12 @@ class NewtonState(NamedTuple):
 
 @dataclass(frozen=True)
 class Newton(Method):
-    """Attributes:
-    wanted: The rounding error of the precision in which x is returned.
-    is_fit: Whether the cost is of residuals, so that a plateau above 0 is no minimum.
-    is_rounded: Whether x is returned in float32.
+    """Newton's method with damping, which follows negative curvature away from a saddle.
+
+    Attributes:
+        wanted: The rounding error of the precision in which x is returned.
+        is_fit: Whether the cost is of residuals, so that a plateau above 0 is no minimum.
+        is_rounded: Whether x is returned in float32.
     """
 
     wanted: float
@@ -206,7 +210,7 @@ class Newton(Method):
     def _with_trial(
         self, state: NewtonState, gradient: Tensor, hessian: Tensor, unit: Tensor, size: Tensor
     ) -> tuple[NewtonState, Tensor, Tensor, Tensor]:
-        """Also return the step without regard to bounds, what that promises, and the pivots."""
+        """Choose the next trial. Return the state, the unclamped step, its gain and the pivots."""
         slopes, damping = gradient * unit, state.damping[:, None].expand_as(unit)
         upper, pivots, right = decompose(
             hessian * unit[:, None] * unit[..., None] + damping.diag_embed(), -slopes
@@ -242,9 +246,9 @@ def _units(x: Tensor, gradient: Tensor, hessian: Tensor, least: Tensor) -> Tenso
 
     An unknown with hardly any curvature is measured by its own size, as if that had ``least``.
     """
-    sizes, own = hessian.abs(), torch.where(x == 0, 1, x.abs())
+    sizes, magnitudes = hessian.abs(), torch.where(x == 0, 1, x.abs())
     diagonal = sizes.diagonal(dim1=1, dim2=2)
     reach = torch.maximum(x.abs(), over(gradient.abs(), diagonal))
     roots = torch.maximum(diagonal.sqrt(), over(least[:, None], reach))
-    linear = ((gradient.abs() + (sizes * own[:, None]).sum(2)) / own).sqrt()
+    linear = ((gradient.abs() + (sizes * magnitudes[:, None]).sum(2)) / magnitudes).sqrt()
     return over(torch.ones_like(x), torch.where(roots > 0, roots, linear))

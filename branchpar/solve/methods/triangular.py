@@ -93,12 +93,12 @@ def back_substitute(upper: Tensor, right: Tensor) -> Tensor:
         unit = upper * inverse[..., None]
         scaled = (right * inverse)[..., None]
         return torch.linalg.solve_triangular(unit, scaled, upper=True, unitriangular=True)[..., 0]
-    found = []
+    unknowns = []
     for index in reversed(range(width)):
-        found.append(right[:, index] * inverse[:, index])
+        unknowns.append(right[:, index] * inverse[:, index])
         if index:
-            right = torch.addcmul(right[:, :index], upper[:, :index, index], -found[-1][:, None])
-    return torch.stack(found[::-1], 1)
+            right = torch.addcmul(right[:, :index], upper[:, :index, index], -unknowns[-1][:, None])
+    return torch.stack(unknowns[::-1], 1)
 
 
 def damped_solve(upper: Tensor, right: Tensor, damping: Tensor, eps: float) -> Tensor:
@@ -114,8 +114,8 @@ def damped_solve(upper: Tensor, right: Tensor, damping: Tensor, eps: float) -> T
         return back_substitute(reduced[..., :-1], -reduced[..., -1])
     below = pad(torch.diag_embed(damping), (0, 0, 0, 1))
     columns = torch.cat([torch.cat([upper.mT, right[:, None]], 1), below], 2)
-    found = factorize(columns, eps)
-    return back_substitute(found[..., :-1], -found[..., -1])
+    factor = factorize(columns, eps)
+    return back_substitute(factor[..., :-1], -factor[..., -1])
 
 
 def _with_damping(rows: Tensor, damping: Tensor) -> Tensor:
@@ -144,5 +144,5 @@ def decompose(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows.append(pad(torch.cat([torch.ones_like(pivot), share, first[:, -1:]], 1), (index, 0)))
         pivots.append(pivot)
         rest = torch.addcmul(rest[:, 1:, 1:], share[..., None], first[:, None], value=-1)
-    found = torch.stack(rows, 1)
-    return found[..., :-1], torch.cat(pivots, 1), found[..., -1]
+    factor = torch.stack(rows, 1)
+    return factor[..., :-1], torch.cat(pivots, 1), factor[..., -1]

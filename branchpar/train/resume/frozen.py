@@ -13,7 +13,7 @@ _MOST_SUMMED = 2**22  # At once, since the sum widens them to 64 bits first.
 
 
 class FrozenWeights:
-    """Those that needed no gradient at the start, for as long as they keep their values."""
+    """Tracks the parameters that needed no gradient at the start, and still have their values."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         frozen = (p for module in modules for p in module.parameters() if not p.requires_grad)
@@ -24,7 +24,7 @@ class FrozenWeights:
         return id(value) in self.tensors
 
     def refresh(self) -> bool:
-        """Drop those that were unfrozen or written to. Tell whether there were any."""
+        """Forget the weights that were unfrozen or written to, and tell whether there were any."""
         count = len(self.tensors)
         self.tensors = {
             key: weight
@@ -35,7 +35,7 @@ class FrozenWeights:
 
 
 def _mark_of(tensor: Tensor) -> tuple[int, int]:
-    """A write through ``.data`` shows only in the values."""
+    """Return a tensor's version and a checksum, since a write through ``.data`` has no version."""
     return internals.version(tensor), sum_of_bits(tensor)
 
 

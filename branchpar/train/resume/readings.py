@@ -51,7 +51,7 @@ class _NotData(Exception):
 
 
 class Reading:
-    """One look at all settings, each under a path such as ``models['a'].2.p``.
+    """A snapshot of all settings that a run can reach, each under a path like ``models['a'].2.p``.
 
     Args:
         weights: The memory of the tensors that the trainer's own state holds.
@@ -90,7 +90,10 @@ class Reading:
                 self._add(path, self._entries_that_count(mapping))
 
     def _entries_that_count(self, mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        """Of a mapping whose keys the code names, leave out the other options, but no data."""
+        """Return a mapping without the options that the code never names. Data always stays.
+
+        If the code names none of its keys, all entries count.
+        """
         if self._users_names.isdisjoint(mapping):
             return mapping
         return {
@@ -126,7 +129,7 @@ class Reading:
             self._open(path, value)
 
     def _is_state(self, tensor: Tensor) -> bool:
-        """Tell whether it is saved with the trainer, or computed anew on each step."""
+        """Tell whether a tensor is saved with the trainer, or computed anew on each step."""
         is_lazy = nn.parameter.is_lazy(tensor)
         return is_lazy or not tensor.is_leaf or memory_of(tensor) in self._weights
 
@@ -188,6 +191,7 @@ class Reading:
         return f"a {kind.__name__}" + f" of {', '.join(name for name, _ in layers)}" * bool(layers)
 
     def _open(self, path: str, value: Any) -> None:
+        """Queue the parts of a value that is not plain data."""
         if isinstance(value, FunctionType):
             self._open_function(path, value)
         elif isinstance(value, MethodType):
@@ -220,7 +224,7 @@ class Reading:
             self._open_object(path, value)
 
     def _open_namespace(self, path: str, value: Any) -> None:
-        """Of a library's class, only the names in its methods count."""
+        """Queue the attributes of a user's class or module, or the methods of a library's class."""
         is_class = isinstance(value, type)
         if _is_users(value.__module__ if is_class else value.__name__):
             self.setters[path] = partial(setattr, value)

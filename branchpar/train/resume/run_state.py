@@ -24,7 +24,7 @@ _OPTIONS = "monitor", "mode", "restore_best", "interval"
 
 
 class Tables:
-    """The means of each epoch's training and validation. ``done`` counts the epochs."""
+    """Stores the training and validation means of each epoch. ``done`` counts the epochs."""
 
     def __init__(self, count: int) -> None:
         self._count, self.done = count, 0
@@ -52,21 +52,24 @@ class Tables:
         return padded
 
     def tensors(self) -> list[dict[str | None, Tensor]]:
-        """Return copies, with a row for each epoch that is done."""
+        """Return copies of the training and the validation tables, with a row for each epoch."""
         return [
-            {k: torch.from_numpy(self._padded(own.get(k), self.done)) for k in (None, *own)}
-            for own in self._tables
+            {k: torch.from_numpy(self._padded(tables.get(k), self.done)) for k in (None, *tables)}
+            for tables in self._tables
         ]
 
     def load(self, saved: list[dict[str | None, Tensor]], epochs: Tensor | None) -> None:
         self._room = self.done = len(saved[0][None])
         self.epochs[:] = ((~saved[0][None].isnan()).sum(0) if epochs is None else epochs).numpy()
-        for tables, own in zip(self._tables, saved, strict=True):
-            tables.update({name: values.numpy() for name, values in own.items()})
+        for tables, tensors in zip(self._tables, saved, strict=True):
+            tables.update({name: values.numpy() for name, values in tensors.items()})
 
 
-class RunState:
-    """``options`` are those of ``fit`` that a resumed run has to share."""
+class FitState:
+    """Collects the state of a run of ``fit`` for a checkpoint, and checks and loads a saved one.
+
+    ``options`` are those of ``fit`` that a resumed run has to share.
+    """
 
     schedulers: Schedulers
 
@@ -98,7 +101,7 @@ class RunState:
         }
 
     def roots(self) -> dict[str, Any]:
-        """Return all that the results depend on, by name, or what leads to it."""
+        """Return by name the objects from which all settings of the run can be reached."""
         roots = {name: self._options[name] for name in ("patience", "min_delta", "prepare")}
         for learner in self._trainer.learners:
             name, named = f"[{learner.name!r}]", dict(learner.model.named_parameters())
@@ -123,7 +126,10 @@ class RunState:
         return {k: v for loaders in self.loaders.values() for k, v in loaders.settings().items()}
 
     def _helpers_of(self, on_epoch: Any) -> dict[str, Any]:
-        """Return its schedulers, generators and modules. The rest, such as a log, is no setting."""
+        """Return the schedulers, generators and modules that only ``on_epoch`` reaches.
+
+        Whatever else it reaches, such as a log, is no setting.
+        """
         kinds = LRScheduler, nn.Module
         reached = self.settings.read({"on_epoch": on_epoch}).objects.items()
         helpers = {path: x for path, x in reached if isinstance(x, kinds) or is_generator(x)}
@@ -131,7 +137,7 @@ class RunState:
         return {path: helper for path, helper in helpers.items() if id(helper) not in known}
 
     def watch(self, group_options: Mapping[str, Any]) -> None:
-        """Start to follow what a checkpoint needs. The options are from before any scheduler."""
+        """Record the first settings, with the optimizers' options from before any scheduler."""
         self.settings.remember(self.data())
         self._helpers = self._helpers_of(self._options["on_epoch"])
         self.settings.begin({**self.roots(), **group_options})
@@ -155,13 +161,13 @@ class RunState:
         return {
             "generators": AllGenerators(devices).state_dict(),
             "draws": self._trainer.shard.calls,
-            "loaders": {what: own.state_dict() for what, own in self.loaders.items()},
+            "loaders": {what: loaders.state_dict() for what, loaders in self.loaders.items()},
             "workers": [workers.passes for workers in self._workers.values()],
             "settings": self.settings.state_dict(self.roots()),
         }
 
     def model_part(self, index: int) -> dict[str, Any]:
-        """Return what a model has beside its part of the trainer's state."""
+        """Return what a checkpoint holds for one model, beside the trainer's state."""
         learner, scheduler = self._trainer.learners[index], self.schedulers.by_model.get(index)
         return {
             "trained": [p.requires_grad for m in learner.modules for p in m.parameters()],
@@ -171,28 +177,28 @@ class RunState:
             "plain_calls": {job.name: count for job, count in learner.plain_calls.items()},
         }
 
-    def _own_rank(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _part_of_this_rank(self, saved: Mapping[str, Any]) -> Mapping[str, Any]:
         return saved["ranks"][self._trainer.shard.ranks.rank % len(saved["ranks"])]
 
     def began_with(self, saved: Mapping[str, Any], start: Mapping[str, str]) -> bool:
-        return saved["format"] > 1 and self._own_rank(saved)["settings"]["start"] == start
+        return saved["format"] > 1 and self._part_of_this_rank(saved)["settings"]["start"] == start
 
     def check(self, saved: Mapping[str, Any], left: Mapping[str, str]) -> None:
-        """Raise unless this run can go on from the saved one. ``left`` is as for ``Settings``."""
+        """Raise unless this run can resume the saved one. ``left`` is as for ``Settings``."""
         checkpoint.checked(self._trainer.learners, saved["trainer"])
         self.check_schedulers(saved)
         for difference in self._differences(saved, left):
             raise ValueError(f"{difference}. Nothing was changed.")
 
     def _differences(self, saved: Mapping[str, Any], left: Mapping[str, str]) -> Iterator[str]:
-        names = [own["name"] for own in saved["trainer"]["models"]]
+        names = [model["name"] for model in saved["trainer"]["models"]]
         if names != [learner.name for learner in self._trainer.learners]:
             yield "it has the models in another order"
         for name in _OPTIONS:
             before, value = saved["settings"][name], self._options[name]
             if before != value and (name != "restore_best" or value):
                 yield f"it was run with {name}={before!r}, not {value!r}"
-        part = self._own_rank(saved)
+        part = self._part_of_this_rank(saved)
         if part["loaders"].keys() != self.loaders.keys():
             yield f"it was run with{'' if 'validation' in part['loaders'] else 'out'} validation"
         for what, loaders in self.loaders.items():
@@ -203,9 +209,9 @@ class RunState:
                 yield "its loaders had another value of persistent_workers"
             yield from self.settings.differences(part["settings"], left)
             return
-        for learner, own in zip(self._trainer.learners, saved["models"], strict=True):
+        for learner, model in zip(self._trainer.learners, saved["models"], strict=True):
             for name, value in _numbers_in(learner.optimizer.defaults).items():
-                if (before := own["defaults"].get(name, value)) != value:
+                if (before := model["defaults"].get(name, value)) != value:
                     yield f"model {learner.name!r} began with {name}={before}, not {value}"
 
     def check_schedulers(self, saved: Mapping[str, Any] | None) -> None:
@@ -220,8 +226,8 @@ class RunState:
                 raise ValueError(f"{words}. Nothing was changed.")
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        """The trainer has been loaded already."""
-        trainer, own = self._trainer, self._own_rank(saved)
+        """Restore the run from a checkpoint. The trainer's own state must be loaded first."""
+        trainer, rank_part = self._trainer, self._part_of_this_rank(saved)
         self.tables.load(saved["history"], saved.get("epochs"))
         self._stopping.load_state_dict(saved["stopping"])
         for learner, part in zip(trainer.learners, saved["models"], strict=True):
@@ -236,23 +242,23 @@ class RunState:
                 learner.plain_calls[job] = part["plain_calls"][job.name]
         if saved["format"] > 1:
             # Workers keep the dataset as it was when they started, so they come first.
-            for workers, passes in zip(self._workers.values(), own["workers"], strict=True):
+            for workers, passes in zip(self._workers.values(), rank_part["workers"], strict=True):
                 workers.repeat(passes)
-            parts = [part["settings"]["changed"] for part in (*saved["ranks"], own)]
+            parts = [part["settings"]["changed"] for part in (*saved["ranks"], rank_part)]
             changed = {path: value for part in parts for path, value in part.items()}
-            self.settings.load(own["settings"]["start"], changed, trainer.home())
+            self.settings.load(rank_part["settings"]["start"], changed, trainer.home())
             if changed:
                 self.settings.remember(self.data())
         for what, loaders in self.loaders.items():
-            loaders.load_state_dict(own["loaders"][what])
-        trainer.shard.calls = own["draws"]
-        AllGenerators({x.device for x in trainer.learners}).load_state_dict(own["generators"])
+            loaders.load_state_dict(rank_part["loaders"][what])
+        trainer.shard.calls = rank_part["draws"]
+        AllGenerators({x.device for x in trainer.learners}).load_state_dict(rank_part["generators"])
 
 
 def _numbers_in(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an optimizer's defaults as the first format has them."""
-    found = {name: float(own) for name, own in settings.items() if is_number(own)}
-    pairs = {name: own for name, own in settings.items() if isinstance(own, tuple | list)}
-    return found | {
-        k: list(map(float, own)) for k, own in pairs.items() if all(map(is_number, own))
+    """Return an optimizer's numeric defaults, as checkpoints of format 1 have them."""
+    numbers = {name: float(value) for name, value in settings.items() if is_number(value)}
+    pairs = {name: value for name, value in settings.items() if isinstance(value, tuple | list)}
+    return numbers | {
+        k: list(map(float, value)) for k, value in pairs.items() if all(map(is_number, value))
     }

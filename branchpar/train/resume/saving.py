@@ -22,7 +22,7 @@ from ...core.reasons import first_line
 from .. import checkpoint
 from ..handle import TrainerHandle
 from .frozen import FrozenWeights, may_be_drawn_alike
-from .run_state import RunState
+from .run_state import FitState
 
 KIND, FORMAT = "branchpar.fit", 2
 # Frozen weights get a file of their own if they are larger than this, and than the trained ones.
@@ -37,7 +37,7 @@ _latest_runs: BoundedCache[tuple[dict[str, str], dict[str, str]]] = BoundedCache
 
 
 class Checkpoint:
-    """Only rank 0 touches the file."""
+    """Reads and writes the checkpoint of a run. Only rank 0 touches the file."""
 
     def __init__(self, path: Any, trainer: TrainerHandle) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -49,7 +49,7 @@ class Checkpoint:
         self._marks: dict[int, str] = {}  # By a frozen weight's id, what is saved in its place.
 
     def read(self, resume: bool) -> dict[str, Any] | None:
-        """Return what there is to resume from."""
+        """Return the contents of the file on all ranks, or None if there is no file."""
         with self._ranks.together("fit") as collective:
             if self._ranks.rank == 0 and self._path.exists():
                 if self._path.is_dir():
@@ -93,6 +93,7 @@ class Checkpoint:
 
     @contextmanager
     def comparing(self) -> Iterator[None]:
+        """Reword errors from comparing a run with the file, as another sweep or as damage."""
         try:
             yield
         except ValueError as error:
@@ -114,7 +115,7 @@ class Checkpoint:
         }
 
     def _fill_in_frozen(self, saved: Mapping[str, Any]) -> None:
-        """Replace checksums by weights: the live ones, or those of the other file."""
+        """Replace the saved checksums of frozen weights by the live weights, or by stored ones."""
         weights, lacking = self._weights(), {}
         with self._ranks.together("fit") as collective, self.comparing():
             parts = {part["name"]: part for part in saved["trainer"]["models"]}
@@ -141,7 +142,7 @@ class Checkpoint:
                 parts[name][part][key], self._marks[id(weight)] = stored, mark
 
     def _read_frozen(self, marks: Mapping[_Place, str]) -> dict[str, Tensor]:
-        """Return by their marks those of these weights that the other file has intact."""
+        """Read these frozen weights from their file, and return the intact ones by checksum."""
         weights: dict[str, Tensor] = {}
         with suppress(KeyError, *_DAMAGE):
             stored = torch.load(self._frozen_path, CPU, weights_only=True, mmap=True)
@@ -165,8 +166,8 @@ class Checkpoint:
             self._marks[id(tensor)] = _mark(tensor)
         return self._marks[id(tensor)]
 
-    def start(self, state: RunState, saved: Mapping[str, Any] | None) -> None:
-        """Make sure that it can be written, and go on from what was saved."""
+    def start(self, state: FitState, saved: Mapping[str, Any] | None) -> None:
+        """Check that the run can be saved, and load ``saved`` into it if there is one."""
         trainer = self._trainer
         if saved is not None:
             self._fill_in_frozen(saved)
@@ -198,15 +199,15 @@ class Checkpoint:
             if saved is None or not collective.results[0]:
                 self._write_frozen()
 
-    def leave(self, state: RunState) -> None:
-        """Note how the run leaves its objects, in case the same ones are to resume it."""
+    def leave(self, state: FitState) -> None:
+        """Record the settings at a run's end, in case this process resumes with its objects."""
         state.settings.remember({})  # An on_epoch that has raised may have written to the data.
         _latest_runs.put(
             self._path, (state.settings.start, state.settings.read(state.roots()).texts)
         )
 
-    def write(self, state: RunState) -> None:
-        trainer, own = self._trainer, self._trainer.shard.own
+    def write(self, state: FitState) -> None:
+        trainer, is_local = self._trainer, self._trainer.shard.own
         with self._ranks.together("checkpoint") as collective:
             self._frozen.refresh()
             frozen = self._frozen.tensors.values()
@@ -217,7 +218,7 @@ class Checkpoint:
                     checkpoint.copied(state.model_part(x.index), copies),
                 )
                 for x in trainer.learners
-                if own[x.index]
+                if is_local[x.index]
             }
             collective.result = models, checkpoint.copied(state.rank_part(), {})
         by_rank, ranks = zip(*collective.results, strict=True)
@@ -271,7 +272,7 @@ def _unusual_in(value: Any) -> Iterator[Any]:
 
 
 def _refuse_objects(state: Any) -> None:
-    """Raise if a file with this in it would not open."""
+    """Raise if ``torch.load`` with ``weights_only=True`` could not open this state."""
     try:
         torch.save(checkpoint.copied(list(_unusual_in(state)), {}), file := io.BytesIO())
         file.seek(0)

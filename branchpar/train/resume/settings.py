@@ -1,4 +1,4 @@
-"""Tell a sweep by the settings that it began with, and put back those that it has changed since."""
+"""Identify a sweep by the settings that it began with, and restore those that changed since."""
 
 import ast
 import random
@@ -20,7 +20,7 @@ from .readings import Checksums, Reading
 
 
 class Settings:
-    """What a checkpoint holds beside the trainer's state, so that only the same sweep resumes."""
+    """Saves, compares and restores a run's settings, so that only the same sweep resumes."""
 
     def __init__(self, learners: Sequence[Learner]) -> None:
         self._learners = learners
@@ -34,7 +34,7 @@ class Settings:
         return Reading(roots, weights, self._checksums)
 
     def remember(self, data: Mapping[str, Any]) -> None:
-        """Read some data now, and not again for each checkpoint."""
+        """Checksum some data now, so that each checkpoint need not read it again."""
         self._checksums = {}
         self._checksums = self.read(data).checksums
 
@@ -43,7 +43,7 @@ class Settings:
         self.start = self._first.texts
 
     def state_dict(self, roots: Mapping[str, Any]) -> dict[str, Any]:
-        """Return how all began, the data that has changed, and what else has been replaced."""
+        """Return the settings at the start, the data that changed, and the objects replaced."""
         now, first = self.read(roots), self._first
         changed: dict[str, Any] = {}
         replaced: dict[str, str] = {}
@@ -62,7 +62,11 @@ class Settings:
         return {"start": self.start, "changed": changed, "replaced": replaced}
 
     def differences(self, saved: Mapping[str, Any], left: Mapping[str, str]) -> Iterator[str]:
-        """``left`` is how a run of this process left its objects, which may be these same ones."""
+        """Yield a sentence for each setting in which this run differs from the saved one.
+
+        ``left`` has the settings at the end of an earlier run in this process, whose objects this
+        one may be using again.
+        """
         start, texts, replaced = saved["start"], self._first.texts, saved["replaced"]
         for path, text in replaced.items():
             if texts.get(path, text) != text:
@@ -114,7 +118,7 @@ def _state_of(generator: Any) -> Any:
 
 
 def _filled(live: Any, saved: Any) -> Any:
-    """Return the live object with the saved contents if it can take them, since others share it."""
+    """Fill the live object, which others may share, with saved contents. Else return ``saved``."""
     if isinstance(live, np.random.Generator):
         live.bit_generator.state = saved
     elif isinstance(live, random.Random):

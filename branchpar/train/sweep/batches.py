@@ -26,7 +26,7 @@ class Batches:
 
     >>> x, y = torch.randn(10, 4), torch.randn(10, 1)
     >>> folds = Batches(x, y, batch_size=4, rows=Each([range(7), range(3, 10)]), shuffle="each")
-    >>> [own[0][1].shape for own in folds]
+    >>> [batch[0][1].shape for batch in folds]
     [torch.Size([4, 4]), torch.Size([3, 4])]
 
     The data is put once on each device that needs it, and the rows are gathered there.
@@ -58,11 +58,11 @@ class Batches:
         if not isinstance(generator, torch.Generator | None):
             raise TypeError(f"generator must be a torch.Generator or None, not {generator!r}.")
         batch_size, self.generator = checked_count("batch_size", batch_size, 1), generator
-        given = [(f"argument {number}", own) for number, own in enumerate(tensors)]
-        self._count, self._names = models_in([*given, ("rows", rows)])
-        columns = [Column(own, name) for name, own in given]
-        own_rows = self._rows_of(columns, rows, batch_size if drop_last else 1)
-        self._samples = Samples(columns, own_rows, batch_size, shuffle, drop_last)
+        named = [(f"argument {number}", data) for number, data in enumerate(tensors)]
+        self._count, self._names = models_in([*named, ("rows", rows)])
+        columns = [Column(data, name) for name, data in named]
+        indices = self._rows_of(columns, rows, batch_size if drop_last else 1)
+        self._samples = Samples(columns, indices, batch_size, shuffle, drop_last)
         self._schedules: BoundedCache[Schedule] = BoundedCache(4)
         self._placement: Placement | None = None
         self._rows = rows
@@ -75,15 +75,15 @@ class Batches:
         whose = whose if self._count else [""]
         lengths = [common_length(columns, model, whose[model]) for model in range(count)]
         if isinstance(rows, Each):
-            given = list(rows)
+            selections = list(rows)
         else:
-            given = [rows] * (count if len(set(lengths)) > 1 else 1)
-        found = list(map(rows_for, given, lengths, whose))
-        for own, subject in zip(found, whose, strict=False):
-            if len(own) < fewest:
-                why = f"{plural(len(own), 'row')}, and drop_last leaves no batch of {fewest}"
-                raise ValueError(f"the data{subject} has {why if len(own) else 'no rows'}.")
-        return found
+            selections = [rows] * (count if len(set(lengths)) > 1 else 1)
+        indices = list(map(rows_for, selections, lengths, whose))
+        for index, subject in zip(indices, whose, strict=False):
+            if len(index) < fewest:
+                why = f"{plural(len(index), 'row')}, and drop_last leaves no batch of {fewest}"
+                raise ValueError(f"the data{subject} has {why if len(index) else 'no rows'}.")
+        return indices
 
     def _checksum(self, of_column: Callable[[Column], Any]) -> int:
         samples = self._samples
@@ -98,7 +98,7 @@ class Batches:
         return self._samples.batch_size
 
     def __len__(self) -> int:
-        """The number of batches of the model that has most."""
+        """Return the number of batches of the model that has most."""
         return -(-int(self._samples.lengths().max()) // self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
@@ -119,7 +119,7 @@ class Batches:
         return f"<Batches: {len(self)} of {self.batch_size}, from {rows} rows{whose}>"
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what the next epoch's order follows from, and a checksum of the data and rows."""
+        """Return the generator's state, and a checksum of the data, the rows and the options."""
         state = None if self.generator is None else self.generator.get_state()
         reread(self)
         return {"data": self._checksum(Column.checksum), "generator": state}
@@ -141,8 +141,8 @@ class Batches:
 
         return {
             "format": FORMAT,
-            "tensors": [marked(own.tensors, own.is_shared) for own in samples.columns],
-            "adapts": [own.adapts for own in samples.columns],
+            "tensors": [marked(column.tensors, column.is_shared) for column in samples.columns],
+            "adapts": [column.adapts for column in samples.columns],
             "rows": marked(list(map(torch.from_numpy, samples.rows)), len(samples.rows) == 1),
             "count": self._count,
             "names": self._names,
@@ -166,7 +166,7 @@ class Batches:
 
 
 def reread(batches: Batches) -> None:
-    """Take in whatever has been written to the user's data since it was last read."""
+    """Copy the user's arrays and tables again, in case they have been written to."""
     refuse_mispaired(batches._samples.columns, batches._rows, batches._count or 1)
     for column in batches._samples.columns:
         column.reread()
@@ -198,8 +198,8 @@ def is_state_of(batches: Batches, state: Any) -> bool:
 def positions_in(batches: Batches, names: Sequence[str], what: str) -> list[int]:
     """Return each model's place among those that the batches are for, or raise."""
     if batches._count is not None:
-        own = dict.fromkeys(batches._names) if batches._names else range(batches._count)
-        check_fit(Each(own), names, "model", what)
+        models = dict.fromkeys(batches._names) if batches._names else range(batches._count)
+        check_fit(Each(models), names, "model", what)
     places = {name: place for place, name in enumerate(batches._names or names)}
     return [places[name] for name in names]
 
@@ -207,7 +207,7 @@ def positions_in(batches: Batches, names: Sequence[str], what: str) -> list[int]
 def epoch_of(
     batches: Batches, seats: Sequence[Seat | None], mask: np.ndarray, *, is_in_order: bool
 ) -> Iterator[Feed]:
-    """Go through an epoch for the models of the mask: as usual, or with all rows as given."""
+    """Yield one epoch's feeds for the models of the mask. ``is_in_order`` takes rows as given."""
     placement = batches._placement
     if placement is None or placement.seats != seats:
         batches._schedules.clear()

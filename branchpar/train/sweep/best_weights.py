@@ -16,7 +16,10 @@ State = dict[str, Any]
 
 
 class BestWeights:
-    """``states`` has one for each module of each model that has had a best epoch."""
+    """Keeps each model's weights at its best epoch, and restores them at the end.
+
+    ``states`` has a state dict for each module of each model that has had a best epoch.
+    """
 
     def __init__(self, learners: Sequence[Learner], states: dict[int, list[State]]) -> None:
         self._learners, self.states = {learner.index: learner for learner in learners}, states
@@ -53,11 +56,12 @@ class BestWeights:
         self.states.update(states)  # Only now, in case of an interrupt.
 
     def follow_frozen(self) -> None:
-        """Give the best states the old values of what has been unfrozen or written to."""
+        """Add to the best states the old values of frozen weights that have since changed."""
         if self._frozen.refresh():
             self._complete(self._pairs(), self._originals)
 
     def _complete(self, pairs: Iterable[tuple[nn.Module, State]], old: dict[int, Tensor]) -> None:
+        """Copy into each state the entries that it lacks, from ``old`` or from the module."""
         copies: dict[Hashable, Tensor] = {}
         for module, state in pairs:
             for name, value in module.state_dict(keep_vars=True).items():

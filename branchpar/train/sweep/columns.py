@@ -44,7 +44,7 @@ class Column:
             )
 
     def reread(self) -> None:
-        """Copy the present values of all that is no tensor."""
+        """Copy the present values of the user's arrays and tables into their tensors."""
         for source, tensor in self._pairs.values():
             if not isinstance(source, Tensor):
                 new, old = _array_of(source, self.name), tensor.numpy()
@@ -74,14 +74,15 @@ class Column:
         return [(tuple(tensor.shape), tensor.dtype, sums[id(tensor)]) for tensor in self.tensors]
 
     def sampled_checksum(self) -> int:
-        """Return a checksum of the shapes and of some values, as the first format has it."""
-        found = 0
+        """Return a checksum of the shapes and of some values, as checkpoints of format 1 have."""
+        checksum = 0
         for tensor in self.tensors:
             step = max(1, len(tensor) // _SAMPLED_ROWS)
             some = tensor[::step][:_SAMPLED_ROWS].flatten()
             some = some[:: max(1, len(some) // _SAMPLED_VALUES)].to(CPU, torch.complex128)
-            found = zlib.crc32(f"{tuple(tensor.shape)}".encode() + some.numpy().tobytes(), found)
-        return found
+            sample = f"{tuple(tensor.shape)}".encode() + some.numpy().tobytes()
+            checksum = zlib.crc32(sample, checksum)
+        return checksum
 
 
 def sample_labels(value: Any, axis: int = 0) -> Any:
@@ -123,7 +124,10 @@ def _tensor_of(value: Any, name: str) -> Tensor:
 
 
 def _dtype_for(array: np.ndarray) -> np.dtype:
-    """Losses and embeddings take no narrower labels than int64, but images stay bytes."""
+    """Return the dtype for an array's tensor. Integers become int64, but images stay bytes.
+
+    Losses and embeddings take no narrower labels.
+    """
     is_widened = array.dtype.kind in "iu" and array.dtype != np.uint8
     return np.dtype(np.int64) if is_widened else array.dtype.newbyteorder("=")
 
@@ -147,17 +151,17 @@ def _array_of(value: Any, name: str) -> np.ndarray:
     return array
 
 
-def models_in(given: Sequence[tuple[str, Any]]) -> tuple[int | None, list[str] | None]:
-    """Return how many models the ``Each`` among some named values are for, and any names."""
-    marked = [(name, value) for name, value in given if isinstance(value, Each)]
-    names = next((list(own.values) for _, own in marked if isinstance(own.values, dict)), None)
-    for name, own in marked:
-        if len(own) != len(marked[0][1]) or not len(own):
+def models_in(arguments: Sequence[tuple[str, Any]]) -> tuple[int | None, list[str] | None]:
+    """Return the number and the names of the models that the ``Each`` among the arguments imply."""
+    marked = [(name, value) for name, value in arguments if isinstance(value, Each)]
+    names = next((list(each.values) for _, each in marked if isinstance(each.values, dict)), None)
+    for name, each in marked:
+        if len(each) != len(marked[0][1]) or not len(each):
             raise ValueError(
-                f"{marked[0][0]} is for {len(marked[0][1])} models, and {name} for {len(own)}.\n"
+                f"{marked[0][0]} is for {len(marked[0][1])} models, and {name} for {len(each)}.\n"
                 "Give every Each one value for each model."
             )
-        if names is not None and (not isinstance(own.values, dict) or list(own.values) != names):
+        if names is not None and (not isinstance(each.values, dict) or list(each.values) != names):
             raise ValueError(
                 f"{name} does not have the names {names}, in that order.\n"
                 "Give every Each the same names, or none."
@@ -176,12 +180,12 @@ def common_length(columns: Sequence[Column], model: int, whose: str) -> int:
     return len(first.of(model))
 
 
-def rows_for(given: Any, length: int, whose: str) -> np.ndarray:
+def rows_for(index: Any, length: int, whose: str) -> np.ndarray:
     """Return positions from an index of any kind: a slice, a mask, or numbers."""
-    if given is None or isinstance(given, slice):
-        return np.arange(length)[slice(None) if given is None else given]
-    given = given.detach().cpu() if isinstance(given, Tensor) else given
-    rows = arrays.array_of(given, f"rows{whose}")
+    if index is None or isinstance(index, slice):
+        return np.arange(length)[slice(None) if index is None else index]
+    index = index.detach().cpu() if isinstance(index, Tensor) else index
+    rows = arrays.array_of(index, f"rows{whose}")
     if rows.ndim != 1 or np.ma.is_masked(rows):
         raise ValueError(
             f"rows{whose} has the shape {rows.shape}{', and a mask' * np.ma.is_masked(rows)}.\n"

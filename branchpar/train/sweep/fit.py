@@ -15,7 +15,7 @@ from ...core.summary import printable
 from ..arguments import checked_count
 from ..handle import TrainerHandle
 from ..learner import Job
-from ..resume.run_state import RunState
+from ..resume.run_state import FitState
 from ..resume.saving import Checkpoint
 from .best_weights import BestWeights, refuse_shared_training
 from .history import History
@@ -54,7 +54,7 @@ class FitOptions:
 
 
 class Fit:
-    """One call of ``fit``. Every argument is checked before the first step."""
+    """Runs one call of ``fit``. It checks every argument before the first step."""
 
     def __init__(self, trainer: TrainerHandle, options: FitOptions) -> None:
         self._trainer, self._options, ranks = trainer, options, trainer.shard.ranks
@@ -86,6 +86,7 @@ class Fit:
         self._best = BestWeights(kept, self._state.best_states)
 
     def _refuse_hopeless(self) -> None:
+        """Raise if no model is active, or if a NaN in the data would reach a loss."""
         trainer = self._trainer
         with trainer.shard.ranks.together("fit") as collective:
             for loaders in filter(None, (self._batches, self._validation)):
@@ -100,8 +101,8 @@ class Fit:
     def _check_and_open(self) -> None:
         trainer, options = self._trainer, self._options
         for name in ("prepare", "on_epoch"):
-            if (own := getattr(options, name)) is not None and not callable(own):
-                raise TypeError(f"{name} must be a function, not {type(own).__name__}.")
+            if (callback := getattr(options, name)) is not None and not callable(callback):
+                raise TypeError(f"{name} must be a function, not {type(callback).__name__}.")
         if not isinstance(options.monitor, str | None):
             raise TypeError(f"monitor must be a metric's name or None, not {options.monitor!r}.")
         if not isinstance(options.resume, bool):
@@ -136,7 +137,7 @@ class Fit:
         if options.checkpoint is not None:
             self._checkpoint = Checkpoint(options.checkpoint, trainer)
 
-    def _begin(self) -> RunState:
+    def _begin(self) -> FitState:
         trainer, options, interval = self._trainer, self._options, self._options.scheduler_interval
         shared = vars(options) | {
             "monitor": self._monitor,
@@ -144,7 +145,7 @@ class Fit:
             "interval": interval,
         }
         loaders = {"batches": self._batches, "validation": self._validation}
-        state = RunState(trainer, shared, loaders, self._stopping)
+        state = FitState(trainer, shared, loaders, self._stopping)
         group_options = state.group_options() if self._checkpoint else {}
         state.schedulers = Schedulers(trainer.learners, options.schedulers, interval, self._mode)
         if self._checkpoint is not None:
@@ -193,14 +194,14 @@ class Fit:
             # Ranks need nothing of one another within an epoch.
             with trainer.shard.ranks.together("fit") as collective:
                 collective.result = (
-                    *self._own_epoch(epoch, collective),
+                    *self._local_epoch(epoch, collective),
                     trainer.active,
                 )
-            *found, active = zip(*collective.results, strict=True)
+            *means, active = zip(*collective.results, strict=True)
             trainer.active[:] = trainer.shard.merged_rows(active)
             if not trainer.active.any():
                 break
-            self._conclude(epoch, *map(self._merged, found))
+            self._conclude(epoch, *map(self._merged, means))
             if on_epoch is not None:
                 self._call(on_epoch)
             if self._checkpoint is not None:
@@ -208,7 +209,7 @@ class Fit:
             self._bar.show(epoch + 1, self._status())
 
     def _call(self, on_epoch: Callable[[History], Any]) -> None:
-        """Call the user's function, which may read any model and write to any data."""
+        """Call ``on_epoch``, which may read any model and write to any data."""
         self._trainer.shard.share_weights(self._trainer.learners)
         with self._trainer.shard.ranks.together("on_epoch"):
             for loaders in self._state.loaders.values():
@@ -218,11 +219,12 @@ class Fit:
             if self._checkpoint is not None:
                 self._state.settings.remember(self._state.data())
 
-    def _own_epoch(self, epoch: int, collective: Collective) -> tuple[Means, Means]:
-        trainer, own, state = self._trainer, self._trainer.shard.own, self._state
-        if not (trainer.active & own).any():
+    def _local_epoch(self, epoch: int, collective: Collective) -> tuple[Means, Means]:
+        """Train and validate this rank's models for one epoch, and return the means of both."""
+        trainer, is_local, state = self._trainer, self._trainer.shard.own, self._state
+        if not (trainer.active & is_local).any():
             return {}, {}
-        turns = self._batches.epoch(trainer.active, own)
+        turns = self._batches.epoch(trainer.active, is_local)
         if epoch == 0 and self._monitor is not None:
             try:
                 turns = with_monitor_checked(trainer, turns, self._monitor, self._validation)
@@ -234,11 +236,11 @@ class Fit:
         self._steps, length = 0, self._batches.length()
         after = partial(self._after_steps, epoch, length, collective)
         train, validation = averaged(trainer, Job.TRAIN, turns, after), Means()
-        if self._validation is not None and (trainer.active & own).any():
+        if self._validation is not None and (trainer.active & is_local).any():
             with trainer.evaluating():
-                turns = self._validation.epoch(trainer.active, own)
+                turns = self._validation.epoch(trainer.active, is_local)
                 validation = averaged(trainer, Job.EVALUATE, turns, lambda *_: collective.pulse())
-        watched, mask = validation if self._validation else train, trainer.active & own
+        watched, mask = validation if self._validation else train, trainer.active & is_local
         if mask.any() and self._monitor not in watched:
             names = [name for name in watched if name is not None]
             raise unknown_monitor(str(self._monitor), trainer.learners[mask.argmax()], names)
@@ -258,16 +260,17 @@ class Fit:
 
     def _merged(self, by_rank: tuple[Means, ...]) -> Means:
         lacking = np.full(len(self._trainer.learners), np.nan)
-        names = dict.fromkeys([None, *(name for own in by_rank for name in own)])
+        names = dict.fromkeys([None, *(name for means in by_rank for name in means)])
         merge = self._trainer.shard.merged_rows
-        return {name: merge([own.get(name, lacking) for own in by_rank]) for name in names}
+        return {name: merge([means.get(name, lacking) for means in by_rank]) for name in names}
 
     def _conclude(self, epoch: int, train: Means, validation: Means) -> None:
-        active, own = self._trainer.active, self._trainer.shard.own
+        """Record an epoch's means, keep the best weights, and stop the models that have stalled."""
+        active, is_local = self._trainer.active, self._trainer.shard.own
         values = (validation if self._validation else train)[self._monitor]
         if self._options.restore_best:
             with self._trainer.shard.ranks.together("fit"):
-                improved = self._stopping.improved(values, active) & own
+                improved = self._stopping.improved(values, active) & is_local
                 self._best.keep(np.flatnonzero(improved).tolist())
         self._state.tables.append(active, train, validation)
         active &= ~self._stopping.after(epoch, values, active)

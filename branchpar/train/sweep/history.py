@@ -19,7 +19,7 @@ _WIDEST_NAME, _WIDEST_TITLE = 22, 10
 @public
 @dataclass(frozen=True, eq=False, repr=False)
 class History(Report):
-    """What ``ParallelTrainer.fit`` saw, as tensors on the CPU with a column for each model.
+    """The losses and metrics of ``ParallelTrainer.fit``: CPU tensors with a column for each model.
 
     Attributes:
         train: A row for each epoch that ran: the mean loss of a sample. NaN if a model has stopped.
@@ -48,7 +48,7 @@ class History(Report):
             object.__setattr__(self, "epochs", (~self.train.isnan()).sum(0))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An older one has only the first three."""
+        """Load a pickle. Fields that an older one lacks get their defaults."""
         History.__init__(self, **{f.name: state[f.name] for f in fields(self) if f.name in state})
 
     @property
@@ -87,10 +87,11 @@ class History(Report):
         return self._labels[first] if self.best_epoch[first] >= 0 else None
 
     def _series(self) -> dict[str, Tensor]:
-        found = {"train": self.train, "validation": self.validation}
+        series = {"train": self.train, "validation": self.validation}
         for part in ("train", "validation"):
-            found |= {f"{part}_{k}": own for k, own in getattr(self, f"{part}_metrics").items()}
-        return found
+            metrics = getattr(self, f"{part}_metrics")
+            series |= {f"{part}_{name}": values for name, values in metrics.items()}
+        return series
 
     def to_dict(self) -> dict[str, list[Any]]:
         """Return columns for ``pandas.DataFrame``, with a row for each epoch and model."""
@@ -99,7 +100,7 @@ class History(Report):
             "model": labels * epochs,
             "epoch": np.arange(epochs).repeat(len(labels)).tolist(),
         }
-        return columns | {name: own.flatten().tolist() for name, own in self._series().items()}
+        return columns | {name: table.flatten().tolist() for name, table in self._series().items()}
 
     # Showing it
 
@@ -125,8 +126,8 @@ class History(Report):
         """Yield the titles, and then the best models with their values at their best epochs."""
         series = {self._monitored_name: self.monitored}
         for part in ("validation", "train")[not self._is_validated :]:
-            own = {"loss": getattr(self, part)} | getattr(self, f"{part}_metrics")
-            series |= {f"{part} {name}": values for name, values in own.items()}
+            metrics = {"loss": getattr(self, part)} | getattr(self, f"{part}_metrics")
+            series |= {f"{part} {name}": values for name, values in metrics.items()}
         titles = list(series)[:most_values]
         values = [self._at_best(series[title]) for title in titles]
         epochs, labels = self.epochs.tolist(), self._labels
@@ -134,7 +135,7 @@ class History(Report):
             "Model",
             "Epochs",
             "Best",
-            *(printable(own.capitalize()[0] + own[1:]) for own in titles),
+            *(printable(title.capitalize()[0] + title[1:]) for title in titles),
         ]
         for index in self._ranking()[:_MOST_ROWS]:
             best = int(self.best_epoch[index])
@@ -143,7 +144,7 @@ class History(Report):
                 str(epochs[index]),
                 str(best) if best >= 0 else "-",
             ]
-            yield start + [f"{own[index]:.4g}" for own in values]
+            yield start + [f"{column[index]:.4g}" for column in values]
 
     def _footer(self) -> str:
         more = len(self.best_epoch) - _MOST_ROWS
@@ -158,9 +159,9 @@ class History(Report):
         titles, *rows = self._table(_MOST_VALUES)
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for position, title in enumerate(titles):
-            lines = (fitted_to(own, _WIDEST_TITLE).rstrip() for own in title.split(" ", 1))
-            own = Text("\n".join(lines))
-            table.add_column(own, justify="right" if position else "left", no_wrap=True)
+            lines = (fitted_to(heading, _WIDEST_TITLE).rstrip() for heading in title.split(" ", 1))
+            line = Text("\n".join(lines))
+            table.add_column(line, justify="right" if position else "left", no_wrap=True)
         for name, *cells in rows:
             table.add_row(
                 Text(fitted_to(name, _WIDEST_NAME if titles[6:] else 32).rstrip()), *cells
@@ -169,7 +170,7 @@ class History(Report):
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: list[str]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(own)}</{tag}>' for own in cells)}</tr>"
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
         titles, *rows = self._table()
         body = "".join(row("td", cells) for cells in rows)

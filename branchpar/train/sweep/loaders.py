@@ -23,19 +23,21 @@ _MOST_STEPS = 64  # In one turn, between two looks at the guards and the progres
 
 
 class Turn(NamedTuple):
-    """One call or a few like ones, the models that take part, and how many samples each gets."""
+    """One step, or a run of like steps, with the models that take part and their batch sizes."""
 
-    given: Call | Feed
+    inputs: Call | Feed
     mask: np.ndarray
     samples: np.ndarray
 
     @property
     def call(self) -> Call:
-        return self.given.call() if isinstance(self.given, Feed) else self.given
+        return self.inputs.call() if isinstance(self.inputs, Feed) else self.inputs
 
 
 class Loaders:
-    """With ``is_stepwise``, each turn is one step. Predictions take all rows, in their order.
+    """The training, validation or prediction data of all models, as the turns of an epoch.
+
+    With ``is_stepwise``, each turn is one step. Predictions take all rows, in their order.
 
     Attributes:
         is_stale: Whether the user's code may have written to the data since it was read.
@@ -45,7 +47,7 @@ class Loaders:
     def __init__(
         self,
         what: str,
-        given: Any,
+        data: Any,
         trainer: TrainerHandle,
         prepare: Callable[..., Any] | None = None,
         *,
@@ -56,13 +58,13 @@ class Loaders:
         self._what, self._trainer, self._prepare = what, trainer, prepare
         self._seated: Any = None
         self._most_steps = 1 if is_stepwise else _MOST_STEPS
-        self._is_shared, self._is_in_order = not isinstance(given, Each), is_for_predictions
-        self._loaders = [given] if self._is_shared else one_each(given, names, what)
+        self._is_shared, self._is_in_order = not isinstance(data, Each), is_for_predictions
+        self._loaders = [data] if self._is_shared else one_each(data, names, what)
         self._distinct = list({id(loader): loader for loader in self._loaders}.values())
         self.is_stale = True
         self.workers: dict[int, PersistentWorkers] = {}
-        if isinstance(given, Batches):
-            self._positions = positions_in(given, names, what)
+        if isinstance(data, Batches):
+            self._positions = positions_in(data, names, what)
         for loader in self._loaders:
             parts = loader if isinstance(loader, tuple) else ()
             is_batch = any(isinstance(part, Tensor | Each) for part in parts)
@@ -82,7 +84,7 @@ class Loaders:
             )
 
     def check(self, epochs: int) -> None:
-        """Raise for what can be seen to go wrong without going through any loader."""
+        """Raise for mistakes that show without iterating over a loader."""
         for loader in self._distinct:
             if isinstance(loader, Iterator) and epochs > 1:
                 raise ValueError(
@@ -119,16 +121,22 @@ class Loaders:
             return None
 
     def epoch(self, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
-        """``active`` is read anew for each call. ``here`` are the models of this rank."""
+        """Return the turns of one epoch.
+
+        ``here`` marks the models of this rank. ``active`` is read anew for each turn.
+        """
         self._reread()
         if isinstance(self._loaders[0], Batches) and self._is_shared:
             return self._fed(self._loaders[0], active, here)
-        return self._shared(active, here) if self._is_shared else self._own(active, here)
+        return self._shared(active, here) if self._is_shared else self._separate(active, here)
 
     def _seats(self, here: np.ndarray) -> list[Seat | None]:
-        """They are made anew only if a model has moved, since the GPU waits for this."""
+        """Return where each model of this rank needs its data, and None for the others.
+
+        The list is made anew only if a model has moved, since the GPU waits meanwhile.
+        """
         home, learners = self._trainer.home(), self._trainer.learners
-        places = [(own.device, own.dtype) for own in learners]
+        places = [(learner.device, learner.dtype) for learner in learners]
         if self._seated != (seated := (home, places, here.tolist())):
             self._seated = seated
             self._known_seats = [
@@ -146,8 +154,8 @@ class Loaders:
             for start in feed.steps[:: 1 if is_gathered else self._most_steps]:
                 feed.move_to(start, min(start + self._most_steps, feed.steps.stop))
                 if (mask := active & feed.mask).any():
-                    given: Any = (self._arguments(feed.call()[0]), {}) if is_gathered else feed
-                    yield Turn(given, mask, feed.sizes)
+                    inputs: Any = (self._arguments(feed.call()[0]), {}) if is_gathered else feed
+                    yield Turn(inputs, mask, feed.sizes)
 
     def _batches_of(self, loader: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
         """Yield each batch's arguments, and how many samples it has."""
@@ -181,7 +189,7 @@ class Loaders:
         if is_empty:
             raise ValueError(f"{self._what} gave no batch.\nIt must give some in every epoch.")
 
-    def _own(self, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
+    def _separate(self, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
         running = {i: self._iterator(i) for i in np.flatnonzero(active & here).tolist()}
         is_first = True
         while True:
@@ -218,8 +226,10 @@ class Loaders:
     def state_dict(self) -> list[Any]:
         """Return for each loader its own state, or else those of its generators."""
         return [
-            own.state_dict() if _has_state(own) else [g.get_state() for g in generators_of(own)]
-            for own in self._loaders
+            loader.state_dict()
+            if _has_state(loader)
+            else [g.get_state() for g in generators_of(loader)]
+            for loader in self._loaders
         ]
 
     def fits(self, states: list[Any]) -> bool:
@@ -230,8 +240,8 @@ class Loaders:
             if not isinstance(state, list) or _has_state(loader):
                 loader.load_state_dict(state)
             else:
-                for generator, own in zip(generators_of(loader), state, strict=True):
-                    generator.set_state(own)
+                for generator, saved in zip(generators_of(loader), state, strict=True):
+                    generator.set_state(saved)
 
     def _arguments(self, batch: Any) -> tuple[Any, ...]:
         args = _as_tuple(batch)
@@ -239,7 +249,10 @@ class Loaders:
 
 
 def _has_state(loader: Any) -> bool:
-    """``Batches`` have one too, but its checksum would read all data after each epoch."""
+    """Tell whether a loader saves its own state.
+
+    ``Batches`` do not count, since their checksum would read all data after each epoch.
+    """
     has_both = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
     return has_both and not isinstance(loader, Batches)
 

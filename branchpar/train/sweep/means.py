@@ -13,13 +13,15 @@ Means = dict[str | None, np.ndarray]  # The loss is under None.
 
 
 class Averager:
+    """Averages each model's loss and metrics over batches, weighted by their samples."""
+
     def __init__(self, count: int) -> None:
         self._sums: dict[str | None, np.ndarray] = defaultdict(lambda: np.zeros((2, count)))
         self._sums[None][:] = 0
         self._unread: list[tuple[str | None, tuple[int, ...], Tensor, np.ndarray, int]] = []
 
     def add(self, results: Results, samples: np.ndarray) -> None:
-        """``samples`` is the size of each model's batch."""
+        """Add the results of some steps. ``samples`` is the size of each model's batch."""
         self._unread += [(*part, samples, results.steps) for part in results.scalars()]
         if len(self._unread) >= _MOST_UNREAD:
             self._read()

@@ -1,4 +1,4 @@
-"""The steps of ``Batches`` as a user's own loop gets them."""
+"""Iterate over ``Batches`` in a training loop that the user writes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -14,7 +14,7 @@ from .feed import Feed, Placement, Samples, Schedule, Seat
 
 
 class Ragged(Each):
-    """It has None for the models whose batches have ended. ``step`` leaves those out."""
+    """An ``Each`` with None for the models whose batches have ended. ``step`` leaves those out."""
 
 
 class ForAnyModels:
@@ -24,11 +24,11 @@ class ForAnyModels:
         self._feeds, self._step, self._column = feeds, step, column
 
     def of(self, positions: range) -> Each:
-        feed = next(own for own in self._feeds(positions) if self._step in own.steps)
+        feed = next(feed for feed in self._feeds(positions) if self._step in feed.steps)
         if feed.step != self._step:
             feed.move_to(self._step, self._step + 1)
-        found = feed.call()[0][self._column]
-        return found if isinstance(found, Each) else Each([found])
+        argument = feed.call()[0][self._column]
+        return argument if isinstance(argument, Each) else Each([argument])
 
     def __getitem__(self, model: int) -> Tensor:
         """Return one model's batch."""
@@ -58,13 +58,13 @@ def steps_of(
         for step in range(-(-int(samples.lengths()[0]) // samples.batch_size)):
             yield tuple(ForAnyModels(known, step, at) for at in range(len(samples.columns)))
         return
-    is_own = len(samples.rows) > 1 or samples.shuffle == "each"
-    marked = [is_own or not column.is_shared for column in samples.columns]
+    has_own_rows = len(samples.rows) > 1 or samples.shuffle == "each"
+    marked = [has_own_rows or not column.is_shared for column in samples.columns]
     for feed in feeds(range(count or 1)):
         for step in feed.steps:
             feed.move_to(step, step + 1)
             pairs = zip(feed.call()[0], marked, strict=True)
-            yield tuple(_as_each(own, feed, names) if is_each else own for own, is_each in pairs)
+            yield tuple(_as_each(arg, feed, names) if is_each else arg for arg, is_each in pairs)
 
 
 def _as_each(argument: Any, feed: Feed, names: list[str] | None) -> Each:
@@ -77,12 +77,12 @@ def _as_each(argument: Any, feed: Feed, names: list[str] | None) -> Each:
 def resolved(
     args: tuple[Any, ...], names: Sequence[str], mask: np.ndarray
 ) -> tuple[tuple[Any, ...], np.ndarray]:
-    """Return a step's arguments with a plain ``Each`` for these, and the models that it is for."""
-    found = list(args)
-    for position, own in enumerate(args):
-        if type(own) is ForAnyModels:
-            found[position] = own.of(range(len(names)))
-        elif type(own) is Ragged:
-            values = one_each(own, list(names), "Each")
-            found[position], mask = Each(values), mask & [x is not None for x in values]
-    return tuple(found), mask
+    """Replace ``Ragged`` and ``ForAnyModels`` by ``Each``. Also return the models with a batch."""
+    plain = list(args)
+    for position, argument in enumerate(args):
+        if type(argument) is ForAnyModels:
+            plain[position] = argument.of(range(len(names)))
+        elif type(argument) is Ragged:
+            values = one_each(argument, list(names), "Each")
+            plain[position], mask = Each(values), mask & [x is not None for x in values]
+    return tuple(plain), mask

@@ -31,9 +31,10 @@ Progress = Callable[[int, np.ndarray], None]  # Told how many steps some models 
 
 
 def averaged(trainer: TrainerHandle, job: Job, turns: Iterator[Turn], after: Progress) -> Means:
+    """Run all turns, and return each model's mean loss and metrics."""
     averager = Averager(len(trainer.learners))
     for turn in turns:
-        for results in trainer.run(job, turn.given, turn.mask):
+        for results in trainer.run(job, turn.inputs, turn.mask):
             averager.add(results, turn.samples)
             after(results.steps, turn.mask)
     return averager.means()
@@ -42,7 +43,10 @@ def averaged(trainer: TrainerHandle, job: Job, turns: Iterator[Turn], after: Pro
 def with_monitor_checked(
     trainer: TrainerHandle, turns: Iterator[Turn], monitor: str, validation: Loaders | None
 ) -> Iterator[Turn]:
-    """Call each loss once on the first batch, with no effect, to see which metrics it has."""
+    """Return the turns, or raise if a loss does not give the monitored metric.
+
+    Each loss is called once on the first batch, and its effects are undone.
+    """
     first = next(turns)
     if validation is None:
         lacking = _lacking(trainer, first, monitor)
@@ -103,7 +107,7 @@ def with_lazy_hooks_run(trainer: TrainerHandle, turns: Iterator[Turn]) -> Iterat
 
 
 def _is_lazy(learner: Learner) -> bool:
-    """Tell whether its first call draws its weights, and so cannot be undone."""
+    """Tell whether a model makes its weights on its first call, which cannot be undone."""
     return any(map(torch.nn.parameter.is_lazy, weights_of(learner.model)))
 
 
@@ -143,16 +147,19 @@ def unknown_monitor(monitor: str, learner: Learner, names: Sequence[str]) -> Val
 
 
 def are_batches(learners: Sequence[Learner], job: Job, call: Call) -> bool:
-    """A loss of one argument may be meant to go through a loader by itself."""
+    """Tell whether ``evaluate`` or ``predict`` was given loaders, and not one batch.
+
+    A loss that takes one batch argument may be meant to go through a loader by itself.
+    """
     args, kwargs = call
     if kwargs or len(args) != 1:
         return False
     loaders = list(args[0]) if type(args[0]) is Each and _is_listed(args[0]) else [args[0]]
-    if all(isinstance(own, Batches) for own in loaders):
+    if all(isinstance(loader, Batches) for loader in loaders):
         return True
     if job is Job.PREDICT:
-        return all(isinstance(own, DataLoader) for own in loaders)
-    if not all(isinstance(own, DataLoader | list | Iterator) for own in loaders):
+        return all(isinstance(loader, DataLoader) for loader in loaders)
+    if not all(isinstance(loader, DataLoader | list | Iterator) for loader in loaders):
         return False
     return all(is_criterion(x.loss) or not _takes(x.loss, 2) for x in learners)
 
@@ -172,22 +179,23 @@ def _takes(function: Any, count: int) -> bool:
 
 
 def evaluate_all(trainer: TrainerHandle, batches: Any) -> tuple[Tensor, None]:
-    loaders, own = Loaders("batches", batches, trainer), trainer.shard.own
-    losses = np.full(len(own), np.nan)
-    if own.any():
-        losses = averaged(trainer, Job.EVALUATE, loaders.epoch(own, own), lambda *_: None)[None]
+    loaders, is_local = Loaders("batches", batches, trainer), trainer.shard.own
+    losses = np.full(len(is_local), np.nan)
+    if is_local.any():
+        turns = loaders.epoch(is_local, is_local)
+        losses = averaged(trainer, Job.EVALUATE, turns, lambda *_: None)[None]
     return torch.tensor(losses, dtype=trainer.learners[0].dtype, device=trainer.home()), None
 
 
 def predict_all(trainer: TrainerHandle, batches: Any) -> dict[int, Any]:
     """Return the outputs of this rank's models, joined along their samples."""
-    own, parts = trainer.shard.own, dict[int, list[tuple[Any, int]]]()
+    is_local, parts = trainer.shard.own, dict[int, list[tuple[Any, int]]]()
     loaders = Loaders("batches", batches, trainer, is_for_predictions=True)
-    learners = [learner for learner in trainer.learners if own[learner.index]]
+    learners = [learner for learner in trainer.learners if is_local[learner.index]]
     counts: set[int] = set()
-    for turn in loaders.epoch(own, own) if own.any() else ():
-        assert not isinstance(turn.given, Feed)
-        args = turn.given[0]
+    for turn in loaders.epoch(is_local, is_local) if is_local.any() else ():
+        assert not isinstance(turn.inputs, Feed)
+        args = turn.inputs[0]
         counts = counts or {_inputs_among(width_of(args), x) for x in learners}
         if len(counts) > 1:
             raise ValueError(

@@ -20,7 +20,7 @@ def _hashed(keys: Tensor) -> Tensor:
 
 
 class RowOrder:
-    """The rows of some models on one device.
+    """Holds and shuffles the row indices of some models, on one device.
 
     Attributes:
         table: A line for each, padded at the end. Shuffling keeps its memory.
@@ -29,14 +29,14 @@ class RowOrder:
     def __init__(
         self, rows: Sequence[np.ndarray], streams: Sequence[int], device: torch.device
     ) -> None:
-        """Lines with the same stream, and as many rows, are shuffled alike."""
-        lengths, most = list(map(len, rows)), max(int(own.max()) for own in rows)
-        distinct = rows[:1] if all(own is rows[0] for own in rows) else rows
+        """Take each model's rows. Those with one random stream and as many rows shuffle alike."""
+        lengths, most = list(map(len, rows)), max(int(line_rows.max()) for line_rows in rows)
+        distinct = rows[:1] if all(index is rows[0] for index in rows) else rows
         padded = np.zeros((len(distinct), max(lengths)), np.int32 if most < 2**31 else np.int64)
-        for line, own in zip(padded, distinct, strict=True):
-            line[: len(own)] = own
-        self._given = torch.from_numpy(padded).to(device).expand(len(rows), -1)
-        self.table = self._given.clone(memory_format=torch.contiguous_format)
+        for line, index in zip(padded, distinct, strict=True):
+            line[: len(index)] = index
+        self._unshuffled = torch.from_numpy(padded).to(device).expand(len(rows), -1)
+        self.table = self._unshuffled.clone(memory_format=torch.contiguous_format)
         self._starts = (torch.tensor(streams, device=device)[:, None] << 40) * _STRIDE
         self._places = torch.arange(self.table.shape[1], device=device)
         self._steps = self._places * _STRIDE
@@ -52,7 +52,7 @@ class RowOrder:
         self._ahead = None
 
     def prepare(self, seed: int) -> None:
-        """Work out a likely next order while a GPU is still busy with this one's steps."""
+        """Shuffle ahead for the likely next seed, while the GPU is busy with this epoch's steps."""
         if not self.table.is_cpu and self.table.numel() <= _MOST_SORTED:
             self._ahead = seed, self._fill(torch.empty_like(self.table), seed)
 
@@ -64,5 +64,5 @@ class RowOrder:
             if self._lengths is not None:
                 keys.masked_fill_(places >= self._lengths[part], torch.iinfo(torch.int64).max)
             order = keys.argsort(dim=1, stable=True)
-            torch.gather(self._given[part], 1, order, out=table[part])
+            torch.gather(self._unshuffled[part], 1, order, out=table[part])
         return table

@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 
 
 class SampleCounter:
-    """Counts one pass over one loader. A batch has as many samples as its first tensor is long.
+    """Counts the samples of each batch in one pass over a loader: its first tensor's length.
 
     A ``DataLoader`` knows its batch size, so its batches may also have them on the second axis.
     """

@@ -11,8 +11,8 @@ from ..learner import Learner
 
 
 def settings_restorer(learners: Sequence[Learner]) -> Callable[[], None]:
-    """Return what puts the optimizers' settings back. To build a scheduler changes them."""
-    groups = [(own, dict(own)) for learner in learners for own in learner.optimizer.param_groups]
+    """Return a function that restores the optimizers' options, which a new scheduler changes."""
+    groups = [(group, dict(group)) for x in learners for group in x.optimizer.param_groups]
 
     def restore() -> None:
         for group, before in groups:
@@ -23,16 +23,18 @@ def settings_restorer(learners: Sequence[Learner]) -> Callable[[], None]:
 
 
 class Schedulers:
-    """``by_model`` has them by the index of their model."""
+    """Checks and steps the models' schedulers. ``by_model`` has them by the model's index."""
 
-    def __init__(self, learners: Sequence[Learner], given: Any, interval: str, mode: str) -> None:
+    def __init__(
+        self, learners: Sequence[Learner], schedulers: Any, interval: str, mode: str
+    ) -> None:
         if interval not in ("epoch", "step"):
             raise ValueError(f'scheduler_interval must be "epoch" or "step", not {interval!r}.')
-        if callable(given):
-            given = [given(learner.optimizer) for learner in learners]
+        if callable(schedulers):
+            schedulers = [schedulers(learner.optimizer) for learner in learners]
         names = [learner.name for learner in learners]
-        each = [] if given is None else arguments.one_each(given, names, "schedulers")
-        self.by_model = {index: own for index, own in enumerate(each) if own is not None}
+        each = [] if schedulers is None else arguments.one_each(schedulers, names, "schedulers")
+        self.by_model = {i: scheduler for i, scheduler in enumerate(each) if scheduler is not None}
         self.by_step = interval == "step" and bool(self.by_model)
         for index, scheduler in self.by_model.items():
             self._check(learners[index], scheduler, mode)
@@ -60,7 +62,10 @@ class Schedulers:
     def step(
         self, mask: np.ndarray, *, losses: Any = None, monitored: Any = None, mode: str = "min"
     ) -> None:
-        """A plateau is one of the monitored values, unless it expects them to go the other way."""
+        """Step the schedulers of the models in the mask.
+
+        A ``ReduceLROnPlateau`` gets the monitored value, or the loss if it has the other mode.
+        """
         for index, scheduler in self.by_model.items():
             if mask[index] and isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step(float((monitored if scheduler.mode == mode else losses)[index]))

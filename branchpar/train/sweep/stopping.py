@@ -10,6 +10,8 @@ from ..arguments import checked_count, is_number
 
 
 class Stopping:
+    """Tracks each model's best monitored value, for early stopping."""
+
     def __init__(self, count: int, patience: Any, min_delta: Any, mode: Any) -> None:
         if not (is_number(min_delta) and min_delta >= 0):
             raise ValueError(f"min_delta must be a number of at least 0, not {min_delta!r}.")

@@ -9,7 +9,7 @@ import torch
 
 
 class PersistentWorkers:
-    """Goes through a loader, and notes how each pass began and how far it went.
+    """Iterates over a loader with persistent workers, and records each pass for a resumed run.
 
     Such workers are seeded once, and nothing outside them can read or set their generators. So a
     resumed run takes new ones through the same passes.
