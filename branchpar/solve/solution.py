@@ -195,7 +195,8 @@ class Solution:
         def demand(name: str) -> Any:
             return trees.map_leaves(pick, self._demand(name))
 
-        fields = trees.map_leaves(pick, self.x), *map(pick, (self.cost, self.status, self.steps))
+        x = trees.map_leaves(pick, self.x)
+        fields = x, pick(self.cost), pick(self.status), pick(self.steps)
         on_demand = {name: partial(demand, name) for name in (*self._computed, *self._on_demand)}
         other = Solution(*fields, self.method, None, self.notes, on_demand, labels, self.parameters)
         if (curve := self._curve) is not None:
