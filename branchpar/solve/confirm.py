@@ -48,7 +48,8 @@ def confirm(
             return
         if task.group.parts.is_curve:
             is_fitted = (status > 0) | (status == UNCONFIRMED) | (status == Status.STALLED)
-            status.masked_fill_(is_fitted & _lacks_samples(run, task), Status.FEW_SAMPLES)
+            lacks_samples = task.degrees_of_freedom(run.rows, run.chunk_size) < 0
+            status.masked_fill_(is_fitted & lacks_samples, Status.FEW_SAMPLES)
         is_doubtful = status == UNCONFIRMED
     else:
         is_doubtful = (status > 0) & (status != Status.BUDGET)
@@ -69,18 +70,6 @@ def confirm(
     # A point that only needed confirming keeps the reason for which its method stopped.
     is_as_claimed = (claimed > 0) & (status[rows] > 0) & ~check.has_moved[rows]
     status[rows] = torch.where(is_as_claimed, claimed, status[rows])
-
-
-def _lacks_samples(run: GroupSolver, task: Residuals) -> Tensor:
-    """Mark the problems that have fewer samples than free unknowns."""
-    home, counts = task.function.home, []
-    shared = task.load(None, home)
-    for first in run.rows[:: run.chunk_size]:
-        chunk = slice(first, min(first + run.chunk_size, run.rows.stop))
-        _, lower, upper = task.unknowns.load(chunk, home, task.function.precision)
-        counted = task.counted(task.merge(task.load(chunk, home), shared))
-        counts.append((lower == upper).sum(1) + counted)
-    return torch.cat(counts) < task.size
 
 
 class _Restart(NamedTuple):

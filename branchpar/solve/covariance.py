@@ -62,13 +62,7 @@ class Covariance:
         return self._joined(lambda: (rows[:, -1] for *_, rows, _ in self._chunks()))
 
     def dof(self) -> Tensor:
-        task, device, counts = self._task, self._x.device, []
-        shared = task.load(None, device)
-        for chunk in plan.cut(len(self._x), self._chunk_size):
-            _, lower, upper = task.unknowns.load(chunk, device, self._x.dtype)
-            counted = task.counted(task.merge(task.load(chunk, device), shared))
-            counts.append((lower == upper).sum(1) + counted - task.size)
-        return torch.cat(counts)
+        return self._task.degrees_of_freedom(range(len(self._x)), self._chunk_size)
 
     def stderr(self) -> Tensor:
         return self._where_fitted(self._joined(lambda: starmap(stderr_of, self._roots())))

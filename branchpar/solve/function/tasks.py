@@ -253,6 +253,17 @@ class Residuals(SolverTask):
         dims = self.dims[1:]
         return torch.vmap(count, dims)(*inputs) if 0 in dims else count(*inputs)
 
+    def degrees_of_freedom(self, rows: range, chunk_size: int) -> Tensor:
+        """Return for these problems the samples that count, less the unknowns that are free."""
+        home, counts = self.function.home, []
+        shared = self.load(None, home)
+        for first in rows[::chunk_size]:
+            chunk = slice(first, min(first + chunk_size, rows.stop))
+            _, lower, upper = self.unknowns.load(chunk, home, self.function.precision)
+            counted = self.counted(self.merge(self.load(chunk, home), shared))
+            counts.append((lower == upper).sum(1) + counted)
+        return torch.cat(counts) - self.size
+
     def _flat(self, inputs: tuple[Tensor, ...], x: Tensor) -> Tensor:
         return self.function(x, *inputs[: len(self.function.inputs)]).reshape(-1)
 
