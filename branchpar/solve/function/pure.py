@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import compress, product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +20,10 @@ from .fingerprint import Fingerprint
 from .probe import CallProbe, DeviceAndDtypeMode, tied
 
 _MOST_SAMPLES = 64
+# The attributes of a ``PureFunction`` that probing sets, beside its externals.
+_FINDINGS = "precision dtypes shape eps signature calls is_complex _numbers _writes _widens_casts"
+# By fingerprint: those attributes, and the externals' places among the fingerprint's tensors.
+_known: BoundedCache[tuple[dict[str, Any], list[int]]] = BoundedCache(32)
 
 
 def spread(count: int, most: int) -> list[int]:
@@ -30,25 +34,6 @@ def spread(count: int, most: int) -> list[int]:
     """
     taken = min(count, most)
     return [step * (count - 1) // max(1, taken - 1) for step in range(taken)]
-
-
-class _Findings(NamedTuple):
-    """What probing a function has shown. ``externals`` index its fingerprint's tensors."""
-
-    precision: torch.dtype
-    dtypes: list[torch.dtype]
-    shape: torch.Size
-    eps: float
-    signature: Hashable
-    numbers: tuple[str, ...]
-    calls: int
-    writes: bool
-    is_complex: bool
-    widens_casts: bool
-    externals: list[int]
-
-
-_known: BoundedCache[_Findings] = BoundedCache(32)
 
 
 class PureFunction:
@@ -68,7 +53,10 @@ class PureFunction:
         has_constants: Whether the latest call used tensors that are not among the inputs.
     """
 
+    precision: torch.dtype
+    dtypes: list[torch.dtype]
     signature: Hashable
+    _numbers: tuple[str, ...]
     _widens_casts: bool
 
     def __init__(
@@ -98,18 +86,13 @@ class PureFunction:
             self._fingerprint = Fingerprint(forms)
             key = self._fingerprint.key
         self._key = key and (key, unknowns.layout, self._rounded_in)
-        if (findings := _known.use(self._key)) is None:
+        if (remembered := _known.use(self._key)) is None:
             self._study_with_tables(precision)
         else:
-            self.precision, self.dtypes, self.shape, self.eps, self.signature = findings[:5]
-            self._numbers, self.calls, self._writes = (
-                findings.numbers,
-                findings.calls,
-                findings.writes,
-            )
-            self.is_complex, self._widens_casts = findings.is_complex, findings.widens_casts
+            findings, places = remembered
+            vars(self).update(findings)
             self._key = None  # It is remembered already.
-            self._externals = [self._fingerprint.tensors[place] for place in findings.externals]
+            self._externals = [self._fingerprint.tensors[place] for place in places]
             unknowns.check_bounds(home, self.precision)
         self.inputs = [*self._arrays, *map(Data, self._externals), *_as_data(self._numbers)]
 
@@ -122,10 +105,9 @@ class PureFunction:
             return
         places = {id(tensor): place for place, tensor in enumerate(self._fingerprint.tensors)}
         if all(id(tensor) in places for tensor in self._externals):
-            forms = self.precision, self.dtypes, self.shape, self.eps, self.signature
-            details = self._numbers, self.calls, self._writes, self.is_complex, self._widens_casts
+            findings = {name: getattr(self, name) for name in _FINDINGS.split()}
             externals = [places[id(tensor)] for tensor in self._externals]
-            _known.put(self._key, _Findings(*forms, *details, externals))
+            _known.put(self._key, (findings, externals))
             logger.debug("solver: %s is not probed again until what it reads changes", self.name)
 
     def _study_with_tables(self, wanted: torch.dtype | None) -> None:
