@@ -1,13 +1,10 @@
 """An optimizer's whole step on many tensors as one CUDA kernel, in a single pass over memory.
 
-It does the arithmetic of the rules' ``apply_dense``. For SGD it also rounds just where torch's
-separate kernels do, since some networks magnify any difference.
-
 Torch's own fused steps freeze most settings into a graph, and give 65,536 elements to one block,
 which leaves a GPU nearly idle on small models.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_uint64
 from functools import cache
 from string import Template
@@ -17,15 +14,22 @@ from torch import Tensor
 
 from ...codegen.nvrtc import CudaKernel, kernel_from
 from ...core.dispatch.ops import OWN_NAMESPACE
-from .rules import AdamRule, Form, Rule, Scalars, State
+from ...core.reasons import first_line
+from ...core.switches import is_on, logger
+from .arithmetic import as_cuda
+from .rules import AdamRule, Form, Rule
 
 _THREADS, _EACH = 256, 4
 _MOST_TENSORS = 60  # A kernel's argument has at most 4 KiB.
 _MOST_ROWS = 65_535
 _WORDS = 8
 _TYPES = {torch.float32: "float", torch.float64: "double"}
-_ADAM = "decay", "shrink", "first_gain", "second", "-second_gain", "root_scale", "root_shift"
-_SGD = "decay", "lr", "momentum", "-gain"
+# What ``AdamRule.corrected`` does, in a form that keeps its digits in float32.
+_BIAS_CORRECTION = """if (entry.count) {{
+    const T count = entry.count[blockIdx.y], first = -expm1(count * log1p(-{1-beta1}));
+    {root_scale} *= first / sqrt(-expm1(count * log1p({beta2-1})));
+    {root_shift} *= first;
+  }}"""
 
 _SOURCE = Template("""
 typedef $type T;
@@ -44,11 +48,7 @@ extern "C" __global__ void update(const Table table) {
   T at[$words];
   #pragma unroll
   for (int k = 0; k < $settings; ++k) at[k] = table.settings[k][blockIdx.y];
-  if ($adam && entry.count) {
-    const T count = entry.count[blockIdx.y], first = -expm1(count * log1p(-at[2]));
-    at[5] *= first / sqrt(-expm1(count * log1p(at[4])));
-    at[6] *= first;
-  }
+  $correction
 
   T values[$each][5];
   #pragma unroll
@@ -64,22 +64,8 @@ extern "C" __global__ void update(const Table table) {
   for (int n = 0; n < $each; ++n) {
     const long long i = start + n * $threads;
     if (i >= entry.size) break;
-    T p = values[n][0], g = $maximize ? -values[n][1] : values[n][1], *state = values[n] + 2;
-    if ($decays && !$decoupled) g = fma(p, at[0], g);
-    if ($adam) {
-      if ($decays && $decoupled) p *= at[1];
-      const T gap = g - state[0];
-      state[0] = at[2] < T(0.5) ? state[0] + at[2] * gap : g - gap * (1 - at[2]);
-      T square = state[1] = state[1] * at[3] - g * g * at[4];
-      if ($amsgrad) square = state[2] = state[2] > square || isnan(state[2]) ? state[2] : square;
-      p -= state[0] / (at[6] + sqrt(square) * at[5]);
-    } else {
-      if ($momentum) {
-        state[0] = fma(g, -at[3], state[0] * at[2]);
-        g = $nesterov ? fma(state[0], at[2], g) : state[0];
-      }
-      p = fma(g, -at[1], p);
-    }
+    T p = values[n][0], g = values[n][1], *state = values[n] + 2;
+    $step
     entry.parameter[row + i] = p;
     #pragma unroll
     for (int k = 0; k < $states; ++k) entry.state[k][row + i] = state[k];
@@ -91,23 +77,25 @@ _kernels: list[CudaKernel] = []
 
 
 def source_of(rule: Rule, form: Form, dtype: torch.dtype) -> str:
-    flags = {name: int(value) for name, value in form._asdict().items()}
-    sizes = {"threads": _THREADS, "each": _EACH, "most": _MOST_TENSORS, "words": _WORDS}
-    counts = {"states": len(rule.state_names(form)), "settings": len(_names_of(rule))}
+    state = {name: f"state[{k}]" for k, name in enumerate(rule.state_names(form))}
+    settings = {name: f"at[{k}]" for k, name in enumerate(rule.SETTINGS)}
+    statements: list[str] = []
+    rule.step(as_cuda(statements), form, "p", "g", state, settings)
     return _SOURCE.substitute(
-        flags | sizes | counts, type=_TYPES[dtype], adam=int(rule is AdamRule)
+        {"threads": _THREADS, "each": _EACH, "most": _MOST_TENSORS, "words": _WORDS},
+        type=_TYPES[dtype],
+        states=len(state),
+        settings=len(settings),
+        correction=_BIAS_CORRECTION.format_map(settings) if rule is AdamRule else "",
+        step="\n    ".join(statements),
     )
 
 
-def _names_of(rule: Rule) -> Sequence[str]:
-    return _ADAM if rule is AdamRule else _SGD
-
-
 class UpdateKernel:
-    """Get one through ``kernel_for``."""
+    """The compiled step of one rule, form and dtype. Get one through ``kernel_for``."""
 
     def __init__(self, rule: Rule, form: Form, dtype: torch.dtype, device: torch.device) -> None:
-        self._settings, self._states = _names_of(rule), rule.state_names(form)
+        self._settings, self._states = rule.SETTINGS, rule.state_names(form)
         _kernels.append(kernel := kernel_from(source_of(rule, form, dtype), "update", device))
         self._number = _kernels.index(kernel)
 
@@ -115,29 +103,30 @@ class UpdateKernel:
         self,
         parameters: list[Tensor],
         gradients: list[Tensor],
-        state: State,
-        at: Scalars,
+        state: Mapping[str, list[Tensor]],
+        settings: Mapping[str, Tensor],
         counts: Sequence[Tensor] = (),
     ) -> None:
-        """The tensors of a parameter are dense and lie alike, or are rows of blocks that do.
+        """Step the parameters, which are dense and lie like their gradients and state.
 
-        Blocks have a setting and a count for each row. With Adam's step ``counts``, which include
-        this step, the settings are those of an infinite count, and the kernel corrects them.
+        They may also be blocks with a row for each model, and then each row has its own settings.
+        Given Adam's step ``counts``, this step included, the kernel corrects the bias itself.
         """
-        settings = [at[name] for name in self._settings]
+        values = [settings[name] for name in self._settings]
         for start in range(0, len(parameters), _MOST_TENSORS):
             part = slice(start, start + _MOST_TENSORS)
             states = [tensor for name in self._states for tensor in state[name][part]]
-            read = gradients[part], list(counts[part]), settings
+            read = gradients[part], list(counts[part]), values
             _update(self._number, parameters[part], states, *read)
 
 
 def kernel_for(
     rule: Rule, form: Form, dtype: torch.dtype, device: torch.device, rows: int = 1
 ) -> UpdateKernel | None:
+    """Return the kernel, or None where the step has to use torch's operations."""
     if device.type != "cuda" or torch.version.hip or dtype not in _TYPES or rows > _MOST_ROWS:
         return None
-    return _loaded(rule, form, dtype, device)  # type: ignore[arg-type]
+    return _loaded(rule, form, dtype, device) if is_on("update") else None  # type: ignore[arg-type]
 
 
 @cache
@@ -146,7 +135,8 @@ def _loaded(
 ) -> UpdateKernel | None:
     try:
         return UpdateKernel(rule, form, dtype, device)
-    except (OSError, RuntimeError):  # The compiler is missing, or is older than this GPU.
+    except (OSError, RuntimeError) as error:  # The compiler is missing, or older than this GPU.
+        logger.debug("an optimizer's step gets no kernel: %s", first_line(error))
         return None
 
 
@@ -175,7 +165,7 @@ def _addresses(tensors: Sequence[Tensor], count: int) -> list[int]:
     return [*map(Tensor.data_ptr, tensors), *[0] * (count - len(tensors))]
 
 
-# As an operation, it tells a capture what it reads and writes.
+# As an operator of torch, the launch tells a capture what it reads and writes.
 _library = torch.library.Library(OWN_NAMESPACE, "FRAGMENT")
 _library.define(
     "update(int kernel, Tensor(a!)[] parameters, Tensor(b!)[] states, Tensor[] gradients, "

@@ -10,6 +10,8 @@ from .update import form_of, parameters_of
 
 
 class SettingsWatch:
+    """Compares the optimizers' parameter groups with copies of them."""
+
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self._live = [optimizer.param_groups for optimizer in optimizers]
@@ -22,8 +24,8 @@ class SettingsWatch:
     def _copy(self) -> None:
         self._copies = [[_copy_of(group) for group in groups] for groups in self._live]
         # A scheduler writes into a setting that is a tensor, where no comparison would see it.
-        groups = [group for own in self._live for group in own]
-        values = (own for group in groups for own in (*group.values(), *group.get("betas", ())))
+        groups = [group for listed in self._live for group in listed]
+        values = (x for group in groups for x in (*group.values(), *group.get("betas", ())))
         self._is_opaque = any(isinstance(value, Tensor) for value in values)
 
     def is_unchanged(self) -> bool:
@@ -33,7 +35,7 @@ class SettingsWatch:
             return False
 
     def accept_change(self) -> bool:
-        """Tell whether only numbers have changed, so that the same kernels still serve."""
+        """Copy the groups anew. Tell whether only numbers changed, which the kernels can take."""
         self._copy()
         return self._read_forms() == self._forms
 

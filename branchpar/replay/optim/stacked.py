@@ -1,6 +1,5 @@
 """The steps of many stock optimizers as one, on tensors with a row for each."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .arithmetic import on_tensors
 from .kernel import kernel_for
-from .rules import RULES, Form
+from .rules import RULES, AdamRule, Form
 
 
 class ParamRange(NamedTuple):
@@ -23,11 +23,12 @@ class ParamRange(NamedTuple):
 
 
 class StackedUpdate:
-    """Each optimizer keeps its own settings and step counts.
+    """Steps many optimizers at once, each with its own settings and step counts.
 
     The counts advance on the device too, so an ordinary step sends nothing there.
 
     Args:
+        like: A block of the weights, for its width, dtype and device.
         counts: Adam's step counts, by row and column, as the optimizers hold them.
         rows: The rows of the counts that belong to these optimizers.
     """
@@ -43,11 +44,10 @@ class StackedUpdate:
         self._optimizers, self._runs = optimizers, runs
         self._rule = RULES[type(optimizers[0])]
         self._forms = [Form.of(optimizers[0].param_groups[run.group]) for run in runs]
-        self._names = list(self._rule.scalars(optimizers[0].param_groups[0], 1))
-        shape = len(runs), len(self._names), len(optimizers), 1
-        self._settings = like.new_empty(shape)
-        self._at = [dict(zip(self._names, table, strict=True)) for table in self._settings]
-        self._counter = None if counts is None else _Counter(counts, rows, runs, like.device)
+        names = self._rule.SETTINGS
+        self._table = like.new_empty(len(runs), len(names), len(optimizers), 1)
+        self._settings = [dict(zip(names, columns, strict=True)) for columns in self._table]
+        self._counter = None if counts is None else _RowCounts(counts, rows, runs, like.device)
         has_rows = self._counter is None or self._counter.is_even
         self._kernels = [
             kernel_for(self._rule, form, like.dtype, like.device, len(rows)) if has_rows else None
@@ -55,7 +55,8 @@ class StackedUpdate:
         ]
         # On the CPU, new memory for each step would cost more than the step.
         is_kept = like.is_cpu and counts is not None
-        self._scratch = {"scratch": like.new_empty(len(rows), like.shape[1])} if is_kept else {}
+        scratch = like.new_empty(len(rows), like.shape[1]) if is_kept else None
+        self._ops = [on_tensors(None if scratch is None else scratch[:, r.elements]) for r in runs]
         self.is_stale = True  # Whether a setting may have changed since it was sent.
 
     def is_current(self) -> bool:
@@ -65,35 +66,38 @@ class StackedUpdate:
         """Send what has changed. Call ``is_current`` first."""
         if self.is_stale:
             groups = [[o.param_groups[run.group] for o in self._optimizers] for run in self._runs]
-            # After infinitely many steps, there is no bias left to correct.
-            rows = [[[*self._rule.scalars(g, math.inf).values()] for g in own] for own in groups]
-            _send(self._settings, np.array(rows).transpose(0, 2, 1)[..., None])
+            _send_rows(self._table, [list(map(self._rule.settings, run)) for run in groups])
             if self._counter is not None:
-                betas = [[list(map(float, group["betas"])) for group in own] for own in groups]
-                _send(self._counter.betas, np.array(betas).transpose(0, 2, 1)[..., None])
+                betas = [[list(map(float, group["betas"])) for group in run] for run in groups]
+                _send_rows(self._counter.betas, betas)
             self.is_stale = False
         if self._counter is not None:
             self._counter.prepare()
 
     def apply(self, blocks: dict[str, Tensor]) -> None:
         for index, run in enumerate(self._runs):
-            form, at = self._forms[index], self._at[index]
-            own = {name: block[:, run.elements] for name, block in (self._scratch | blocks).items()}
+            settings, counter = self._settings[index], self._counter
+            parts = {name: block[:, run.elements] for name, block in blocks.items()}
             if (kernel := self._kernels[index]) is None:
-                at = at if self._counter is None else at | self._counter.corrected(index, at)
-                self._rule.apply_dense(form, own["weights"], own["gradients"], own, at)
+                settings = settings | counter.corrected(index, settings) if counter else settings
+                ops, form = self._ops[index], self._forms[index]
+                self._rule.step(ops, form, parts["weights"], parts["gradients"], parts, settings)
             else:
-                counts = [self._counter.counted(index)] if self._counter else []
-                lists = {name: [rows] for name, rows in own.items()}
-                kernel(lists["weights"], lists["gradients"], lists, at, counts)
+                counts = [counter.counted(index)] if counter else []
+                lists = {name: [part] for name, part in parts.items()}
+                kernel(lists["weights"], lists["gradients"], lists, settings, counts)
 
     def conclude(self) -> None:
         if self._counter is not None:
             self._counter.conclude()
 
 
-class _Counter:
-    """Adam's step counts and the corrections that follow from them, in double precision."""
+class _RowCounts:
+    """Keeps Adam's step counts on the device, and corrects the bias in double precision.
+
+    Attributes:
+        is_even: Whether all parameters of a run have one count in each row.
+    """
 
     def __init__(
         self, counts: Tensor, rows: Sequence[int], runs: Sequence[ParamRange], device: torch.device
@@ -117,7 +121,6 @@ class _Counter:
         ]
 
     def _are_even(self) -> bool:
-        """Tell whether in each run, all parameters of a model have been stepped equally often."""
         assert self._host is not None
         parts = [self._host[self._rows, run.columns] for run in self._runs]
         return all((part == part[:, :1]).all() for part in parts)
@@ -130,37 +133,41 @@ class _Counter:
 
     def prepare(self) -> None:
         if self._host is not None and not self._is_sent():
-            own = self._host[self._rows]
-            _send(self._counts, own)
-            _send(self._firsts, own[:, [run.columns.start for run in self._runs]].T)
+            counts = self._host[self._rows]
+            _send(self._counts, counts)
+            _send(self._firsts, counts[:, [run.columns.start for run in self._runs]].T)
         self._expected = b""  # If the step is interrupted, only the device may have counted it.
 
     def counted(self, index: int) -> Tensor:
         """Count a step of an even run, for a kernel that makes the corrections itself."""
         return self._firsts[index].add_(1)
 
-    def corrected(self, index: int, at: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def corrected(self, index: int, settings: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Count a step of one run, and return the settings that depend on the count."""
-        counts = self._counts[:, self._runs[index].columns]
+        stored = self._counts[:, self._runs[index].columns]
         if self._host is None:
-            own = counts.index_select(0, self._index).add_(1)
-            counts.index_copy_(0, self._index, own)
+            counts = stored.index_select(0, self._index).add_(1)
+            stored.index_copy_(0, self._index, counts)
         else:
-            own = counts.add_(1)
-        first, second = 1 - self.betas[index] ** (own[:, :1] if self.is_even else own)
-        found = {
-            "root_scale": at["root_scale"] * (first * second.rsqrt()),
-            "root_shift": at["root_shift"] * first,
-        }
-        found = {name: value.to(at[name].dtype) for name, value in found.items()}
-        if self.is_even:
-            return found
-        return {name: value.index_select(1, self._columns[index]) for name, value in found.items()}
+            counts = stored.add_(1)
+        scale, shift = settings["root_scale"], settings["root_shift"]
+        counts = counts[:, :1] if self.is_even else counts
+        pair = [
+            x.to(scale.dtype) for x in AdamRule.corrected(scale, shift, self.betas[index], counts)
+        ]
+        if not self.is_even:
+            pair = [x.index_select(1, self._columns[index]) for x in pair]
+        return {"root_scale": pair[0], "root_shift": pair[1]}
 
     def conclude(self) -> None:
         if self._host is not None:
             self._host += self._step
             self._expected = self._host.tobytes()
+
+
+def _send_rows(table: Tensor, values: list[list[list[float]]]) -> None:
+    """Send values by run, row and name to a table by run, name and row."""
+    _send(table, np.array(values).transpose(0, 2, 1)[..., None])
 
 
 def _send(table: Tensor, values: np.ndarray) -> None:

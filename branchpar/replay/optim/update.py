@@ -4,7 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ...core import internals
 from ...core.dispatch.memory import is_dense, lie_alike
 from ...core.placement import is_accelerator, is_plain
 from ...core.reasons import Cause, FallbackReason
+from .arithmetic import ON_LISTS
 from .kernel import UpdateKernel, kernel_for
 from .rules import RULES, Form, Rule
 
@@ -33,9 +34,9 @@ def why_eager(optimizer: Optimizer) -> FallbackReason | None:
     """Say why the optimizer's own ``step`` has to run, or return None if an ``Update`` will do."""
     if type(optimizer) not in RULES:
         return Cause.OTHER_OPTIMIZER()
-    own = vars(optimizer).get("step")
-    is_schedulers = getattr(own, "__wrapped__", None) is type(optimizer).step
-    if own is not None and not (is_schedulers and hasattr(own, "_wrapped_by_lr_sched")):
+    step = vars(optimizer).get("step")
+    is_schedulers = getattr(step, "__wrapped__", None) is type(optimizer).step
+    if step is not None and not (is_schedulers and hasattr(step, "_wrapped_by_lr_sched")):
         return Cause.STEP_REPLACED()
     if any(internals.optimizer_hooks(optimizer)) or internals.has_global_optimizer_hooks():
         return Cause.HAS_HOOK("it")
@@ -113,8 +114,8 @@ def _start_of(tensor: Tensor) -> Hashable:
 _device_counts = WeakIdKeyDictionary()
 
 
-class _Counters:
-    """Adam's step counts for some parameters, which the host has to know without waiting."""
+class _StepCounts:
+    """Tracks Adam's step counts for some parameters, so that the host knows them without a wait."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.on_device = [tensor for tensor in tensors if is_accelerator(tensor.device)]
@@ -134,7 +135,7 @@ class _Counters:
         return known | set(map(np.ndarray.item, self._on_host))
 
     def forget(self) -> None:
-        """If the step is interrupted, the graph may have counted it without anyone knowing."""
+        """Drop the known counts during a step. If it is interrupted, the graph may have counted."""
         if self.on_device:
             _device_counts.pop(self.on_device[0], None)
 
@@ -158,15 +159,18 @@ class _Bucket:
     group: int
     parameters: list[Tensor]
     kernel: UpdateKernel | None
-    counters: _Counters
+    counters: _StepCounts
     counts: list[Tensor]
     mirror: Tensor | None = None
     mirrored: float | None = None
-    scalars: dict[str, Tensor] = field(default_factory=dict)
+    settings: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Update:
-    """Applied once inside a capture. Each replay is prepared before, and concluded after."""
+    """An optimizer's step in a graph.
+
+    Call ``apply`` once, in the capture, and ``prepare`` and ``conclude`` around each replay.
+    """
 
     def __init__(self, optimizer: Optimizer, stepped: Collection[int]) -> None:
         self._optimizer = optimizer
@@ -184,7 +188,7 @@ class Update:
         for (index, place, kernel, count), parameters in members.items():
             counts = [state["step"] for state in map(self._state, parameters) if "step" in state]
             known, unknown = ([], counts) if count == math.inf else (counts, [])
-            bucket = _Bucket(index, parameters, kernel, _Counters(known), unknown)
+            bucket = _Bucket(index, parameters, kernel, _StepCounts(known), unknown)
             if kernel and known:
                 bucket.mirror = parameters[0].new_empty((), dtype=torch.float32)
             self._buckets.setdefault(place, []).append(bucket)
@@ -192,10 +196,10 @@ class Update:
         self._sent: dict[_Place, list[list[float]]] = {}
         self.written: list[Tensor] = []
         for place, buckets in self._buckets.items():
-            names = list(self._rule.scalars(optimizer.param_groups[0], 1))
+            names = self._rule.SETTINGS
             self._settings[place] = buckets[0].parameters[0].new_empty(len(buckets), len(names))
             for bucket, row in zip(buckets, self._settings[place], strict=True):
-                bucket.scalars = dict(zip(names, row, strict=True))
+                bucket.settings = dict(zip(names, row, strict=True))
 
     def _state(self, parameter: Tensor) -> dict[str, Any]:
         return self._optimizer.state.get(parameter, {})  # Indexing would add an entry.
@@ -208,13 +212,13 @@ class Update:
         return kernel_for(self._rule, form, parameter.dtype, parameter.device)
 
     def _count_of(self, parameter: Tensor, kernel: UpdateKernel | None) -> float:
-        """It is infinite if the kernel can read it."""
+        """Return the step count, or infinity if the kernel can read it from the device."""
         count = self._state(parameter).get("step", 0)
         is_there = isinstance(count, Tensor) and count.device == parameter.device
         return math.inf if kernel and is_there and count.dtype is torch.float32 else float(count)
 
     def _all_buckets(self) -> list[_Bucket]:
-        return [bucket for buckets in self._buckets.values() for bucket in buckets]
+        return list(chain(*self._buckets.values()))
 
     @torch.no_grad()
     def apply(self) -> None:
@@ -222,18 +226,18 @@ class Update:
             form = Form.of(self._optimizer.param_groups[bucket.group])
             parameters: list[Any] = bucket.parameters
             names = self._rule.state_names(form)
-            state = {name: [self._state(own)[name] for own in parameters] for name in names}
+            state = {name: [self._state(p)[name] for p in parameters] for name in names}
             if counts := bucket.counts or bucket.counters.on_device:
                 internals.foreach_add_(counts, 1)
             if bucket.kernel is None:
                 gradients = [parameter.grad for parameter in parameters]
-                self._rule.apply(form, parameters, gradients, state, bucket.scalars)
+                self._rule.step(ON_LISTS, form, parameters, gradients, state, bucket.settings)
             else:
                 gradients = list(map(_gradient_lying_alike, parameters))
                 counts = bucket.counts
                 if bucket.mirror is not None:
                     counts = [bucket.mirror.add_(1)] * len(parameters)
-                bucket.kernel(parameters, gradients, state, bucket.scalars, counts)
+                bucket.kernel(parameters, gradients, state, bucket.settings, counts)
             self.written += bucket.parameters
 
     def touched(self) -> list[Tensor]:
@@ -253,15 +257,12 @@ class Update:
             rows = []
             for bucket in buckets:
                 bucket.counters.forget()
-                taken, mirrored, bucket.mirrored = (
-                    max(next(counts), default=0),
-                    bucket.mirrored,
-                    None,
-                )
+                taken = max(next(counts), default=0)
+                mirrored, bucket.mirrored = bucket.mirrored, None
                 if bucket.mirror is not None and mirrored != taken:
                     bucket.mirror.fill_(taken)
                 count = math.inf if bucket.counts or bucket.mirror is not None else taken + 1
-                rows.append(list(self._rule.scalars(groups[bucket.group], count).values()))
+                rows.append(self._rule.settings(groups[bucket.group], count))
             if rows != self._sent.get(place):
                 values = torch.tensor(rows, dtype=place[1], device="cpu")
                 self._sent.pop(place, None)

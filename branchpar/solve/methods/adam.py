@@ -6,14 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...replay.optim.arithmetic import on_tensors
+from ...replay.optim.rules import AdamRule, Form
 from ..status import RUNNING, Status
 from .method import Evaluate, Method, choose, per_row, unstarted, wall_of
 
-_BETAS, _EPS = (0.9, 0.999), 1e-8
+_BETAS = 0.9, 0.999
+# The rule gives the move for a rate of 1, since it takes a rate under 1e-30 for 0.
+_GROUP = {"lr": 1, "betas": _BETAS, "eps": 1e-8, "weight_decay": 0, "maximize": False}
+_SETTINGS = dict(zip(AdamRule.SETTINGS, AdamRule.settings(_GROUP), strict=True))
 
 
 class AdamState(NamedTuple):
-    """``trial`` is where to evaluate next, and ``first`` the size of the first gradient."""
+    """Adam's state, with a row for each problem.
+
+    ``trial`` is where to evaluate next, and ``first`` the size of the first gradient.
+    """
 
     x: Tensor
     cost: Tensor
@@ -29,7 +37,10 @@ class AdamState(NamedTuple):
 
 @dataclass(frozen=True)
 class AdamMethod(Method):
-    """With ``is_budget``, only tolerances that were given end a problem before ``max_steps``."""
+    """Minimises each problem with Adam.
+
+    With ``is_budget``, only tolerances that were given end a problem before ``max_steps``.
+    """
 
     is_budget: bool
     lr: float
@@ -56,12 +67,8 @@ class AdamMethod(Method):
         limit = Status.BUDGET if self.is_budget else Status.MAX_STEPS
         ended = self.verdict(state, (~is_finite, wall_of(is_finite, cost, 0)), *tests, limit=limit)
 
-        count = (ended["steps"] + 1).double()[:, None]
-        rate = (self.lr / (1 - _BETAS[0] ** count)).to(x.dtype)
-        correction = (1 - _BETAS[1] ** count).sqrt().to(x.dtype)
-        mean = state.mean.lerp(gradient, 1 - _BETAS[0])
-        square = (state.square * _BETAS[1]).addcmul(gradient, gradient, value=1 - _BETAS[1])
-        trial = x.addcdiv(mean * rate, square.sqrt() / correction + _EPS, value=-1)
+        move, mean, square = _adam_step(state, gradient, ended["steps"] + 1)
+        trial = x.add(move, alpha=self.lr)
         trial = self.inside(torch.where(trial.isfinite(), trial, x), state)
         cost = torch.where(is_taken, cost, state.cost)
         return state._replace(
@@ -90,3 +97,15 @@ class AdamMethod(Method):
             is_short = ((x - state.x).abs() <= self.xtol * x.abs()).all(1)
             tests.append((is_short & (state.steps >= 0), Status.XTOL))
         return first, tests
+
+
+def _adam_step(state: AdamState, gradient: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the move for a rate of 1, and the new moments."""
+    move, mean, square = torch.zeros_like(state.x), state.mean.clone(), state.square.clone()
+    roots = _SETTINGS["root_scale"], _SETTINGS["root_shift"]
+    scale, shift = (x.to(move) for x in AdamRule.corrected(*roots, _BETAS, count.double()[:, None]))
+    gain = move.new_full((), _SETTINGS["beta2-1"])
+    settings = _SETTINGS | {"root_scale": scale, "root_shift": shift, "beta2-1": gain}
+    moments = {"exp_avg": mean, "exp_avg_sq": square}
+    AdamRule.step(on_tensors(), Form.of(_GROUP), move, gradient, moments, settings)
+    return move, mean, square
