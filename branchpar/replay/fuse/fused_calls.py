@@ -17,7 +17,7 @@ from .choice import unbatched_names
 from .members import stacked
 from .program import BatchedProgram, laid_out
 from .tape import View
-from .taped_call import TapedCall
+from .taped_branch import TapedBranch
 
 Columns = list[list[Tensor]]  # For each input and external, one tensor for all or one for each.
 # Calls the module with that number on some inputs, with stand-ins for some of its weights.
@@ -42,20 +42,23 @@ def _places_of(module: nn.Module, externals: list[Tensor]) -> list[tuple[Any, An
 class FusedCalls:
     """The weights stay where they are. Each call stacks copies of them."""
 
-    def __init__(self, modules: Sequence[nn.Module], calls: Sequence[TapedCall]) -> None:
-        self.taped, self.count = calls[0], len(calls)
-        self.sections, self.unbatched = self.taped.sections(), unbatched_names(self.taped.tape)
+    def __init__(self, modules: Sequence[nn.Module], calls: Sequence[TapedBranch]) -> None:
+        self.tape, self.backwards, self.count = calls[0].tape, calls[0].backwards, len(calls)
+        self.sections = self.backwards.sections_of(self.tape)
+        self.unbatched = unbatched_names(self.tape)
         pairs = zip(modules, calls, strict=True)
         self._places = list(zip(*(_places_of(m, own.externals) for m, own in pairs), strict=True))
         self._programs: BoundedCache[BatchedProgram] = BoundedCache(2 * len(self.sections))
         forward = self.sections[0]
         self.sources = *forward.inputs, *forward.externals
-        # Autograd would call whatever an unused leaf comes from, and its hooks.
-        reached = zip(*map(self.taped.gradients_of, range(len(self.sections) - 1)), strict=True)
-        self.leaves = [
-            leaf for leaf, own in zip(self.taped.leaves, reached, strict=True) if any(own)
+        self.gradients = [
+            self.backwards.gradients_of(self.tape, number)
+            for number in range(len(self.sections) - 1)
         ]
-        self.saved = forward.outputs[len(self.taped.tape.outputs) :]
+        # Autograd would call whatever an unused leaf comes from, and its hooks.
+        reached = zip(self.backwards.leaves, *self.gradients, strict=True)
+        self.leaves = [leaf for leaf, *views in reached if any(views)]
+        self.saved = forward.outputs[len(self.tape.outputs) :]
 
     def program(self, section: int, count: int) -> BatchedProgram:
         tape = self.sections[section]
@@ -109,7 +112,7 @@ class _Call:
         for own, view, rows in zip(self.columns, group.sources, sources, strict=True):
             if view.buffer in tape.written:  # Through aliases, since torch counts no such write.
                 internals.foreach_copy_([tensor.data for tensor in own], rows.unbind())
-        count = len(group.taped.tape.outputs)
+        count = len(group.tape.outputs)
         if self.outputs is Outputs.ROWS:  # Only a merge sees them.
             return [rows.detach() for rows in made[:count]], made[count:]
         # The caller may write to one, so each gets memory and a version of its own.
@@ -117,21 +120,21 @@ class _Call:
 
     def needed_by_backward(self) -> list[list[Tensor]]:
         """Return the columns that autograd would have saved, and would not let anyone change."""
-        saved = {view.buffer for view in self.group.saved} - self.group.taped.tape.written
+        saved = {view.buffer for view in self.group.saved} - self.group.tape.written
         pairs = zip(self.columns, self.group.sources, strict=True)
         return [own for own, view in pairs if view.buffer in saved]
 
     def backward(self, saved: Sequence[Tensor], incoming: Sequence[Any]) -> list[Tensor | None]:
-        group, taped = self.group, self.group.taped
+        group, backwards = self.group, self.group.backwards
         totals: dict[int, list[Any]] = {i: [None] * len(self.columns[i]) for i in group.leaves}
-        for number, output in enumerate(taped.differentiable):
+        for number, output in enumerate(backwards.differentiable):
             rows, given = self._rows_with_gradients(incoming, output)
             if given is None:
                 continue
             parts = [_some_rows(own, rows) for own in saved]
             made = group.program(number + 1, len(rows))([given], parts)
             found = _without_aliases(made.outputs, group.sections[number + 1].outputs, group.saved)
-            for leaf, view in zip(taped.leaves, taped.gradients_of(number), strict=True):
+            for leaf, view in zip(backwards.leaves, group.gradients[number], strict=True):
                 if view is not None:
                     _add_to(totals[leaf], rows, found.pop(0))
         return [gradient for total in totals.values() for gradient in total]
@@ -163,7 +166,7 @@ class _Call:
             return self.repeat(row, [own[row % len(own)] for own in columns[:count]], old, new)
 
         pairs = zip(columns, group.sources, strict=True)
-        state = [x for own, view in pairs if view.buffer in group.taped.tape.written for x in own]
+        state = [x for own, view in pairs if view.buffer in group.tape.written for x in own]
         kept = [tensor.clone() for tensor in state]
         try:
             rows = list(map(repeat, range(group.count)))
@@ -211,13 +214,13 @@ class _Fused(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         (outputs, saved), group = call.forward(), call.group
         ctx.call, ctx.saved, ctx.versions = call, None, []
-        if call.outputs is not Outputs.APART and len(group.taped.differentiable) == 1:
+        if call.outputs is not Outputs.APART and len(group.backwards.differentiable) == 1:
             ctx.save_for_backward(*saved, *(x for own in call.needed_by_backward() for x in own))
         else:  # A backward through one output would free what the others' still need.
             ctx.saved = saved
             watched = () if streams.is_capturing() else (*call.needed_by_backward(), *zip(saved))
             ctx.versions = [[(x, internals.version(x)) for x in own] for own in watched]
-        wanted, each = group.taped.differentiable, len(outputs) // len(group.taped.tape.outputs)
+        wanted, each = group.backwards.differentiable, len(outputs) // len(group.tape.outputs)
         ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i // each not in wanted))
         ctx.awaited = {index for index in range(len(outputs)) if index // each in wanted}
         return tuple(outputs)

@@ -23,30 +23,33 @@ from .aliases import swapped
 
 
 @dataclass
-class FusedGroup:
+class FusedBranches:
     """Runs the branches on batched kernels, or where those will not do, one by one.
 
     Attributes:
-        template: The containers of a branch's result, and the stand-ins for its tensors.
+        template: A branch's result, with stand-ins for its tensors.
         failure: How the batched form has failed, for good.
         reason: Why the latest call was not fused.
     """
 
     calls: FusedCalls
-    template: tuple[Any, list[Tensor]]
+    template: Any
     failure: FallbackReason | None = None
     reason: FallbackReason | None = None
 
+    def __post_init__(self) -> None:
+        self._stand_ins = trees.tensors_in(self.template)
+
     def can_merge(self, merge: Merge) -> bool:
         """Tell whether the merge can take the rows as they are, with no tensor for each branch."""
-        if self.failure or not merge.is_built_in or not isinstance(self.template[0], Tensor):
+        if self.failure or not merge.is_built_in or not isinstance(self.template, Tensor):
             return False
-        (view,) = self.calls.taped.tape.outputs
+        (view,) = self.calls.tape.outputs
         is_in_order = list(view.stride) == sorted(view.stride, reverse=True)
         return is_in_order and view.dtype.is_floating_point
 
     def run(self, tasks: Sequence[Task], merge: Merge, outputs: Outputs, *calls: Call) -> Any:
-        """Take one call for all, or one for each. Return their results, or else the merged one."""
+        """Run the branches on one call for all or one each. ``Outputs.ROWS`` merges the results."""
         inputs, repeats = list(map(trees.tensors_in, calls)), len(tasks) // len(calls)
         calls, inputs = calls * repeats, inputs * repeats
         columns, failure = self.calls.columns_of(inputs), self.failure
@@ -63,7 +66,8 @@ class FusedGroup:
             return merge.of_rows(torch.stack(results)) if outputs is Outputs.ROWS else results
         if outputs is Outputs.ROWS:
             return merge.of_rows(rows[0])
-        return [with_tensors(*self.template, rows[row :: len(tasks)]) for row in range(len(tasks))]
+        fill = partial(with_tensors, self.template, self._stand_ins)
+        return [fill(rows[row :: len(tasks)]) for row in range(len(tasks))]
 
 
 def _run_alone(users: Counter[int], task: Task, call: Call) -> Any:
@@ -83,10 +87,10 @@ def _repeater(tasks: Sequence[Task], calls: Sequence[Call]) -> Repeat:
     branches: list[Any] = [task.run for task in tasks]
     kind = tasks[0].device.type if tasks[0].device else "cpu"
     autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    modes = [own.training for own in branches[0].modules()]
+    modes = [layer.training for layer in branches[0].modules()]
 
     def repeat(row: int, tensors: list[Tensor], *weights: list[Tensor]) -> list[Tensor]:
-        if [own.training for own in branches[row].modules()] != modes:
+        if [layer.training for layer in branches[row].modules()] != modes:
             raise RuntimeError(
                 "a fused branch changed its mode between its forward and a backward with "
                 "create_graph=True or batched gradients, which has to repeat that forward.\n"

@@ -1,7 +1,7 @@
 """Watch a model's real calls: to tape them, to verify a tape, or to prepare a capture."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from ...core import internals, trees
 from ...core.dispatch.ops import Wait
-from ...core.dispatch.tracer import FunctionTracer, on_this_thread, traced_by
+from ...core.dispatch.tracer import on_this_thread, traced_by
 from ...core.each import Call
 from ...core.placement import CPU
 from ...core.reasons import Cause, Unreplayable
 from ...core.runtime.generators import generator_states, why_draws_differ
 from ...core.state.backup import Backup
-from ...replay.fuse.numbers import numbers_of, signature_without_numbers, with_numbers
+from ...replay.fuse.numbers import numbers_of, with_numbers
 from ...replay.fuse.recorder import Recorder
-from ...replay.fuse.recurrent import has_recurrent_layers, unrolled
-from ...replay.fuse.tape_check import TapeCheck
+from ...replay.fuse.recurrent import has_recurrent_layers
+from ...replay.fuse.taping import Groups, TapedCall, Taping
 from ...replay.guards import keys
 from ...replay.results import sign_result
 from ...replay.step.gradients import set_aside
@@ -28,21 +28,18 @@ from ...replay.trace.observer import Capture, Observer
 from ...replay.trace.signature import Trace
 from ..learner import Job, Learner, Outcome
 from ..rehearsal import undone
-from .model_cache import FusionGroup, trained_by
+from .model_cache import trained_by
 from .model_call import ExecMode, ModelCall
-
-_MOST_ATTEMPTS = 24
 
 
 class WarmUp:
     """Runs models eagerly, and notes in their records what each one's ``ExecMode`` asks for."""
 
     def __init__(self) -> None:
-        self._fusion_groups: weakref.WeakValueDictionary[Hashable, FusionGroup] = (
-            weakref.WeakValueDictionary()
-        )
+        self._groups: Groups = weakref.WeakValueDictionary()
 
     def run(self, model: ModelCall, job: Job, call: Call) -> Outcome:
+        """Run one real step of a model, and count it if nothing stands against recording it."""
         outcome = self._watch(model, job, partial(model.learner.run, job, call))
         counts = model.learner.plain_calls
         is_clean = model.known is not None and model.known.calls and not model.fallback_reason
@@ -50,7 +47,7 @@ class WarmUp:
         return outcome
 
     def rehearse(self, model: ModelCall, backup: Backup, job: Job, call: Call) -> None:
-        """Learn the same, but leave the model as it is."""
+        """Watch a step as ``run`` does, and then undo it."""
         learner = model.learner
         with undone(learner) as writes, backup.watching():
             self._watch(model, job, lambda compute: (compute or learner.compute)(job, call))
@@ -79,76 +76,48 @@ class WarmUp:
         return outcome
 
     def _tape(self, model: ModelCall, job: Job, call: Call, inputs: list[Tensor]) -> Outcome:
-        learner, record, earlier = model.learner, model.record, model.record.fusion_group
+        learner, record, earlier = model.learner, model.record, None
         assert learner.device is not None
+        if (group := record.fusion_group) is not None:
+            tape = with_numbers(group.tape, [record.numbers])[0]
+            earlier = TapedCall(group, tape, record.externals)
         trained = trained_by(learner) if job is Job.TRAIN else []
-        recorder = Recorder(learner.device, inputs, record.guards.tensors)
-        tape_check = None
-        if earlier is not None:
-            own_tape = with_numbers(earlier.tape, [record.numbers])[0]
-            tape_check = TapeCheck(own_tape, inputs, record.externals)
-        reads = FunctionTracer(recorder.on_function) if earlier else nullcontext()
-        hooks = internals.hooks_registered()
+        taping = Taping(learner.device, inputs, record.guards.tensors, earlier)
+        is_on_cpu = learner.device.type == "cpu"  # A GPU's observer knows better what is read back.
+        watching = taping.watching(
+            taping.on_op,
+            sees_reads=is_on_cpu and earlier is not None,
+            unrolls=has_recurrent_layers(record.guards.modules),
+            sees_compiled_code=True,
+        )
         with set_aside(trained):
-            with (
-                reads if learner.device.type == "cpu" else nullcontext(),
-                FunctionTracer(unrolled)
-                if has_recurrent_layers(record.guards.modules)
-                else nullcontext(),
-                traced_by(recorder.on_op),
-                record.guards.watching(call),
-            ):
+            with watching, record.guards.watching(call):
                 outcome = learner.compute(job, call)
             gradients = [parameter.grad for parameter in trained]
+        fallback = taping.read_back if is_on_cpu else None
+        fallback = fallback or (Cause.REGISTERS_HOOK() if taping.registers_hook else None)
         if job is Job.TRAIN:
-            _note_reads(model, recorder)
-        fallback = None
-        if job is Job.TRAIN and set(map(id, recorder.graded_externals())) - set(map(id, trained)):
-            fallback = Cause.STRAY_GRADIENT()
-        if hooks != internals.hooks_registered():
-            fallback = Cause.REGISTERS_HOOK()
-        if recorder.read_back and learner.device.type == "cpu":  # A GPU's observer knows better.
-            fallback = recorder.read_back
+            _note_reads(model, taping)
+            if set(map(id, taping.graded_externals())) - set(map(id, trained)):
+                fallback = fallback or Cause.STRAY_GRADIENT()
         try:
-            group = self._fusion_group_of(recorder, outcome, trained, gradients)
+            taped = taping.finish(self._groups, outcome, gradients, trained=trained)
         except Unreplayable as error:
             model.model_cache.block(record, error.fallback_reason)
             return outcome
 
         if fallback is not None:
             model.model_cache.block(record, fallback)
-        elif earlier and (
-            group is not earlier
-            or repr(numbers_of(recorder.tape)) != repr(record.numbers)
-            or _moved(recorder.externals, record.externals)
-        ):
-            difference = None if group.refusal else recorder.tape.difference_from(own_tape)
-            how = group.refusal or Cause.OTHER_TENSORS()
-            earlier.broken = difference or Cause.WORK_CHANGES(how, lasting=True)
-        elif tape_check is not None:
-            _conclude(group, tape_check, trees.tensors_in(outcome), gradients)
+        elif earlier and taping.change:
+            earlier.group.broken = taping.change
         if earlier is None:
-            tape, record.fusion_group, record.externals = recorder.tape, group, recorder.externals
+            tape, record.fusion_group, record.externals = taped.tape, taped.group, taped.externals
             record.numbers = numbers_of(tape)
-            pairs = zip(tape.externals, recorder.externals, strict=True)
-            record.written = [tensor for view, tensor in pairs if view.buffer in tape.written]
-            found = zip(trained, gradients, strict=True)
-            record.graded = frozenset(id(p) for p, gradient in found if gradient is not None)
+            externals = zip(tape.externals, taped.externals, strict=True)
+            record.written = [tensor for view, tensor in externals if view.buffer in tape.written]
+            pairs = zip(trained, gradients, strict=True)
+            record.graded = frozenset(id(p) for p, gradient in pairs if gradient is not None)
         return outcome
-
-    def _fusion_group_of(
-        self, recorder: Recorder, outcome: Outcome, trained: list[Tensor], gradients: list[Any]
-    ) -> FusionGroup:
-        form, outputs = keys.describe_result(outcome)
-        tape = recorder.close(outputs, gradients)
-        places = {id(parameter): column for column, parameter in enumerate(trained)}
-        columns = tuple(places.get(id(tensor)) for tensor in recorder.externals)
-        for view, column in zip(tape.externals, columns, strict=True):
-            if column is not None and view.buffer in tape.written:
-                recorder.refuse(Cause.WRITES_PARAMETER())
-        key = signature_without_numbers(tape), columns, form, recorder.refusal
-        group = FusionGroup(tape, columns, outcome, recorder.refusal)
-        return self._fusion_groups.setdefault(key, group)
 
     def _observe(self, model: ModelCall, job: Job, call: Call, inputs: list[Tensor]) -> Outcome:
         record, devices = model.record, [model.learner.device]
@@ -171,7 +140,7 @@ class WarmUp:
 
 
 def _needs_host(trace: Trace) -> bool:
-    """Reads of truth values alone prove nothing, since code may skip them under a capture."""
+    """Tell whether the call needs the CPU. An ``if`` on a tensor may be skipped in a capture."""
     are_truths = bool(trace.reads) and all(read.wait is Wait.TRUTH for read in trace.reads)
     return trace.uses_host and (trace.has_varying_data or bool(trace.escapes) or not are_truths)
 
@@ -191,6 +160,7 @@ def _note_reads(model: ModelCall, recorder: Recorder) -> None:
 def observe_call(
     learner: Learner, job: Job, call: Call, inputs: list[Tensor], capture: Capture | None = None
 ) -> tuple[Outcome, Trace]:
+    """Run a model's step under an observer, eagerly or in a capture, and return its trace too."""
     observer = Observer(inputs, capture)
     observer.branch = learner.name
     observer.trace.devices.update(filter(None, [learner.device]))
@@ -201,14 +171,14 @@ def observe_call(
 
 
 def _on_copies(model: ModelCall, compute: Callable[..., Outcome], job: Job, call: Call) -> Outcome:
-    """The fast path works on dense copies of the arguments. So does a call that stands for it."""
+    """Run ``compute`` on dense copies of the arguments, as the fast path will."""
     tensors = trees.tensors_in(call)
     copies = keys.clones_of(tensors)
     versions = [0 if copy.is_inference() else internals.version(copy) for copy in copies]
-    own = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
+    arguments = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
     with on_this_thread():
-        outcome = compute(model, job, own.tree, copies)
-    if own.write_back():
+        outcome = compute(model, job, arguments.tree, copies)
+    if arguments.write_back():
         model.model_cache.block(model.record, Cause.CHANGES_ARGUMENTS())
     group = model.record.fusion_group
     for index, (tensor, copy) in enumerate(zip(tensors, copies, strict=True)):
@@ -217,23 +187,3 @@ def _on_copies(model: ModelCall, compute: Callable[..., Outcome], job: Job, call
             tensor.copy_(copy.detach())
             model.model_cache.block(model.record, Cause.WRITES_ARGUMENT())
     return outcome
-
-
-def _moved(now: list[Tensor], before: list[Tensor]) -> bool:
-    return list(map(Tensor.data_ptr, now)) != list(map(Tensor.data_ptr, before))
-
-
-def _conclude(
-    group: FusionGroup, tape_check: TapeCheck, outputs: list[Tensor], gradients: list[Tensor | None]
-) -> None:
-    """Check the recorded operations against eager outputs and gradients, once for each group."""
-    if tape_check.uses_other_generators():
-        group.broken = Cause.WORK_CHANGES(Cause.DRAWS_OUTSIDE_TORCH(), lasting=True)
-    elif not group.is_verified:
-        group.attempts += 1
-        found = [*outputs, *(gradient for gradient in gradients if gradient is not None)]
-        if all(tensor.isfinite().all() for tensor in found):
-            group.refusal = tape_check.objection(outputs, gradients)
-            group.is_verified = group.refusal is None
-        elif group.attempts >= _MOST_ATTEMPTS:
-            group.refusal = Cause.NEVER_FINITE()
