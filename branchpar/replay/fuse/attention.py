@@ -1,4 +1,4 @@
-"""Batched forms of the kernels of attention. The models are further samples."""
+"""Batched forms of the attention kernels, which treat the models as further samples."""
 
 from typing import Any
 
@@ -15,39 +15,39 @@ _MOST_SCORES = 24 * 24
 
 
 def folded(operation: KernelCall, count: int, arguments: Arguments) -> Any:
-    """Forward and backward. The models share the seed of one dropout."""
+    """Run a forward or backward kernel once for all models. They share one dropout seed."""
     for name in ("attn_mask", "attn_bias"):
         if arguments.get(name) is not None:
             arguments[name] = _mask_for_all(operation, arguments[name], arguments["query"])
     flat = map_arguments(
-        lambda own: own.flatten(0, 1) if own.dim() > 3 else own[0], Tensor, arguments
+        lambda rows: rows.flatten(0, 1) if rows.dim() > 3 else rows[0], Tensor, arguments
     )
     return [
-        view and (split(own, count) if own.dim() > 2 else own.expand(count, *own.shape))
-        for own, view in zip(operation.operator(**flat), operation.results, strict=True)
+        view and (split(rows, count) if rows.dim() > 2 else rows.expand(count, *rows.shape))
+        for rows, view in zip(operation.operator(**flat), operation.results, strict=True)
     ]
 
 
 def _mask_for_all(operation: KernelCall, mask: Tensor, query: Tensor) -> Tensor:
-    """Return it with a part for each sample. One of the kernels needs its rows aligned."""
+    """Expand the mask to each sample, with aligned rows if the kernel needs that."""
     mask = aligned(mask, 5)
     if "efficient" not in operation.name:
         return mask.expand(*query.shape[:2], -1, -1, -1).contiguous()
-    own = mask[:, :, :1] if mask.stride(2) == 0 else mask
-    width = own.shape[4]
-    padded = own.new_zeros(*query.shape[:2], *own.shape[2:4], width + -width % _ALIGNMENT)
-    return padded[..., :width].copy_(own).expand(-1, -1, mask.shape[2], -1, -1)
+    distinct = mask[:, :, :1] if mask.stride(2) == 0 else mask
+    width = distinct.shape[4]
+    padded = distinct.new_zeros(*query.shape[:2], *distinct.shape[2:4], width + -width % _ALIGNMENT)
+    return padded[..., :width].copy_(distinct).expand(-1, -1, mask.shape[2], -1, -1)
 
 
 def by_shape(operation: KernelCall, count: int, arguments: Arguments) -> Any:
-    """Forward and backward. Short sequences are quicker as plain products."""
+    """Run a forward or backward as plain products if the sequences are short, or else folded."""
     query, key = arguments["query"], arguments["key"]
     has_mask = any(arguments.get(name) is not None for name in ("attn_mask", "attn_bias"))
     is_short = query.shape[3] * key.shape[3] <= _MOST_SCORES and query.shape[2] == key.shape[2]
     is_exact = query.dtype is torch.float32 and not internals.multiplies_in_tf32()
     if has_mask or arguments["dropout_p"] or not is_short or not is_exact:
         return folded(operation, count, arguments)
-    queries, keys, values = (arguments[own].flatten(0, 2) for own in ("query", "key", "value"))
+    queries, keys, values = (arguments[name].flatten(0, 2) for name in ("query", "key", "value"))
     scale = query.shape[4] ** -0.5 if arguments["scale"] is None else arguments["scale"]
     scores = torch.bmm(queries, keys.mT).mul_(scale)
     if arguments["is_causal"]:
@@ -58,11 +58,11 @@ def by_shape(operation: KernelCall, count: int, arguments: Arguments) -> Any:
     weights, of_weights = scores.softmax(2), torch.bmm(incoming, values.mT)
     slopes = internals.softmax_backward(of_weights, weights, 2, weights.dtype).mul_(scale)
     made = slopes.bmm(keys), slopes.mT.bmm(queries), weights.mT.bmm(incoming)
-    return [own.unflatten(0, query.shape[:3]) for own in made]
+    return [rows.unflatten(0, query.shape[:3]) for rows in made]
 
 
 def _forward(operation: KernelCall, scores: Tensor, values: Tensor, shape: torch.Size) -> Any:
-    """It also gives the log-sums and an unused seed, in case the backward takes the kernel."""
+    """Return the attention, and the log-sums and unused seed that the backward kernel takes."""
     logarithms = scores.log_softmax(2)
     rest: list[Any] = [
         view and scores.new_zeros((shape[0], *view.shape), dtype=view.dtype)

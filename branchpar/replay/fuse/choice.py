@@ -20,17 +20,18 @@ _MOST_UNBATCHED = 1 / 3
 
 def _unbatched(tape: FusionTape) -> list[KernelCall]:
     """Return the operations that would run once for each model."""
-    return [own for own in tape.operations if rule_for(own.operator, tape.device) is for_each]
+    return [op for op in tape.operations if rule_for(op.operator, tape.device) is for_each]
 
 
 def unbatched_names(tape: FusionTape) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(own.name for own in _unbatched(tape)))
+    return tuple(dict.fromkeys(op.name for op in _unbatched(tape)))
 
 
 def why_not_worth(tape: FusionTape, count: int) -> FallbackReason | None:
+    """Say why fusing this many members would not be faster, or return None."""
     is_on_gpu = tape.device.type != "cpu"
-    convolutions = [own for own in tape.operations if own.name == "convolution" and is_on_gpu]
-    largest = max((prod(view.shape) for own in convolutions for view in own.views()), default=0)
+    convolutions = [op for op in tape.operations if op.name == "convolution" and is_on_gpu]
+    largest = max((prod(view.shape) for op in convolutions for view in op.views()), default=0)
     if count == 1:
         return Cause.ALONE()
     if tape.mean_size > (_LARGEST_ON_GPU if is_on_gpu else _LARGEST_ON_CPU):

@@ -40,7 +40,7 @@ def _windows(arguments: Arguments) -> tuple[Tensor, torch.Size]:
     rows, sizes = arguments["input"], arguments["weight"].shape[3:]
     rows, axes = rows[:1] if _is_shared(rows) else rows, len(sizes)
     if any(padding := _for_each_axis(arguments, "padding")):
-        rows = torch.constant_pad_nd(rows, [own for own in reversed(padding) for _ in "ab"])
+        rows = torch.constant_pad_nd(rows, [width for width in reversed(padding) for _ in "ab"])
     for axis, window in enumerate(zip(sizes, _for_each_axis(arguments, "stride"), strict=True)):
         rows = rows.unfold(3 + axis, *window)
     rows = rows.permute(0, 2, *range(3 + axes, 3 + 2 * axes), 1, *range(3, 3 + axes))
@@ -48,7 +48,7 @@ def _windows(arguments: Arguments) -> tuple[Tensor, torch.Size]:
 
 
 def _times(left: Tensor, right: Tensor) -> Tensor:
-    """With one matrix for all models, theirs are further rows of a single product."""
+    """Multiply each model's matrices, in a single product if all share the right one."""
     if len(right) > 1:
         return torch.bmm(left, right)
     return torch.mm(left.flatten(0, 1), right[0]).unflatten(0, left.shape[:2])
@@ -79,8 +79,8 @@ def backward(operation: KernelCall, count: int, arguments: Arguments) -> Any:
         return None, None, of_bias
     # Each model has a gradient of its own for a shared input, as large as its windows.
     if not _is_product(arguments) or (wanted[0] and _is_shared(arguments["input"])):
-        own = {"output_mask": [*wanted[:2], False]}
-        return *for_each(operation, count, arguments | own)[:2], of_bias
+        without_bias = {"output_mask": [*wanted[:2], False]}
+        return *for_each(operation, count, arguments | without_bias)[:2], of_bias
     flat = gradient.transpose(1, 2).flatten(2)
     of_weight = _times(flat, _windows(arguments)[0].mT).view(weight.shape) if wanted[1] else None
     if not wanted[0]:
@@ -95,7 +95,7 @@ def _added_up(windows: Tensor, arguments: Arguments) -> Tensor:
     rows = windows.view(shape[0], *weight.shape[2:], shape[1], *shape[3:])
     rows = rows.permute(0, 2 + axes, 1, *range(3 + axes, 3 + 2 * axes), *range(2, 2 + axes))
     for axis in reversed(range(axes)):
-        padding, stride = (_for_each_axis(arguments, own)[axis] for own in ("padding", "stride"))
+        padding, stride = (_for_each_axis(arguments, name)[axis] for name in ("padding", "stride"))
         sizes = list(rows.shape[:-1])
         sizes[3 + axis] = lengths[axis] + 2 * padding
         rows = torch.ops.aten.unfold_backward(rows, sizes, 3 + axis, rows.shape[-1], stride)

@@ -21,6 +21,8 @@ from ...codegen.formulas import ARITHMETIC
 from ...codegen.nvrtc import CudaKernel, kernel_from
 from ...codegen.scalars import Graph, Scalar, needed_for
 from ...core.dispatch.ops import OWN_NAMESPACE
+from ...core.reasons import first_line
+from ...core.switches import is_on, logger
 from .tape import EMPTY, FusionTape, KernelCall, View, map_arguments
 
 _THREADS, _EACH = 256, 4
@@ -48,7 +50,7 @@ extern "C" __global__ void elementwise(const Table table) {
 
 @dataclass
 class MergedCall(KernelCall):
-    """Its argument ``operands`` are the tensors that ``source`` reads."""
+    """A call of a generated kernel. Its argument ``operands`` lists the tensors that it reads."""
 
     source: str = ""
 
@@ -69,14 +71,19 @@ class _Tree:
 
 
 def with_merged_kernels(tape: FusionTape, count: int) -> FusionTape:
-    if tape.device.type != "cuda" or torch.version.hip or count > _MOST_ROWS:
+    """Return the merged tape, or the tape as it is where its kernels cannot run."""
+    is_possible = tape.device.type == "cuda" and not torch.version.hip and count <= _MOST_ROWS
+    if not is_possible or not is_on("elementwise"):
         return tape
     merged = merge(tape)
     sources = [op.source for op in merged.operations if isinstance(op, MergedCall)]
-    return merged if all(_number_of(own, tape.device) is not None for own in sources) else tape
+    return (
+        merged if all(_number_of(source, tape.device) is not None for source in sources) else tape
+    )
 
 
 def merge(tape: FusionTape) -> FusionTape:
+    """Return the tape with a ``MergedCall`` for each tree of elementwise operations."""
     readers = Counter(view.buffer for op in tape.operations for view in set(op.operands()))
     readers.update(2 * [view.buffer for view in (*tape.outputs, *tape.gradients) if view])
     waiting: dict[int, _Tree] = {}
@@ -112,10 +119,13 @@ def _result_of(operation: KernelCall) -> View:
 
 
 def _tree_of(operation: KernelCall, tape: FusionTape) -> _Tree | None:
-    """Nothing may write to what it reads or gives, since it may run later than it was taped."""
+    """Return the operation as a tree, if a kernel can compute it.
+
+    Nothing may write to what it reads or gives, since it may run later than it was taped.
+    """
     if operation.operator.namespace != "aten" or len(operation.results) != 1:
         return None
-    result, views, given = operation.results[0], operation.views(), operation.arguments
+    result, views, arguments = operation.results[0], operation.views(), operation.arguments
     if result is None or result.dtype not in (torch.float32, torch.float64):
         return None
     is_odd = (
@@ -128,19 +138,19 @@ def _tree_of(operation: KernelCall, tape: FusionTape) -> _Tree | None:
     if name == "ones_like":
         return _Tree(lambda read: read(result._replace(buffer=EMPTY)), [operation], [])
     if name == "mse_loss_backward":
-        scale = 2 / prod(result.shape) if given["reduction"] == _MEAN else 2
+        scale = 2 / prod(result.shape) if arguments["reduction"] == _MEAN else 2
         formula = lambda gradient, x, target, _: scale * (x - target) * gradient  # noqa: E731
-    elif name == "mm" and given["self"].shape[1] == 1:
+    elif name == "mm" and arguments["self"].shape[1] == 1:
         formula = ARITHMETIC["mul"]  # An outer product broadcasts like any other.
-    elif name == "addmm" and given["beta"] == given["alpha"] == 1:
-        factors = {"self": given["mat1"], "mat2": given["mat2"]}
+    elif name == "addmm" and arguments["beta"] == arguments["alpha"] == 1:
+        factors = {"self": arguments["mat1"], "mat2": arguments["mat2"]}
         before = [
             replace(operation, name="mm", operator=torch.ops.aten.mm.default, arguments=factors)
         ]
-        formula, given = ARITHMETIC["add"], {"product": result, "bias": given["self"]}
+        formula, arguments = ARITHMETIC["add"], {"product": result, "bias": arguments["self"]}
 
     def compute(read: Callable[[View], Scalar]) -> Scalar:
-        return formula(*map_arguments(read, View, given).values())
+        return formula(*map_arguments(read, View, arguments).values())
 
     try:
         graph = Graph()
@@ -152,7 +162,9 @@ def _tree_of(operation: KernelCall, tape: FusionTape) -> _Tree | None:
 
 def _around(outer: _Tree, view: View, inner: _Tree) -> _Tree:
     def compute(read: Callable[[View], Scalar]) -> Scalar:
-        return outer.compute(lambda own: inner.compute(read) if own == view else read(own))
+        return outer.compute(
+            lambda operand: inner.compute(read) if operand == view else read(operand)
+        )
 
     return _Tree(compute, inner.plain + outer.plain, inner.before + outer.before)
 
@@ -169,12 +181,14 @@ def _calls_for(tree: _Tree) -> list[KernelCall]:
 
     value = tree.compute(read)
     operands, lines = [], []
-    for own in needed_for([value]):
-        if own.op == "input":
-            operands.append(own.detail)
-            lines.append(text.statement(own, f"AT({len(operands)}, {_offset(own.detail, result)})"))
-        elif own.op != "constant":
-            lines.append(text.statement(own, text.expression(own)))
+    for scalar in needed_for([value]):
+        if scalar.op == "input":
+            operands.append(scalar.detail)
+            lines.append(
+                text.statement(scalar, f"AT({len(operands)}, {_offset(scalar.detail, result)})")
+            )
+        elif scalar.op != "constant":
+            lines.append(text.statement(scalar, text.expression(scalar)))
     source = _SOURCE.substitute(
         constants=text.CUDA_CONSTANTS,
         type=text.TYPES[result.dtype],
@@ -196,7 +210,9 @@ def _offset(view: View, result: View) -> str:
     axes = list(zip(*map(reversed, (view.shape, view.stride, result.stride)), strict=False))
     if view.shape == result.shape and all(size == 1 or a == b for size, a, b in axes):
         return "i"
-    terms = [f"i / {step}u % {size}u * {own}u" for size, own, step in axes if size > 1 and own]
+    terms = [
+        f"i / {step}u % {size}u * {stride}u" for size, stride, step in axes if size > 1 and stride
+    ]
     return " + ".join(terms) or "0"
 
 
@@ -207,13 +223,14 @@ _kernels: list[CudaKernel] = []
 def _number_of(source: str, device: torch.device) -> int | None:
     try:
         _kernels.append(kernel := kernel_from(source, "elementwise", device))
-    except (OSError, RuntimeError):  # The compiler is missing, or is older than this GPU.
+    except (OSError, RuntimeError) as error:  # The compiler is missing, or older than this GPU.
+        logger.debug("elementwise operations get no kernel: %s", first_line(error))
         return None
     return _kernels.index(kernel)
 
 
 def run(device: torch.device, operation: Any, count: int, arguments: dict[str, Any]) -> Tensor:
-    """The rule of a ``MergedCall``."""
+    """Launch a ``MergedCall`` for all models, and return its result."""
     view = _result_of(operation)
     form = (count, *view.shape), (prod(view.shape), *view.stride)
     result = torch.empty_strided(*form, dtype=view.dtype, device=device)
@@ -222,12 +239,12 @@ def run(device: torch.device, operation: Any, count: int, arguments: dict[str, A
 
 
 def _launch(number: int, result: Tensor, operands: list[Tensor]) -> None:
-    words = [word for own in (result, *operands) for word in (own.data_ptr(), own.stride(0))]
+    words = [word for rows in (result, *operands) for word in (rows.data_ptr(), rows.stride(0))]
     blocks = -(-result.stride(0) // (_THREADS * _EACH))
     _kernels[number].launch((blocks, len(result)), _THREADS, (c_uint64 * len(words))(*words))
 
 
-# As an operation, it tells a capture what it reads and writes.
+# As an operator of torch, the launch tells a capture what it reads and writes.
 _library = torch.library.Library(OWN_NAMESPACE, "FRAGMENT")
 _library.define("elementwise(int kernel, Tensor(a!) result, Tensor[] operands) -> ()")
 _library.impl("elementwise", _launch, "CUDA")

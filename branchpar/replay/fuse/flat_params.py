@@ -12,7 +12,7 @@ from .tape import View
 
 
 class Selection:
-    """Some rows of a stack. A run of neighbours is a view, and any other choice a copy."""
+    """Takes some rows of a block and puts them back. Neighbouring rows are taken as a view."""
 
     def __init__(self, rows: Sequence[int], device: torch.device) -> None:
         self.rows = list(rows)
@@ -26,13 +26,13 @@ class Selection:
         return block.narrow(0, self.rows[0], len(self.rows))
 
     def put(self, block: Tensor, part: Tensor) -> None:
-        """Keep what was written to a part that ``take`` gave."""
+        """Write a part that ``take`` gave back into the block, unless it is a view."""
         if self._index is not None:
             block.index_copy_(0, self._index, part)
 
 
 class FlatParams:
-    """Blocks of one form, each with a row for each model and a column for each of its tensors.
+    """Holds tensors in 2-D blocks, with a row for each model and a column for each parameter.
 
     A tensor is moved into its place. One that shares memory with another would lose that tie, so
     it stays where it is, and is copied in and out.
@@ -54,7 +54,7 @@ class FlatParams:
 
     @property
     def is_intact(self) -> bool:
-        """Tell, without a look at each, that no tensor has been given other memory."""
+        """Whether all moved tensors still have their memory here. It looks at none of them."""
         return not self._lost
 
     def holds(self, tensor: Tensor) -> bool:

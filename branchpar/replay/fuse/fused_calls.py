@@ -33,21 +33,21 @@ class Outputs(enum.Enum):
 
 
 def _places_of(module: nn.Module, externals: list[Tensor]) -> list[tuple[Any, Any]]:
-    """Weights are looked up on each call, since a capture puts aliases in their places."""
-    tables = [table for own in module.modules() for table in (own._parameters, own._buffers)]
+    """Return the table and key of each external, where a capture may put an alias of it."""
+    tables = [table for layer in module.modules() for table in (layer._parameters, layer._buffers)]
     known = {id(value): (table, name) for table in tables for name, value in table.items()}
     return [known.get(id(tensor), ([tensor], 0)) for tensor in externals]
 
 
 class FusedCalls:
-    """The weights stay where they are. Each call stacks copies of them."""
+    """Runs like modules as one. Their weights stay where they are, and each call stacks copies."""
 
     def __init__(self, modules: Sequence[nn.Module], calls: Sequence[TapedBranch]) -> None:
         self.tape, self.backwards, self.count = calls[0].tape, calls[0].backwards, len(calls)
         self.sections = self.backwards.sections_of(self.tape)
         self.unbatched = unbatched_names(self.tape)
         pairs = zip(modules, calls, strict=True)
-        self._places = list(zip(*(_places_of(m, own.externals) for m, own in pairs), strict=True))
+        self._places = list(zip(*(_places_of(m, call.externals) for m, call in pairs), strict=True))
         self._programs: BoundedCache[BatchedProgram] = BoundedCache(2 * len(self.sections))
         forward = self.sections[0]
         self.sources = *forward.inputs, *forward.externals
@@ -68,30 +68,37 @@ class FusedCalls:
         )
 
     def columns_of(self, inputs: Sequence[list[Tensor]]) -> Columns:
-        """``inputs`` has each module's tensors."""
-        columns = [list(own) for own in zip(*inputs, strict=True)]
-        columns += [[table[name] for table, name in own] for own in self._places]
-        return [own[:1] if len(set(map(id, own))) == 1 else own for own in columns]
+        """Given each module's input tensors, return the columns of all inputs and externals."""
+        columns = [list(column) for column in zip(*inputs, strict=True)]
+        columns += [[table[name] for table, name in column] for column in self._places]
+        return [column[:1] if len(set(map(id, column))) == 1 else column for column in columns]
 
     def why_not(self, columns: Columns, outputs: Outputs) -> FallbackReason | None:
-        """A backward through one module's output also visits all that the others have taken."""
-        if any(internals.gradient_hooks([own for leaf in self.leaves for own in columns[leaf]])):
+        """Say why this call cannot be one autograd node, or return None.
+
+        A backward through one module's output would also visit the others' arguments.
+        """
+        if any(internals.gradient_hooks([x for leaf in self.leaves for x in columns[leaf]])):
             return Cause.HAS_HOOK("a weight or an argument")
         inputs = [columns[leaf] for leaf in self.leaves if leaf < len(self.sections[0].inputs)]
-        have_own = any(len(own) > 1 and not all(x.is_leaf for x in own) for own in inputs)
-        is_apart = outputs is Outputs.APART and (have_own or internals.under_data_parallel())
+        have_histories = any(
+            len(column) > 1 and not all(x.is_leaf for x in column) for column in inputs
+        )
+        is_apart = outputs is Outputs.APART and (have_histories or internals.under_data_parallel())
         return Cause.OWN_BACKWARDS() if is_apart else None
 
     def __call__(self, columns: Columns, repeat: Repeat, outputs: Outputs) -> Sequence[Tensor]:
         """Return the first output of all modules, then the second, and so on."""
-        call = _Call(self, columns, repeat, outputs)
+        call = _FusedCall(self, columns, repeat, outputs)
         if not self.leaves:
             return call.forward()[0]
-        return _Fused.apply(call, *(own for leaf in self.leaves for own in columns[leaf]))
+        return _Fused.apply(call, *(x for leaf in self.leaves for x in columns[leaf]))
 
 
 @dataclass
-class _Call:
+class _FusedCall:
+    """One call of a group: its forward, and the backwards that may follow."""
+
     group: FusedCalls
     columns: Columns
     repeat: Repeat
@@ -102,82 +109,88 @@ class _Call:
         """Return the outputs, and what the backwards read."""
         group, tape = self.group, self.group.sections[0]
         sources = [
-            own[0].expand(group.count, *view.shape)
-            if len(own) == 1
-            else laid_out(stacked(own), view)
-            for own, view in zip(self.columns, group.sources, strict=True)
+            column[0].expand(group.count, *view.shape)
+            if len(column) == 1
+            else laid_out(stacked(column), view)
+            for column, view in zip(self.columns, group.sources, strict=True)
         ]
         split = len(tape.inputs)
         made = group.program(0, group.count)(sources[:split], sources[split:]).outputs
-        for own, view, rows in zip(self.columns, group.sources, sources, strict=True):
+        for column, view, rows in zip(self.columns, group.sources, sources, strict=True):
             if view.buffer in tape.written:  # Through aliases, since torch counts no such write.
-                internals.foreach_copy_([tensor.data for tensor in own], rows.unbind())
+                internals.foreach_copy_([tensor.data for tensor in column], rows.unbind())
         count = len(group.tape.outputs)
         if self.outputs is Outputs.ROWS:  # Only a merge sees them.
             return [rows.detach() for rows in made[:count]], made[count:]
         # The caller may write to one, so each gets memory and a version of its own.
-        return [own.data for rows in made[:count] for own in rows.clone().unbind()], made[count:]
+        return [row.data for rows in made[:count] for row in rows.clone().unbind()], made[count:]
 
     def needed_by_backward(self) -> list[list[Tensor]]:
         """Return the columns that autograd would have saved, and would not let anyone change."""
         saved = {view.buffer for view in self.group.saved} - self.group.tape.written
         pairs = zip(self.columns, self.group.sources, strict=True)
-        return [own for own, view in pairs if view.buffer in saved]
+        return [column for column, view in pairs if view.buffer in saved]
 
     def backward(self, saved: Sequence[Tensor], incoming: Sequence[Any]) -> list[Tensor | None]:
         group, backwards = self.group, self.group.backwards
         totals: dict[int, list[Any]] = {i: [None] * len(self.columns[i]) for i in group.leaves}
         for number, output in enumerate(backwards.differentiable):
-            rows, given = self._rows_with_gradients(incoming, output)
-            if given is None:
+            rows, gradient = self._rows_with_gradients(incoming, output)
+            if gradient is None:
                 continue
-            parts = [_some_rows(own, rows) for own in saved]
-            made = group.program(number + 1, len(rows))([given], parts)
-            found = _without_aliases(made.outputs, group.sections[number + 1].outputs, group.saved)
+            parts = [_some_rows(block, rows) for block in saved]
+            made = group.program(number + 1, len(rows))([gradient], parts)
+            gradients = _without_aliases(
+                made.outputs, group.sections[number + 1].outputs, group.saved
+            )
             for leaf, view in zip(backwards.leaves, group.gradients[number], strict=True):
                 if view is not None:
-                    _add_to(totals[leaf], rows, found.pop(0))
+                    _add_to(totals[leaf], rows, gradients.pop(0))
         return [gradient for total in totals.values() for gradient in total]
 
     def _rows_with_gradients(
         self, incoming: Sequence[Any], output: int
     ) -> tuple[list[int], Tensor | None]:
-        """The gradients are copied, since a backward may write to them or pass them on."""
+        """Return which modules have a gradient for this output, and a copy of those gradients."""
         count = self.group.count
         if self.outputs is Outputs.ROWS:
-            given, dense = incoming[output], torch.contiguous_format
-            return list(range(count)), None if given is None else given.clone(memory_format=dense)
-        own = incoming[output * count : (output + 1) * count]
-        rows = [row for row in range(count) if own[row] is not None]
-        return rows, torch.stack([own[row] for row in rows]) if rows else None
+            gradient, dense = incoming[output], torch.contiguous_format
+            return list(range(count)), None if gradient is None else gradient.clone(
+                memory_format=dense
+            )
+        gradients = incoming[output * count : (output + 1) * count]
+        rows = [row for row in range(count) if gradients[row] is not None]
+        return rows, torch.stack([gradients[row] for row in rows]) if rows else None
 
     @torch.enable_grad()
     def repeated_backward(self, incoming: Sequence[Any], *, create_graph: bool) -> list[Any]:
         """Run the modules once more, and leave the backward to autograd."""
         group, count = self.group, len(self.group.sections[0].inputs)
         # Aliases, so that no gradient includes what arrives through the history of an input.
-        columns = [[x.view_as(x) for x in own] for own in self.columns]
+        columns = [[x.view_as(x) for x in column] for column in self.columns]
         weights = [leaf for leaf in group.leaves if leaf >= count]
         # After a capture, the modules have their weights again where this call saw aliases.
         present = self.columns[:count] + group.columns_of([])
 
         def repeat(row: int) -> list[Tensor]:
-            old, new = ([own[leaf][row] for leaf in weights] for own in (present, columns))
-            return self.repeat(row, [own[row % len(own)] for own in columns[:count]], old, new)
+            old, new = ([table[leaf][row] for leaf in weights] for table in (present, columns))
+            return self.repeat(
+                row, [column[row % len(column)] for column in columns[:count]], old, new
+            )
 
         pairs = zip(columns, group.sources, strict=True)
-        state = [x for own, view in pairs if view.buffer in group.tape.written for x in own]
+        state = [x for column, view in pairs if view.buffer in group.tape.written for x in column]
         kept = [tensor.clone() for tensor in state]
         try:
             rows = list(map(repeat, range(group.count)))
         finally:
             for tensor, value in zip(state, kept, strict=True):
                 tensor.data.copy_(value)
-        outputs = [own for column in zip(*rows, strict=True) for own in column]
+        outputs = [output for column in zip(*rows, strict=True) for output in column]
         if self.outputs is Outputs.ROWS:
             outputs = list(map(torch.stack, zip(*rows, strict=True)))
         used = [index for index, gradient in enumerate(incoming) if gradient is not None]
-        leaves = [own for leaf in group.leaves for own in columns[leaf]]
+        leaves = [tensor for leaf in group.leaves for tensor in columns[leaf]]
         ends = [outputs[i] for i in used], leaves, [incoming[i] for i in used]
         return list(torch.autograd.grad(*ends, create_graph=create_graph, allow_unused=True))
 
@@ -189,13 +202,13 @@ def _some_rows(block: Tensor, rows: list[int]) -> Tensor:
 
 
 def _without_aliases(made: list[Tensor], views: list[View], saved: list[View]) -> list[Tensor]:
-    """A gradient may become a weight's ``.grad``, and then has to have memory of its own."""
+    """Clone the gradients that share memory, since each may become a weight's ``.grad``."""
     uses = Counter(view.buffer for view in (*views, *saved))
     return [x.clone() if uses[view.buffer] > 1 else x for x, view in zip(made, views, strict=True)]
 
 
 def _add_to(total: list[Any], rows: list[int], gradients: Tensor) -> None:
-    """A tensor that all share gets the sum."""
+    """Add the rows' gradients to a leaf's totals. A tensor that all modules share gets the sum."""
     pairs = (
         [(0, gradients.sum(0))] if len(total) == 1 else zip(rows, gradients.unbind(), strict=True)
     )
@@ -204,22 +217,24 @@ def _add_to(total: list[Any], rows: list[int], gradients: Tensor) -> None:
 
 
 def _is_wrapped(gradient: Any) -> bool:
-    """Tell whether it comes from ``is_grads_batched=True``, or from ``vmap`` over a backward."""
+    """Tell whether a gradient is from ``is_grads_batched=True`` or a ``vmap`` over backward."""
     return internals.is_batched(gradient) or internals.is_transformed(gradient)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *leaves: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _FusedCall, *leaves: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         (outputs, saved), group = call.forward(), call.group
         ctx.call, ctx.saved, ctx.versions = call, None, []
         if call.outputs is not Outputs.APART and len(group.backwards.differentiable) == 1:
-            ctx.save_for_backward(*saved, *(x for own in call.needed_by_backward() for x in own))
+            ctx.save_for_backward(
+                *saved, *(x for column in call.needed_by_backward() for x in column)
+            )
         else:  # A backward through one output would free what the others' still need.
             ctx.saved = saved
             watched = () if streams.is_capturing() else (*call.needed_by_backward(), *zip(saved))
-            ctx.versions = [[(x, internals.version(x)) for x in own] for own in watched]
+            ctx.versions = [[(x, internals.version(x)) for x in column] for column in watched]
         wanted, each = group.backwards.differentiable, len(outputs) // len(group.tape.outputs)
         ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i // each not in wanted))
         ctx.awaited = {index for index in range(len(outputs)) if index // each in wanted}
@@ -227,7 +242,7 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        used = {index for index, own in enumerate(incoming) if own is not None}
+        used = {index for index, gradient in enumerate(incoming) if gradient is not None}
         if not used <= ctx.awaited or ctx.call is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors "
@@ -236,7 +251,7 @@ class _Fused(torch.autograd.Function):
         call, count = ctx.call, ctx.call.group.count
         saved = ctx.saved_tensors[: len(call.group.saved)] if ctx.saved is None else ctx.saved
         rows = {index % count for index in used}
-        read = (own[row % len(own)] for own in ctx.versions for row in rows)
+        read = (column[row % len(column)] for column in ctx.versions for row in rows)
         if any(internals.version(tensor) != version for tensor, version in read):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "

@@ -1,4 +1,4 @@
-"""Batched forms of layers and losses. Most fold the models into a dimension that is there."""
+"""Batched forms of layers and losses. Most fold the models into an existing dimension."""
 
 from typing import Any
 
@@ -67,7 +67,7 @@ def total(operation: KernelCall, count: int, arguments: Arguments) -> Tensor:
 
 
 def folded(operation: KernelCall, count: int, arguments: Arguments) -> Any:
-    """For operations without weights, whose tensors all have the batch first."""
+    """Run an operation without weights once, with the models folded into the batch dimension."""
     made = operation.operator(**map_arguments(lambda rows: rows.flatten(0, 1), Tensor, arguments))
     return [split(rows, count) for rows in (made if isinstance(made, tuple) else [made])]
 
@@ -110,8 +110,8 @@ def _class_weights(arguments: Arguments) -> Tensor | None:
     if weight is None:
         return None
     counted = target != arguments["ignore_index"]
-    found = weight.gather(1, (target * counted).long().reshape(len(target), -1))
-    return found.view(target.shape).masked_fill(~counted, 0)
+    weights = weight.gather(1, (target * counted).long().reshape(len(target), -1))
+    return weights.view(target.shape).masked_fill(~counted, 0)
 
 
 def _by_sample(arguments: Arguments) -> Arguments:
@@ -140,8 +140,8 @@ def nll_loss_backward(operation: KernelCall, count: int, arguments: Arguments) -
         gradient = gradient / spread(weight, target.dim())
     if (weights := _class_weights(arguments)) is not None:
         gradient = gradient * weights
-    own = {"grad_output": gradient.flatten(), "total_weight": weight[0]}
-    return operation.operator(**_by_sample(arguments) | own).view(arguments["self"].shape)
+    flat = {"grad_output": gradient.flatten(), "total_weight": weight[0]}
+    return operation.operator(**_by_sample(arguments) | flat).view(arguments["self"].shape)
 
 
 # Embeddings
@@ -157,8 +157,8 @@ def embedding(operation: KernelCall, count: int, arguments: Arguments) -> Tensor
 def embedding_backward(operation: KernelCall, count: int, arguments: Arguments) -> Tensor:
     size, padding, indices = (arguments[name] for name in ("num_weights", "padding_idx", "indices"))
     starts = torch.arange(0, count * size, size, device=indices.device)
-    own = {"indices": indices + spread(starts, indices.dim()), "num_weights": count * size}
-    gradient = split(operation.operator(**arguments | own | {"padding_idx": -1}), count)
+    joined = {"indices": indices + spread(starts, indices.dim()), "num_weights": count * size}
+    gradient = split(operation.operator(**arguments | joined | {"padding_idx": -1}), count)
     if padding >= 0:
         gradient[:, padding].zero_()
     return gradient
@@ -179,5 +179,7 @@ def cell_backward(operation: KernelCall, count: int, arguments: Arguments) -> An
     made = operation.operator(**flat | {"has_bias": False})
     # The results are the gates' gradients, the state's, and one for each bias.
     gates = len(made) // 2
-    found = [split(rows, count) for rows in made[: gates + 1]]
-    return *found, *(rows.sum(1) if arguments["has_bias"] else None for rows in found[:gates])
+    gradients = [split(rows, count) for rows in made[: gates + 1]]
+    return *gradients, *(
+        rows.sum(1) if arguments["has_bias"] else None for rows in gradients[:gates]
+    )

@@ -22,10 +22,12 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def for_each(operation: KernelCall, count: int, arguments: dict[str, Any]) -> list[Tensor | None]:
-    """What it writes in place goes straight into the rows."""
+    """Run the operation on each model's row, in place if it writes, and stack the results."""
     calls = (map_arguments(itemgetter(row), Tensor, arguments) for row in range(count))
-    made = [operation.operator(**own) for own in calls]
-    columns = zip(*(own if isinstance(own, tuple | list) else [own] for own in made), strict=True)
+    made = [operation.operator(**call) for call in calls]
+    columns = zip(
+        *(result if isinstance(result, tuple | list) else [result] for result in made), strict=True
+    )
     return [
         None if view is None or column[0] is None else stacked(column)
         for column, view in zip(columns, operation.results, strict=True)

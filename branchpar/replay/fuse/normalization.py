@@ -15,7 +15,7 @@ _aten = torch.ops.aten
 def batch_norm(
     operation: KernelCall, count: int, arguments: Arguments, operator: Any = None
 ) -> Any:
-    """Forward and backward. Each model's channels are further channels."""
+    """Run a forward or backward once, with the models' channels side by side."""
 
     def as_channels(rows: Tensor) -> Tensor:
         flat = rows.flatten() if rows.dim() == 2 else rows.movedim(0, 1).flatten(1, 2)
@@ -31,27 +31,25 @@ def batch_norm(
 
 
 def cudnn_batch_norm(operation: KernelCall, count: int, arguments: Arguments) -> Any:
-    """Torch's own kernels save the same statistics, and need no reserve."""
+    """Use torch's native kernel, which saves the same statistics and needs no reserve."""
     arguments["momentum"] = arguments.pop("exponential_average_factor")
     arguments["eps"] = arguments.pop("epsilon")
-    made, reserve = (
-        batch_norm(operation, count, arguments, _aten.native_batch_norm),
-        operation.results[3],
-    )
+    made = batch_norm(operation, count, arguments, _aten.native_batch_norm)
+    reserve = operation.results[3]
     return *made, reserve and made[0].new_empty(count, *reserve.shape, dtype=reserve.dtype)
 
 
 def cudnn_batch_norm_backward(operation: KernelCall, count: int, arguments: Arguments) -> Any:
     names = {"grad_output": "grad_out", "save_var": "save_invstd", "epsilon": "eps"}
-    own = {
+    renamed = {
         names.get(name, name): value for name, value in arguments.items() if name != "reserveSpace"
     }
-    own |= {"train": True, "output_mask": [True] * 3}
-    return batch_norm(operation, count, own, _aten.native_batch_norm_backward)
+    renamed |= {"train": True, "output_mask": [True] * 3}
+    return batch_norm(operation, count, renamed, _aten.native_batch_norm_backward)
 
 
 def in_full_precision(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """For a rule that makes several kernels of one, which would round only its results."""
+    """Have a rule compute in float32 at least, as the single kernel that it replaces does."""
 
     def widened(rows: Tensor) -> Tensor:
         return rows.to(torch.promote_types(rows.dtype, torch.float32))
@@ -76,23 +74,23 @@ def _affine(rows: Tensor, weight: Any, bias: Any, fitted: Callable[[Tensor], Ten
 def layer_norm(operation: KernelCall, count: int, arguments: Arguments) -> Any:
     weight, bias = arguments["weight"], arguments["bias"]
     rows, mean, scale = operation.operator(**arguments | {"weight": None, "bias": None})
-    return _affine(rows, weight, bias, lambda own: aligned(own, rows.dim())), mean, scale
+    return _affine(rows, weight, bias, lambda factor: aligned(factor, rows.dim())), mean, scale
 
 
 @in_full_precision
 def layer_norm_backward(operation: KernelCall, count: int, arguments: Arguments) -> Any:
+    """Run the backward of a layer norm, or of an RMS norm, which has no mean and no bias."""
     gradient, weight, wanted = (arguments[name] for name in ("grad_out", "weight", "output_mask"))
     scaled = gradient if weight is None else gradient * aligned(weight, gradient.dim())
-    plain = {"grad_out": scaled, "weight": None, "bias": None, "output_mask": [True, False, False]}
-    normalized = (arguments["input"] - arguments["mean"]) * arguments["rstd"]
-
-    def summed(rows: Tensor) -> Tensor:
-        return rows.reshape(count, -1, *arguments["normalized_shape"]).sum(1)
-
+    plain = {"grad_out": scaled, "weight": None, "output_mask": [True, False, False][: len(wanted)]}
+    centered = arguments["input"]
+    if "mean" in arguments:
+        centered, plain["bias"] = centered - arguments["mean"], None
+    terms = gradient * (centered * arguments["rstd"]), gradient
+    shape = count, -1, *arguments["normalized_shape"]
     return (
         operation.operator(**arguments | plain)[0] if wanted[0] else None,
-        summed(gradient * normalized) if wanted[1] else None,
-        summed(gradient) if wanted[2] else None,
+        *(x.reshape(shape).sum(1) if w else None for x, w in zip(terms, wanted[1:], strict=False)),
     )
 
 
@@ -100,9 +98,9 @@ def layer_norm_backward(operation: KernelCall, count: int, arguments: Arguments)
 def group_norm(operation: KernelCall, count: int, arguments: Arguments) -> Any:
     flat = arguments["input"].flatten(0, 1).contiguous()
     plain = {"input": flat, "weight": None, "bias": None, "N": len(flat)}
-    rows, mean, scale = (split(own, count) for own in operation.operator(**arguments | plain))
+    rows, mean, scale = (split(result, count) for result in operation.operator(**arguments | plain))
     weights = arguments["weight"], arguments["bias"]
-    return _affine(rows, *weights, lambda own: spread(own[:, None], rows.dim())), mean, scale
+    return _affine(rows, *weights, lambda factor: spread(factor[:, None], rows.dim())), mean, scale
 
 
 @in_full_precision
@@ -111,7 +109,7 @@ def group_norm_backward(operation: KernelCall, count: int, arguments: Arguments)
     rows, mean, scale = (arguments[name] for name in ("input", "mean", "rstd"))
     scaled = gradient if weight is None else gradient * spread(weight[:, None], rows.dim())
     tensors = {"grad_out": scaled, "input": rows, "mean": mean, "rstd": scale}
-    plain: Any = {name: own.flatten(0, 1).contiguous() for name, own in tensors.items()}
+    plain: Any = {name: tensor.flatten(0, 1).contiguous() for name, tensor in tensors.items()}
     plain |= {"weight": None, "N": len(plain["input"]), "output_mask": [True, False, False]}
     normalized = (rows.reshape(*mean.shape, -1) - mean[..., None]) * scale[..., None]
     dims = [1, *range(3, rows.dim())]
@@ -124,16 +122,6 @@ def group_norm_backward(operation: KernelCall, count: int, arguments: Arguments)
 
 def rms_norm(operation: KernelCall, count: int, arguments: Arguments) -> Any:
     rows, scale = operation.operator(**arguments | {"weight": None})
-    return _affine(rows, arguments["weight"], None, lambda own: aligned(own, rows.dim())), scale
-
-
-@in_full_precision
-def rms_norm_backward(operation: KernelCall, count: int, arguments: Arguments) -> Any:
-    gradient, weight, wanted = (arguments[name] for name in ("grad_out", "weight", "output_mask"))
-    scaled = gradient if weight is None else gradient * aligned(weight, gradient.dim())
-    plain = {"grad_out": scaled, "weight": None, "output_mask": [True, False]}
-    products = gradient * arguments["input"] * arguments["rstd"]
-    return (
-        operation.operator(**arguments | plain)[0] if wanted[0] else None,
-        products.reshape(count, -1, *arguments["normalized_shape"]).sum(1) if wanted[1] else None,
-    )
+    return _affine(
+        rows, arguments["weight"], None, lambda factor: aligned(factor, rows.dim())
+    ), scale

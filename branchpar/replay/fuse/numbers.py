@@ -20,14 +20,12 @@ _ARGUMENTS = {
 
 
 def _slots(tape: FusionTape) -> Iterator[tuple[int, KernelCall, str]]:
+    """Yield each operation whose number may differ, with its position and that argument."""
     for position, operation in enumerate(tape.operations):
         name = _ARGUMENTS.get(operation.name, ("",))[0]
-        first, is_torchs = (
-            next(iter(operation.arguments.values()), None),
-            operation.operator.namespace == "aten",
-        )
+        first = next(iter(operation.arguments.values()), None)
         if (
-            is_torchs
+            operation.operator.namespace == "aten"
             and type(operation.arguments.get(name)) in (int, float)
             and isinstance(first, View)
             and first.dtype in (torch.float32, torch.float64)
@@ -59,16 +57,16 @@ def with_numbers(
     """Given each model's numbers, return a tape for them, and the rows of its further externals."""
     operations, buffers, externals = tape.operations[:], tape.buffers[:], tape.externals[:]
     rows = []
-    for (position, operation, name), own in zip(
+    for (position, operation, name), values in zip(
         _slots(tape), zip(*numbers, strict=True), strict=True
     ):
-        if len(set(map(repr, own))) == 1:
-            operations[position] = _with_argument(operation, name, own[0])
+        if len(set(map(repr, values))) == 1:
+            operations[position] = _with_argument(operation, name, values[0])
             continue
         view = View(len(buffers), (), (), 0, next(operation.operands()).dtype)
         buffers.append(view)
         externals.append(view)
-        rows.append(torch.tensor(own, dtype=view.dtype, device="cpu").to(tape.device))
+        rows.append(torch.tensor(values, dtype=view.dtype, device="cpu").to(tape.device))
         operator = getattr(operation.operator.overloadpacket, _ARGUMENTS[operation.name][1])
         operations[position] = _with_argument(operation, name, view, operator=operator)
     return replace(tape, operations=operations, buffers=buffers, externals=externals), rows

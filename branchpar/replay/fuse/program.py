@@ -36,7 +36,9 @@ def laid_out(rows: Tensor, view: View) -> Tensor:
         )
     strides = rows.stride()[1:]
     dims = zip(view.shape, strides, view.stride, strict=True)
-    if strides == view.stride or all(size == 1 or own == wanted for size, own, wanted in dims):
+    if strides == view.stride or all(
+        size == 1 or actual == wanted for size, actual, wanted in dims
+    ):
         return rows
     return rows.new_empty_strided(rows.shape, (prod(view.shape), *view.stride)).copy_(rows)
 
@@ -53,10 +55,10 @@ def _scratch_for(tape: FusionTape, count: int) -> dict[int, Tensor]:
     for operation, spent in zip(tape.operations, tape.last_uses, strict=True):
         view = operation.results[0]
         if view and view.buffer not in returned and takes_out(operation, tape.device):
-            found = spare.get(view._replace(buffer=0))
+            free = spare.get(view._replace(buffer=0))
             form = (count, *view.shape), (prod(view.shape), *view.stride)
             options: Any = {"dtype": view.dtype, "device": tape.device}
-            scratch[view.buffer] = found.pop() if found else torch.empty_strided(*form, **options)
+            scratch[view.buffer] = free.pop() if free else torch.empty_strided(*form, **options)
         for buffer in scratch.keys() & spent:
             spare.setdefault(tape.buffers[buffer]._replace(buffer=0), []).append(scratch[buffer])
     return scratch
@@ -74,7 +76,7 @@ class _PreparedOp(NamedTuple):
 
 
 class BatchedProgram:
-    """A tape, made ready for a number of models. The next run overwrites its gradients."""
+    """Runs a tape for a fixed number of models. The next run overwrites its gradients."""
 
     def __init__(self, tape: FusionTape, count: int, *, keeps_memory: bool = True) -> None:
         tape = elementwise.with_merged_kernels(tape, count)
@@ -110,7 +112,7 @@ class BatchedProgram:
         return base.as_strided(shape, (base.stride(0), *view.stride), offset)
 
     def __call__(self, inputs: Sequence[Tensor], externals: Sequence[Tensor]) -> Rows:
-        """Externals that the tape writes must have been ``laid_out``, and are written in place."""
+        """Run the tape on rows. Externals that it writes in place must have been ``laid_out``."""
         tape = self._tape
         sources = zip((*tape.inputs, *tape.externals), (*inputs, *externals), strict=True)
         buffers = {view.buffer: laid_out(rows, view) for view, rows in sources if rows.numel()}

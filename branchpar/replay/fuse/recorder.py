@@ -28,7 +28,7 @@ class _BufferSpan(NamedTuple):
 
 
 class Recorder:
-    """A listener for the tracers. The inputs must be dense tensors with memory of their own.
+    """Writes the operations that a tracer shows it to a tape. Inputs must be dense and disjoint.
 
     Attributes:
         externals: The tensors behind the tape's externals.
@@ -65,7 +65,7 @@ class Recorder:
         """Note what the call gave, and return the finished tape."""
         tape = self.tape
         tape.outputs = list(map(self._locate, outputs))
-        tape.gradients = [None if found is None else self._locate(found) for found in gradients]
+        tape.gradients = [None if grad is None else self._locate(grad) for grad in gradients]
         blank = {op.results[0] for op in tape.operations if "empty" in op.name}
         blank_buffers = {view.buffer for view in blank if view} - tape.written
         for operation in tape.operations:
@@ -77,14 +77,14 @@ class Recorder:
     def graded_externals(self) -> list[Tensor]:
         """Return the externals that the call has given a gradient, or may have passed one on to."""
         pairs = zip(self.externals, self._gradients, strict=True)
-        return [own for own, before in pairs if not own.is_leaf or _gradient_state(own) != before]
+        return [x for x, before in pairs if not x.is_leaf or _gradient_state(x) != before]
 
     def note_read_back(self, name: str) -> None:
         self.read_back = self.read_back or Cause.READS_VALUES(name)
         self.refuse(self.read_back)
 
     def on_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """On the CPU, a tensor's values can be read without any operation that a tape shows."""
+        """Notice reads such as ``tolist``, which on the CPU run no operation."""
         if read := untraced_read(getattr(function, "__name__", ""), [*args, *kwargs.values()]):
             self.note_read_back(read[0])
         return function(*args, **kwargs)
@@ -150,12 +150,12 @@ class Recorder:
                 self.refuse(Cause.CHECKPOINTED_DRAW(op.name))
 
     def _inspect_unknown(self, op: Op, results: Sequence[Any]) -> None:
-        """To run for each model, it has to give nothing but new tensors, without a wait."""
+        """Refuse an operation without a rule, unless it gives only new tensors, without a wait."""
         self.tape.draws |= op.operator.namespace != "aten"  # It need not say so.
-        new = [own for own in results if own is not None and all(own is not t for t in op.tensors)]
-        given = {address_of(own) for own in op.tensors if is_plain(own) and own.numel()}
-        are_tensors = all(isinstance(own, Tensor) and is_plain(own) for own in new)
-        if op.wait or not are_tensors or not given.isdisjoint(map(address_of, new)):
+        new = [x for x in results if x is not None and all(x is not t for t in op.tensors)]
+        operands = {address_of(x) for x in op.tensors if is_plain(x) and x.numel()}
+        are_tensors = all(isinstance(x, Tensor) and is_plain(x) for x in new)
+        if op.wait or not are_tensors or not operands.isdisjoint(map(address_of, new)):
             self.refuse(Cause.NO_BATCHED_FORM(op.name))
 
     def _is_seed(self, tensor: Tensor) -> bool:
@@ -202,13 +202,13 @@ class Recorder:
             return _empty(tensor)
         address, (start, stop) = address_of(tensor), extent_of(tensor)
         anchors = self._anchors.setdefault(address, [])
-        found = [anchor for anchor in anchors if anchor.start < stop and start < anchor.stop]
-        if not found and address in self._made:
-            found = anchors
-        elif not found:
-            found = [self._add_external(tensor, address, start, stop)]
-            anchors += found
-        anchor = found[0]
+        spans = [anchor for anchor in anchors if anchor.start < stop and start < anchor.stop]
+        if not spans and address in self._made:
+            spans = anchors
+        elif not spans:
+            spans = [self._add_external(tensor, address, start, stop)]
+            anchors += spans
+        anchor = spans[0]
         is_inside = anchor.start <= start and stop <= anchor.stop
         if not is_inside or tensor.dtype != self.tape.buffers[anchor.buffer].dtype:
             self.refuse(Cause.USES("the same memory in two forms"))

@@ -21,7 +21,7 @@ def has_recurrent_layers(modules: Iterable[nn.Module]) -> bool:
 
 
 def unrolled(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """A listener for the function tracer. It leaves alone what cells would not repeat exactly."""
+    """Call a function of torch's, cell by cell if it is a recurrent layer and that is exact."""
     if function not in (torch.lstm, torch.gru) or kwargs or not isinstance(args[3], bool):
         return function(*args, **kwargs)
     x, first, weights, has_biases, layers, dropout, trains, is_two_way, is_batch_first = args
@@ -36,8 +36,8 @@ def unrolled(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
     for layer in range(layers):
         outputs = []
         for index in range(layer * ways, (layer + 1) * ways):
-            own, state = weights[index * each : (index + 1) * each], [s[index] for s in states]
-            output, end = _layer(x, tuple(state), own, is_reversed=bool(index % ways))
+            of_layer, state = weights[index * each : (index + 1) * each], [s[index] for s in states]
+            output, end = _layer(x, tuple(state), of_layer, is_reversed=bool(index % ways))
             outputs.append(output)
             ends.append(end)
         x = torch.cat(outputs, 2) if is_two_way else outputs[0]
@@ -69,7 +69,7 @@ def _lstm_cell(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
 def _gru_cell(from_input: Tensor, from_state: Tensor, state: _State) -> _State:
     if from_input.is_cuda and (gates := internals.fused_gates("gru")) is not None:
         return tuple(gates(from_input, from_state, state[0])[:1])
-    given, kept = from_input.chunk(3, 1), from_state.chunk(3, 1)
-    reset, keep = (given[0] + kept[0]).sigmoid(), (given[1] + kept[1]).sigmoid()
-    new = (given[2] + reset * kept[2]).tanh()
+    inputs, states = from_input.chunk(3, 1), from_state.chunk(3, 1)
+    reset, keep = (inputs[0] + states[0]).sigmoid(), (inputs[1] + states[1]).sigmoid()
+    new = (inputs[2] + reset * states[2]).tanh()
     return (new + keep * (state[0] - new),)

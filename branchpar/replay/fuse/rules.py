@@ -46,14 +46,14 @@ def _pointwise(operation: KernelCall, count: int, arguments: dict[str, Any]) -> 
 
 
 def _type_beside(scalar: Tensor, operands: list[Tensor]) -> torch.dtype:
-    """A tensor without dimensions does not widen the others, but a row of them would."""
+    """Return the dtype that a 0-d tensor takes beside the others. Its rows would widen them."""
     widest = reduce(torch.promote_types, [rows.dtype for rows in operands if rows.dim() > 1])
     stand_ins = torch.empty(1, dtype=widest, device="meta"), scalar.new_empty((), device="meta")
     return torch.result_type(*stand_ins)
 
 
 def _dropout(operation: KernelCall, count: int, arguments: dict[str, Any]) -> Any:
-    """Each model may have a rate of its own."""
+    """Run dropout or its backward, with one rate for all models or one for each."""
     names = ("grad_output", "scale") if "mask" in arguments else ("input", "p")
     rows, number = map(arguments.__getitem__, names)
     if not isinstance(number, Tensor):
@@ -83,7 +83,7 @@ def _mask(operation: KernelCall, count: int, arguments: dict[str, Any]) -> Any:
 
 
 def _sized(operation: KernelCall, count: int, arguments: dict[str, Any]) -> Any:
-    """For operations that make a tensor of a given size."""
+    """Run an operation that makes a tensor of a given size, with a first dimension added."""
     size = arguments["size"]
     arguments["size"] = [count, *size]
     if "stride" in arguments:
@@ -102,20 +102,20 @@ def _same_for_all(operation: KernelCall, count: int, arguments: dict[str, Any]) 
 
 
 def _mapped(operation: KernelCall, count: int, arguments: dict[str, Any]) -> Any:
-    """Use torch's own batching rule."""
+    """Run the operation under ``vmap``, which has a batching rule for it."""
     tensors: list[Tensor] = []
     map_arguments(tensors.append, Tensor, arguments)
     present: list[bool] = []
 
-    def for_one(*own: Tensor) -> list[Tensor]:
-        given = iter(own)
-        made = operation.operator(**map_arguments(lambda _: next(given), Tensor, arguments))
+    def for_one(*operands: Tensor) -> list[Tensor]:
+        remaining = iter(operands)
+        made = operation.operator(**map_arguments(lambda _: next(remaining), Tensor, arguments))
         results = made if isinstance(made, tuple) else [made]
         present.extend(result is not None for result in results)
         return [result for result in results if result is not None]
 
-    found = iter(torch.vmap(for_one)(*tensors))
-    return [next(found) if is_present else None for is_present in present]
+    rows = iter(torch.vmap(for_one)(*tensors))
+    return [next(rows) if is_present else None for is_present in present]
 
 
 def _table(*entries: tuple[Rule, str]) -> dict[str, Rule]:
@@ -181,7 +181,7 @@ ON_CUDA = _table(
     (normalization.cudnn_batch_norm, "cudnn_batch_norm"),
     (normalization.cudnn_batch_norm_backward, "cudnn_batch_norm_backward"),
     (normalization.rms_norm, "_fused_rms_norm"),
-    (normalization.rms_norm_backward, "_fused_rms_norm_backward"),
+    (normalization.layer_norm_backward, "_fused_rms_norm_backward"),
     *(
         (
             attention.by_shape if kind == "efficient" else attention.folded,
@@ -207,9 +207,10 @@ def takes_out(operation: KernelCall, device: torch.device) -> bool:
 
 @cache
 def rule_for(operator: internals.OpOverload, device: torch.device) -> Rule | None:
+    """Return how the operator runs for many models, or None if it cannot."""
     name = operator.overloadpacket.__name__
     if internals.has_out_argument(operator) or name.startswith(("resize", "_cudnn_rnn")):
         return None
-    own = {"cpu": ON_THE_CPU, "cuda": ON_CUDA}.get(device.type, {})
-    rule = own.get(name) or ANYWHERE.get(name) if operator.namespace == "aten" else None
+    table = {"cpu": ON_THE_CPU, "cuda": ON_CUDA}.get(device.type, {})
+    rule = table.get(name) or ANYWHERE.get(name) if operator.namespace == "aten" else None
     return rule or (None if name == "lift_fresh" else for_each)

@@ -26,7 +26,7 @@ class View(NamedTuple):
 
 @dataclass
 class KernelCall(Operation):
-    """``arguments`` has them all by name, with views in place of tensors."""
+    """One ATen operation. ``arguments`` has all of them by name, with views for tensors."""
 
     operator: OpOverload
     arguments: dict[str, Any]
@@ -43,7 +43,7 @@ class KernelCall(Operation):
 
 @dataclass
 class FusionTape(Tape[KernelCall]):
-    """Models with equal tapes differ only in the values of their inputs and externals.
+    """The operations of one call. Calls with equal tapes differ only in their tensors' values.
 
     Attributes:
         buffers: For each buffer, the dense view that covers it.

@@ -19,7 +19,7 @@ _Request = Request[_Call, FusionSession]
 
 
 class CpuFusion(LifeCycle[_Call, FusionSession]):
-    """Its recordings are fusion sessions. What cannot be fused runs as it would without it."""
+    """Guards branches on the CPU, and keeps a fusion session for each kind of call."""
 
     def __init__(self, graph: TaskGraph) -> None:
         super().__init__(RecordingCache(FEW_KINDS))
@@ -29,7 +29,7 @@ class CpuFusion(LifeCycle[_Call, FusionSession]):
         return Guards(self._graph.parts.items(), self.guards_cache.reads)
 
     def look_up(self, call: _Call) -> _Request | None:
-        distinct = list({id(own): own for own in call[1]}.values())
+        distinct = list({id(arguments): arguments for arguments in call[1]}.values())
         form, tensors = keys.describe_call(((distinct,), {}))
         if (guards := self.find_guards()) is None:
             return None

@@ -21,10 +21,10 @@ from .like_branches import FusionSite, may_fuse_here
 
 
 class FusionSession:
-    """Branches are taped until it is settled, and from then on fused.
+    """Runs the branches inside a call: taped until ``settle``, and from then on fused.
 
     Attributes:
-        is_fusing: Whether anything is. None until settled.
+        is_fusing: Whether anything is fused. None until settled.
     """
 
     def __init__(self) -> None:

@@ -80,7 +80,7 @@ class WarmUp:
         assert learner.device is not None
         if (group := record.fusion_group) is not None:
             tape = with_numbers(group.tape, [record.numbers])[0]
-            earlier = TapedCall(group, tape, record.externals)
+            earlier = TapedCall(group, tape, record.externals)  # type: ignore[arg-type]
         trained = trained_by(learner) if job is Job.TRAIN else []
         taping = Taping(learner.device, inputs, record.guards.tensors, earlier)
         is_on_cpu = learner.device.type == "cpu"  # A GPU's observer knows better what is read back.
@@ -111,8 +111,8 @@ class WarmUp:
         elif earlier and taping.change:
             earlier.group.broken = taping.change
         if earlier is None:
-            tape, record.fusion_group, record.externals = taped.tape, taped.group, taped.externals
-            record.numbers = numbers_of(tape)
+            tape, record.fusion_group = taped.tape, taped.group  # type: ignore[assignment]
+            record.externals, record.numbers = taped.externals, numbers_of(tape)
             externals = zip(tape.externals, taped.externals, strict=True)
             record.written = [tensor for view, tensor in externals if view.buffer in tape.written]
             pairs = zip(trained, gradients, strict=True)
