@@ -21,7 +21,7 @@ class Scalar:
 
     Attributes:
         op: A C operator or function, ``constant``, ``input``, ``cast``, ``where``, or one that a
-            method of ``Graph`` makes.
+            method of ``ScalarGraph`` makes.
         detail: A constant's value, or whatever tells one input from another.
         loops: The loop variables that it depends on.
         number: Its place among the graph's values, which follows those of its operands.
@@ -31,7 +31,7 @@ class Scalar:
 
     def __init__(
         self,
-        graph: "Graph",
+        graph: "ScalarGraph",
         op: str,
         operands: tuple["Scalar", ...],
         dtype: torch.dtype,
@@ -144,7 +144,7 @@ def where(condition: Scalar, chosen: Scalar | float, other: Scalar | float) -> S
     return condition.graph.add("where", (condition, first, second), first.dtype)
 
 
-class Graph:
+class ScalarGraph:
     """Makes the scalars of one kernel, and returns the same object for equal ones."""
 
     def __init__(self) -> None:

@@ -23,6 +23,7 @@ from .early_copies import EarlyCopies, Route, counted_copy
 
 # Their other tensors are only a pattern, or the point is that they lie elsewhere.
 _CROSSING = {"to", "type_as", "copy_", "expand_as", "view_as", "reshape_as"}
+_CROSSING |= {"broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d"}  # They return views.
 _CROSSING |= {"__get__", "__set__", "backward", "grad"}
 _OTHER_ORDER = (
     "a checkpoint inside a spread model repeats its layers in another order, so their random "

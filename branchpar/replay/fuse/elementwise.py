@@ -19,7 +19,7 @@ from torch import Tensor
 from ...codegen import text
 from ...codegen.formulas import ARITHMETIC
 from ...codegen.nvrtc import CudaKernel, kernel_from
-from ...codegen.scalars import Graph, Scalar, needed_for
+from ...codegen.scalars import Scalar, ScalarGraph, needed_for
 from ...core.dispatch.ops import OWN_NAMESPACE
 from ...core.reasons import first_line
 from ...core.switches import is_on, logger
@@ -153,7 +153,7 @@ def _tree_of(operation: KernelCall, tape: FusionTape) -> _Tree | None:
         return formula(*map_arguments(read, View, arguments).values())
 
     try:
-        graph = Graph()
+        graph = ScalarGraph()
         compute(lambda view: graph.input(view, view.dtype))
     except (AttributeError, TypeError, NotImplementedError):  # No formula takes these arguments.
         return None
@@ -172,7 +172,7 @@ def _around(outer: _Tree, view: View, inner: _Tree) -> _Tree:
 def _calls_for(tree: _Tree) -> list[KernelCall]:
     if len(tree.plain) == 1:
         return tree.plain
-    graph, last = Graph(), tree.plain[-1]
+    graph, last = ScalarGraph(), tree.plain[-1]
     result = _result_of(last)
 
     def read(view: View) -> Scalar:

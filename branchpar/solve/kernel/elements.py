@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ...codegen.complexes import Complex, Value, by_part
-from ...codegen.scalars import BOOL, INDEX, Graph, Scalar, where
+from ...codegen.scalars import BOOL, INDEX, Scalar, ScalarGraph, where
 
 Places = Any
 Read = Callable[[Places], Any]
@@ -50,7 +50,7 @@ class Scope:
     def __init__(
         self, unrolled: int, *, has_arrays: bool = False, most_nested: int = 2**14
     ) -> None:
-        self.graph, self.unrolled, self.depth = Graph(), unrolled, 0
+        self.graph, self.unrolled, self.depth = ScalarGraph(), unrolled, 0
         self.has_arrays, self.most_nested = has_arrays, most_nested
 
     def through_array(self, read: Read, needed: np.ndarray, places: Places) -> Any:

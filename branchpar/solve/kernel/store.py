@@ -28,7 +28,11 @@ def _folder() -> Path | None:
 def _versions() -> bytes:
     """Return a hash of Python's and torch's versions and of the code that generates kernels."""
     package = Path(__file__).parents[2]
-    paths = sorted(path for name in ("solve", "codegen") for path in (package / name).rglob("*.py"))
+    paths = sorted(
+        path
+        for name in ("solve", "codegen", "replay/optim")
+        for path in (package / name).rglob("*.py")
+    )
     versions = f"{sys.version} {torch.__version__} {torch.version.cuda}".encode()
     return hashlib.sha256(b"".join([versions, *map(Path.read_bytes, paths)])).digest()
 
