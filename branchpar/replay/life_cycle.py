@@ -100,10 +100,6 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         key = guards, kind
         return Request(call, tensors, guards, key, *self.cache.decide(key))
 
-    def recording_for(self, kind: Hashable) -> _Recording | None:
-        entry = self.cache.recorded.get((_NO_GUARDS, kind))
-        return entry.recording if entry else None
-
     def find_guards(self) -> Guards | None:
         """Return the guards that hold, unless the modules cannot be replayed as they are."""
         refuse_global_hooks()

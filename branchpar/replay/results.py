@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from ..core import objects, trees
-from ..core.dispatch.memory import extent_of, overlapping
 from ..core.each import Call
 from ..core.reasons import Unreplayable
 from .guards import keys
@@ -94,25 +93,6 @@ class Template:
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         tree = with_tensors(self.tree, self.tensors, tensors)
         return trees.map_leaves(_rebuilt, tree, (_Attributes,)) if self.objects else tree
-
-
-class Copier:
-    """Copies a recording's outputs for the caller. Those that share elements go on sharing them."""
-
-    def __init__(self, outputs: Sequence[Tensor]) -> None:
-        self._outputs, self._groups = outputs, overlapping(outputs)
-
-    def __call__(self) -> list[Tensor]:
-        if not self._groups:
-            return list(map(Tensor.clone, self._outputs))
-        views: dict[int, Tensor] = {}
-        for indices in self._groups:
-            outputs = [self._outputs[index] for index in indices]
-            starts, stops = zip(*map(extent_of, outputs), strict=True)
-            block = outputs[0].as_strided([max(stops) - min(starts)], [1], min(starts)).clone()
-            for index, output, start in zip(indices, outputs, starts, strict=True):
-                views[index] = block.as_strided(output.shape, output.stride(), start - min(starts))
-        return [views[i] if i in views else t.clone() for i, t in enumerate(self._outputs)]
 
 
 def with_tensors(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from ..core.placement import is_accelerator
-from ..core.reasons import FallbackReason, Unreplayable
+from ..core.reasons import Cause, FallbackReason, Unreplayable
 from ..core.runtime.streams import can_capture
+from ..core.switches import is_on
 from ..replay.cache import RecordingCache, WarmUpPolicy
-from ..replay.graphs.graph import Graph, copy_into
+from ..replay.graphs.recording import Recording
 from ..replay.graphs.workspace import Workspace
 from ..replay.life_cycle import LifeCycle, Request
 from . import plan
 from .function.batched import Batched
-from .function.tasks import Places, SolverTask, merged
+from .function.tasks import SolverTask, merged
 from .methods.method import Method, State
 
 # Recording costs about as much as this many eager steps.
@@ -46,69 +47,14 @@ class Batch(NamedTuple):
         return Batch(tensors[0], self.state._make(tensors[1:end]), tensors[end:])
 
 
-Advance = Callable[[State, list[Tensor], list[Tensor]], None]
-
-
 Update = Callable[[State, Sequence[Tensor]], None]  # A step, given the function's results.
-
-
-def _advance(
-    method: Method, evaluate: Callable[..., Any], places: Places, update: Update | None
-) -> Advance:
-    def advance(state: State, own: list[Tensor], shared: list[Tensor]) -> None:
-        """Take a step, in place."""
-        inputs = merged(places, own, shared)
-        if update is None:
-            _overwrite(state, method.step(state, lambda x: evaluate(x, *inputs)))
-        else:
-            update(state, evaluate(state.trial, *inputs))
-
-    return advance
-
-
-def _overwrite(state: State, new: State) -> None:
-    for old, value in zip(state, new, strict=True):
-        if value is not old:
-            old.copy_(value)
-
-
-class _StepGraph:
-    """A start and a step for batches of one size, on tensors of its own."""
-
-    def __init__(
-        self, method: Method, advance: Advance, batch: Batch, shared: list[Tensor]
-    ) -> None:
-        self.batch = batch.like([tensor.clone() for tensor in batch.tensors()])
-        self._workspace = Workspace(batch.rows.device)
-        self._graph = Graph(self._workspace, is_short_lived=True)
-        state = self.batch.state
-        with self._graph.capture():
-            _overwrite(state, method.start(state.x, state.lower, state.upper))
-            self._graph.cut()
-            advance(state, self.batch.inputs, shared)
-
-    def start(self, rows: Tensor, point: list[Tensor], inputs: list[Tensor]) -> Batch:
-        batch, state = self.batch, self.batch.state
-        with self._workspace.turn():
-            batch.rows.copy_(rows)
-            copy_into([state.x, state.lower, state.upper, *batch.inputs], [*point, *inputs])
-            self._graph.segments[0].replay()
-        return batch
-
-    def __call__(self, batch: Batch, steps: int) -> Batch:
-        with self._workspace.turn():
-            if batch is not self.batch:
-                copy_into(self.batch.tensors(), batch.tensors())
-            for _ in range(steps):
-                self._graph.segments[1].replay()
-        return self.batch
-
-
 _Burst = tuple[Batch, int]  # A batch, and how many steps it has yet to take.
+_Recorded = tuple[Recording, Batch]  # One step, and the batch that it works on in place.
+_Request = Request[_Burst, _Recorded]
 
 
-class Stepper(LifeCycle[_Burst, _StepGraph]):
-    """Steps a task's batches on one device. Each size of batch is a kind of call.
+class Stepper(LifeCycle[_Burst, _Recorded]):
+    """Takes a method's steps on one device, with one recording for each size of batch.
 
     Attributes:
         untuned: Why steps are not recorded, though they were meant to be.
@@ -127,6 +73,7 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
         plan.keep_freed_memory()
         self._method, self._shared = method, task.load(None, device)
         self._is_batched, self._has_replayed = batched.unbatched is None, False
+        self._evaluate, self._places, self._update = batched.evaluate, task.places, update
         self.has_update = update is not None
         elements = batched.elements + method.elements(task.size, task.samples)
         self._smallest = 1 << (_SMALLEST_ON_GPU // elements).bit_length()
@@ -134,18 +81,18 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
         self._is_asynchronous = is_accelerator(device) and self._is_batched
         self.untuned: FallbackReason | None = None
         self.is_stopped = not can_capture(device) or batched.untuned is not None
-        self._advance = _advance(method, batched.evaluate, task.places, update)
+        self._is_switched_off = not self.is_stopped and not is_on("replay")
+        self.is_stopped |= self._is_switched_off
 
     @property
     def ways(self) -> list[str]:
-        """What a note says about how it ran."""
+        """The phrases with which a note says how the steps ran."""
         ways = ["with the method's update as one kernel"] * self.has_update
+        ways += [f"eagerly, since {Cause.SWITCHED_OFF('replay')}"] * self._is_switched_off
         return ways + ["replayed"] * self._has_replayed
 
     def start(self, rows: Tensor, point: list[Tensor], inputs: list[Tensor], results: Any) -> Batch:
-        """``point`` is the start with its bounds. Only a kernel can work in the ``results``."""
-        if recording := self.recording_for(len(rows)):
-            return recording.start(rows, point, inputs)
+        """Make a batch from the start and its bounds. Only a kernel has use for ``results``."""
         return Batch(rows, self._method.start(*point), inputs)
 
     def burst(self, batch: Batch, steps: int) -> int:
@@ -157,7 +104,10 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
         return max(1, min(wanted, self._method.max_steps + 1 - steps))
 
     def size_for(self, left: int, size: int) -> int:
-        """A recording serves one size, so a GPU's batches come in few, with idle rows in them."""
+        """Return the size that a batch should shrink to, now that ``left`` of its problems run.
+
+        A recording serves one size, so a GPU's batches come in few, with idle rows in them.
+        """
         if self._is_asynchronous:
             if self.has_update:  # It skips what has ended, and a new recording would cost more.
                 return size if size < _MOST_IDLE_ROWS * max(left, self._smallest) else left
@@ -171,25 +121,41 @@ class Stepper(LifeCycle[_Burst, _StepGraph]):
             batch, steps = self.run((batch, steps))
         return batch
 
-    def look_up(self, call: _Burst) -> Request[_Burst, _StepGraph]:
+    def _step(self, batch: Batch) -> None:
+        """Take one step, in place."""
+        state, inputs = batch.state, merged(self._places, batch.inputs, self._shared)
+        if self._update is not None:
+            return self._update(state, self._evaluate(state.trial, *inputs))
+        stepped = self._method.step(state, lambda x: self._evaluate(x, *inputs))
+        for old, new in zip(state, stepped, strict=True):
+            if new is not old:
+                old.copy_(new)
+
+    def look_up(self, call: _Burst) -> _Request:
         return self.decide(call, call[0].size, [])
 
     def run_plainly(self, call: _Burst) -> _Burst:
-        self._advance(call[0].state, call[0].inputs, self._shared)
+        self._step(call[0])
         return call[0], call[1] - 1
 
-    def replay(self, request: Request[_Burst, _StepGraph], recording: _StepGraph) -> _Burst:
-        (batch, steps), self._has_replayed = request.call, True
-        return recording(batch, steps), 0
+    def replay(self, request: _Request, recording: _Recorded) -> _Burst:
+        (batch, steps), (step, stand_in), self._has_replayed = request.call, recording, True
+        with step.workspace.turn():
+            step.run(() if batch is stand_in else batch.tensors())
+            for _ in range(steps - 1):
+                step.run()
+        return stand_in, 0
 
-    def record(self, request: Request[_Burst, _StepGraph]) -> _Burst:
+    def record(self, request: _Request) -> _Burst:
         batch = request.call[0]
         self.cache.recorded.trim(_MOST_RECORDINGS - 1)  # The new one may need the memory.
+        step = Recording(Workspace(batch.rows.device), may_use_host=False, is_short_lived=True)
         try:
-            self.cache.keep(
-                request.key, _StepGraph(self._method, self._advance, batch, self._shared)
-            )
+            with step.capturing(batch.tensors()) as tensors:
+                self._step(stand_in := batch.like(tensors))
         except Unreplayable as error:
             self.untuned = error.fallback_reason
             self.stop([self.untuned])
+        else:
+            self.cache.keep(request.key, (step, stand_in))
         return request.call

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from branchpar import Batches, Each, ParallelTrainer
 from branchpar.core.placement import visible_accelerators
-from branchpar.train.static.device_step import FedDeviceStep
+from branchpar.train.static.device_step import DeviceStep
 from branchpar.train.sweep import feed
 from tests.ensemble import ADAM, Both, net, nets, squared_error
 from tests.loop import assert_close
@@ -136,8 +136,8 @@ def check_fit(both, name, epochs=6, batch_size=4, **more):
 @pytest.fixture
 def replays(monkeypatch):
     """The graphs that have gathered their own batch, once for each step."""
-    found, replay = [], FedDeviceStep.replay
-    monkeypatch.setattr(FedDeviceStep, "replay", lambda self: found.append(self) or replay(self))
+    found, replay = [], DeviceStep.next_step
+    monkeypatch.setattr(DeviceStep, "next_step", lambda self: found.append(self) or replay(self))
     return found
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ...core import internals
-from ...core.dispatch.ops import Op
 from ...core.dispatch.tracer import on_this_thread, traced_by
 from ...core.fallback import users_line_in
 from ...core.reasons import Cause, FallbackReason, Unreplayable, first_line
@@ -23,15 +22,8 @@ _Result = TypeVar("_Result")
 BROKEN = Cause.RECORDING_FAILED("the code has caught an earlier failure", "")
 
 
-class NeedsHost(Unreplayable):
-    """The work needs the host on each replay, which only a ``GuardedGraph`` provides for."""
-
-    def __init__(self, where: str) -> None:
-        super().__init__(Cause.NEEDS_HOST(where))
-
-
 class Graph:
-    """Captured work, in segments if the host has something to do in between.
+    """Captures work as CUDA graphs: one segment, or several if the host has to work in between.
 
     Args:
         draws: Whether it draws random numbers that no observer will report.
@@ -56,7 +48,6 @@ class Graph:
         # Or cuBLAS might keep memory in which another shape's activations wait for backward.
         self.flow = DataFlow(workspace, keeps_to_prepared=awaits_backward and self.pool.graphs > 0)
         self._open = False
-        self._uploaded: list[Tensor] = []
         # Torch frees the cuBLAS workspace of a graph's first stream along with the graph, though
         # other graphs may use it. So a capture starts on a stream that runs nothing.
         self._origins = [streams.ring(d, PRIORITY, streams.RING_SIZE) for d in workspace.devices]
@@ -105,11 +96,6 @@ class Graph:
             return nullcontext()
         return traced_by(self.flow.on_op, sees_compiled_code=False)
 
-    def cut(self) -> None:
-        """During a capture, end one segment and begin the next."""
-        self._end()
-        self._begin()
-
     def outside(self, work: Callable[[], _Result]) -> _Result:
         """During a capture, run work at once, on the callers' streams and outside the pool.
 
@@ -124,31 +110,6 @@ class Graph:
 
         with ThreadPoolExecutor(1, "branchpar") as thread:
             return thread.submit(run).result()
-
-    # What an observer asks of a capture
-
-    def protect(self, tensors: Sequence[Tensor]) -> None:
-        """A graph that always runs to its end has nothing to undo."""
-
-    def note_draw(self) -> None:
-        self.segments[-1].draws = True
-
-    def paused(self, where: str) -> AbstractContextManager[None]:
-        raise NeedsHost(where)
-
-    def run_between_graphs(self, op: Op, read: int, where: str) -> Any:
-        raise NeedsHost(where)
-
-    def run_on_host(self, op: Op, varying: Sequence[Tensor], read: int | None) -> Any:
-        raise NeedsHost(op.label)
-
-    def upload(self, op: Op, tensor: Tensor, *, varies: bool) -> Tensor:
-        if varies:
-            raise NeedsHost(op.label)
-        self._uploaded.append(self.outside(lambda: tensor.detach().to(op.devices[-1])))
-        return self._uploaded[-1]
-
-    # Segments
 
     def _begin(self) -> None:
         workspace, backend = self.workspace, BACKENDS[self.workspace.device.type]
@@ -225,12 +186,6 @@ def free_failed_capture(reason: FallbackReason) -> None:
     """Free a failed capture's pool, which lies in reference cycles, if memory is short."""
     if reason.cause is Cause.NO_ROOM:
         gc.collect()
-
-
-def stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Allocate a graph's inputs. Nothing else may have been allocated in its capture yet."""
-    with torch.inference_mode(False):  # So that writes to them are counted.
-        return [torch.empty_like(tensor) for tensor in tensors]
 
 
 def copy_into(destinations: list[Tensor], sources: Sequence[Tensor]) -> None:

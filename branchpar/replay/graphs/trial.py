@@ -15,7 +15,7 @@ from ...core.reasons import Cause, FallbackReason, Unreplayable, first_line
 from ...core.runtime import streams
 from ...core.runtime.generators import TorchGenerators
 from ...core.summary import listed
-from .graph import Graph, copy_into, launch, stand_ins
+from .recording import Recording
 from .workspace import Workspace
 
 _SIZE = 1024
@@ -52,9 +52,9 @@ def _work(inputs: list[Tensor]) -> list[Tensor]:
     return [tensor.detach() for tensor in (*outputs, *gradients)]
 
 
-def _use_a_second_stream(graph: Graph, tensor: Tensor) -> None:
+def _use_a_second_stream(workspace: Workspace, tensor: Tensor) -> None:
     """Free memory that two streams have used, which an allocator handles apart in a capture."""
-    side = graph.workspace.stream_pool.acquire(tensor.device)
+    side = workspace.stream_pool.acquire(tensor.device)
     side.wait_stream(torch.accelerator.current_stream(tensor.device))  # To join the capture.
     streams.record_use(tensor + 1, side)
     torch.empty_like(tensor)
@@ -68,17 +68,12 @@ def _replays_right(devices: tuple[torch.device, ...]) -> bool:
         expected = list(map(_work, rounds))
     start.restore()
 
-    graph = Graph(workspace, draws=True)
-    with graph.capture():
-        inputs = stand_ins(rounds[0])
+    recording = Recording(workspace, may_use_host=False, draws=True)
+    with recording.capturing(rounds[0]) as inputs:
         for tensor in inputs:
-            _use_a_second_stream(graph, tensor)
-        outputs = _work(inputs)
-    results = []
-    for tensors in rounds:  # With no wait of the host in between, as in training.
-        with workspace.turn():
-            copy_into(inputs, tensors)
-            launch(workspace, graph.segments[0])
-            results += [output.clone() for output in outputs]
+            _use_a_second_stream(workspace, tensor)
+        recording.outputs = _work(inputs)
+    # With no wait of the host in between, as in training.
+    results = [output for tensors in rounds for output in recording.replay(tensors)]
     wanted = [tensor for tensors in expected for tensor in tensors]
     return all([torch.allclose(a.cpu(), b.cpu()) for a, b in zip(results, wanted, strict=True)])

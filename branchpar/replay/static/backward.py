@@ -18,7 +18,7 @@ from ...core.runtime import streams
 from ...core.runtime.generators import TorchGenerators
 from ...core.state.reads import Reads
 from ..graphs.graph import copy_into
-from ..graphs.guarded import GuardedGraph
+from ..graphs.recording import Recording
 from ..graphs.workspace import BACKENDS, Pool
 from ..guards.guards import Guards
 from ..trace.observer import Observer
@@ -31,12 +31,6 @@ _ALIGNMENT = 16  # In elements. Optimizers' kernels are slower on memory that is
 
 
 @dataclass
-class _Captured:
-    graph: GuardedGraph
-    gradients: "_Packed"
-
-
-@dataclass
 class _BackwardChecks:
     """What the observed backwards have shown. A confirming capture adds to the same."""
 
@@ -45,20 +39,17 @@ class _BackwardChecks:
 
 
 class Backward:
+    """Computes the gradients of a recorded forward's leaves, by replay once that is possible."""
+
     def __init__(
-        self,
-        forward: GuardedGraph,
-        guards: Guards,
-        trace: Trace,
-        outputs: list[Tensor],
-        leaves: list[Tensor],
+        self, forward: Recording, guards: Guards, trace: Trace, leaves: list[Tensor]
     ) -> None:
         self._workspace, self._forward_pool, self._forward = forward.workspace, forward.pool, trace
         self._guards = guards
         self._runs_users_code, self._clearings = False, internals.cublas_clearings()
-        self._outputs = outputs
+        self._outputs = forward.outputs
         self._leaves = leaves
-        self._captured: dict[Pattern, _Captured] = {}
+        self._captured: dict[Pattern, tuple[Recording, _Packed]] = {}
         self._next: Pattern | None = None
         self._forwards_draws = TorchGenerators([self._workspace.device])
         self.checks = _BackwardChecks()
@@ -74,8 +65,9 @@ class Backward:
             captured = self._captured.get(pattern)
             if captured is None:
                 return self._observe(pattern, incoming)
-            captured.graph.run(incoming)
-            return captured.gradients.copy_out()
+            recording, packed = captured
+            recording.run(incoming)
+            return packed.copy_out()
 
     def _is_outdated(self) -> bool:
         """Tell whether cuBLAS's memory, or state that a custom backward reads, has changed."""
@@ -144,14 +136,13 @@ class Backward:
         with self._workspace.turn():
             # A warm-up on this thread, whose cuDNN plans and cuBLAS handle the capture will use.
             self._differentiate(pattern, [torch.zeros_like(output) for output in outputs])
-        graph = GuardedGraph(self._workspace, shared.backward)
+        recording = Recording(self._workspace, pool=shared.backward)
         # A checkpoint sets the seed that its forward had, and a capture refuses any but its own.
         present_draws = TorchGenerators([self._workspace.device])
         self._forwards_draws.restore_devices()
         try:
-            with graph.capture():
-                incoming = graph.stand_ins(outputs)
-                with Observer(incoming, graph, forward=self._forward).watching():
+            with recording.capturing(outputs) as incoming:
+                with Observer(incoming, recording, forward=self._forward).watching():
                     gradients = self._differentiate(pattern, incoming)
                 packed = _Packed(gradients)
         except Unreplayable as error:
@@ -159,9 +150,9 @@ class Backward:
             return
         finally:
             present_draws.restore_devices()
-        graph.forget_call()
+        recording.forget_call()
         packed.release(shared.backward, self._workspace.device)
-        self._captured[pattern] = _Captured(graph, packed)
+        self._captured[pattern] = recording, packed
 
 
 def gradients_of(
@@ -170,12 +161,12 @@ def gradients_of(
     """Differentiate, keeping the graph. A leaf that needs or gets no gradient has None."""
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     options: Any = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
-    found = iter(torch.autograd.grad(outputs, wanted, incoming, **options))
-    return [next(found) if leaf.requires_grad else None for leaf in leaves]
+    gradients = iter(torch.autograd.grad(outputs, wanted, incoming, **options))
+    return [next(gradients) if leaf.requires_grad else None for leaf in leaves]
 
 
 class _Packed:
-    """Gradients side by side, a buffer for each dtype, so that they leave a graph as one copy."""
+    """Lays gradients side by side in one buffer for each dtype, so that one copy takes them out."""
 
     def __init__(self, gradients: list[Tensor | None]) -> None:
         present = [gradient for gradient in gradients if gradient is not None]
@@ -189,9 +180,9 @@ class _Packed:
         copy_into([self._buffers[dtype].as_strided(*at) for dtype, at in self._places], present)
 
     def release(self, pool: Pool, device: torch.device) -> None:
-        """The buffers are copied out at once, so other graphs may use their memory."""
+        """Let other graphs of the pool use the buffers' memory, since it is copied out at once."""
         borrow = BACKENDS[device.type].borrow
-        self._buffers = {dtype: borrow(pool.handle, own) for dtype, own in self._buffers.items()}
+        self._buffers = {dtype: borrow(pool.handle, old) for dtype, old in self._buffers.items()}
 
     def copy_out(self) -> list[Tensor | None]:
         buffers = {dtype: buffer.clone() for dtype, buffer in self._buffers.items()}

@@ -1,4 +1,4 @@
-"""A recording that autograd can differentiate: graphs for forward and backward, as one node."""
+"""Replay modules under autograd: graphs for the forward and the backward, as one node."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -13,12 +13,12 @@ from ...core.each import Call
 from ...core.reasons import Cause, Unreplayable
 from ...core.runtime import blame
 from ...core.runtime.generators import TorchGenerators
-from ..graphs.guarded import GuardedGraph
+from ..graphs.recording import Recording
 from ..graphs.workspace import Workspace
 from ..guards.guards import Guards
 from ..paths import Replayable
 from ..replayer import Replayer
-from ..results import Copier, Template, sign_result, with_tensors
+from ..results import Template, sign_result, with_tensors
 from ..trace.observer import Observer
 from ..trace.signature import Trace
 from .aliases import swapped
@@ -59,7 +59,7 @@ class ModuleReplayer(Replayer):
     def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Replayable:
         self.workspace = self.workspace or Workspace(self.device, first_stream=self._first_stream)
         self.workspace.serves_many_shapes |= self.cache.has_varied_shapes
-        return Recording(self.function, call, inputs, guards, trace, self.workspace)
+        return RecordedForward(self.function, call, inputs, guards, trace, self.workspace)
 
 
 def _observe(
@@ -86,8 +86,11 @@ def _observe(
     return result, observer.trace
 
 
-class Recording:
-    """One kind of call, captured. Its pool serves one forward at a time, until the backward."""
+class RecordedForward:
+    """Replays a captured forward as one autograd node.
+
+    Its pool holds the activations, and so serves no other forward until the backward has run.
+    """
 
     def __init__(
         self,
@@ -98,9 +101,9 @@ class Recording:
         expected: Trace,
         workspace: Workspace,
     ) -> None:
-        self._workspace = workspace
-        self._graph = graph = GuardedGraph(workspace, awaits_backward=torch.is_grad_enabled())
-        self._pool = graph.pool
+        differentiable = torch.is_grad_enabled()
+        self.recording = recording = Recording(workspace, awaits_backward=differentiable)
+        self._pool = recording.pool
         self._is_check = False
         self._finish_previous()
         self._pool.generation += 1  # The capture may run, and overwrite activations.
@@ -108,7 +111,6 @@ class Recording:
             workspace.prepare_streams()
         self._written_inputs = sorted(expected.written_inputs)
         self._recomputed = 0  # Three up when a backward repeats the forward, and else one down.
-        differentiable = torch.is_grad_enabled()
         parameters = [t for t in guards.tensors if t.requires_grad and differentiable]
         # Parameters have autograd nodes that are tied to the streams of earlier calls.
         aliases = [nn.Parameter(parameter.detach()) for parameter in parameters]
@@ -116,17 +118,21 @@ class Recording:
         self._recomputation = Recomputation(function, guards, expected, workspace.device)
         self._first_draws: TorchGenerators | None = TorchGenerators([workspace.device])
 
-        with swapped(guards.modules, parameters, aliases), graph.capture(), saved.noting():
+        with (
+            swapped(guards.modules, parameters, aliases),
+            recording.capturing(tensors) as stand_ins,
+            saved.noting(),
+        ):
             inputs = [
                 stand_in.detach().requires_grad_(tensor.requires_grad and differentiable)
-                for stand_in, tensor in zip(graph.stand_ins(tensors), tensors, strict=True)
+                for stand_in, tensor in zip(stand_ins, tensors, strict=True)
             ]
             fed = [x.clone() if i in self._written_inputs else x for i, x in enumerate(inputs)]
             if differentiable:
                 self._recomputation.save_state(fed)
-                graph.before_write = self._recomputation.save_also
+                recording.before_write = self._recomputation.save_also
             self._call = with_tensors(call, tensors, fed), fed
-            observer = Observer(fed, graph, expected=expected)
+            observer = Observer(fed, recording, expected=expected)
             result, self.trace = _observe(observer, function, *self._call, workspace.device)
             self._result = Template(result)
             # What the function wrote to its inputs leaves as further outputs.
@@ -134,37 +140,38 @@ class Recording:
             reached = _leaves_of(outputs)
             self._refuse_surprises(expected, observer, reached, [*inputs, *aliases], outputs)
             self._feeding = blame.feeding_others(self._result.tensors)
-            self.outputs = [internals.view_without_base(output) for output in outputs]
+            outputs = [internals.view_without_base(output) for output in outputs]
 
-        self._copy_out = Copier(self.outputs)
-        graph.host.note_use(inputs)  # Backward may read them.
+        recording.keep_outputs(outputs)
+        recording.written = list(self.trace.written.values())
+        recording.host.note_use(inputs)  # Backward may read them.
         self._recomputation.draws |= self.trace.draws
-        self._result.hold(self.outputs[: len(self._result.tensors)])
+        self._result.hold(outputs[: len(self._result.tensors)])
         used = [index for index, alias in enumerate(aliases) if id(alias) in reached]
         self._parameters = [parameters[index] for index in used]
         self._unused_inputs = [i for i, leaf in enumerate(inputs) if id(leaf) not in reached]
         self._differentiable = bool(reached)
         leaves = inputs + [aliases[index] for index in used]
-        self._backward = Backward(graph, guards, self.trace, self.outputs, leaves)
+        self._backward = Backward(recording, guards, self.trace, leaves)
         addresses = set(map(address_of, saved.tensors))
         self._saved = [tensor for tensor in guards.tensors if address_of(tensor) in addresses]
-        self._written = list(self.trace.written.values())
-        held = *saved.tensors, *self.outputs
+        held = *saved.tensors, *outputs
         saved.end_capture(self.trace)
-        release(graph, [tensor for tensor in held if not observer.outlasts_call(tensor)])
+        release(recording, [tensor for tensor in held if not observer.outlasts_call(tensor)])
 
     def _refuse_surprises(
         self,
         expected: Trace,
         observer: Observer,
         reached: dict[int, Tensor],
-        own: list[Tensor],
+        known_leaves: list[Tensor],
         outputs: list[Tensor],
     ) -> None:
+        """Raise if the capture wrote to other inputs, or used a leaf that gets no gradient here."""
         self.trace.raise_if_refused()
         if not self.trace.written_inputs <= expected.written_inputs:
             raise Unreplayable(Cause.WRITES_ARGUMENT(" on some calls only"))
-        strangers = reached.keys() - map(id, own)
+        strangers = reached.keys() - map(id, known_leaves)
         # Nobody can ask for the gradient of a leaf that the call makes and keeps to itself.
         private = {key for key in strangers if observer.has_made(reached[key])}
         private -= set(map(id, outputs))
@@ -187,7 +194,7 @@ class Recording:
             with torch.inference_mode(False):
                 previous._backward.capture_next()
 
-    def check_against(self, held: "Recording") -> None:
+    def check_against(self, held: "RecordedForward") -> None:
         self._backward.checks, self._is_check = held._backward.checks, True
 
     def __call__(self, call: Call, tensors: list[Tensor]) -> Any:
@@ -215,18 +222,14 @@ class Recording:
 
     def run_forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         self._pool.generation += 1
-        with self._workspace.turn():
-            self._graph.run(inputs)
-            if self._written:
-                torch.autograd.graph.increment_version(self._written)
-            return tuple(self._copy_out())
+        return tuple(self.recording.replay(inputs))
 
     def begin_use(self, ctx: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Stay busy for as long as autograd may come back to this node."""
+        """Save what backward needs, and keep the pool busy while autograd may come back."""
         sentinel = torch.empty(0, device="cpu")
         ctx.save_for_backward(sentinel, *inputs)
         ctx.pending = self._pool.pending = weakref.ref(sentinel)
-        ctx.recording, ctx.generation, ctx.spent = self, self._pool.generation, set()
+        ctx.replayed, ctx.generation, ctx.spent = self, self._pool.generation, set()
         ctx.feeding = [weakref.ref(outputs[index]) for index in self._feeding]
         ctx.versions = list(map(internals.version, self._saved))
 
@@ -260,27 +263,27 @@ class Recording:
 
         # With create_graph=True, gradients need a history that leads to the real tensors.
         inputs = list(ctx.saved_tensors[1:])
-        with self._workspace.turn():
+        with self.recording.workspace.turn():
             outputs, leaves = self._recomputation.run(
-                self._call, inputs, self._parameters, ctx.random_state, self.outputs
+                self._call, inputs, self._parameters, ctx.random_state, self.recording.outputs
             )
         return gradients_of([outputs[i] for i in pattern], leaves, present, create_graph=True)
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recording: Recording, count: int, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, replayed: RecordedForward, count: int, *tensors: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.random_state = recording.random_state()
-        outputs = recording.run_forward(tensors[:count])
-        pairs = zip(outputs, recording.outputs, strict=True)
+        ctx.random_state = replayed.random_state()
+        outputs = replayed.run_forward(tensors[:count])
+        pairs = zip(outputs, replayed.recording.outputs, strict=True)
         ctx.mark_non_differentiable(*(new for new, old in pairs if not old.requires_grad))
-        recording.begin_use(ctx, tensors[:count], outputs)
+        replayed.begin_use(ctx, tensors[:count], outputs)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return None, None, *ctx.recording.run_backward(ctx, gradients)
+        return None, None, *ctx.replayed.run_backward(ctx, gradients)
 
 
 _apply_replay = internals.direct_apply(_Replay)
@@ -288,5 +291,5 @@ _apply_replay = internals.direct_apply(_Replay)
 
 def _leaves_of(outputs: list[Tensor]) -> dict[int, Tensor]:
     """Return by their ids the tensors that a backward from these would give a gradient."""
-    variables = [own.variable for own in blame.nodes_between(outputs) if hasattr(own, "variable")]
+    variables = [n.variable for n in blame.nodes_between(outputs) if hasattr(n, "variable")]
     return {id(t): t for t in (*variables, *outputs) if t.is_leaf and t.requires_grad}

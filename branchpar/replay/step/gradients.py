@@ -1,6 +1,6 @@
 """Keep the parameters' ``.grad`` in step with gradients that a recording computes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
 from operator import attrgetter, is_
@@ -29,16 +29,16 @@ def set_gradients(gradients: Gradients) -> None:
 
 def _home_of(pool: Pool, leaf: Tensor) -> Tensor | None:
     """Return the tensor that the pool's graphs leave the leaf's gradient in, if it still fits."""
-    home, own = pool.gradients.get(id(leaf), (None, None))[1], leaf.grad
-    if home is None or own is None:
+    home, gradient = pool.gradients.get(id(leaf), (None, None))[1], leaf.grad
+    if home is None or gradient is None:
         return None
-    is_alike = home.shape == own.shape and home.stride() == own.stride()
-    return home if is_alike and home.dtype == own.dtype else None
+    is_alike = home.shape == gradient.shape and home.stride() == gradient.stride()
+    return home if is_alike and home.dtype == gradient.dtype else None
 
 
 @torch.no_grad()
 def share_incoming(pool: Pool, leaves: Sequence[Tensor]) -> None:
-    """Before a capture that adds to these gradients, move them to where its fellows keep theirs."""
+    """Before a capture that adds to these gradients, move them to the pool's tensors for them."""
     for leaf in leaves:
         assert leaf.grad is not None
         if (home := _home_of(pool, leaf)) is None:
@@ -56,13 +56,13 @@ def share_outgoing(graph: Graph, before: Gradients) -> None:
     pool = graph.pool
     changed = [leaf for leaf, old in before if leaf.grad is not old]
     new = {p: p.grad for p in changed if p.grad is not None and p.grad is not _home_of(pool, p)}
-    homeless = {leaf: own for leaf, own in new.items() if _home_of(pool, leaf) is None}
+    homeless = {leaf: grad for leaf, grad in new.items() if _home_of(pool, leaf) is None}
     homes = list(homeless.values())
     if homes and not graph.keeps_its_memory:
         homes = graph.outside(lambda: list(map(torch.empty_like, homeless.values())))
     for leaf, home in zip(homeless, homes, strict=True):
         pool.gradients[id(leaf)] = leaf, home
-    moved = {leaf: own for leaf, own in new.items() if own is not pool.gradients[id(leaf)][1]}
+    moved = {leaf: grad for leaf, grad in new.items() if grad is not pool.gradients[id(leaf)][1]}
     for stream in graph.workspace.current_streams():
         here = [leaf for leaf in moved if leaf.device == stream.device]
         homes, sources = [pool.gradients[id(leaf)][1] for leaf in here], [moved[p] for p in here]
@@ -73,7 +73,7 @@ def share_outgoing(graph: Graph, before: Gradients) -> None:
 
 
 class GradientWatch:
-    """Reads the gradients of many leaves once for each call, in C.
+    """Finds out on each call, with loops in C, which of many leaves have a gradient.
 
     Attributes:
         pattern: Which leaves have none. It stays the same object while all gradients do.
@@ -97,32 +97,41 @@ class GradientWatch:
 
 
 class KeptGradients:
-    """The gradients that some recorded work writes or adds to."""
+    """Keeps ``.grad`` in step with a recording's own gradient tensors, as its ``HostState``.
 
-    def __init__(self, pairs: Gradients) -> None:
-        self._pairs = pairs
-        self._leaves = [leaf for leaf, _ in pairs]
-        self._gradients = [gradient for _, gradient in pairs]
+    Args:
+        incoming: The leaves whose gradients the recording reads, each with the tensor it reads.
+        outgoing: The leaves whose gradients it sets, each with what it sets.
+    """
 
-    def _are_attached(self) -> bool:
-        return all(map(is_, map(_gradient_of, self._leaves), self._gradients))
+    def __init__(self, incoming: Gradients, outgoing: Gradients) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        self._has_incoming, self._has_outgoing = map(_attachment_check, (incoming, outgoing))
 
-    def can_be_filled(self) -> bool:
-        """Tell whether the same leaves have a gradient now."""
-        return self._are_attached() or all(
-            (leaf.grad is None) == (kept is None) for leaf, kept in self._pairs
+    def are_attached(self) -> bool:
+        return self._has_incoming() and self._has_outgoing()
+
+    def is_current(self) -> bool:
+        """Tell whether the same leaves have a gradient as at the capture."""
+        return self._has_incoming() or all(
+            (leaf.grad is None) == (kept is None) for leaf, kept in self._incoming
         )
 
-    def fill(self) -> None:
+    def prepare(self) -> None:
         """Take over the gradients that other work has left, to add to them."""
-        if not self._are_attached():
-            for leaf, kept in self._pairs:
-                if leaf.grad is not kept and leaf.grad is not None and kept is not None:
-                    kept.copy_(leaf.grad.detach())
+        for leaf, kept in () if self._has_incoming() else self._incoming:
+            if leaf.grad is not kept and leaf.grad is not None and kept is not None:
+                kept.copy_(leaf.grad.detach())
 
-    def attach(self) -> None:
-        if not self._are_attached():
-            set_gradients(self._pairs)
+    def conclude(self) -> None:
+        if not self._has_outgoing():
+            set_gradients(self._outgoing)
+
+
+def _attachment_check(pairs: Gradients) -> Callable[[], bool]:
+    """Return a function that tells, with a loop in C, whether each leaf has its gradient."""
+    leaves, gradients = [leaf for leaf, _ in pairs], [gradient for _, gradient in pairs]
+    return lambda: all(map(is_, map(_gradient_of, leaves), gradients))
 
 
 def guard_leaves(guards: Guards) -> list[Tensor]:
@@ -139,7 +148,7 @@ def guard_leaves(guards: Guards) -> list[Tensor]:
 
 @contextmanager
 def set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
-    """Inside, the leaves start without gradients. Afterwards they have the sums of both."""
+    """Take the leaves' gradients away for a while, and then add them to the new ones."""
     before: Gradients = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
     set_gradients([(leaf, None) for leaf, _ in before])
     try:

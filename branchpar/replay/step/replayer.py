@@ -26,7 +26,7 @@ from ..trace.signature import Trace
 from .discovery import noting_use
 from .gradients import GradientWatch, guard_leaves
 from .observer import observe_step, with_gradients
-from .recording import StepRecording
+from .recording import RecordedStep
 
 _SCALER = "a GradScaler, whose step and update() belong inside together,"
 _GUARDED = nn.Module, Optimizer, GradScaler
@@ -154,7 +154,7 @@ class StepReplayer(Replayer):
         workspace.serves_many_shapes |= self.cache.has_varied_shapes
         known = self._gradients, self._optimizers, used, trace, workspace
         try:
-            recording = StepRecording(self.function, call, inputs, *known)
+            recording = RecordedStep(self.function, call, inputs, *known)
         except Unreplayable:
             for scaler in at_rest:  # The step is about to begin again.
                 internals.forget_scaler_step(scaler)

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...core.reasons import Cause, FallbackReason, Unreplayable
 from ...core.runtime.generators import AllGenerators
 from ...core.runtime.streams import can_capture
-from ...replay.graphs.graph import NeedsHost, free_failed_capture
+from ...replay.graphs.graph import free_failed_capture
+from ...replay.graphs.recording import NeedsHost
 from ..learner import Job, metrics_in
 from ..sweep.feed import Feed
-from .device_step import DeviceStep, FedDeviceStep, RecordedDeviceStep
+from .device_step import DeviceStep
 from .fused import Failed, FusedUnit
 from .model_cache import ModelCache
 from .model_call import ExecMode, ModelCall
@@ -20,6 +20,8 @@ from .param_store import ParamStore, build_store, find_store
 from .solo import SoloUnit
 from .step_plan import StepPlan
 from .unit import Unit
+
+_FAST = ExecMode.FUSED, ExecMode.SOLO
 
 
 def build_step_plan(
@@ -55,28 +57,26 @@ def build_step_plan(
 
     for team in teams.values():
         units.setdefault(team[0].learner.device, []).append(SoloUnit(job, team))
-    steps, fast = [], (ExecMode.FUSED, ExecMode.SOLO)
-    if feed is not None and not all(
-        own.exec_mode in fast
-        and can_capture(own.learner.device)
-        and feed.devices[own.learner.index] == own.learner.device
-        and not _has_python_metrics(own)
-        for own in models
-    ):
-        feed = None  # The host needs each step's batch too.
+    if feed is not None and not all(_can_be_fed(model, feed) for model in models):
+        feed = None
+    steps = []
     # The CPU's work blocks the host, so it starts once the others have theirs.
     for device in sorted(units, key=lambda device: not can_capture(device)):
-        own = [model for model in models if model.learner.device == device]
-        step = _recorded(device, units[device], own, tensors if feed is None else feed)
-        if step is None:
+        steps.append(step := DeviceStep(device, sorted(units[device], key=lambda u: u.indices)))
+        here = [m for m in models if m.learner.device == device and m.exec_mode in _FAST]
+        if can_capture(device) and not _record(step, here, feed or tensors):
             return None
-        steps.append(step)
-    return StepPlan(job, steps, models, is_complete=True)
+    return StepPlan(job, steps, models, is_complete=True, is_fed=bool(feed and steps))
 
 
-def _has_python_metrics(model: ModelCall) -> bool:
-    metrics = (own for extra in model.group.result[1:] for own in metrics_in(extra).values())
-    return not all(isinstance(own, Tensor) for own in metrics)
+def _can_be_fed(model: ModelCall, feed: Feed) -> bool:
+    """Tell whether the host needs neither the model's batches nor its results on each step."""
+    device = model.learner.device
+    if model.exec_mode not in _FAST or not can_capture(device):
+        return False
+    metrics = (value for extra in model.group.result[1:] for value in metrics_in(extra).values())
+    are_tensors = all(isinstance(value, Tensor) for value in metrics)
+    return are_tensors and feed.devices[model.learner.index] == device
 
 
 def _stores_for(
@@ -93,48 +93,42 @@ def _stores_for(
                 build_store(learners, form, caches)
 
 
-def _recorded(
-    device: torch.device, units: list[Unit], models: list[ModelCall], given: Sequence[Tensor] | Feed
-) -> DeviceStep | None:
-    fast = [model for model in models if model.exec_mode in (ExecMode.FUSED, ExecMode.SOLO)]
-    if not can_capture(device):
-        return DeviceStep(device, units)
-    draws = any(model.group.tape.draws for model in fast)
-    generators, workspace = AllGenerators(()), models[0].model_cache.workspaces[(device,)]
+def _record(step: DeviceStep, models: list[ModelCall], source: Sequence[Tensor] | Feed) -> bool:
+    """Record a device's step, and tell whether it may be replayed. If not, note the cause."""
+    generators, workspace = AllGenerators(()), models[0].model_cache.workspaces[(step.device,)]
     reason = None
     try:
-        in_order = sorted(units, key=lambda unit: unit.indices)
-        kind: Any = FedDeviceStep if isinstance(given, Feed) else RecordedDeviceStep
-        step = kind(workspace, in_order, given, draws=draws)
-        if all(unit.is_confirmed for unit in units):
-            return step
+        step.record(workspace, source, draws=any(model.group.tape.draws for model in models))
+        if all(unit.is_confirmed for unit in step.units):
+            return True
     except Failed as failure:
-        _blame(Cause.BATCHED_FORM_FAILED(str(failure)), units, fast)
+        _blame(Cause.BATCHED_FORM_FAILED(str(failure)), step, models)
     except NeedsHost:
-        _set_apart(units, fast)
+        # Models with the same tape run the same code, so each would break one more capture.
+        groups = {model.group for model in _culprits(step, models)}
+        for model in models:
+            if model.exec_mode is ExecMode.SOLO and model.group in groups:
+                model.model_cache.set_apart(model.job, model.record)
     except Unreplayable as error:
-        _blame(reason := error.fallback_reason, units, fast)
+        _blame(reason := error.fallback_reason, step, models)
     if reason is not None:
         free_failed_capture(reason)
     generators.restore()  # The models' code is about to be run again.
-    return None
+    return False
 
 
-def _set_apart(units: list[Unit], models: list[ModelCall]) -> None:
-    """Models with the same tape run the same code, so each would break one more capture."""
-    culprits = {index for unit in units if unit.has_broken_capture for index in unit.indices}
-    groups = {model.group for model in models if model.learner.index in culprits}
-    for model in models:
-        if model.exec_mode is ExecMode.SOLO and model.group in groups:
-            model.model_cache.set_apart(model.job, model.record)
+def _culprits(step: DeviceStep, models: list[ModelCall]) -> list[ModelCall]:
+    return [m for m in models if step.capturing and m.learner.index in step.capturing.indices]
 
 
-def _blame(fallback: FallbackReason, units: list[Unit], models: list[ModelCall]) -> None:
-    """If no unit has raised, suspect the models' own code first, and then the batched forms."""
-    culprits = {index for unit in units if unit.has_broken_capture for index in unit.indices}
-    suspects = [model for model in models if model.learner.index in culprits]
-    for model in suspects or [m for m in models if m.exec_mode is ExecMode.SOLO] or models:
+def _blame(reason: FallbackReason, step: DeviceStep, models: list[ModelCall]) -> None:
+    """Take the models that broke a capture off the fast path.
+
+    If no unit has raised, the models' own code is suspected first, and then the batched forms.
+    """
+    unfused = [model for model in models if model.exec_mode is ExecMode.SOLO]
+    for model in _culprits(step, models) or unfused or models:
         if model.exec_mode is ExecMode.SOLO:
-            model.model_cache.block(model.record, fallback)
+            model.model_cache.block(model.record, reason)
         else:
-            model.group.refusal = fallback
+            model.group.refusal = reason

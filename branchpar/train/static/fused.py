@@ -1,6 +1,7 @@
-"""Like models as one: their tape on batched kernels, and one update for all their optimizers."""
+"""Run like models as one: their tape on batched kernels, and one update for all optimizers."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +15,7 @@ from ...replay.fuse.members import stacked
 from ...replay.fuse.numbers import with_numbers
 from ...replay.fuse.tape import View
 from ...replay.graphs.graph import copy_into
+from ...replay.graphs.recording import Recording
 from ...replay.guards.guards import Guards
 from ...replay.optim.stacked import ParamRange, StackedUpdate
 from ...replay.optim.update import parameters_of
@@ -27,36 +29,39 @@ from .unit import Issued, Unit
 
 
 class Failed(Exception):
-    """The batched work raised, with nothing changed yet. The models' own code will tell why."""
+    """A group's batched work raised before it changed anything, so the models can run eagerly."""
 
 
 class FusedUnit(Unit):
-    """Only training has a ``ParamStore``. Other tensors are gathered on each call."""
+    """Runs a group of like models as one batched program.
+
+    Trained weights are rows of a ``ParamStore``. All other tensors are gathered on each call.
+    """
 
     def __init__(self, job: Job, models: Sequence[ModelCall], store: ParamStore | None) -> None:
         super().__init__(job, models)
         self.fusion_group = group = models[0].group
         device = group.tape.device
         sources = zip(*(model.sources for model in models), strict=True)
-        self._feeds = [_Feed(column, device) for column in sources]
+        self._inputs = [_InputRows(column, device) for column in sources]
         self._externals = [
-            own[:1] if view.buffer not in group.tape.written and _are_one(own) else own
-            for view, own in zip(
+            rows[:1] if view.buffer not in group.tape.written and _are_one(rows) else rows
+            for view, rows in zip(
                 group.tape.externals,
                 zip(*(model.record.externals for model in models), strict=True),
                 strict=True,
             )
         ]
-        self._written = [tensor for model in models for tensor in model.record.written]
+        self.written = [tensor for model in models for tensor in model.record.written]
         tape, self._numbers = with_numbers(group.tape, [model.record.numbers for model in models])
         self._program = program.BatchedProgram(tape, len(models))
         self._training = store and _Training(models, store)
+        if self._training:
+            self.states.append(self._training.gradients)
         if self._training and self._training.update:
+            self.states.append(self._training.update)
             self.updated = self.learners
-            self._written += self._training.stepped
-
-    def is_current(self) -> bool:
-        return not self._training or self._training.is_current()
+            self.written += self._training.stepped
 
     def note_new_settings(self) -> None:
         if self._training and self._training.update:
@@ -64,41 +69,37 @@ class FusedUnit(Unit):
 
     def add_guards(self, guards: Guards) -> None:
         super().add_guards(guards)
-        for tensor in self._training.unmoved if self._training else ():
-            guards.watch_tensor(tensor)
-
-    def prepare(self) -> None:
         if self._training:
-            self._training.prepare()
+            guards.watch_value(partial(getattr, self._training.store, "is_intact"))
+            for tensor in self._training.unmoved:
+                guards.watch_tensor(tensor)
 
     @torch.no_grad()
-    def issue(self, tensors: Mapping[int, Tensor]) -> Issued:
+    def issue(self, tensors: Mapping[int, Tensor], recording: Recording | None) -> Issued:
         tape, count, training = self.fusion_group.tape, len(self.learners), self._training
         try:
             weights = training.weights() if training else None
             externals = [
                 training.flat.column(weights, column)
                 if training and weights is not None and column is not None
-                else _gathered(own, view, count, is_written=view.buffer in tape.written)
-                for view, column, own in zip(
+                else _gathered(members, view, count, is_written=view.buffer in tape.written)
+                for view, column, members in zip(
                     tape.externals, self.fusion_group.columns, self._externals, strict=True
                 )
             ]
-            rows = self._program([feed(tensors) for feed in self._feeds], externals + self._numbers)
+            rows = self._program(
+                [take(tensors) for take in self._inputs], externals + self._numbers
+            )
             losses = None if self.job is Job.PREDICT else rows.outputs.pop(0).clone()
         except program.FAILURES as error:
             raise Failed(first_line(error)) from None
 
-        for view, own, written in zip(tape.externals, self._externals, externals, strict=True):
+        for view, members, written in zip(tape.externals, self._externals, externals, strict=True):
             if view.buffer in tape.written:
-                copy_into(list(own), written.unbind())
+                copy_into(list(members), written.unbind())
         if training and weights is not None:
             training.issue(weights, rows.gradients)
         return Issued(losses, rows.outputs)
-
-    def conclude(self) -> None:
-        if self._training:
-            self._training.conclude()
 
     def report(self, tensors: list[Tensor], results: Results) -> None:
         for template in self.fusion_group.result[1:]:
@@ -109,14 +110,14 @@ def _are_one(tensors: Sequence[Tensor]) -> bool:
     return len(set(map(Tensor.data_ptr, tensors))) == 1
 
 
-def _gathered(own: Sequence[Tensor], view: View, count: int, *, is_written: bool) -> Tensor:
-    if len(own) == 1 and not is_written:
-        return own[0].expand(count, *view.shape)
-    return program.laid_out(stacked(own), view)
+def _gathered(members: Sequence[Tensor], view: View, count: int, *, is_written: bool) -> Tensor:
+    if len(members) == 1 and not is_written:
+        return members[0].expand(count, *view.shape)
+    return program.laid_out(stacked(members), view)
 
 
-class _Feed:
-    """Makes the rows of one input, from wherever the call has them."""
+class _InputRows:
+    """Stacks the models' values of one input, from wherever the call has them."""
 
     def __init__(self, sources: Sequence[Source], device: torch.device) -> None:
         self._sources, self._slices = sources, None
@@ -135,11 +136,11 @@ class _Feed:
 
 
 class _Training:
-    """Where a group's gradients go, and what is done with them."""
+    """Puts a group's gradients into its store, clips them, and updates the weights."""
 
     def __init__(self, models: Sequence[ModelCall], store: ParamStore) -> None:
         learners, first = [model.learner for model in models], models[0]
-        self._store, self.flat = store, store.flat
+        self.store, self.flat = store, store.flat
         self._phase = first.learner.phase
         rows = [store.rows[learner.optimizer] for learner in learners]
         like = self.flat.blocks["weights"]
@@ -161,7 +162,8 @@ class _Training:
             if is_graded[column]
         }
         everyone = [p for learner in learners for p in parameters_of(learner.optimizer)]
-        self._gradients = KeptGradients([(p, kept.get(id(p))) for p in everyone])
+        pairs = [(parameter, kept.get(id(parameter))) for parameter in everyone]
+        self.gradients = KeptGradients([] if self._phase.is_first else pairs, pairs)
         self.stepped = [parameter for parameter in everyone if id(parameter) in kept]
 
         self.update: StackedUpdate | None = None
@@ -172,29 +174,16 @@ class _Training:
             self.update = StackedUpdate(optimizers, self._runs, like, counts, rows)
 
     def _find_runs(self, is_graded: list[bool]) -> list[ParamRange]:
-        runs, starts, groups = [], self.flat.starts, self._store.form.groups
+        runs, starts, groups = [], self.flat.starts, self.store.form.groups
         kinds = list(zip(groups, is_graded, strict=True))
-        for (group, graded), found in groupby(range(len(groups)), kinds.__getitem__):
-            columns = list(found)
+        for (group, graded), run in groupby(range(len(groups)), kinds.__getitem__):
+            columns = list(run)
             first, stop = columns[0], columns[-1] + 1
             widths = tuple(starts[column + 1] - starts[column] for column in columns)
             if graded:
                 elements = slice(starts[first], starts[stop])
                 runs.append(ParamRange(group, slice(first, stop), elements, widths))
         return runs
-
-    def is_current(self) -> bool:
-        return (
-            self._store.is_intact
-            and (self.update is None or self.update.is_current())
-            and (self._phase.is_first or self._gradients.can_be_filled())
-        )
-
-    def prepare(self) -> None:
-        if not self._phase.is_first:
-            self._gradients.fill()
-        if self.update is not None:
-            self.update.prepare()
 
     def weights(self) -> Tensor:
         copy_into(self._places, self.unmoved)
@@ -232,8 +221,3 @@ class _Training:
         factor = (self._most / (norms[0] + 1e-6)).clamp_(max=1)
         for total in sums:
             total.mul_(factor)
-
-    def conclude(self) -> None:
-        self._gradients.attach()
-        if self.update is not None:
-            self.update.conclude()

@@ -1,4 +1,4 @@
-"""Models that are not fused, captured from their own code. Those that share state go together."""
+"""Capture the models that are not fused, by running their own code."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core import trees
 from ...core.reasons import Cause, Unreplayable
 from ...replay.fuse.program import laid_out
-from ...replay.graphs.graph import Graph, NeedsHost
+from ...replay.graphs.recording import NeedsHost, Recording
 from ...replay.optim.update import Update, parameters_of
 from ...replay.results import with_tensors
 from ...replay.step.gradients import (
@@ -28,7 +28,7 @@ from .warm_up import observe_call
 
 
 class SoloUnit(Unit):
-    """It is issued once, inside a capture."""
+    """Captures one model, or in order several that share state. It is issued only once."""
 
     def __init__(self, job: Job, models: Sequence[ModelCall]) -> None:
         super().__init__(job, models)
@@ -37,49 +37,39 @@ class SoloUnit(Unit):
         for model in models if job is Job.TRAIN else ():
             learner, graded = model.learner, model.record.graded
             if learner.phase.is_last and is_updated(learner, graded):
-                self._updates[learner.index] = Update(learner.optimizer, graded)
+                update = self._updates[learner.index] = Update(learner.optimizer, graded)
+                update.is_current()  # It reads the step counts.
                 self.updated.append(learner)
-                self._updates[learner.index].is_current()  # It reads the step counts.
-        self._incoming = self._outgoing = KeptGradients([])
         self._templates: dict[int, tuple[Any, list[Tensor]]] = {}
 
-    def is_current(self) -> bool:
-        updates = self._updates.values()
-        return self._incoming.can_be_filled() and all(map(Update.is_current, updates))
-
-    def prepare(self) -> None:
-        self._incoming.fill()
-        for update in self._updates.values():
-            update.prepare()
-
-    def capture(self, graph: Graph, tensors: Mapping[int, Tensor]) -> Issued:
-        self._graph = graph
-        return super().capture(graph, tensors)
-
-    def issue(self, tensors: Mapping[int, Tensor]) -> Issued:
+    def issue(self, tensors: Mapping[int, Tensor], recording: Recording | None) -> Issued:
+        assert recording is not None
         models, self._model_calls = self._model_calls, ()  # They hold a call's arguments.
         trains = self.learners if self.job is Job.TRAIN else []
         leaves = [p for learner in trains for p in parameters_of(learner.optimizer)]
         adding = [p for x in trains if not x.phase.is_first for p in parameters_of(x.optimizer)]
         before: Gradients = [(leaf, leaf.grad) for leaf in leaves]
-        self._incoming = KeptGradients([(leaf, leaf.grad) for leaf in adding])
+        incoming: Gradients = [(leaf, leaf.grad) for leaf in adding]
         trained = [leaf for leaf in leaves if leaf.requires_grad]
         forget_streams(trained)
         try:
-            outcomes = [self._capture(model, tensors) for model in models]
-            share_outgoing(self._graph, before)
-            self._outgoing = KeptGradients([(leaf, leaf.grad) for leaf in leaves])
+            outcomes = [self._capture(model, tensors, recording) for model in models]
+            share_outgoing(recording, before)
+            gradients = KeptGradients(incoming, [(leaf, leaf.grad) for leaf in leaves])
         finally:
             set_gradients(before)  # Nothing has run yet.
             forget_streams(trained)
+        self.states = [gradients, *self._updates.values()]
 
         for index, (_, *extra) in zip(self.indices, outcomes, strict=True):
             if extra:
                 self._templates[index] = extra[0], trees.tensors_in(extra[0])
-        losses = None if self.job is Job.PREDICT else torch.stack([found[0] for found in outcomes])
-        return Issued(losses, [t for _, own in self._templates.values() for t in own])
+        losses = None if self.job is Job.PREDICT else torch.stack([loss for loss, *_ in outcomes])
+        return Issued(losses, [t for _, extras in self._templates.values() for t in extras])
 
-    def _capture(self, model: ModelCall, tensors: Mapping[int, Tensor]) -> Outcome:
+    def _capture(
+        self, model: ModelCall, tensors: Mapping[int, Tensor], recording: Recording
+    ) -> Outcome:
         learner, record = model.learner, model.record
         inputs = [
             laid_out(source.pick(tensors)[None], view)[0].detach()
@@ -90,7 +80,7 @@ class SoloUnit(Unit):
         if learner.phase.is_first:
             set_gradients([(parameter, None) for parameter in parameters])
         with record.guards.watching():
-            outcome, trace = observe_call(learner, self.job, call, inputs, self._graph)
+            outcome, trace = observe_call(learner, self.job, call, inputs, recording)
         trace.raise_if_refused()
         if record.trace is None or not trace.repeats(record.trace):
             earlier, record.captured = record.captured, trace
@@ -107,19 +97,14 @@ class SoloUnit(Unit):
         if fallback is not None:
             raise Unreplayable(fallback)
 
-        self._written += record.written
+        self.written += record.written
         if (update := self._updates.get(learner.index)) is not None:
             learner.clip()
             update.apply()
-            self._written += update.written
+            self.written += update.written
         return outcome
 
-    def conclude(self) -> None:
-        self._outgoing.attach()
-        for update in self._updates.values():
-            update.conclude()
-
     def report(self, tensors: list[Tensor], results: Results) -> None:
-        given = iter(tensors)
+        copies = iter(tensors)
         for index, (template, old) in self._templates.items():
-            results.add_extra(index, with_tensors(template, old, [next(given) for _ in old]))
+            results.add_extra(index, with_tensors(template, old, [next(copies) for _ in old]))

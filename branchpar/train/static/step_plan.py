@@ -17,7 +17,7 @@ from ...replay.optim.settings import SettingsWatch
 from ..learner import Job
 from ..results import Results
 from ..sweep.feed import Feed
-from .device_step import DeviceStep, FedDeviceStep
+from .device_step import DeviceStep
 from .fused import Failed, FusedUnit
 from .model_call import ExecMode, ModelCall
 from .param_store import why_stepped_eagerly
@@ -61,15 +61,15 @@ class StepPlan:
         models: Sequence[ModelCall],
         *,
         is_complete: bool,
+        is_fed: bool = False,
     ) -> None:
         self._job, self.device_steps, self.is_complete = job, steps, is_complete
         self.units = [unit for step in steps for unit in step.units]
         fast = {index for unit in self.units for index in unit.indices}
         self.eager = [m.learner.index for m in models if m.learner.index not in fast]
         self.statuses = self.statuses_with(models)
-        self.is_spoilt = False
-        self._fed = [step for step in steps if isinstance(step, FedDeviceStep)]
-        self.is_fed = bool(self._fed)
+        self.is_spoilt, self.is_fed = False, is_fed
+        self._states = [state for unit in self.units for state in unit.states]
         unguarded = (m.model_cache for m in models if m.known is None and not m.is_separate)
         self.restless = [cache for cache in unguarded if not cache.stopped]
         self.made_at = 0
@@ -123,21 +123,24 @@ class StepPlan:
             if not self._settings.accept_change():
                 return False
             self.is_spoilt = False
-        return all([unit.is_current() for unit in self.units])
+        return self._is_current()
+
+    def _is_current(self) -> bool:
+        return all([state.is_current() for state in self._states])
 
     def launch_fed(self, feed: Feed, results: Results) -> None:
         """Make as many of the feed's steps as can follow one another with no other code between."""
         may_repeat = all(unit.is_self_contained for unit in self.units)
         results.steps = 0
         with ExitStack() as stack:
-            for step in self._fed:
-                stack.enter_context(step.running(feed, results))
+            for step in self.device_steps:
+                stack.enter_context(step.feeding(feed, results))
             while True:
-                for step in self._fed:
-                    step.replay()
+                for step in self.device_steps:
+                    step.next_step()
                 results.steps += 1
                 goes_on = may_repeat and feed.step + results.steps < feed.stop
-                if not goes_on or not all([unit.is_current() for unit in self.units]):
+                if not goes_on or not self._is_current():
                     break
         for unit in self.units:
             unit.finish()
