@@ -20,19 +20,19 @@ FEW_KINDS = 8
 _USUAL_KINDS = 5  # Training and evaluation, a short last batch for each, and the very first call.
 _MOST_CANDIDATES = 128
 _MOST_THREADS = 8
-_OBSERVED_CALLS = 2
+OBSERVED_CALLS = 2
 _RECENT_CALLS = 64
 # For each recording that fits, how many calls one must go unused before another takes its place.
 _IDLE_CALLS = 8
 
 # An observed or recorded call costs several plain ones. They are paid from a budget that other
 # calls refill, so that ever-changing shapes end up at the speed of the plain loop.
-_BUDGET = float(FEW_KINDS * (_OBSERVED_CALLS + 1))
+_BUDGET = float(FEW_KINDS * (OBSERVED_CALLS + 1))
 _EARNED_BY_REPLAY = 1 / 10
 _EARNED_BY_PLAIN_CALL = 1 / 200
 # Among many kinds of call, only one that has come this often is recorded. It may overdraw.
 _OFTEN = 8
-_OVERDRAFT = float(MOST_RECORDINGS * (_OBSERVED_CALLS + 1))
+_OVERDRAFT = float(MOST_RECORDINGS * (OBSERVED_CALLS + 1))
 
 # A replay adds one to a kind's credit, up to the most. Each miss takes some away.
 _FIRST_CREDIT = 6
@@ -55,7 +55,7 @@ class WarmUpPolicy(NamedTuple):
     """
 
     plain: int = 1  # A first call may set things up, and its like may never come again.
-    observed: int = _OBSERVED_CALLS
+    observed: int = OBSERVED_CALLS
     is_cheap: bool = False
 
 
@@ -80,7 +80,10 @@ class Entry(Generic[_Recording]):
     threads: set[threading.Thread] = field(default_factory=set)
 
     def is_new_thread(self) -> bool:
-        """Note the calling thread. After many, a new one finds the handles of those that ended."""
+        """Note the calling thread, and tell whether it may lack its cuBLAS and cuDNN handles.
+
+        After many threads, a new one takes over the handles of those that have ended.
+        """
         count = len(self.threads)
         if count < _MOST_THREADS:
             self.threads.add(threading.current_thread())
@@ -90,7 +93,8 @@ class Entry(Generic[_Recording]):
         self.credit = min(_MOST_CREDIT, self.credit + 1)
 
     def count_miss(self, read: Read, *, is_new: bool) -> bool:
-        """Tell whether to go on. A size has many values, so a new one may never come back."""
+        """Count a replay whose guard has missed, and tell whether replays still pay."""
+        # A size has many values, so a new one may never come back.
         self.credit -= 3 if is_new and read.wait is Wait.SIZE else 1
         return self.credit > 0
 
@@ -112,6 +116,7 @@ class RecordingCache(Generic[_Recording]):
         self._budget = _BUDGET
 
     def decide(self, key: Hashable) -> tuple[Entry[_Recording], Action]:
+        """Count a call of this kind, and return what is known of it and what to do."""
         self.calls += 1
         entry = self.recorded.use(key)
         if entry is not None:
@@ -145,7 +150,7 @@ class RecordingCache(Generic[_Recording]):
 
     @property
     def has_varied_shapes(self) -> bool:
-        """This shows before the first recording, where ``sees_many_kinds`` may not yet."""
+        """Whether recent calls had more kinds than a usual loop has. It shows early on."""
         return len(set(self._recent)) > _USUAL_KINDS
 
     def _may_watch(self, entry: Entry[_Recording]) -> bool:
@@ -158,7 +163,7 @@ class RecordingCache(Generic[_Recording]):
         if not self.takes_many or (entry.calls < _OFTEN and not entry.observations):
             return False
         # What kept the first kinds from being recorded is likely to keep the others too.
-        is_blocked = any(own.fallback_reasons for own in self._candidates.values())
+        is_blocked = any(other.fallback_reasons for other in self._candidates.values())
         is_hopeful = self.recorded or not is_blocked
         return bool(is_hopeful) and self._budget >= 1 - _OVERDRAFT and self._has_room()
 
@@ -167,9 +172,9 @@ class RecordingCache(Generic[_Recording]):
 
     def spend(self) -> bool:
         """Pay for one more recorded call, if the budget allows it."""
-        may = self._budget >= 1
-        self._budget -= may
-        return may
+        is_affordable = self._budget >= 1
+        self._budget -= is_affordable
+        return is_affordable
 
     def earn(self, calls: float) -> None:
         self._budget = min(_BUDGET, self._budget + calls)

@@ -1,4 +1,4 @@
-"""The one life cycle of replayed work: warm up, observe, record, replay, or give up."""
+"""Take each kind of call through its life cycle: warm up, observe, record, replay, or give up."""
 
 import abc
 from collections.abc import Hashable, Sequence
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core import internals
 from ..core.reasons import Cause, FallbackReason, Unreplayable
+from ..core.switches import logger
 from .cache import Action, Entry, RecordingCache
 from .guards.cache import MOST_MISSES, GuardsCache
 from .guards.guards import Guards
@@ -40,12 +41,13 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
     captures = False
 
     def __init__(self, cache: RecordingCache[_Recording]) -> None:
-        self.cache, self.guards_cache = cache, GuardsCache(retry=MOST_MISSES**2)
+        self.cache, self.guards_cache = cache, GuardsCache(cache.forget, retry=MOST_MISSES**2)
         self.fallback_reasons: Sequence[FallbackReason] = ()
         self.replaying = self.is_stopped = False
         self._calls_without_replay = 0
 
     def run(self, call: _Call) -> Any:
+        """Make the call, in the way that is due for its kind."""
         if self.is_stopped:
             return self.run_plainly(call)
         self.fallback_reasons, self.replaying = (), False
@@ -71,15 +73,18 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
 
     @abc.abstractmethod
     def look_up(self, call: _Call) -> Request[_Call, _Recording] | None:
-        """Describe the call to ``decide``. None or ``Unreplayable`` has it run plainly."""
+        """Return ``decide`` for the call's kind. With None or ``Unreplayable``, it runs plainly."""
 
     @abc.abstractmethod
-    def run_plainly(self, call: _Call) -> Any: ...
+    def run_plainly(self, call: _Call) -> Any:
+        """Make the call eagerly, and learn nothing from it."""
 
     def warm_up(self, request: Request[_Call, _Recording]) -> Any:
+        """Make a call that is not watched, such as the first of its kind."""
         return self.run_plainly(request.call)
 
     def observe(self, request: Request[_Call, _Recording]) -> Any:
+        """Make the call eagerly, and watch whether it could be replayed."""
         return self.warm_up(request)
 
     @abc.abstractmethod
@@ -92,7 +97,7 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
     def build_guards(self) -> Guards:
         return Guards()
 
-    # What it does that with
+    # What a subclass can call
 
     def decide(
         self, call: _Call, kind: Hashable, tensors: list[Tensor], guards: Guards = _NO_GUARDS
@@ -104,19 +109,13 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         """Return the guards that hold, unless the modules cannot be replayed as they are."""
         refuse_global_hooks()
         guards = self.guards_cache.find(self.build_guards)
-        if guards is not None and self.guards_cache.misses:
-            self.cache.forget(lambda key: key[0] not in self.guards_cache.kept)
         restless = self.guards_cache.restless
         self.fallback_reasons = guards.fallback_reasons if guards else [*filter(None, [restless])]
         return None if self.fallback_reasons else guards
 
     def changed_itself(self, guards: Guards, *, fatal: bool = False) -> bool:
         """After a call, tell whether it has changed what is guarded. Stop if that goes on."""
-        if self.guards_cache.survived(guards):
-            return False
-        if fatal or self.guards_cache.keep_changing:
-            self.stop([guards.change()])
-        return True
+        return self.guards_cache.changed_itself(guards, lambda why: self.stop([why]), fatal=fatal)
 
     def learns_more(self, guards: Guards) -> bool:
         """After a watched call that has changed nothing, guard what it has used.
@@ -136,15 +135,26 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         if any(fallback.lasting for fallback in fallback_reasons):
             self.stop(fallback_reasons)
         else:
+            self._log("runs one kind of call eagerly", fallback_reasons)
             self.cache.block(key, fallback_reasons)
 
+    def keep(self, key: Hashable, recording: _Recording) -> None:
+        """Replay this kind of call from now on."""
+        logger.debug("%s has recorded a kind of call", type(self).__name__)
+        self.cache.keep(key, recording)
+
+    def _log(self, decision: str, reasons: Sequence[FallbackReason]) -> None:
+        for reason in reasons:
+            logger.debug("%s %s: %s", type(self).__name__, decision, reason)
+
     def stop(self, fallback_reasons: Sequence[FallbackReason]) -> None:
+        """Run all calls plainly from now on, and free the recordings."""
+        self._log("runs eagerly from now on", () if self.is_stopped else fallback_reasons)
         self.fallback_reasons, self.is_stopped, self.replaying = fallback_reasons, True, False
         self.forget_guards()
 
     def forget_guards(self) -> None:
-        self.guards_cache.kept.clear()
-        self.cache.forget(lambda key: True)
+        self.guards_cache.keep_only([])
 
     @property
     def unsettled(self) -> bool:

@@ -1,4 +1,4 @@
-"""The life cycle of a function that is observed, and then captured as CUDA graphs."""
+"""Observe a function, capture it as CUDA graphs, and replay it for as long as that is exact."""
 
 import abc
 from collections.abc import Callable, Hashable
@@ -14,6 +14,7 @@ from ..core.each import Call
 from ..core.placement import memory_of
 from ..core.reasons import Cause, FallbackReason, Unreplayable
 from ..core.runtime.generators import AllGenerators, generator_states, why_draws_differ
+from ..core.switches import is_on
 from .cache import Action, Entry, RecordingCache
 from .graphs.graph import free_failed_capture
 from .guards import keys
@@ -34,6 +35,7 @@ class Replayer(LifeCycle[Call, Paths]):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(RecordingCache())
         self.function, self.cache.takes_many = function, None
+        self.is_stopped = not is_on("replay")  # With no fallback reason, so that nobody warns.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run((args, kwargs))
@@ -78,13 +80,15 @@ class Replayer(LifeCycle[Call, Paths]):
     @property
     def is_futile(self) -> bool:
         """Whether calls like the latest cannot be expected to gain from replay."""
-        is_costly = any(own.cause is Cause.DIFFERENTIATED_TWICE for own in self.fallback_reasons)
+        is_costly = any(why.cause is Cause.DIFFERENTIATED_TWICE for why in self.fallback_reasons)
         return self.is_stopped or self.is_scattered or is_costly
 
     def state(self) -> tuple[str, FallbackReason | None]:
         """Return how it runs, for reports, and the reason if that is eagerly."""
         if self.fallback_reasons:
             return "eager", self.fallback_reasons[0]
+        if self.is_stopped:
+            return "eager", Cause.SWITCHED_OFF("replay")
         if self.unsettled or self.is_scattered:
             return "eager", Cause.UNSETTLED()
         return "replay" if self.recordings else "warm-up", None
@@ -159,20 +163,21 @@ class Replayer(LifeCycle[Call, Paths]):
         call, tensors, guards, key, entry, _ = request
         # A recording works on copies of its inputs. So does this call, to run the same operations.
         copies = keys.clones_of(tensors)
-        own = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
-        form, slots = self.describe_call(own.tree)[0], list(map(trees.Slots, (call, own.tree)))
+        on_copies = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
+        form = self.describe_call(on_copies.tree)[0]
+        slots = trees.Slots(call), trees.Slots(on_copies.tree)
         devices = entry.trace.devices if entry.trace else {tensor.device for tensor in tensors}
         start = generator_states(devices)
         with on_this_thread(), entry.fusion.active(), guards.watching(call):
-            result, trace = self.trace(own.tree, copies)
+            result, trace = self.trace(on_copies.tree, copies)
         trace.generators = start, generator_states(devices)
         if entry.trace and (reason := _why_not_repeatable(trace, entry.trace, is_eager=True)):
             trace.fallback_reasons.append(reason)
-        if own.write_back() or not self._has_form(own.tree, form):
+        if on_copies.write_back() or not self._has_form(on_copies.tree, form):
             trace.fallback_reasons.append(Cause.CHANGES_ARGUMENTS())
         for places in slots:
             places.assign(trace.replaced)
-        result = own.with_originals(result)
+        result = on_copies.with_originals(result)
         trace.replaced = {}
         if not trace.written.keys().isdisjoint(map(address_of, tensors)):
             trace.fallback_reasons.append(Cause.WRITES_ARGUMENT(" under another name"))
@@ -242,6 +247,7 @@ class Replayer(LifeCycle[Call, Paths]):
     def _keep_first(
         self, key: Hashable, entry: Entry[Paths], recording: Replayable, *, is_unproven: bool
     ) -> None:
+        """Compare a kind's first capture with its eager calls, and keep it unless they clash."""
         trace, eager = recording.trace, entry.trace
         assert eager is not None
         if trace.escapes:
@@ -254,11 +260,12 @@ class Replayer(LifeCycle[Call, Paths]):
         paths = Paths()
         is_repeat = trace.repeats(eager) and not _why_not_repeatable(trace, eager, is_eager=False)
         (paths.confirm if is_repeat and not is_unproven else paths.propose)(recording)
-        self.cache.keep(key, paths)  # Only now, so that Ctrl-C leaves no empty one behind.
+        self.keep(key, paths)  # Only now, so that Ctrl-C leaves no empty one behind.
         if read := trace.departure_from(eager):
             self._count_miss(entry, read)
 
     def _compare(self, entry: Entry[Paths], fresh: Replayable, *, is_unproven: bool) -> None:
+        """Compare a later capture with the earlier ones, to confirm one or to add a path."""
         paths, trace = entry.recording, fresh.trace
         assert paths is not None
         known = [*paths.recordings, *paths.candidates]
@@ -288,7 +295,7 @@ def _unsteady(read: Read) -> FallbackReason:
 
 
 def _routing(trace: Trace, earlier: Trace) -> list[FallbackReason]:
-    """Find the branches in which several sizes have changed. Those will not all come back."""
+    """Return a reason for each branch in which several sizes that it reads have changed."""
     sizes: dict[str | None, list[Read]] = {}
     for read in trace.departures_from(earlier):
         if read.wait is Wait.SIZE:
@@ -297,8 +304,8 @@ def _routing(trace: Trace, earlier: Trace) -> list[FallbackReason]:
 
 
 def _why_not_repeatable(trace: Trace, earlier: Trace, *, is_eager: bool) -> FallbackReason | None:
-    """Say what a second call shows that a single one could not."""
-    kept = {id(own) for reference in earlier.result_objects if (own := reference()) is not None}
+    """Return why two calls rule out replay: a result that is kept, or draws that do not move on."""
+    kept = {id(alive) for reference in earlier.result_objects if (alive := reference()) is not None}
     for reference in trace.result_objects:
         if id(reference()) in kept:
             return Cause.KEPT_RESULT(type(reference()).__name__)

@@ -157,5 +157,5 @@ class Stepper(LifeCycle[_Burst, _Recorded]):
             self.untuned = error.fallback_reason
             self.stop([self.untuned])
         else:
-            self.cache.keep(request.key, (step, stand_in))
+            self.keep(request.key, (step, stand_in))
         return request.call

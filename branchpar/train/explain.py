@@ -10,7 +10,7 @@ from ..core.runtime.streams import can_capture
 from ..core.summary import BranchSummary, Depth, Summary, group_note, listed, named, plural
 from .learner import Job, Learner
 from .sharding import Shard
-from .static.step_plan import RunStatus
+from .static.status import RunStatus
 
 _EAGER = "Model {} runs eagerly", "Models {} run eagerly"
 _NOT_FUSED = "Model {} is not fused", "Models {} are not fused"

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.reasons import Cause
 from ...core.runtime import streams
 from ...core.summary import StreamUse
+from ...core.switches import is_on, logger
 from .cuda import CudaGraph, Memory
 
 # By device type, the class that can capture there.
@@ -111,11 +113,15 @@ class Workspace:
         return list(map(BACKENDS[self.device.type].memory, self.devices))
 
     def measure_room(self, memories: list[Memory]) -> None:
-        """Before a capture, decide whether its memory allows side streams."""
+        """Before a capture, decide whether it may take side streams."""
         is_short = any(_ROOM * memory.peak > memory.limit for memory in memories)
         self.why_plain = "Memory is short" if is_short else None
         if self.serves_many_shapes:
             self.why_plain = "Many shapes share its memory"
+        if not is_on("dataflow"):
+            self.why_plain = str(Cause.SWITCHED_OFF("dataflow"))
+        if self.why_plain:
+            logger.debug("A capture takes no side streams. %s", self.why_plain)
 
     def measure_work(self, sizes: Sequence[int]) -> None:
         """Before a capture, decide from the bytes of its operations whether they fill a GPU.

@@ -1,6 +1,7 @@
-"""The few states of some modules that calls keep coming back to."""
+"""Keep guards for the few states of some modules that calls keep coming back to."""
 
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakSet
 
 from ...core.reasons import Cause, FallbackReason
@@ -13,9 +14,11 @@ MOST_MISSES = 8
 
 
 class GuardsCache:
-    """Finds the guards that hold, or builds new ones.
+    """Finds the guards that hold, or builds new ones, and notices code that changes itself.
 
     Args:
+        drop: Removes what its owner knows under the keys that a function picks. Each key begins
+            with its guards, and goes when they do.
         retry: When something changes on every call, only every so many calls build guards.
 
     Attributes:
@@ -25,48 +28,50 @@ class GuardsCache:
         restless: Names what changes, once so many calls have missed that few still build guards.
     """
 
-    def __init__(self, retry: int) -> None:
+    def __init__(self, drop: Callable[[Callable[[Any], bool]], Any], retry: int) -> None:
         self.kept: list[Guards] = []
         self.misses = 0
-        self._retry = retry
+        self._drop, self._retry = drop, retry
         self._self_changes = 0
         self._steady: WeakSet[Guards] = WeakSet()  # Those that their latest call has left holding.
         self.reads = Reads()
         self.restless: FallbackReason | None = None
 
-    def _holding(self) -> Guards | None:
+    def find(self, build: Callable[[], Guards]) -> Guards | None:
+        """Return guards that hold now, or None while the state changes too often to build any."""
         for position, guards in enumerate(self.kept):
             if guards.holds():
                 if position:
                     self.kept.insert(0, self.kept.pop(position))
+                self.misses, self.restless = 0, None
+                if self._self_changes and guards in self._steady:
+                    self._self_changes = 0
                 return guards
-        return None
-
-    def find(self, take: Callable[[], Guards]) -> Guards | None:
-        if (guards := self._holding()) is not None:
-            self.misses, self.restless = 0, None
-            if self._self_changes and guards in self._steady:
-                self._self_changes = 0
-            return guards
         self.misses += 1
         if self.misses == MOST_MISSES + 1 and self.kept:
             self.restless = Cause.RESTLESS(self.kept[0].changed_place().path, general=True)
         if self.misses > MOST_MISSES and self.misses % self._retry:
             return None
         self.drop_obsolete()
-        self.kept = [take().seal(), *self.kept[: _MOST_KEPT - 1]]
+        self.keep_only([build().seal(), *self.kept[: _MOST_KEPT - 1]])
         return self.kept[0]
 
     def drop_obsolete(self) -> None:
-        self.kept = [guards for guards in self.kept if not guards.is_obsolete()]
+        self.keep_only([guards for guards in self.kept if not guards.is_obsolete()])
 
-    def survived(self, guards: Guards) -> bool:
-        """After a call, tell whether it left the modules as they were."""
+    def keep_only(self, kept: list[Guards]) -> None:
+        """Forget all other guards, and all that was learnt under them."""
+        self.kept = kept
+        self._drop(lambda key: key[0] not in kept)
+
+    def changed_itself(
+        self, guards: Guards, stop: Callable[[FallbackReason], None], *, fatal: bool = False
+    ) -> bool:
+        """After a call, tell whether it has changed what is guarded. If that goes on, ``stop``."""
         holds = guards.holds()
         self._self_changes = 0 if holds else self._self_changes + 1
         (self._steady.add if holds else self._steady.discard)(guards)
-        return holds
-
-    @property
-    def keep_changing(self) -> bool:
-        return self._self_changes >= _MOST_CHANGES
+        keeps_changing = self._self_changes >= _MOST_CHANGES and not guards.fallback_reasons
+        if keeps_changing or (fatal and not holds):
+            stop(guards.change())
+        return not holds

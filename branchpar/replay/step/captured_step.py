@@ -48,9 +48,9 @@ class CapturedStep:
     ) -> None:
         if not callable(step):
             raise TypeError(f"step must be a function, not {type(step).__name__}.")
-        given: Any = optimizers.values() if isinstance(optimizers, Mapping) else optimizers
+        listed: Any = optimizers.values() if isinstance(optimizers, Mapping) else optimizers
         self.step = step
-        self.optimizers = tuple(given) if isinstance(given, Iterable) else (given,)
+        self.optimizers = tuple(listed) if isinstance(listed, Iterable) else (listed,)
         for optimizer in self.optimizers:
             if not isinstance(optimizer, Optimizer):
                 raise TypeError(
@@ -93,12 +93,13 @@ class CapturedStep:
 
     def _summary(self) -> Summary:
         replayer, notes = self._replayer, []
+        reason = replayer.state()[1]
         if not any(map(can_capture, visible_accelerators())):
             headline = "eager"
             notes.append("There is no GPU to replay on.")
-        elif replayer.fallback_reasons:
+        elif reason is not None and reason.cause is not Cause.UNSETTLED:
             headline = "eager"
-            notes.append(f"It cannot be replayed: {_explain(replayer.fallback_reasons[0])}.")
+            notes.append(f"It cannot be replayed: {_explain(reason)}.")
         elif replayer.unsettled:
             headline = "eager"
             notes.append("Its shapes or settings change too often for a recording to pay off.")

@@ -1,4 +1,4 @@
-"""Turn models that have their modes into units, and those into a step for each device."""
+"""Build a step's plan: group the models into units, and record each device's units."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 from ...core.reasons import Cause, FallbackReason, Unreplayable
 from ...core.runtime.generators import AllGenerators
 from ...core.runtime.streams import can_capture
+from ...core.switches import is_on
 from ...replay.graphs.graph import free_failed_capture
 from ...replay.graphs.recording import NeedsHost
 from ..learner import Job, metrics_in
@@ -32,7 +33,11 @@ def build_step_plan(
     before_moving: Callable[[], None],
     feed: Feed | None,
 ) -> StepPlan | None:
-    """With a call's tensors, record graphs. If that fails, note why and return None."""
+    """Plan a step for models that have their modes. Given a call's tensors, also record graphs.
+
+    If a capture fails, the models to blame are marked, and None is returned. ``before_moving`` is
+    called before any weights move into a store.
+    """
     groups: dict[Hashable, list[ModelCall]] = {}
     teams: dict[int, list[ModelCall]] = {}
     for model in models:
@@ -51,13 +56,13 @@ def build_step_plan(
         units.setdefault(group[0].learner.device, []).append(unit)
     fusion_groups = [group[0].group for group in groups.values()]
     if tensors is None or not all(fusion_group.has_run for fusion_group in fusion_groups):
-        steps = [DeviceStep(device, own) for device, own in units.items()]
-        is_complete = not teams and not any(map(can_capture, units))
-        return StepPlan(job, steps, models, is_complete=is_complete)
+        steps = [DeviceStep(device, here) for device, here in units.items()]
+        awaits_graphs = caches[0].may_record and any(map(can_capture, units))
+        return StepPlan(job, steps, models, is_complete=not teams and not awaits_graphs)
 
     for team in teams.values():
         units.setdefault(team[0].learner.device, []).append(SoloUnit(job, team))
-    if feed is not None and not all(_can_be_fed(model, feed) for model in models):
+    if feed is not None and not (is_on("feed") and all(_can_be_fed(m, feed) for m in models)):
         feed = None
     steps = []
     # The CPU's work blocks the host, so it starts once the others have theirs.
@@ -82,6 +87,7 @@ def _can_be_fed(model: ModelCall, feed: Feed) -> bool:
 def _stores_for(
     groups: list[list[ModelCall]], caches: Sequence[ModelCache], before_moving: Callable[[], None]
 ) -> list[ParamStore]:
+    """Return each group's store, after moving weights where a group has none."""
     wishes: list[Any] = [([m.learner for m in g], g[0].flat_layout) for g in groups]
     while True:  # A move may take tensors from a store that another group had found.
         stores = [find_store(*wish) for wish in wishes]

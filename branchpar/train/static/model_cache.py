@@ -1,4 +1,4 @@
-"""What is known about each model, and about each kind of work that several may share."""
+"""Keep what the warm-up has shown about each model, and about each group of like ones."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ _MOST_RECORDS = 32
 
 @dataclass(eq=False)
 class FusionGroup:
-    """A tape, and all that the models which gave it have in common.
+    """The operations that some like models run, and whether they may run as one.
 
     Attributes:
         columns: For each external, its place among the trained parameters, or None.
@@ -54,7 +54,7 @@ class FusionGroup:
 
 @dataclass(eq=False)
 class ModelRecord:
-    """One model, in one state, doing one job on one form of arguments.
+    """What is known about one job of one model, in one state and on one form of arguments.
 
     Attributes:
         externals: The model's own tensors for the tape's externals.
@@ -82,58 +82,52 @@ class ModelRecord:
 
 
 class ModelCache:
-    """The records of one model. A change to it starts new ones, and leaves other models alone."""
+    """Finds one model's record for a call. A change to the model starts new ones for it alone.
 
-    def __init__(self, learner: Learner, workspaces: Workspaces) -> None:
-        self.learner, self.workspaces = learner, workspaces
+    Attributes:
+        may_record: Whether CUDA graphs are switched on.
+        separate: The jobs that have recordings of their own.
+        stopped: Why the model runs eagerly from now on.
+        reads: The parameters that its training was seen to use.
+    """
+
+    def __init__(self, learner: Learner, workspaces: Workspaces, *, may_record: bool) -> None:
+        self.learner, self.workspaces, self.may_record = learner, workspaces, may_record
         self.separate: dict[Job, SeparateStep] = {}
         self.stopped: FallbackReason | None = None
-        self.reads: list[Tensor] | None = None  # The parameters that its training was seen to use.
-        self._guards_cache = GuardsCache(retry=MOST_MISSES)
+        self.reads: list[Tensor] | None = None
         self._records: BoundedCache[ModelRecord] = BoundedCache(_MOST_RECORDS)
+        self._guards_cache = GuardsCache(self._records.drop, retry=MOST_MISSES)
         self._parameters: list[Tensor] = []
         if learner.needs_closure:
-            self.stopped = Cause.LINE_SEARCH(type(learner.optimizer).__name__)
+            self.stop(Cause.LINE_SEARCH(type(learner.optimizer).__name__))
 
     @property
     def why_unguarded(self) -> FallbackReason:
         known = self._guards_cache.kept[0].fallback_reasons if self._guards_cache.kept else ()
         return self.stopped or next(iter(known), self._guards_cache.restless) or Cause.UNSETTLED()
 
-    def record_for(self, key: Hashable) -> ModelRecord | None:
-        guards = None if self.stopped else self._find_guards()
-        if guards is None:
-            return None
-        new = partial(ModelRecord, guards, next(iter(guards.fallback_reasons), None))
-        return self._records.get_or_make((guards, key), new)
-
-    def _find_guards(self) -> Guards | None:
+    def record_for(self, kind: Hashable) -> ModelRecord | None:
+        """Return the record for this kind of call, or None if the model is not guarded."""
         parameters = parameters_of(self.learner.optimizer)
         if list(map(id, parameters)) != list(map(id, self._parameters)):
             self._parameters = parameters
-            self._forget()
-        guards = self._guards_cache.find(self.build_guards)
-        if self._guards_cache.misses:
-            self._drop_orphans()
-        return guards
+            self._guards_cache.keep_only([])
+        if self.stopped or (guards := self._guards_cache.find(self._build_guards)) is None:
+            return None
+        new = partial(ModelRecord, guards, next(iter(guards.fallback_reasons), None))
+        return self._records.get_or_make((guards, kind), new)
 
     @property
     def roots(self) -> list[Any]:
         return [*self.learner.modules, self.learner.loss]
 
-    def build_guards(self) -> Guards:
+    def _build_guards(self) -> Guards:
         guards = Guards([(None, root) for root in self.roots], self._guards_cache.reads)
         for parameter in self._parameters:
             guards.watch_tensor(parameter)
         guard_leaves(guards)
         return guards
-
-    def _drop_orphans(self) -> None:
-        self._records.drop(lambda key: key[0] not in self._guards_cache.kept)
-
-    def _forget(self) -> None:
-        self._guards_cache.kept.clear()
-        self._records.clear()
 
     def try_again(self) -> None:
         """Build guards on the next calls, since what kept changing may have come to rest."""
@@ -148,9 +142,10 @@ class ModelCache:
     def stop(self, fallback: FallbackReason) -> None:
         """Run plainly from now on."""
         self.stopped = fallback
-        self._forget()
+        self._guards_cache.keep_only([])
 
     def block(self, record: ModelRecord, fallback: FallbackReason) -> None:
+        """Run this kind of call plainly from now on, or all if the reason is lasting."""
         record.fallback_reason = fallback
         if fallback.lasting:
             self.stop(fallback)
@@ -158,10 +153,8 @@ class ModelCache:
     def after_call(self, record: ModelRecord) -> None:
         """Count an eager call that has left Python's state as it was, and guard what it used."""
         guards, modules = record.guards, len(record.guards.modules)
-        if not self._guards_cache.survived(guards):
+        if self._guards_cache.changed_itself(guards, self.stop):
             record.calls = 0
-            if not guards.fallback_reasons and self._guards_cache.keep_changing:
-                self.stop(guards.change())
             return
         record.calls += 1
         record.is_proven = not guards.extend() and record.fusion_group is not None
@@ -171,10 +164,9 @@ class ModelCache:
 
     @contextmanager
     def moving(self) -> Iterator[None]:
-        """Keep what is known while the weights get other memory. A trace knows their addresses."""
+        """Keep what is known while the weights are moved to other memory."""
         self._guards_cache.drop_obsolete()
-        self._drop_orphans()
-        for record in self._records.values():
+        for record in self._records.values():  # A trace has the weights' addresses in it.
             record.trace, record.captured, record.observations = None, None, 0
         yield
         for guards in self._guards_cache.kept:

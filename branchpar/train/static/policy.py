@@ -1,4 +1,4 @@
-"""Decide how each model runs on one call."""
+"""Decide which models are fused on a call, which take a stream, and which run eagerly."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -9,6 +9,7 @@ from torch import Tensor
 from ...core.placement import connected, has_float64, memory_of, weights_of
 from ...core.reasons import Cause, FallbackReason
 from ...core.runtime.streams import can_capture
+from ...replay.cache import OBSERVED_CALLS
 from ...replay.fuse.choice import why_not_worth
 from ...replay.fuse.difference import first_difference
 from ...replay.optim.update import lacks_state, sharing_tensors, why_eager
@@ -17,9 +18,7 @@ from .model_cache import FusionGroup, trained_by
 from .model_call import ExecMode, ModelCall
 from .param_store import is_updated
 
-_OBSERVED_CALLS = 2
-_TRUSTED_CALLS = 3  # As many as a warm-up has.
-
+_TRUSTED_CALLS = OBSERVED_CALLS + 1  # As many as a warm-up has.
 _WATCHED = (ExecMode.READS_TRACED, ExecMode.TAPED, ExecMode.VERIFIED, ExecMode.OBSERVED)
 
 
@@ -46,7 +45,7 @@ def assign_modes(
         reason = None if is_settled else why_not_worth(fusion_group.tape, len(group))
         if reason is not None and reason.cause is Cause.ALONE and len(like) > 1:
             reason = _why_unlike(
-                group[0], next(own[0] for own in like.values() if own is not group)
+                group[0], next(other[0] for other in like.values() if other is not group)
             )
         for model in group:
             model.reason = reason
@@ -65,7 +64,7 @@ def assign_modes(
 
 
 def may_be_rehearsed(model: ModelCall) -> bool:
-    """Tell whether it is on its way to being fused, and has shown that its code can run twice."""
+    """Tell whether a model is on its way to being fused, and its code may run an extra time."""
     if model.fallback_reason or model.is_separate or model.reason:
         return False
     record = model.record
@@ -106,7 +105,9 @@ def _why_alone(model: ModelCall, team: list[ModelCall], job: Job) -> FallbackRea
 def _assign_solo(model: ModelCall, job: Job) -> None:
     if not can_capture(model.learner.device):
         model.exec_mode = ExecMode.EAGER
-    elif model.record.observations < _OBSERVED_CALLS:
+    elif not model.model_cache.may_record:
+        model.exec_mode, model.reason = ExecMode.EAGER, Cause.SWITCHED_OFF("replay")
+    elif model.record.observations < OBSERVED_CALLS:
         model.exec_mode = ExecMode.OBSERVED
     elif _is_ready(model, job):
         model.exec_mode = ExecMode.SOLO
@@ -125,7 +126,7 @@ def _is_ready(model: ModelCall, job: Job) -> bool:
 
 
 def _keep_in_order(team: list[ModelCall], job: Job) -> None:
-    """Models that share state run all in a graph, updates included, or all outside it."""
+    """Have models that share state run all in a graph, updates included, or all outside it."""
     if len(team) == 1:
         return
     optimizers = [model.learner.optimizer for model in team if job is Job.TRAIN]

@@ -1,4 +1,4 @@
-"""The life cycle of a static trainer's calls, whose recordings are step plans."""
+"""Run a static trainer's calls: warm its models up, and then replay a plan of the step."""
 
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
@@ -13,6 +13,7 @@ from ...core.each import Call
 from ...core.reasons import Cause, Unreplayable
 from ...core.runtime.streams import can_capture
 from ...core.state.backup import Backup
+from ...core.switches import is_on
 from ...replay.cache import FEW_KINDS, MOST_RECORDINGS, Action, Entry, RecordingCache
 from ...replay.graphs.workspace import Workspaces
 from ...replay.guards import keys
@@ -26,8 +27,8 @@ from .model_cache import ModelCache
 from .model_call import ExecMode, ModelCall, model_calls_of
 from .policy import assign_modes, may_be_rehearsed
 from .separate import SeparateStep
-from .status import TrainerStatus
-from .step_plan import RunStatus, StepPlan
+from .status import RunStatus, TrainerStatus, statuses_of
+from .step_plan import StepPlan
 from .warm_up import WarmUp
 
 # A fused call saves nearly all of a plain one, so a call that keeps coming pays for a warm-up soon.
@@ -39,7 +40,7 @@ _SETTLED = (ExecMode.EAGER, ExecMode.SOLO, ExecMode.FUSED)
 
 
 class TrainerCall(NamedTuple):
-    """One step, or for a feed perhaps several.
+    """The job, arguments and models of one step. With a feed, it may stand for several steps.
 
     Attributes:
         mask: The same choice of models as ``chosen``, in a form that is quick to hash.
@@ -47,32 +48,38 @@ class TrainerCall(NamedTuple):
     """
 
     job: Job
-    given: Call | Feed
+    source: Call | Feed
     chosen: Sequence[int]
     mask: bytes
     is_of_fit: bool
 
     @property
     def call(self) -> Call:
-        return self.given.call() if isinstance(self.given, Feed) else self.given
+        return self.source.call() if isinstance(self.source, Feed) else self.source
 
     @property
     def feed(self) -> Feed | None:
-        return self.given if isinstance(self.given, Feed) else None
+        return self.source if isinstance(self.source, Feed) else None
 
 
 _Request = Request[TrainerCall, StepPlan]
 
 
 class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
-    """Each model has guards and a warm-up of its own, so one may change or stop alone."""
+    """Takes a trainer's calls through the life cycle, with a ``StepPlan`` as their recording.
+
+    Each model has guards and records of its own, so that one may change or stop alone.
+    """
 
     def __init__(self, learners: Sequence[Learner], eager: EagerTrainer) -> None:
         self._learners, self._eager = learners, eager
         self._workspaces = workspaces = Workspaces()
-        self._model_caches = [ModelCache(learner, workspaces) for learner in learners]
+        self._may_record = is_on("replay")
+        self._model_caches = [
+            ModelCache(learner, workspaces, may_record=self._may_record) for learner in learners
+        ]
         # A GPU's graphs share their memory. On the CPU each kind of call has buffers of its own.
-        self.captures = any(can_capture(own.device) for own in learners)
+        self.captures = self._may_record and any(can_capture(x.device) for x in learners)
         most = MOST_RECORDINGS if self.captures else FEW_KINDS
         self._caches = {job: RecordingCache[StepPlan](most) for job in Job}
         super().__init__(self._caches[Job.TRAIN])
@@ -145,7 +152,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         return run_plainly(recording.eager) if recording.eager else results
 
     def warm_up(self, request: _Request) -> Results:
-        """Until its graphs are recorded, a kind of call may have a plan without any."""
+        """Run a call whose graphs are not due yet, with a plan that has none if there is one."""
         plan = request.entry.recording
         request.entry.observations += request.action is Action.OBSERVE
         if plan is not None:
@@ -172,20 +179,22 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
             plan.guard(models)
             entry.recording, plan.made_at = plan, self.cache.calls
             if action is Action.RECORD and plan.is_complete:
-                self.cache.keep(key, plan)
+                self.keep(key, plan)
             results = self.replay(request, plan)
         if before != _reasons_of(models):
             self._forget_all_but(None)  # Other plans may count on those models.
+        self.status.log(request.call.job)
         self.status.warn({model.learner.index: model.fallback_reason for model in models})
         return results
 
     def _model_calls(self, request: _Request) -> list[ModelCall]:
         call, tensors = request.call, _tensors_of(request)
-        given = call.job, call.call, tensors, call.chosen
-        return model_calls_of(self._model_caches, self._eager, *given, _modes())
+        arguments = call.job, call.call, tensors, call.chosen
+        return model_calls_of(self._model_caches, self._eager, *arguments, _modes())
 
     def _is_repeatable(self, call: TrainerCall) -> bool:
-        """To rehearse ever new shapes would take several times as long as the plain loop."""
+        """Tell whether the call has to give what it would in a run that is resumed here."""
+        # To rehearse ever new shapes would take several times as long as the plain loop.
         return call.is_of_fit and (call.feed is not None or not self.cache.sees_many_kinds)
 
     def _rehearse(self, request: _Request, models: list[ModelCall]) -> list[ModelCall]:
@@ -227,6 +236,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
     def _build_step_plan(
         self, request: _Request, models: list[ModelCall], *, records: bool
     ) -> StepPlan | None:
+        records &= self._may_record
         tensors = _tensors_of(request) if records else None
         for device in filter(None, {model.learner.device for model in models} if records else ()):
             if can_capture(device):
@@ -257,7 +267,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
             run_plainly([m.learner.index for m in rest if not m.group.is_fusable])
         if fused:
             self.count_replay()
-        self.status.latest[job] = plan.statuses_with(models)
+        self.status.latest[job] = statuses_of(plan.device_steps, models)
         return results
 
     def _forget_all_but(self, kept: Hashable) -> None:
@@ -278,7 +288,7 @@ def _reasons_of(models: list[ModelCall]) -> list[Any]:
 
 
 def _tensors_of(request: _Request) -> list[Tensor]:
-    """A feed's batch is gathered only if the host needs it."""
+    """Return the call's tensors. A feed's batch is gathered only now, when the host needs it."""
     return trees.tensors_in(request.call.call) if request.call.feed else request.tensors
 
 

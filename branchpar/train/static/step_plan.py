@@ -1,17 +1,14 @@
-"""The plan of a step for one kind of call, and the guards that invalidate it."""
+"""Run all models on one kind of call, for as long as one set of guards holds."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from ...core import internals
-from ...core.reasons import Cause, FallbackReason
-from ...core.summary import StreamUse
-from ...replay.fuse.choice import unbatched_names
+from ...core.reasons import Cause
 from ...replay.guards.guards import Guards
 from ...replay.optim.settings import SettingsWatch
 from ..learner import Job
@@ -19,34 +16,16 @@ from ..results import Results
 from ..sweep.feed import Feed
 from .device_step import DeviceStep
 from .fused import Failed, FusedUnit
-from .model_call import ExecMode, ModelCall
-from .param_store import why_stepped_eagerly
+from .model_call import ModelCall
+from .status import statuses_of
 from .unit import Unit
 
 
-class RunStatus(NamedTuple):
-    """How one model runs, for reports.
-
-    Attributes:
-        group: The number of its fused group, or of its stream.
-        reason: Why it is not fused.
-        eager_step: Why its optimizer's step is not part of the recorded work.
-        stream_use: That of the graph which it is part of.
-        unbatched: The operations that each member of its group runs on its own.
-    """
-
-    runs_as: str
-    group: int | None = None
-    reason: FallbackReason | None = None
-    eager_step: FallbackReason | None = None
-    stream_use: StreamUse | None = None
-    unbatched: tuple[str, ...] = ()
-
-
 class StepPlan:
-    """A ``DeviceStep`` for each device, and the models that run eagerly beside them.
+    """Launches a ``DeviceStep`` on each device, and guards all that they depend on.
 
     Attributes:
+        eager: The indices of the models that run eagerly beside it.
         is_complete: Whether all that can be recorded has been.
         is_spoilt: Whether a fused group has turned out not to work.
         is_fed: Whether its graphs gather their own batches.
@@ -67,37 +46,15 @@ class StepPlan:
         self.units = [unit for step in steps for unit in step.units]
         fast = {index for unit in self.units for index in unit.indices}
         self.eager = [m.learner.index for m in models if m.learner.index not in fast]
-        self.statuses = self.statuses_with(models)
+        self.statuses = statuses_of(steps, models)
         self.is_spoilt, self.is_fed = False, is_fed
         self._states = [state for unit in self.units for state in unit.states]
         unguarded = (m.model_cache for m in models if m.known is None and not m.is_separate)
         self.restless = [cache for cache in unguarded if not cache.stopped]
         self.made_at = 0
 
-    def statuses_with(self, models: Sequence[ModelCall]) -> dict[int, RunStatus]:
-        found, groups = {}, count(1)
-        for step in self.device_steps:
-            for stream, unit in enumerate(step.units):
-                status = RunStatus("replay", stream, stream_use=step.stream_use)
-                if isinstance(unit, FusedUnit):
-                    apart = unbatched_names(unit.fusion_group.tape)
-                    status = status._replace(runs_as="fused", group=next(groups), unbatched=apart)
-                found.update(dict.fromkeys(unit.indices, status))
-        for model in models:
-            learner, fallback = model.learner, model.fallback_reason
-            if learner.index not in found:
-                runs_as = "eager" if fallback or model.exec_mode is ExecMode.EAGER else "warm-up"
-                found[learner.index] = RunStatus(runs_as, reason=fallback or model.reason)
-                continue
-            why = None
-            if self._job is Job.TRAIN and learner.phase.is_last:
-                why = why_stepped_eagerly(learner, model.record.graded)
-            status = found[learner.index]
-            found[learner.index] = status._replace(reason=model.reason, eager_step=why)
-        return found
-
     def guard(self, models: Sequence[ModelCall]) -> None:
-        """Get ready to serve later calls too."""
+        """Build one set of guards for all models and optimizers, so that later calls can use it."""
         self._guards = Guards()
         for model in models:
             if model.known is not None and not model.model_cache.stopped:
@@ -114,6 +71,7 @@ class StepPlan:
         self._guards.seal()
 
     def holds(self) -> bool:
+        """Tell whether it can serve the next call, and take over new settings of optimizers."""
         if self.is_spoilt or not self._guards.holds():
             return False
         if not self._settings.is_unchanged():
@@ -152,8 +110,8 @@ class StepPlan:
         # A copy between devices is a barrier for both, so all come before any launch.
         fetched = [step.fetch(tensors) for step in self.device_steps]
         failures: dict[Unit, Failed] = {}
-        for step, own in zip(self.device_steps, fetched, strict=True):
-            failures.update(step.launch(own, results))
+        for step, inputs in zip(self.device_steps, fetched, strict=True):
+            failures.update(step.launch(inputs, results))
         for unit in self.units:
             if unit not in failures:
                 unit.finish()
