@@ -40,6 +40,8 @@ _MOST_CREDIT = 24
 
 
 class Action(enum.Enum):
+    """What is due on a call."""
+
     PLAIN = enum.auto()
     OBSERVE = enum.auto()
     RECORD = enum.auto()
@@ -47,7 +49,7 @@ class Action(enum.Enum):
 
 
 class WarmUpPolicy(NamedTuple):
-    """The calls that a kind of call goes through before it is recorded.
+    """How many plain and observed calls come before a recording.
 
     Attributes:
         is_cheap: Whether recording costs so little that any replay refills the budget, and the
@@ -100,7 +102,7 @@ class Entry(Generic[_Recording]):
 
 
 class RecordingCache(Generic[_Recording]):
-    """A bounded set of recordings, and of the kinds of call that may become one.
+    """Keeps a bounded number of recordings, and decides which kinds of call are worth one.
 
     Attributes:
         takes_many: Whether a replay saves enough to make many kinds of call worth recording. None

@@ -1,4 +1,4 @@
-"""The recordings of one kind of call: one for each path that its guards have often taken."""
+"""Keep a recording for each path that a kind of call often takes through its ``if``s on tensors."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -23,16 +23,18 @@ class Outdated(Exception):
 
 
 class Replayable(Protocol):
+    """One captured path of a call: a module's forward, or a whole step."""
+
     trace: Trace
 
     def is_ready(self) -> bool:
         """Tell whether it can be replayed now. May raise ``Outdated`` or ``Unreplayable``."""
 
     def check_against(self, held: Self) -> None:
-        """This one runs once, to confirm the other. Have it compare what its trace leaves out."""
+        """Compare with an earlier capture, on this one's only run, what a trace leaves out."""
 
     def __call__(self, call: Call, tensors: list[Tensor]) -> Any:
-        """May raise ``GuardMiss``, except the first time."""
+        """Replay the call. It may raise ``GuardMiss``, except the first time."""
 
 
 class NoPath(Exception):
@@ -54,7 +56,7 @@ def _outcomes(trace: Trace, count: int) -> tuple[Hashable, ...]:
 
 
 class Paths:
-    """The one that is taken most often tends to come first.
+    """Tries the recordings of one kind of call in turn, the most used one first.
 
     Attributes:
         recordings: Those that two calls have agreed on. Only they are replayed.
@@ -72,16 +74,16 @@ class Paths:
         self.candidates = [*self.candidates[1 - _MOST_PATHS :], recording]
 
     def confirm(self, recording: Replayable) -> None:
-        self.candidates = [own for own in self.candidates if own is not recording]
+        self.candidates = [other for other in self.candidates if other is not recording]
         if len(self.recordings) < _MOST_PATHS:
             self.recordings.append(recording)
 
     def replay(self, call: Call, tensors: list[Tensor]) -> Any:
         self._calls += 1
         read: Read | None = None
-        found: tuple[Hashable, ...] = ()  # The outcomes up to the latest miss.
+        path: tuple[Hashable, ...] = ()  # The outcomes up to the latest miss.
         for recording in self.recordings[:]:
-            if found and _leaves_path(recording.trace, found):
+            if path and _leaves_path(recording.trace, path):
                 continue
             try:
                 if not recording.is_ready():
@@ -94,21 +96,21 @@ class Paths:
             except GuardMiss as miss:
                 if miss.read is not None:
                     read = recording.trace.reads[miss.read]
-                    found = (*_outcomes(recording.trace, miss.read), miss.outcome)
+                    path = (*_outcomes(recording.trace, miss.read), miss.outcome)
             else:
                 if position := self.recordings.index(recording):
                     self.recordings.insert(position - 1, self.recordings.pop(position))
                 return result
         if len(self._misses) >= _MOST_COUNTED:
             self._misses, self._tries = Counter(), Counter()
-        self._misses[found] += 1
-        is_common = self._misses[found] >= max(_FEWEST_MISSES, _SMALLEST_SHARE * self._calls)
-        self._tries[found] += is_common
-        may_record = self._tries[found] <= _MOST_TRIES and len(self.recordings) < _MOST_PATHS
-        raise NoPath(read, self._misses[found] == 1, is_common and may_record)
+        self._misses[path] += 1
+        is_common = self._misses[path] >= max(_FEWEST_MISSES, _SMALLEST_SHARE * self._calls)
+        self._tries[path] += is_common
+        may_record = self._tries[path] <= _MOST_TRIES and len(self.recordings) < _MOST_PATHS
+        raise NoPath(read, self._misses[path] == 1, is_common and may_record)
 
 
-def _leaves_path(trace: Trace, found: tuple[Hashable, ...]) -> bool:
+def _leaves_path(trace: Trace, path: tuple[Hashable, ...]) -> bool:
     """Tell whether a recording would come to the read that has missed, and miss there too."""
-    own = _outcomes(trace, len(found))
-    return own[:-1] == found[:-1] and own != found
+    recorded = _outcomes(trace, len(path))
+    return recorded[:-1] == path[:-1] and recorded != path

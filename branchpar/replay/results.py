@@ -1,4 +1,4 @@
-"""What a call returns, as a form that each replay fills with its own tensors."""
+"""Rebuild what a captured call returned, with the tensors of each replay in it."""
 
 import weakref
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def without_arguments(result: Any, call: Call) -> Any:
 
 
 def with_arguments(result: Any, call: Call) -> Any:
-    """Undo that, with the containers of another call of the same form."""
+    """Replace the marks of ``without_arguments`` by the containers of this call."""
     containers = _mutable_in(call)
     return trees.map_parts(
         result, lambda part: containers[part.position] if type(part) is _Argument else part
@@ -63,7 +63,7 @@ def _rebuilt(leaf: Any) -> Any:
 
 
 class Template:
-    """The containers and objects of a result.
+    """Keeps the containers and objects of a result, to fill them with other tensors.
 
     Attributes:
         tensors: The distinct tensors in it, in order.
@@ -87,7 +87,7 @@ class Template:
         return _Attributes(kind, trees.map_leaves(self._open, objects.attributes_by_name(leaf)))
 
     def hold(self, tensors: list[Tensor]) -> None:
-        """Keep these in place of the result's own."""
+        """Keep these tensors in place of the result's own, which can then be freed."""
         self.tree, self.tensors = with_tensors(self.tree, self.tensors, tensors), tensors
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:

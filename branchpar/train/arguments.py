@@ -34,7 +34,8 @@ def checked_recipes(
     if isinstance(clip_grad_norm, Each):
         clips = one_each(clip_grad_norm, names, "clip_grad_norm")
         clips = [
-            own.item() if isinstance(own, torch.Tensor) and not own.dim() else own for own in clips
+            clip.item() if isinstance(clip, torch.Tensor) and not clip.dim() else clip
+            for clip in clips
         ]
     for clip in clips:
         if clip is not None and not (is_number(clip) and clip > 0):
@@ -59,22 +60,22 @@ def checked_count(name: str, value: Any, least: int) -> int:
 
 def by_name(models: Any) -> dict[str, nn.Module]:
     if isinstance(models, Mapping | nn.ModuleDict):
-        found = dict(models.items())
+        by_key = dict(models.items())
     elif isinstance(models, Iterable) and not isinstance(models, nn.Sequential | str):
-        found = {str(index): model for index, model in enumerate(models)}
+        by_key = {str(index): model for index, model in enumerate(models)}
     else:
         raise TypeError(
             f"models must be a sequence or a mapping of modules, not a {type(models).__name__}.\n"
             "Put a single model in a list."
         )
-    if not found:
+    if not by_key:
         raise ValueError("there are no models.\nPass a list or a dict of at least one module.")
-    for name, model in found.items():
+    for name, model in by_key.items():
         if not isinstance(name, str):
             raise TypeError(f"the name {name!r} is not a string.\nUse strings, or pass a list.")
         if not isinstance(model, nn.Module):
             raise TypeError(f"model {name!r} is a {type(model).__name__}, not a module.")
-    return found
+    return by_key
 
 
 def one_each(values: Any, names: list[str], what: str) -> list[Any]:
@@ -99,19 +100,19 @@ def enlist(
     ranks: Ranks,
     may_repeat: bool,
 ) -> tuple[Shard, Callable[[], tuple[list[Learner], Criteria]]]:
-    """Check everything. Nothing moves until the function that is returned is called."""
+    """Check the arguments, and return the ranks' shares and a function that places the models."""
     names = list(models)
     losses = one_each(loss, names, "loss") if isinstance(loss, Each) else [loss] * len(names)
-    for name, own in zip(names, losses, strict=True):
-        if not callable(own) or isinstance(own, type):
+    for name, function in zip(names, losses, strict=True):
+        if not callable(function) or isinstance(function, type):
             raise TypeError(
-                f"the loss of model {name!r} is {own!r}.\nPass a function loss(model, *args), a "
-                "criterion such as nn.MSELoss(), or Each of those."
+                f"the loss of model {name!r} is {function!r}.\nPass a function "
+                "loss(model, *args), a criterion such as nn.MSELoss(), or Each of those."
             )
     # A criterion with parameters is trained, and so tied to its models and moved with them.
     bundles: dict[str, nn.Module] = {
-        name: nn.ModuleDict({"model": model, "loss": own}) if is_trained(own) else model
-        for (name, model), own in zip(models.items(), losses, strict=True)
+        name: nn.ModuleDict({"model": model, "loss": function}) if is_trained(function) else model
+        for (name, model), function in zip(models.items(), losses, strict=True)
     }
     if callable(optimizers):
         optimizers = [optimizers(list(bundle.parameters())) for bundle in bundles.values()]
@@ -135,17 +136,19 @@ def enlist(
 def _devices_for(
     models: dict[str, nn.Module], devices: Devices, shard: Shard
 ) -> list[torch.device | None]:
-    """The models of other ranks wait on the CPU."""
+    """Choose each model's device. The models of other ranks stay on the CPU."""
     if isinstance(devices, list | tuple) and 0 < len(devices) < len(models):
-        own = [model for model, is_own in zip(models.values(), shard.own, strict=True) if is_own]
+        local = [model for model, is_own in zip(models.values(), shard.own, strict=True) if is_own]
         places = [parse_device(device, "devices has") for device in devices]
-        shares = iter(spread_over(own, places, in_runs=True))
+        shares = iter(spread_over(local, places, in_runs=True))
         devices = [next(shares) if is_own else CPU for is_own in shard.own]
     if shard.ranks.size > 1:
         entries = one_device_each(devices, list(models), "model")
         if isinstance(devices, str) and devices == "auto":
             entries = [usable_devices()[0]] * len(models)
-        devices = [entry if own else CPU for entry, own in zip(entries, shard.own, strict=True)]
+        devices = [
+            entry if is_own else CPU for entry, is_own in zip(entries, shard.own, strict=True)
+        ]
     return plan_placement(devices, models, "model", in_runs=True)[0]
 
 
@@ -156,13 +159,13 @@ def _check_optimizers(models: dict[str, nn.Module], optimizers: list[Any], recip
         subject = f"the optimizer of model {name!r}"
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{subject} is a {type(optimizer).__name__}, which is no optimizer.")
-        own, stepped = set(map(id, model.parameters())), list(map(id, parameters_of(optimizer)))
-        for other, path in (owners[key] for key in stepped if key in owners and key not in own):
+        weights, stepped = set(map(id, model.parameters())), list(map(id, parameters_of(optimizer)))
+        for other, path in (owners[key] for key in stepped if key in owners and key not in weights):
             raise ValueError(
                 f"{subject} has the parameter {path!r} of model {other!r}.\n"
                 "Give the optimizers in the models' order, each over its own model's parameters."
             )
-        if own.isdisjoint(stepped):
+        if weights.isdisjoint(stepped):
             raise ValueError(
                 f"{subject} has none of that model's parameters.\nBuild it from "
                 "model.parameters(), after any copy of the model has been made."
@@ -180,7 +183,7 @@ def _check_optimizers(models: dict[str, nn.Module], optimizers: list[Any], recip
 
 
 def _refuse_repeats(models: dict[str, nn.Module], optimizers: list[Optimizer]) -> None:
-    """One module may well have several optimizers, each for a part of it."""
+    """Raise if two models are the same, unless their optimizers train different parts."""
     firsts: dict[tuple[int, ...], str] = {}
     for (name, model), optimizer in zip(models.items(), optimizers, strict=True):
         key = *map(id, model.parameters()), 0, *map(id, parameters_of(optimizer))
@@ -193,24 +196,24 @@ def _refuse_repeats(models: dict[str, nn.Module], optimizers: list[Optimizer]) -
 
 def indices_of(chosen: Iterable[Any], names: Sequence[str]) -> list[int]:
     """Return the places of models that are given by name or index, or in collections of those."""
-    places, found = {name: index for index, name in enumerate(names)}, []
-    for own in chosen:
-        own = own.tolist() if hasattr(own, "tolist") else own
-        if isinstance(own, str):
-            if own not in places:
+    places, indices = {name: index for index, name in enumerate(names)}, []
+    for choice in chosen:
+        choice = choice.tolist() if hasattr(choice, "tolist") else choice
+        if isinstance(choice, str):
+            if choice not in places:
                 raise KeyError(
-                    f"there is no model {own!r}. They are {named(list(map(repr, names)))}."
+                    f"there is no model {choice!r}. They are {named(list(map(repr, names)))}."
                 )
-            found.append(places[own])
-        elif isinstance(own, Iterable):
-            found += indices_of(own, names)
-        elif type(own) is not int:
-            raise TypeError(f"{own!r} is no name or index of a model.\nFor a mask, set .active.")
-        elif not -len(names) <= own < len(names):
-            raise IndexError(f"index {own} is out of range for {len(names)} models.")
+            indices.append(places[choice])
+        elif isinstance(choice, Iterable):
+            indices += indices_of(choice, names)
+        elif type(choice) is not int:
+            raise TypeError(f"{choice!r} is no name or index of a model.\nFor a mask, set .active.")
+        elif not -len(names) <= choice < len(names):
+            raise IndexError(f"index {choice} is out of range for {len(names)} models.")
         else:
-            found.append(own)
-    return found
+            indices.append(choice)
+    return indices
 
 
 def _place(
@@ -218,7 +221,7 @@ def _place(
 ) -> None:
     """Move the models, and have their optimizers follow."""
     before = {name: dict(model.named_parameters()) for name, model in models.items()}
-    origins = {id(p): p.device for found in before.values() for p in found.values()}
+    origins = {id(p): p.device for weights in before.values() for p in weights.values()}
     move(models, devices)
     for (name, model), optimizer in zip(models.items(), optimizers, strict=True):
         # Between some devices, torch replaces a parameter rather than its data.

@@ -1,4 +1,4 @@
-"""A trainer's state as plain data, which loads whole or not at all."""
+"""Save a trainer's state as plain data, and load it whole or not at all."""
 
 import copy
 from collections import defaultdict
@@ -34,7 +34,7 @@ def part_of(learner: Learner, copies: dict[Hashable, Any]) -> dict[str, Any]:
 
 
 def joined(parts: Sequence[tuple[dict[str, Any], bool]], recipe: Recipe) -> dict[str, Any]:
-    """Each model's part comes with whether it is active."""
+    """Make a trainer's state dict from each model's part, and whether that model is active."""
     return {
         "format": FORMAT,
         "accumulate": recipe.accumulate,
@@ -127,15 +127,18 @@ def load(
     saved: list[tuple[Any, bool]],
     together: AbstractContextManager[Any],
 ) -> None:
-    """``together`` raises if another rank has failed, and then this one goes back too."""
+    """Load each model's part, and put all back as it was if one fails.
+
+    ``together`` raises if another rank has failed, so that this one goes back too.
+    """
     backups: list[dict[str, Any]] = []
     copies: dict[Hashable, Any] = {}
     try:
         with together:
-            for learner, (own, _) in zip(learners, saved, strict=True):
+            for learner, (part, _) in zip(learners, saved, strict=True):
                 try:  # A module's own loading code may refuse what looked right.
                     backups.append(part_of(learner, copies))
-                    _restore(learner, own)
+                    _restore(learner, part)
                 except BaseException as error:
                     blame.add_note(error, learner.note)
                     raise
@@ -150,7 +153,7 @@ def _matched(learners: Sequence[Learner], state: Mapping[str, Any]) -> list[tupl
     if len(state["active"]) != len(state["models"]):
         raise IndexError("active")
     pairs = zip(state["models"], state["active"], strict=True)
-    by_name = {own["name"]: (own, bool(is_active)) for own, is_active in pairs}
+    by_name = {part["name"]: (part, bool(is_active)) for part, is_active in pairs}
     names = [learner.name for learner in learners]
     if by_name.keys() != set(names):
         raise ValueError(
@@ -158,8 +161,10 @@ def _matched(learners: Sequence[Learner], state: Mapping[str, Any]) -> list[tupl
             f"{len(names)} ({_some(names)}). Nothing was changed."
         )
     for learner in learners:
-        own = by_name[learner.name][0]
-        for misfit in _misfits(learner, {part: own[part] for part in _PARTS}, state["accumulate"]):
+        saved = by_name[learner.name][0]
+        for misfit in _misfits(
+            learner, {part: saved[part] for part in _PARTS}, state["accumulate"]
+        ):
             raise ValueError(
                 f"the state does not fit model {learner.name!r}: {misfit}. Nothing was changed."
             )
@@ -181,7 +186,9 @@ def _misfits(learner: Learner, saved: Mapping[str, Any], accumulate: int) -> Ite
             yield from _other_shape(repr(key), saved[part][key], value)
     if saved["optimizer_class"] != now["optimizer_class"]:
         yield f"it was trained by {saved['optimizer_class']}, not {now['optimizer_class']}"
-    sizes = [[len(g["params"]) for g in own["optimizer"]["param_groups"]] for own in (saved, now)]
+    sizes = [
+        [len(g["params"]) for g in state["optimizer"]["param_groups"]] for state in (saved, now)
+    ]
     if sizes[0] != sizes[1]:
         yield f"its optimizer's groups have {sizes[0]} parameters, not {sizes[1]}"
 
@@ -212,7 +219,7 @@ def _is_torchs(optimizer: Optimizer) -> bool:
 
 
 def _lacking(optimizer: Optimizer, saved: Mapping[str, Any]) -> Iterator[str]:
-    """Torch's optimizers load any state, and miss a part of it only on their next step."""
+    """Name what a saved optimizer state lacks. Torch would notice only on its next step."""
     parameters = iter(parameters_of(optimizer))
     for group in saved["param_groups"] if _is_torchs(optimizer) else ():
         settings = {k: v for k, v in group.items() if k != "params" and k not in KERNEL_SETTINGS}
@@ -235,7 +242,7 @@ def _kind_of(setting: Any) -> Any:
 
 @lru_cache(maxsize=64)
 def _missing_key(kind: type[Optimizer], rank: int, ranks: Any, settings: Any) -> Any:
-    """Try a step on one tiny parameter, whose state has these names and numbers of axes."""
+    """Return a key that a step lacks, by trying one on a tiny parameter with a state like this."""
 
     def ones(axes: int | None) -> Any:
         return 1 if axes is None else torch.ones([1] * axes, device="cpu")
@@ -268,7 +275,7 @@ def _other_shape(what: str, saved: Any, live: Any) -> Iterator[str]:
 def _restore(learner: Learner, saved: dict[str, Any]) -> None:
     for module, part in zip(learner.modules, ("model", "loss"), strict=False):
         # A module copies tensors into its own, but may keep any other state as it is.
-        kept = {id(own): own for own in saved[part].values() if isinstance(own, Tensor)}
+        kept = {id(value): value for value in saved[part].values() if isinstance(value, Tensor)}
         module.load_state_dict(copy.deepcopy(saved[part], kept))
     saved = copied({part: saved[part] for part in ("optimizer", "window")}, {})
     pairs = zip(saved["optimizer"]["param_groups"], learner.optimizer.param_groups, strict=True)

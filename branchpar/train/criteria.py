@@ -27,12 +27,12 @@ class Criteria:
     """Moves a criterion with tensors to its first model's device, and copies it to any other.
 
     Attributes:
-        given: Each model's loss, as the user gave it.
+        originals: Each model's loss, as the user gave it.
         placed: What each model calls.
     """
 
     def __init__(self, models: Sequence[nn.Module], losses: Sequence[Any]) -> None:
-        self.given, self.placed = list(losses), list(losses)
+        self.originals, self.placed = list(losses), list(losses)
         self._shared: list[_Shared] = []
         users: dict[int, dict[int, torch.device]] = {}  # By criterion, its models' devices.
         for index, (model, loss) in enumerate(zip(models, losses, strict=True)):
@@ -60,7 +60,7 @@ class Criteria:
 
 
 class _Shared:
-    """A criterion whose models are on several devices.
+    """Holds the copies of a criterion whose models are on several devices.
 
     Attributes:
         is_stateful: Whether a call has changed it or a copy. Each model then has to see what the
@@ -71,11 +71,11 @@ class _Shared:
         self.original, self.home, self.is_stateful = original, home, False
         self.replicas = [_Replica(original, device) for device in others]
         copies = {home: original} | {replica.device: replica.module for replica in self.replicas}
-        self.callers = {device: _Caller(self, copies[device], device) for device in copies}
+        self.callers = {device: _CriterionCaller(self, copies[device], device) for device in copies}
         self.compared: set[tuple[torch.device, bool]] = set()
 
 
-class _Caller(nn.Module):
+class _CriterionCaller(nn.Module):
     """Calls a shared criterion for the models of one device."""
 
     def __init__(self, shared: _Shared, criterion: nn.Module, device: torch.device) -> None:
@@ -105,7 +105,7 @@ class _Caller(nn.Module):
 
 def original_of(loss: Callable[..., Any]) -> Callable[..., Any]:
     """Return the user's own loss, given what a model calls."""
-    return loss._shared.original if isinstance(loss, _Caller) else loss
+    return loss._shared.original if isinstance(loss, _CriterionCaller) else loss
 
 
 def _state_of(criterion: nn.Module) -> "_Contents":
@@ -129,7 +129,7 @@ def _is_data(value: Any, depth: int = _DEEPEST) -> bool:
 
 
 class _Contents:
-    """What a tensor or a container holds at one time. Two are equal if nothing was edited."""
+    """A snapshot of a tensor or a container. Two are equal if nothing was edited between them."""
 
     def __init__(self, setting: Any) -> None:
         self._leaves = trees.leaves(setting)  # Kept, so that nothing else takes their ids.
@@ -141,7 +141,7 @@ class _Contents:
 
 
 class _Replica:
-    """A criterion's copy. It is changed in place, since recordings read and guard its parts."""
+    """Keeps a criterion's copy on one device current, in place, since recordings read its parts."""
 
     def __init__(self, original: nn.Module, device: torch.device) -> None:
         self._original, self.device = original, device

@@ -30,13 +30,13 @@ Work = Mapping[int, Callable[[Call], Outcome]]
 
 
 class EagerTrainer:
-    """A model's whole step is launched without a wait, so devices overlap with no side streams."""
+    """Runs models in order. No step waits for its device, so devices overlap without streams."""
 
-    def __init__(self, learners: Sequence[Learner], own: Iterable[bool]) -> None:
-        """``own`` is the mask of the models that this rank runs."""
+    def __init__(self, learners: Sequence[Learner], is_own: Iterable[bool]) -> None:
+        """Take all models, and the mask of those that this rank runs."""
         self._learners = learners
         self._models = {learner.name: learner.model for learner in learners}
-        self._share = dict(compress(self._models.items(), own))
+        self._share = dict(compress(self._models.items(), is_own))
         self._share_index = ModuleIndex(self._share) if len(self._share) < len(learners) else None
         self.names = tuple(self._models)
         self.module_index = ModuleIndex(self._models)
@@ -59,7 +59,7 @@ class EagerTrainer:
         self.home = next(filter(is_accelerator, devices), devices[0])
 
     def _may_have_moved(self) -> bool:
-        """A look at other ranks' models on every step would not shrink with more ranks."""
+        """Tell whether ``locate`` is due. Under ``shard``, it checks only this rank's models."""
         if self._share_index is None:
             return True
         if self._share_index.is_of(self._share):
@@ -88,7 +88,7 @@ class EagerTrainer:
     def run_plainly(
         self, job: Job, call: Call, chosen: Iterable[int], instead: Work | None = None
     ) -> dict[int, Outcome]:
-        """``instead`` has what does the job for some of the models."""
+        """Do the job for the chosen models. For those in ``instead``, call that function."""
         if self._may_have_moved():
             self.locate()
             generators.separate(self.accelerators)
@@ -116,7 +116,7 @@ class EagerTrainer:
             # The executor knows when models may change places or threads.
             plan = self._plan(learners, runs, calls)
             traits = tuple(task.traits for task in plan.tasks)
-            if may_thread and None not in devices and not any(own.is_compiled for own in traits):
+            if may_thread and None not in devices and not any(t.is_compiled for t in traits):
                 plan = replace(plan, may_thread=True)
             mode = (kind, *work), self.module_index.switches(), self.module_index.locations, traits
             effects = self._effects_cache.of((), mode)
@@ -124,7 +124,7 @@ class EagerTrainer:
         else:
             outcomes = list(map(_run_as, learners, runs))
         supply.writes.raise_if_lost()
-        return {learner.index: found for learner, found in zip(learners, outcomes, strict=True)}
+        return {learner.index: outcome for learner, outcome in zip(learners, outcomes, strict=True)}
 
     def _plan(
         self,
@@ -147,9 +147,9 @@ class EagerTrainer:
     def _traits_of(self, learner: Learner) -> Traits:
         if (of_loss := self._loss_traits.get(id(learner.loss))) is None:
             of_loss = self._loss_traits[id(learner.loss)] = traits_of((), learner.loss)
-        own = Traits(*map(or_, self.module_index.traits[learner.index], of_loss))
+        traits = Traits(*map(or_, self.module_index.traits[learner.index], of_loss))
         has_hooks = any(internals.optimizer_hooks(learner.optimizer))
-        return own._replace(has_hooks=True) if has_hooks else own
+        return traits._replace(has_hooks=True) if has_hooks else traits
 
     @property
     def depth(self) -> Depth | None:
@@ -174,7 +174,7 @@ def _with_stacks_on(device: torch.device | None, call: Call) -> Call:
 
 
 class _Supply:
-    """The arguments of one call, on the models' devices.
+    """Moves the arguments of one call to the models' devices, and hands them out.
 
     Each model gets its copy of a shared tensor as it starts, so only one is alive at a time.
     """
@@ -186,7 +186,7 @@ class _Supply:
         self._copied: objects.Copied = {}
         devices = {learner.index: learner.device for learner in learners}
         self._tensors = objects.tensors_by_task(calls, devices, self._copied)
-        users = Counter(id(tensor) for found in self._tensors.values() for tensor in found)
+        users = Counter(id(tensor) for tensors in self._tensors.values() for tensor in tensors)
         self._shared = common | {key for key, count in users.items() if count > 1}
         # A copy between devices is a barrier for both, so all come before any model starts.
         self._moved: dict[Hashable, Tensor] = {}

@@ -33,8 +33,8 @@ def summarize(
         for learner in learners
     ]
     statuses = [
-        status if own else RunStatus(f"rank {rank}")
-        for status, own, rank in zip(statuses, shard.own, shard.owners, strict=True)
+        status if is_own else RunStatus(f"rank {rank}")
+        for status, is_own, rank in zip(statuses, shard.own, shard.owners, strict=True)
     ]
     rows = [
         BranchSummary(
@@ -47,10 +47,10 @@ def summarize(
         )
         for learner, status in zip(learners, statuses, strict=True)
     ]
-    own = [learner for learner in learners if shard.own[learner.index]]
-    spreads = {x.name: spread_of(weights_of(x.model)) for x in own if x.device is None}
-    devices = list(filter(None, dict.fromkeys(chain((x.device for x in own), *spreads.values()))))
-    share = f"Rank {shard.ranks.rank} of {shard.ranks.size} trains {plural(len(own), 'model')}."
+    local = [learner for learner in learners if shard.own[learner.index]]
+    spreads = {x.name: spread_of(weights_of(x.model)) for x in local if x.device is None}
+    devices = list(filter(None, dict.fromkeys(chain((x.device for x in local), *spreads.values()))))
+    share = f"Rank {shard.ranks.rank} of {shard.ranks.size} trains {plural(len(local), 'model')}."
     notes = [
         *[f"{share} The others' weights here are not current."] * (shard.ranks.size > 1),
         *(["Shared arguments are copied once to each device."] if len(devices) > 1 else []),
@@ -58,9 +58,9 @@ def summarize(
         *([depth.note("model")] if depth else []),
         *_groups(learners, statuses),
         *_reasons(learners, statuses),
-        *_advice(own, devices, is_static=latest is not None),
+        *_advice(local, devices, is_static=latest is not None),
     ]
-    places = words_for(devices if own else [home])
+    places = words_for(devices if local else [home])
     return Summary(
         "ParallelTrainer",
         f"{plural(len(rows), 'model')} on {places}, losses on {home}",
@@ -83,7 +83,9 @@ def _groups(learners: Sequence[Learner], statuses: Sequence[RunStatus]) -> Itera
         if status.runs_as == "fused":
             groups.setdefault(status.group, []).append(learner.name)
     for number, names in groups.items():
-        first = next(own for own in statuses if own.runs_as == "fused" and own.group == number)
+        first = next(
+            status for status in statuses if status.runs_as == "fused" and status.group == number
+        )
         yield group_note(number, names, "model", first.unbatched)
     if recorded := [status.stream_use for status in statuses if status.stream_use]:
         yield "On each GPU, the groups and streams are replayed as one CUDA graph."
@@ -93,14 +95,16 @@ def _groups(learners: Sequence[Learner], statuses: Sequence[RunStatus]) -> Itera
 
 
 def _reasons(learners: Sequence[Learner], statuses: Sequence[RunStatus]) -> Iterator[str]:
-    found: dict[tuple[str, str, str], list[str]] = {}
+    names_by_note: dict[tuple[str, str, str], list[str]] = {}
     for learner, status in zip(learners, statuses, strict=True):
         if status.reason is not None:
             verbs = _EAGER if status.runs_as == "eager" else _NOT_FUSED
-            found.setdefault((*verbs, str(status.reason)), []).append(learner.name)
+            names_by_note.setdefault((*verbs, str(status.reason)), []).append(learner.name)
         if status.eager_step is not None:
-            found.setdefault((*_EAGER_STEP, str(status.eager_step)), []).append(learner.name)
-    for (one, several, reason), names in found.items():
+            names_by_note.setdefault((*_EAGER_STEP, str(status.eager_step)), []).append(
+                learner.name
+            )
+    for (one, several, reason), names in names_by_note.items():
         yield f"{(one if len(names) == 1 else several).format(named(names))}: {reason}."
 
 

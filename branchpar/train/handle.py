@@ -1,4 +1,4 @@
-"""What a trainer hands to the code that drives it: ``fit`` and ``profile``."""
+"""Give ``fit`` and ``profile`` what they need of a trainer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +15,7 @@ from .sweep.feed import Feed
 
 
 class TrainerHandle(NamedTuple):
-    """A trainer's models, and the means to run them.
+    """A trainer's models, and the functions that run them.
 
     Attributes:
         active: The trainer's own mask, which may be written to.

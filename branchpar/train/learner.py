@@ -1,4 +1,4 @@
-"""One model with its optimizer and its loss. Its plain step is the specification."""
+"""Train one model eagerly, with its optimizer and its loss. The fast path has to match this."""
 
 import enum
 import inspect
@@ -25,13 +25,15 @@ Outcome = tuple[Any, ...]
 
 
 class Job(enum.Enum):
+    """What a trainer asks of its models on a call."""
+
     TRAIN = enum.auto()
     EVALUATE = enum.auto()
     PREDICT = enum.auto()
 
 
 class Phase(NamedTuple):
-    """Where a call stands among those whose gradients make one update."""
+    """Whether a call is the first or the last of those whose gradients make one update."""
 
     is_first: bool
     is_last: bool
@@ -39,7 +41,7 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options of a model's step. All models share the last two."""
+    """The options of a model's step. Only ``clip_grad_norm`` may differ between models."""
 
     clip_grad_norm: float | None
     autocast: torch.dtype | None
@@ -72,7 +74,7 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 
 class Learner:
-    """The plain step, in the parts that the fast path records or leaves to the host.
+    """Runs one model's eager step, in parts that the fast path can record one by one.
 
     Attributes:
         device: Where the model's weights are, or None if they are on several devices.
@@ -112,7 +114,7 @@ class Learner:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the data which its weights take."""
+        """The floating-point dtype of its weights, and so of the data that it takes."""
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 if (dtype := parameter.dtype).is_floating_point:
@@ -130,7 +132,7 @@ class Learner:
     def run(
         self, job: Job, call: Call, compute: Callable[[Job, Call], Outcome] | None = None
     ) -> Outcome:
-        """Do a whole job. ``compute`` may stand in for the method of that name, to watch it."""
+        """Train, evaluate or predict. A warm-up passes a watched ``compute`` for the method."""
         compute = compute or self.compute
         if job is not Job.TRAIN:
             return compute(job, call)
@@ -143,14 +145,16 @@ class Learner:
         return outcome
 
     def compute(self, job: Job, call: Call) -> Outcome:
-        """Do the part of a job that involves neither clipping nor the optimizer."""
+        """Run the forward, and in training the backward, without clipping or the optimizer."""
         with self._autocast():
             if job is Job.PREDICT:
-                return None, _own(self.model(*call[0], **call[1]))
+                return None, _detached_copy(self.model(*call[0], **call[1]))
             loss, *extra = self._checked(self._call_loss(*call))
         if job is Job.EVALUATE:
-            return loss.detach(), *(_own(own) for own in map(metrics_in, extra) if own)
-        outcome = loss.detach(), *map(_own, extra)
+            return loss.detach(), *(
+                _detached_copy(metrics) for metrics in map(metrics_in, extra) if metrics
+            )
+        outcome = loss.detach(), *map(_detached_copy, extra)
         if self.recipe.accumulate > 1:
             loss = loss / self.recipe.accumulate
         executor_hook.mark("backward")
@@ -159,7 +163,7 @@ class Learner:
         return outcome
 
     def finish(self) -> None:
-        """Count a call whose gradients are in, and update if it is the last of its kind."""
+        """Count a call whose backward has run, and update if it ends an accumulation."""
         if self.count_call():
             self.update()
 
@@ -223,6 +227,6 @@ class Learner:
         return loss.reshape(()) if loss.dim() else loss, *extra
 
 
-def _own(tree: Any) -> Any:
+def _detached_copy(tree: Any) -> Any:
     """Detach and copy, since a result may be a weight or an input that is about to change."""
     return trees.substitute(tree, {id(t): t.detach().clone() for t in trees.tensors_in(tree)})

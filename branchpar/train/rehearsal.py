@@ -1,4 +1,4 @@
-"""Run a model's code only to see what it does."""
+"""Run a model's code to see what it does, and undo its effects."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from .learner import Learner
 
 @contextmanager
 def undone(learner: Learner) -> Iterator[list[Any]]:
-    """Afterwards, gradients, generators and all tensors that were written to are as before.
+    """Restore on exit the gradients, the generators, and each tensor that the code writes to.
 
     The list that it yields gets an item for each such write.
     """
@@ -35,8 +35,11 @@ def undone(learner: Learner) -> Iterator[list[Any]]:
         if (generator := op.named.get("generator")) is not None:
             undo.append(partial(generator.set_state, generator.get_state()))
         result = op.run()
-        given = {address_of(own) for own in op.tensors if is_plain(own)}
-        made.update({address_of(own) for own in tensors_among([result]) if is_plain(own)} - given)
+        arguments = {address_of(tensor) for tensor in op.tensors if is_plain(tensor)}
+        made.update(
+            {address_of(tensor) for tensor in tensors_among([result]) if is_plain(tensor)}
+            - arguments
+        )
         return result
 
     # A lazy module's first weights have to stay.

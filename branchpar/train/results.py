@@ -1,4 +1,4 @@
-"""Put what the models give back into their order."""
+"""Collect the models' losses and other outputs, and put them into the models' order."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -15,7 +15,7 @@ Scalars = tuple[str | None, tuple[int, ...], Tensor]  # A metric's name or None,
 
 
 class Results:
-    """The losses and the other values of one call, as they come in.
+    """Collects the losses and other outputs of one call, in whatever order they come.
 
     Attributes:
         steps: How many steps the call made. With several, losses and metrics are their sums.
@@ -39,22 +39,24 @@ class Results:
         self._extras[index] = extra
 
     def add_group(self, indices: tuple[int, ...], template: Any, rows: list[Tensor]) -> None:
-        """Add the extras of fused models: one model's, and for each of its tensors those of all."""
+        """Add fused models' extras, as one model's tree and each tensor in it stacked for all."""
         self._groups.append((indices, template, rows))
 
     def add(self, outcomes: Mapping[int, Outcome]) -> None:
-        losses = {index: own[0] for index, own in outcomes.items() if own[0] is not None}
+        losses = {
+            index: outcome[0] for index, outcome in outcomes.items() if outcome[0] is not None
+        }
         self._parts += _stacked_by_device(losses)
-        self._extras |= {index: own[1] for index, own in outcomes.items() if own[1:]}
+        self._extras |= {index: outcome[1] for index, outcome in outcomes.items() if outcome[1:]}
 
     @property
     def extras(self) -> dict[int, Any]:
-        found = dict(self._extras)
+        extras = dict(self._extras)
         for indices, template, rows in self._groups:
-            old, columns = trees.tensors_in(template), [own.unbind() for own in rows]
+            old, columns = trees.tensors_in(template), [stacked.unbind() for stacked in rows]
             for row, index in enumerate(indices):
-                found[index] = with_tensors(template, old, [column[row] for column in columns])
-        return found
+                extras[index] = with_tensors(template, old, [column[row] for column in columns])
+        return extras
 
     def scalars(self) -> Iterator[Scalars]:
         """Yield the losses and metrics, without any work for each fused model."""
@@ -99,10 +101,10 @@ def _stacked_by_device(values: Mapping[int, Tensor]) -> list[tuple[tuple[int, ..
     by_device: dict[torch.device, dict[int, Tensor]] = {}
     for index, value in values.items():
         by_device.setdefault(value.device, {})[index] = value
-    return [(tuple(own), torch.stack(list(own.values()))) for own in by_device.values()]
+    return [(tuple(here), torch.stack(list(here.values()))) for here in by_device.values()]
 
 
 @lru_cache(maxsize=16)
 def _positions(parts: Sequence[tuple[int, ...]], count: int) -> Tensor:
-    found = {index: at for at, index in enumerate(i for indices in parts for i in indices)}
-    return torch.tensor([found.get(index, len(found)) for index in range(count)], device="cpu")
+    places = {index: at for at, index in enumerate(i for indices in parts for i in indices)}
+    return torch.tensor([places.get(index, len(places)) for index in range(count)], device="cpu")

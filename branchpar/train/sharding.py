@@ -1,4 +1,4 @@
-"""Which rank trains which model, and how all ranks come by all results."""
+"""Share a trainer's models among ranks, and give every rank all results."""
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ from .learner import Learner
 
 
 class Shard:
-    """One rank's view of a trainer's models.
+    """Knows which rank trains which model, and exchanges their results.
 
     Attributes:
         owners: The rank of each model.
@@ -49,7 +49,7 @@ class Shard:
 
     @contextmanager
     def own_draws(self, devices: Iterable[torch.device | None]) -> Iterator[None]:
-        """Ranks are often seeded alike, and their models would then all get the same dropout."""
+        """Seed the generators apart for a while, or like-seeded ranks would share their dropout."""
         self.calls += 1
         state = torch.get_rng_state().numpy().tobytes()
         seed = zlib.crc32(f"{self.ranks.rank} {self.calls}".encode() + state)
@@ -61,19 +61,19 @@ class Shard:
                 generator.manual_seed(seed + (number << 32))
             yield
         finally:
-            for generator, own in zip(generators, states, strict=True):
-                generator.set_state(own)
+            for generator, saved in zip(generators, states, strict=True):
+                generator.set_state(saved)
 
-    def _home(self, own: torch.device, on_accelerators: Iterable[bool]) -> torch.device:
-        """A rank without models gets its results on the kind of device that the others do."""
-        return own if self.own.any() or not any(on_accelerators) else usable_devices()[0]
+    def _home(self, device: torch.device, on_accelerators: Iterable[bool]) -> torch.device:
+        """Return the device for results. A rank without models takes the kind that others use."""
+        return device if self.own.any() or not any(on_accelerators) else usable_devices()[0]
 
     def merged(self, values: list[Any]) -> list[Any]:
         """Given each rank's values by model, return each model's from its own rank."""
         return [values[rank][index] for index, rank in enumerate(self.owners)]
 
     def merged_rows(self, rows: Sequence[np.ndarray]) -> np.ndarray:
-        """The same for an array of each rank."""
+        """Given an array from each rank, return each model's row from its own rank."""
         return rows[0] if len(rows) == 1 else np.stack(rows)[self.owners, range(len(self.owners))]
 
     def share_weights(self, learners: Sequence[Learner]) -> None:
@@ -93,29 +93,34 @@ class Shard:
     def losses(
         self, name: str, compute: Callable[[], tuple[Tensor, bool | None]]
     ) -> tuple[Tensor, bool | None]:
-        """``compute`` also tells whether there were extras, or None if no model ran."""
+        """Compute this rank's losses, and return those of all ranks.
+
+        With the losses goes whether there were extras, or None if no model ran.
+        """
         with self.ranks.together(name) as collective:
             losses, has_extras = compute()
             values = losses.tolist()
-            own = {index: values[index] for index in np.flatnonzero(self.own).tolist()}
-            collective.result = own, has_extras, losses.dtype, is_accelerator(losses.device)
-        found, *others = zip(*collective.results, strict=True)
-        ran = [own for own in zip(*others, strict=True) if own[0] is not None]
+            local = {index: values[index] for index in np.flatnonzero(self.own).tolist()}
+            collective.result = local, has_extras, losses.dtype, is_accelerator(losses.device)
+        by_rank, *others = zip(*collective.results, strict=True)
+        ran = [report for report in zip(*others, strict=True) if report[0] is not None]
         dtype = ran[0][1] if ran else losses.dtype
         for _, other, _ in ran:
             dtype = torch.promote_types(dtype, other)
         home = self._home(losses.device, others[2])
-        every = torch.tensor(self.merged(list(found)), dtype=dtype, device=home)
-        return every, any(own[0] for own in ran) if ran else None
+        every = torch.tensor(self.merged(list(by_rank)), dtype=dtype, device=home)
+        return every, any(report[0] for report in ran) if ran else None
 
     def outputs(
         self, compute: Callable[[], dict[int, Any]], home: torch.device
     ) -> tuple[dict[int, Any], torch.device]:
-        """Other ranks' outputs arrive on the home device, which is returned too."""
+        """Compute this rank's outputs. Return all ranks', and the device of the others'."""
         with self.ranks.together("predict") as collective:
-            own = compute()
-            collective.result = gather(own, CPU), is_accelerator(home)
+            local = compute()
+            collective.result = gather(local, CPU), is_accelerator(home)
         every, on_accelerators = zip(*collective.results, strict=True)
-        theirs = {index: found[index] for found in every for index in found.keys() - own.keys()}
+        theirs = {
+            index: outputs[index] for outputs in every for index in outputs.keys() - local.keys()
+        }
         home = self._home(home, on_accelerators)
-        return gather(theirs, home) | own, home
+        return gather(theirs, home) | local, home

@@ -159,7 +159,7 @@ class ParallelTrainer:
 
     @property
     def history(self) -> History | None:
-        """That of the latest ``fit``, also if it was interrupted."""
+        """The history of the latest ``fit``, also if that was interrupted."""
         return self._history
 
     def __len__(self) -> int:
@@ -192,8 +192,8 @@ class ParallelTrainer:
         """
         with self._evaluating():
             if passes.are_batches(self._learners, Job.EVALUATE, (args, kwargs)):
-                own = partial(passes.evaluate_all, handle_of(self), args[0])
-                return (self._shard.losses("evaluate", own) if self._ranks.is_group else own())[0]
+                run = partial(passes.evaluate_all, handle_of(self), args[0])
+                return (self._shard.losses("evaluate", run) if self._ranks.is_group else run())[0]
             args, mask = own_loop.resolved(args, self._eager.names, np.ones_like(self._mask))
             return self._all_losses("evaluate", Job.EVALUATE, (args, kwargs), mask, {})[0]
 
@@ -215,18 +215,18 @@ class ParallelTrainer:
         """
         how = Merge.checked(merge, dim)
 
-        def own() -> dict[int, Any]:
+        def compute() -> dict[int, Any]:
             if passes.are_batches(self._learners, Job.PREDICT, (args, kwargs)):
                 return passes.predict_all(handle_of(self), args[0])
-            given, mask = own_loop.resolved(args, self._eager.names, np.ones_like(self._mask))
-            return self._run(Job.PREDICT, (given, kwargs), mask)[0].extras
+            resolved, mask = own_loop.resolved(args, self._eager.names, np.ones_like(self._mask))
+            return self._run(Job.PREDICT, (resolved, kwargs), mask)[0].extras
 
         with self._evaluating():
             if self._ranks.is_group:
-                found, home = self._shard.outputs(own, self._eager.home)
+                by_index, home = self._shard.outputs(compute, self._eager.home)
             else:
-                found, home = own(), self._eager.home
-            outputs = self._each(found)
+                by_index, home = compute(), self._eager.home
+            outputs = self._each(by_index)
             if merge is None:
                 return outputs
             at_home = [gather(output, home) for output in outputs]
@@ -238,43 +238,46 @@ class ParallelTrainer:
     def _all_losses(
         self, name: str, job: Job, call: Call, mask: np.ndarray, extras: dict[int, Any]
     ) -> tuple[Tensor, bool | None]:
-        """Also fill in this rank's extras, and tell whether there are any. None if no model ran."""
+        """Run a call, fill in this rank's extras, and return the losses of all ranks.
 
-        def own() -> tuple[Tensor, bool | None]:
+        With them goes whether there are extras, or None if no model ran.
+        """
+
+        def compute() -> tuple[Tensor, bool | None]:
             (results,) = self._run(job, call, mask)
             extras.update(results.extras if job is Job.TRAIN else ())
             losses = results.losses(self._everyone, self._eager.home)
             return losses, bool(extras) if self._choice[1] else None
 
-        return self._shard.losses(name, own) if self._ranks.is_group else own()
+        return self._shard.losses(name, compute) if self._ranks.is_group else compute()
 
-    def _run(self, job: Job, given: Call | Feed, mask: np.ndarray) -> list[Results]:
+    def _run(self, job: Job, source: Call | Feed, mask: np.ndarray) -> list[Results]:
         """Run those of this rank's models that the mask has."""
         if job is Job.TRAIN:
-            width = given.width if isinstance(given, Feed) else passes.width_of(given[0])
+            width = source.width if isinstance(source, Feed) else passes.width_of(source[0])
             if width != self._learners[0].width:
                 for learner in self._learners:
                     learner.width = width
         if self._ranks.size == 1:
-            return self._run_here(job, given, mask)
+            return self._run_here(job, source, mask)
         with self._shard.own_draws({learner.device for learner in self._learners}):
-            return self._run_here(job, given, mask & self._shard.own)
+            return self._run_here(job, source, mask & self._shard.own)
 
-    def _run_here(self, job: Job, given: Call | Feed, mask: np.ndarray) -> list[Results]:
+    def _run_here(self, job: Job, source: Call | Feed, mask: np.ndarray) -> list[Results]:
         with self._lock:
             generators.separate(self._eager.accelerators)
             self._criteria.refresh()
             key = mask.tobytes()
             if key != self._choice[0]:
                 self._choice = key, tuple(np.flatnonzero(mask).tolist())
-            call = TrainerCall(job, given, self._choice[1], key, self._is_fitting)
-            if not isinstance(given, Feed):
+            call = TrainerCall(job, source, self._choice[1], key, self._is_fitting)
+            if not isinstance(source, Feed):
                 return [self._run_once(call)]
-            found = []
-            while given.step < given.stop:
-                found.append(self._run_once(call))
-                given.move_to(given.step + found[-1].steps, given.stop)
-            return found
+            results = []
+            while source.step < source.stop:
+                results.append(self._run_once(call))
+                source.move_to(source.step + results[-1].steps, source.stop)
+            return results
 
     def _run_once(self, call: TrainerCall) -> Results:
         if self._replayer is not None and not keys.must_run_eagerly():
@@ -286,7 +289,7 @@ class ParallelTrainer:
         return results
 
     def _compute(self, learner: Learner, job: Job, call: Call) -> Outcome:
-        call = trees.substitute(call, {id(own): own.clone() for own in trees.tensors_in(call)})
+        call = trees.substitute(call, {id(t): t.clone() for t in trees.tensors_in(call)})
         with self._lock, keys.eagerly():
             self._criteria.refresh()
             return self._eager.run({learner.index: partial(learner.compute, job)}, call, None)[
@@ -418,14 +421,14 @@ class ParallelTrainer:
         return summarize(self._learners, *state)
 
     def __branchpar_inventory__(self) -> Inventory:
-        summary, learners = self._summary(), {own.name: own for own in self._learners}
-        states = {n: trees.tensors_in(dict(own.optimizer.state)) for n, own in learners.items()}
+        summary, learners = self._summary(), {learner.name: learner for learner in self._learners}
+        states = {n: trees.tensors_in(dict(x.optimizer.state)) for n, x in learners.items()}
         return Inventory.of_rows(
             summary,
-            {name: weights_of(own.model) for name, own in learners.items()},
+            {name: weights_of(learner.model) for name, learner in learners.items()},
             self.devices,
             is_static=self._static,
-            state_bytes={name: size_in_bytes(own) for name, own in states.items()},
+            state_bytes={name: size_in_bytes(state) for name, state in states.items()},
             scheduler=self._eager,
         )
 
@@ -446,7 +449,7 @@ class ParallelTrainer:
             "format": checkpoint.FORMAT,
             "models": self._in_order(learner.model for learner in learners),
             "optimizers": [learner.optimizer for learner in learners],
-            "losses": self._criteria.given,
+            "losses": self._criteria.originals,
             "options": options,
             "active": self._mask.tolist(),
             "windows": list(map(checkpoint.window_of, learners)),

@@ -24,7 +24,7 @@ from branchpar import (
 from branchpar.core.runtime.blame import nodes_between
 from branchpar.core.runtime.streams import on_streams
 from branchpar.replay.graphs.cuda import CudaGraph
-from branchpar.replay.graphs.graph import Graph
+from branchpar.replay.graphs.graph import CapturedGraph
 from branchpar.replay.graphs.workspace import Workspace
 from branchpar.replay.step.gradients import share_outgoing
 from tests.front_ends import WARM, Twins
@@ -495,7 +495,8 @@ def test_a_recording_that_is_collected_during_a_users_capture_does_not_break_it(
 
 def test_a_branchs_gradient_is_not_reused_while_it_is_copied_to_its_home(device):
     workspace, leaf = Workspace(device), torch.ones(4, device=device, requires_grad=True)
-    graph, side = Graph(workspace, is_short_lived=True), workspace.stream_pool.acquire(device)
+    graph = CapturedGraph(workspace, is_short_lived=True)
+    side = workspace.stream_pool.acquire(device)
     graph.pool.gradients[id(leaf)] = leaf, torch.empty_like(leaf)
     with graph.capture():
         side.wait_stream(workspace.streams[0])

@@ -12,7 +12,7 @@ from torch import nn
 
 from branchpar import CapturedStep
 from branchpar.replay.graphs import dataflow
-from branchpar.replay.graphs.accesses import Accesses
+from branchpar.replay.graphs.accesses import LatestAccesses
 from branchpar.replay.graphs.cuda import Memory
 from branchpar.replay.graphs.workspace import BACKENDS
 from tests.loop import assert_close, section
@@ -152,7 +152,7 @@ def goes_wrong(device):
 
 
 def test_the_programs_catch_a_write_that_does_not_wait_for_readers(device, held_back, monkeypatch):
-    monkeypatch.setattr(Accesses, "before_write", Accesses.before_read)
+    monkeypatch.setattr(LatestAccesses, "before_write", LatestAccesses.before_read)
     assert goes_wrong(device)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from branchpar import CapturedStep, ParallelBranches
-from branchpar.replay.graphs import guarded
+from branchpar.replay.graphs import recording
 from tests import simulator
 from tests.front_ends import ADAM, train
 from tests.loop import mlp
@@ -43,7 +43,7 @@ def test_the_branches_overlap_forward_and_backward(monkeypatch, kind, filling):
 
 
 def test_without_its_waits_a_launch_races_with_the_second_device(monkeypatch):
-    monkeypatch.setattr(guarded, "launch", lambda workspace, segment: segment.replay())
+    monkeypatch.setattr(recording, "launch", lambda workspace, segment: segment.replay())
     step = captured("branches")
     for _ in range(8):
         step()

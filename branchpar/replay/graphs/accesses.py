@@ -1,4 +1,4 @@
-"""Which earlier operations a read or a write of some bytes has to follow."""
+"""Find the earlier operations that a read or a write of some bytes has to follow."""
 
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator
@@ -8,10 +8,10 @@ _Node = TypeVar("_Node")
 Span = tuple[int, int]
 
 
-class Accesses(Generic[_Node]):
-    """The latest writer and readers of each range of addresses, whichever tensors cover it.
+class LatestAccesses(Generic[_Node]):
+    """Keeps the latest writer and readers of each range of addresses, whatever tensors cover it.
 
-    >>> accesses = Accesses()
+    >>> accesses = LatestAccesses()
     >>> accesses.write((0, 8), "fill")
     >>> accesses.read((0, 4), "sum", "a stream")
     >>> list(accesses.before_write((2, 4))), list(accesses.before_write((4, 16)))
@@ -43,7 +43,7 @@ class Accesses(Generic[_Node]):
             yield from readers.values()
 
     def read(self, span: Span, node: _Node, stream: Hashable) -> None:
-        """Of the readers on one stream, the latest stands for all."""
+        """Note a read. Of the readers on one stream, only the latest is kept."""
         for readers in self._readers[self._ranges(span)]:
             readers[stream] = node
 

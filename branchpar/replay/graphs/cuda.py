@@ -1,4 +1,4 @@
-"""One CUDA graph. This is the only place where replay uses ``torch.cuda``."""
+"""Capture and launch one CUDA graph. This is the only place where replay uses ``torch.cuda``."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -83,7 +83,7 @@ class CudaGraph:
 
     @staticmethod
     def prepare_stream(device: torch.device) -> None:
-        """cuBLAS and cuBLASLt each get a workspace on their first use of a stream."""
+        """Have cuBLAS and cuBLASLt allocate their workspaces for the current stream."""
         square = torch.empty(8, 8, device=device)
         torch.addmm(square[0], square, square @ square)
 
@@ -106,7 +106,7 @@ class CudaGraph:
         return Memory(allocated["current"], reserved["current"], allocated["peak"], limit)
 
     def launches(self) -> int:
-        """Return how many have been captured, or -1 if the driver cannot tell."""
+        """Return how many kernels have been captured, or -1 if the driver cannot tell."""
         count = driver.captured_nodes(self._origin)
         return -1 if count is None else count
 

@@ -19,7 +19,7 @@ from ...core.dispatch.ops import FILLS, Op, tensors_among
 from ...core.placement import is_plain
 from ...core.runtime import streams
 from ...core.summary import StreamUse
-from .accesses import Accesses
+from .accesses import LatestAccesses
 from .workspace import Workspace
 
 # Times are estimates, in the unit of one small kernel.
@@ -33,7 +33,7 @@ _MOST_OPERATIONS = 20_000
 
 
 class _Node(NamedTuple):
-    """One operation. ``clock`` has, for each lane, how many of its operations precede this one."""
+    """A captured operation. ``clock`` counts, for each lane, the operations that precede it."""
 
     lane: "_Lane"
     clock: dict["_Lane", int]
@@ -46,7 +46,7 @@ class _Node(NamedTuple):
 
 @dataclass(eq=False)
 class _Lane:
-    """A stream, and where it stands.
+    """A stream, with what its next operation follows and when that is expected to start.
 
     Attributes:
         held: By the lane that uses them, blocks of this lane's memory. The allocator would give
@@ -80,7 +80,7 @@ class _Lane:
 
 
 class DataFlow:
-    """A listener for the tracer. It schedules between ``start`` and ``end_segment``.
+    """Runs each traced operation on a stream that waits only for the operations it depends on.
 
     Args:
         keeps_to_prepared: Whether to use only streams that have their cuBLAS workspaces already.
@@ -105,7 +105,7 @@ class DataFlow:
 
     def start(self, segment: Any) -> None:
         if self._workspace.why_plain is None:
-            self._accesses = Accesses[_Node]()
+            self._accesses = LatestAccesses[_Node]()
             self._began = self._workspace.streams[0].record_event()
             self._launches, self._operations = segment.launches(), 0
             self._segment = segment
@@ -115,13 +115,13 @@ class DataFlow:
         self._segment, self._barrier = None, self._barrier or barrier
 
     def end_segment(self) -> None:
-        """All of a segment precedes all of the next, so nothing needs to be held any longer."""
+        """Forget the segment's operations and free their memory, since all precede the next."""
         self.stop()
         self._most_streams = max(self._most_streams, len(self._lanes))
         # Events that were left to the garbage collector would open a context on another device.
         for lane in self._lanes.values():
             lane.held, lane.last = {}, None
-        self._lanes, self._sent, self._accesses, self._began = {}, {}, Accesses(), None
+        self._lanes, self._sent, self._accesses, self._began = {}, {}, LatestAccesses(), None
 
     def on_op(self, op: Op) -> Any:
         if self._segment is None or op.info.is_view:
@@ -184,22 +184,22 @@ class DataFlow:
         if self._operations > _MOST_OPERATIONS:
             return f"{_MOST_OPERATIONS:,} operations"
         is_odd = any(
-            not is_plain(own) and not internals.is_symbolic_zero(own) for own in op.tensors
+            not is_plain(tensor) and not internals.is_symbolic_zero(tensor) for tensor in op.tensors
         )
         return op.label if op.info.has_unknown_effects or is_odd else None
 
-    def _candidates(self, own: torch.Stream, op: Op, *, is_large: bool) -> list[torch.Stream]:
+    def _candidates(self, current: torch.Stream, op: Op, *, is_large: bool) -> list[torch.Stream]:
         if self._keeps_to_prepared:
-            candidates = self._workspace.prepared_streams(own)
+            candidates = self._workspace.prepared_streams(current)
         else:
             # A batch of products comes nearer to filling the GPU, and so counts half.
-            self._products[own] += op.info.uses_blas / (2 if "bmm" in op.name else 1)
+            self._products[current] += op.info.uses_blas / (2 if "bmm" in op.name else 1)
             how = {"for_products": op.info.uses_blas}
-            candidates = self._workspace.side_streams(own, self._products[own], **how)
+            candidates = self._workspace.side_streams(current, self._products[current], **how)
         return candidates[-1:] if is_large else candidates
 
     def _choose(self, candidates: list[torch.Stream], needs: list[_Node]) -> _Lane:
-        """Prefer a stream that adds no wait, then the idle one that fits best, then a new one."""
+        """Choose a stream: one that adds no wait, or the idle one that fits best, or a new one."""
         used = [self._lanes[stream] for stream in candidates if stream in self._lanes]
         ready = needs[0].end if needs else 0.0
         free = [
@@ -221,13 +221,13 @@ class DataFlow:
             self._lanes[stream] = _Lane(stream)
         return self._lanes[stream]
 
-    def _add_node(self, lane: _Lane, own: torch.Stream, size: int) -> _Node:
+    def _add_node(self, lane: _Lane, current: torch.Stream, size: int) -> _Node:
         before, self._launches = self._launches, self._segment.launches()
         lane.end += self._launches - before + size / _BYTES_A_UNIT
         lane.clock = lane.clock | {lane: lane.clock.get(lane, 0) + 1}
         lane.last = _Node(lane, lane.clock, lane.end, lane.stream.record_event())
-        if lane.stream != own:
-            own.wait_event(lane.last.event)  # Or work that no mode sees could overtake it.
+        if lane.stream != current:
+            current.wait_event(lane.last.event)  # Or work that no mode sees could overtake it.
         return lane.last
 
     def _note(

@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 BROKEN = Cause.RECORDING_FAILED("the code has caught an earlier failure", "")
 
 
-class Graph:
+class CapturedGraph:
     """Captures work as CUDA graphs: one segment, or several if the host has to work in between.
 
     Args:
@@ -91,7 +91,7 @@ class Graph:
                 raise Unreplayable(Cause.NO_ROOM(general=True))
 
     def scheduling(self) -> AbstractContextManager[None]:
-        """Inside, operations get streams by their data flow."""
+        """Return a context in which operations get streams by their data flow."""
         if self._is_short_lived:
             return nullcontext()
         return traced_by(self.flow.on_op, sees_compiled_code=False)

@@ -1,4 +1,4 @@
-"""Operations that a CUDA graph cannot hold, run again by the host on each replay."""
+"""Repeat on the host, on each replay, the operations that a CUDA graph cannot hold."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -13,7 +13,7 @@ from ..trace.observer import outcome_of
 
 
 class GuardMiss(Exception):
-    """A read has found something else than it did when it was recorded."""
+    """A truth value or a size that the call reads differs from the recorded one."""
 
     def __init__(self, read: int | None, outcome: Hashable) -> None:
         super().__init__(read, outcome)
@@ -22,8 +22,8 @@ class GuardMiss(Exception):
 
 def check_count(count: Tensor, expected: int, axes: int, read: int) -> None:
     """Guard the shape of a ``nonzero`` that the graph runs with a fixed size."""
-    if (found := int(count)) != expected:
-        raise GuardMiss(read, torch.Size([found, axes]))
+    if (actual := int(count)) != expected:
+        raise GuardMiss(read, torch.Size([actual, axes]))
 
 
 class Rerun:
@@ -31,9 +31,11 @@ class Rerun:
 
     def __init__(self, op: Op, result: Any, read: int | None) -> None:
         self._op, self._outcome, self._read = op, outcome_of(result), read
-        given = set(map(address_of, op.tensors))
+        arguments = set(map(address_of, op.tensors))
         made = enumerate(tensors_among([result]))
-        self._results = [(at, own.data) for at, own in made if address_of(own) not in given]
+        self._results = [
+            (at, tensor.data) for at, tensor in made if address_of(tensor) not in arguments
+        ]
 
     def __call__(self) -> None:
         try:
@@ -49,7 +51,7 @@ class Rerun:
 
 
 class HostWork:
-    """What a call does on the CPU with its inputs, its draws and tensors from outside.
+    """Repeats what a call does on the CPU with its inputs, its draws and outside tensors.
 
     None of it depends on the GPU's results, so a replay does it all first.
     """
@@ -58,7 +60,7 @@ class HostWork:
         self.steps: list[Callable[[], Any]] = []
         self._stand_ins: dict[int, Tensor] = {}
         self._needed: set[int] = set()
-        self._given: list[Tensor] = []  # The inputs of the replay that is under way.
+        self._inputs: list[Tensor] = []  # The inputs of the replay that is under way.
 
     @property
     def is_needed(self) -> bool:
@@ -68,9 +70,11 @@ class HostWork:
         self._stand_ins[index] = stand_in.data
 
     def note_use(self, tensors: Sequence[Tensor]) -> None:
-        """An input that is only uploaded needs no copy on the CPU. Those under these tensors do."""
+        """Have replays fill the CPU's stand-ins under these tensors. Others are only uploaded."""
         used = set(map(address_of, tensors))
-        self._needed.update(i for i, own in self._stand_ins.items() if address_of(own) in used)
+        self._needed.update(
+            i for i, tensor in self._stand_ins.items() if address_of(tensor) in used
+        )
 
     def add(
         self, op: Op, run: Callable[[], Any], varying: Sequence[Tensor], read: int | None
@@ -91,7 +95,7 @@ class HostWork:
     def add_upload(self, staged: Tensor, source: Tensor, *, non_blocking: bool) -> None:
         for index, stand_in in self._stand_ins.items():
             if layout_of(stand_in) == layout_of(source):
-                self.steps.append(partial(_upload_input, self._given, staged, index, non_blocking))
+                self.steps.append(partial(_upload_input, self._inputs, staged, index, non_blocking))
                 return
         self.note_use([source])
         self.steps.append(partial(_upload, staged, source.data, False))
@@ -99,12 +103,12 @@ class HostWork:
     def __call__(self, inputs: Sequence[Tensor]) -> None:
         for index in self._needed:
             self._stand_ins[index].copy_(inputs[index])
-        self._given[:] = inputs
+        self._inputs[:] = inputs
         try:
             for step in self.steps:
                 step()
         finally:
-            self._given.clear()
+            self._inputs.clear()
 
 
 def _upload_input(inputs: list[Tensor], staged: Tensor, index: int, non_blocking: bool) -> None:

@@ -18,7 +18,7 @@ from ...core.dispatch.memory import extent_of, overlapping
 from ...core.dispatch.ops import Op
 from ...core.placement import is_accelerator
 from ...core.reasons import Cause, Unreplayable
-from .graph import BROKEN, Graph, copy_into, launch, on_each_device
+from .graph import BROKEN, CapturedGraph, copy_into, launch, on_each_device
 from .host import HostWork, Rerun, check_count
 from .rollback import Rollback
 from .workspace import Workspace
@@ -44,14 +44,14 @@ class HostState(Protocol):
         """Take over what the graphs have done."""
 
 
-class Recording(Graph):
+class Recording(CapturedGraph):
     """The graphs of one call, with the tensors that they read and write.
 
     Args:
         may_use_host: Whether the host may work before and between the graphs. The capture then
             runs a part of the call, and the first replay the rest. Otherwise it runs nothing, and
             raises ``NeedsHost``.
-        options: Those of ``Graph``.
+        options: Those of ``CapturedGraph``.
 
     Attributes:
         outputs: The tensors that each replay returns copies of.

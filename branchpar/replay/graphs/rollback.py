@@ -12,7 +12,7 @@ from .graph import copy_into
 
 
 class Rollback:
-    """Keeps copies only of what is written before the last guard."""
+    """Saves and restores the generators, and the memory that is written before the last guard."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
@@ -30,7 +30,7 @@ class Rollback:
                 self._unsaved.append(tensor.data)
 
     def save_protected(self) -> None:
-        """A guard follows those writes, which have not run yet."""
+        """Copy the noted tensors, since a guard follows writes to them that have not run yet."""
         for memory in map(bytes_of, self._unsaved):
             originals, copies = self._saved.setdefault(memory.device, ([], []))
             copies.append(memory.clone())

@@ -1,4 +1,4 @@
-"""The capture streams and the memory that all the recordings of one owner share."""
+"""Share capture streams and memory pools among all the recordings of one owner."""
 
 import threading
 import weakref
@@ -24,7 +24,7 @@ PRIORITY = -1
 
 
 class _SideStreams(NamedTuple):
-    """What one stream of the code gets.
+    """How many side streams one of the code's streams may get.
 
     Attributes:
         thresholds: After so many matrix products, it gets one more stream for those. cuBLAS takes
@@ -50,9 +50,9 @@ _latest: dict[torch.device, tuple[torch.Event, torch.Stream, list[torch.Stream]]
 
 
 @cache
-def _side_stream(own: torch.Stream, number: int) -> torch.Stream:
-    """It serves only that capture stream, so recordings that take turns on one do on both."""
-    return BACKENDS[own.device.type].new_stream(own.device, PRIORITY)
+def _side_stream(current: torch.Stream, number: int) -> torch.Stream:
+    """Return a side stream that serves only one capture stream, and so shares its turns."""
+    return BACKENDS[current.device.type].new_stream(current.device, PRIORITY)
 
 
 class Pool:
@@ -131,32 +131,32 @@ class Workspace:
         self.is_narrow = len(self.devices) > 1 and sum(sizes) > _FILLING * len(sizes)
 
     def side_streams(
-        self, own: torch.Stream, products: float, *, for_products: bool
+        self, current: torch.Stream, products: float, *, for_products: bool
     ) -> list[torch.Stream]:
-        """Return those that work under a stream of the code may take, with products' ones last."""
-        forks = sum(s.device_index == own.device_index for s in self.stream_pool.acquired) - 1
-        found = [_FOR_THE_MAIN] * (own in self.streams)
-        found += [rule for most, rule in _FOR_BRANCHES.items() if forks <= most]
-        if not found:
-            return [own]
-        count = 1 + bisect_left(found[0].thresholds, products)
-        self._for_products[own] = max(count, self._for_products.get(own, 0))
-        numbers = *range(0 if for_products else -found[0].others, 0), *reversed(range(count))
-        return [_side_stream(own, number) for number in numbers]
+        """Return the side streams for one of the code's streams, with those for products last."""
+        forks = sum(s.device_index == current.device_index for s in self.stream_pool.acquired) - 1
+        rules = [_FOR_THE_MAIN] * (current in self.streams)
+        rules += [rule for most, rule in _FOR_BRANCHES.items() if forks <= most]
+        if not rules:
+            return [current]
+        count = 1 + bisect_left(rules[0].thresholds, products)
+        self._for_products[current] = max(count, self._for_products.get(current, 0))
+        numbers = *range(0 if for_products else -rules[0].others, 0), *reversed(range(count))
+        return [_side_stream(current, number) for number in numbers]
 
-    def copy_streams(self, own: torch.Stream) -> list[torch.Stream]:
+    def copy_streams(self, current: torch.Stream) -> list[torch.Stream]:
         """Return the streams for a copy between devices, which must not hold up any product."""
-        candidates = self.side_streams(own, 0, for_products=False)
+        candidates = self.side_streams(current, 0, for_products=False)
         return candidates[:-1] or candidates
 
-    def prepared_streams(self, own: torch.Stream) -> list[torch.Stream]:
-        """Return those that an earlier capture could take for products, or else that stream."""
-        numbers = reversed(range(self._for_products.get(own, 0)))
-        return [_side_stream(own, number) for number in numbers] or [own]
+    def prepared_streams(self, current: torch.Stream) -> list[torch.Stream]:
+        """Return the streams that earlier captures had for products, or else the current one."""
+        numbers = reversed(range(self._for_products.get(current, 0)))
+        return [_side_stream(current, number) for number in numbers] or [current]
 
     def free_pool(self) -> Pool:
         """Return the first pool that a capture may write to now."""
-        pools = [pool for own in self._pools if (pool := own()) and not pool.is_broken]
+        pools = [pool for reference in self._pools if (pool := reference()) and not pool.is_broken]
         if all(pool.is_busy for pool in pools):
             pools.append(Pool(self.device))
         self._pools = list(map(weakref.ref, pools))
@@ -164,10 +164,10 @@ class Workspace:
 
     def prepare_streams(self) -> None:
         """Have the libraries allocate what they keep for each stream now, outside any pool."""
-        for own in self.stream_pool.acquired:
-            for stream in {own, *self.prepared_streams(own)}:
+        for acquired in self.stream_pool.acquired:
+            for stream in {acquired, *self.prepared_streams(acquired)}:
                 with lock, streams.on_streams(stream):
-                    BACKENDS[self.device.type].prepare_stream(own.device)
+                    BACKENDS[self.device.type].prepare_stream(acquired.device)
 
     @contextmanager
     def turn(self) -> Iterator[None]:

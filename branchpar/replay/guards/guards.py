@@ -27,7 +27,7 @@ _requires_grad = attrgetter("requires_grad")
 
 
 class Guards:
-    """The Python state that some code can read, and the forms of its tensors, at one time.
+    """Checks that the Python state which some code reads, and its tensors' forms, are unchanged.
 
     Args:
         roots: The modules and functions that are called, each with the name of its branch.
@@ -117,7 +117,7 @@ class Guards:
         self._added_tables += other._weight_tables + other._added_tables
 
     def watch_entries(self, table: dict[Any, Any] | list[Any]) -> None:
-        """Watch which objects it holds, but not those objects."""
+        """Watch which objects a dict or a list holds, but not their contents."""
         entries = Entries(table) if isinstance(table, dict) else Items(table)
         self._added_tables.append(Found(entries, _ELSEWHERE, has_names=False))
 
@@ -172,7 +172,7 @@ class Guards:
     # Learning from a call
 
     def watching(self, arguments: Any = ()) -> AbstractContextManager[None]:
-        """Inside, note what the code uses. ``extend`` then guards that."""
+        """Return a context that notes what the code uses, for ``extend`` to guard."""
         self.reads.note_arguments(trees.leaves(arguments))
         self.reads.unkeyed.update(keys.unkeyed_attributes(arguments))
         return self.reads.watching(lambda: getattr(current_observer(), "branch", None))
@@ -224,7 +224,7 @@ class Guards:
         return list(filter(None, chain(self._hook_tables, internals.gradient_hooks(self.hookless))))
 
     def _hooks_hold(self) -> bool:
-        """A hook can come only with a new handle, and go only from where one was."""
+        """Tell whether the hooks are the same. They are searched only after a registration."""
         if (count := internals.hooks_registered()) != self._hook_count:
             if list(chain(*self._find_hooks())) != list(chain(*self._hooked)):
                 return False
@@ -232,7 +232,7 @@ class Guards:
         return all(self._hooked)
 
     def _tensors_hold(self) -> bool:
-        """The slow way, for when the quick one fails for another reason, such as autocast."""
+        """Compare the tensors one by one, since the quick check also fails under autocast."""
         if self._needs_grad != list(map(_requires_grad, self.tensors)) or any(self._moved()):
             return False
         self._check_tensors = internals.tensor_check(self.tensors)
@@ -251,7 +251,7 @@ class Guards:
         return self._state.change() or self._weights.change() or next(others, _ELSEWHERE)
 
     def _line_of(self, place: Place, *, is_write: bool) -> str:
-        """If only a library names the attribute, return where the user's code names its object."""
+        """Return the line of the user's code that names the place, or else an object around it."""
         lines = (
             self.reads.line_of(n, is_write=is_write) for n in re.findall(r"\w+", place.path)[::-1]
         )

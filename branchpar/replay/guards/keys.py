@@ -30,7 +30,7 @@ _is_eager = PerThread(False)
 
 
 def eagerly() -> AbstractContextManager[None]:
-    """Inside, this thread replays nothing."""
+    """Return a context in which this thread replays nothing."""
     return _is_eager.set_to(True)
 
 
@@ -64,22 +64,22 @@ def current_modes() -> Hashable:
 
 def describe_result(tree: Any) -> tuple[Hashable, list[Tensor]]:
     """Return everything about the tree but its tensors' values, and its distinct tensors."""
-    found: dict[int, tuple[int, Tensor]] = {}
-    key = _describe(tree, found, (), "a result")
-    return key, [tensor for _, tensor in found.values()]
+    tensors: dict[int, tuple[int, Tensor]] = {}
+    key = _describe(tree, tensors, (), "a result")
+    return key, [tensor for _, tensor in tensors.values()]
 
 
 def describe_call(call: Call, by_identity: tuple[type, ...] = ()) -> tuple[Hashable, list[Tensor]]:
-    """Do the same for a call, with less work where it has no keywords."""
-    found: dict[int, tuple[int, Tensor]] = {}
+    """Return everything about a call but its tensors' values, and its distinct tensors."""
+    tensors: dict[int, tuple[int, Tensor]] = {}
     values = call[0] if not call[1] else call
-    key = [_describe(value, found, by_identity, "an argument") for value in values]
-    return (bool(call[1]), *key), [tensor for _, tensor in found.values()]
+    key = [_describe(value, tensors, by_identity, "an argument") for value in values]
+    return (bool(call[1]), *key), [tensor for _, tensor in tensors.values()]
 
 
 def _describe(
     value: Any,
-    found: dict[int, tuple[int, Tensor]],
+    tensors: dict[int, tuple[int, Tensor]],
     by_identity: tuple[type, ...],
     role: str,
     depth: int = 0,
@@ -87,14 +87,14 @@ def _describe(
     if isinstance(value, Tensor):
         if not is_plain(value):
             raise Unreplayable(Cause.ODD_TENSOR(role, general=True))
-        index = found.setdefault(id(value), (len(found), value))[0]
+        index = tensors.setdefault(id(value), (len(tensors), value))[0]
         form = value.shape, value.stride(), value.dtype, value.device, value.requires_grad
         return index, *form, *value.__dict__
     if type(value) is Each:  # The same as below, but quicker.
-        return Each, value.dim, _describe(value.values, found, by_identity, role, depth + 1)
+        return Each, value.dim, _describe(value.values, tensors, by_identity, role, depth + 1)
     if (opened := trees.unpack(value)) is not None:
         depth = trees.deeper(depth)
-        children = [_describe(child, found, by_identity, role, depth) for child in opened[0]]
+        children = [_describe(child, tensors, by_identity, role, depth) for child in opened[0]]
         if type(value) not in _BUILT_IN:
             children += [_describe(item, {}, (), role) for item in _attributes_of(value)[0].items()]
         return type(value), _frozen(opened[1]), *children

@@ -1,4 +1,4 @@
-"""The backward of a recording, for whichever of its outputs get a gradient.
+"""Run the backward of a recorded forward, for whichever of its outputs get a gradient.
 
 The autograd graph of the captured forward is kept, and every replay refills the tensors that it
 saved. So a backward can always run eagerly through it. The first one does, under observation, and

@@ -19,7 +19,7 @@ _REMEDY = "Use static=False for branches that are differentiated twice."
 
 
 class Recomputation:
-    """Remembers the buffers, random state and modes that the latest forward started from."""
+    """Repeats the latest forward, from the buffers, random state and modes that it started with."""
 
     def __init__(
         self, function: Callable[..., Any], guards: Guards, trace: Trace, device: torch.device
@@ -43,7 +43,7 @@ class Recomputation:
         copy_into(self._before, self._written)
 
     def save_also(self, written: Sequence[Tensor]) -> None:
-        """Do the same for a write that comes only on the path that the capture has taken."""
+        """Copy tensors that only the capture is about to write to, and no eager call did."""
         for tensor in written:
             if address_of(tensor) not in self._known:
                 self._known.add(address_of(tensor))

@@ -271,6 +271,8 @@ class RecordedForward:
 
 
 class _Replay(torch.autograd.Function):
+    """The autograd node of a ``RecordedForward``."""
+
     @staticmethod
     def forward(ctx: Any, replayed: RecordedForward, count: int, *tensors: Tensor) -> Any:
         ctx.set_materialize_grads(False)

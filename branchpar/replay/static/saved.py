@@ -1,4 +1,4 @@
-"""The tensors that a captured forward saves for its backward."""
+"""Find the tensors that a captured forward saves for backward, and share their memory."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,13 +10,16 @@ from ...core import internals
 from ...core.dispatch.memory import Address, address_of
 from ...core.placement import is_plain
 from ...core.runtime import streams
-from ..graphs.graph import Graph
+from ..graphs.graph import CapturedGraph
 from ..graphs.workspace import BACKENDS
 from ..trace.signature import Trace
 
 
 class SavedTensors:
-    """Hooks also turn off autograd's check for later writes, which each replay would fail."""
+    """Collects what autograd saves during a capture, through saved-tensor hooks.
+
+    Those also turn off autograd's check for later writes, which each replay would fail.
+    """
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
@@ -43,7 +46,7 @@ class SavedTensors:
             return tensor.cpu()
 
 
-def release(graph: Graph, activations: list[Tensor]) -> None:
+def release(graph: CapturedGraph, activations: list[Tensor]) -> None:
     """Let the recordings of other shapes use the same memory. Only one runs at a time."""
     device = graph.workspace.device
     for tensor in activations:

@@ -13,7 +13,7 @@ from ...core import internals
 
 
 @contextmanager
-def noting_use(found: list[Any], before_step: Callable[[Optimizer], Any] = id) -> Iterator[None]:
+def noting_use(noted: list[Any], before_step: Callable[[Optimizer], Any] = id) -> Iterator[None]:
     """Add to the list the modules that this thread calls and the optimizers that it steps."""
     references: dict[int, Any] = {}
 
@@ -25,7 +25,7 @@ def noting_use(found: list[Any], before_step: Callable[[Optimizer], Any] = id) -
     with internals.watching_calls(note):
         yield
     # A loss module that is made anew on each call is gone by now.
-    found += [used for reference in references.values() if (used := reference()) is not None]
+    noted += [used for reference in references.values() if (used := reference()) is not None]
 
 
 def scheduler_states(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -34,5 +34,8 @@ def scheduler_states(optimizer: Optimizer) -> list[dict[str, Any]]:
         return []
     # An optimizer does not know its schedulers, and a scheduler's step may change no setting.
     referrers = gc.get_referrers(optimizer)
-    states = [own if type(own) is dict else getattr(own, "__dict__", {}) for own in referrers]
+    states = [
+        referrer if type(referrer) is dict else getattr(referrer, "__dict__", {})
+        for referrer in referrers
+    ]
     return [s for s in states if s.get("optimizer") is optimizer and "last_epoch" in s]

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...core import internals
 from ...core.reasons import Cause
 from ...core.runtime import streams
-from ..graphs.graph import Graph, copy_into
+from ..graphs.graph import CapturedGraph, copy_into
 from ..graphs.workspace import Pool
 from ..guards.guards import Guards
 
@@ -48,7 +48,7 @@ def share_incoming(pool: Pool, leaves: Sequence[Tensor]) -> None:
 
 
 @torch.no_grad()
-def share_outgoing(graph: Graph, before: Gradients) -> None:
+def share_outgoing(graph: CapturedGraph, before: Gradients) -> None:
     """During a capture, put its new gradients where no other graph of the pool overwrites them.
 
     All those graphs use the same tensors, so that many shapes need the memory of one.

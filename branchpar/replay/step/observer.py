@@ -101,18 +101,20 @@ def _awaits_backward(outputs: list[Tensor], trace: Trace) -> bool:
 @contextmanager
 def _intercepted(optimizer: Optimizer, replacement: Callable[..., Any]) -> Iterator[None]:
     attributes = vars(optimizer)
-    own = attributes.get("step")  # A scheduler puts a wrapper here.
+    patched = attributes.get("step")  # A scheduler puts a wrapper here.
     attributes["step"] = wrapper = partial(replacement, optimizer, optimizer.step)
-    vars(wrapper).update(getattr(own, "__dict__", {}))
+    vars(wrapper).update(getattr(patched, "__dict__", {}))
     try:
         yield
     finally:
         del attributes["step"]
-        if own is not None:
-            attributes["step"] = own
+        if patched is not None:
+            attributes["step"] = patched
 
 
 class _OptimizerWatch:
+    """Intercepts the optimizers' steps, and notices changes to their settings and schedulers."""
+
     observer: Observer
 
     def __init__(
@@ -135,7 +137,7 @@ class _OptimizerWatch:
         ]
 
     def _object(self, reason: FallbackReason) -> None:
-        """A capture goes on to its end, since a second run of the step would repeat the change."""
+        """Rule out replay, but let a capture finish, or the step would make its change twice."""
         (self.observer.refuse if self._instead is None else self.observer.note_escape)(reason)
 
     def notice_settings(self) -> None:

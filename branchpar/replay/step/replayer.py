@@ -43,12 +43,12 @@ def _devices_of(trace: Trace) -> tuple[torch.device, ...]:
 
 
 class StepReplayer(Replayer):
-    """Learns during the warm-up what the step uses, and guards all of it."""
+    """Replays a whole step. It learns during the warm-up what the step uses, and guards that."""
 
     def __init__(
         self, step: Callable[..., Any], used: Iterable[Any], workspaces: Workspaces | None = None
     ) -> None:
-        """``used`` has the optimizers, modules and scalers that are known beforehand."""
+        """Take the step, and the optimizers, modules and scalers that it is known to use."""
         super().__init__(step)
         self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self.eager_optimizers: dict[str, FallbackReason] = {}
@@ -137,8 +137,8 @@ class StepReplayer(Replayer):
     def trace(self, call: Call, inputs: list[Tensor]) -> tuple[Any, Trace]:
         used = _modules_among(call)
         gradients = [gradient for _, gradient in with_gradients(self._leaves)]
-        given = inputs + gradients
-        result, trace = observe_step(self.function, call, given, self._optimizers, used)
+        tensors = inputs + gradients
+        result, trace = observe_step(self.function, call, tensors, self._optimizers, used)
         self._learn_from(trace, used)
         if not any(map(can_capture, trace.devices)):
             trace.fallback_reasons = [Cause.NO_GPU_WORK()]

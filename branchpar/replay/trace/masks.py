@@ -27,16 +27,16 @@ def fits_its_masks(op: Op) -> bool:
 
 def run_without_masks(op: Op, run: Callable[[Op], Any], nonzero: Callable[[Tensor], Tensor]) -> Any:
     target, indices, *rest = op.args
-    given = [index for index in indices if index is not None]
+    present = [index for index in indices if index is not None]
     is_fill = bool(rest) and rest[0].numel() == 1 and not op.named.get("accumulate")
-    if is_fill and len(given) == 1 and given[0].dtype is torch.bool and not given[0].is_cpu:
+    if is_fill and len(present) == 1 and present[0].dtype is torch.bool and not present[0].is_cpu:
         # One value for all positions needs no count of them.
         start = next(axis for axis, index in enumerate(indices) if index is not None)
-        mask = given[0][(..., *[None] * (target.dim() - start - given[0].dim()))]
+        mask = present[0][(..., *[None] * (target.dim() - start - present[0].dim()))]
         filled = run(Op(aten.where.self, (mask, rest[0].reshape(()), target)))
         if op.name == "index_put":
             target = run(Op(aten.empty_like.default, (target,)))
         return run(Op(aten.copy_.default, (target, filled)))
     parts = (nonzero(index).unbind(1) if is_mask(index) else [index] for index in indices)
-    positions = [part for own in parts for part in own]
+    positions = [part for axes in parts for part in axes]
     return run(Op(op.operator, (target, positions, *rest), op.kwargs))

@@ -43,18 +43,18 @@ class Capture(Protocol):
     """What an observer asks of the capture that is under way."""
 
     def protect(self, tensors: Sequence[Tensor]) -> None:
-        """These outlast the call, and are about to be written."""
+        """Note tensors that outlast the call and are about to be written, to undo that later."""
 
     def note_draw(self) -> None: ...
 
     def paused(self, where: str) -> AbstractContextManager[None]:
-        """Inside, all that was captured has run, and work runs at once."""
+        """Return a context in which all that was captured has run, and work runs at once."""
 
     def run_between_graphs(self, op: Op, read: int, where: str) -> Any:
-        """Run it now, and at this point of every replay, as the read with that number."""
+        """Run an operation now, and at this point of each replay, as the read with that number."""
 
     def run_on_host(self, op: Op, varying: Sequence[Tensor], read: int | None) -> Any:
-        """Run it now, and before every replay."""
+        """Run an operation of the CPU now, and before every replay."""
 
     def upload(self, op: Op, tensor: Tensor, *, varies: bool) -> Tensor:
         """Return a copy of an argument on the GPU. One that varies is renewed for every replay."""
@@ -68,7 +68,9 @@ def outcome_of(result: Any) -> Any:
 
 
 class Observer:
-    """Fills a ``Trace``. During a capture, what cannot be replayed raises before it runs.
+    """Writes a call's operations to a ``Trace``, with any reasons why it cannot be replayed.
+
+    During a capture, such an operation raises before it runs.
 
     Args:
         expected: What an eager call of the captured code did.
@@ -110,7 +112,7 @@ class Observer:
         self._notice_hooks()
 
     def switch_to(self, branch: str | None) -> None:
-        """Put what follows down to this branch."""
+        """Attribute the operations that follow to this branch."""
         self._notice_hooks()
         self.branch = branch
 

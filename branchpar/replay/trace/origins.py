@@ -1,4 +1,4 @@
-"""Where each tensor of an observed call comes from: an input, an earlier step, or outside."""
+"""Track where each tensor of an observed call comes from: an input, an operation, or outside."""
 
 import hashlib
 from collections.abc import Sequence
@@ -24,9 +24,10 @@ def digest_of(constant: Tensor) -> bytes:
 
 
 class _SmallExternal:
-    """A small tensor on the CPU from outside the call, or one that C++ or NumPy has just made.
+    """Stands in a signature for a small CPU tensor that no observed operation has made.
 
-    The first keeps its address from call to call, and the second its values.
+    Two are equal by their address, as a tensor from outside the call keeps it, or by their values,
+    as one does that C++ or NumPy makes anew on each call.
     """
 
     def __init__(self, tensor: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The tape of an observed call, with all else that decides whether it can be replayed."""
+"""Keep an observed call's operations, and all else that decides whether it can be replayed."""
 
 import weakref
 from collections.abc import Hashable, Iterator
@@ -101,6 +101,6 @@ class Trace(Tape[Operation]):
         return [op.name for op in self.operations] == [op.name for op in other.operations]
 
     def difference_from(self, earlier: "Trace", end: int | None = None) -> FallbackReason | None:
-        """A difference counts only if no read before it explains it."""
+        """Name the first operation that differs, unless a read before it had another outcome."""
         read = self.departure_from(earlier)
         return super().difference_from(earlier, end if read is None else read.position + 1)

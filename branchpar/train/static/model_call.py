@@ -1,4 +1,4 @@
-"""One model on one call: its own arguments, what is known of it, and how it runs."""
+"""Split a trainer's call by model, and find what is known about each model's part."""
 
 import enum
 from collections.abc import Hashable, Sequence
@@ -32,7 +32,7 @@ class ExecMode(enum.Enum):
 
 
 class Source(NamedTuple):
-    """One of a call's tensors, or with ``dim``, a slice of it."""
+    """Where a model's input is found: in one of a call's tensors, or with ``dim`` in a slice."""
 
     position: int
     dim: int | None = None
@@ -45,7 +45,7 @@ class Source(NamedTuple):
 
 @dataclass(eq=False)
 class ModelCall:
-    """One model on one call.
+    """One model's part of a call: its arguments, what is known of it, and how it runs.
 
     Attributes:
         team: The lowest index among the models that have to run in order with this one.
@@ -104,7 +104,7 @@ def model_calls_of(
     chosen: Sequence[int],
     modes: Hashable,
 ) -> list[ModelCall]:
-    """``tensors`` are those of the whole call."""
+    """Return the chosen models' parts of a call, of which ``tensors`` are all tensors."""
     eager.locate()
     sources = {id(tensor): Source(position) for position, tensor in enumerate(tensors)}
 
@@ -115,7 +115,7 @@ def model_calls_of(
         if not isinstance(leaf.values, Tensor):
             return Each(trees.map_leaves(sliced, leaf.values, (Each,)))
         slices, position = leaf.values.unbind(leaf.dim), sources[id(leaf.values)].position
-        sources.update({id(own): Source(position, leaf.dim, i) for i, own in enumerate(slices)})
+        sources.update({id(part): Source(position, leaf.dim, i) for i, part in enumerate(slices)})
         return Each(slices)
 
     split = trees.map_leaves(sliced, call, (Each,))  # It keeps the slices' ids from being reused.

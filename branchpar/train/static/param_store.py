@@ -80,7 +80,7 @@ def flat_layout(learner: Learner) -> FlatLayout | None:
 
 
 class ParamStore:
-    """The flat buffers of some models. A tensor that is moved there stays the same object."""
+    """Moves like models' tensors into flat buffers, where they stay the same Python objects."""
 
     def __init__(
         self, caches: Sequence[ModelCache], form: FlatLayout, rivals: Collection["ParamStore"]
@@ -90,8 +90,8 @@ class ParamStore:
         self.rows = weakref.WeakKeyDictionary({x.optimizer: row for row, x in enumerate(learners)})
         trained = list(map(trained_by, learners))
         states = [
-            [learner.optimizer.state.get(parameter, {}) for parameter in own]
-            for learner, own in zip(learners, trained, strict=True)
+            [learner.optimizer.state.get(parameter, {}) for parameter in weights]
+            for learner, weights in zip(learners, trained, strict=True)
         ]
         self.flat = flat = FlatParams(trained[0], len(learners), _ALIGNMENT)
         for name in dict.fromkeys(("weights", "gradients", *sum(form.states, ()))):
@@ -106,12 +106,12 @@ class ParamStore:
             for cache in caches:
                 moves.enter_context(cache.moving())
             for column, names in enumerate(form.states):
-                flat.move_in("weights", column, [own[column] for own in trained], may_move=is_free)
+                flat.move_in("weights", column, [row[column] for row in trained], may_move=is_free)
                 for name in names:
-                    tensors = [own[column][name] for own in states]
+                    tensors = [row[column][name] for row in states]
                     flat.move_in(name, column, tensors, may_move=is_free)
                 if names and self.counts is not None:
-                    steps = [own[column]["step"] for own in states]
+                    steps = [row[column]["step"] for row in states]
                     self.counts.move_in("step", column, steps, may_move=lambda step: True)
         self.gradients = [
             [flat.place("gradients", row, column) for column in range(len(form.states))]
@@ -160,7 +160,10 @@ def find_store(learners: Sequence[Learner], form: FlatLayout) -> ParamStore | No
 def build_store(
     learners: Sequence[Learner], form: FlatLayout, caches: Sequence[ModelCache]
 ) -> None:
-    """Like models from the group's old stores move too, so that overlapping groups settle."""
+    """Move a group's tensors into a new store.
+
+    Like models from its old stores move too, so that groups which overlap stop moving.
+    """
     movers = set(learners)
     taken = {id(parameter) for learner in learners for parameter in trained_by(learner)}
     old = {_stores[learner.optimizer] for learner in learners if learner.optimizer in _stores}
@@ -168,13 +171,13 @@ def build_store(
     for other in (cache.learner for cache in caches if cache.learner.optimizer not in sharing):
         is_near = _stores.get(other.optimizer) in old and other not in movers
         if is_near and flat_layout(other) == form:
-            own = set(map(id, trained_by(other)))
-            if own.isdisjoint(taken):
+            weights = set(map(id, trained_by(other)))
+            if weights.isdisjoint(taken):
                 movers.add(other)
-                taken |= own
+                taken |= weights
     # Weights that other optimizers' stores have taken from these are not taken back.
     rivals = set(_stores.values()) - old if old else set()
     store = ParamStore([cache for cache in caches if cache.learner in movers], form, rivals)
-    for optimizer in [optimizer for optimizer, found in _stores.items() if found in old]:
+    for optimizer in [optimizer for optimizer, held in _stores.items() if held in old]:
         del _stores[optimizer]
     _stores.update({learner.optimizer: store for learner in movers})

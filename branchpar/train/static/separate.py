@@ -1,4 +1,4 @@
-"""Models whose calls need the host, each replayed from recordings of its own.
+"""Replay each model whose calls need the host from recordings of its own.
 
 A guard that misses must undo that model alone, so these cannot share a graph with the others.
 """
@@ -16,7 +16,7 @@ from ..learner import Job, Learner, Outcome, Phase
 
 
 class SeparateStep:
-    """One job of one model, replayed as a ``CapturedStep`` would be."""
+    """Replays one job of one model, as a ``CapturedStep`` would."""
 
     def __init__(
         self, learner: Learner, job: Job, modules: Iterable[nn.Module], workspaces: Workspaces

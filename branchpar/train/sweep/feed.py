@@ -15,7 +15,7 @@ from .row_order import RowOrder
 
 
 class Samples(NamedTuple):
-    """``rows`` has one index for all models, or one for each."""
+    """The data and options of a ``Batches``. ``rows`` has one index for all models, or one each."""
 
     columns: list[Column]
     rows: list[np.ndarray]
@@ -30,7 +30,7 @@ class Samples(NamedTuple):
 
 
 class Seat(NamedTuple):
-    """Which model of the batches one is, where it runs, and the dtype of its weights."""
+    """A model's position among those of the batches, its device, and the dtype of its weights."""
 
     position: int
     device: torch.device
@@ -38,7 +38,7 @@ class Seat(NamedTuple):
 
 
 class _Source:
-    """Some like tensors of a column, one after another on a device."""
+    """Keeps like tensors of a column on a device, joined along their first axis."""
 
     def __init__(self, parts: list[Tensor], device: torch.device, dtype: torch.dtype) -> None:
         self._parts = parts
@@ -57,7 +57,7 @@ class _Source:
         """Follow writes to the user's tensors."""
         if self._is_live:
             return
-        versions = [0 if own.is_inference() else internals.version(own) for own in self._parts]
+        versions = [0 if part.is_inference() else internals.version(part) for part in self._parts]
         if versions != self.versions:
             for part, (start, stop) in zip(self._parts, pairwise(self._starts), strict=True):
                 # A copy from the CPU's ordinary memory is safe without a wait.
@@ -72,7 +72,7 @@ def _as_one(parts: list[Tensor]) -> Tensor | None:
     if len(parts) == 1:
         return first
     storage, shape = first.untyped_storage(), (sum(map(len, parts)), *first.shape[1:])
-    if not all(own.is_contiguous() and own.untyped_storage() is storage for own in parts):
+    if not all(part.is_contiguous() and part.untyped_storage() is storage for part in parts):
         return None
     if any(a.storage_offset() + a.numel() != b.storage_offset() for a, b in pairwise(parts)):
         return None
@@ -80,7 +80,7 @@ def _as_one(parts: list[Tensor]) -> Tensor | None:
 
 
 class Placement:
-    """The data on each device that needs it, once.
+    """Puts one copy of the data on each device that needs it.
 
     Attributes:
         seats: For each model, or None for one of another rank.
@@ -96,14 +96,14 @@ class Placement:
         for column in samples.columns:
             alike: dict[tuple[Any, ...], dict[int, Tensor]] = {}
             for index, seat in here.items():
-                own = column.of(seat.position)
-                dtype = seat.dtype if column.adapts and own.is_floating_point() else own.dtype
-                alike.setdefault((seat.device, dtype, own.shape[1:], own.dtype), {})[index] = own
+                data = column.of(seat.position)
+                dtype = seat.dtype if column.adapts and data.is_floating_point() else data.dtype
+                alike.setdefault((seat.device, dtype, data.shape[1:], data.dtype), {})[index] = data
             for (device, dtype, *_), tensors in alike.items():
-                parts = list({id(own): own for own in tensors.values()}.values())
+                parts = list({id(data): data for data in tensors.values()}.values())
                 self._all.append(source := _Source(parts, device, dtype))
-                for index, own in tensors.items():
-                    self.sources[index].append((source, source.starts[id(own)]))
+                for index, data in tensors.items():
+                    self.sources[index].append((source, source.starts[id(data)]))
 
     def refresh(self) -> None:
         for source in self._all:
@@ -116,7 +116,7 @@ class Placement:
 
 
 class _DeviceRows:
-    """One device's order of rows, and where in it the next step begins."""
+    """Keeps one device's order of rows, and a cursor at the next step's place in it."""
 
     def __init__(self, order: RowOrder, lines: dict[int, int], batch_size: int) -> None:
         self.order, self.lines = order, lines
@@ -129,7 +129,7 @@ class _DeviceRows:
 
 
 class _Block:
-    """Models whose batches have one size, and come from the same sources."""
+    """Gathers the batches of the models that have one batch size and the same sources."""
 
     def __init__(
         self, models: list[int], size: int, placement: Placement, rows: _DeviceRows
@@ -143,10 +143,10 @@ class _Block:
         if lines != list(range(lines[0], lines[-1] + 1)):
             self._lines = torch.tensor(lines, device=device)[:, None]
         self._columns: list[tuple[Tensor, Tensor | None]] = []
-        for own in zip(*map(placement.sources.__getitem__, models), strict=True):
-            starts = [start for _, start in own]
+        for sources in zip(*map(placement.sources.__getitem__, models), strict=True):
+            starts = [start for _, start in sources]
             offsets = torch.tensor(starts, device=device)[:, None] if any(starts) else None
-            self._columns.append((own[0][0].data, offsets))
+            self._columns.append((sources[0][0].data, offsets))
 
     def gather(self, start: int | None) -> list[Tensor | tuple[Tensor]]:
         """Return each column: stacked by model, or in a tuple if one tensor serves them all.
@@ -154,31 +154,31 @@ class _Block:
         Without a start, the device's cursor says which step it is.
         """
         table = self._rows.order.table
-        found: list[Tensor | tuple[Tensor]] = []
+        columns: list[Tensor | tuple[Tensor]] = []
         if start is None:
             index = table[self._lines, self._rows.cursor[: self._size]]
         else:
             index = table[:, start : start + self._size][self._lines].flatten(0, -2)
         for data, offsets in self._columns:
-            own = index if offsets is None else index + offsets
-            rows = _select(data, own.flatten())
+            positions = index if offsets is None else index + offsets
+            rows = _select(data, positions.flatten())
             is_shared = self._is_common and offsets is None
-            found.append((rows,) if is_shared else rows.unflatten(0, own.shape))
-        return found
+            columns.append((rows,) if is_shared else rows.unflatten(0, positions.shape))
+        return columns
 
     def stand_ins(self) -> list[Tensor | tuple[Tensor]]:
         """Return as many tensors as ``gather`` does, without any memory."""
         made = (torch.empty(len(self.models), device="meta") for _ in self._columns)
         pairs = zip(made, self._columns, strict=True)
-        return [(own,) if self._is_common and at is None else own for own, (_, at) in pairs]
+        return [(empty,) if self._is_common and at is None else empty for empty, (_, at) in pairs]
 
 
 def _select(data: Tensor, index: Tensor) -> Tensor:
-    return arrays.indexed(data, lambda own: own.index_select(0, index))
+    return arrays.indexed(data, lambda tensor: tensor.index_select(0, index))
 
 
 class Feed:
-    """Consecutive steps of an epoch whose batches have the same shapes.
+    """Gathers the batches for a run of an epoch's steps in which the shapes stay the same.
 
     Attributes:
         sizes: How many samples each model gets on a step. 0 if it has none left.
@@ -197,7 +197,7 @@ class Feed:
         for index in np.flatnonzero(sizes).tolist():
             sources = [source for source, _ in placement.sources[index]]
             alike.setdefault((sizes[index], *sources), []).append(index)
-        self.devices = {i: own[0][0].data.device for i, own in placement.sources.items()}
+        self.devices = {i: sources[0][0].data.device for i, sources in placement.sources.items()}
         self._blocks = [
             _Block(models, int(sizes[models[0]]), placement, rows[self.devices[models[0]]])
             for models in alike.values()
@@ -213,8 +213,8 @@ class Feed:
         """Return the present step's arguments, gathered eagerly."""
         if self._gathered is None:
             start, blocks = self.step * self._batch_size, self._blocks
-            found = [block.gather(start) for block in blocks]
-            args = tuple(map(self._argument, zip(*found, strict=True)))
+            gathered = [block.gather(start) for block in blocks]
+            args = tuple(map(self._argument, zip(*gathered, strict=True)))
             self._gathered = args, {}
         return self._gathered
 
@@ -226,20 +226,20 @@ class Feed:
             return Each(parts[0])
         values: list[Tensor | None] = [None] * len(self.sizes)
         for block, part in zip(self._blocks, parts, strict=True):
-            own = part * len(block.models) if isinstance(part, tuple) else part.unbind()
-            for index, tensor in zip(block.models, own, strict=True):
+            tensors = part * len(block.models) if isinstance(part, tuple) else part.unbind()
+            for index, tensor in zip(block.models, tensors, strict=True):
                 values[index] = tensor
         return Each(values)
 
     def in_graph(self, device: torch.device) -> dict[int, Tensor]:
         """Gather a step at the device's cursor, and advance that. Keys are places in a call."""
-        found = [
+        gathered = [
             block.gather(None) if block.device == device else block.stand_ins()
             for block in self._blocks
         ]
         self._rows[device].cursor.add_(self._batch_size)
         return dict(
-            enumerate(trees.tensors_in(list(map(self._argument, zip(*found, strict=True)))))
+            enumerate(trees.tensors_in(list(map(self._argument, zip(*gathered, strict=True)))))
         )
 
     def seek(self, device: torch.device) -> None:
@@ -247,7 +247,7 @@ class Feed:
 
 
 class Schedule:
-    """The steps of an epoch, for the models of a mask."""
+    """Splits an epoch into feeds, for the models of a mask."""
 
     @torch.inference_mode(False)
     def __init__(
@@ -264,7 +264,7 @@ class Schedule:
             assert seat is not None
             by_device.setdefault(seat.device, {})[index] = seat.position
             lengths[index] = known[seat.position if len(known) > 1 else 0]
-        self._rows = {device: _rows_on(device, samples, own) for device, own in by_device.items()}
+        self._rows = {d: _rows_on(d, samples, positions) for d, positions in by_device.items()}
         self._feeds = [
             Feed(steps, sizes, placement, self._rows)
             for steps, sizes in _runs(lengths, samples.batch_size)
