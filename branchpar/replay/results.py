@@ -1,4 +1,4 @@
-"""What a call returns, as a form that each replay fills with its own tensors."""
+"""Rebuild what a captured call returned, with the tensors of each replay in it."""
 
 import weakref
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from ..core import objects, trees
-from ..core.dispatch.memory import extent_of, overlapping
 from ..core.each import Call
 from ..core.reasons import Unreplayable
 from .guards import keys
@@ -48,7 +47,7 @@ def without_arguments(result: Any, call: Call) -> Any:
 
 
 def with_arguments(result: Any, call: Call) -> Any:
-    """Undo that, with the containers of another call of the same form."""
+    """Replace the marks of ``without_arguments`` by the containers of this call."""
     containers = _mutable_in(call)
     return trees.map_parts(
         result, lambda part: containers[part.position] if type(part) is _Argument else part
@@ -64,7 +63,7 @@ def _rebuilt(leaf: Any) -> Any:
 
 
 class Template:
-    """The containers and objects of a result.
+    """Keeps the containers and objects of a result, to fill them with other tensors.
 
     Attributes:
         tensors: The distinct tensors in it, in order.
@@ -88,31 +87,12 @@ class Template:
         return _Attributes(kind, trees.map_leaves(self._open, objects.attributes_by_name(leaf)))
 
     def hold(self, tensors: list[Tensor]) -> None:
-        """Keep these in place of the result's own."""
+        """Keep these tensors in place of the result's own, which can then be freed."""
         self.tree, self.tensors = with_tensors(self.tree, self.tensors, tensors), tensors
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         tree = with_tensors(self.tree, self.tensors, tensors)
         return trees.map_leaves(_rebuilt, tree, (_Attributes,)) if self.objects else tree
-
-
-class Copier:
-    """Copies a recording's outputs for the caller. Those that share elements go on sharing them."""
-
-    def __init__(self, outputs: Sequence[Tensor]) -> None:
-        self._outputs, self._groups = outputs, overlapping(outputs)
-
-    def __call__(self) -> list[Tensor]:
-        if not self._groups:
-            return list(map(Tensor.clone, self._outputs))
-        views: dict[int, Tensor] = {}
-        for indices in self._groups:
-            outputs = [self._outputs[index] for index in indices]
-            starts, stops = zip(*map(extent_of, outputs), strict=True)
-            block = outputs[0].as_strided([max(stops) - min(starts)], [1], min(starts)).clone()
-            for index, output, start in zip(indices, outputs, starts, strict=True):
-                views[index] = block.as_strided(output.shape, output.stride(), start - min(starts))
-        return [views[i] if i in views else t.clone() for i, t in enumerate(self._outputs)]
 
 
 def with_tensors(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
