@@ -63,3 +63,9 @@ def test_imports_form_no_cycle():
 def test_no_folder_is_too_long_to_read():
     folders = Counter(module.rpartition(".")[0] for module in SOURCES)
     assert folders["branchpar"] == 2 and max(folders.values()) <= 20
+
+
+def test_no_two_classes_have_one_name():
+    nodes = (node for tree in SOURCES.values() for node in tree.body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..core.cache import BoundedCache
-from ..core.dispatch.ops import Wait
+from ..core.dispatch.ops import HostWait
 from ..core.reasons import FallbackReason
 from .static.session import FusionSession
 from .trace.signature import Read, Trace
@@ -97,7 +97,7 @@ class Entry(Generic[_Recording]):
     def count_miss(self, read: Read, *, is_new: bool) -> bool:
         """Count a replay whose guard has missed, and tell whether replays still pay."""
         # A size has many values, so a new one may never come back.
-        self.credit -= 3 if is_new and read.wait is Wait.SIZE else 1
+        self.credit -= 3 if is_new and read.wait is HostWait.SIZE else 1
         return self.credit > 0
 
 

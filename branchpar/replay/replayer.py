@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core import internals, trees
 from ..core.dispatch.memory import address_of
-from ..core.dispatch.ops import Wait
+from ..core.dispatch.ops import HostWait
 from ..core.dispatch.tracer import on_this_thread
 from ..core.each import Call
 from ..core.placement import memory_of
@@ -298,7 +298,7 @@ def _routing(trace: Trace, earlier: Trace) -> list[FallbackReason]:
     """Return a reason for each branch in which several sizes that it reads have changed."""
     sizes: dict[str | None, list[Read]] = {}
     for read in trace.departures_from(earlier):
-        if read.wait is Wait.SIZE:
+        if read.wait is HostWait.SIZE:
             sizes.setdefault(read.branch, []).append(read)
     return [_unsteady(reads[0]) for reads in sizes.values() if len(reads) > _MOST_CHANGED_SIZES]
 

@@ -11,6 +11,7 @@ from ..core.reasons import Cause, FallbackReason, Unreplayable
 from ..core.runtime.streams import can_capture
 from ..core.switches import is_on
 from ..replay.cache import RecordingCache, WarmUpPolicy
+from ..replay.graphs.graph import free_failed_capture
 from ..replay.graphs.recording import Recording
 from ..replay.graphs.workspace import Workspace
 from ..replay.life_cycle import LifeCycle, Request
@@ -155,7 +156,12 @@ class Stepper(LifeCycle[_Burst, _Recorded]):
                 self._step(stand_in := batch.like(tensors))
         except Unreplayable as error:
             self.untuned = error.fallback_reason
-            self.stop([self.untuned])
         else:
             self.keep(request.key, (step, stand_in))
+            return request.call
+        del step
+        free_failed_capture(self.untuned)
+        if self.untuned.cause is Cause.NO_ROOM:  # The solve goes on in chunks that can be replayed.
+            raise torch.OutOfMemoryError(str(self.untuned))
+        self.stop([self.untuned])
         return request.call

@@ -73,7 +73,7 @@ WRITES = {
         torch._foreach_add_([self.total, self.norm.running_var], [x[0], x[1]])[0] * 1
     ),
     "broadcast": lambda self, x: (
-        torch.broadcast_tensors(self.total, self.norm.running_var)[0].add_(1) * 1
+        torch.broadcast_tensors(self.total, self.norm.running_var)[1].add_(1) * 1
     ),
     "operator": lambda self, x: accumulate(x, self.norm.weight, self.total[:]),
 }

@@ -158,7 +158,9 @@ class Reordering:
         elif groups:
             shares = [sorted(chain(*groups[n::_MOST_THREADS])) for n in range(_MOST_THREADS)]
             jobs = [
-                workers.Job(partial(self.run_in_order, share), [tasks[i].device for i in share])
+                workers.WorkerJob(
+                    partial(self.run_in_order, share), [tasks[i].device for i in share]
+                )
                 for share in filter(None, shares)
             ]
             with streams.near(self.plan.devices):

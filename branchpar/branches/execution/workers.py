@@ -26,7 +26,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)  # A child has the list, but not the threads.
 
 
-class Job(NamedTuple):
+class WorkerJob(NamedTuple):
     work: Work
     devices: Sequence[torch.device | None]
 
@@ -60,11 +60,11 @@ def is_beside_other_threads() -> bool:
     return _beside_others.value
 
 
-def run_together(jobs: Sequence[Job], cancel: Work) -> None:
+def run_together(jobs: Sequence[WorkerJob], cancel: Work) -> None:
     """Run the first job here and each other one on a worker, and wait for all of them."""
     enter = _capture_thread_state()
 
-    def carried(job: Job) -> Work:
+    def carried(job: WorkerJob) -> Work:
         def run() -> None:
             with enter():
                 for device in filter(is_accelerator, set(job.devices)):

@@ -13,7 +13,7 @@ from .. import internals, trees
 from ..placement import is_accelerator
 
 
-class Wait(enum.Enum):
+class HostWait(enum.Enum):
     """What the host needs of a tensor's values. On a GPU it has to wait for them."""
 
     TRUTH = enum.auto()  # A truth value, or whether to raise.
@@ -23,7 +23,7 @@ class Wait(enum.Enum):
 
 
 _SOLVERS = "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_matrix_exp"
-_WAITS = {"_linalg_check_errors": Wait.TRUTH, **dict.fromkeys(_SOLVERS, Wait.INTERNAL)}
+_WAITS = {"_linalg_check_errors": HostWait.TRUTH, **dict.fromkeys(_SOLVERS, HostWait.INTERNAL)}
 # These wait if the named argument is a tensor on the GPU.
 _WAITS_FOR = {"normal": "std", "masked_fill": "value", "index_fill": "value"}
 MASKING = "indexing with a mask"
@@ -78,7 +78,7 @@ class OpInfo(NamedTuple):
     parameters: Sequence[str] = ()
     written: Sequence[str] = ()
     composite: Callable[..., Any] | None = None
-    wait: Wait | None = None
+    wait: HostWait | None = None
     is_seeded: bool = False
     is_view: bool = False
     is_opaque: bool = False  # Nothing is known of its effects.
@@ -93,9 +93,9 @@ def info_of(operator: Any) -> OpInfo:
     name = operator.overloadpacket.__name__
     wait = _WAITS.get(name)
     if torch.Tag.data_dependent_output in operator.tags:
-        wait = Wait.TRUTH
+        wait = HostWait.TRUTH
     elif torch.Tag.dynamic_output_shape in operator.tags and name not in _INDEXING:
-        wait = Wait.SIZE
+        wait = HostWait.SIZE
     is_collective = "c10d" in operator.namespace
     return OpInfo(
         str(operator) if is_collective else name,
@@ -181,25 +181,25 @@ class Op:
         return is_accelerator(source) and not is_accelerator(target)
 
     @property
-    def wait(self) -> Wait | None:
+    def wait(self) -> HostWait | None:
         named = self.named
         if self.name == "_local_scalar_dense":
-            return Wait.TRUTH if self.args[0].dtype is torch.bool else Wait.NUMBER
+            return HostWait.TRUTH if self.args[0].dtype is torch.bool else HostWait.NUMBER
         if self.has_mask:
-            return Wait.SIZE
+            return HostWait.SIZE
         if self.name == "histc":  # Without a range, it looks for one.
-            return Wait.INTERNAL if named.get("min", 0) == named.get("max", 0) else None
+            return HostWait.INTERNAL if named.get("min", 0) == named.get("max", 0) else None
         if self.name == "_grouped_mm":  # Only bfloat16 has a kernel that reads the offsets itself.
-            return None if self.args[0].dtype is torch.bfloat16 else Wait.INTERNAL
+            return None if self.args[0].dtype is torch.bfloat16 else HostWait.INTERNAL
         waited_for = named.get(_WAITS_FOR.get(self.name.removesuffix("_"), ""))
         if isinstance(waited_for, Tensor) and is_accelerator(waited_for.device):
-            return Wait.INTERNAL
+            return HostWait.INTERNAL
         return self.info.wait if named.get("output_size") is None else None
 
     @property
     def depends_on_values(self) -> bool:
         """Whether what follows it may depend on a tensor's values, on any device."""
-        return self.wait not in (None, Wait.INTERNAL)
+        return self.wait not in (None, HostWait.INTERNAL)
 
     @property
     def draws(self) -> bool:

@@ -32,7 +32,6 @@ class Guards:
     Args:
         roots: The modules and functions that are called, each with the name of its branch.
         reads: What that code has been seen to use. The guards of one function share it.
-        runs_modules: Whether a recording still calls the modules, so that their hooks fire.
 
     Attributes:
         modules: Those that are used as a whole.
@@ -43,11 +42,9 @@ class Guards:
         self,
         roots: Iterable[tuple[str | None, Any]] = (),
         reads: Reads | None = None,
-        *,
-        runs_modules: bool = False,
     ) -> None:
         self._roots = [(root, Place(branch, name_of(root))) for branch, root in roots]
-        self.reads, self._runs_modules = reads or Reads(), runs_modules
+        self.reads = reads or Reads()
         self.fallback_reasons: list[FallbackReason] = []
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
@@ -94,14 +91,13 @@ class Guards:
 
     def _watch_module(self, module: nn.Module, place: Place) -> None:
         if isinstance(module, torch.jit.ScriptModule):
-            if not self._runs_modules:
-                self._refuse(Cause.TORCHSCRIPT, place)
+            self._refuse(Cause.TORCHSCRIPT, place)
             return
         self.modules.append(module)
         self.watch_hooks(hooks := internals.module_hooks(module))
         # A lazy module's hook removes itself on the first call.
         is_lazy = isinstance(module, LazyModuleMixin) and "_initialize_hook" in vars(module)
-        if any(hooks) and not is_lazy and not self._runs_modules:
+        if any(hooks) and not is_lazy:
             self._refuse(Cause.MODULE_HOOK, place)
 
     # What the owner adds before it seals them
@@ -211,10 +207,6 @@ class Guards:
             and (self._check_tensors() or self._tensors_hold())
             and self._check_addresses()
         )
-
-    def has_attributes(self) -> bool:
-        """Tell whether all but the weights and submodules is the same."""
-        return self._state.holds()
 
     def is_obsolete(self) -> bool:
         """Tell whether tensors were replaced or moved, which, unlike a mode, is seldom undone."""

@@ -18,7 +18,7 @@ from ...branches.merge import Merge
 from ...branches.replay_seam import FusionStatus, fusion_session
 from ...core import internals
 from ...core.cache import BoundedCache
-from ...core.dispatch.ops import Wait
+from ...core.dispatch.ops import HostWait
 from ...core.each import Call
 from ...core.reasons import Cause, FallbackReason
 from ...core.runtime.observation import current_observer
@@ -39,7 +39,7 @@ def may_fuse_here() -> bool:
 def _decisions() -> set[tuple[str, Hashable]]:
     """Return the truth values that the step has read so far. They may set what branches do."""
     reads = getattr(getattr(current_observer(), "trace", None), "reads", ())
-    return {(read.where, read.outcome) for read in reads if read.wait is Wait.TRUTH}
+    return {(read.where, read.outcome) for read in reads if read.wait is HostWait.TRUTH}
 
 
 class FusionSite:

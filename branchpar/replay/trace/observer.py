@@ -18,8 +18,8 @@ from ...core.dispatch.ops import (
     MASKING,
     PRINTS,
     SCALAR_READS,
+    HostWait,
     Op,
-    Wait,
     tensors_among,
     untraced_read,
 )
@@ -287,12 +287,12 @@ class Observer:
             self.refuse(Cause.RECORDING_FAILED(first_line(error)))
             raise
 
-    def _read(self, op: Op, wait: Wait, run: Callable[[], Any]) -> Any:
+    def _read(self, op: Op, wait: HostWait, run: Callable[[], Any]) -> Any:
         where, trace = op.label + users_line(), self.trace
         trace.uses_host = True
-        if wait is Wait.NUMBER and address_of(op.args[0]) in self._overflow_flags:
-            wait = Wait.TRUTH  # A GradScaler asks whether to skip the step.
-        if wait is Wait.NUMBER and not self._is_inside_torch:
+        if wait is HostWait.NUMBER and address_of(op.args[0]) in self._overflow_flags:
+            wait = HostWait.TRUTH  # A GradScaler asks whether to skip the step.
+        if wait is HostWait.NUMBER and not self._is_inside_torch:
             how = "waits for the GPU" if op.accelerators else "reads a tensor's values"
             self.note_escape(Cause.GIVES_NUMBER(f"{where} {how}"))
         outcome = "an error"
@@ -314,7 +314,7 @@ class Observer:
         self.note_escape(reason)
         # Whatever follows may depend on these values, so no two calls can be compared from here on.
         position = len(self.trace.operations) - 1
-        self.trace.reads.append(Read(position, object(), Wait.NUMBER, self.branch, where))
+        self.trace.reads.append(Read(position, object(), HostWait.NUMBER, self.branch, where))
         if self._capture is None:
             return op.run()
         with self._capture.paused(where):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.dispatch.memory import Address
-from ...core.dispatch.ops import Wait
+from ...core.dispatch.ops import HostWait
 from ...core.reasons import Cause, FallbackReason, Unreplayable
 from ...core.runtime.generators import States
 from .tape import Operation, Tape
@@ -20,7 +20,7 @@ class Read(NamedTuple):
 
     position: int  # On the tape.
     outcome: Hashable
-    wait: Wait
+    wait: HostWait
     branch: str | None
     where: str
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from ...core import internals, trees
 from ...core.dispatch.memory import Address, address_of
-from ...core.dispatch.ops import Op, Wait, info_of, tensors_among
+from ...core.dispatch.ops import HostWait, Op, info_of, tensors_among
 from ...core.dispatch.tracer import traced_by
 from ...core.placement import is_plain
 from ...core.reasons import Cause, FallbackReason
@@ -164,7 +164,7 @@ def _downstream(module: fx.GraphModule, are_own: Sequence[bool]) -> set[fx.Node]
 
 def _shape_depends_on_values(node: fx.Node) -> bool:
     op = _op_of(node)
-    return op is not None and op.wait is Wait.SIZE
+    return op is not None and op.wait is HostWait.SIZE
 
 
 def why_it_waits(module: fx.GraphModule) -> FallbackReason | None:

@@ -11,45 +11,17 @@ from torch import Tensor
 from ...core.cache import BoundedCache
 from ...core.reasons import Cause, FallbackReason
 from ...core.runtime.generators import States
-from ...replay.fuse.tape import FusionTape
+from ...replay.fuse.taping import FusionGroup
 from ...replay.graphs.workspace import Workspaces
 from ...replay.guards.cache import MOST_MISSES, GuardsCache
 from ...replay.guards.guards import Guards
 from ...replay.optim.update import parameters_of
 from ...replay.step.gradients import guard_leaves
 from ...replay.trace.signature import Trace
-from ..learner import Job, Learner, Outcome
+from ..learner import Job, Learner
 from .separate import SeparateStep
 
 _MOST_RECORDS = 32
-
-
-@dataclass(eq=False)
-class FusionGroup:
-    """The operations that some like models run, and whether they may run as one.
-
-    Attributes:
-        columns: For each external, its place among the trained parameters, or None.
-        result: One model's outcome, for the containers in it.
-        refusal: Why these models are not fused.
-        broken: How the work of one of them was seen to change between calls.
-        is_verified: Whether the tape was seen to give what a model gives.
-        has_run: Whether it has run for a whole group, which loads the kernels for a capture.
-        attempts: How often it has been verified, which says whose turn it is.
-    """
-
-    tape: FusionTape
-    columns: tuple[int | None, ...]
-    result: Outcome
-    refusal: FallbackReason | None
-    broken: FallbackReason | None = None
-    is_verified: bool = False
-    has_run: bool = False
-    attempts: int = 0
-
-    @property
-    def is_fusable(self) -> bool:
-        return self.refusal is None and self.broken is None
 
 
 @dataclass(eq=False)

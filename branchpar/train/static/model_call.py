@@ -11,10 +11,11 @@ from torch import Tensor
 from ...core import trees
 from ...core.each import Call, Each, check_fit
 from ...core.reasons import FallbackReason
+from ...replay.fuse.taping import FusionGroup
 from ...replay.guards import keys
 from ..eager import EagerTrainer
 from ..learner import Job, Learner
-from .model_cache import FusionGroup, ModelCache, ModelRecord
+from .model_cache import ModelCache, ModelRecord
 from .param_store import FlatLayout, flat_layout
 
 

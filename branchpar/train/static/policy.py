@@ -12,9 +12,10 @@ from ...core.runtime.streams import can_capture
 from ...replay.cache import OBSERVED_CALLS
 from ...replay.fuse.choice import why_not_worth
 from ...replay.fuse.difference import first_difference
+from ...replay.fuse.taping import FusionGroup
 from ...replay.optim.update import lacks_state, sharing_tensors, why_eager
 from ..learner import Job
-from .model_cache import FusionGroup, trained_by
+from .model_cache import trained_by
 from .model_call import ExecMode, ModelCall
 from .param_store import is_updated
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core import internals, trees
-from ...core.dispatch.ops import Wait
+from ...core.dispatch.ops import HostWait
 from ...core.dispatch.tracer import on_this_thread, traced_by
 from ...core.each import Call
 from ...core.placement import CPU
@@ -80,7 +80,7 @@ class WarmUp:
         assert learner.device is not None
         if (group := record.fusion_group) is not None:
             tape = with_numbers(group.tape, [record.numbers])[0]
-            earlier = TapedCall(group, tape, record.externals)  # type: ignore[arg-type]
+            earlier = TapedCall(group, tape, record.externals)
         trained = trained_by(learner) if job is Job.TRAIN else []
         taping = Taping(learner.device, inputs, record.guards.tensors, earlier)
         is_on_cpu = learner.device.type == "cpu"  # A GPU's observer knows better what is read back.
@@ -111,7 +111,7 @@ class WarmUp:
         elif earlier and taping.change:
             earlier.group.broken = taping.change
         if earlier is None:
-            tape, record.fusion_group = taped.tape, taped.group  # type: ignore[assignment]
+            tape, record.fusion_group = taped.tape, taped.group
             record.externals, record.numbers = taped.externals, numbers_of(tape)
             externals = zip(tape.externals, taped.externals, strict=True)
             record.written = [tensor for view, tensor in externals if view.buffer in tape.written]
@@ -141,7 +141,7 @@ class WarmUp:
 
 def _needs_host(trace: Trace) -> bool:
     """Tell whether the call needs the CPU. An ``if`` on a tensor may be skipped in a capture."""
-    are_truths = bool(trace.reads) and all(read.wait is Wait.TRUTH for read in trace.reads)
+    are_truths = bool(trace.reads) and all(read.wait is HostWait.TRUTH for read in trace.reads)
     return trace.uses_host and (trace.has_varying_data or bool(trace.escapes) or not are_truths)
 
 

@@ -14,7 +14,7 @@ from ...core.placement import CPU
 from ...core.summary import plural
 from ..arguments import checked_count
 from .columns import Column, common_length, models_in, refuse_mispaired, rows_for
-from .feed import Feed, Placement, Samples, Schedule, Seat
+from .feed import EpochSchedule, Feed, Placement, Samples, Seat
 from .own_loop import steps_of
 
 FORMAT = 1
@@ -63,7 +63,7 @@ class Batches:
         columns = [Column(data, name) for name, data in named]
         indices = self._rows_of(columns, rows, batch_size if drop_last else 1)
         self._samples = Samples(columns, indices, batch_size, shuffle, drop_last)
-        self._schedules: BoundedCache[Schedule] = BoundedCache(4)
+        self._schedules: BoundedCache[EpochSchedule] = BoundedCache(4)
         self._placement: Placement | None = None
         self._rows = rows
         refuse_mispaired(columns, rows, self._count or 1)
@@ -214,7 +214,9 @@ def epoch_of(
         placement = batches._placement = Placement(batches._samples, seats)
     key = mask.tobytes(), is_in_order
     # An epoch that overlaps this one needs an order of its own.
-    schedule = batches._schedules.take(key) or Schedule(placement, mask, is_in_order=is_in_order)
+    schedule = batches._schedules.take(key) or EpochSchedule(
+        placement, mask, is_in_order=is_in_order
+    )
     yield from schedule.begin(0 if is_in_order else batches._seed())
     if batches._placement is placement:
         batches._schedules.put(key, schedule)

@@ -246,7 +246,7 @@ class Feed:
         self._rows[device].seek(self.step * self._batch_size)
 
 
-class Schedule:
+class EpochSchedule:
     """Splits an epoch into feeds, for the models of a mask."""
 
     @torch.inference_mode(False)

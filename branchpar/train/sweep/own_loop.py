@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core.each import Each
 from ..arguments import one_each
-from .feed import Feed, Placement, Samples, Schedule, Seat
+from .feed import EpochSchedule, Feed, Placement, Samples, Seat
 
 
 class Ragged(Each):
@@ -46,7 +46,7 @@ class ForAnyModels:
 def _feeds_for(samples: Samples, seed: int, positions: range) -> list[Feed]:
     device, dtype = samples.columns[0].tensors[0].device, torch.get_default_dtype()
     placement = Placement(samples, [Seat(position, device, dtype) for position in positions])
-    return Schedule(placement, np.ones(len(positions), bool)).begin(seed)
+    return EpochSchedule(placement, np.ones(len(positions), bool)).begin(seed)
 
 
 def steps_of(
