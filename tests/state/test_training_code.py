@@ -432,11 +432,13 @@ def test_a_step_that_sets_training_mode_after_each_evaluation(device):
     compare(script, device)
 
 
-def test_a_teacher_that_is_replaced_is_freed(device):
+@pytest.mark.parametrize("has_cycle", [False, True])
+def test_a_teacher_that_is_replaced_is_freed(device, has_cycle):
     model, holder, teachers = mlp().to(device), SimpleNamespace(), []
     step = CapturedStep(torch.no_grad()(lambda x: model(holder.teacher(x))))
     for _ in range(3):
         holder.teacher = copy.deepcopy(model)
+        holder.teacher.describe = holder.teacher.extra_repr if has_cycle else None
         teachers.append(weakref.ref(holder.teacher))
         for x in torch.ones(5, 6, 4, device=device):
             step(x)

@@ -37,16 +37,22 @@ class GuardsCache:
         self.reads = Reads()
         self.restless: FallbackReason | None = None
 
-    def find(self, build: Callable[[], Guards]) -> Guards | None:
-        """Return guards that hold now, or None while the state changes too often to build any."""
+    def _holding(self) -> Guards | None:
         for position, guards in enumerate(self.kept):
             if guards.holds():
                 if position:
                     self.kept.insert(0, self.kept.pop(position))
-                self.misses, self.restless = 0, None
-                if self._self_changes and guards in self._steady:
-                    self._self_changes = 0
                 return guards
+        return None
+
+    def find(self, build: Callable[[], Guards]) -> Guards | None:
+        """Return guards that hold now, or None while the state changes too often to build any."""
+        # No variable here may hold old guards: `build` lets go of them, to free replaced modules.
+        if (guards := self._holding()) is not None:
+            self.misses, self.restless = 0, None
+            if self._self_changes and guards in self._steady:
+                self._self_changes = 0
+            return guards
         self.misses += 1
         if self.misses == MOST_MISSES + 1 and self.kept:
             self.restless = Cause.RESTLESS(self.kept[0].changed_place().path, general=True)

@@ -1,5 +1,6 @@
 """Replay a whole step: find what it uses, guard that, and capture it."""
 
+import gc
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
@@ -59,6 +60,7 @@ class StepReplayer(Replayer):
         self._leaves: list[Tensor] = []
         self._gradients = GradientWatch()
         self._placed: list[Any] = []  # The modules that set their devices' generators apart.
+        self._may_have_lost_module = False
         self._learn([*used, *named_by(step, (nn.Module, GradScaler))])
 
     def _learn(self, used: Iterable[Any]) -> None:
@@ -69,6 +71,9 @@ class StepReplayer(Replayer):
             if id(item) in known:
                 continue
             known.add(id(item))
+            self._may_have_lost_module |= isinstance(item, nn.Module) and bool(
+                self.guards_cache.kept
+            )
             self.forget_guards()  # That also frees a module which this one has replaced.
             self._placed = []
             if isinstance(item, nn.Module):
@@ -90,6 +95,9 @@ class StepReplayer(Replayer):
 
     def build_guards(self) -> Guards:
         self._learn(named_by(self.function))
+        if self._may_have_lost_module:  # If it is part of a cycle, new guards would keep it alive.
+            gc.collect()
+            self._may_have_lost_module = False
         roots = [(None, root) for root in (*self.modules.values(), self.function)]
         guards = Guards(roots, self.guards_cache.reads)
         for tensor in self._loose.values():

@@ -24,7 +24,7 @@ _COPY = "a copy between the CPU and the GPU"
 _SYNCHRONIZE = ("synchronize", "_cuda_synchronize", "_accelerator_synchronizeDevice")
 
 
-class HostWait(NamedTuple):
+class NotedWait(NamedTuple):
     key: Key | None
     what: str  # With the user's file and line.
 
@@ -42,7 +42,7 @@ class Inspection:
 
     def __init__(self, restorer: StateRestorer | None) -> None:
         self.watch, self._restorer = Stopwatch("turns", maps=True), restorer
-        self.waits: dict[HostWait, None] = {}
+        self.waits: dict[NotedWait, None] = {}
         self.devices: set[torch.device] = set()
         self.peaks: Counter[Key | None] = Counter()
         self.on_cpu: dict[Key | None, float] = defaultdict(float)
@@ -96,9 +96,9 @@ class Inspection:
     def _note_wait(self, key: Key | None, what: str) -> None:
         """Note a wait for the device, with the user's line, unless it is a copy of our own."""
         if (line := users_line()) != self._caller:
-            self.waits[HostWait(key, what + line)] = None
+            self.waits[NotedWait(key, what + line)] = None
         elif what != _COPY:
-            self.waits[HostWait(key, f"{what} inside torch")] = None
+            self.waits[NotedWait(key, f"{what} inside torch")] = None
 
     def _keep(self, restorer: StateRestorer, op: Op) -> None:
         for tensor in op.tensors:
