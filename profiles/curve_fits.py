@@ -8,6 +8,7 @@ import numpy as np
 import scipy.optimize
 import scipy.sparse
 import torch
+from threadpoolctl import threadpool_limits
 
 from branchpar import Each, curve_fit
 
@@ -142,4 +143,5 @@ WORKLOADS = {"unequal": unequal_lengths, "shared": shared_lifetimes, "numpy": nu
 if __name__ == "__main__":
     torch.set_num_threads(1)
     _, names, _ = begin("curve_fits", "Curve fits", list(WORKLOADS), list(WORKLOADS), "nothing")
-    print_sections(names, lambda name: WORKLOADS[name]())
+    with threadpool_limits(1):  # An idle thread of BLAS spins, and would count as process time.
+        print_sections(names, lambda name: WORKLOADS[name]())

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..methods.method import over
-from ..methods.triangular import back_substitute, factorize
+from ..methods.triangular import back_substitute, by_householder
 from ..status import Status
 
 EPS = torch.finfo(torch.float64).eps
@@ -118,15 +118,15 @@ class JointProblem(NamedTuple):
         columns = torch.cat([columns.mT, blocks.right[:, None]], 1)
         springs = damping**0.5 * torch.eye(width + 1, width, dtype=scale.dtype, device=scale.device)
         springs[private:] /= count**0.5  # Each curve has its part of a shared parameter's.
-        factor = factorize(torch.cat([columns, springs.expand(count, -1, -1)], 2), EPS)
+        factor = by_householder(torch.cat([columns, springs.expand(count, -1, -1)], 2))
         corners = factor[:, private:, private:]
-        corners.copy_(factorize(corners.flatten(0, 1).T[None], EPS))
+        corners.copy_(by_householder(corners.flatten(0, 1).T[None]))
         return factor
 
     def way_on(self, x: Tensor, blocks: Blocks) -> Tensor | None:
         """Return a point to go on from if x may be a saddle, or None if it is a minimum."""
         is_held, norms = (x == self.lower) | (x == self.upper), self.norms(blocks)
-        factor = self.factor(blocks, norms, is_held, _LEAST_DAMPING)[..., :-1]
+        factor = self.factor(blocks, norms, is_held, _LEAST_DAMPING)
         places = (torch.arange(x.shape[1], device=x.device) - self.private + 1).clamp(min=0)
         mixture = ((-1) ** places * (places / places[-1]).sqrt()).expand_as(x).to(x) * ~is_held
         if ((factor[0].diagonal().abs() < _LEAST_PIVOT) & (mixture[0] != 0)).any():
@@ -136,9 +136,8 @@ class JointProblem(NamedTuple):
         if length < 100 * self.eps * blocks.sizes_at(x).norm() or not mixture.any():
             return None  # Residuals that are all rounding bend nothing.
         # From beside a minimum, undamped steps lead back. From beside a saddle, they lead away.
-        move, bend = over(back_substitute(factor, mixture), norms) * ~is_held, 1.0
-        move[:, self.private :] = move[0, self.private :].clone()
-        rest = self._step(blocks, norms, is_held, _LEAST_DAMPING)
+        move, bend = self._solve(factor, mixture, norms, is_held), 1.0
+        rest = self._solve(factor, -factor[..., -1], norms, is_held)
         for _ in range(_MOST_PROBES):
             sent = self._inside(x + move * (length / blocks.change_by(move).norm())) - x
             move = sent + self._step(self.evaluate(x + sent), norms, is_held, _LEAST_DAMPING) - rest
@@ -155,7 +154,10 @@ class JointProblem(NamedTuple):
 
     def _step(self, blocks: Blocks, scale: Tensor, is_held: Tensor, damping: float) -> Tensor:
         factor = self.factor(blocks, scale, is_held, damping)
-        move = over(back_substitute(factor[..., :-1], -factor[..., -1]), scale) * ~is_held
+        return self._solve(factor, -factor[..., -1], scale, is_held)
+
+    def _solve(self, factor: Tensor, right: Tensor, scale: Tensor, is_held: Tensor) -> Tensor:
+        move = over(back_substitute(factor[..., :-1], right), scale) * ~is_held
         move[:, self.private :] = move[0, self.private :].clone()  # Equal to the last bit.
         return move
 

@@ -29,9 +29,9 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
     """
     width = columns.shape[1] - 1
     if columns.is_cpu and width > _MOST_WITHOUT_CHOLESKY and not for_a_kernel.value:
-        return _by_cholesky(_products(columns), lambda rows: _by_householder(columns[rows]))
+        return _by_cholesky(_products(columns), lambda rows: by_householder(columns[rows]))
     if suits_lapack(columns, width):
-        return _by_householder(columns)
+        return by_householder(columns)
     floor = (4 * eps) ** 2
     floors = floor * columns.square().sum(2)
     rows = []
@@ -48,7 +48,7 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
     return torch.stack(rows, 1)
 
 
-def _by_householder(columns: Tensor) -> Tensor:
+def by_householder(columns: Tensor) -> Tensor:
     width = columns.shape[1] - 1
     tall = pad(columns, (0, width - columns.shape[2])) if columns.shape[2] < width else columns
     return torch.linalg.qr(tall.mT, mode="r").R[:, :width]
