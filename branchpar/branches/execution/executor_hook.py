@@ -63,7 +63,7 @@ def way() -> Way:
 
 
 def is_how_it_usually_runs() -> bool:
-    """Tell whether reports should describe this call. A check and a profile's trials are not."""
+    """Tell whether this is a normal call, and not an observed check or a profile's trial."""
     return (current_observer() is None or streams.is_capturing()) and way() == "usual"
 
 

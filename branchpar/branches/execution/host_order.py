@@ -41,9 +41,9 @@ def queue_of(task: Task) -> Hashable:
 
 
 def is_behind(stream: torch.Stream) -> bool:
-    """Tell whether a stream still has much to do, just after the host has issued a task to it.
+    """Wait briefly for a stream that was just given a task, and tell whether it is still busy.
 
-    If it has not, the host sets the pace, and threads would only compete for the interpreter.
+    If it is not, the host sets the pace, and threads would only compete for the interpreter.
     """
     deadline = time.perf_counter() + _LAG
     while not stream.query():

@@ -77,7 +77,7 @@ class AllGenerators(TorchGenerators):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Put the generators where a ``state_dict`` has them."""
+        """Restore the random states of torch, Python and NumPy from a ``state_dict``."""
         self._host, self._python, self._numpy = state["cpu"], state["python"], state["numpy"]
         pairs = zip(sorted(self._devices, key=str), state["devices"], strict=False)
         self._devices = {device: saved for device, (kind, saved) in pairs if kind == device.type}

@@ -35,7 +35,7 @@ def reached_from(function: Callable[..., Any], ends: tuple[type, ...] = ()) -> I
 
 
 def _named_parts(value: Any, names: frozenset[str]) -> list[tuple[Any, frozenset[str]]]:
-    """Return what the value holds, each with the names that its users have."""
+    """Return the objects that a value refers to, each with the attributes to follow from it."""
     tables: list[Any] = []
     parts: list[Any] = []
     if isinstance(value, partial | MethodType | FunctionType):

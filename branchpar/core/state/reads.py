@@ -80,14 +80,14 @@ class UsersCode(NamedTuple):
 
 
 class Reads:
-    """What some code was seen to run, and so which attributes of which classes it can use.
+    """Watches code run, and records the functions that it calls and the attributes it may read.
 
     Args:
         whole: The classes of whose objects every attribute counts as read.
 
     Attributes:
-        codes: Those of all functions that have run, of libraries too.
-        modules: Those that were called, or asked for their parameters or the like.
+        codes: The code objects of all functions that have run, of libraries too.
+        modules: The modules that were called, or asked for their parameters or the like.
         arguments: The functions and classes that were passed to it, and loggers that it asked.
         unkeyed: By class and name, the attributes of arguments that nothing else compares.
         latest: Those modules and arguments, of the latest call alone.

@@ -107,7 +107,7 @@ class RecordedStep:
         self.trace.replaced = {}
 
     def _settle_after(self, error: BaseException) -> None:
-        """Leave gradients and step counts as the graph has left the memory."""
+        """After an error, restore the old gradients, or keep the new ones if the graph has run."""
         if isinstance(error, Unreplayable) or not isinstance(error, Exception):
             set_gradients(self._before)
             return

@@ -134,7 +134,9 @@ def _free_on(device: torch.device) -> float:
 def suggest(
     problems: Sequence[Problem], bandwidth: float, free: Mapping[str, float] | None
 ) -> tuple[Any, bool]:
-    """Return the placement, and whether it moves any branch. Without ``free``, for this machine.
+    """Propose a device for each branch, and tell whether that would move any of them.
+
+    ``free`` is each device's free memory. By default it is that of this machine's devices.
 
     A branch is taken to be as quick on any accelerator as where it was measured. So none goes to
     the CPU, and one that is there stays only beside others that are not.

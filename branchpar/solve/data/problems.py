@@ -40,9 +40,10 @@ class Parts(NamedTuple):
 
 @dataclass
 class Group:
-    """Problems with one function and one form. ``parts`` has ``Data`` in place of arrays.
+    """Problems that share a function, and whose arguments can be stacked into one batch.
 
     Attributes:
+        parts: The function and its arguments, with ``Data`` in place of arrays.
         members: Their places among all problems, or None if they are all.
     """
 
