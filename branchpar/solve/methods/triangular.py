@@ -49,6 +49,7 @@ def factorize(columns: Tensor, eps: float) -> Tensor:
 
 
 def by_householder(columns: Tensor) -> Tensor:
+    """Return R and Q'b as ``factorize`` does, from LAPACK. A dependent column is not set to 0."""
     width = columns.shape[1] - 1
     tall = pad(columns, (0, width - columns.shape[2])) if columns.shape[2] < width else columns
     return torch.linalg.qr(tall.mT, mode="r").R[:, :width]
