@@ -112,6 +112,7 @@ class Cause(enum.Enum):
     )
     FOREIGN_LEAF = "it uses a tensor that needs a gradient but is not one of its parameters"
     STRAY_GRADIENT = "a tensor that is not in its optimizer gets a gradient"
+    REPLACES_GRADIENTS = "the step of {what} replaces or clears gradients"
     OTHER_GRADIENTS = "other parameters get a gradient than before"
     OTHER_STEPS = "its optimizers' steps change between calls"
     CHANGES_SETTINGS = "it changes an optimizer's settings; step schedulers outside it"

@@ -13,7 +13,7 @@ from ..core.dispatch.tracer import traced_by
 from ..core.placement import is_plain
 from ..core.runtime.generators import generators_kept
 from ..replay.optim.update import parameters_of
-from ..replay.step.gradients import Gradients, set_gradients
+from ..replay.step.homes import Gradients, set_gradients
 from .learner import Learner
 
 

@@ -25,7 +25,8 @@ from branchpar.core.runtime.streams import on_streams
 from branchpar.replay.graphs.cuda import CudaGraph
 from branchpar.replay.graphs.graph import CapturedGraph
 from branchpar.replay.graphs.workspace import Workspace
-from branchpar.replay.step.gradients import share_outgoing
+from branchpar.replay.step.gradients import GradientCapture
+from branchpar.replay.step.homes import Home
 from tests.front_ends import WARM, Twins
 from tests.loop import (
     CALLS,
@@ -494,14 +495,15 @@ def test_a_branchs_gradient_is_not_reused_while_it_is_copied_to_its_home(device)
     workspace, leaf = Workspace(device), torch.ones(4, device=device, requires_grad=True)
     graph = CapturedGraph(workspace, is_short_lived=True)
     side = workspace.stream_pool.acquire(device)
-    graph.pool.gradients[id(leaf)] = leaf, torch.empty_like(leaf)
+    graph.pool.gradients[id(leaf)] = Home(leaf, torch.empty_like(leaf))
+    gradients = GradientCapture(graph, [leaf], [])
     with graph.capture():
         side.wait_stream(workspace.streams[0])
         with on_streams(side):
             leaf.grad = torch.ones_like(leaf)
         address = leaf.grad.data_ptr()
         workspace.streams[0].wait_stream(side)
-        share_outgoing(graph, [(leaf, None)])
+        gradients.finish([])
         with on_streams(side):
             later = torch.zeros_like(leaf)
     assert later.data_ptr() != address

@@ -324,7 +324,7 @@ class Optimistic(SGD):
 
 
 def test_an_optimizer_that_keeps_gradients(device):
-    both = Both([*nets(2), net(width=3)], device, Optimistic).run(8)
+    both = Both([*nets(2), net(width=3)], device, Optimistic).run(14)
     assert both.runs_as == ["fused", "fused", alone(device)]
 
 

@@ -1,5 +1,6 @@
 """Tensors, their storages and containers, and autograd's nodes."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter, methodcaller
@@ -45,6 +46,14 @@ def is_sole_user(tensor: Tensor) -> bool:
 def is_only_reference(storage: torch.UntypedStorage) -> bool:
     """Tell whether no tensor lies in the storage any longer."""
     return torch._C._storage_Use_Count(storage._cdata) <= 1
+
+
+@optional("each replay copies the gradients", lambda tensors, storages: 0)
+def count_references(tensors: list[Any], storages: list[torch.UntypedStorage]) -> int:
+    """Count the references to the tensors, in Python and in C++, and the users of the storages."""
+    in_cpp = sum(map(Tensor._use_count, tensors))  # type: ignore[attr-defined]
+    of_tensors = sum(map(sys.getrefcount, tensors)) + in_cpp
+    return of_tensors + sum(map(torch._C._storage_Use_Count, map(attrgetter("_cdata"), storages)))
 
 
 @optional("recordings share less memory", Tensor.detach)

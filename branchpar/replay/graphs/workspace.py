@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...core.reasons import Cause
 from ...core.runtime import streams
@@ -67,7 +66,7 @@ class Pool:
         generation: How many forwards have run here.
         pending: Returns an object while a backward still needs the latest forward's activations.
         latest: Returns the recording whose activations are here, if it may be replayed again.
-        gradients: By the id of a parameter, that and the one tensor for its gradient.
+        gradients: By the id of a parameter, the ``Home`` of its gradient.
         backward: The pool for the backward graphs of the forwards in this one.
     """
 
@@ -78,7 +77,7 @@ class Pool:
         self.first_segment: Any = None
         self.pending: Callable[[], Any] = lambda: None
         self.latest: Callable[[], Any] = lambda: None
-        self.gradients: dict[int, tuple[Tensor, Tensor]] = {}
+        self.gradients: dict[int, Any] = {}
         self.backward: Pool | None = None
 
     @property

@@ -36,7 +36,7 @@ class CapturedStep:
 
     Only tensor work is replayed. A change to the Python state that the step reads counts at once.
     A step that writes such state, as a scheduler or a meter does, runs eagerly, with one warning.
-    It may overwrite ``.grad``; what it returns is the caller's. Without a GPU, it calls ``step``.
+    What it returns is the caller's. Without a GPU, it calls ``step``.
 
     Args:
         step: A function of tensors and constants, in any containers.

@@ -1,9 +1,9 @@
-"""Keep the parameters' ``.grad`` in step with gradients that a recording computes."""
+"""Capture a step's work on gradients, and guard the leaves that get them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
-from operator import attrgetter, is_
+from itertools import product, repeat
+from operator import is_
 
 import torch
 from torch import Tensor, nn
@@ -13,125 +13,132 @@ from ...core import internals
 from ...core.reasons import Cause
 from ...core.runtime import streams
 from ..graphs.graph import CapturedGraph, copy_into
-from ..graphs.workspace import Pool
 from ..guards.guards import Guards
+from .homes import Gradients, Home, RecordedGradients, are_free, gradient_of, set_gradients
 
-Gradients = list[tuple[Tensor, Tensor | None]]
-
-_gradient_of = attrgetter("grad")
-
-
-def set_gradients(gradients: Gradients) -> None:
-    for leaf, gradient in gradients:
-        if leaf.grad is not gradient:
-            leaf.grad = gradient
+Homes = dict[Tensor, Home | None]
 
 
-def _home_of(pool: Pool, leaf: Tensor) -> Tensor | None:
-    """Return the tensor that the pool's graphs leave the leaf's gradient in, if it still fits."""
-    home, gradient = pool.gradients.get(id(leaf), (None, None))[1], leaf.grad
-    if home is None or gradient is None:
-        return None
-    is_alike = home.shape == gradient.shape and home.stride() == gradient.stride()
-    return home if is_alike and home.dtype == gradient.dtype else None
+class GradientCapture:
+    """Has a capture read gradients from their homes in its pool, and leave the new ones there.
 
-
-@torch.no_grad()
-def share_incoming(pool: Pool, leaves: Sequence[Tensor]) -> None:
-    """Before a capture that adds to these gradients, move them to the pool's tensors for them."""
-    for leaf in leaves:
-        assert leaf.grad is not None
-        if (home := _home_of(pool, leaf)) is None:
-            pool.gradients[id(leaf)] = leaf, leaf.grad
-        elif home is not leaf.grad:
-            leaf.grad = home.copy_(leaf.grad)
-
-
-@torch.no_grad()
-def share_outgoing(graph: CapturedGraph, before: Gradients) -> None:
-    """During a capture, put its new gradients where no other graph of the pool overwrites them.
-
-    All those graphs use the same tensors, so that many shapes need the memory of one.
-    """
-    pool = graph.pool
-    changed = [leaf for leaf, old in before if leaf.grad is not old]
-    new = {p: p.grad for p in changed if p.grad is not None and p.grad is not _home_of(pool, p)}
-    homeless = {leaf: grad for leaf, grad in new.items() if _home_of(pool, leaf) is None}
-    homes = list(homeless.values())
-    if homes and not graph.keeps_its_memory:
-        homes = graph.outside(lambda: list(map(torch.empty_like, homeless.values())))
-    for leaf, home in zip(homeless, homes, strict=True):
-        pool.gradients[id(leaf)] = leaf, home
-    moved = {leaf: grad for leaf, grad in new.items() if grad is not pool.gradients[id(leaf)][1]}
-    for stream in graph.workspace.current_streams():
-        here = [leaf for leaf in moved if leaf.device == stream.device]
-        homes, sources = [pool.gradients[id(leaf)][1] for leaf in here], [moved[p] for p in here]
-        copy_into(homes, sources)
-        # A branch's stream may have allocated them, and would reuse them while they are copied.
-        streams.record_use(sources, stream)
-        set_gradients(list(zip(here, homes, strict=True)))
-
-
-class GradientWatch:
-    """Finds out on each call, with loops in C, which of many leaves have a gradient.
-
-    Attributes:
-        pattern: Which leaves have none. It stays the same object while all gradients do.
-    """
-
-    def __init__(self) -> None:
-        self.leaves: list[Tensor] = []
-        self._seen: list[int] = []
-        self.pattern: tuple[bytes] = (b"",)
-
-    def follow(self, leaves: list[Tensor]) -> None:
-        if list(map(id, leaves)) != list(map(id, self.leaves)):
-            self.leaves, self._seen = leaves, [0]
-
-    def read(self) -> tuple[bytes]:
-        gradients = list(map(_gradient_of, self.leaves))
-        if (seen := list(map(id, gradients))) != self._seen:
-            self.pattern = (bytes(map(is_, gradients, repeat(None))),)
-            self._seen = seen
-        return self.pattern
-
-
-class KeptGradients:
-    """Keeps ``.grad`` in step with a recording's own gradient tensors, as its ``HostState``.
+    All graphs of a pool use the same homes, so that many shapes need the memory of one.
 
     Args:
-        incoming: The leaves whose gradients the recording reads, each with the tensor it reads.
-        outgoing: The leaves whose gradients it sets, each with what it sets.
+        read: Those of the leaves whose present gradients the capture will use.
+
+    Attributes:
+        before: The gradients that the capture starts with.
     """
 
-    def __init__(self, incoming: Gradients, outgoing: Gradients) -> None:
-        self._incoming, self._outgoing = incoming, outgoing
-        self._has_incoming, self._has_outgoing = map(_attachment_check, (incoming, outgoing))
+    def __init__(
+        self, graph: CapturedGraph, leaves: Sequence[Tensor], read: Sequence[Tensor]
+    ) -> None:
+        self._graph, self._homes = graph, graph.pool.gradients
+        known = [home for leaf in leaves if (home := self._homes.get(id(leaf)))]
+        for home in () if are_free(known) else known:
+            del self._homes[id(home.leaf)]
+        self._handed_out: list[tuple[Homes, Homes]] = []
+        self._originals: Gradients = [(leaf, leaf.grad) for leaf in leaves]
+        for home in filter(None, map(self._home_of, leaves)):
+            if home.leaf.grad is home.alias:  # What a capture sees, it may refer to for good.
+                home.leaf.grad = home.memory
+        away = {p: p.grad for p in read if p.grad is not None and not self._is_at_home(p)}
+        self._add_homes(list(away), outside=True)
+        if away:
+            memory = [self._homes[id(leaf)].memory for leaf in away]
+            graph.outside(lambda: copy_into(memory, [grad.detach() for grad in away.values()]))
+            set_gradients(list(zip(away, memory, strict=True)))
+        self._incoming = {leaf: self._home_of(leaf) for leaf in read}
+        self.before: Gradients = [(leaf, leaf.grad) for leaf in leaves]
 
-    def are_attached(self) -> bool:
-        return self._has_incoming() and self._has_outgoing()
+    def _home_of(self, leaf: Tensor) -> Home | None:
+        """Return the leaf's home, if it has a gradient which fits there."""
+        home, gradient = self._homes.get(id(leaf)), leaf.grad
+        if home is None or gradient is None:
+            return None
+        return home if _form_of(home.memory) == _form_of(gradient) else None
 
-    def is_current(self) -> bool:
-        """Tell whether the same leaves have a gradient as at the capture."""
-        return self._has_incoming() or all(
-            (leaf.grad is None) == (kept is None) for leaf, kept in self._incoming
-        )
+    def _is_at_home(self, leaf: Tensor) -> bool:
+        return (home := self._home_of(leaf)) is not None and leaf.grad is home.memory
 
-    def prepare(self) -> None:
-        """Take over the gradients that other work has left, to add to them."""
-        for leaf, kept in () if self._has_incoming() else self._incoming:
-            if leaf.grad is not kept and leaf.grad is not None and kept is not None:
-                kept.copy_(leaf.grad.detach())
+    def _add_homes(self, leaves: list[Tensor], *, outside: bool) -> None:
+        homeless = [leaf for leaf in leaves if self._home_of(leaf) is None]
+        memory = gradients = list(map(gradient_of, homeless))
+        if homeless and outside:
+            memory = self._graph.outside(lambda: list(map(torch.empty_like, gradients)))
+        self._homes.update(zip(map(id, homeless), map(Home, homeless, memory), strict=True))
 
-    def conclude(self) -> None:
-        if not self._has_outgoing():
-            set_gradients(self._outgoing)
+    def changed(self) -> Gradients:
+        """Return the leaves whose gradients have been replaced so far, with the old ones."""
+        return [(leaf, old) for leaf, old in self.before if leaf.grad is not old]
+
+    @torch.no_grad()
+    def _move_home(self, leaves: list[Tensor]) -> None:
+        """Put new gradients where no other graph of the pool overwrites them."""
+        new = [leaf for leaf in leaves if leaf.grad is not None]
+        self._add_homes(new, outside=not self._graph.keeps_its_memory)
+        away = [leaf for leaf in new if not self._is_at_home(leaf)]
+        for (incoming, outgoing), leaf in product(self._handed_out, away):
+            # An optimizer may have kept what is about to be overwritten, so it gets a copy.
+            if home := outgoing.get(leaf, incoming.get(leaf)):
+                outgoing[leaf] = Home(leaf, home.memory, may_lend=False)
+        for stream in self._graph.workspace.current_streams():
+            here = [leaf for leaf in away if leaf.device == stream.device]
+            memory = [self._homes[id(leaf)].memory for leaf in here]
+            copy_into(memory, sources := list(map(gradient_of, here)))
+            # A branch's stream may have allocated them, and would reuse them during the copy.
+            streams.record_use(sources, stream)
+            set_gradients(list(zip(here, memory, strict=True)))
+
+    def so_far(self, leaves: Sequence[Tensor]) -> RecordedGradients:
+        """Return these leaves' gradients at this point, for work on the host between graphs."""
+        changed = {leaf for leaf, _ in self.changed()}
+        # The rest of the step may still need the old gradient that is in a home.
+        self._move_home([p for p in leaves if p in changed and p not in self._incoming])
+        incoming = {leaf: self._incoming[leaf] for leaf in leaves if leaf in self._incoming}
+        outgoing = {
+            leaf: Home(leaf, leaf.grad, may_lend=False)
+            if leaf.grad is not None and not self._is_at_home(leaf)
+            else self._home_of(leaf)
+            for leaf in leaves
+            if leaf in changed or leaf not in incoming
+        }
+        written = {leaf: home.memory for leaf, home in incoming.items() if home}
+        self._handed_out.append((incoming, outgoing))
+        return RecordedGradients(incoming, outgoing, written)
+
+    def finish(
+        self, written: Iterable[Tensor], cleared: Iterable[Tensor] = ()
+    ) -> RecordedGradients:
+        """End the capture's work on gradients.
+
+        Args:
+            written: The leaves whose incoming gradients it has written to in place.
+            cleared: Those whose gradients it has set anew, even if they had none before or after.
+        """
+        new = dict.fromkeys([*(leaf for leaf, _ in self.changed()), *cleared])
+        results = {
+            leaf: home.memory.clone() if leaf in new and leaf.grad is not None else home.memory
+            for leaf in written
+            if (home := self._incoming.get(leaf))
+        }
+        self._move_home(list(new))
+        outgoing = {leaf: self._home_of(leaf) for leaf in new}
+        return RecordedGradients(self._incoming, outgoing, results)
+
+    def restore(self) -> None:
+        """Give the leaves the gradients that they had before the capture."""
+        set_gradients(self._originals)
 
 
-def _attachment_check(pairs: Gradients) -> Callable[[], bool]:
-    """Return a function that tells, with a loop in C, whether each leaf has its gradient."""
-    leaves, gradients = [leaf for leaf, _ in pairs], [gradient for _, gradient in pairs]
-    return lambda: all(map(is_, map(_gradient_of, leaves), gradients))
+def _form_of(gradient: Tensor) -> tuple[object, ...]:
+    return gradient.shape, gradient.stride(), gradient.dtype, gradient.device
+
+
+def lacking_gradients(leaves: Sequence[Tensor]) -> bytes:
+    """Return which of many leaves have no gradient, with loops in C."""
+    return bytes(map(is_, map(gradient_of, leaves), repeat(None)))
 
 
 def guard_leaves(guards: Guards) -> list[Tensor]:

@@ -112,6 +112,10 @@ def _intercepted(optimizer: Optimizer, replacement: Callable[..., Any]) -> Itera
             attributes["step"] = patched
 
 
+def _gradient_places(optimizer: Optimizer) -> list[tuple[int, int]]:
+    return [(id(grad), grad.data_ptr()) for _, grad in with_gradients(parameters_of(optimizer))]
+
+
 class _OptimizerWatch:
     """Intercepts the optimizers' steps, and notices changes to their settings and schedulers."""
 
@@ -178,7 +182,11 @@ class _OptimizerWatch:
             # A replay makes this step too, or has guards of its own for it.
             with internals.without_dispatch_modes(), unwatched():
                 if self._instead is None:
-                    return real(*args, **kwargs)
+                    before = _gradient_places(optimizer)
+                    result = real(*args, **kwargs)
+                    if _gradient_places(optimizer) != before:
+                        observer.refuse(Cause.REPLACES_GRADIENTS(type(optimizer).__name__))
+                    return result
                 with internals.without_function_modes():
                     return None if is_skipped else self._instead(taken)
         finally:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,15 +19,8 @@ from ..optim.update import Update, fits, parameters_of, sharing_tensors, why_eag
 from ..paths import Outdated
 from ..results import Template, with_arguments, with_tensors, without_arguments
 from ..trace.signature import Trace
-from .gradients import (
-    Gradients,
-    GradientWatch,
-    KeptGradients,
-    forget_streams,
-    set_gradients,
-    share_incoming,
-    share_outgoing,
-)
+from .gradients import GradientCapture, forget_streams
+from .homes import Gradients, RecordedGradients, gradient_of, set_gradients
 from .observer import OptimizerStep, StepCapture, observe_step, optimizer_steps, with_gradients
 
 
@@ -42,7 +35,7 @@ class RecordedStep:
         step: Callable[..., Any],
         call: Call,
         tensors: list[Tensor],
-        gradients: GradientWatch,
+        leaves: list[Tensor],
         optimizers: Sequence[Optimizer],
         used: list[Any],
         expected: Trace,
@@ -54,18 +47,13 @@ class RecordedStep:
         self._why_eager = {optimizer: why_eager(optimizer) for optimizer in optimizers}
         self._sharing = sharing_tensors(optimizers)
         self._updates: dict[Optimizer, Update] = {}
-        self._stepped_eagerly: set[int] = set()
+        self._stepped_eagerly: dict[Tensor, Tensor | None] = {}  # With the gradients of that step.
+        self._optimizers_copies: Gradients = []
         self._recording = recording = Recording(workspace)
 
-        self._watch = gradients
-        self._leaves = leaves = gradients.leaves
-        self._attached_at: object = None  # The watch's pattern when all gradients were ours.
         count, graded = len(tensors), [leaf for leaf, _ in with_gradients(leaves)]
-        added_to = [leaf for i, leaf in enumerate(graded, count) if i in expected.written_inputs]
-        share_incoming(recording.pool, added_to)
-        self._read_later = {id(p) for i, p in enumerate(graded, count) if i in expected.used_inputs}
-        self._before: Gradients = [(leaf, leaf.grad) for leaf in leaves]
-        incoming = with_gradients(leaves)
+        read = [leaf for i, leaf in enumerate(graded, count) if i in expected.used_inputs]
+        self._capture = gradients = GradientCapture(recording, leaves, read)
         may_train = expected.ran_backward or bool(expected.reads)
         trained = [leaf for leaf in leaves if leaf.requires_grad and may_train]
         forget_streams(trained)
@@ -75,30 +63,33 @@ class RecordedStep:
                 result, self.trace = observe_step(
                     step,
                     captured,
-                    inputs + [gradient for _, gradient in incoming],
+                    inputs + [gradient for _, gradient in with_gradients(graded)],
                     optimizers,
                     used,
                     StepCapture(recording, expected, self._scheduled_update),
                 )
                 self.trace.raise_if_refused()
-                changed = [(leaf, old) for leaf, old in self._before if leaf.grad is not old]
+                unexpected = self.trace.used_inputs - expected.used_inputs
+                if any(index >= count for index in unexpected):  # That gradient is not at home.
+                    expected.used_inputs |= unexpected
+                    raise Unreplayable(Cause.OTHER_GRADIENTS())
                 trees.Slots(captured).assign(self.trace.replaced)
                 marked = without_arguments(result, captured)
                 self._returns_arguments = marked is not result
                 self._result = Template((marked, self.trace.replaced))
-                self._result.hold(_detached(self._result.tensors, changed))
-                share_outgoing(recording, changed)
+                self._result.hold(_detached(self._result.tensors, gradients.changed()))
+                written = [p for i, p in enumerate(graded, count) if i in self.trace.written_inputs]
+                stepped, self._stepped_eagerly = self._stepped_eagerly, {}
+                self._left_as_stepped = {p for p, gradient in stepped.items() if p.grad is gradient}
+                self._gradients = gradients.finish([*written, *stepped])
         except BaseException as error:
             self._settle_after(error)
             raise
         finally:
             forget_streams(trained)
 
-        before, self._before = self._before, []
-        read: Gradients = [p for i, p in enumerate(incoming, count) if i in self.trace.used_inputs]
-        touched = {id(leaf) for leaf, _ in (*read, *changed)} | self._stepped_eagerly
-        self._gradients = KeptGradients(read, [(p, p.grad) for p in leaves if id(p) in touched])
-        set_gradients(before)  # The call has not ended yet.
+        gradients.restore()  # The call has not ended yet.
+        del self._capture  # It refers to the user's gradients.
         recording.written_inputs = [index for index in self.trace.written_inputs if index < count]
         recording.written = list(self.trace.written.values())
         recording.written += [t for update in self._updates.values() for t in update.written]
@@ -109,12 +100,13 @@ class RecordedStep:
     def _settle_after(self, error: BaseException) -> None:
         """After an error, restore the old gradients, or keep the new ones if the graph has run."""
         if isinstance(error, Unreplayable) or not isinstance(error, Exception):
-            set_gradients(self._before)
+            self._capture.restore()
             return
         for update in self._updates.values():
             update.conclude()
-        made = [(leaf, leaf.grad) for leaf, old in self._before if leaf.grad is not old]
-        set_gradients([(leaf, grad.clone()) for leaf, grad in made if grad is not None])
+        homes = {id(home.memory) for home in self._recording.pool.gradients.values()}
+        made = [p for p, old in self._capture.before if p.grad is not old or id(old) in homes]
+        set_gradients([(leaf, leaf.grad.clone()) for leaf in made if leaf.grad is not None])
 
     def _scheduled_update(self, step: OptimizerStep) -> None:
         with self._recording.scheduling():  # It left with the observer, which is not to see this.
@@ -127,7 +119,7 @@ class RecordedStep:
         parameters = parameters_of(optimizer)
         gradients = [p.grad for p in parameters if p.grad is not None]
         if gradients and (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            recording.protect([old for _, old in self._before if old is not None])
+            recording.protect([old for _, old in self._capture.before if old is not None])
             with torch.no_grad():
                 for device in dict.fromkeys(gradient.device for gradient in gradients):
                     here = [gradient for gradient in gradients if gradient.device == device]
@@ -145,39 +137,31 @@ class RecordedStep:
             update.apply()
             recording.protect(update.touched())
             return
-        name, stepped_ids = type(optimizer).__name__, set(map(id, parameters))
+        name = type(optimizer).__name__
         self.eager_optimizers[name] = reason
-        self._stepped_eagerly |= stepped_ids
-        movable = stepped_ids - self._read_later  # The step may still need the others' gradients.
-        share_outgoing(recording, [pair for pair in self._before if id(pair[0]) in movable])
-        action = partial(_step_eagerly, optimizer, [(p, p.grad) for p in parameters])
+        gradients_now = self._capture.so_far(parameters)
+        self._stepped_eagerly |= {parameter: parameter.grad for parameter in parameters}
+        action = partial(_step_eagerly, optimizer, gradients_now, self._optimizers_copies)
         recording.add_action(action, f"an eager step of {name}")
 
+    def _states(self) -> list[HostState]:
+        return [*self._updates.values(), self._gradients]
+
     def is_ready(self) -> bool:
-        if not all(update.is_current() for update in self._updates.values()):
+        if not all(state.is_current() for state in self._states()):
             raise Outdated
         return True
 
     def check_against(self, held: "RecordedStep") -> None:
         """Do nothing, since a step's trace includes its backward."""
 
-    def _are_attached(self) -> bool:
-        """Tell whether the leaves have this recording's gradients, and will keep them."""
-        watch = self._watch
-        if watch.pattern is self._attached_at:
-            return True
-        if self._recording.is_unfinished or self.eager_optimizers:
-            return False
-        if watch.leaves is self._leaves and self._gradients.are_attached():
-            self._attached_at = watch.pattern
-        return watch.pattern is self._attached_at
-
     def __call__(self, call: Call, tensors: list[Tensor]) -> Any:
-        states: list[HostState] = [*self._updates.values()]
-        if not self._are_attached():
-            states.append(self._gradients)
         with torch.no_grad():
-            outputs = self._recording.replay(tensors, states)
+            outputs = self._recording.replay(tensors, self._states())
+            while self._optimizers_copies:  # In the loop, an optimizer keeps `.grad` itself.
+                leaf, copy = self._optimizers_copies.pop()
+                if leaf in self._left_as_stepped:
+                    leaf.grad = cast(Tensor, copy).copy_(gradient_of(leaf))
         result, replaced = self._result.fill(outputs)
         if replaced:
             trees.Slots(call).assign(replaced)
@@ -198,6 +182,5 @@ def _prepared(step: OptimizerStep) -> Update:
     return update
 
 
-def _step_eagerly(optimizer: Optimizer, gradients: Gradients) -> None:
-    set_gradients(gradients)
-    optimizer.step()
+def _step_eagerly(optimizer: Optimizer, gradients: RecordedGradients, kept: Gradients) -> None:
+    kept += gradients.call_between_graphs(optimizer.step)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any
 
 import torch
@@ -19,10 +19,9 @@ from ...replay.graphs.recording import Recording
 from ...replay.guards.guards import Guards
 from ...replay.optim.stacked import ParamRange, StackedUpdate
 from ...replay.optim.update import parameters_of
-from ...replay.step.gradients import KeptGradients
+from ...replay.step.homes import RecordedGradients
 from ..learner import Job
 from ..results import Results
-from .model_cache import trained_by
 from .model_call import ModelCall, Source
 from .param_store import ParamStore, is_updated
 from .unit import Issued, Unit
@@ -155,16 +154,13 @@ class _Training:
         starts, sizes = self.flat.starts, self.flat.sizes
         gaps = [starts[column + 1] - starts[column] - size for column, size in enumerate(sizes)]
         self._paddings = [[like.new_zeros(len(rows), gap)] if gap else [] for gap in gaps]
-        kept = {
-            id(parameter): store.gradients[row][column]
-            for learner, row in zip(learners, rows, strict=True)
-            for column, parameter in enumerate(trained_by(learner))
-            if is_graded[column]
-        }
-        everyone = [p for learner in learners for p in parameters_of(learner.optimizer)]
-        pairs = [(parameter, kept.get(id(parameter))) for parameter in everyone]
-        self.gradients = KeptGradients([] if self._phase.is_first else pairs, pairs)
-        self.stepped = [parameter for parameter in everyone if id(parameter) in kept]
+        graded = {home.leaf: home for row in rows for home in compress(store.homes[row], is_graded)}
+        homes = {p: graded.get(p) for x in learners for p in parameters_of(x.optimizer)}
+        if self._phase.is_first:
+            self.gradients = RecordedGradients({}, homes, {})
+        else:
+            self.gradients = RecordedGradients(homes, {}, {p: graded[p].memory for p in graded})
+        self.stepped = list(graded)
 
         self.update: StackedUpdate | None = None
         has_rule = store.form.rule and is_updated(first.learner, first.record.graded)

@@ -15,6 +15,7 @@ from ...core.reasons import Cause, FallbackReason
 from ...replay.fuse.flat_params import FlatParams
 from ...replay.optim.rules import RULES, Form
 from ...replay.optim.update import fits, sharing_tensors, why_eager
+from ...replay.step.homes import Home, are_free
 from ..learner import Learner
 from .model_cache import ModelCache, trained_by
 
@@ -113,9 +114,9 @@ class ParamStore:
                 if names and self.counts is not None:
                     steps = [row[column]["step"] for row in states]
                     self.counts.move_in("step", column, steps, may_move=lambda step: True)
-        self.gradients = [
-            [flat.place("gradients", row, column) for column in range(len(form.states))]
-            for row in range(len(learners))
+        self.homes = [
+            [Home(weight, flat.place("gradients", row, i)) for i, weight in enumerate(weights)]
+            for row, weights in enumerate(trained)
         ]
         self._tensors = list(map(self._tensors_of, learners))  # Holding them keeps their ids apart.
         self._places = list(map(_places_of, self._tensors))
@@ -153,8 +154,10 @@ _stores: weakref.WeakKeyDictionary[Optimizer, ParamStore] = weakref.WeakKeyDicti
 
 def find_store(learners: Sequence[Learner], form: FlatLayout) -> ParamStore | None:
     store = _stores.get(learners[0].optimizer)
-    is_usable = store is not None and store.form == form and store.is_intact
-    return store if store and is_usable and all(map(store.contains, learners)) else None
+    if store is None or not are_free([home for row in store.homes for home in row]):
+        return None
+    is_usable = store.form == form and store.is_intact and all(map(store.contains, learners))
+    return store if is_usable else None
 
 
 def build_store(

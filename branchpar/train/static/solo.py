@@ -12,13 +12,8 @@ from ...replay.fuse.program import laid_out
 from ...replay.graphs.recording import NeedsHost, Recording
 from ...replay.optim.update import Update, parameters_of
 from ...replay.results import with_tensors
-from ...replay.step.gradients import (
-    Gradients,
-    KeptGradients,
-    forget_streams,
-    set_gradients,
-    share_outgoing,
-)
+from ...replay.step.gradients import GradientCapture, forget_streams
+from ...replay.step.homes import set_gradients
 from ..learner import Job, Outcome
 from ..results import Results
 from .model_call import ModelCall
@@ -48,16 +43,15 @@ class SoloUnit(Unit):
         trains = self.learners if self.job is Job.TRAIN else []
         leaves = [p for learner in trains for p in parameters_of(learner.optimizer)]
         adding = [p for x in trains if not x.phase.is_first for p in parameters_of(x.optimizer)]
-        before: Gradients = [(leaf, leaf.grad) for leaf in leaves]
-        incoming: Gradients = [(leaf, leaf.grad) for leaf in adding]
+        cleared = [p for x in trains if x.phase.is_first for p in parameters_of(x.optimizer)]
+        capture = GradientCapture(recording, leaves, adding)
         trained = [leaf for leaf in leaves if leaf.requires_grad]
         forget_streams(trained)
         try:
             outcomes = [self._capture(model, tensors, recording) for model in models]
-            share_outgoing(recording, before)
-            gradients = KeptGradients(incoming, [(leaf, leaf.grad) for leaf in leaves])
+            gradients = capture.finish(adding, cleared)
         finally:
-            set_gradients(before)  # Nothing has run yet.
+            capture.restore()  # Nothing has run yet.
             forget_streams(trained)
         self.states = [gradients, *self._updates.values()]
 

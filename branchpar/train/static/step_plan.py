@@ -11,6 +11,7 @@ from ...core import internals
 from ...core.reasons import Cause
 from ...replay.guards.guards import Guards
 from ...replay.optim.settings import SettingsWatch
+from ...replay.step.homes import RecordedGradients
 from ..learner import Job
 from ..results import Results
 from ..sweep.feed import Feed
@@ -81,14 +82,13 @@ class StepPlan:
             if not self._settings.accept_change():
                 return False
             self.is_spoilt = False
-        return self._is_current()
-
-    def _is_current(self) -> bool:
         return all([state.is_current() for state in self._states])
 
     def launch_fed(self, feed: Feed, results: Results) -> None:
         """Make as many of the feed's steps as can follow one another with no other code between."""
         may_repeat = all(unit.is_self_contained for unit in self.units)
+        # Between these steps nobody can take a gradient.
+        updates = [state for state in self._states if not isinstance(state, RecordedGradients)]
         results.steps = 0
         with ExitStack() as stack:
             for step in self.device_steps:
@@ -98,7 +98,7 @@ class StepPlan:
                     step.next_step()
                 results.steps += 1
                 goes_on = may_repeat and feed.step + results.steps < feed.stop
-                if not goes_on or not self._is_current():
+                if not goes_on or not all([update.is_current() for update in updates]):
                     break
         for unit in self.units:
             unit.finish()

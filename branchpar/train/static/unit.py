@@ -10,8 +10,6 @@ from ...core import internals
 from ...core.runtime import blame
 from ...replay.graphs.recording import HostState, Recording
 from ...replay.guards.guards import Guards
-from ...replay.optim.update import parameters_of
-from ...replay.step.gradients import set_gradients
 from ..learner import Job, Learner
 from ..results import Results
 from .model_call import ModelCall
@@ -80,9 +78,6 @@ class Unit(abc.ABC):
                 if learner in updated or not learner.phase.is_last:
                     learner.count_call()
                     continue
-                # An optimizer may keep a gradient, which the next call must not overwrite.
-                parameters = parameters_of(learner.optimizer)
-                set_gradients([(p, p.grad.clone()) for p in parameters if p.grad is not None])
                 learner.finish()
             except BaseException as error:
                 blame.add_note(error, learner.note)
