@@ -491,9 +491,21 @@ def test_a_storage_that_no_tensor_uses():
 def test_addresses_are_checked(device):
     tensors = [torch.ones(2, device=device) for _ in range(3)]
     check, kept = internals.address_check(tensors), tensors[2].data
-    assert check()
+    assert check(tensors)
     tensors[2].data = kept.clone()
-    assert not check()
+    assert not check(tensors)
+
+
+def test_references_are_counted_in_python_and_in_torch():
+    tensor, holders = torch.ones(2), [torch.ones(2), torch.ones(2)]
+    count, counts = internals.reference_counter([tensor.untyped_storage()]), []
+    for hold in (holders.append, lambda x: holders.append(x.detach())):
+        hold(tensor)
+        counts.append(count([tensor]))
+    for holder in holders[:2]:
+        holder.grad = tensor
+        counts.append(count([tensor]))
+    assert counts == sorted(set(counts))
 
 
 @pytest.mark.gpus(1)

@@ -31,19 +31,28 @@ def tensor_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
     guards = torch._C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     )
-    has_forms, has_addresses = partial(guards.check, *tensors), address_check(tensors)
+    has_forms, has_addresses = (
+        partial(guards.check, *tensors),
+        partial(address_check(tensors), [*tensors]),
+    )
     has_forms()  # Only here can a changed signature be met with a fallback.
     return lambda: has_forms() and has_addresses()
 
 
-@optional("guards on tensors are slower", partial(_comparing, Tensor.data_ptr))
-def address_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+def _comparing_addresses(tensors: Sequence[Tensor]) -> Callable[[list[Any]], bool]:
+    addresses = list(map(Tensor.data_ptr, tensors))
+    return lambda tensors: list(map(Tensor.data_ptr, tensors)) == addresses
+
+
+@optional("guards on tensors are slower", _comparing_addresses)
+def address_check(tensors: Sequence[Tensor]) -> Callable[[list[Any]], bool]:
+    """Return a quick test that a list of tensors has the addresses which these have now."""
     if not torch.backends.cuda.is_built():
-        return _comparing(Tensor.data_ptr, tensors)
-    arguments: Any = list(tensors), list(map(Tensor.data_ptr, tensors)), list(range(len(tensors)))
-    has_addresses = partial(torch._C._tensors_data_ptrs_at_indices_equal, *arguments)
-    has_addresses()
-    return has_addresses
+        return _comparing_addresses(tensors)
+    are_at = torch._C._tensors_data_ptrs_at_indices_equal
+    places: Any = list(map(Tensor.data_ptr, tensors)), list(range(len(tensors)))
+    are_at(list(tensors), *places)
+    return lambda tensors: are_at(tensors, *places)
 
 
 _probe = {"reads": 0}

@@ -48,12 +48,17 @@ def is_only_reference(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) <= 1
 
 
-@optional("each replay copies the gradients", lambda tensors, storages: 0)
-def count_references(tensors: list[Any], storages: list[torch.UntypedStorage]) -> int:
-    """Count the references to the tensors, in Python and in C++, and the users of the storages."""
-    in_cpp = sum(map(Tensor._use_count, tensors))  # type: ignore[attr-defined]
-    of_tensors = sum(map(sys.getrefcount, tensors)) + in_cpp
-    return of_tensors + sum(map(torch._C._storage_Use_Count, map(attrgetter("_cdata"), storages)))
+@optional("each replay copies the gradients", lambda storages: lambda tensors: 0)
+def reference_counter(storages: list[torch.UntypedStorage]) -> Callable[[list[Any]], int]:
+    """Return a function that adds up the references to these storages and to some tensors."""
+    use_count = Tensor._use_count  # type: ignore[attr-defined]
+    users, pointers = torch._C._storage_Use_Count, {s._cdata: s for s in storages}
+
+    def count(tensors: list[Any]) -> int:
+        in_cpp = sum(map(use_count, tensors)) + sum(map(users, pointers))
+        return in_cpp + sum(map(sys.getrefcount, tensors))
+
+    return count
 
 
 @optional("recordings share less memory", Tensor.detach)

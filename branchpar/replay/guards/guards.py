@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from copy import copy
+from functools import partial
 from itertools import chain
 from operator import attrgetter, call
 from typing import Any
@@ -160,7 +161,9 @@ class Guards:
         """Take the tensors' present memory as the right one."""
         # Holding the memory keeps a moved tensor from coming back at its old address.
         self._storages = [tensor.untyped_storage() for tensor in (*self.tensors, *self._addressed)]
-        self._check_addresses = internals.address_check(self._addressed)
+        self._check_addresses = partial(
+            internals.address_check(self._addressed), self._addressed[:]
+        )
         self._addresses = list(map(Tensor.data_ptr, self.tensors))
         self._layouts = list(map(_layout_of, self.tensors))
         self._check_tensors: Callable[[], bool] = bool

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product, repeat
-from operator import is_
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -134,11 +133,6 @@ class GradientCapture:
 
 def _form_of(gradient: Tensor) -> tuple[object, ...]:
     return gradient.shape, gradient.stride(), gradient.dtype, gradient.device
-
-
-def lacking_gradients(leaves: Sequence[Tensor]) -> bytes:
-    """Return which of many leaves have no gradient, with loops in C."""
-    return bytes(map(is_, map(gradient_of, leaves), repeat(None)))
 
 
 def guard_leaves(guards: Guards) -> list[Tensor]:

@@ -6,7 +6,8 @@ tensor. So ``.grad`` is an alias of the home only for as long as the user keeps 
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, is_
 
 import torch
 from torch import Tensor
@@ -50,8 +51,7 @@ class Home:
             self.alias = memory.detach().new_empty(0).set_(self.storage, *place)
             # Torch adds a reference in Python along with the first one in C++. This is that one.
             self._view = self.alias.view(memory.shape)
-        self.address = self.alias.data_ptr()
-        self.references = internals.count_references([self.alias], [self.storage])
+        self.references = internals.reference_counter([self.storage])([self.alias])
         if not self.references:
             self.alias = None
 
@@ -64,8 +64,8 @@ class LentHomes:
 
     def __init__(self, homes: Sequence[Home]) -> None:
         self._homes = [home for home in homes if home.alias is not None]
-        self._storages = [home.storage for home in self._homes]
-        self._addresses = [home.address for home in self._homes]
+        self._count = internals.reference_counter([home.storage for home in self._homes])
+        self._are_in_place = internals.address_check([home.memory for home in self._homes])
         self._references = sum(home.references for home in self._homes)
 
     def count_attached(self) -> int:
@@ -74,10 +74,7 @@ class LentHomes:
     def are_free(self, attached: int) -> bool:
         """Tell whether they may be overwritten. If not, their leaves' next homes lend nothing."""
         aliases = list(map(_alias_of, self._homes))  # `grad.data = ...` changes an address.
-        if (
-            internals.count_references(aliases, self._storages) == self._references + attached
-            and list(map(Tensor.data_ptr, aliases)) == self._addresses
-        ):
+        if self._count(aliases) == self._references + attached and self._are_in_place(aliases):
             return True
         logger.debug("A gradient has been kept, so .grad gets copies from now on")
         _get_copies.update({home.leaf: None for home in self._homes})
@@ -90,7 +87,7 @@ def are_free(homes: Sequence[Home]) -> bool:
 
 
 def _references_to_gradient(leaf: Tensor) -> int:
-    return internals.count_references([gradient_of(leaf)], [gradient_of(leaf).untyped_storage()])
+    return internals.reference_counter([gradient_of(leaf).untyped_storage()])([leaf.grad])
 
 
 @cache
@@ -103,6 +100,24 @@ def _references_of_a_leaf_alone() -> int:
 def _is_gradient_kept(leaf: Tensor) -> bool:
     is_counted = is_plain(gradient_of(leaf)) and _references_of_a_leaf_alone() > 0
     return not is_counted or _references_to_gradient(leaf) > _references_of_a_leaf_alone()
+
+
+class GradientWatch:
+    """Notices, with a loop in C, when any of many leaves has another gradient.
+
+    Attributes:
+        pattern: Which leaves had none at the latest ``read``. It is a new object after any change.
+    """
+
+    def __init__(self, leaves: list[Tensor]) -> None:
+        self.leaves, self._seen = leaves, [0]
+        self.pattern = (b"",)
+
+    def read(self) -> tuple[bytes]:
+        gradients = list(map(gradient_of, self.leaves))
+        if (seen := list(map(id, gradients))) != self._seen:
+            self.pattern, self._seen = (bytes(map(is_, gradients, repeat(None))),), seen
+        return self.pattern
 
 
 class RecordedGradients:
@@ -124,12 +139,12 @@ class RecordedGradients:
         self._leaves = list({**incoming, **outgoing})
         homes = filter(None, (*incoming.values(), *outgoing.values()))
         self._lent = LentHomes(list(dict.fromkeys(homes)))
-        self._seen: list[int] | None = None
+        self._watch, self._seen = GradientWatch(self._leaves), object()
         self._has_looked = False
 
-    def _look(self) -> None:
+    def _look(self, pattern: object = None) -> None:
         """Work out what has to move, unless the leaves have the same gradients as last time."""
-        if (seen := list(map(id, map(gradient_of, self._leaves)))) == self._seen:
+        if (seen := pattern or self._watch.read()) is self._seen:
             return
         incoming, self._attached = self._incoming.items(), self._lent.count_attached()
         self._fits = all((leaf.grad is None) == (home is None) for leaf, home in incoming)
@@ -141,9 +156,12 @@ class RecordedGradients:
         ]
         self._seen = seen
 
-    def is_current(self) -> bool:
-        """Tell whether the same leaves have a gradient as at the capture, and none is kept."""
-        self._look()
+    def is_current(self, pattern: object = None) -> bool:
+        """Tell whether the same leaves have a gradient as at the capture, and none is kept.
+
+        ``pattern`` spares a look at them, if a watch that covers them has just been read.
+        """
+        self._look(pattern)
         self._has_looked = self._fits and self._lent.are_free(self._attached)
         return self._has_looked
 

@@ -13,14 +13,14 @@ from ...core import internals, trees
 from ...core.each import Call
 from ...core.placement import memory_of
 from ...core.reasons import Cause, FallbackReason, Unreplayable
-from ..graphs.recording import HostState, Recording
+from ..graphs.recording import Recording
 from ..graphs.workspace import Workspace
 from ..optim.update import Update, fits, parameters_of, sharing_tensors, why_eager
 from ..paths import Outdated
 from ..results import Template, with_arguments, with_tensors, without_arguments
 from ..trace.signature import Trace
 from .gradients import GradientCapture, forget_streams
-from .homes import Gradients, RecordedGradients, gradient_of, set_gradients
+from .homes import Gradients, GradientWatch, RecordedGradients, gradient_of, set_gradients
 from .observer import OptimizerStep, StepCapture, observe_step, optimizer_steps, with_gradients
 
 
@@ -35,7 +35,7 @@ class RecordedStep:
         step: Callable[..., Any],
         call: Call,
         tensors: list[Tensor],
-        leaves: list[Tensor],
+        watch: GradientWatch,
         optimizers: Sequence[Optimizer],
         used: list[Any],
         expected: Trace,
@@ -51,6 +51,7 @@ class RecordedStep:
         self._optimizers_copies: Gradients = []
         self._recording = recording = Recording(workspace)
 
+        self._watch, self._leaves = watch, (leaves := watch.leaves)
         count, graded = len(tensors), [leaf for leaf, _ in with_gradients(leaves)]
         read = [leaf for i, leaf in enumerate(graded, count) if i in expected.used_inputs]
         self._capture = gradients = GradientCapture(recording, leaves, read)
@@ -144,11 +145,10 @@ class RecordedStep:
         action = partial(_step_eagerly, optimizer, gradients_now, self._optimizers_copies)
         recording.add_action(action, f"an eager step of {name}")
 
-    def _states(self) -> list[HostState]:
-        return [*self._updates.values(), self._gradients]
-
     def is_ready(self) -> bool:
-        if not all(state.is_current() for state in self._states()):
+        pattern = self._watch.pattern if self._watch.leaves is self._leaves else None
+        updates = self._updates.values()
+        if not (all(x.is_current() for x in updates) and self._gradients.is_current(pattern)):
             raise Outdated
         return True
 
@@ -157,7 +157,7 @@ class RecordedStep:
 
     def __call__(self, call: Call, tensors: list[Tensor]) -> Any:
         with torch.no_grad():
-            outputs = self._recording.replay(tensors, self._states())
+            outputs = self._recording.replay(tensors, [*self._updates.values(), self._gradients])
             while self._optimizers_copies:  # In the loop, an optimizer keeps `.grad` itself.
                 leaf, copy = self._optimizers_copies.pop()
                 if leaf in self._left_as_stepped:

@@ -25,7 +25,8 @@ from ..paths import Replayable
 from ..replayer import Replayer
 from ..trace.signature import Trace
 from .discovery import noting_use
-from .gradients import guard_leaves, lacking_gradients
+from .gradients import guard_leaves
+from .homes import GradientWatch
 from .observer import observe_step, with_gradients
 from .recording import RecordedStep
 
@@ -58,6 +59,7 @@ class StepReplayer(Replayer):
         self._scalers: list[GradScaler] = []
         self._loose: dict[int, Tensor] = {}  # Trained tensors outside any module.
         self._leaves: list[Tensor] = []
+        self._gradients = GradientWatch(self._leaves)
         self._placed: list[Any] = []  # The modules that set their devices' generators apart.
         self._may_have_lost_module = False
         self._learn([*used, *named_by(step, (nn.Module, GradScaler))])
@@ -108,6 +110,8 @@ class StepReplayer(Replayer):
                     guards.watch_tensor(parameter)
         self._placed = [m for m in guards.modules if hasattr(type(m), "_separate_generators")]
         self._leaves = guard_leaves(guards)
+        if list(map(id, self._leaves)) != list(map(id, self._gradients.leaves)):
+            self._gradients.leaves = self._leaves
         for optimizer in self._optimizers:
             guards.watch_value(partial(form_of, optimizer))
             if why_eager(optimizer) is None:
@@ -130,7 +134,7 @@ class StepReplayer(Replayer):
 
     def other_state(self) -> Hashable:
         # Backward adds to a gradient that is there, and creates one that is not.
-        return lacking_gradients(self._leaves)
+        return self._gradients.read()
 
     def run_with_new_state(self, call: Call) -> Any:
         used = _modules_among(call)
@@ -158,7 +162,7 @@ class StepReplayer(Replayer):
         used: list[Any] = []
         workspace.measure_work(trace.sizes)
         workspace.serves_many_shapes |= self.cache.has_varied_shapes
-        known = self._leaves, self._optimizers, used, trace, workspace
+        known = self._gradients, self._optimizers, used, trace, workspace
         try:
             recording = RecordedStep(self.function, call, inputs, *known)
         except Unreplayable:
