@@ -15,7 +15,6 @@ SUITED = {
     "replay": ["towers"],
     "dataflow": ["towers", "bert"],
     "fusion": ["experts", "lenets"],
-    "elementwise": ["experts", "gpts", "64-mlps"],
     "update": ["towers", "experts"],
     "shortcuts": ["static-towers"],
 }

@@ -7,7 +7,6 @@ VARIABLE = "BRANCHPAR_OFF"
 OPTIMISATIONS = {
     "replay": "CUDA graphs, in every front end and in the solvers",
     "fusion": "running like branches or models as one",
-    "elementwise": "generated kernels for the elementwise operations of a fused group",
     "dataflow": "streams by data flow, inside a capture",
     "update": "the generated kernel for an optimizer's step",
     "feed": "runs of a sweep's steps with one check of the guards",

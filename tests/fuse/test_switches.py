@@ -1,11 +1,9 @@
-"""Fusion and the generated kernels can be turned off, and say so."""
+"""Fusion and the update's kernel can be turned off, and say so."""
 
 import logging
 
 import torch
 
-from branchpar.replay.fuse import elementwise
-from branchpar.replay.fuse.tape import FusionTape
 from branchpar.replay.optim import kernel
 from branchpar.replay.optim.rules import AdamRule, Form
 from tests.ensemble import Both, nets
@@ -27,13 +25,6 @@ def test_branches_are_not_fused(device, monkeypatch):
     model, loop = pair([mlp() for _ in range(4)], device, "cat", static=True)
     assert_acts_alike(model, loop, training(device), 7)
     assert "fused" not in runs_as(model) and REASON in " ".join(section(model)["notes"])
-
-
-def test_elementwise_operations_are_not_merged(monkeypatch):
-    tape = FusionTape(CUDA)
-    assert elementwise.with_merged_kernels(tape, 2) is not tape
-    monkeypatch.setenv("BRANCHPAR_OFF", "elementwise")
-    assert elementwise.with_merged_kernels(tape, 2) is tape
 
 
 def test_an_update_gets_no_kernel(monkeypatch):

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import elementwise
 from .rules import Rule, rule_for, takes_out
 from .tape import EMPTY, FusionTape, KernelCall, View, map_arguments
 
@@ -79,7 +78,6 @@ class BatchedProgram:
     """Runs a tape for a fixed number of models. The next run overwrites its gradients."""
 
     def __init__(self, tape: FusionTape, count: int, *, keeps_memory: bool = True) -> None:
-        tape = elementwise.with_merged_kernels(tape, count)
         self._tape, self._count = tape, count
         self._scratch = _scratch_for(tape, count) if keeps_memory else {}
         self._steps = list(map(self._prepare, tape.operations, tape.last_uses))
@@ -97,8 +95,6 @@ class BatchedProgram:
         if results and results[0][1].buffer in self._scratch:
             fixed["out"] = self._scratch[results.pop()[1].buffer]
         rule: Any = rule_for(operation.operator, self._tape.device)
-        if isinstance(operation, elementwise.MergedCall):
-            rule = partial(elementwise.run, self._tape.device)
         return _PreparedOp(operation, rule, fixed, varying, results, spent)
 
     def _rows_of(self, buffers: dict[int, Tensor], view: View) -> Tensor:
