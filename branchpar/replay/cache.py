@@ -66,6 +66,7 @@ class Entry(Generic[_Recording]):
     """What is known about one kind of call.
 
     Attributes:
+        is_proven: Whether a call has been seen to change nothing of all that its code uses.
         threads: Some of those that have made such a call eagerly.
     """
 
@@ -73,6 +74,7 @@ class Entry(Generic[_Recording]):
     first_call: int = 0
     last_call: int = 0
     observations: int = 0
+    is_proven: bool = False
     writes_inputs: bool = False
     trace: Trace | None = None
     recording: _Recording | None = None

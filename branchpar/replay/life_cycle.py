@@ -126,6 +126,21 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         self.fallback_reasons = guards.fallback_reasons
         return is_new
 
+    def passes(
+        self, request: Request[_Call, _Recording], reasons: Sequence[FallbackReason]
+    ) -> bool:
+        """After an eager call, guard what it has used, and tell whether its kind may be recorded.
+
+        ``reasons`` are those against replay that the call has shown.
+        """
+        if request.guards not in self.guards_cache.kept or self.changed_itself(request.guards):
+            return False
+        if reasons:
+            self.block(request.key, list(reasons))
+            return False
+        request.entry.is_proven = not self.learns_more(request.guards)
+        return not self.fallback_reasons
+
     def count_replay(self) -> None:
         self.replaying, self._calls_without_replay = True, 0
 

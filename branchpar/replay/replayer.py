@@ -160,8 +160,28 @@ class Replayer(LifeCycle[Call, Paths]):
         return result
 
     def _observe(self, request: _Request) -> Any:
-        call, tensors, guards, key, entry, _ = request
-        # A recording works on copies of its inputs. So does this call, to run the same operations.
+        entry = request.entry
+        result, trace = self.run_on_copies(request, self.trace)
+        self.cache.takes_many = self.is_worth_many_recordings(trace)
+        if not self.passes(request, trace.fallback_reasons):
+            return result
+        trace.uses_host |= request.guards.has_cpu_tensors
+        if entry.trace is not None and (difference := trace.difference_from(entry.trace)):
+            self.stop([difference])
+        elif entry.trace is not None and (routing := _routing(trace, entry.trace)):
+            self.stop(routing)
+        else:
+            if entry.trace is not None and (read := trace.departure_from(entry.trace)):
+                self._count_miss(entry, read)
+            entry.trace = trace
+            entry.observations = entry.observations + 1 if entry.is_proven else 1
+        return result
+
+    def run_on_copies(
+        self, request: _Request, watch: Callable[[Call, list[Tensor]], tuple[Any, Trace]]
+    ) -> tuple[Any, Trace]:
+        """Make a watched call on copies of its inputs, so that it runs as a recording will."""
+        call, tensors, guards, _, entry, _ = request
         copies = keys.clones_of(tensors)
         on_copies = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
         form = self.describe_call(on_copies.tree)[0]
@@ -169,7 +189,7 @@ class Replayer(LifeCycle[Call, Paths]):
         devices = entry.trace.devices if entry.trace else {tensor.device for tensor in tensors}
         start = generator_states(devices)
         with on_this_thread(), entry.fusion.active(), guards.watching(call):
-            result, trace = self.trace(on_copies.tree, copies)
+            result, trace = watch(on_copies.tree, copies)
         trace.generators = start, generator_states(devices)
         if entry.trace and (reason := _why_not_repeatable(trace, entry.trace, is_eager=True)):
             trace.fallback_reasons.append(reason)
@@ -184,27 +204,7 @@ class Replayer(LifeCycle[Call, Paths]):
         for index in trace.written_inputs.intersection(range(len(tensors))):
             tensors[index].copy_(copies[index])
             entry.writes_inputs = True
-
-        self.cache.takes_many = self.is_worth_many_recordings(trace)
-        if guards not in self.guards_cache.kept or self.changed_itself(guards):
-            return result
-        if trace.fallback_reasons:
-            self.block(key, trace.fallback_reasons)
-            return result
-        is_unproven = self.learns_more(guards)
-        trace.uses_host |= guards.has_cpu_tensors
-        if self.fallback_reasons:
-            return result
-        if entry.trace is not None and (difference := trace.difference_from(entry.trace)):
-            self.stop([difference])
-        elif entry.trace is not None and (routing := _routing(trace, entry.trace)):
-            self.stop(routing)
-        else:
-            if entry.trace is not None and (read := trace.departure_from(entry.trace)):
-                self._count_miss(entry, read)
-            entry.trace = trace
-            entry.observations = 1 if is_unproven else entry.observations + 1
-        return result
+        return result, trace
 
     def _has_form(self, call: Call, form: Hashable) -> bool:
         try:
@@ -214,12 +214,10 @@ class Replayer(LifeCycle[Call, Paths]):
 
     def record(self, request: _Request, *, is_new_path: bool = False) -> Any:
         """Make the call under a capture: for a first recording, another path, or to confirm one."""
-        call, tensors, guards, key, entry, _ = request
-        assert entry.trace is not None
+        call, tensors, _, key, entry, _ = request
         recording, generators = None, AllGenerators(())
         try:
-            with entry.fusion.active(), guards.watching():
-                recording = self.capture(call, tensors, guards, entry.trace)
+            recording = self.capture_and_check(request)
         except Unreplayable as error:
             reason = error.fallback_reason
         if recording is None:
@@ -229,20 +227,28 @@ class Replayer(LifeCycle[Call, Paths]):
             free_failed_capture(reason)
             generators.restore()  # The call is about to be made again.
             return self.function(*call[0], **call[1])
+        if not self.fallback_reasons:
+            self.count_replay()
+        # Whatever the recording differs in, it is what the function did on this call.
+        return recording(call, tensors)
 
+    def capture_and_check(self, request: _Request) -> Replayable:
+        """Capture the call, and keep that recording if it agrees with the earlier calls."""
+        call, tensors, guards, key, entry, _ = request
+        assert entry.trace is not None
+        start = generator_states(())
+        with entry.fusion.active(), guards.watching():
+            recording = self.capture(call, tensors, guards, entry.trace)
         entry.writes_inputs |= any(i < len(tensors) for i in recording.trace.written_inputs)
         entry.trace.uses_host |= recording.trace.uses_host  # The next capture looks more closely.
-        recording.trace.generators = generators.states(), generator_states(())
+        recording.trace.generators = start, generator_states(())
         if guards in self.guards_cache.kept and not self.changed_itself(guards, fatal=True):
             is_unproven = self.learns_more(guards)
             if entry.recording is None:
                 self._keep_first(key, entry, recording, is_unproven=is_unproven)
             else:
                 self._compare(entry, recording, is_unproven=is_unproven)
-        if not self.fallback_reasons:
-            self.count_replay()
-        # Whatever the recording differs in, it is what the function did on this call.
-        return recording(call, tensors)
+        return recording
 
     def _keep_first(
         self, key: Hashable, entry: Entry[Paths], recording: Replayable, *, is_unproven: bool

@@ -48,8 +48,8 @@ class CpuFusion(LifeCycle[_Call, FusionSession]):
         (run, calls), _, guards, _, entry, _ = request
         with entry.fusion.active(), guards.watching(calls):
             result = run()
-        if not self.changed_itself(guards):
-            entry.observations = 1 if self.learns_more(guards) else entry.observations + 1
+        if self.passes(request, ()):
+            entry.observations = entry.observations + 1 if entry.is_proven else 1
         return result
 
     def record(self, request: _Request) -> Any:

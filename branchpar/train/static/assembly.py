@@ -15,8 +15,8 @@ from ..learner import Job, metrics_in
 from ..sweep.feed import Feed
 from .device_step import DeviceStep
 from .fused import Failed, FusedUnit
-from .model_cache import ModelCache
 from .model_call import ExecMode, ModelCall
+from .model_replayer import ModelReplayer
 from .param_store import ParamStore, build_store, find_store
 from .solo import SoloUnit
 from .step_plan import StepPlan
@@ -29,7 +29,7 @@ def build_step_plan(
     job: Job,
     models: Sequence[ModelCall],
     tensors: Sequence[Tensor] | None,
-    caches: Sequence[ModelCache],
+    replayers: Sequence[ModelReplayer],
     before_moving: Callable[[], None],
     feed: Feed | None,
 ) -> StepPlan | None:
@@ -48,7 +48,9 @@ def build_step_plan(
             groups.setdefault((model.group, how), []).append(model)
         elif model.exec_mode is ExecMode.SOLO:
             teams.setdefault(model.team, []).append(model)
-    stores = _stores_for(list(groups.values()), caches, before_moving) if job is Job.TRAIN else None
+    stores = (
+        _stores_for(list(groups.values()), replayers, before_moving) if job is Job.TRAIN else None
+    )
 
     units: dict[Any, list[Unit]] = {}
     for position, group in enumerate(groups.values()):
@@ -57,7 +59,7 @@ def build_step_plan(
     fusion_groups = [group[0].group for group in groups.values()]
     if tensors is None or not all(fusion_group.has_run for fusion_group in fusion_groups):
         steps = [DeviceStep(device, here) for device, here in units.items()]
-        awaits_graphs = caches[0].may_record and any(map(can_capture, units))
+        awaits_graphs = replayers[0].may_record and any(map(can_capture, units))
         return StepPlan(job, steps, models, is_complete=not teams and not awaits_graphs)
 
     for team in teams.values():
@@ -85,7 +87,9 @@ def _can_be_fed(model: ModelCall, feed: Feed) -> bool:
 
 
 def _stores_for(
-    groups: list[list[ModelCall]], caches: Sequence[ModelCache], before_moving: Callable[[], None]
+    groups: list[list[ModelCall]],
+    replayers: Sequence[ModelReplayer],
+    before_moving: Callable[[], None],
 ) -> list[ParamStore]:
     """Return each group's store, after moving weights where a group has none."""
     wishes: list[Any] = [([m.learner for m in g], g[0].flat_layout) for g in groups]
@@ -96,12 +100,12 @@ def _stores_for(
         before_moving()
         for learners, form in wishes:
             if find_store(learners, form) is None:
-                build_store(learners, form, caches)
+                build_store(learners, form, replayers)
 
 
 def _record(step: DeviceStep, models: list[ModelCall], source: Sequence[Tensor] | Feed) -> bool:
     """Record a device's step, and tell whether it may be replayed. If not, note the cause."""
-    generators, workspace = AllGenerators(()), models[0].model_cache.workspaces[(step.device,)]
+    generators, workspace = AllGenerators(()), models[0].replayer.workspaces[(step.device,)]
     reason = None
     try:
         step.record(workspace, source, draws=any(model.group.tape.draws for model in models))
@@ -114,7 +118,7 @@ def _record(step: DeviceStep, models: list[ModelCall], source: Sequence[Tensor] 
         groups = {model.group for model in _culprits(step, models)}
         for model in models:
             if model.exec_mode is ExecMode.SOLO and model.group in groups:
-                model.model_cache.set_apart(model.job, model.record)
+                model.replayer.set_apart()
     except Unreplayable as error:
         _blame(reason := error.fallback_reason, step, models)
     if reason is not None:
@@ -135,6 +139,6 @@ def _blame(reason: FallbackReason, step: DeviceStep, models: list[ModelCall]) ->
     unfused = [model for model in models if model.exec_mode is ExecMode.SOLO]
     for model in _culprits(step, models) or unfused or models:
         if model.exec_mode is ExecMode.SOLO:
-            model.model_cache.block(model.record, reason)
+            model.replayer.refuse(reason)
         else:
             model.group.refusal = reason

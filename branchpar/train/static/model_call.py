@@ -1,21 +1,25 @@
 """Split a trainer's call by model, and find what is known about each model's part."""
 
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...core import trees
 from ...core.each import Call, Each, check_fit
 from ...core.reasons import FallbackReason
+from ...core.state.backup import Backup
 from ...replay.fuse.taping import FusionGroup
 from ...replay.guards import keys
 from ..eager import EagerTrainer
-from ..learner import Job, Learner
-from .model_cache import ModelCache, ModelRecord
+from ..learner import Job, Learner, Outcome
+from ..rehearsal import undone
+from .model_replayer import ModelRecord, ModelReplayer
 from .param_store import FlatLayout, flat_layout
 
 
@@ -54,7 +58,7 @@ class ModelCall:
         has_written: Whether its rehearsal wrote to a tensor that outlasts the call.
     """
 
-    model_cache: ModelCache
+    replayer: ModelReplayer
     job: Job
     known: ModelRecord | None  # None if the model is not guarded.
     call: Call
@@ -66,7 +70,7 @@ class ModelCall:
 
     @property
     def learner(self) -> Learner:
-        return self.model_cache.learner
+        return self.replayer.learner
 
     @property
     def record(self) -> ModelRecord:
@@ -84,20 +88,58 @@ class ModelCall:
 
     @property
     def is_separate(self) -> bool:
-        return self.job in self.model_cache.separate
+        return self.job in self.replayer.separate
 
     @property
     def fallback_reason(self) -> FallbackReason | None:
         if self.is_separate:  # Its own recordings know.
             return None
-        if self.known is None or self.model_cache.stopped:
-            return self.model_cache.why_unguarded
+        if self.known is None or self.replayer.is_stopped:
+            return self.replayer.why_unguarded
         group = self.record.fusion_group
-        return self.record.fallback_reason or (group.broken if group else None)
+        reasons = *self.replayer.guards.fallback_reasons, *self.record.fallback_reasons
+        return next(iter(reasons), group.broken if group else None)
+
+    def run(self, call: Call) -> Outcome:
+        """Make one real step eagerly, and count it if nothing stands against recording it."""
+        with self._surroundings():
+            outcome = self.learner.run(self.job, call, self._compute)
+        is_clean = self.known is not None and self.known.is_steady and not self.fallback_reason
+        counts = self.learner.plain_calls
+        counts[self.job] = counts[self.job] + 1 if is_clean else 0
+        return outcome
+
+    def rehearse(self, backup: Backup, call: Call) -> None:
+        """Watch a step as ``run`` does, and then undo it."""
+        with undone(self.learner) as writes, backup.watching(), self._surroundings():
+            self._compute(self.job, call)
+        self.has_written = bool(writes)
+
+    @contextmanager
+    def _surroundings(self) -> Iterator[None]:
+        # Static modules inside learn on this call how to run eagerly, as they will when taped.
+        is_first = self.exec_mode is ExecMode.WAITING and self.known and not self.known.is_steady
+        # Autograd's own thread would keep a second workspace of cuBLAS, for the warm-up alone.
+        on_this_thread = torch.autograd.set_multithreading_enabled(False)
+        with keys.eagerly() if is_first else nullcontext(), on_this_thread:
+            yield
+
+    def _compute(self, job: Job, call: Call) -> Outcome:
+        mode, replayer = self.exec_mode, self.replayer
+        if mode is ExecMode.READS_TRACED:
+            return replayer.trace_reads(call)
+        if mode is ExecMode.OBSERVED:
+            return replayer.observe_for_capture(call)
+        if mode not in (ExecMode.TAPED, ExecMode.VERIFIED):
+            return replayer.run_unwatched(call) if self.known else replayer.run_plainly(call)
+        group, outcome = self.record.fusion_group, replayer.tape(call)
+        if group and (reason := self.fallback_reason):
+            group.broken = reason  # The others are taken to run the same code.
+        return outcome
 
 
 def model_calls_of(
-    caches: Sequence[ModelCache],
+    replayers: Sequence[ModelReplayer],
     eager: EagerTrainer,
     job: Job,
     call: Call,
@@ -123,8 +165,8 @@ def model_calls_of(
     calls, _ = eager.split(split, chosen)
     models = []
     for index, model_call in calls.items():
-        cache = caches[index]
         form, inputs = keys.describe_call(model_call)
-        record = None if job in cache.separate else cache.record_for((job, form, modes))
-        models.append(ModelCall(cache, job, record, model_call, [sources[id(t)] for t in inputs]))
+        record = replayers[index].select(job, (form, modes))
+        places = [sources[id(tensor)] for tensor in inputs]
+        models.append(ModelCall(replayers[index], job, record, model_call, places))
     return models

@@ -17,7 +17,7 @@ from ...replay.optim.rules import RULES, Form
 from ...replay.optim.update import fits, sharing_tensors, why_eager
 from ...replay.step.homes import Home, are_free
 from ..learner import Learner
-from .model_cache import ModelCache, trained_by
+from .model_replayer import ModelReplayer, trained_by
 
 _ALIGNMENT = 16  # In elements. Matrix kernels are slower on memory that is not aligned.
 
@@ -84,10 +84,10 @@ class ParamStore:
     """Moves like models' tensors into flat buffers, where they stay the same Python objects."""
 
     def __init__(
-        self, caches: Sequence[ModelCache], form: FlatLayout, rivals: Collection["ParamStore"]
+        self, replayers: Sequence[ModelReplayer], form: FlatLayout, rivals: Collection["ParamStore"]
     ) -> None:
         self.form, is_free = form, partial(_is_free, rivals)
-        learners = [cache.learner for cache in caches]
+        learners = [replayer.learner for replayer in replayers]
         self.rows = weakref.WeakKeyDictionary({x.optimizer: row for row, x in enumerate(learners)})
         trained = list(map(trained_by, learners))
         states = [
@@ -104,8 +104,8 @@ class ParamStore:
             self.counts.add_block("step")
 
         with ExitStack() as moves:
-            for cache in caches:
-                moves.enter_context(cache.moving())
+            for replayer in replayers:
+                moves.enter_context(replayer.moving())
             for column, names in enumerate(form.states):
                 flat.move_in("weights", column, [row[column] for row in trained], may_move=is_free)
                 for name in names:
@@ -161,7 +161,7 @@ def find_store(learners: Sequence[Learner], form: FlatLayout) -> ParamStore | No
 
 
 def build_store(
-    learners: Sequence[Learner], form: FlatLayout, caches: Sequence[ModelCache]
+    learners: Sequence[Learner], form: FlatLayout, replayers: Sequence[ModelReplayer]
 ) -> None:
     """Move a group's tensors into a new store.
 
@@ -170,8 +170,12 @@ def build_store(
     movers = set(learners)
     taken = {id(parameter) for learner in learners for parameter in trained_by(learner)}
     old = {_stores[learner.optimizer] for learner in learners if learner.optimizer in _stores}
-    sharing = sharing_tensors(cache.learner.optimizer for cache in caches)  # A tensor has one row.
-    for other in (cache.learner for cache in caches if cache.learner.optimizer not in sharing):
+    sharing = sharing_tensors(
+        replayer.learner.optimizer for replayer in replayers
+    )  # A tensor has one row.
+    for other in (
+        replayer.learner for replayer in replayers if replayer.learner.optimizer not in sharing
+    ):
         is_near = _stores.get(other.optimizer) in old and other not in movers
         if is_near and flat_layout(other) == form:
             weights = set(map(id, trained_by(other)))
@@ -180,7 +184,9 @@ def build_store(
                 taken |= weights
     # Weights that other optimizers' stores have taken from these are not taken back.
     rivals = set(_stores.values()) - old if old else set()
-    store = ParamStore([cache for cache in caches if cache.learner in movers], form, rivals)
+    store = ParamStore(
+        [replayer for replayer in replayers if replayer.learner in movers], form, rivals
+    )
     for optimizer in [optimizer for optimizer, held in _stores.items() if held in old]:
         del _stores[optimizer]
     _stores.update({learner.optimizer: store for learner in movers})

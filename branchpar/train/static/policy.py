@@ -15,8 +15,8 @@ from ...replay.fuse.difference import first_difference
 from ...replay.fuse.taping import FusionGroup
 from ...replay.optim.update import lacks_state, sharing_tensors, why_eager
 from ..learner import Job
-from .model_cache import trained_by
 from .model_call import ExecMode, ModelCall
+from .model_replayer import trained_by
 from .param_store import is_updated
 
 _TRUSTED_CALLS = OBSERVED_CALLS + 1  # As many as a warm-up has.
@@ -81,16 +81,16 @@ def _why_unlike(model: ModelCall, other: ModelCall) -> FallbackReason:
 def _assign_untaped(model: ModelCall, job: Job) -> FusionGroup | None:
     """Return the model's fusion group if it has a usable one. Otherwise set its mode."""
     if model.known is not None and model.learner.device is None:
-        model.record.fallback_reason = Cause.SPANS("several devices")
+        model.record.fallback_reasons = (Cause.SPANS("several devices"),)
     elif model.known is not None and model.learner.device and not has_float64(model.learner.device):
-        model.record.fallback_reason = Cause.NO_FLOAT64(model.learner.device)
+        model.record.fallback_reasons = (Cause.NO_FLOAT64(model.learner.device),)
     if model.fallback_reason is not None or model.is_separate:
         # It runs after the others, which is wrong if its loss reads their weights.
-        is_known = job is not Job.TRAIN or model.model_cache.reads is not None
+        is_known = job is not Job.TRAIN or model.replayer.reads is not None
         model.exec_mode = ExecMode.EAGER if is_known else ExecMode.READS_TRACED
         return None
     record = model.record
-    if record.fusion_group is None and record.calls:
+    if record.fusion_group is None and record.is_steady:
         model.exec_mode = ExecMode.TAPED
     return record.fusion_group
 
@@ -106,7 +106,7 @@ def _why_alone(model: ModelCall, team: list[ModelCall], job: Job) -> FallbackRea
 def _assign_solo(model: ModelCall, job: Job) -> None:
     if not can_capture(model.learner.device):
         model.exec_mode = ExecMode.EAGER
-    elif not model.model_cache.may_record:
+    elif not model.replayer.may_record:
         model.exec_mode, model.reason = ExecMode.EAGER, Cause.SWITCHED_OFF("replay")
     elif model.record.observations < OBSERVED_CALLS:
         model.exec_mode = ExecMode.OBSERVED
@@ -170,7 +170,7 @@ def _memory(tensors: Iterable[Tensor]) -> set[Hashable]:
 def _read_by(model: ModelCall) -> Iterable[Tensor]:
     if model.known is not None and model.record.fusion_group is not None:
         return model.record.externals
-    return chain(model.model_cache.reads or (), *map(weights_of, model.learner.modules))
+    return chain(model.replayer.reads or (), *map(weights_of, model.learner.modules))
 
 
 def _written_by(model: ModelCall, job: Job) -> Iterator[Tensor]:

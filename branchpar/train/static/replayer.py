@@ -13,8 +13,8 @@ from ...core.each import Call
 from ...core.reasons import Cause, Unreplayable
 from ...core.runtime.streams import can_capture
 from ...core.state.backup import Backup
-from ...core.switches import is_on
 from ...replay.cache import FEW_KINDS, MOST_RECORDINGS, Action, Entry, RecordingCache
+from ...replay.fuse.taping import Groups
 from ...replay.graphs.workspace import Workspaces
 from ...replay.guards import keys
 from ...replay.life_cycle import LifeCycle, Request, refuse_global_hooks
@@ -23,13 +23,12 @@ from ..learner import Job, Learner
 from ..results import Results
 from ..sweep.feed import Feed
 from .assembly import build_step_plan
-from .model_cache import ModelCache
 from .model_call import ExecMode, ModelCall, model_calls_of
+from .model_replayer import ModelReplayer
 from .policy import assign_modes, may_be_rehearsed
 from .separate import SeparateStep
 from .status import RunStatus, TrainerStatus, statuses_of
 from .step_plan import StepPlan
-from .warm_up import WarmUp
 
 # A fused call saves nearly all of a plain one, so a call that keeps coming pays for a warm-up soon.
 _EARNED, _OFTEN = 0.4, 16
@@ -68,23 +67,21 @@ _Request = Request[TrainerCall, StepPlan]
 class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
     """Takes a trainer's calls through the life cycle, with a ``StepPlan`` as their recording.
 
-    Each model has guards and records of its own, so that one may change or stop alone.
+    Each model has a ``ModelReplayer`` of its own, so that one may change or stop alone.
     """
 
     def __init__(self, learners: Sequence[Learner], eager: EagerTrainer) -> None:
         self._learners, self._eager = learners, eager
         self._workspaces = workspaces = Workspaces()
-        self._may_record = is_on("replay")
-        self._model_caches = [
-            ModelCache(learner, workspaces, may_record=self._may_record) for learner in learners
-        ]
+        groups: Groups = weakref.WeakValueDictionary()
+        self._replayers = [ModelReplayer(learner, workspaces, groups) for learner in learners]
+        self._may_record = self._replayers[0].may_record
         # A GPU's graphs share their memory. On the CPU each kind of call has buffers of its own.
         self.captures = self._may_record and any(can_capture(x.device) for x in learners)
         most = MOST_RECORDINGS if self.captures else FEW_KINDS
         self._caches = {job: RecordingCache[StepPlan](most) for job in Job}
         super().__init__(self._caches[Job.TRAIN])
         self._separate: dict[int, SeparateStep] = {}  # Those that have run on this call.
-        self._warm_up_calls = WarmUp()
         self._accumulates = learners[0].recipe.accumulate > 1
         self.status = TrainerStatus(learners)
         self._are_unlike = len(set(map(_outline_of, learners))) == len(learners) > _FEW_MODELS
@@ -118,8 +115,8 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
 
     def _may_use(self, plan: StepPlan) -> bool:
         if plan.restless and self.cache.calls > _RETRY_FACTOR * plan.made_at:
-            for model_cache in plan.restless:
-                model_cache.try_again()
+            for replayer in plan.restless:
+                replayer.guards_cache.misses = 0  # What kept changing may have come to rest.
             return False
         return plan.holds()
 
@@ -136,7 +133,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         return results
 
     def _separate_steps(self, job: Job, chosen: Iterable[int]) -> dict[int, SeparateStep]:
-        steps = {i: step for i in chosen if (step := self._model_caches[i].separate.get(job))}
+        steps = {i: step for i in chosen if (step := self._replayers[i].separate.get(job))}
         self._separate |= steps
         return steps
 
@@ -190,7 +187,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
     def _model_calls(self, request: _Request) -> list[ModelCall]:
         call, tensors = request.call, _tensors_of(request)
         arguments = call.job, call.call, tensors, call.chosen
-        return model_calls_of(self._model_caches, self._eager, *arguments, _modes())
+        return model_calls_of(self._replayers, self._eager, *arguments, _modes())
 
     def _is_repeatable(self, call: TrainerCall) -> bool:
         """Tell whether the call has to give what it would in a run that is resumed here."""
@@ -212,9 +209,8 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
                     model.exec_mode, model.reason = ExecMode.WAITING, None
                 break
             backups.append(backup := Backup())
-            backup.add(root for model in due for root in model.model_cache.roots)
-            rehearse = self._warm_up_calls.rehearse
-            work: Any = {m.learner.index: partial(rehearse, m, backup, job) for m in due}
+            backup.add(root for model in due for root in model.replayer.roots)
+            work: Any = {model.learner.index: partial(model.rehearse, backup) for model in due}
             if is_safe := backup.is_whole:
                 self._eager.run(work, request.call.call, job)
             # A resumed run first fills the caches that the unbroken one has. That may stay, unless
@@ -243,14 +239,14 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
                 self._workspaces[(device,)].serves_many_shapes |= self.cache.has_varied_shapes
         forget = partial(self._forget_all_but, request.key)
         job, feed = request.call.job, request.call.feed
-        return build_step_plan(job, models, tensors, self._model_caches, forget, feed)
+        return build_step_plan(job, models, tensors, self._replayers, forget, feed)
 
     def _watch_models(self, request: _Request, models: list[ModelCall]) -> Results:
         """Run a step while some models are still being traced."""
         job, results = request.call.job, Results()
         # These go first, since what one of them shows may keep its group from being fused.
         work: dict[int, Any] = {
-            model.learner.index: partial(self._warm_up_calls.run, model, job)
+            model.learner.index: model.run
             for model in models
             if model.exec_mode is not ExecMode.FUSED
         }

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ...core import trees
-from ...core.reasons import Cause, Unreplayable
 from ...replay.fuse.program import laid_out
-from ...replay.graphs.recording import NeedsHost, Recording
+from ...replay.graphs.recording import Recording
 from ...replay.optim.update import Update, parameters_of
 from ...replay.results import with_tensors
 from ...replay.step.gradients import GradientCapture, forget_streams
@@ -19,7 +18,6 @@ from ..results import Results
 from .model_call import ModelCall
 from .param_store import is_updated
 from .unit import Issued, Unit
-from .warm_up import observe_call
 
 
 class SoloUnit(Unit):
@@ -73,24 +71,8 @@ class SoloUnit(Unit):
         parameters = parameters_of(learner.optimizer) if self.job is Job.TRAIN else []
         if learner.phase.is_first:
             set_gradients([(parameter, None) for parameter in parameters])
-        with record.guards.watching():
-            outcome, trace = observe_call(learner, self.job, call, inputs, recording)
-        trace.raise_if_refused()
-        if record.trace is None or not trace.repeats(record.trace):
-            earlier, record.captured = record.captured, trace
-            if trace.uses_host:
-                raise NeedsHost("code that notices a capture")
-            self.is_confirmed &= earlier is not None
-            if earlier is not None and (difference := trace.difference_from(earlier)):
-                model.model_cache.stop(difference)  # This capture is still what the call does.
-        fallback = None if record.guards.holds() else record.guards.change()
-        if fallback is None and record.guards.extend():  # Only under a capture does it use that.
-            self.is_confirmed, fallback = False, next(iter(record.guards.fallback_reasons), None)
-        if fallback is None and record.graded != {id(p) for p in parameters if p.grad is not None}:
-            fallback = Cause.OTHER_GRADIENTS()
-        if fallback is not None:
-            raise Unreplayable(fallback)
-
+        outcome, is_confirmed = model.replayer.capture_into(recording, call)
+        self.is_confirmed &= is_confirmed
         self.written += record.written
         if (update := self._updates.get(learner.index)) is not None:
             learner.clip()

@@ -50,16 +50,16 @@ class StepPlan:
         self.statuses = statuses_of(steps, models)
         self.is_spoilt, self.is_fed = False, is_fed
         self._states = [state for unit in self.units for state in unit.states]
-        unguarded = (m.model_cache for m in models if m.known is None and not m.is_separate)
-        self.restless = [cache for cache in unguarded if not cache.stopped]
+        unguarded = (m.replayer for m in models if m.known is None and not m.is_separate)
+        self.restless = [replayer for replayer in unguarded if not replayer.is_stopped]
         self.made_at = 0
 
     def guard(self, models: Sequence[ModelCall]) -> None:
         """Build one set of guards for all models and optimizers, so that later calls can use it."""
         self._guards = Guards()
         for model in models:
-            if model.known is not None and not model.model_cache.stopped:
-                self._guards.include(model.record.guards)
+            if model.known is not None and not model.replayer.is_stopped:
+                self._guards.include(model.replayer.guards)
         for unit in self.units:
             unit.add_guards(self._guards)
         trains = [x for unit in self.units for x in unit.learners if self._job is Job.TRAIN]

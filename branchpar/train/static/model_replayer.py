@@ -1,0 +1,314 @@
+"""Take one model of a trainer through the life cycle, with its calls taped for fusion."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...core import internals, trees
+from ...core.cache import BoundedCache
+from ...core.dispatch.ops import HostWait
+from ...core.dispatch.tracer import traced_by
+from ...core.each import Call
+from ...core.placement import CPU
+from ...core.reasons import Cause, FallbackReason, Unreplayable
+from ...replay.cache import Action, Entry
+from ...replay.fuse.numbers import numbers_of, with_numbers
+from ...replay.fuse.recorder import Recorder
+from ...replay.fuse.recurrent import has_recurrent_layers
+from ...replay.fuse.taping import FusionGroup, Groups, TapedCall, Taping
+from ...replay.graphs.recording import NeedsHost, Recording
+from ...replay.graphs.workspace import Workspaces
+from ...replay.guards.cache import MOST_MISSES, GuardsCache
+from ...replay.guards.guards import Guards
+from ...replay.life_cycle import Request
+from ...replay.optim.update import parameters_of
+from ...replay.paths import Paths
+from ...replay.replayer import Replayer
+from ...replay.results import sign_result
+from ...replay.step.gradients import guard_leaves, set_aside
+from ...replay.trace.observer import Observer
+from ...replay.trace.signature import Trace
+from ..learner import Job, Learner, Outcome
+from .separate import SeparateStep
+
+_MOST_RECORDS = 32
+
+
+@dataclass
+class ModelRecord(Entry[Paths]):
+    """What is known about one job of one model, in one state and on one form of arguments.
+
+    Attributes:
+        is_steady: Whether its latest eager call has left the guards holding.
+        externals: The model's own tensors for the externals of its group's tape.
+        written: Those of them that the call writes to.
+        graded: The ids of the parameters that get a gradient.
+        numbers: Its own values for the numbers in which the models of a group may differ.
+    """
+
+    is_steady: bool = False
+    fusion_group: FusionGroup | None = None
+    externals: list[Tensor] = field(default_factory=list)
+    written: list[Tensor] = field(default_factory=list)
+    graded: frozenset[int] = frozenset()
+    numbers: tuple[float, ...] = ()
+
+
+@dataclass
+class _CapturedPart:
+    """A model's part of a graph that its trainer launches. Calling it hands over its outputs."""
+
+    trace: Trace
+    outcomes: list[Outcome]
+
+    def is_ready(self) -> bool:
+        return False
+
+    def check_against(self, held: "_CapturedPart") -> None:
+        """Do nothing, since its trace includes its backward."""
+
+    def __call__(self, call: Call, tensors: list[Tensor]) -> Outcome:
+        return self.outcomes.pop()
+
+
+class ModelReplayer(Replayer):
+    """Guards, observes and captures one model's forward and backward.
+
+    The trainer says which of these is due, since its models share a graph. Call ``select`` first.
+
+    Attributes:
+        may_record: Whether CUDA graphs are switched on.
+        separate: The jobs that have recordings of their own.
+        reads: The parameters that its training was seen to use.
+    """
+
+    guards: Guards
+    known: ModelRecord
+
+    def __init__(self, learner: Learner, workspaces: Workspaces, groups: Groups) -> None:
+        super().__init__(lambda *args, **kwargs: learner.compute(self._job, (args, kwargs)))
+        self.learner, self.workspaces, self._groups = learner, workspaces, groups
+        self.may_record, self.is_stopped = not self.is_stopped, False  # It may still be fused.
+        self.separate: dict[Job, SeparateStep] = {}
+        self.reads: list[Tensor] | None = None
+        self._records: BoundedCache[ModelRecord] = BoundedCache(_MOST_RECORDS)
+        self.guards_cache = GuardsCache(self._records.drop, retry=MOST_MISSES)
+        self._parameters: list[Tensor] = []
+        self._shared: Recording | None = None
+        if learner.needs_closure:
+            self.stop([Cause.LINE_SEARCH(type(learner.optimizer).__name__)])
+
+    # Finding what is known
+
+    @property
+    def roots(self) -> list[Any]:
+        return [*self.learner.modules, self.learner.loss]
+
+    def build_guards(self) -> Guards:
+        guards = Guards([(None, root) for root in self.roots], self.guards_cache.reads)
+        for parameter in self._parameters:
+            guards.watch_tensor(parameter)
+        guard_leaves(guards)
+        return guards
+
+    def select(self, job: Job, kind: Hashable) -> ModelRecord | None:
+        """Begin a call of this kind, and return its record, unless the model is not guarded."""
+        self._job, parameters = job, parameters_of(self.learner.optimizer)
+        if job in self.separate or self.is_stopped:
+            return None
+        if list(map(id, parameters)) != list(map(id, self._parameters)):
+            self._parameters = parameters
+            self.forget_guards()
+        if (guards := self.guards_cache.find(self.build_guards)) is None:
+            return None
+        self.guards, self._key = guards, (guards, (job, kind))
+        self.known = self._records.get_or_make(self._key, ModelRecord)
+        self.known.fusion.is_fusing = False  # Branches inside a model stay unfused.
+        return self.known
+
+    @property
+    def why_unguarded(self) -> FallbackReason:
+        latest = (why for guards in self.guards_cache.kept[:1] for why in guards.fallback_reasons)
+        reasons = self.fallback_reasons if self.is_stopped else list(latest)
+        return next(iter(reasons), self.guards_cache.restless) or Cause.UNSETTLED()
+
+    def _request(self, call: Call) -> Request[Call, Paths]:
+        tensors = trees.tensors_in(call)
+        return Request(call, tensors, self.guards, self._key, self.known, Action.OBSERVE)
+
+    def keep(self, key: Hashable, recording: Paths) -> None:
+        self.known.recording = recording
+
+    def block(self, key: Hashable, fallback_reasons: list[FallbackReason]) -> None:
+        self.known.fallback_reasons = tuple(fallback_reasons)
+        if any(reason.lasting for reason in fallback_reasons):
+            self.stop(fallback_reasons)
+        elif self.guards.holds():  # A change to what it has used may lift the block.
+            self.guards.extend()
+
+    def refuse(self, reason: FallbackReason) -> None:
+        """Run the selected kind of call plainly from now on, or all if the reason is lasting."""
+        self.block(self._key, [reason])
+
+    def set_apart(self) -> None:
+        """Give the selected job recordings of its own from now on."""
+        step = partial(SeparateStep, self.learner, self._job, self.guards.modules, self.workspaces)
+        self.separate[self._job] = self.separate.get(self._job) or step()
+
+    @contextmanager
+    def moving(self) -> Iterator[None]:
+        """Keep what is known while the weights are moved to other memory."""
+        self.guards_cache.drop_obsolete()
+        for record in self._records.values():  # A trace has the weights' addresses in it.
+            record.trace, record.recording, record.observations = None, None, 0
+        yield
+        for guards in self.guards_cache.kept:
+            guards.follow_tensors()
+
+    # Eager calls
+
+    def passes(self, request: Request[Call, Paths], reasons: Sequence[FallbackReason]) -> bool:
+        known, modules = self.known, len(self.guards.modules)
+        if known.writes_inputs:
+            reasons = [*reasons, Cause.WRITES_ARGUMENT()]
+        has_passed = super().passes(request, reasons)
+        known.is_steady = self.guards.holds()
+        if len(self.guards.modules) > modules:  # A teacher's layers decide how a call is taped.
+            known.fusion_group = None
+        known.is_proven &= known.fusion_group is not None
+        return has_passed
+
+    def run_unwatched(self, call: Call) -> Outcome:
+        outcome = self.run_plainly(call)
+        self.passes(self._request(call), ())
+        return outcome
+
+    def trace_reads(self, call: Call) -> Outcome:
+        """Make the call, and note which parameters it reads."""
+        recorder = Recorder(self.learner.device or CPU, [], [])
+        with traced_by(recorder.on_op):
+            outcome = self.run_plainly(call)
+        self.reads = [t for t in recorder.externals if isinstance(t, nn.Parameter)]
+        return outcome
+
+    def tape(self, call: Call) -> Outcome:
+        """Make the call, and put the model into a fusion group, or verify the one that it has."""
+        known, device, earlier = self.known, self.learner.device, None
+        assert device is not None
+        if (group := known.fusion_group) is not None:
+            tape = with_numbers(group.tape, [known.numbers])[0]
+            earlier = TapedCall(group, tape, known.externals)
+        trained = trained_by(self.learner) if self._job is Job.TRAIN else []
+        is_on_cpu = device.type == "cpu"  # A GPU's observer knows better what is read back.
+        taping: Any = None
+        gradients: list[Tensor | None] = []
+
+        def watch(call: Call, inputs: list[Tensor]) -> tuple[Outcome, Trace]:
+            nonlocal taping
+            taping = Taping(device, inputs, self.guards.tensors, earlier)
+            versions = [0 if x.is_inference() else internals.version(x) for x in inputs]
+            watching = taping.watching(
+                taping.on_op,
+                sees_reads=is_on_cpu and earlier is not None,
+                unrolls=has_recurrent_layers(self.guards.modules),
+                sees_compiled_code=True,
+            )
+            with set_aside(trained):
+                with watching:
+                    outcome = self.run_plainly(call)
+                gradients.extend(parameter.grad for parameter in trained)
+            written = {
+                index
+                for index, (x, view) in enumerate(zip(inputs, taping.tape.inputs, strict=True))
+                if view.buffer in taping.tape.written
+                or (not x.is_inference() and internals.version(x) != versions[index])
+            }
+            return outcome, Trace(written_inputs=written)
+
+        outcome, trace = self.run_on_copies(request := self._request(call), watch)
+        reasons = [taping.read_back] * bool(is_on_cpu and taping.read_back)
+        reasons += [Cause.REGISTERS_HOOK()] * taping.registers_hook
+        if self._job is Job.TRAIN:
+            self.reads = [t for t in taping.externals if isinstance(t, nn.Parameter)]
+            if set(map(id, taping.graded_externals())) - set(map(id, trained)):
+                reasons.append(Cause.STRAY_GRADIENT())
+        try:
+            taped = taping.finish(self._groups, outcome, gradients, trained=trained)
+        except Unreplayable as error:
+            reasons.insert(0, error.fallback_reason)
+        else:
+            if earlier is None:
+                self._join(taped, trained, gradients)
+            elif taping.change and not reasons:
+                earlier.group.broken = taping.change
+        self.passes(request, trace.fallback_reasons + reasons)
+        return outcome
+
+    def _join(
+        self, taped: TapedCall, trained: list[Tensor], gradients: list[Tensor | None]
+    ) -> None:
+        known, tape = self.known, taped.tape
+        known.fusion_group, known.externals = taped.group, taped.externals
+        known.numbers = numbers_of(tape)
+        externals = zip(tape.externals, taped.externals, strict=True)
+        known.written = [tensor for view, tensor in externals if view.buffer in tape.written]
+        pairs = zip(trained, gradients, strict=True)
+        known.graded = frozenset(id(p) for p, gradient in pairs if gradient is not None)
+
+    def observe_for_capture(self, call: Call) -> Outcome:
+        """Make the call, and watch whether it could be part of the trainer's graph."""
+        outcome, trace = self.observe(self._request(call)), self.known.trace
+        is_usable = trace is not None and not self.known.fallback_reasons and not self.is_stopped
+        if trace and is_usable and (_needs_host(trace) or self.guards.has_cpu_tensors):
+            self.set_apart()
+        return outcome
+
+    def trace(self, call: Call, inputs: list[Tensor]) -> tuple[Outcome, Trace]:
+        observer = Observer(inputs, self._shared)
+        observer.branch = self.learner.name
+        observer.trace.devices.update(filter(None, [self.learner.device]))
+        with internals.no_stream_mismatch_warning(), observer.watching():
+            outcome = self.run_plainly(call)
+        sign_result(observer, outcome)
+        return outcome, observer.trace
+
+    # Capturing
+
+    def capture_into(self, shared: Recording, call: Call) -> tuple[Outcome, bool]:
+        """Add the call to a capture that is under way, and tell whether that may be launched.
+
+        It may not if only a second capture can show that the code always does the same under one.
+        """
+        self._shared, request = shared, self._request(call)
+        try:
+            part = self.capture_and_check(request)
+        finally:
+            self._shared = None
+        paths = self.known.recording
+        is_confirmed = paths and any(part.trace.repeats(x.trace) for x in paths.recordings)
+        # After a fallback no later call uses the capture, but it is still what this call does.
+        return part(call, request.tensors), bool(is_confirmed or self.is_stopped)
+
+    def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Any:
+        outcome, captured = self.trace(call, inputs)
+        captured.raise_if_refused()
+        if captured.uses_host and not captured.repeats(trace):
+            raise NeedsHost("code that notices a capture")
+        weights = parameters_of(self.learner.optimizer) if self._job is Job.TRAIN else []
+        if self.known.graded != {id(weight) for weight in weights if weight.grad is not None}:
+            raise Unreplayable(Cause.OTHER_GRADIENTS())
+        return _CapturedPart(captured, [outcome])
+
+
+def trained_by(learner: Learner) -> list[Tensor]:
+    return [parameter for parameter in parameters_of(learner.optimizer) if parameter.requires_grad]
+
+
+def _needs_host(trace: Trace) -> bool:
+    """Tell whether the call needs the CPU. An ``if`` on a tensor may be skipped in a capture."""
+    are_truths = bool(trace.reads) and all(read.wait is HostWait.TRUTH for read in trace.reads)
+    return trace.uses_host and (trace.has_varying_data or bool(trace.escapes) or not are_truths)
