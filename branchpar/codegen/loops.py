@@ -216,13 +216,10 @@ class CodeBlock:
                 entries = ", ".join(text.literal(number, value.dtype) for number in value.detail)
                 lines.append(f"static const {kind} {name}[] = {{{entries}}};")
             elif value.op == "table":
-                lines.append(
-                    f"const {kind} {name}[] = {{{', '.join(map(name_of, value.operands))}}};"
-                )
+                lines.append(f"const {kind} {name}[] = {{{_operand_list(value)}}};")
             elif value.op in _FACTORISATIONS:
                 sizes, slot = ", ".join(map(str, value.detail[1:])), self._slots[value]
-                functions = ", ".join(map(name_of, value.operands))
-                lines.append(f"{value.op}<{sizes}>({functions}, a{slot}, lane);")
+                lines.append(f"{value.op}<{sizes}>({_operand_list(value)}, a{slot}, lane);")
                 lines.append(f"const {kind} *{name} = a{slot};")
             elif value.op == "function":
                 result, row, column = map(name_of, value.operands)
@@ -263,15 +260,9 @@ class CodeBlock:
             lines.append(f"a{self._slots[value]}[OWN({turn})] = {name_of(element)};")
         for total in loop.totals:
             value = total.operands[0]
-            if (
-                total.op == "sum"
-                and value.op == "*"
-                and value in loop.body
-                and value.dtype.is_floating_point
-            ):
-                lines.append(
-                    f"ADD_PRODUCT(r{total.number}, {', '.join(map(name_of, value.operands))})"
-                )
+            is_product = value.op == "*" and value.dtype.is_floating_point and value in loop.body
+            if total.op == "sum" and is_product:
+                lines.append(f"ADD_PRODUCT(r{total.number}, {_operand_list(value)})")
             else:
                 lines.append(f"ADD({total.op.title()}, r{total.number}, {name_of(value)})")
         lines += [*map(_store_line, loop.stores), "END"]
@@ -287,6 +278,10 @@ class CodeBlock:
 
 def _in_order(values: Iterable[Scalar]) -> list[Scalar]:
     return sorted(values, key=lambda value: value.number)
+
+
+def _operand_list(value: Scalar) -> str:
+    return ", ".join(map(name_of, value.operands))
 
 
 def _turns(value: Scalar) -> int:

@@ -66,12 +66,5 @@ class CudaKernel:
             stream = c_void_p(torch.cuda.current_stream(self._device.index).cuda_stream)
             arguments = (c_void_p * 1)(addressof(argument))
             form = *grid, 1, threads, 1, 1, 0
-            _call(
-                internals.driver_function,
-                "LaunchKernel",
-                self._function,
-                *form,
-                stream,
-                arguments,
-                None,
-            )
+            find = internals.driver_function
+            _call(find, "LaunchKernel", self._function, *form, stream, arguments, None)

@@ -148,8 +148,7 @@ class ScalarGraph:
     """Makes the scalars of one kernel, and returns the same object for equal ones."""
 
     def __init__(self) -> None:
-        self.values: list[Scalar] = []
-        self._known: dict[Hashable, Scalar] = {}
+        self.values: dict[Hashable, Scalar] = {}
 
     def add(
         self,
@@ -160,22 +159,18 @@ class ScalarGraph:
         key: Hashable = None,
     ) -> Scalar:
         key = op, operands, dtype, key or detail
-        if (value := self._known.get(key)) is None:
-            value = self._known[key] = Scalar(self, op, operands, dtype, detail)
-            self.values.append(value)
+        if (value := self.values.get(key)) is None:
+            value = self.values[key] = Scalar(self, op, operands, dtype, detail)
         return value
 
     def input(self, name: Hashable, dtype: torch.dtype) -> Scalar:
         return self.add("input", (), dtype, name)
 
     def constant(self, value: float, dtype: torch.dtype) -> Scalar:
-        value = (
-            float(value)
-            if dtype.is_floating_point
-            else int(bool(value) if dtype is BOOL else value)
-        )
+        value = bool(value) if dtype is BOOL else value
+        value = float(value) if dtype.is_floating_point else int(value)
         if dtype is torch.float32:
-            value = _to_float32(value)
+            value = ctypes.c_float(value).value
         return self.add("constant", (), dtype, value, repr(value))  # As text, NaN equals itself.
 
     def zero(self, dtype: torch.dtype) -> Scalar:
@@ -204,15 +199,11 @@ class ScalarGraph:
         """Return the value at one turn of its loop, or with ``op`` its reduction up to there."""
         if value is self.zero(value.dtype):
             return value
-        return self.add("pick", (self.array(value, loop, op), position), value.dtype)
-
-    def array(self, value: Scalar, loop: Scalar, op: str | None = None) -> Scalar:
-        """Return an array of the value's turns, or with ``op`` of its running reduction."""
         if not value.loops <= {loop}:
             raise NotImplementedError
         array = self.add("array", (value, loop), value.dtype, op)
         array.loops = _NO_LOOPS
-        return array
+        return self.add("pick", (array, position), value.dtype)
 
     def function(self, value: Scalar, row: Scalar, column: Scalar) -> Scalar:
         """Return a matrix as a function of two loop variables, for a factorisation to call."""
@@ -235,10 +226,6 @@ class ScalarGraph:
         for index, value in enumerate(values[1:], 1):
             picked = where(position.eq(index), value, picked)
         return picked
-
-
-def _to_float32(value: float) -> float:
-    return ctypes.c_float(value).value
 
 
 def needed_for(results: Iterable[Scalar]) -> list[Scalar]:

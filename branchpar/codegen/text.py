@@ -1,7 +1,6 @@
 """Write scalars as C++ that NVRTC and the CPU's compilers all take. No user's text gets in."""
 
 import math
-from collections.abc import Callable
 
 import torch
 
@@ -38,9 +37,9 @@ def name_of(value: Scalar) -> str:
     return literal(value.detail, value.dtype) if value.op == "constant" else f"v{value.number}"
 
 
-def expression(value: Scalar, name: Callable[[Scalar], str] = name_of) -> str:
+def expression(value: Scalar) -> str:
     """Return the text that computes a value from its operands."""
-    operands = list(map(name, value.operands))
+    operands = list(map(name_of, value.operands))
     if value.op in _INFIX:
         return f" {value.op} ".join(operands)
     if value.op in _PREFIX:

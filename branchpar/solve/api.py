@@ -1,9 +1,7 @@
 """``least_squares`` and ``minimize``: check their arguments, and run the solve."""
 
-import math
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -19,8 +17,8 @@ from .function.tasks import Objective, Residuals, SolverTask
 from .methods.adam import AdamMethod
 from .methods.lbfgs import Lbfgs
 from .methods.levenberg import Levenberg
-from .methods.losses import LOSSES
 from .methods.method import Method
+from .options import MOST_STEPS_OF_A_FIT, MOST_STEPS_TO_MINIMIZE, SolveOptions, as_count, as_number
 from .padding import solve_padded
 from .solution import Solution
 
@@ -83,60 +81,21 @@ def least_squares(
             out in backward. True prepares them at once, and False gives none.
     """
     warn_of_pairs(bounds)
-    solve = partial(
-        fit_residuals,
-        absolute_sigma=absolute_sigma,
-        loss=loss,
-        f_scale=f_scale,
-        max_steps=max_steps,
-        xtol=xtol,
-        ftol=ftol,
-        gtol=gtol,
-        devices=devices,
-        compile=compile,
-        progress=progress,
-        shard=shard,
-        chunk_size=chunk_size,
-        differentiable=differentiable,
-    )
-    return solve_padded(solve, Parts(residual, x0, _tuple(args), sigma, bounds), "residual", None)
+    common = max_steps, xtol, ftol, gtol, devices, compile, progress, shard, chunk_size
+    options = SolveOptions(*common, differentiable, absolute_sigma, loss, f_scale)
+    parts = Parts(residual, x0, _tuple(args), sigma, bounds)
+    return solve_padded(partial(fit_residuals, options, "residual", None), parts, "residual", None)
 
 
 def fit_residuals(
-    problems: Parts | Problems,
-    name: str = "residual",
-    precision: torch.dtype | None = None,
-    /,
-    *,
-    absolute_sigma: bool = False,
-    x_scale: tuple[float, ...] | None = None,
-    loss: str = "linear",
-    f_scale: float = 1.0,
-    max_steps: int | None = None,
-    xtol: float | None = None,
-    ftol: float | None = None,
-    gtol: float | None = None,
-    devices: Any = "auto",
-    compile: bool | None = None,
-    progress: bool | None = None,
-    shard: Any = None,
-    chunk_size: int | None = None,
-    differentiable: bool | None = None,
+    options: SolveOptions, name: str, precision: torch.dtype | None, problems: Parts | Problems
 ) -> Solution:
     """Run ``least_squares`` on collected arguments. ``name`` is the function's, for messages."""
-    with (ranks := Ranks(shard)).together("least_squares") as collective:
-        if not isinstance(loss, str) or loss not in LOSSES:
-            raise ValueError(f"loss must be one of {list(LOSSES)}, not {loss!r}.")
-        scale = _number("f_scale", f_scale, may_be_zero=False)
-        step_limit = 1000 if max_steps is None else _count("max_steps", max_steps)
-        limits = _limits(step_limit, xtol, ftol, gtol)
-        is_absolute = _flag("absolute_sigma", absolute_sigma)
-        is_differentiable = _choice(differentiable, "differentiable")
-        call = SolverCall(
-            "Least squares", name, problems, precision, is_differentiable=is_differentiable
-        )
-        call.place(devices, _choice(compile), _chunk(chunk_size))
-        collective.result = call.fingerprint(ranks, limits, loss, scale, x_scale)
+    with (ranks := Ranks(options.shard)).together("least_squares") as collective:
+        options = options.checked(MOST_STEPS_OF_A_FIT)
+        loss, scale, x_scale = options.loss, options.f_scale, options.x_scale
+        call = SolverCall("Least squares", name, problems, options, precision)
+        collective.result = call.fingerprint(ranks, loss, scale, x_scale)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
 
     def method_for(task: SolverTask) -> Method:
@@ -145,9 +104,10 @@ def fit_residuals(
                 f"x_scale or diag has {len(x_scale)} entries, but there are {task.size} "
                 "parameters.\nGive one for each."
             )
-        return Levenberg(*limits, task.function.eps, task.unknowns.is_bounded, loss, scale, x_scale)
+        common = *options.limits, task.function.eps, task.unknowns.is_bounded
+        return Levenberg(*common, loss, scale, x_scale)
 
-    return call.solve(Residuals, method_for, progress, is_absolute, ranks)
+    return call.solve(Residuals, method_for, ranks)
 
 
 @public
@@ -190,22 +150,20 @@ def minimize(
     """
     with (ranks := Ranks(shard)).together("minimize") as collective:
         _check_method(method, lr, steps, max_steps)
-        step_limit = 10_000 if max_steps is None else _count("max_steps", max_steps)
-        limits = _limits(step_limit if steps is None else _count("steps", steps), xtol, ftol, gtol)
-        rate = 1e-3 if lr is None else _number("lr", lr)
-        title = "Adam" if method == "adam" else "L-BFGS"
+        budget = MOST_STEPS_TO_MINIMIZE if steps is None else as_count("steps", steps)
+        common = max_steps, xtol, ftol, gtol, devices, compile, progress, shard, chunk_size
+        options = SolveOptions(*common, differentiable).checked(budget)
+        rate = 1e-3 if lr is None else as_number("lr", lr)
         parts = Parts(objective, x0, _tuple(args), None, as_sides(bounds, x0))
-        is_differentiable = _choice(differentiable, "differentiable")
-        call = SolverCall(title, "objective", parts, None, is_differentiable=is_differentiable)
-        call.place(devices, _choice(compile), _chunk(chunk_size))
-        collective.result = call.fingerprint(ranks, limits, method, rate)
+        call = SolverCall("Adam" if method == "adam" else "L-BFGS", "objective", parts, options)
+        collective.result = call.fingerprint(ranks, method, rate)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
 
     def method_for(task: SolverTask) -> Method:
-        common = *limits, task.function.eps, task.unknowns.is_bounded, steps is not None
+        common = *options.limits, task.function.eps, task.unknowns.is_bounded, steps is not None
         return AdamMethod(*common, rate) if method == "adam" else Lbfgs(*common)
 
-    return call.solve(Objective, method_for, progress, None, ranks)
+    return call.solve(Objective, method_for, ranks)
 
 
 def _check_method(method: Any, lr: Any, steps: Any, max_steps: Any) -> None:
@@ -222,42 +180,3 @@ def _check_method(method: Any, lr: Any, steps: Any, max_steps: Any) -> None:
 
 def _tuple(args: Any) -> tuple[Any, ...]:
     return tuple(args) if type(args) in (tuple, list) else (args,)
-
-
-def _limits(
-    max_steps: int, *tolerances: Any
-) -> tuple[int, float | None, float | None, float | None]:
-    named = zip(("xtol", "ftol", "gtol"), tolerances, strict=True)
-    xtol, ftol, gtol = (None if value is None else _number(name, value) for name, value in named)
-    return max_steps, xtol, ftol, gtol
-
-
-def _number(name: str, value: Any, *, may_be_zero: bool = True) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
-    if not 0 <= float(value) < math.inf or not (value or may_be_zero):
-        least = "0 or more" if may_be_zero else "positive"
-        raise ValueError(f"{name} must be finite and {least}, not {value!r}.")
-    return float(value)
-
-
-def _count(name: str, value: Any, least: int = 0) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return int(value)
-
-
-def _chunk(size: Any) -> int | None:
-    return None if size is None else _count("chunk_size", size, 1)
-
-
-def _choice(value: Any, name: str = "compile") -> bool | None:
-    return None if value is None else _flag(name, value)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise TypeError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)

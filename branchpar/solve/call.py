@@ -1,8 +1,7 @@
 """One call of a solver: check all groups of problems, solve each, and build the ``Solution``."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,11 +22,12 @@ from .data.problems import Group, Parts, Problems
 from .data.unknowns import Unknowns
 from .driver import GroupResult
 from .function.pure import PureFunction
-from .function.tasks import SolverTask
+from .function.tasks import Residuals, SolverTask
 from .implicit import with_gradients
 from .methods.method import Method
 from .modes import solver_modes
-from .run import GroupSolver, SolveOptions, SolveProgress
+from .options import SolveOptions
+from .run import GroupSolver, SolveProgress
 from .solution import Solution
 
 _ON_DEMAND = ("fun", "stderr", "covariance", "dof")
@@ -35,8 +35,9 @@ _QUIET_SECONDS = 0.5
 # More groups than this, with fewer problems than this in each, cost more to set up than to solve.
 _FEW = 8
 
-# Each group's outcome, the notes, and a function for the runs that error bars need.
-_Solved = tuple[list[GroupResult], tuple[str, ...], Callable[[], list[GroupSolver]]]
+_Runs = Callable[[], list[GroupSolver]]  # Returns each group's solver, for all of its rows.
+# Those solvers, which gradients and error bars need, each group's outcome, and the notes.
+_Solved = tuple[_Runs, list[GroupResult], tuple[str, ...]]
 
 
 class SolverCall:
@@ -51,11 +52,10 @@ class SolverCall:
         title: str,
         name: str,
         problems: Parts | Problems,
-        precision: torch.dtype | None,
-        *,
-        is_differentiable: bool | None,
+        options: SolveOptions,
+        precision: torch.dtype | None = None,
     ) -> None:
-        self._title, self._name, self._precision = title, name, precision
+        self._title, self._name, self._options, self._precision = title, name, options, precision
         self._problems = problems if isinstance(problems, Problems) else Problems(problems, name)
         groups = self._problems.groups
         self._unknowns = list(map(Unknowns, groups))
@@ -64,23 +64,17 @@ class SolverCall:
         self._writes_back = self._problems.count == 1 or not is_common
         if self._writes_back:
             check_apart([each.module_params for each in self._unknowns if each.module_params])
-        self._is_differentiable = torch.is_grad_enabled() and is_differentiable
+        self._is_differentiable = torch.is_grad_enabled() and options.differentiable
         self._labels = Labels.of(self._problems.labelled, self._problems.shape)
         self._home = home_of([*groups[0].arrays, *self._unknowns[0].data])
         layouts = [unknowns.layout for unknowns in self._unknowns]
         members = [group.members for group in groups]
         self._gather = GroupMerger(self._problems.shape, members, layouts)
-
-    def place(self, devices: Any, compiles: bool | None, chunk_size: int | None) -> None:
-        """Choose the devices, and keep the options for kernels and chunks."""
-        chosen = plan.chosen_devices(devices, self._home)
-        self._options = SolveOptions(
-            chosen, not isinstance(devices, str), compiles, chunk_size, bool(compiles)
-        )
+        self._devices = plan.chosen_devices(options.devices, self._home)
 
     def fingerprint(self, ranks: Ranks, *options: Any) -> tuple[Any, list[Tensor]]:
         """Return what has to be the same on all ranks, for ``shares.are_alike``."""
-        problems, groups = self._problems, self._problems.groups
+        problems, groups, limits = self._problems, self._problems.groups, self._options.limits
         if ranks.size == 1:
             return None, []
         members = [None if group.members is None else group.members.tolist() for group in groups]
@@ -92,28 +86,28 @@ class SolverCall:
             for data in group.arrays
             if data.axes and group.count
         ]
-        return (problems.shape, problems.names, members, layouts, options), samples
+        return (problems.shape, problems.names, members, layouts, limits, options), samples
 
     def solve(
         self,
         make_task: Callable[[Group, PureFunction], SolverTask],
         method_for: Callable[[SolverTask], Method],
-        progress: bool | None,
-        absolute_sigma: bool | None,
         ranks: Ranks,
     ) -> Solution:
-        """Solve all problems. With ``absolute_sigma=None``, the solution has no error bars."""
+        """Solve all problems. A solution of least squares also gets residuals and error bars."""
         self._make_task, self._method_for = make_task, method_for
+        lazy = _ON_DEMAND if make_task is Residuals else ()
         if not self._problems.count:
-            Bar(self._title, 0, progress)  # It checks the argument.
-            return self._empty(has_errors=absolute_sigma is not None)
+            Bar(self._title, 0, self._options.progress)  # It checks the argument.
+            return self._empty(("at_bound", *lazy))
         with solver_modes():
-            solve = self._solve_share if ranks.size > 1 else self._solve_all
-            outcomes, notes, runs = solve(progress, ranks)
+            if ranks.size > 1:
+                runs, outcomes, notes = self._solve_share(ranks)
+            else:
+                rows = {i: range(group.count) for i, group in enumerate(self._problems.groups)}
+                runs, outcomes, notes = self._solve(rows, self._options.progress, lambda: None)
             on_demand = {"at_bound": partial(_at_bound, self._gather, self._unknowns, outcomes)}
-            if absolute_sigma is not None:
-                error_bars = _ErrorBars(self._gather, runs, outcomes, absolute_sigma)
-                on_demand |= {name: partial(error_bars.demand, name) for name in _ON_DEMAND}
+            on_demand |= {n: partial(_error_bars, n, self._gather, runs, outcomes) for n in lazy}
             linked = (
                 outcomes if self._is_differentiable is False else self._linked(runs(), outcomes)
             )
@@ -132,27 +126,23 @@ class SolverCall:
             linked.append(with_gradients(run.task, run.method, outcome, anew))
         return linked
 
-    def _solve_all(self, progress: bool | None, ranks: Ranks) -> _Solved:
-        rows = {i: range(group.count) for i, group in enumerate(self._problems.groups)}
-        runs, outcomes, notes = self._solve(rows, progress, lambda: None)
-        return outcomes, notes, lambda: runs
-
-    def _solve_share(self, progress: bool | None, ranks: Ranks) -> _Solved:
+    def _solve_share(self, ranks: Ranks) -> _Solved:
         """Solve this rank's share of the problems, and collect the results of all ranks."""
         counts = [group.count for group in self._problems.groups]
         with ranks.together(self._title) as collective:
             local_rows = shares.own_rows(counts, ranks.rank, ranks.size)
             rows = {index: share for index, share in enumerate(local_rows) if share}
-            shows = False if ranks.rank else progress
+            shows = False if ranks.rank else self._options.progress
             runs, outcomes, notes = self._solve(rows, shows, collective.pulse)
             outcomes = [shares.joined([outcome], CPU) for outcome in outcomes]
-            pairs = zip(outcomes, (run.method for run in runs), strict=True)
+            pairs = zip(outcomes, (run.method for run in runs()), strict=True)
             collective.result = dict(zip(rows, pairs, strict=True)), notes
         groups = range(len(counts))
         by_rank, notes_by_rank = zip(*collective.results, strict=True)
         by_group = [[solved[i] for solved in by_rank if i in solved] for i in groups]
         notes = tuple(dict.fromkeys(note for rank_notes in notes_by_rank for note in rank_notes))
 
+        @cache
         def all_runs() -> list[GroupSolver]:
             """Build solvers for all rows, since one rank alone may ask for error bars."""
             solvers = self._runs(dict(enumerate(map(range, counts))))
@@ -162,11 +152,11 @@ class SolverCall:
             return solvers
 
         outcomes = [shares.joined([part for part, _ in parts], self._home) for parts in by_group]
-        return outcomes, (*notes, f"Shared between {ranks.size} ranks."), all_runs
+        return all_runs, outcomes, (*notes, f"Shared between {ranks.size} ranks.")
 
     def _solve(
         self, rows: dict[int, range], progress: bool | None, pulse: Callable[[], None]
-    ) -> tuple[list[GroupSolver], list[GroupResult], tuple[str, ...]]:
+    ) -> _Solved:
         """Solve some rows of each group, given by the group's index, and confirm the minima."""
         count = sum(map(len, rows.values()))
         bar = Bar(self._title, count, progress, _QUIET_SECONDS)
@@ -182,7 +172,7 @@ class SolverCall:
             outcomes = [run(solve_progress) for run in runs]
             for index, run, outcome in zip(rows, runs, outcomes, strict=True):
                 confirm(run, outcome, partial(self._task, index, torch.float64), solve_progress)
-        return runs, outcomes, tuple(solve_progress.notes)
+        return lambda: runs, outcomes, tuple(solve_progress.notes)
 
     def _task(self, index: int, precision: torch.dtype | None) -> SolverTask:
         group, unknowns = self._problems.groups[index], self._unknowns[index]
@@ -191,10 +181,11 @@ class SolverCall:
         )
 
     def _runs(self, rows: dict[int, range]) -> list[GroupSolver]:
-        pairs = zip(
-            [self._task(index, self._precision) for index in rows], rows.values(), strict=True
-        )
-        return [GroupSolver(task, self._method_for, self._options, share) for task, share in pairs]
+        tasks = [self._task(index, self._precision) for index in rows]
+        return [
+            GroupSolver(task, self._method_for(task), self._options, self._devices, share)
+            for task, share in zip(tasks, rows.values(), strict=True)
+        ]
 
     def _solution(
         self, outcomes: Sequence[GroupResult], notes: tuple[str, ...], on_demand: Any
@@ -205,8 +196,8 @@ class SolverCall:
         fields = self._gather.unknowns(x), self._gather.rows(cost), counts[0], counts[1]
         return Solution(*fields, self._title, self._problems.names, notes, on_demand, self._labels)
 
-    def _empty(self, *, has_errors: bool) -> Solution:
-        """Return the solution of a call that has no problems."""
+    def _empty(self, lazy: Sequence[str]) -> Solution:
+        """Return the solution of a call that has no problems, with these lazy attributes."""
         data = [*self._problems.groups[0].arrays, *self._unknowns[0].data]
         dtypes = [array.tensor.dtype for array in data if not array.is_weak]
         dtype = precision_of(dtypes) or torch.float64
@@ -217,9 +208,9 @@ class SolverCall:
             "stderr": partial(gather.unknowns, [outcome.x]),
             "covariance": partial(gather.rows, [outcome.x.new_empty(0, size, size)]),
             "dof": partial(gather.rows, [outcome.steps]),
+            "at_bound": partial(gather.unknowns, [outcome.x.bool()]),
         }
-        at_bound = {"at_bound": partial(gather.unknowns, [outcome.x.bool()])}
-        return self._solution([outcome], (), at_bound | (on_demand if has_errors else {}))
+        return self._solution([outcome], (), {name: on_demand[name] for name in lazy})
 
 
 def _at_bound(
@@ -235,21 +226,8 @@ def _at_bound(
     return gather.unknowns(parts)
 
 
-@dataclass
-class _ErrorBars:
-    """Computes the residuals and error bars of all groups, when they are first asked for."""
-
-    gather: GroupMerger
-    runs: Callable[[], list[GroupSolver]]
-    outcomes: Sequence[GroupResult]
-    is_absolute: bool
-
-    @cached_property
-    def _groups(self) -> list[Covariance]:
-        pairs = zip(self.runs(), self.outcomes, strict=True)
-        return [Covariance(run, outcome, absolute_sigma=self.is_absolute) for run, outcome in pairs]
-
-    def demand(self, name: str) -> Any:
-        with solver_modes():
-            parts: list[Tensor] = [getattr(group, name)() for group in self._groups]
-            return self.gather.unknowns(parts) if name == "stderr" else self.gather.rows(parts)
+def _error_bars(name: str, gather: GroupMerger, runs: _Runs, outcomes: list[GroupResult]) -> Any:
+    """Compute one of the attributes that ``Covariance`` has a method for, for all groups."""
+    with solver_modes():
+        parts = [getattr(group, name)() for group in map(Covariance, runs(), outcomes)]
+        return gather.unknowns(parts) if name == "stderr" else gather.rows(parts)

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ..core.placement import CPU
-from . import plan
 from .driver import GroupResult
 from .function.batched import attempt
 from .function.tasks import Curvature, Residuals, SolverTask
@@ -112,10 +111,9 @@ class _Confirmation:
         """Return a solver that starts these problems from x, clamped to their bounds."""
         run, (_, lower, upper) = self._run, self._start_and_bounds(rows)
         x = x.double().clamp(lower, upper) if method.bounded else x.double()
-        task = task.restricted(rows.to(CPU) + run.rows.start, [x, lower, upper])
-        has_kernel = run.has_kernel and isinstance(method, Newton)
-        options = replace(run.options, warns_without_kernel=False, has_kernel=has_kernel)
-        return GroupSolver(task, lambda _: method, options, range(len(rows)))
+        task = task.at([x, lower, upper], rows.to(CPU) + run.rows.start)
+        options = run.options._replace(compile=bool(run.kernels) and isinstance(method, Newton))
+        return GroupSolver(task, method, options, run.all_devices, range(len(rows)))
 
     def polish(self, rows: Tensor) -> None:
         """Refine these problems by Newton's method. Those without a finite Hessian stay."""
@@ -220,17 +218,11 @@ class _Confirmation:
         """Return the cost, and how much the function's values change with each unknown."""
         method = self._method(0)
         solver = self._solver(self._precise, method, rows, x)
-        task, device, costs, slopes = solver.task, solver.devices[0], [], []
-        shared = task.load(None, device)
-        for chunk in plan.cut(len(rows), solver.chunk_size):
-            point = task.unknowns.load(chunk, device, task.function.precision)[0]
-            results = solver.batched.evaluate(point, *task.merge(task.load(chunk, device), shared))
+        task, costs, slopes = solver.task, [], []
+        for (point, _, _), inputs in task.chunks(solver.chunk_size, solver.devices[0]):
+            results = solver.batched.evaluate(point, *inputs)
             jacobian, values = torch.vmap(task.slopes_and_values)(results)
-            costs.append(
-                torch.vmap(method.cost_of)(values)
-                if isinstance(method, Levenberg)
-                else values[:, 0]
-            )
+            costs.append(torch.vmap(method.cost_of)(values))
             slopes.append(jacobian.nan_to_num(0, 0, 0).abs().amax(2))
         return torch.cat(costs).to(x), torch.cat(slopes).to(x)
 

@@ -1,7 +1,6 @@
 """Residuals and error bars of a least-squares fit, worked out when they are asked for."""
 
 from collections.abc import Callable, Iterator
-from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -26,68 +25,62 @@ class Covariance:
     It reads the caller's data again, and raises if that no longer gives the fit's costs.
     """
 
-    def __init__(self, run: GroupSolver, outcome: GroupResult, *, absolute_sigma: bool) -> None:
+    def __init__(self, run: GroupSolver, outcome: GroupResult) -> None:
         assert isinstance(run.task, Residuals) and isinstance(run.method, Levenberg)
-        self._task, self._method, self._evaluate = run.task, run.method, run.batched.evaluate
-        self._device, self._chunk_size = run.devices[0], run.chunk_size
-        self._x, self._cost, self._is_absolute = outcome.x, outcome.cost, absolute_sigma
+        self._run, self._task, self._method, self._outcome = run, run.task, run.method, outcome
 
-    def _chunks(self) -> Iterator[tuple[slice, list[Tensor], Tensor, Linear]]:
-        """Yield each chunk with its inputs, its Jacobian and residual, and their factorisation."""
-        task, method, device = self._task, self._method, self._device
-        shared = task.load(None, device)
-        for chunk in plan.cut(len(self._x), self._chunk_size):
-            x, inputs = self._x[chunk].to(device), task.merge(task.load(chunk, device), shared)
-            _, lower, upper = task.unknowns.load(chunk, device, x.dtype)
-            rows = method.rows_at(x, lower, upper, lambda x, data=inputs: self._evaluate(x, *data))  # type: ignore[misc]
+    def fun(self) -> Tensor:
+        return self._by_chunks(lambda rows, *_: rows[:, -1])
+
+    def dof(self) -> Tensor:
+        return self._task.degrees_of_freedom(self._run.rows, self._run.chunk_size)
+
+    def stderr(self) -> Tensor:
+        return self._errors(stderr_of)
+
+    def covariance(self) -> Tensor:
+        return self._errors(covariance_of)
+
+    def _errors(self, from_root: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Apply ``from_root`` to a root of each covariance, and to which unknowns have none."""
+
+        def of_chunk(_: Tensor, linear: Linear, is_fixed: Tensor, inputs: list[Tensor]) -> Tensor:
+            eps = self._method.eps
+            root, is_unknown, rank = inverse_root(linear.upper, linear.norms, is_fixed, eps)
+            if not self._run.options.absolute_sigma:
+                freedom = self._task.counted(inputs) - rank
+                spread = linear.size.double() / freedom.clamp(min=1).double().sqrt()
+                root = root * spread[:, None, None]
+                is_unknown = is_unknown | (freedom <= 0)[:, None]
+            return from_root(root, is_unknown & ~is_fixed)
+
+        values = self._by_chunks(of_chunk)
+        return choose(self._outcome.cost.isnan(), values.new_full((), torch.nan), values)
+
+    def _by_chunks(self, function: Callable[..., Tensor]) -> Tensor:
+        """Join a function's results for ``_linearized``, which needs more memory than the solve."""
+
+        def joined(size: int) -> Tensor:
+            parts = (function(*chunk) for chunk in self._linearized(size))
+            return torch.cat([part.to(self._outcome.x, copy=True) for part in parts])
+
+        return plan.shrinking_chunks(joined, self._run.chunk_size)
+
+    def _linearized(self, chunk_size: int) -> Iterator[tuple[Tensor, Linear, Tensor, list[Tensor]]]:
+        """Yield each chunk's Jacobian and residual, their factors, fixed unknowns and inputs."""
+        method, device, first = self._method, self._run.devices[0], 0
+        for (_, lower, upper), inputs in self._task.chunks(chunk_size, device):
+            chunk = slice(first, first := first + len(lower))
+            x, cost = self._outcome.x[chunk].to(device), self._outcome.cost[chunk].to(device)
+            rows = method.rows_at(x, lower, upper, self._run.batched.given(inputs))
             linear = linearize(rows, method.loss, method.f_scale, method.eps, 0)
-            size, tiny = (2 * self._cost[chunk].to(device)).sqrt(), torch.finfo(x.dtype).tiny
+            size, tiny = (2 * cost).sqrt(), torch.finfo(x.dtype).tiny
             noise = 64 * method.eps * (linear.norms * x.abs()).sum(1) + tiny**0.5
             is_same = (linear.size - size).abs() <= method.eps**0.5 * size + noise
             if not (is_same | ~size.isfinite()).all():
                 raise RuntimeError(CHANGED)
-            yield chunk, inputs, rows, linear
-
-    def _joined(self, parts: Callable[[], Iterator[Tensor]]) -> Tensor:
-        """Join the chunks' results. They need more memory than the solve, so chunks may shrink."""
-        while True:
-            try:
-                return torch.cat([part.to(self._x, copy=True) for part in parts()])
-            except torch.OutOfMemoryError:
-                if (size := min(self._chunk_size, len(self._x))) == 1:
-                    raise
-            self._chunk_size = max(1, size // 4)
-
-    def fun(self) -> Tensor:
-        return self._joined(lambda: (rows[:, -1] for *_, rows, _ in self._chunks()))
-
-    def dof(self) -> Tensor:
-        return self._task.degrees_of_freedom(range(len(self._x)), self._chunk_size)
-
-    def stderr(self) -> Tensor:
-        return self._where_fitted(self._joined(lambda: starmap(stderr_of, self._roots())))
-
-    def covariance(self) -> Tensor:
-        return self._where_fitted(self._joined(lambda: starmap(covariance_of, self._roots())))
-
-    def _where_fitted(self, values: Tensor) -> Tensor:
-        return choose(self._cost.isnan(), values.new_full((), torch.nan), values)
-
-    def _roots(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield a square root of each covariance, and which unknowns the data do not determine."""
-        task, eps = self._task, self._method.eps
-        for chunk, inputs, _, linear in self._chunks():
-            is_fixed = torch.zeros_like(linear.norms, dtype=torch.bool)
-            if task.unknowns.is_bounded:
-                _, lower, upper = task.unknowns.load(chunk, self._device, self._x.dtype)
-                is_fixed = lower == upper
-            root, is_unknown, rank = inverse_root(linear.upper, linear.norms, is_fixed, eps)
-            if not self._is_absolute:
-                freedom = task.counted(inputs) - rank
-                spread = linear.size.double() / freedom.clamp(min=1).double().sqrt()
-                root = root * spread[:, None, None]
-                is_unknown = is_unknown | (freedom <= 0)[:, None]
-            yield root, is_unknown & ~is_fixed
+            is_fixed = lower == upper if method.bounded else torch.zeros_like(x, dtype=torch.bool)
+            yield rows, linear, is_fixed, inputs
 
 
 def inverse_root(

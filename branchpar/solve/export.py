@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.summary import printable
 from .data.labels import Labels
+from .summary import one_by_one
 
 
 class Curve(NamedTuple):
@@ -31,13 +32,12 @@ def data_frame(columns: Mapping[str, Tensor], labels: Labels, shape: Sequence[in
         labels.coords[d][1] if d in labels.coords else range(n)
         for d, n in zip(dims, shape, strict=True)
     ]
-    if levels:
-        index = (
-            pd.MultiIndex.from_product(levels, names=dims)
-            if levels[1:]
-            else pd.Index(levels[0], name=dims[0])
-        )
-    return pd.DataFrame({name: as_array(values).ravel() for name, values in columns.items()}, index)
+    if len(levels) == 1:
+        index = pd.Index(levels[0], name=dims[0])
+    elif levels:
+        index = pd.MultiIndex.from_product(levels, names=dims)
+    single = one_by_one(columns, len(shape))
+    return pd.DataFrame({name: as_array(values).ravel() for name, values in single.items()}, index)
 
 
 def dataset(variables: Mapping[str, tuple[Sequence[str], Tensor]], labels: Labels) -> Any:

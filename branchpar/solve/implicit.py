@@ -26,10 +26,6 @@ from .modes import solver_modes
 from .status import Status
 
 
-def needs_gradient(task: SolverTask) -> bool:
-    return any(data.live.requires_grad for data in (*task.inputs, *task.unknowns.limits))
-
-
 def with_gradients(
     task: SolverTask,
     method: Method,
@@ -38,9 +34,10 @@ def with_gradients(
 ) -> GroupResult:
     """Attach x and the cost to the autograd graph of the task's inputs and bounds.
 
-    ``remake_task`` then makes the task once more, to show whether the function is still the same.
+    With ``remake_task``, the work waits for backward. That makes the task once more, to see whether
+    the function is still the same.
     """
-    if not needs_gradient(task):
+    if not any(data.live.requires_grad for data in (*task.inputs, *task.unknowns.limits)):
         return outcome
     sensitivity = _Sensitivity(task, method, outcome, remake_task)
     if remake_task is None:
@@ -238,22 +235,15 @@ def _hessians(
     whole: SolverTask, method: Method, rows: Tensor, point: list[Tensor]
 ) -> tuple[Tensor, bool]:
     """Return the costs' Hessians at these points, and whether the function can be batched."""
-    task = Curvature(whole, method).restricted(rows, point)
-    device, dtype, hessians = task.function.home, task.function.precision, []
-    batched, shared = batch(task, device), task.load(None, device)
-    is_batched = batched.untuned is None
-    for chunk in plan.cut(
-        task.count, plan.largest_chunk([device], batched.elements * dtype.itemsize)
-    ):
-        x, *bounds = task.unknowns.load(chunk, device, dtype)
-        inputs = task.merge(task.load(chunk, device), shared)
+    task, device, hessians = Curvature(whole, method).at(point, rows), whole.function.home, []
+    batched = batch(task, device)
+    is_batched, size = batched.untuned is None, batched.elements * task.function.precision.itemsize
+    for (x, *bounds), inputs in task.chunks(plan.largest_chunk([device], size), device):
         hessians.append(hessian := batched.evaluate(x, *inputs)[2].to(torch.float64, copy=True))
         is_lost = ~hessian.isfinite().flatten(1).all(1)
         if is_batched and isinstance(method, Levenberg) and is_lost.any():
-            lost = select([x, *inputs], task.are_own, is_lost)
-            hessian[is_lost] = _by_samples(
-                whole, method, [side[is_lost] for side in bounds], lost
-            ).double()
+            lost = select([*bounds, x, *inputs], [True, True, *task.are_own], is_lost)
+            hessian[is_lost] = _by_samples(whole, method, lost[:2], lost[2:]).double()
     return torch.cat(hessians), is_batched
 
 
@@ -270,10 +260,8 @@ def _by_samples(
             return task.values(x, *inputs)
 
         level, slopes = values(x), (jacobian := torch.func.jacfwd(values))(x)
-        bends, axes = (
-            torch.func.jacfwd(jacobian)(x),
-            torch.eye(len(x), dtype=torch.bool, device=x.device),
-        )
+        bends = torch.func.jacfwd(jacobian)(x)
+        axes = torch.eye(len(x), dtype=torch.bool, device=x.device)
         high, low = (
             torch.vmap(jacobian, out_dims=2)(torch.where(axes, side, x)) for side in (above, below)
         )

@@ -83,10 +83,8 @@ class _Padding:
         others = trees.leaves((parts.x0, parts.bounds))
         if not self._lengths or any(leaf is data for leaf in others for data in self._padded):
             raise ValueError("the samples are not all that differs")
-        self._is_padding = (
-            torch.arange(max(self._lengths), device=CPU)
-            >= torch.tensor(self._lengths, device=CPU)[:, None]
-        )
+        self._counts = torch.tensor(self._lengths, device=CPU)
+        self._is_padding = torch.arange(max(self._lengths), device=CPU) >= self._counts[:, None]
         group = Group(parts._replace(sigma=self._sigma(parts.sigma)), problems.count, None)
         self.problems = copy.copy(problems)
         self.problems.groups = [group]
@@ -183,10 +181,7 @@ class _Padding:
         """
         count = len(self._lengths)
         x = torch.cat([part.detach().reshape(count, -1) for part in trees.leaves(fit.x)], 1)
-        x, order = (
-            x.to(CPU, self._function.precision),
-            torch.tensor(self._lengths, device=CPU).argsort(),
-        )
+        x, order = x.to(CPU, self._function.precision), self._counts.argsort()
         chunks = order.split(1 + _SAMPLES_CHECKED_AT_ONCE // max(self._lengths))
         return all(self._is_exact(rows, x[rows]) for rows in chunks)
 
@@ -222,10 +217,9 @@ class _Padding:
 
     def _evaluate(self, call: Callable[..., Tensor], x: Tensor, inputs: list[Tensor]) -> Tensor:
         if len(x) > _FEW_FOR_VMAP:
+            dims = 0, *(0 if is_own else None for is_own in self._are_own)
             with attempt():
-                return torch.vmap(call, (0, *(0 if is_own else None for is_own in self._are_own)))(
-                    x, *inputs
-                )
+                return torch.vmap(call, dims)(x, *inputs)
         return torch.stack([call(x[i], *select(inputs, self._are_own, i)) for i in range(len(x))])
 
     def cut_off(self, residuals: Tensor) -> Tensor:

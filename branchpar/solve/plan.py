@@ -1,8 +1,8 @@
 """Which devices a group runs on, and how many problems a chunk has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from ..core.placement import CPU, has_float64, parse_device, usable_devices
 _BYTES_A_THREAD = 2**24
 _MOST_BYTES = 2**32
 _LEAST_BYTES_A_DEVICE = 2**26  # Less keeps no GPU busy.
+_Result = TypeVar("_Result")
 
 
 def chosen_devices(devices: Any, home: torch.device) -> list[torch.device]:
@@ -62,6 +63,17 @@ def _gpu_budget(device: torch.device) -> int:
     is_cuda = device.type == "cuda"
     total = torch.cuda.get_device_properties(device).total_memory if is_cuda else _MOST_BYTES
     return min(_MOST_BYTES, total // 8)
+
+
+def shrinking_chunks(work: Callable[[int], _Result], chunk_size: int) -> _Result:
+    """Return ``work(chunk_size)``, with a smaller size each time that memory runs out."""
+    while True:
+        try:
+            return work(chunk_size)
+        except torch.OutOfMemoryError:
+            if chunk_size == 1:
+                raise
+        chunk_size = max(1, chunk_size // 4)
 
 
 @cache

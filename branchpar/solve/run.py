@@ -1,7 +1,9 @@
 """Solve one group of problems: choose a kernel or tensors, devices and chunks, and say why."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from math import prod
 
 import torch
 
@@ -14,38 +16,19 @@ from ..core.switches import is_on, logger
 from . import plan
 from .driver import GroupResult, Worker, copy_stream_for, drive
 from .function.audit import audit
-from .function.batched import batch, from_kernel
+from .function.batched import Batched, batch
 from .function.tasks import SolverTask
 from .kernel.build import kernel_for, suits_update, why_no_kernel
 from .kernel.launch import KernelStepper, SolverKernel
 from .methods.levenberg import Levenberg
 from .methods.method import Method, choose
+from .options import SolveOptions
 from .status import RUNNING, Status
 from .stepper import Stepper
 
 _MOST_AUDITED = 3
 # Fewer are solved before a kernel is compiled. The rule must not depend on what is cached.
 LEAST_FOR_A_KERNEL = 4000
-
-
-@dataclass
-class SolveOptions:
-    """Where and how a call's groups are solved.
-
-    Attributes:
-        spreads: Whether the devices were named, so that all are used even for little work.
-        has_kernel: Whether to use a kernel if there can be one. With None, the job's size decides.
-        warns_without_kernel: Whether the user has asked for one.
-    """
-
-    devices: list[torch.device]
-    spreads: bool
-    has_kernel: bool | None
-    chunk_size: int | None
-    warns_without_kernel: bool = False
-
-    def want_kernel(self, count: int) -> bool:
-        return count >= LEAST_FOR_A_KERNEL if self.has_kernel is None else self.has_kernel
 
 
 class SolveProgress:
@@ -84,80 +67,83 @@ class GroupSolver:
     """Solves some rows of one group when it is called. Under ``shard``, those of this rank.
 
     Attributes:
+        devices: Those of the call's devices that it uses.
+        kernels: One for each of those, if the whole solve is a kernel.
         lowest_status: No problem has ended with a lower one.
     """
 
     def __init__(
         self,
         task: SolverTask,
-        method_for: Callable[[SolverTask], Method],
+        method: Method,
         options: SolveOptions,
+        devices: list[torch.device],
         rows: range,
     ) -> None:
+        self.task, self.method, self.options, self.all_devices = task, method, options, devices
         self.rows, self.lowest_status = rows, RUNNING
-        self.task, self.method, self.options = task, method_for(task), options
+        is_large = task.group.count >= LEAST_FOR_A_KERNEL
+        self._wants_kernel = is_large if options.compile is None else options.compile
         self._prepare(())
 
     def _prepare(self, problems: Sequence[int]) -> None:
         """Choose the evaluation, the devices and the chunk size, checking on these problems."""
-        task, options = self.task, self.options
-        self._problems, self._kernels = problems, self._find_kernels(problems)
-        if isinstance(self._kernels, list):
-            is_confirmed = all(kernel.is_confirmed for kernel in self._kernels)
-            self.batched = from_kernel(self._kernels[0].evaluate, task, is_confirmed=is_confirmed)
+        task, self._problems = self.task, problems
+        self.kernels: list[SolverKernel] = []
+        self._why_no_kernel = None if self.options.compile is False else self._find_kernels()
+        if self.kernels:
+            # A kernel's evaluation needs no memory beside its inputs and results.
+            elements = task.own_elements + sum(map(prod, task.shapes))
+            is_confirmed = all(kernel.is_confirmed for kernel in self.kernels)
+            self.batched = Batched(self.kernels[0].evaluate, elements, is_confirmed=is_confirmed)
             if is_confirmed:
                 task.function.remember()
         else:
-            self.batched = batch(task, options.devices[0], problems)
-        size = self._bytes(self.batched.elements + self.method.elements(task.size, task.samples))
+            self.batched = batch(task, self.all_devices[0], problems)
+            self.devices = self._devices_for(self._elements)
         if self.batched.unbatched:
             self.devices = [task.function.home]
             audit(task, self.batched.evaluate, task.sample)
-        elif not isinstance(self._kernels, list):
-            self.devices = self._devices_for(size)
-        self._size = size
-        size = self._kernel_bytes(self._kernels[0]) if isinstance(self._kernels, list) else size
-        self._most = options.chunk_size or plan.largest_chunk(self.devices, size)
+        elements = self.kernels[0].elements + task.own_elements if self.kernels else self._elements
+        self._most = min(len(self.rows), self._largest_chunk(elements))
+
+    @property
+    def _elements(self) -> int:
+        """How many numbers a problem needs on the tensor path."""
+        return self.batched.elements + self.method.elements(self.task.size, self.task.samples)
 
     @property
     def chunk_size(self) -> int:
         """How many problems the tensor path takes at once."""
-        return min(
-            self._most, self.options.chunk_size or plan.largest_chunk(self.devices, self._size)
-        )
+        return min(self._most, self._largest_chunk(self._elements))
 
-    @property
-    def has_kernel(self) -> bool:
-        return isinstance(self._kernels, list)
+    def _largest_chunk(self, elements: int) -> int:
+        size = elements * self.task.function.precision.itemsize
+        return self.options.chunk_size or plan.largest_chunk(self.devices, size)
 
-    def _bytes(self, elements: int) -> int:
-        return elements * self.task.function.precision.itemsize
+    def _devices_for(self, elements: int) -> list[torch.device]:
+        if not isinstance(self.options.devices, str):  # Named ones are used even for little work.
+            return self.all_devices
+        size = elements * self.task.function.precision.itemsize
+        return plan.worth_using(self.all_devices, len(self.rows), size)
 
-    def _kernel_bytes(self, kernel: SolverKernel) -> int:
-        return self._bytes(kernel.elements + self.task.own_elements)
-
-    def _devices_for(self, size: int) -> list[torch.device]:
-        devices = self.options.devices
-        return devices if self.options.spreads else plan.worth_using(devices, len(self.rows), size)
-
-    def _find_kernels(self, problems: Sequence[int]) -> list[SolverKernel] | FallbackReason | None:
-        """Return a kernel for each device, or why there is none. None if ``compile=False``."""
-        if self.options.has_kernel is False:
-            return None
+    def _find_kernels(self) -> FallbackReason | None:
+        """Set ``kernels`` and their ``devices``, or return why there are none."""
+        task, method = self.task, self.method
         if not is_on("kernels"):
             return Cause.SWITCHED_OFF("kernels")
-        if not self.options.want_kernel(self.task.group.count):
-            reason = why_no_kernel(self.task, self.method)
-            return reason or Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}")
+        if not self._wants_kernel:
+            return why_no_kernel(task, method) or Cause.SMALL_JOB(f"{LEAST_FOR_A_KERNEL:,}")
         kernels: list[SolverKernel] = []
-        self.devices = self.options.devices
-        while len(kernels) < len(self.devices):
-            kernel = kernel_for(self.task, self.method, self.devices[len(kernels)], problems)
+        devices = self.all_devices
+        while len(kernels) < len(devices):
+            kernel = kernel_for(task, method, devices[len(kernels)], self._problems)
             if not isinstance(kernel, SolverKernel):
                 return kernel
             kernels.append(kernel)
-            self.devices = self._devices_for(self._kernel_bytes(kernel))
-        return kernels
+            devices = self._devices_for(kernel.elements + task.own_elements)
+        self.kernels, self.devices = kernels, devices
+        return None
 
     def __call__(self, progress: SolveProgress) -> GroupResult:
         task, done = self.task, progress.done
@@ -189,24 +175,13 @@ class GroupSolver:
                 f"{self.batched.unbatched}. Use torch.where for a choice."
             )
         outcome = GroupResult.empty(len(self.rows), task.size, function.precision, function.home)
-        while True:
-            progress.done = done
-            if self._fits(outcome, progress):
-                return outcome
-            self._most = max(1, min(self._most, len(self.rows)) // 4)
+        plan.shrinking_chunks(partial(self._solve, outcome, progress, done), self._most)
+        return outcome
 
-    def _fits(self, outcome: GroupResult, progress: SolveProgress) -> bool:
-        """Try to solve, and tell whether the memory was enough."""
-        try:
-            self._solve(outcome, progress)
-        except torch.OutOfMemoryError:
-            if min(self._most, len(self.rows)) == 1:
-                raise
-            return False
-        return True
-
-    def _solve(self, outcome: GroupResult, progress: SolveProgress) -> None:
+    def _solve(self, outcome: GroupResult, progress: SolveProgress, done: int, most: int) -> None:
+        """Fill in ``outcome``, in chunks of up to ``most``. The progress starts from ``done``."""
         task, first = self.task, self.rows.start
+        self._most, progress.done = most, done
         chunks = plan.cut(len(self.rows), self._most, len(self.devices))
         devices = self.devices[: len(chunks)]
         steppers = list(map(self._stepper, range(len(devices))))
@@ -223,20 +198,18 @@ class GroupSolver:
                 progress.warn(f"{name} runs more slowly than it could: {stepper.untuned}.")
         pieces = f" in {plural(len(chunks), 'chunk')}" if len(chunks) > 1 else ""
         progress.note(", ".join([f"Ran on {words_for(devices)}{pieces}", *steppers[0].ways]) + ".")
-        if isinstance(self._kernels, FallbackReason):
-            is_denied = self.options.warns_without_kernel and not steppers[0].has_update
-            is_denied &= self._kernels.cause is not Cause.SWITCHED_OFF
-            (progress.warn if is_denied else progress.note)(
-                f"Took the tensor path: {self._kernels}."
-            )
+        if reason := self._why_no_kernel:
+            is_denied = self.options.compile and not steppers[0].has_update
+            is_switched_off = reason.cause is Cause.SWITCHED_OFF
+            tell = progress.warn if is_denied and not is_switched_off else progress.note
+            tell(f"Took the tensor path: {reason}.")
 
     def _stepper(self, index: int) -> Stepper | KernelStepper:
         task, method, device = self.task, self.method, self.devices[index]
-        if isinstance(self._kernels, list):
-            return KernelStepper(task, self._kernels[index], device)
+        if self.kernels:
+            return KernelStepper(task, self.kernels[index], device)
         batched, update = batch(task, device) if index else self.batched, None
-        wants_kernel = self.options.want_kernel(task.group.count)
-        if wants_kernel and suits_update(task, method, device) and is_on("kernels"):
+        if self._wants_kernel and suits_update(task, method, device) and is_on("kernels"):
             kernel = kernel_for(task, method, device, self._problems, batched.evaluate)
             update = kernel.update if isinstance(kernel, SolverKernel) else None
         return Stepper(task, method, batched, device, update)

@@ -5,15 +5,12 @@ directions in which H curves up, and the faster the more it does. So if all of b
 no saddle, and the least curvature limits what a step could still gain.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from ..core.placement import CPU
-from . import plan
 from .driver import GroupResult
-from .methods.method import Method, irregular
+from .methods.method import Evaluate, Method, irregular
 from .run import GroupSolver
 
 _MOST_PRODUCTS, _BETWEEN_LOOKS = 32, 4
@@ -24,24 +21,17 @@ _SLACK = 100  # The limit on the gain is about the condition number times the ga
 
 def screen(run: GroupSolver, outcome: GroupResult, rows: Tensor) -> Tensor:
     """Tell for each of these rows whether it is a minimum beyond doubt."""
-    device, places = run.devices[0], rows.to(CPU) + run.rows.start
-    shared, verdicts = run.task.load(None, device), []
-    for chunk in plan.cut(len(rows), run.chunk_size):
-        x = outcome.x[rows[chunk]].to(device)
-        _, lower, upper = run.task.unknowns.load(places[chunk], device, x.dtype)
-        task = run.task.restricted(places[chunk], [x, lower, upper])
-        inputs = task.merge(task.load(slice(0, len(x)), device), shared)
-        evaluate = lambda x, inputs=inputs: run.batched.evaluate(x, *inputs)  # noqa: E731
-        verdicts.append(_is_minimum(run.method, evaluate, x, lower, upper))
+    x, places = outcome.x[rows], rows.to(CPU) + run.rows.start
+    task = run.task.at([x, *run.task.unknowns.load(places, x.device, x.dtype)[1:]], places)
+    verdicts = [
+        _is_minimum(run.method, run.batched.given(inputs), *point)
+        for point, inputs in task.chunks(run.chunk_size, run.devices[0])
+    ]
     return torch.cat(verdicts).to(rows.device)
 
 
 def _is_minimum(
-    method: Method,
-    evaluate: Callable[..., tuple[Tensor, ...]],
-    x: Tensor,
-    lower: Tensor,
-    upper: Tensor,
+    method: Method, evaluate: Evaluate, x: Tensor, lower: Tensor, upper: Tensor
 ) -> Tensor:
     cost, gradient = evaluate(x)
     reach = method.eps**0.5 * x.square().mean(1, keepdim=True).sqrt()
@@ -72,11 +62,8 @@ def _is_minimum(
         softness = torch.where(has_faded, softness, softness + step * rate)
         residual = residual - step[:, None] * bent
         ratio = (new_square := residual.square().sum(1)) / square
-        direction, rate, square = (
-            residual + ratio[:, None] * direction,
-            1 + ratio * rate,
-            new_square,
-        )
+        direction = residual + ratio[:, None] * direction
+        rate, square = 1 + ratio * rate, new_square
         has_faded |= square <= goal
         if not count % _BETWEEN_LOOKS and (has_faded | ~is_sound).all():
             break

@@ -1,6 +1,5 @@
 """``Solution``: the results of all problems."""
 
-import html
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
@@ -12,7 +11,9 @@ from torch import Tensor
 
 from ..core import trees
 from ..core.pickles import public
+from ..core.printing import preformatted
 from . import export
+from .data.gather import lined_up
 from .data.labels import Labels
 from .status import Status
 from .summary import one_by_one, summary_of
@@ -50,7 +51,7 @@ class Solution:
         method: str,
         names: tuple[Any, ...] | None,
         notes: tuple[str, ...],
-        on_demand: Mapping[str, Callable[[], Any]],
+        on_demand: Mapping[str, Any],
         labels: Labels | None = None,
         parameters: tuple[str, ...] | None = None,
     ) -> None:
@@ -58,11 +59,9 @@ class Solution:
         self.method, self.names, self.notes = method, names, notes
         self.labels, self.parameters = labels or Labels((None,) * status.dim(), {}), parameters
         if names is not None and self.labels == ((None,), {}):
-            self.labels = Labels(
-                ("problem",), {"problem": (("problem",), np.fromiter(names, object), {})}
-            )
-        self._on_demand = dict(on_demand)
-        self._computed: dict[str, Any] = {}
+            dims = ("problem",)
+            self.labels = Labels(dims, {"problem": (dims, np.fromiter(names, object), {})})
+        self._on_demand = dict(on_demand)  # A function for each, until its result replaces it.
 
     @property
     def success(self) -> Tensor:
@@ -98,21 +97,18 @@ class Solution:
         """Which unknowns have ended at a bound, in the form of x. Fixed ones do not count."""
         return self._demand("at_bound")
 
-    def _has(self, name: str) -> bool:
-        return name in self._computed or name in self._on_demand
-
     def _demand(self, name: str) -> Any:
-        if name not in self._computed:
-            if name not in self._on_demand:
-                if name == "at_bound" or self._has("fun"):
-                    raise AttributeError(f"{name} was not stored with this Solution.")
-                raise AttributeError(f"{name} exists only for a Solution of least_squares.")
-            self._computed[name] = self._on_demand[name]()
-        return self._computed[name]
+        if name not in self._on_demand:
+            if name == "at_bound" or "fun" in self._on_demand:
+                raise AttributeError(f"{name} was not stored with this Solution.")
+            raise AttributeError(f"{name} exists only for a Solution of least_squares.")
+        if callable(value := self._on_demand[name]):
+            value = self._on_demand[name] = value()
+        return value
 
     def __getstate__(self) -> dict[str, Any]:
         """Compute all lazy attributes, so that a pickle needs neither the function nor the data."""
-        computed = self._computed | {name: self._demand(name) for name in self._on_demand}
+        computed = {name: self._demand(name) for name in self._on_demand}
         added = {"labels": tuple(self.labels), "parameters": self.parameters}
         return (
             {"format": FORMAT, "found": computed, **added}
@@ -128,20 +124,18 @@ class Solution:
             )
         # Older files have no labels and no parameters.
         added = state.get("labels") and Labels(*state["labels"]), state.get("parameters")
-        Solution.__init__(self, *(state[name] for name in _FIELDS), {}, *added)  # type: ignore[call-arg]
-        self._computed = state["found"]
+        Solution.__init__(self, *(state[name] for name in _FIELDS), state["found"], *added)  # type: ignore[call-arg]
 
     def __str__(self) -> str:
-        at_bound = self._named(self.at_bound) if self._has("at_bound") else {}
+        at_bound = self._named(self.at_bound) if "at_bound" in self._on_demand else {}
         others = {"cost": self.cost, "steps": self.steps}
-        return summary_of(
-            self.method, self.status, self._named(self.x), at_bound, others, self.notes
-        )
+        unknowns = self._named(self.x)
+        return summary_of(self.method, self.status, unknowns, at_bound, others, self.notes)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return f'<pre style="line-height: 1.3">{html.escape(str(self))}</pre>'
+        return preformatted(str(self))
 
     def _named(self, values: Any) -> dict[Any, Tensor]:
         """Turn values in the form of x into a dict by the unknowns' names."""
@@ -176,8 +170,7 @@ class Solution:
         chosen = torch.where(is_candidate, cost, torch.inf).argmin(axis, keepdim=True)
 
         def pick(values: Tensor) -> Tensor:
-            index = chosen[(..., *[None] * (values.dim() - axes))]
-            return values.take_along_dim(index, axis).squeeze(axis)
+            return values.take_along_dim(lined_up(chosen, values.dim()), axis).squeeze(axis)
 
         def place_of(index: tuple[int, ...]) -> tuple[int, ...]:
             return *index[:axis], int(chosen.squeeze(axis)[index]), *index[axis:]
@@ -197,7 +190,7 @@ class Solution:
 
         x = trees.map_leaves(pick, self.x)
         fields = x, pick(self.cost), pick(self.status), pick(self.steps)
-        on_demand = {name: partial(demand, name) for name in (*self._computed, *self._on_demand)}
+        on_demand = {name: partial(demand, name) for name in self._on_demand}
         other = Solution(*fields, self.method, None, self.notes, on_demand, labels, self.parameters)
         if (curve := self._curve) is not None:
             other._curve = lambda index, x: curve(place_of(index), x)
@@ -205,29 +198,21 @@ class Solution:
 
     def _variables(self) -> dict[str, tuple[Any, Tensor]]:
         """Return the columns of an export by name, each with the unknown that it belongs to."""
-        others = {
-            "cost": self.cost,
-            "success": self.success,
-            "status": self.status,
-            "steps": self.steps,
-        }
-        if self._has("dof"):
-            others |= {"dof": self.dof, "reduced_chi2": self.reduced_chi2}
+        others = ["cost", "success", "status", "steps"]
+        others += ["dof", "reduced_chi2"] if "dof" in self._on_demand else []
         variables = {str(name): (name, values) for name, values in self._named(self.x).items()}
-        for kind in filter(self._has, ("stderr", "at_bound")):
+        for kind in filter(self._on_demand.__contains__, ("stderr", "at_bound")):
             named = self._named(self._demand(kind)).items()
             variables |= {f"{name}_{kind}": (name, values) for name, values in named}
         return variables | {
-            f"fit_{name}" if name in variables else name: (None, values)
-            for name, values in others.items()
+            f"fit_{name}" if name in variables else name: (None, getattr(self, name))
+            for name in others
         }
 
     def to_pandas(self) -> Any:
         """Return a data frame with a row for each problem, and the labels of the input as index."""
         columns = {name: values for name, (_, values) in self._variables().items()}
-        return export.data_frame(
-            one_by_one(columns, self.status.dim()), self.labels, self.status.shape
-        )
+        return export.data_frame(columns, self.labels, self.status.shape)
 
     def to_xarray(self) -> Any:
         """Return a dataset with the dimensions and coordinates of the input."""
@@ -243,7 +228,7 @@ class Solution:
         Args:
             index: Its place along the axes of the problems. By default, that of the median cost.
         """
-        if not self._has("fun"):
+        if "fun" not in self._on_demand:
             raise TypeError("only a least-squares fit has residuals to plot.")
         if index is None:
             middle = self.cost.detach().nan_to_num(torch.inf).flatten().argsort()
@@ -284,9 +269,7 @@ def by_parameter(
 
     def error_bars(name: str) -> Tensor:
         values = stacked(errors._demand(name))
-        return values.masked_fill(
-            is_lost[(..., *[None] * (values.dim() - is_lost.dim()))], torch.nan
-        )
+        return values.masked_fill(lined_up(is_lost, values.dim()), torch.nan)
 
     on_demand = fit._on_demand | {"at_bound": lambda: stacked(fit.at_bound)}
     on_demand |= {name: partial(error_bars, name) for name in ("stderr", "covariance")}

@@ -17,7 +17,7 @@ from ..replay.graphs.workspace import Workspace
 from ..replay.life_cycle import LifeCycle, Request
 from . import plan
 from .function.batched import Batched
-from .function.tasks import SolverTask, merged
+from .function.tasks import SolverTask
 from .methods.method import Method, State
 
 # Recording costs about as much as this many eager steps.
@@ -74,7 +74,7 @@ class Stepper(LifeCycle[_Burst, _Recorded]):
         plan.keep_freed_memory()
         self._method, self._shared = method, task.load(None, device)
         self._is_batched, self._has_replayed = batched.unbatched is None, False
-        self._evaluate, self._places, self._update = batched.evaluate, task.places, update
+        self._evaluate, self._merge, self._update = batched.evaluate, task.merge, update
         self.has_update = update is not None
         elements = batched.elements + method.elements(task.size, task.samples)
         self._smallest = 1 << (_SMALLEST_ON_GPU // elements).bit_length()
@@ -124,7 +124,7 @@ class Stepper(LifeCycle[_Burst, _Recorded]):
 
     def _step(self, batch: Batch) -> None:
         """Take one step, in place."""
-        state, inputs = batch.state, merged(self._places, batch.inputs, self._shared)
+        state, inputs = batch.state, self._merge(batch.inputs, self._shared)
         if self._update is not None:
             return self._update(state, self._evaluate(state.trial, *inputs))
         stepped = self._method.step(state, lambda x: self._evaluate(x, *inputs))

@@ -17,6 +17,7 @@ from ..api import fit_residuals
 from ..data.labels import matched
 from ..data.problems import Parts
 from ..data.unknowns import UnknownsLayout
+from ..options import SolveOptions
 from ..padding import solve_padded
 from ..solution import Solution, by_parameter
 from . import counts
@@ -28,9 +29,8 @@ from .options import check_choices, translated
 from .parameters import by_label, limits_by_name, parameters_of, shared_of, start_by_name
 
 _PLACEMENT = "devices", "compile", "shard", "chunk_size"
-_DIFFERENCES_AT_ONCE = (
-    2**19
-)  # Each call of a model in NumPy has a cost that only long chunks repay.
+# Each call of a model in NumPy has a cost that only long chunks repay.
+_DIFFERENCES_AT_ONCE = 2**19
 
 
 @public
@@ -120,14 +120,10 @@ def curve_fit(
             options["chunk_size"] = 1 + _DIFFERENCES_AT_ONCE // (data.samples * foreign.layout.size)
         arguments = arguments._replace(args=(x, y, limits))
 
-    def solve(compare: Any, start: Any, **options: Any) -> Solution:
-        def solve_each(problems: Any, **options: Any) -> Solution:
-            return fit_residuals(problems, "f", dtype, **options)
-
+    def solve(compare: Any, start: Any, **keywords: Any) -> Solution:
+        solve_all = partial(fit_residuals, chosen := SolveOptions(**keywords), "f", dtype)
         if shared:
-            solve_all = partial(fit_shared, solve_each, shared, options)
-        else:
-            solve_all = partial(solve_each, **options)
+            solve_all = partial(fit_shared, solve_all, shared, chosen)
         parts = arguments._replace(function=partial(_residual, model, compare), x0=start)
         return solve_padded(solve_all, parts, "f", dtype)
 

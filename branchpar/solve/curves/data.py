@@ -12,6 +12,7 @@ from ...core import arrays, trees
 from ...core.arrays import refuse_other_order
 from ...core.each import Each
 from ..data.arrays import is_number
+from ..data.unknowns import broadcasts
 
 _VALUES_AT_ONCE = 2**20
 
@@ -162,9 +163,7 @@ class CurveData:
                     f"sigma has shape {shape}, which could be ydata's or a covariance's.\nPass "
                     "Each(sigma) for a row for each problem, or Each(sigma[None]) for a covariance."
                 )
-            if len(shape) == len(self.shape) and all(
-                a in (1, b) for a, b in zip(shape, self.shape, strict=True)
-            ):
+            if len(shape) == len(self.shape) and broadcasts(shape, self.shape):
                 is_list = isinstance(sigma, list)
                 return Each(arrays.array_of(sigma, "sigma") if is_list else sigma, self.axes)
         return self.by_name(sigma, "sigma")

@@ -122,12 +122,9 @@ class BlackBox:
             tried = _difference(evaluate, some, values[index], axis, wanted[index], eps)
             # A step that jumps over a peak hides its error, so any shorter one is better.
             limit = np.where(wanted < step, np.minimum(error, _MOST_BEND), error)
-            is_open[index] = is_better = (
-                tried[1] + tried[2] < np.where(is_far, np.inf, limit)[index]
-            )
-            for old, new in zip(
-                (slope, rounding, bend, step), (*tried, wanted[index]), strict=True
-            ):
+            is_better = tried[1] + tried[2] < np.where(is_far, np.inf, limit)[index]
+            is_open[index], best = is_better, (slope, rounding, bend, step)
+            for old, new in zip(best, (*tried, wanted[index]), strict=True):
                 old[index[is_better]] = new[is_better]
         return slope
 
@@ -168,11 +165,8 @@ def _difference(
     bend = np.abs(1 - 2 * _dot(first, second) / (a * b) / squares)
     rounding = eps * np.sqrt(_dot(level, level) / squares) / step
     is_flat = squares == 0
-    return (
-        slope.reshape(values.shape),
-        np.where(is_flat, np.inf, rounding),
-        np.where(is_flat, 0, bend),
-    )
+    rounding, bend = np.where(is_flat, np.inf, rounding), np.where(is_flat, 0, bend)
+    return slope.reshape(values.shape), rounding, bend
 
 
 def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -6,13 +6,14 @@ Joint steps find the shared values. With those fixed, the usual solver then conf
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...core import trees
 from ...core.placement import CPU
 from ...core.summary import plural
 from .. import plan
@@ -21,12 +22,13 @@ from ..data.arrays import Data, home_of
 from ..data.gather import GroupMerger
 from ..data.problems import Group, Parts, Problems
 from ..data.unknowns import Unknowns, UnknownsLayout
-from ..function.batched import batch
 from ..function.pure import PureFunction
 from ..function.tasks import Residuals
 from ..methods.levenberg import Levenberg
 from ..methods.linear import LEAST_CURVATURE, linearize
 from ..modes import solver_modes
+from ..options import MOST_STEPS_OF_A_FIT, SolveOptions
+from ..run import GroupSolver
 from ..solution import Solution, amended
 from ..status import Status
 from .joint import EPS, Blocks, JointProblem
@@ -36,79 +38,62 @@ _MOST_ESCAPES = 2
 
 
 def fit_shared(
-    solve: Callable[..., Solution],
+    solve_each: Callable[[Problems], Solution],
     shared: Sequence[str],
-    options: dict[str, Any],
+    options: SolveOptions,
     arguments: Parts | Problems,
 ) -> Solution:
-    """Fit all curves together. ``solve(problems, **options)`` fits each by itself."""
+    """Fit all curves together. ``solve_each`` fits each by itself."""
     problems = arguments if isinstance(arguments, Problems) else Problems(arguments, "f")
-    options = dict(options)
-    wanted = options.pop("differentiable", None)
     if not problems.count:
-        return solve(problems, **options)
+        return solve_each(problems)
+    options = options.checked(MOST_STEPS_OF_A_FIT)
     with solver_modes():
-        curves = _Curves(problems, shared, options)
-    if torch.is_grad_enabled() and (wanted or (wanted is None and curves.needs_gradient)):
+        curves = _Curves(problems, shared, options, solve_each)
+    wanted = curves.needs_gradient if options.differentiable is None else options.differentiable
+    if torch.is_grad_enabled() and wanted:
         raise ValueError(
             "a fit with shared parameters has no gradients.\nPass differentiable=False, or detach "
             "the tensors that it uses."
         )
     with torch.no_grad():
-        return curves.solve(lambda pinned: solve(pinned, **options))
+        return curves.solve()
 
 
-class _GroupBlocks:
-    """Evaluates the curves of one group, in float64 and in chunks."""
-
-    def __init__(self, group: Group, options: dict[str, Any]) -> None:
-        self.unknowns = unknowns = Unknowns(group)
-        self.rows = (
-            torch.arange(group.count, device=CPU) if group.members is None else group.members
-        )
-        home = home_of([*group.arrays, *unknowns.data])
-        self.device = plan.chosen_devices(options.get("devices", "auto"), home)[0]
-        function = PureFunction(group, unknowns, self.device, "f", torch.float64)
-        self.task = task = Residuals(group, function)
-        self._batched, self._shared = batch(task, self.device), task.load(None, self.device)
-        robust = options.get("loss", "linear"), options.get("f_scale", 1.0)
-        self.method = Levenberg(0, None, None, None, function.eps, True, *robust)
-        size = 8 * (self._batched.elements + self.method.elements(task.size, task.samples))
-        most = options.get("chunk_size") or plan.largest_chunk([self.device], size)
-        self._chunks = plan.cut(group.count, most)
-
-    def _evaluate(self, inputs: list[Tensor], x: Tensor) -> tuple[Tensor, ...]:
-        return self._batched.evaluate(x, *inputs)
-
-    def blocks(self, point: Sequence[Tensor], order: Tensor, least: float) -> Blocks:
-        """Linearise each curve at ``point``, x with its bounds, in this order of parameters."""
-        task, method, parts = self.task, self.method, []
-        for chunk in self._chunks:
-            x, lower, upper = (values[chunk].to(self.device) for values in point)
-            inputs = task.merge(task.load(chunk, self.device), self._shared)
-            rows = method.rows_at(x, lower, upper, partial(self._evaluate, inputs))
-            linear = linearize(rows, method.loss, method.f_scale, method.eps, least)
-            factor, size = (linear.upper * linear.norms[:, None])[..., order.tolist()], linear.size
-            parts.append((size.square() / 2, factor, linear.right * size[:, None]))
-        return Blocks(*(torch.cat(column).to(CPU) for column in zip(*parts, strict=True)))
+def _evaluator(group: Group, options: SolveOptions) -> GroupSolver:
+    """Return a solver whose evaluation and chunks serve one group's curves, in float64."""
+    unknowns = Unknowns(group)
+    devices = plan.chosen_devices(options.devices, home_of([*group.arrays, *unknowns.data]))[:1]
+    task = Residuals(group, PureFunction(group, unknowns, devices[0], "f", torch.float64))
+    method = Levenberg(*options.limits, task.function.eps, True, options.loss, options.f_scale)
+    return GroupSolver(task, method, options._replace(compile=False), devices, range(group.count))
 
 
 class _Curves:
     """Fits the curves of all groups together, except those that are not finite at the start."""
 
-    def __init__(self, problems: Problems, shared: Sequence[str], options: dict[str, Any]) -> None:
-        self._problems, self._options = problems, options
-        self._groups = groups = [_GroupBlocks(group, options) for group in problems.groups]
-        self.needs_gradient = any(d.live.requires_grad for g in groups for d in g.task.inputs)
-        self._layout = layout = groups[0].unknowns.layout
-        if any(group.unknowns.layout != layout for group in groups):
+    def __init__(
+        self,
+        problems: Problems,
+        shared: Sequence[str],
+        options: SolveOptions,
+        solve_each: Callable[[Problems], Solution],
+    ) -> None:
+        self._problems, self._options, self._solve_each = problems, options, solve_each
+        self._runs = [_evaluator(group, options) for group in problems.groups]
+        tasks = [run.task for run in self._runs]
+        self.needs_gradient = any(data.live.requires_grad for t in tasks for data in t.inputs)
+        self._layout = layout = tasks[0].unknowns.layout
+        if any(task.unknowns.layout != layout for task in tasks):
             raise ValueError("with shared, p0 needs one shape for all curves.\nPad its vectors.")
         is_shared = _is_among(layout, shared)
         self._order, self._private = is_shared.int().argsort(stable=True), int((~is_shared).sum())
-        self._places = torch.cat([group.rows for group in groups]).argsort()
+        every_row = torch.arange(problems.count, device=CPU)
+        self._rows = [every_row if g.members is None else g.members for g in problems.groups]
+        self._places, self._patches = torch.cat(self._rows).argsort(), False
 
-        loads = [g.unknowns.load(slice(0, len(g.rows)), CPU, torch.float64) for g in groups]
-        if not groups[0].unknowns.is_bounded:
+        loads = [task.unknowns.load(slice(0, task.count), CPU, torch.float64) for task in tasks]
+        if not tasks[0].unknowns.is_bounded:
             loads = [[x, *(torch.full_like(x, s * torch.inf) for s in (-1, 1))] for x, *_ in loads]
         x, lower, upper = (torch.cat(column)[self._places] for column in zip(*loads, strict=True))
         self._lower = torch.where(is_shared, lower.amax(0), lower)
@@ -119,21 +104,26 @@ class _Curves:
         self._start, self._is_shared = x.clamp(self._lower, self._upper), is_shared
 
     def _blocks(self, x: Tensor, least: float) -> Blocks:
-        point = x, self._lower, self._upper
-        parts = [g.blocks([v[g.rows] for v in point], self._order, least) for g in self._groups]
+        """Linearise each curve at x, with the shared parameters last."""
+        parts, order = [], self._order.tolist()
+        for run, rows in zip(self._runs, self._rows, strict=True):
+            method: Any = replace(run.method, patches=self._patches)  # type: ignore[call-arg]
+            task = run.task.at([values[rows] for values in (x, self._lower, self._upper)])
+            for point, inputs in task.chunks(run.chunk_size, run.devices[0]):
+                slopes = method.rows_at(*point, run.batched.given(inputs))
+                linear = linearize(slopes, method.loss, method.f_scale, method.eps, least)
+                factor, size = (linear.upper * linear.norms[:, None])[..., order], linear.size
+                blocks = size.square() / 2, factor, linear.right * size[:, None]
+                parts.append([values.to(CPU) for values in blocks])
         return Blocks(*(torch.cat(column)[self._places] for column in zip(*parts, strict=True)))
 
     def _choose_curves(self) -> Blocks:
         """Find the curves that take part, and return their blocks at the start."""
         blocks = self._blocks(self._start, LEAST_CURVATURE)
-        if not blocks.is_finite.all():
-            for group in self._groups:  # Only a slope may be NaN, as that of a power is at 0.
-                group.method = replace(group.method, patches=True)
-            patched = self._blocks(self._start, LEAST_CURVATURE)
-            needs_patches = not torch.equal(patched.is_finite, blocks.is_finite)
-            for group in self._groups:
-                group.method = replace(group.method, patches=needs_patches)
-            blocks = patched
+        if not (is_finite := blocks.is_finite).all():
+            self._patches = True  # Only a slope may be NaN, as that of a power is at 0.
+            blocks = self._blocks(self._start, LEAST_CURVATURE)
+            self._patches = not torch.equal(blocks.is_finite, is_finite)
         self._is_used = blocks.is_finite
         return Blocks(*(values[self._is_used] for values in blocks))
 
@@ -153,54 +143,43 @@ class _Curves:
             return Blocks(*(values[self._is_used] for values in blocks))
 
         bounds = self._reduced(self._lower), self._reduced(self._upper)
-        return JointProblem(evaluate, *bounds, self._private, self._groups[0].method.eps)
+        return JointProblem(evaluate, *bounds, self._private, self._runs[0].method.eps)
 
-    def _pinned(self, x: Tensor) -> Problems:
-        """Return the problems with this start, and with the shared parameters fixed there."""
+    def _fit_singly(self, x: Tensor) -> Solution:
+        """Fit each curve by itself from this start, with the shared parameters fixed there."""
         sides = [torch.where(self._is_shared, x, side) for side in (self._lower, self._upper)]
         problems = copy.copy(self._problems)
         problems.groups = []
-        for group, blocks in zip(self._problems.groups, self._groups, strict=True):
-            start, lower, upper = (
-                {
-                    n: Data(v, 1, is_weak=True)
-                    for n, v in self._layout.unflatten(t[blocks.rows]).items()
-                }
-                for t in (x, *sides)
-            )
+        for group, rows in zip(self._problems.groups, self._rows, strict=True):
+            named = [self._layout.unflatten(values[rows]) for values in (x, *sides)]
+            start, lower, upper = trees.map_leaves(lambda t: Data(t, 1, is_weak=True), named)
             parts = group.parts._replace(x0=start, bounds=(lower, upper))
             problems.groups.append(replace(group, parts=parts))
-        return problems
+        return self._solve_each(problems)
 
-    def solve(self, solve_each: Callable[..., Solution]) -> Solution:
+    def solve(self) -> Solution:
         with solver_modes():
             blocks = self._choose_curves()
         if not self._is_used.any():
-            return solve_each(self._pinned(self._start))
+            return self._fit_singly(self._start)
         joint, start = self._joint(LEAST_CURVATURE), self._reduced(self._start)
-        most = 1000 if self._options.get("max_steps") is None else self._options["max_steps"]
-        fit, status, steps = self._search(joint, start, blocks, most, solve_each)
+        fit, status, steps = self._search(joint, start, blocks, self._options.max_steps)
         if status == Status.STALLED:
             # A start of the wrong size can throw the shared parameters onto a plateau.
-            start = self._improved(joint, start, solve_each(self._pinned(self._start)))
-            other, verdict, more = self._search(joint, start, None, most - steps, solve_each)
+            start = self._improved(joint, start, self._fit_singly(self._start))
+            other, verdict, more = self._search(joint, start, None, self._options.max_steps - steps)
             fit, status = (other, verdict) if verdict > 0 else (fit, status)
             steps += more
         return self._completed(fit, status, steps)
 
     def _search(
-        self,
-        joint: JointProblem,
-        x: Tensor,
-        blocks: Blocks | None,
-        max_steps: int,
-        solve_each: Callable[..., Solution],
+        self, joint: JointProblem, x: Tensor, blocks: Blocks | None, max_steps: int
     ) -> tuple[Solution, Status, int]:
         """Alternate between joint steps and single curves, until neither improves on the other."""
         steps = escapes = 0
         while True:
             with solver_modes():
-                limits = min(_STEPS_IN_A_ROW, max_steps - steps), self._options.get("ftol")
+                limits = min(_STEPS_IN_A_ROW, max_steps - steps), self._options.ftol
                 x, blocks, status, taken = joint.descend(x, blocks or joint.evaluate(x), *limits)
                 steps += taken
                 if status > 0 and (other := joint.way_on(x, blocks)) is not None:
@@ -208,7 +187,7 @@ class _Curves:
                     if escapes <= _MOST_ESCAPES and joint.evaluate(other).is_finite.all():
                         x, blocks = other, None
                         continue
-            fit = solve_each(self._pinned(self._restored(x)))
+            fit = self._fit_singly(self._restored(x))
             total, eps = float(blocks.cost.sum()), torch.finfo(fit.cost.dtype).eps
             blur = 16 * eps * float(blocks.sizes_at(x).norm())
             gain = total - float(self._reduced_costs(fit).sum())
@@ -269,12 +248,10 @@ class _Curves:
             raise RuntimeError(CHANGED)
         factor = joint.factor(blocks, norms, is_fixed, EPS**2)[..., :-1]
         root, is_unknown, _ = inverse_root(factor, norms, is_fixed, joint.eps)
-        if not self._options.get("absolute_sigma"):
+        if not self._options.absolute_sigma:
             freedom -= int((~is_fixed[0, self._private :]).sum())
-            root, is_unknown = (
-                root * (2 * total / max(1, freedom)) ** 0.5,
-                is_unknown | (freedom < 1),
-            )
+            root = root * (2 * total / max(1, freedom)) ** 0.5
+            is_unknown = is_unknown | (freedom < 1)
         back = self._order.argsort()
         return root[:, back], (is_unknown & ~is_fixed)[:, back]
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..api import fit_residuals
 from ..methods.losses import LOSSES
+from ..options import SolveOptions
 
 _CHOICES = {
     "nan_policy": (None, "propagate", "omit", "raise"),
@@ -49,7 +49,7 @@ def translated(options: dict[str, Any]) -> tuple[dict[str, Any], Any]:
                 raise ValueError(f"{name} must be positive and finite, not {entries!r}.")
             options["x_scale"] = tuple((sizes**power).tolist())
     step, noise = options.pop("diff_step", None), options.pop("epsfcn", None)
-    known = list(fit_residuals.__kwdefaults__ or ())
+    known = [name for name in SolveOptions._fields if name != "absolute_sigma"]
     if unknown := options.keys() - known:
-        raise TypeError(f"curve_fit has no option {min(unknown)!r}. It passes on {known[1:]}.")
+        raise TypeError(f"curve_fit has no option {min(unknown)!r}. It passes on {known}.")
     return options, noise**0.5 if noise else step

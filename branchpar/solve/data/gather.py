@@ -11,6 +11,11 @@ from torch import Tensor
 from .unknowns import UnknownsLayout
 
 
+def lined_up(tensor: Tensor, rank: int) -> Tensor:
+    """Append axes of size 1 until the tensor has this many."""
+    return tensor[(..., *[None] * (rank - tensor.dim()))]
+
+
 class GroupMerger:
     """Joins the groups' results in the order and the axes of the problems.
 
@@ -39,7 +44,7 @@ class GroupMerger:
             whole = first if len(self._shape) == 1 else first.unflatten(0, self._shape)
             return whole if may_share else whole.clone()
         rank = max(part.dim() for _, part in present)
-        present = [(rows, part[(..., *[None] * (rank - part.dim()))]) for rows, part in present]
+        present = [(rows, lined_up(part, rank)) for rows, part in present]
         sizes = [max(part.shape[axis] for _, part in present) for axis in range(1, rank)]
         dtype = reduce(torch.promote_types, [part.dtype for _, part in present])
         padding = torch.nan if dtype.is_floating_point else 0

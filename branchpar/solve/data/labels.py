@@ -37,9 +37,7 @@ class Labels(NamedTuple):
                     dims[place] = kept[names[axis]] = names[axis]
             coords = {n: c for n, c in coordinates.items() if set(c[0]) <= kept.keys()} | coords
         # A start that was picked from the data has the sample's coordinate, which is not the fit's.
-        others = {name for each in labelled for name in getattr(each.labelled, "dims", ())} - {
-            *dims
-        }
+        others = {dim for each in labelled for dim in getattr(each.labelled, "dims", ())} - {*dims}
         return cls(tuple(dims), {name: c for name, c in coords.items() if name not in others})
 
     def named(self) -> tuple[Any, ...]:

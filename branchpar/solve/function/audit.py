@@ -16,11 +16,9 @@ _MOST_AXES = 16
 
 def audit(task: SolverTask, batched: ForOne, row: int, x: Tensor | None = None) -> None:
     """Raise if one problem's derivative at x, or at its start, differs from finite differences."""
-    function, index = task.function, slice(row, row + 1)
-    device, name = function.home, function.name
-    start, lower, upper = (t[0] for t in task.unknowns.load(index, device, function.precision))
+    function, name = task.function, task.function.name
+    ((start,), (lower,), (upper,)), inputs = task.problem(row, function.home)
     x = start if x is None else x.to(start)
-    inputs = task.merge(task.load(index, device), task.load(None, device))
 
     def evaluate(point: Tensor) -> tuple[Tensor, Tensor]:
         return task.slopes_and_values(tuple(rows[0] for rows in batched(point[None], *inputs)))

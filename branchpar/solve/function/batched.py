@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from ...core import internals
 from ...core.cache import BoundedCache
 from ...core.fallback import users_line_in
 from ...core.reasons import Cause, FallbackReason
+from ..methods.method import Evaluate
 from . import tracing
 from .grad_check import BatchedGradCheck, select
 from .tasks import ForOne, SolverTask
@@ -41,14 +41,12 @@ class Batched:
     unbatched: FallbackReason | None = None
     is_confirmed: bool = False
 
+    def given(self, inputs: Sequence[Tensor]) -> Evaluate:
+        """Return ``evaluate`` as a function of x alone."""
+        return lambda x: self.evaluate(x, *inputs)
+
 
 _kept: BoundedCache[Batched] = BoundedCache(_MOST_KEPT)
-
-
-def from_kernel(evaluate: ForOne, task: SolverTask, *, is_confirmed: bool) -> Batched:
-    """Wrap a kernel's evaluation, which needs no memory beside its inputs and results."""
-    elements = task.own_elements + sum(map(prod, task.shapes))
-    return Batched(evaluate, elements, is_confirmed=is_confirmed)
 
 
 def batch(task: SolverTask, device: torch.device, problems: Sequence[int] = ()) -> Batched:
@@ -60,14 +58,14 @@ def batch(task: SolverTask, device: torch.device, problems: Sequence[int] = ()) 
     if (known := _kept.use(key)) is not None:
         return known
     check = BatchedGradCheck(task, device, problems)
-    batched = _build(task, check, check.problems)
+    batched = _build(task, check)
     batched.is_confirmed = check.is_telling
     if key and batched.is_confirmed and batched.untuned is None and not task.function.has_constants:
         _kept.put(key, batched)
     return batched
 
 
-def _build(task: SolverTask, check: BatchedGradCheck, problems: Sequence[int]) -> Batched:
+def _build(task: SolverTask, check: BatchedGradCheck) -> Batched:
     """Try a traced graph under ``vmap``, then plain ``vmap``, and last a loop over the problems."""
     function, are_own, dims, ways = task.function, task.are_own, task.dims, task.ways
     isolating = partial(partial, _isolating, task.shapes, are_own)
@@ -88,7 +86,7 @@ def _build(task: SolverTask, check: BatchedGradCheck, problems: Sequence[int]) -
             return Batched(evaluate, guess, reason or Cause.UNTRACEABLE())
     reason = reason or Cause.FAILS("vmap", errors[0])
 
-    check = BatchedGradCheck(task, function.home, problems)
+    check = BatchedGradCheck(task, function.home, check.problems)
     for way in ways:
         with attempt():
             check.confirm(isolating(partial(_one_by_one, way, are_own)))

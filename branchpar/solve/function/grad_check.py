@@ -34,11 +34,7 @@ class BatchedGradCheck:
 
     def __init__(self, task: SolverTask, device: torch.device, problems: Sequence[int]) -> None:
         self._task, function = task, task.function
-        self.problems = problems = problems or [
-            task.sample,
-            *spread(task.count, _ROWS)[1:],
-        ]
-        self.are_own = task.are_own
+        self.problems = problems = problems or [task.sample, *spread(task.count, _ROWS)[1:]]
         loads = [
             [*task.unknowns.load(row, device, function.precision), *task.load(row, device)]
             for row in (slice(problem, problem + 1) for problem in islice(cycle(problems), _ROWS))
@@ -59,7 +55,7 @@ class BatchedGradCheck:
         """Autograd's values and the gradient of their weighted sum, for rows that are finite."""
         expected = {}
         for row in range(_ROWS):
-            x, *inputs = map(Tensor.clone, select(self.rows, self.are_own, row))
+            x, *inputs = map(Tensor.clone, select(self.rows, self._task.are_own, row))
             with suppress(RuntimeError, TypeError, IndexError), torch.enable_grad():
                 values = self._task.values(x.requires_grad_(), *inputs)
                 (gradient,) = torch.autograd.grad((values * self._weights).sum(), x)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core import internals
-from ...core.dispatch.ops import SCALAR_READS, is_in_place, untraced_read
+from ...core.dispatch.ops import SCALAR_READS, is_in_place, tensors_among, untraced_read
 from ...core.dispatch.tracer import FunctionTracer
 from ...core.fallback import users_line
 from ..data.arrays import is_number, widened
@@ -207,9 +207,8 @@ class CallProbe(DeviceAndDtypeMode):
         return tensor
 
     def adopt(self, tensor: Tensor) -> Tensor:
-        if id(tensor) in self._places or internals.is_transformed(tensor):
-            return tensor
-        if internals.in_custom_function():
+        is_known = id(tensor) in self._places
+        if is_known or internals.is_transformed(tensor) or internals.in_custom_function():
             return tensor
         if id(tensor) not in self._copies:
             dtype = widened(tensor.dtype, self.precision)
@@ -238,7 +237,9 @@ class CallProbe(DeviceAndDtypeMode):
         self.is_complete &= not internals.in_custom_function()
         keywords = self.describe(list(kwargs.items())) if kwargs else None
         self.signature.append((func, self.describe(args), keywords))
-        return _map_results(self._note, func(*args, **kwargs))
+        for tensor in tensors_among([result := func(*args, **kwargs)]):
+            self._note(tensor)
+        return result
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -256,12 +257,3 @@ class CallProbe(DeviceAndDtypeMode):
             return value.shape, value.dtype, value.tobytes()
         self.is_complete &= isinstance(value, _VALUES)
         return type(value), value if isinstance(value, _VALUES) else None
-
-
-def _map_results(note: Callable[[Tensor], Tensor], result: Any) -> Any:
-    for item in result if isinstance(result, tuple | list) else [result]:
-        if isinstance(item, Tensor):
-            note(item)
-        elif isinstance(item, tuple | list):
-            _map_results(note, item)
-    return result

@@ -257,9 +257,8 @@ class PureFunction:
     def __call__(self, x: Tensor, *inputs: Tensor) -> Tensor:
         if self._writes:
             x, inputs = x.clone(), tuple(tied(tensor, x) for tensor in inputs)
-        numbers = (
-            dict(zip(self._numbers, inputs[-1].unbind(), strict=True)) if self._numbers else {}
-        )
+        values = inputs[-1].unbind() if self._numbers else ()
+        numbers = dict(zip(self._numbers, values, strict=True))
         inputs = inputs[: len(inputs) - bool(numbers)]
         arrays, externals = inputs[: len(self._arrays)], inputs[len(self._arrays) :]
         stand_ins = dict(zip(map(id, self._externals), externals, strict=True))

@@ -2,9 +2,8 @@
 
 import abc
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial, reduce
-from itertools import count
 from math import prod
 from operator import or_
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...core import internals
+from .. import plan
 from ..data.arrays import Data, is_number, number_as_data
 from ..data.problems import Group
 from ..data.unknowns import broadcasts, moved
@@ -21,13 +21,8 @@ from ..methods.method import Method
 from .pure import PureFunction
 
 ForOne = Callable[..., tuple[Tensor, ...]]
-# For each input, whether it differs between problems, and its position among its kind.
-Places = list[tuple[bool, int]]
-
-
-def merged(places: Places, own: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
-    """Interleave the problems' own inputs and the shared ones, in the function's order."""
-    return [(own if is_own else shared)[position] for is_own, position in places]
+# Some problems' start with its lower and upper bounds, and all their inputs.
+Chunk = tuple[list[Tensor], list[Tensor]]
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -61,10 +56,10 @@ class SolverTask(abc.ABC):
         self.count, self.sample = group.count, function.sample
         self._rows: Tensor | None = None
 
-    def restricted(self, rows: Tensor, point: list[Tensor]) -> "SolverTask":
-        """Return the task of some problems alone, with another start and bounds."""
+    def at(self, point: Sequence[Tensor], rows: Tensor | None = None) -> "SolverTask":
+        """Return the task with another start and bounds, for these problems alone or for all."""
         other = copy.copy(self)
-        other.unknowns, other.count, other.sample = self.unknowns.at(point), len(rows), 0
+        other.unknowns, other.count, other.sample = self.unknowns.at(point), len(point[0]), 0
         other._rows = rows
         return other
 
@@ -98,21 +93,29 @@ class SolverTask(abc.ABC):
         """``are_own`` as the ``in_dims`` of ``vmap``."""
         return tuple(0 if is_own else None for is_own in self.are_own)
 
-    @property
-    def places(self) -> Places:
-        counters = count(), count()
-        return [(bool(data.axes), next(counters[bool(data.axes)])) for data in self.inputs]
-
     def merge(self, own: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
-        return merged(self.places, own, shared)
+        """Interleave the problems' own inputs and the shared ones, in the function's order."""
+        sources = iter(shared), iter(own)
+        return [next(sources[bool(data.axes)]) for data in self.inputs]
+
+    def chunks(self, size: int, device: torch.device, rows: range | None = None) -> Iterator[Chunk]:
+        """Load these problems, or all, on a device, up to ``size`` at a time."""
+        rows, shared = rows or range(self.count), self.load(None, device)
+        for part in plan.cut(len(rows), size):
+            index = slice(rows.start + part.start, rows.start + part.stop)
+            point = self.unknowns.load(index, device, self.function.precision)
+            yield point, self.merge(self.load(index, device), shared)
+
+    def problem(self, row: int, device: torch.device) -> Chunk:
+        """Load one problem, as a chunk with one row."""
+        return next(self.chunks(1, device, range(row, row + 1)))
 
     @abc.abstractmethod
     def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
         """Return just the values, as a vector."""
 
     def cost(self, method: Method, x: Tensor, *inputs: Tensor) -> Tensor:
-        values = self.values(x, *inputs)
-        return method.cost_of(values) if isinstance(method, Levenberg) else values[0]
+        return method.cost_of(self.values(x, *inputs))
 
     @abc.abstractmethod
     def by_autograd(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -172,12 +175,13 @@ class Residuals(SolverTask):
         self._gaps = {
             i: self._gap_shape(data) for i, data in enumerate(self.inputs) if data.has_gaps
         }
-        if group.parts.sigma is not None:
+        self._has_sigma = group.parts.sigma is not None
+        if self._has_sigma:
             with torch.enable_grad():  # It may need a gradient through the fit.
                 self.inputs.append(self._checked(group.parts.sigma))
             self.dtypes.append(function.precision)
-        self._has_sigma = group.parts.sigma is not None
-        self.ways = [self._forward, self._reverse][:: -1 if self.size > 2 * self.samples else 1]
+        forward: ForOne = partial(self.with_jacobian, _in_all_directions)
+        self.ways = [forward, self._reverse][:: -1 if self.size > 2 * self.samples else 1]
         self.shapes = [(self.size + 1, self.samples)]
 
     @property
@@ -255,13 +259,10 @@ class Residuals(SolverTask):
 
     def degrees_of_freedom(self, rows: range, chunk_size: int) -> Tensor:
         """Return for these problems the samples that count, less the unknowns that are free."""
-        home, counts = self.function.home, []
-        shared = self.load(None, home)
-        for first in rows[::chunk_size]:
-            chunk = slice(first, min(first + chunk_size, rows.stop))
-            _, lower, upper = self.unknowns.load(chunk, home, self.function.precision)
-            counted = self.counted(self.merge(self.load(chunk, home), shared))
-            counts.append((lower == upper).sum(1) + counted)
+        counts = [
+            (lower == upper).sum(1) + self.counted(inputs)
+            for (_, lower, upper), inputs in self.chunks(chunk_size, self.function.home, rows)
+        ]
         return torch.cat(counts) - self.size
 
     def _flat(self, inputs: tuple[Tensor, ...], x: Tensor) -> Tensor:
@@ -279,15 +280,11 @@ class Residuals(SolverTask):
         if (is_out := self._left_out(inputs)) is None:
             return (rows,)
         # Without any sample, a cost of 0 would pass for a perfect fit.
-        return (
-            torch.where(is_out, torch.where(is_out.all(), torch.nan, rows.new_zeros(())), rows),
-        )
+        filler = torch.where(is_out.all(), torch.nan, rows.new_zeros(()))
+        return (torch.where(is_out, filler, rows),)
 
     def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
         return self._weighted(x.new_empty(0, self.samples), self._flat(inputs, x), inputs)[0][0]
-
-    def _forward(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.with_jacobian(_in_all_directions, x, *inputs)
 
     def with_jacobian(
         self, jacobian: Callable[..., tuple[Tensor, Tensor]], x: Tensor, *inputs: Tensor

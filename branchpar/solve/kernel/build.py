@@ -142,13 +142,10 @@ def _program(
 
 def _whole(task: SolverTask, method: Method) -> Program | WideProgram:
     """Trace the function and the method into one program."""
-    function = task.function
     if reason := why_no_kernel(task, method):
         raise NoKernel(reason)
-    row = slice(task.sample, task.sample + 1)
-    point = task.unknowns.load(row, CPU, function.precision)
-    are_own = task.are_own[1:]
-    inputs = select(task.merge(task.load(row, CPU), task.load(None, CPU)), are_own, 0)
+    point, rows = task.problem(task.sample, CPU)
+    inputs = select(rows, are_own := task.are_own[1:], 0)
     refusal = None
     is_wide = isinstance(task, Residuals) and task.size > MOST_UNKNOWNS
     for way in [task.with_jacobian] if is_wide else task.ways:  # type: ignore[attr-defined]

@@ -58,16 +58,14 @@ def _move(call: OpCall) -> Read:
         firsts.append(firsts[-1] + elements.offsets.size)
         return _numbered(elements.offsets.shape, firsts[-2])
 
-    arguments = {
-        name: trees.substitute(value, call.literals)
-        if name in _INDICES
-        else trees.map_leaves(
-            number, 0 if name == "value" and not torch.is_tensor(value) else value
-        )
-        for name, value in call.op.named.items()
-        if name != "out"
-    }
-    numbers = getattr(aten, call.name)(*arguments.values()).numpy().ravel()
+    def numbered(name: str, value: Any) -> Any:
+        if name in _INDICES:
+            return trees.substitute(value, call.literals)
+        is_filler = name == "value" and not torch.is_tensor(value)
+        return 0 if is_filler else trees.map_leaves(number, value)
+
+    arguments = [numbered(name, value) for name, value in call.op.named.items() if name != "out"]
+    numbers = getattr(aten, call.name)(*arguments).numpy().ravel()
     which = np.searchsorted(firsts, numbers, "right") - 1
     return Mixture(scope, call.dtype, sources, which, numbers - np.array(firsts)[which])
 
@@ -135,11 +133,8 @@ class _Indices:
 def _gather(call: OpCall) -> Read:
     if _is_literal(call):
         return _move(call)
-    scope, indices, source = (
-        call.scope,
-        _Indices(call, call.name),
-        call.elements(call.arguments["self"]),
-    )
+    scope, indices = call.scope, _Indices(call, call.name)
+    source = call.elements(call.arguments["self"])
 
     def follow(base: Places, rest: list[tuple[int, Scalar]]) -> Any:
         if not rest:
@@ -181,18 +176,14 @@ def _scatter(call: OpCall) -> Read:
     indices = _Indices(call, _GATHER_FOR[call.name])
     old = call.reader(arguments["self"], call.dtype)
     new = next(arguments[key] for key in ("values", "src", "source", "value") if key in arguments)
-    if (
-        call.name.startswith("scatter")
-        and torch.is_tensor(new)
-        and call.shape_of(new) != indices.base.shape
-    ):
+    is_scattered = call.name.startswith("scatter") and torch.is_tensor(new)
+    if is_scattered and call.shape_of(new) != indices.base.shape:
         raise NotImplementedError
     read_new = call.reader(new, call.dtype, indices.base.shape)
     # Each row has the picked elements that differ only in their indices.
     bases, order = np.unique(indices.base), indices.base.argsort(None, "stable")
-    if len(bases) * math.prod(indices.shape[axis] for axis, _ in indices.axes) != math.prod(
-        call.shape
-    ):
+    reached = len(bases) * math.prod(indices.shape[axis] for axis, _ in indices.axes)
+    if reached != math.prod(call.shape) or (call.dtype is BOOL and adds):
         raise NotImplementedError
     rows = order.reshape(len(bases), -1)
 
@@ -214,8 +205,6 @@ def _scatter(call: OpCall) -> Read:
             raise NotImplementedError
         return reduce(put, range(rows.shape[1]), old(places))
 
-    if call.dtype is BOOL and adds:
-        raise NotImplementedError
     return read
 
 

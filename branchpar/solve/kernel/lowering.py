@@ -93,9 +93,8 @@ class Lowering:
         if tensor.numel() > MOST_ELEMENTS or self._held > _MOST_HELD:
             raise NoKernel(Cause.LARGE_TENSORS(f"{MOST_ELEMENTS:,}"))
         if tensor.dtype.to_real() not in TYPES:
-            buffer = Buffer(
-                self.scope, tensor.dtype, partial(_refuse, Cause.NO_SCALAR_FORM(tensor.dtype))
-            )
+            refuse = partial(_refuse, Cause.NO_SCALAR_FORM(tensor.dtype))
+            buffer = Buffer(self.scope, tensor.dtype, refuse)
         self._buffers[address_of(tensor)] = buffer
         self._seen.append(tensor)
 
@@ -156,9 +155,8 @@ class Lowering:
             elif is_literal:
                 self._keep_values(tensor, drops_zeros=name == "eye")
             else:
-                call = OpCall(
-                    self.scope, op, name, tensor, index, before, literals, self.drops_zeros
-                )
+                form = tuple(tensor.shape), tensor.dtype, index
+                call = OpCall(self.scope, op, name, *form, before, literals, self.drops_zeros)
                 read = _lazily(self._rules.get(name), call, reason)
                 (self._write if changed else self._define)(tensor, read)
         return result

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,28 +21,24 @@ _MOST_SIDE_BY_SIDE = 65
 _FOLDS: dict[str, Any] = {"sum": add, "prod": ARITHMETIC["mul"], "amax": maximum, "amin": minimum}
 
 
-class OpCall:
+class OpCall(NamedTuple):
     """One traced operation as a rule sees it: its arguments by name, and its result's form.
 
     Attributes:
         position: Which of the operation's results it is about.
+        operands: By a tensor's id, what it held at the call.
         literals: By a tensor's id, its values, if they depend on no input.
     """
 
-    def __init__(
-        self,
-        scope: Scope,
-        op: Op,
-        name: str,
-        result: Tensor,
-        position: int,
-        elements: dict[int, Elements],
-        literals: dict[int, Tensor],
-        drops_zeros: bool,
-    ) -> None:
-        self.scope, self.op, self.name, self._elements = scope, op, name, elements
-        self.shape, self.dtype, self.position = tuple(result.shape), result.dtype, position
-        self.literals, self.drops_zeros = literals, drops_zeros
+    scope: Scope
+    op: Op
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    position: int
+    operands: dict[int, Elements]
+    literals: dict[int, Tensor]
+    drops_zeros: bool
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -50,7 +46,7 @@ class OpCall:
         return {name: value for name, value in named.items() if name not in ("out", "grad_input")}
 
     def elements(self, tensor: Tensor) -> Elements:
-        return self._elements[id(tensor)]
+        return self.operands[id(tensor)]
 
     def shape_of(self, tensor: Tensor) -> tuple[int, ...]:
         """Return the shape that an argument had at the call. It may have changed in place since."""
@@ -163,10 +159,8 @@ def _variance(call: OpCall) -> Read:
     if call.arguments["self"].is_complex():
         raise NotImplementedError
     count, correction = _count(call), call.arguments["correction"]
-    total, freedom = (
-        _reduction(call, "sum"),
-        max(0, count - (1 if correction is None else correction)),
-    )
+    total = _reduction(call, "sum")
+    freedom = max(0, count - (1 if correction is None else correction))
 
     def square(value: Scalar, places: Places, _: Places) -> Scalar:
         return (gap := value - total(places) / count) * gap

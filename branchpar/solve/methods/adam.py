@@ -54,9 +54,7 @@ class AdamMethod(Method):
 
     def start(self, x: Tensor, lower: Tensor, upper: Tensor) -> AdamState:
         moments = {name: torch.zeros_like(x) for name in ("mean", "square")}
-        return AdamState(
-            **unstarted(x) | moments, lower=lower, upper=upper, trial=x.clone(), first=per_row(x, 0)
-        )
+        return AdamState(**unstarted(x, lower, upper) | moments, first=per_row(x, 0))
 
     def step(self, state: AdamState, evaluate: Evaluate) -> AdamState:
         cost, gradient = evaluate(state.trial)

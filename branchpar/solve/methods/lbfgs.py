@@ -102,15 +102,12 @@ class Lbfgs(Method):
         counts = {name: per_row(x, 0, torch.int64) for name in names}
         ones = {name: per_row(x, 1) for name in ("unit", "inverse", "length")}
         return LbfgsState(
-            **unstarted(x) | rings | counts | ones,
-            lower=lower,
-            upper=upper,
+            **unstarted(x, lower, upper) | rings | counts | ones,
             gradient=torch.zeros_like(x),
             products=x.new_zeros(len(x), *[0 if self.bounded else PAIRS] * 2),
             steepest=per_row(x, 0),
             reach=x.abs(),
             metric=torch.ones_like(x),
-            trial=x.clone(),
             origin=x.clone(),
             origin_cost=per_row(x, torch.inf),
             outcome=per_row(x, Status.STALLED, torch.int64),
@@ -140,17 +137,15 @@ class Lbfgs(Method):
         trial = self.inside(moved.x + moved.length[:, None] * direction, moved)
         trial = choose(has_start, torch.where(trial.isfinite(), trial, moved.x), self.nudged(state))
         # A start without any slope may be a minimum or a plateau. A step to the side tells which.
-        is_flat = (
-            has_start & (moved.steepest == 0) if self.gtol is None else torch.zeros_like(has_start)
-        )
+        is_flat = torch.zeros_like(has_start)
+        if self.gtol is None:
+            is_flat = has_start & (moved.steepest == 0)
+        may_retry = state.steps < min(0, self.max_steps - 1)
         trial = choose(is_flat, self._beside(moved), trial)
         ended = self.verdict(
             state,
             self.unborn(state, has_start, trial, moved.wall),
-            (
-                is_flat,
-                torch.where(state.steps < min(0, self.max_steps - 1), RUNNING, int(Status.STALLED)),
-            ),
+            (is_flat, torch.where(may_retry, RUNNING, int(Status.STALLED))),
             (size * moved.unit <= (self.gtol or 0), Status.GTOL),
             ((barren >= _kinds_of_phase(state) - 1) | (moved.phase >= _MOST_PHASES), outcome),
             limit=Status.BUDGET if self.is_budget else Status.MAX_STEPS,
@@ -158,9 +153,8 @@ class Lbfgs(Method):
         return moved._replace(**ended, trial=trial)
 
     def _beside(self, state: LbfgsState) -> Tensor:
-        shares = (
-            (torch.arange(state.x.shape[1], device=state.x.device) + 1).to(state.x.dtype).rsqrt()
-        )
+        """Return a point near x, with a move of another size for each unknown."""
+        shares = (torch.arange(state.x.shape[1], device=state.x.device) + 1).to(state.x).rsqrt()
         move = 1e-3 * shares * torch.where(state.x == 0, 1, state.x.abs())
         if self.bounded:
             move = torch.where(state.x + move <= state.upper, move, -move)
@@ -263,9 +257,8 @@ class Lbfgs(Method):
         """Start a new phase where ``begins``, with the shortest step that would be worth it."""
         magnitudes = state.x.abs()
         kind = (state.phase + 1) % _kinds_of_phase(state)
-        metric = choose(
-            kind == 1, magnitudes, ((kind == 0)[:, None] | state.began_at_zero).to(magnitudes.dtype)
-        )
+        may_move = (kind == 0)[:, None] | state.began_at_zero
+        metric = choose(kind == 1, magnitudes, may_move.to(magnitudes.dtype))
         descent = gradient * metric.square()
         for_gain = over(self._least_gain(state) / state.unit, (gradient * descent).sum(1))
         slack = _WORTH_A_PHASE * (self._slack(state) + self.eps * magnitudes)

@@ -104,9 +104,8 @@ class Levenberg(Method):
     x_scale: tuple[float, ...] | None = None
     patches: bool = False
 
-    def cost_of(self, residuals: Tensor) -> Tensor:
-        """Return one problem's cost from its residuals, in a form that can be differentiated."""
-        return RHO[self.loss]((residuals / self.f_scale).square()).sum() * (self.f_scale**2 / 2)
+    def cost_of(self, values: Tensor) -> Tensor:
+        return RHO[self.loss]((values / self.f_scale).square()).sum() * (self.f_scale**2 / 2)
 
     def rows_at(self, x: Tensor, lower: Tensor, upper: Tensor, evaluate: Evaluate) -> Tensor:
         """Evaluate the Jacobian and the residual. With ``patches``, differences replace NaN."""
@@ -128,9 +127,7 @@ class Levenberg(Method):
 
     def start(self, x: Tensor, lower: Tensor, upper: Tensor) -> LevenbergState:
         return LevenbergState(
-            **unstarted(x),
-            lower=lower,
-            upper=upper,
+            **unstarted(x, lower, upper),
             size=per_row(x, torch.inf),
             norms=torch.zeros_like(x),
             factor=x.new_zeros(*x.shape, x.shape[1]),
@@ -138,7 +135,6 @@ class Levenberg(Method):
             reach=x.abs(),
             longest=torch.zeros_like(x),
             scale=torch.zeros_like(x),
-            trial=x.clone(),
             predicted=per_row(x, 1),
             damping=per_row(x, _FIRST_DAMPING),
             growth=per_row(x, 2),
@@ -175,10 +171,8 @@ class Levenberg(Method):
 
         gradient = (moved.factor * moved.right[..., None]).sum(1)
         factor, free = moved.factor, torch.ones_like(gradient, dtype=torch.bool)
-        upper, right = (
-            choose(was_probe, new.upper, factor),
-            choose(was_probe, new.right, moved.right),
-        )
+        upper = choose(was_probe, new.upper, factor)
+        right = choose(was_probe, new.right, moved.right)
         if self.bounded:
             matters = self.eps * moved.size[:, None] / moved.norms
             free = self.free(moved.x, gradient, moved, matters.nan_to_num(0))
@@ -217,9 +211,8 @@ class Levenberg(Method):
         moved, status, probe = self._probed(moved, ended["status"], upper, right, ratio, weakest)
         is_probe = (moved.probes > 0) & is_running
         # The residual's size may be finite where its square is not.
-        status = torch.where(
-            moved.cost.isinf() & (status != RUNNING), int(Status.NOT_FINITE), status
-        )
+        has_overflowed = moved.cost.isinf() & (status != RUNNING)
+        status = torch.where(has_overflowed, int(Status.NOT_FINITE), status)
 
         # A probe is the undamped step of a problem whose residual is the opposite of the probe.
         aim = moved._replace(
@@ -267,9 +260,8 @@ class Levenberg(Method):
         is_singular = weakest < torch.where(is_exact, 4 * self.eps**0.5, _LEAST_PIVOT * self.eps)
         # An unknown that has lost its effect on the way out may be running away.
         parts = state.norms * state.x.abs()
-        is_fading = (parts <= self.eps**0.5 * parts.sum(1, keepdim=True)) & (
-            state.x.abs() == state.reach
-        )
+        is_faint = parts <= self.eps**0.5 * parts.sum(1, keepdim=True)
+        is_fading = is_faint & (state.x.abs() == state.reach)
         is_fading = (is_fading & (state.norms < state.scale / _MOST_DOMINANT)).any(1)
         status = torch.where((status > 0) & (is_singular | is_fading), UNCONFIRMED, status)
         # One sum over both axes would be a loop in a kernel, and take the factor out of registers.

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..status import RUNNING, Status
 
 Evaluate = Callable[[Tensor], tuple[Tensor, ...]]
-# A named tuple of tensors with a row for each problem. It has x, cost, status and steps.
+# A named tuple of tensors with a row for each problem. It has the fields of ``unstarted``.
 State = Any
 
 
@@ -49,6 +49,10 @@ class Method(abc.ABC):
     def runs_in_step(self) -> bool:
         """Whether nearly all problems will take ``max_steps``."""
         return False
+
+    def cost_of(self, values: Tensor) -> Tensor:
+        """Return one problem's cost from the function's values, so that it has derivatives."""
+        return values[0]
 
     def tolerance(self, requested: float | None) -> float:
         return self.eps**0.85 if requested is None else requested
@@ -124,13 +128,16 @@ def halted(is_optimum: Tensor, wall: Tensor) -> Tensor:
     return torch.where(is_optimum, int(Status.ROUNDING), failure)
 
 
-def unstarted(x: Tensor) -> dict[str, Tensor]:
+def unstarted(x: Tensor, lower: Tensor, upper: Tensor) -> dict[str, Tensor]:
     """Return the first values of the fields that every state has."""
     return {
         "x": x,
         "cost": per_row(x, torch.nan),
         "status": per_row(x, RUNNING, torch.int64),
         "steps": per_row(x, -1, torch.int64),
+        "lower": lower,
+        "upper": upper,
+        "trial": x.clone(),
     }
 
 

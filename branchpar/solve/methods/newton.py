@@ -76,13 +76,10 @@ class Newton(Method):
 
     def start(self, x: Tensor, lower: Tensor, upper: Tensor) -> NewtonState:
         return NewtonState(
-            **unstarted(x),
-            lower=lower,
-            upper=upper,
+            **unstarted(x, lower, upper),
             gradient=torch.zeros_like(x),
             hessian=x.new_zeros(*x.shape, x.shape[1]),
             reach=x.abs(),
-            trial=x.clone(),
             predicted=per_row(x, 0),
             stiffness=per_row(x, 0),
             radius=per_row(x, 0.1),
@@ -122,11 +119,8 @@ class Newton(Method):
         xtol = self.wanted**0.85 if self.xtol is None else self.xtol
         is_short = is_convex & is_undamped & (move.abs() <= xtol * x.abs() + slack).all(1)
         is_idle = is_level | ((moved.trial - x).abs() <= self.eps * x.abs()).all(1)
-        idle = torch.where(
-            has_gained,
-            0,
-            state.idle + (is_idle | (damping > torch.where(is_blind, _MOST_DAMPING, 1 / self.eps))),
-        )
+        is_idle = is_idle | (damping > torch.where(is_blind, _MOST_DAMPING, 1 / self.eps))
+        idle = torch.where(has_gained, 0, state.idle + is_idle)
         has_effect = ((moved.gradient != 0) | (moved.hessian != 0).any(2)).any(1)
         needs_effect = state.steps < 0
         if self.is_fit:
@@ -192,53 +186,41 @@ class Newton(Method):
         was_convex, x = state.stiffness > 0, choose(is_taken, state.trial, state.x)
         damping = torch.where(was_convex, torch.where(is_taken, eased, raised), 30 * state.damping)
         radius = (state.radius * torch.where(is_taken, 2, 0.1)).clamp(max=1)
-        return (
-            state._replace(
-                x=x,
-                cost=torch.where(is_taken, cost, state.cost),
-                gradient=choose(is_taken, gradient, state.gradient),
-                hessian=choose(is_taken, hessian, state.hessian),
-                reach=torch.maximum(state.reach, x.abs()),
-                damping=damping,
-                growth=torch.where(is_taken, 2, (2 * state.growth).clamp(max=1024)),
-                radius=torch.where(was_convex | is_first, state.radius, radius),
-            ),
-            is_taken & is_seen,
-            ~is_seen,
+        moved = state._replace(
+            x=x,
+            cost=torch.where(is_taken, cost, state.cost),
+            gradient=choose(is_taken, gradient, state.gradient),
+            hessian=choose(is_taken, hessian, state.hessian),
+            reach=torch.maximum(state.reach, x.abs()),
+            damping=damping,
+            growth=torch.where(is_taken, 2, (2 * state.growth).clamp(max=1024)),
+            radius=torch.where(was_convex | is_first, state.radius, radius),
         )
+        return moved, is_taken & is_seen, ~is_seen
 
     def _with_trial(
         self, state: NewtonState, gradient: Tensor, hessian: Tensor, unit: Tensor, size: Tensor
     ) -> tuple[NewtonState, Tensor, Tensor, Tensor]:
         """Choose the next trial. Return the state, the unclamped step, its gain and the pivots."""
         slopes, damping = gradient * unit, state.damping[:, None].expand_as(unit)
-        upper, pivots, right = decompose(
-            hessian * unit[:, None] * unit[..., None] + damping.diag_embed(), -slopes
-        )
+        damped = hessian * unit[:, None] * unit[..., None] + damping.diag_embed()
+        upper, pivots, right = decompose(damped, -slopes)
         is_bad = ~(pivots > 0)
         is_convex, is_first_bad = ~is_bad.any(1), is_bad & (is_bad.cumsum(1) == 1)
         # The first pivot that is not positive gives a direction of negative curvature.
-        step = back_substitute(
-            upper, choose(is_convex, right / pivots, is_first_bad.to(right.dtype))
-        )
+        target = choose(is_convex, right / pivots, is_first_bad.to(right.dtype))
+        step = back_substitute(upper, target)
         length, descent = step.square().sum(1), -(slopes * step).sum(1)
         wanted = state.radius * torch.where(size > 0, size, 1) * length.rsqrt()
-        move = (
-            step
-            * unit
-            * torch.where(is_convex, 1, torch.where(descent < 0, -wanted, wanted))[:, None]
-        )
+        stretch = torch.where(is_convex, 1, torch.where(descent < 0, -wanted, wanted))
+        move = step * unit * stretch[:, None]
         trial = self.inside(state.x + move, state)
         trial = torch.where(trial.isfinite(), trial, state.x)
         taken = trial - state.x
         predicted = -(taken * (gradient + (hessian * taken[:, None]).sum(2) / 2)).sum(1)
         stiffness = torch.where(is_convex, torch.maximum(over(descent, length), state.damping), 0)
-        return (
-            state._replace(trial=trial, predicted=predicted, stiffness=stiffness),
-            move,
-            descent / 2,
-            pivots,
-        )
+        aimed = state._replace(trial=trial, predicted=predicted, stiffness=stiffness)
+        return aimed, move, descent / 2, pivots
 
 
 def _units(x: Tensor, gradient: Tensor, hessian: Tensor, least: Tensor) -> Tensor:
