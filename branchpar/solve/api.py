@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from ..core.distributed.ranks import Ranks
 from ..core.each import Each
 from ..core.pickles import public
@@ -83,18 +81,16 @@ def least_squares(
     warn_of_pairs(bounds)
     common = max_steps, xtol, ftol, gtol, devices, compile, progress, shard, chunk_size
     options = SolveOptions(*common, differentiable, absolute_sigma, loss, f_scale)
-    parts = Parts(residual, x0, _tuple(args), sigma, bounds)
-    return solve_padded(partial(fit_residuals, options, "residual", None), parts, "residual", None)
+    parts = Parts(residual, x0, _tuple(args), sigma, bounds, "residual")
+    return solve_padded(partial(fit_residuals, options), parts)
 
 
-def fit_residuals(
-    options: SolveOptions, name: str, precision: torch.dtype | None, problems: Parts | Problems
-) -> Solution:
-    """Run ``least_squares`` on collected arguments. ``name`` is the function's, for messages."""
+def fit_residuals(options: SolveOptions, problems: Parts | Problems) -> Solution:
+    """Run ``least_squares`` on collected arguments."""
     with (ranks := Ranks(options.shard)).together("least_squares") as collective:
         options = options.checked(MOST_STEPS_OF_A_FIT)
         loss, scale, x_scale = options.loss, options.f_scale, options.x_scale
-        call = SolverCall("Least squares", name, problems, options, precision)
+        call = SolverCall("Least squares", problems, options)
         collective.result = call.fingerprint(ranks, loss, scale, x_scale)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
 
@@ -154,8 +150,8 @@ def minimize(
         common = max_steps, xtol, ftol, gtol, devices, compile, progress, shard, chunk_size
         options = SolveOptions(*common, differentiable).checked(budget)
         rate = 1e-3 if lr is None else as_number("lr", lr)
-        parts = Parts(objective, x0, _tuple(args), None, as_sides(bounds, x0))
-        call = SolverCall("Adam" if method == "adam" else "L-BFGS", "objective", parts, options)
+        parts = Parts(objective, x0, _tuple(args), None, as_sides(bounds, x0), "objective")
+        call = SolverCall("Adam" if method == "adam" else "L-BFGS", parts, options)
         collective.result = call.fingerprint(ranks, method, rate)
     collective.check_agreement("problems or options", _GIVE_ALL, are_alike)
 

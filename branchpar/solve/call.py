@@ -18,7 +18,7 @@ from .data.arrays import home_of, precision_of
 from .data.gather import GroupMerger
 from .data.labels import Labels
 from .data.module_params import check_apart
-from .data.problems import Group, Parts, Problems
+from .data.problems import Parts, Problems
 from .data.unknowns import Unknowns
 from .driver import GroupResult
 from .function.pure import PureFunction
@@ -43,20 +43,12 @@ _Solved = tuple[_Runs, list[GroupResult], tuple[str, ...]]
 class SolverCall:
     """Carries one call of a solver from its arguments to its ``Solution``.
 
-    The caller's modules are written to only after all groups are solved. A ``precision`` overrides
-    that of the data.
+    The caller's modules are written to only after all groups are solved.
     """
 
-    def __init__(
-        self,
-        title: str,
-        name: str,
-        problems: Parts | Problems,
-        options: SolveOptions,
-        precision: torch.dtype | None = None,
-    ) -> None:
-        self._title, self._name, self._options, self._precision = title, name, options, precision
-        self._problems = problems if isinstance(problems, Problems) else Problems(problems, name)
+    def __init__(self, title: str, problems: Parts | Problems, options: SolveOptions) -> None:
+        self._title, self._options = title, options
+        self._problems = problems if isinstance(problems, Problems) else Problems(problems)
         groups = self._problems.groups
         self._unknowns = list(map(Unknowns, groups))
         # One module for several problems is their common start.
@@ -89,10 +81,7 @@ class SolverCall:
         return (problems.shape, problems.names, members, layouts, limits, options), samples
 
     def solve(
-        self,
-        make_task: Callable[[Group, PureFunction], SolverTask],
-        method_for: Callable[[SolverTask], Method],
-        ranks: Ranks,
+        self, make_task: type[SolverTask], method_for: Callable[[SolverTask], Method], ranks: Ranks
     ) -> Solution:
         """Solve all problems. A solution of least squares also gets residuals and error bars."""
         self._make_task, self._method_for = make_task, method_for
@@ -108,10 +97,9 @@ class SolverCall:
                 runs, outcomes, notes = self._solve(rows, self._options.progress, lambda: None)
             on_demand = {"at_bound": partial(_at_bound, self._gather, self._unknowns, outcomes)}
             on_demand |= {n: partial(_error_bars, n, self._gather, runs, outcomes) for n in lazy}
-            linked = (
-                outcomes if self._is_differentiable is False else self._linked(runs(), outcomes)
-            )
-            with torch.set_grad_enabled(self._is_differentiable is not False):
+            is_linked = self._is_differentiable is not False
+            linked = self._linked(runs(), outcomes) if is_linked else outcomes
+            with torch.set_grad_enabled(is_linked):
                 solution = self._solution(linked, notes, on_demand)
         for unknowns, outcome in zip(self._unknowns, outcomes, strict=True):
             if unknowns.module_params and self._writes_back:
@@ -122,7 +110,7 @@ class SolverCall:
         """Attach x and the cost to autograd. By default, the work for that waits for backward."""
         linked = []
         for index, (run, outcome) in enumerate(zip(runs, outcomes, strict=True)):
-            anew = None if self._is_differentiable else partial(self._task, index, self._precision)
+            anew = None if self._is_differentiable else partial(self._task, index)
             linked.append(with_gradients(run.task, run.method, outcome, anew))
         return linked
 
@@ -174,14 +162,11 @@ class SolverCall:
                 confirm(run, outcome, partial(self._task, index, torch.float64), solve_progress)
         return lambda: runs, outcomes, tuple(solve_progress.notes)
 
-    def _task(self, index: int, precision: torch.dtype | None) -> SolverTask:
-        group, unknowns = self._problems.groups[index], self._unknowns[index]
-        return self._make_task(
-            group, PureFunction(group, unknowns, self._home, self._name, precision)
-        )
+    def _task(self, index: int, precision: torch.dtype | None = None) -> SolverTask:
+        return self._make_task(PureFunction(self._unknowns[index], self._home, precision))
 
     def _runs(self, rows: dict[int, range]) -> list[GroupSolver]:
-        tasks = [self._task(index, self._precision) for index in rows]
+        tasks = list(map(self._task, rows))
         return [
             GroupSolver(task, self._method_for(task), self._options, self._devices, share)
             for task, share in zip(tasks, rows.values(), strict=True)

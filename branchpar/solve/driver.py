@@ -9,6 +9,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class GroupResult(NamedTuple):
         return cls(x, x.new_empty(count), *(x.new_empty(count, dtype=torch.int64) for _ in "ab"))
 
 
+@dataclass
 class Worker:
     """Solves chunks of problems on one device, and writes their results to ``outcome``.
 
@@ -49,19 +51,14 @@ class Worker:
     for both, so on the home device it goes to ``copy_stream``, and not behind the work there.
     """
 
-    def __init__(
-        self,
-        task: SolverTask,
-        stepper: Stepper | KernelStepper,
-        device: torch.device,
-        outcome: GroupResult,
-        first: int,
-        report: Callable[[int, int], None],
-        copy_stream: torch.Stream | None,
-    ) -> None:
-        self._task, self._stepper, self._device = task, stepper, device
-        self._outcome, self._first, self._report = outcome, first, report
-        self._copy_stream, self.lowest_status = copy_stream, int(max(Status))
+    task: SolverTask
+    stepper: Stepper | KernelStepper
+    device: torch.device
+    outcome: GroupResult
+    first: int
+    report: Callable[[int, int], None]
+    copy_stream: torch.Stream | None
+    lowest_status: int = max(Status).value
 
     def run(self, chunks: Iterator[slice], total: int) -> Iterator[None]:
         """Solve the chunks. Yield before each wait for the device, to let other workers go on."""
@@ -78,13 +75,12 @@ class Worker:
             yield from self._advance(_joined(parked), 0)
 
     def _load(self, chunk: slice) -> Batch:
-        task, device = self._task, self._device
-        index = slice(self._first + chunk.start, self._first + chunk.stop)
-        is_away = self._copy_stream is not None and self._copy_stream.device != device
-        outcome, stepper = self._outcome, self._stepper
+        task, device, outcome, stepper = self.task, self.device, self.outcome, self.stepper
+        index = slice(self.first + chunk.start, self.first + chunk.stop)
+        is_away = self.copy_stream is not None and self.copy_stream.device != device
         is_all = chunk == slice(0, outcome.x.shape[0]) and device == task.function.home
         results = outcome if is_all and isinstance(stepper, KernelStepper) else None
-        with streams.on_streams(*filter(None, [self._copy_stream] * is_away)):
+        with streams.on_streams(*filter(None, [self.copy_stream] * is_away)):
             start = None if results is None else results.x
             point = task.unknowns.load(index, device, task.function.precision, start)
             inputs = task.load(index, device)
@@ -95,16 +91,16 @@ class Worker:
         """Step until no more than ``keep`` problems run, and return those."""
         running, steps = batch.size, 0
         while True:
-            burst = self._stepper.burst(batch, steps)
-            batch = self._stepper(batch, burst)
+            burst = self.stepper.burst(batch, steps)
+            batch = self.stepper(batch, burst)
             steps += burst
             yield
             # Most solves in a kernel are over now, and this is their one wait.
             lowest = int(batch.state.status.min())
             left = int((batch.state.status == RUNNING).sum()) if lowest == RUNNING else 0
-            self._report(running - left, steps - 1)
+            self.report(running - left, steps - 1)
             running = left
-            size = left if left <= keep else self._stepper.size_for(left, batch.size)
+            size = left if left <= keep else self.stepper.size_for(left, batch.size)
             if size < batch.size:
                 self.lowest_status = min(self.lowest_status, lowest)
                 self._send_home(batch)
@@ -117,16 +113,16 @@ class Worker:
 
     def _send_home(self, batch: Batch) -> None:
         """Copy a batch's results to the outcome. Problems that still run are copied again later."""
-        home, stream = self._outcome.x.device, self._copy_stream
-        values = [getattr(batch.state, name) for name in self._outcome._fields]
-        if values[-1] is self._outcome[-1]:  # A kernel has written them there.
+        home, stream = self.outcome.x.device, self.copy_stream
+        values = [getattr(batch.state, name) for name in self.outcome._fields]
+        if values[-1] is self.outcome[-1]:  # A kernel has written them there.
             return
         # The host has just read the statuses, so the values are complete for any stream.
         with streams.on_streams(*filter(None, [stream])):
             rows = batch.rows.to(home)
-            for results, value in zip(self._outcome, values, strict=True):
+            for results, value in zip(self.outcome, values, strict=True):
                 results.index_copy_(0, rows, value.to(home))
-        if stream is not None and self._device == home:
+        if stream is not None and self.device == home:
             # Or a replay could overwrite them first, or their memory be used again.
             torch.accelerator.current_stream(home).wait_stream(stream)
 

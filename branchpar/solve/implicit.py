@@ -6,6 +6,7 @@ would with the free unknowns held.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -39,7 +40,8 @@ def with_gradients(
     """
     if not any(data.live.requires_grad for data in (*task.inputs, *task.unknowns.limits)):
         return outcome
-    sensitivity = _Sensitivity(task, method, outcome, remake_task)
+    kept = outcome._replace(status=outcome.status.clone())  # The caller may write to the other.
+    sensitivity = _Sensitivity(task, method, kept, remake_task)
     if remake_task is None:
         _ = sensitivity.linearized
     with torch.enable_grad():
@@ -54,7 +56,7 @@ class _Linked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sensitivity: "_Sensitivity", *inputs: Tensor) -> Any:
         ctx.sensitivity = sensitivity
-        if sensitivity.is_deferred:  # Autograd then notices a write to them.
+        if sensitivity.remake_task:  # Autograd then notices a write to them.
             ctx.save_for_backward(*(tensor for tensor in inputs if not tensor.is_inference()))
         return sensitivity.outcome.x.clone(), sensitivity.outcome.cost.clone()
 
@@ -82,21 +84,17 @@ class _Linearized(NamedTuple):
     costs: Tensor
 
 
+@dataclass
 class _Sensitivity:
     """Computes the gradients of one group's solution by its inputs and bounds.
 
     Failed problems take no part, so that their NaN cannot reach a shared tensor's gradient.
     """
 
-    def __init__(
-        self,
-        task: SolverTask,
-        method: Method,
-        outcome: GroupResult,
-        anew: Callable[[], SolverTask] | None,
-    ) -> None:
-        self._task, self._method, self._anew, self.is_deferred = task, method, anew, bool(anew)
-        self.outcome = outcome._replace(status=outcome.status.clone())  # The caller has the other.
+    task: SolverTask
+    method: Method
+    outcome: GroupResult
+    remake_task: Callable[[], SolverTask] | None
 
     @cached_property
     def _rows(self) -> Tensor:
@@ -105,10 +103,10 @@ class _Sensitivity:
 
     @cached_property
     def linearized(self) -> _Linearized | None:
-        task, method, x = self._task, self._method, self.outcome.x[self._rows]
+        task, method, x = self.task, self.method, self.outcome.x[self._rows]
         if not len(rows := self._rows.to(CPU)):
             return None
-        if self._anew is not None and not _is_same(task, self._anew()):
+        if self.remake_task is not None and not _is_same(task, self.remake_task()):
             raise self._changed()
         point = [x, *task.unknowns.load(rows, x.device, x.dtype)[1:]]
         hessian, is_batched = _hessians(task, method, rows, point)
@@ -121,7 +119,7 @@ class _Sensitivity:
                 for data, leaf, dtype in zip(task.inputs, leaves, task.dtypes, strict=True)
             ]
             slopes, costs = _slopes_and_costs(task, method, x, inputs, is_batched=is_batched)
-        if self.is_deferred:  # Autograd does not see a write to a NumPy array.
+        if self.remake_task:  # Autograd does not see a write to a NumPy array.
             cost, eps = self.outcome.cost[self._rows], task.function.eps
             extent = (hessian.diagonal(dim1=1, dim2=2).abs() * x.double().square()).sum(1)
             if ((costs - cost).abs() > eps**0.5 * cost.abs() + 64 * eps * extent).any():
@@ -130,7 +128,7 @@ class _Sensitivity:
 
     def _changed(self) -> RuntimeError:
         return RuntimeError(
-            f"{self._task.function.name} or its data has changed between the fit and backward.\n"
+            f"{self.task.function.name} or its data has changed between the fit and backward.\n"
             "Pass differentiable=True, which works out what backward needs at once."
         )
 
@@ -138,10 +136,9 @@ class _Sensitivity:
         """Return the gradients of the lower bounds, the upper bounds, and each input."""
         is_reached = (by_x != 0).any(1) | (by_cost != 0)
         self._require_minima(is_reached)
-        task, rows = self._task, self._rows
-        by_bounds = [
-            torch.zeros_like(by_x[:, : task.size * task.unknowns.is_bounded]) for _ in "lu"
-        ]
+        task, rows = self.task, self._rows
+        columns = task.size if task.unknowns.is_bounded else 0
+        by_bounds = [torch.zeros_like(by_x[:, :columns]) for _ in ("lower", "upper")]
         if (linearized := self.linearized) is None:
             lives = [data.live for data in task.inputs]
             return [*by_bounds, *(torch.zeros_like(t) if t.requires_grad else None for t in lives)]
@@ -149,9 +146,8 @@ class _Sensitivity:
         by_x, by_cost = by_x[rows], by_cost[rows]
         free = (lower < x) & (x < upper) if task.unknowns.is_bounded else x == x
         hessian = choose(is_reached[rows], hessian, torch.zeros_like(hessian))
-        by_slopes = -self._solved(
-            torch.where(free[:, None] & free[..., None], hessian, 0), by_x * free
-        )
+        free_hessian = torch.where(free[:, None] & free[..., None], hessian, 0)
+        by_slopes = -self._solved(free_hessian, by_x * free)
         if task.unknowns.is_bounded:
             pull = (torch.where(free[:, None], hessian, 0) @ by_slopes[..., None])[..., 0]
             by_held = (by_x + pull + by_cost[:, None] * slopes).to(x)
@@ -184,14 +180,14 @@ class _Sensitivity:
             if status is Status.BUDGET:
                 remedy = "Leave out steps=, so that it runs to the minimum"
             raise RuntimeError(
-                f"backward has reached problem {self._task.group.place_of(row)}, which ended with "
+                f"backward has reached problem {self.task.group.place_of(row)}, which ended with "
                 f"{status.name}. A solution has a gradient only at a minimum.\n{remedy}, or pass "
                 "differentiable=False to treat the solution as a constant."
             )
 
     def _not_finite(self) -> RuntimeError:
         return RuntimeError(
-            f"{self._task.function.name} has second derivatives that are not finite, as x ** 1.5 "
+            f"{self.task.function.name} has second derivatives that are not finite, as x ** 1.5 "
             "has at 0, so the solution has no gradient.\nKeep roots and powers away from 0 with "
             "clamp, and fill any NaN in the data."
         )
@@ -200,13 +196,13 @@ class _Sensitivity:
         """Return H⁻¹ ``right``, with 0 for any unknown that has no effect."""
         if not hessian.isfinite().all():
             raise self._not_finite()
-        eps, roots = self._task.function.eps, hessian.diagonal(dim1=1, dim2=2).abs().sqrt()
+        eps, roots = self.task.function.eps, hessian.diagonal(dim1=1, dim2=2).abs().sqrt()
         units = over(torch.ones_like(roots), roots)
         scaled, right = hessian * units[:, None] * units[..., None], (right * units)[..., None]
         solved = torch.linalg.pinv(scaled, rtol=4 * eps, hermitian=True) @ right
         is_lost = (scaled @ solved - right).norm(dim=(1, 2)) > eps**0.25 * right.norm(dim=(1, 2))
         if is_lost.any():
-            problem = self._task.group.place_of(int(self._rows[is_lost][0]))
+            problem = self.task.group.place_of(int(self._rows[is_lost][0]))
             raise RuntimeError(
                 f"backward has reached unknowns of problem {problem} that the data do not "
                 "determine, so they have no gradient.\nFix one of them with equal bounds, or use "

@@ -37,16 +37,14 @@ _ELEMENTWISE = (
 )
 
 
-def solve_padded(
-    solve: Callable[[Any], Solution], arguments: Parts, name: str, precision: torch.dtype | None
-) -> Solution:
+def solve_padded(solve: Callable[[Any], Solution], arguments: Parts) -> Solution:
     """Call ``solve`` with the padded problems if that is exact, or else with the arguments."""
     leaves = trees.leaves(arguments.args, (Each,))
     padding = None
     if any(isinstance(leaf, Each) and isinstance(leaf.values, list | dict) for leaf in leaves):
         with solver_modes(), attempt():  # The solver says what is wrong with bad arguments.
             with torch.enable_grad():
-                candidate = _Padding(Problems(arguments, name), name, precision)
+                candidate = _Padding(Problems(arguments))
             padding = candidate if candidate.is_exact_near_start() else None
     if padding is None:
         return solve(arguments)
@@ -76,7 +74,7 @@ class _Padding:
         problems: The same problems as one group.
     """
 
-    def __init__(self, problems: Problems, name: str, precision: torch.dtype | None) -> None:
+    def __init__(self, problems: Problems) -> None:
         self._lengths: list[int] = []
         self._padded: list[Data] = []
         parts = problems.filled(self._joined)
@@ -91,7 +89,7 @@ class _Padding:
         unknowns = Unknowns(group)
         if unknowns.module_params:  # The solve would write to the modules before the last check.
             raise ValueError("the unknowns are modules")
-        self._function = function = PureFunction(group, unknowns, CPU, name, precision)
+        self._function = function = PureFunction(unknowns, CPU)
         if function.shape != (max(self._lengths), *[2] * function.is_complex):
             raise ValueError("the residuals are not one for each sample")
         self._are_own = [bool(data.axes) for data in function.inputs]

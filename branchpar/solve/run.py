@@ -64,7 +64,7 @@ def _first_finite(outcome: GroupResult) -> list[int]:
 
 
 class GroupSolver:
-    """Solves some rows of one group when it is called. Under ``shard``, those of this rank.
+    """Solves ``rows`` of one group when it is called: all, or under ``shard`` this rank's share.
 
     Attributes:
         devices: Those of the call's devices that it uses.
@@ -87,7 +87,7 @@ class GroupSolver:
         self._prepare(())
 
     def _prepare(self, problems: Sequence[int]) -> None:
-        """Choose the evaluation, the devices and the chunk size, checking on these problems."""
+        """Choose the evaluation, the devices and the chunk size. Trials run on ``problems``."""
         task, self._problems = self.task, problems
         self.kernels: list[SolverKernel] = []
         self._why_no_kernel = None if self.options.compile is False else self._find_kernels()

@@ -107,25 +107,25 @@ def curve_fit(
     limits = limits_by_name(bounds, names)
     start = start_by_name(p0, names, limits)
     omits_nan = nan_policy == "omit"
-    arguments = Parts(None, start, (x, y), sigma, limits, omits_nan=omits_nan, is_curve=True)
+    arguments = Parts(None, start, (x, y), sigma, limits, "f", dtype, omits_nan, is_curve=True)
     if shared := shared_of(shared, names):
         _refuse_repeats(arguments)
 
     f = by_position(f, names, positional)
     model: Any = partial(in_torch, f)
     if foreign := foreign_model(f, x, start, step):
-        model, dtype = foreign, dtype or foreign.dtype
+        model = foreign
         options = {"devices": "cpu", "compile": False} | options
         if data.samples and options.get("chunk_size") is None:
             options["chunk_size"] = 1 + _DIFFERENCES_AT_ONCE // (data.samples * foreign.layout.size)
-        arguments = arguments._replace(args=(x, y, limits))
+        arguments = arguments._replace(args=(x, y, limits), precision=dtype or foreign.dtype)
 
     def solve(compare: Any, start: Any, **keywords: Any) -> Solution:
-        solve_all = partial(fit_residuals, chosen := SolveOptions(**keywords), "f", dtype)
+        solve_all = partial(fit_residuals, chosen := SolveOptions(**keywords))
         if shared:
             solve_all = partial(fit_shared, solve_all, shared, chosen)
         parts = arguments._replace(function=partial(_residual, model, compare), x0=start)
-        return solve_padded(solve_all, parts, "f", dtype)
+        return solve_padded(solve_all, parts)
 
     compare = counts.deviance if noise == "poisson" else torch.sub
     try:

@@ -44,7 +44,7 @@ def fit_shared(
     arguments: Parts | Problems,
 ) -> Solution:
     """Fit all curves together. ``solve_each`` fits each by itself."""
-    problems = arguments if isinstance(arguments, Problems) else Problems(arguments, "f")
+    problems = arguments if isinstance(arguments, Problems) else Problems(arguments)
     if not problems.count:
         return solve_each(problems)
     options = options.checked(MOST_STEPS_OF_A_FIT)
@@ -64,7 +64,7 @@ def _evaluator(group: Group, options: SolveOptions) -> GroupSolver:
     """Return a solver whose evaluation and chunks serve one group's curves, in float64."""
     unknowns = Unknowns(group)
     devices = plan.chosen_devices(options.devices, home_of([*group.arrays, *unknowns.data]))[:1]
-    task = Residuals(group, PureFunction(group, unknowns, devices[0], "f", torch.float64))
+    task = Residuals(PureFunction(unknowns, devices[0], torch.float64))
     method = Levenberg(*options.limits, task.function.eps, True, options.loss, options.f_scale)
     return GroupSolver(task, method, options._replace(compile=False), devices, range(group.count))
 

@@ -18,15 +18,17 @@ from .arrays import Data, data_of, is_number
 from .labels import matched
 from .module_params import ModuleParams
 
-_AS_THEY_ARE = frozenset([NoneType, bool, int, float, str, FunctionType])
+_AS_THEY_ARE = frozenset([NoneType, bool, int, float, str, FunctionType, torch.dtype])
 
 
 class Parts(NamedTuple):
-    """The arguments of a solver that may hold ``Each``.
+    """The arguments of a solver that may hold ``Each``, and how to read them.
 
-    With ``omits_nan``, a NaN in the data leaves its sample out.
-
-    A curve, unlike a system of equations, is not solved by fewer samples than unknowns.
+    Attributes:
+        name: What messages call the function.
+        precision: It overrides that of the data.
+        omits_nan: Whether a NaN in the data leaves its sample out.
+        is_curve: Whether a problem fails if it has fewer samples than unknowns.
     """
 
     function: Any
@@ -34,6 +36,8 @@ class Parts(NamedTuple):
     args: Any
     sigma: Any
     bounds: Any
+    name: str
+    precision: torch.dtype | None = None
     omits_nan: bool = False
     is_curve: bool = False
 
@@ -76,10 +80,10 @@ class Problems:
         labelled: Each ``Each`` that came from pandas or xarray.
     """
 
-    def __init__(self, arguments: Parts, function_name: str) -> None:
-        parts = self._read(arguments, function_name)
+    def __init__(self, arguments: Parts) -> None:
+        parts = self._read(arguments)
         if self.labelled and len(self.labelled) + bool(self.names) > 1:
-            parts = self._read(matched(arguments, arguments.args), function_name)
+            parts = self._read(matched(arguments, arguments.args))
         self.shape = self._seen[1] if self._seen else (1,)
         self.count = prod(self.shape)
         self._broadcast(parts)
@@ -96,14 +100,14 @@ class Problems:
         parts = self._parts
         return _filled(parts, lambda uneven: join(uneven.values)) if self._uneven else parts
 
-    def _read(self, arguments: Parts, function_name: str) -> Parts:
+    def _read(self, arguments: Parts) -> Parts:
         self.names: tuple[Any, ...] | None = None
         self.labelled: list[Each] = []
         self._seen: tuple[str, tuple[int, ...]] | None = None
         self._is_even = True
         self._uneven: list[_Uneven] = []
         self._omits_nan = arguments.omits_nan
-        return Parts(*map(self._convert, arguments, (function_name, *Parts._fields[1:])))
+        return Parts(*map(self._convert, arguments, (arguments.name, *Parts._fields[1:])))
 
     def _broadcast(self, parts: Parts) -> None:
         """Give an ``Each`` that has size 1 along some axis a value for every problem."""

@@ -66,7 +66,7 @@ class Unknowns:
     """The start and the bounds of one group, which it loads as flat rows."""
 
     def __init__(self, group: Group) -> None:
-        x0, self._group = group.parts.x0, group
+        x0, self.group = group.parts.x0, group
         self.module_params = x0 if isinstance(x0, ModuleParams) else None
         x0 = x0.trained if isinstance(x0, ModuleParams) else x0
         kind: Any = type(x0) if hasattr(x0, "_asdict") else None
@@ -100,7 +100,7 @@ class Unknowns:
         return [_joined(pieces, slice(0, count), device, dtype) for pieces in sides]
 
     def _side(self, side: int) -> list[_Broadcast]:
-        bounds, (names, shapes, _) = self._group.parts.bounds, self.layout
+        bounds, (names, shapes, _) = self.group.parts.bounds, self.layout
         label = f"bounds' {('lower', 'upper')[side]} side"
         if isinstance(bounds, Mapping):
             limits: Any = {n: _pair(pair, f"bounds[{n!r}]")[side] for n, pair in bounds.items()}
@@ -144,7 +144,7 @@ class Unknowns:
         if not self.is_bounded:
             return
         pieces = *self._start, *self._sides[0], *self._sides[1]
-        count = self._group.count if any(piece.data.axes for piece in pieces) else 1
+        count = self.group.count if any(piece.data.axes for piece in pieces) else 1
         device = CPU if all(piece.data.tensor.is_cpu for piece in pieces) else device
         size = max(1, 2**22 // self.layout.size)
         for first in range(0, count, size):
@@ -154,7 +154,7 @@ class Unknowns:
                 row, column = is_wrong.nonzero()[0].tolist()
                 start, low, high = (values[row, column].item() for values in (x, lower, upper))
                 name = self.layout.name_of(column)
-                name += f" of problem {self._group.place_of(first + row)}" if count > 1 else ""
+                name += f" of problem {self.group.place_of(first + row)}" if count > 1 else ""
                 if not low <= high:
                     raise ValueError(
                         f"bounds for {name} are {low:g} to {high:g}, which leaves no value.\n"

@@ -14,7 +14,6 @@ from ...core.cache import BoundedCache
 from ...core.each import splice
 from ...core.switches import is_on, logger
 from ..data.arrays import Data, precision_of, precisions_that_round, widened
-from ..data.problems import Group
 from ..data.unknowns import Unknowns
 from .fingerprint import Fingerprint
 from .probe import CallProbe, DeviceAndDtypeMode, tied
@@ -60,18 +59,14 @@ class PureFunction:
     _widens_casts: bool
 
     def __init__(
-        self,
-        group: Group,
-        unknowns: Unknowns,
-        home: torch.device,
-        name: str,
-        precision: torch.dtype | None,
+        self, unknowns: Unknowns, home: torch.device, precision: torch.dtype | None = None
     ) -> None:
-        """Probe the function, unless it is remembered. By default, the data set the precision."""
-        self.name, self.unknowns, self.home, self._group = name, unknowns, home, group
+        """Probe the function, unless it is remembered. By default, the call sets the precision."""
+        self.unknowns, self.home, group = unknowns, home, unknowns.group
+        self.name, precision = group.parts.name, precision or group.parts.precision
         if not callable(group.parts.function):
             raise TypeError(
-                f"{name} must be a function, or Each of functions, not "
+                f"{self.name} must be a function, or Each of functions, not "
                 f"{type(group.parts.function).__name__}."
             )
         modules = unknowns.module_params
@@ -146,7 +141,7 @@ class PureFunction:
 
     def _examine(self) -> Tensor:
         """Probe the function on the first problem for which ``torch.linalg`` does not raise."""
-        *rows, last = spread(self._group.count, _MOST_SAMPLES)
+        *rows, last = spread(self.unknowns.group.count, _MOST_SAMPLES)
         for self.sample in rows:
             with suppress(torch.linalg.LinAlgError):
                 return self._examine_with_integers()

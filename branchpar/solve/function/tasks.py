@@ -14,7 +14,6 @@ from torch import Tensor
 from ...core import internals
 from .. import plan
 from ..data.arrays import Data, is_number, number_as_data
-from ..data.problems import Group
 from ..data.unknowns import broadcasts, moved
 from ..methods.levenberg import Levenberg
 from ..methods.method import Method
@@ -41,7 +40,7 @@ class SolverTask(abc.ABC):
     Its functions take ``(x, *inputs)``, for one problem.
 
     Attributes:
-        ways: Functions for ``vmap``, the best first.
+        ways: Alternative functions for ``vmap`` that compute its results, the best first.
         shapes: Those of their results.
         sample: One of its ``count`` problems that the function can be called on.
     """
@@ -49,11 +48,12 @@ class SolverTask(abc.ABC):
     ways: list[ForOne]
     shapes: list[tuple[int, ...]]
 
-    def __init__(self, group: Group, function: PureFunction) -> None:
-        self.group, self.function, self.unknowns = group, function, function.unknowns
+    def __init__(self, function: PureFunction) -> None:
+        self.function, self.unknowns = function, function.unknowns
         self.inputs, self.dtypes = list(function.inputs), list(function.dtypes)
         self.size, self.samples = self.unknowns.layout.size, prod(function.shape)
-        self.count, self.sample = group.count, function.sample
+        self.group = self.unknowns.group
+        self.count, self.sample = self.group.count, function.sample
         self._rows: Tensor | None = None
 
     def at(self, point: Sequence[Tensor], rows: Tensor | None = None) -> "SolverTask":
@@ -129,8 +129,8 @@ class SolverTask(abc.ABC):
 class Objective(SolverTask):
     """The task of ``minimize``. Its results are the value and the gradient."""
 
-    def __init__(self, group: Group, function: PureFunction) -> None:
-        super().__init__(group, function)
+    def __init__(self, function: PureFunction) -> None:
+        super().__init__(function)
         if self.samples != 1:
             raise ValueError(
                 f"objective must return a real scalar, but returns shape {tuple(function.shape)}.\n"
@@ -167,18 +167,18 @@ class Residuals(SolverTask):
     With ``sigma``, the last input is each sample's, or the matrix that whitens the samples.
     """
 
-    def __init__(self, group: Group, function: PureFunction) -> None:
-        super().__init__(group, function)
+    def __init__(self, function: PureFunction) -> None:
+        super().__init__(function)
         if not self.samples:
             raise ValueError(f"residual returns no values: its shape is {tuple(function.shape)}.")
         self._sigma_shape: tuple[int, ...] | None = None
         self._gaps = {
             i: self._gap_shape(data) for i, data in enumerate(self.inputs) if data.has_gaps
         }
-        self._has_sigma = group.parts.sigma is not None
+        self._has_sigma = self.group.parts.sigma is not None
         if self._has_sigma:
             with torch.enable_grad():  # It may need a gradient through the fit.
-                self.inputs.append(self._checked(group.parts.sigma))
+                self.inputs.append(self._checked(self.group.parts.sigma))
             self.dtypes.append(function.precision)
         forward: ForOne = partial(self.with_jacobian, _in_all_directions)
         self.ways = [forward, self._reverse][:: -1 if self.size > 2 * self.samples else 1]
@@ -315,7 +315,7 @@ class Curvature(SolverTask):
     """The task of Newton's method. Its results are another task's cost, gradient and Hessian."""
 
     def __init__(self, task: SolverTask, method: Method) -> None:
-        super().__init__(task.group, task.function)
+        super().__init__(task.function)
         self.inputs, self.dtypes, self.samples = task.inputs, task.dtypes, task.size
         self._cost = partial(task.cost, method)
         loss = (method.loss, method.f_scale) if isinstance(method, Levenberg) else None

@@ -103,7 +103,7 @@ def trace(
 
 
 def _lu_solve(factors: Tensor, pivots: Tensor, right: Tensor, **options: bool) -> Tensor:
-    """``lu_solve`` with one batch shape for all three, or ``vmap`` would mix up the problems."""
+    """Call ``lu_solve`` with all three arguments broadcast, or ``vmap`` would mix up problems."""
     shape = torch.broadcast_shapes(factors.shape[:-2], right.shape[:-2])
     spread = factors.expand(*shape, -1, -1), pivots.expand(*shape, -1), right.expand(*shape, -1, -1)
     return torch.linalg.lu_solve(*spread, **options)

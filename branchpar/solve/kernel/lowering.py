@@ -162,7 +162,7 @@ class Lowering:
         return result
 
     def _zero_tangent(self, op: Op) -> Tensor:
-        """Arithmetic on torch's symbolic zeros would import its compiler, which takes seconds."""
+        """Return real zeros for torch's symbolic ones, whose arithmetic imports its compiler."""
         zeros = torch.zeros(*op.args, **op.kwargs)
         if zeros.numel():
             self._keep(zeros, self._zeros(zeros))

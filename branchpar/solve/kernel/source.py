@@ -172,9 +172,8 @@ def block_of(stores: Sequence[Store], most_values: int = _MOST_VALUES) -> CodeBl
 class Program:
     """A method's step traced into scalar code, which it writes as a kernel's source.
 
-    With ``way``, the function is part of it.
-
-    Without, the inputs are the function's results, and long fields of the state stay in memory.
+    ``way(x, *inputs)`` evaluates the user's function inside the kernel. If it is None, the inputs
+    are the function's results, and long fields of the state stay in memory.
     """
 
     def __init__(

@@ -32,9 +32,8 @@ _NEAR_A_WARP, _MOST_NEAR = 6 * 2**10, 40 * 2**10
 class WideProgram:
     """A Levenberg-Marquardt step traced into loops, which it writes as a kernel's source.
 
-    With ``way``, the function is part of it.
-
-    The first argument of ``way`` is ``Lowering.jacobian``. Without, the input is what it returns.
+    ``way(lowering.jacobian, x, *inputs)`` evaluates the user's function inside the kernel. If it is
+    None, the kernel's input is the Jacobian and the residual.
     """
 
     def __init__(

@@ -144,7 +144,7 @@ class Lbfgs(Method):
         trial = choose(is_flat, self._beside(moved), trial)
         ended = self.verdict(
             state,
-            self.unborn(state, has_start, trial, moved.wall),
+            self.bad_start(state, has_start, trial, moved.wall),
             (is_flat, torch.where(may_retry, RUNNING, int(Status.STALLED))),
             (size * moved.unit <= (self.gtol or 0), Status.GTOL),
             ((barren >= _kinds_of_phase(state) - 1) | (moved.phase >= _MOST_PHASES), outcome),

@@ -195,7 +195,7 @@ class Levenberg(Method):
             level = torch.where(is_near, int(level), UNCONFIRMED)
         ended = self.verdict(
             state,
-            self.unborn(state, has_start, self.nudged(state), moved.wall),
+            self.bad_start(state, has_start, self.nudged(state), moved.wall),
             (moved.size == 0, Status.FTOL),
             (~has_effect.any(1), Status.STALLED),
             (state.closing != RUNNING, state.closing),

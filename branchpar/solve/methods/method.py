@@ -99,10 +99,10 @@ class Method(abc.ABC):
         gap = torch.minimum(gap, (upper - lower) / 2)
         return torch.where(x == lower, x + gap, torch.where(x == upper, x - gap, x))
 
-    def unborn(
+    def bad_start(
         self, state: State, has_start: Tensor, trial: Tensor, wall: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the case of ``verdict`` for a start that is not finite: one nudge, then fail."""
+        """Return which problems have no finite point yet, and their status. Each retries once."""
         may_retry = (state.steps < min(0, self.max_steps - 1)) & (trial != state.trial).any(1)
         return ~has_start, torch.where(may_retry, RUNNING, wall)
 
