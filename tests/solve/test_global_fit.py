@@ -123,3 +123,15 @@ def test_counts_get_the_joint_fisher_errors():
     close(torch.func.grad(unlikelihood)(p), [0, 0, 0], atol=1e-6)
     errors = torch.func.hessian(unlikelihood)(p).inverse().diagonal().sqrt()
     close(fit.stderr, errors[torch.tensor([[0, 2], [1, 2]])])
+
+
+def test_options_and_derivatives_are_checked_before_the_joint_steps():
+    def detached(t, height, rate):
+        return height * torch.exp(-rate * t) + rate.detach() * t if rate > 0 else height * t
+
+    t = torch.linspace(0, 4, 20, dtype=torch.float64)
+    stack = torch.stack([2 * torch.exp(-t), torch.exp(-t)])
+    with pytest.raises(ValueError, match="chunk_size must be at least 1"):
+        curve_fit(detached, t, stack, shared="rate", chunk_size=-1)
+    with pytest.raises(TypeError, match="its derivative is wrong"):
+        curve_fit(detached, t, stack, shared="rate")
