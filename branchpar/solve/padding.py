@@ -37,16 +37,14 @@ _ELEMENTWISE = (
 )
 
 
-def solve_padded(
-    solve: Callable[[Any], Solution], arguments: Parts, name: str, precision: torch.dtype | None
-) -> Solution:
+def solve_padded(solve: Callable[[Any], Solution], arguments: Parts) -> Solution:
     """Call ``solve`` with the padded problems if that is exact, or else with the arguments."""
     leaves = trees.leaves(arguments.args, (Each,))
     padding = None
     if any(isinstance(leaf, Each) and isinstance(leaf.values, list | dict) for leaf in leaves):
         with solver_modes(), attempt():  # The solver says what is wrong with bad arguments.
             with torch.enable_grad():
-                candidate = _Padding(Problems(arguments, name), name, precision)
+                candidate = _Padding(Problems(arguments))
             padding = candidate if candidate.is_exact_near_start() else None
     if padding is None:
         return solve(arguments)
@@ -76,24 +74,22 @@ class _Padding:
         problems: The same problems as one group.
     """
 
-    def __init__(self, problems: Problems, name: str, precision: torch.dtype | None) -> None:
+    def __init__(self, problems: Problems) -> None:
         self._lengths: list[int] = []
         self._padded: list[Data] = []
         parts = problems.filled(self._joined)
         others = trees.leaves((parts.x0, parts.bounds))
         if not self._lengths or any(leaf is data for leaf in others for data in self._padded):
             raise ValueError("the samples are not all that differs")
-        self._is_padding = (
-            torch.arange(max(self._lengths), device=CPU)
-            >= torch.tensor(self._lengths, device=CPU)[:, None]
-        )
+        self._counts = torch.tensor(self._lengths, device=CPU)
+        self._is_padding = torch.arange(max(self._lengths), device=CPU) >= self._counts[:, None]
         group = Group(parts._replace(sigma=self._sigma(parts.sigma)), problems.count, None)
         self.problems = copy.copy(problems)
         self.problems.groups = [group]
         unknowns = Unknowns(group)
         if unknowns.module_params:  # The solve would write to the modules before the last check.
             raise ValueError("the unknowns are modules")
-        self._function = function = PureFunction(group, unknowns, CPU, name, precision)
+        self._function = function = PureFunction(unknowns, CPU)
         if function.shape != (max(self._lengths), *[2] * function.is_complex):
             raise ValueError("the residuals are not one for each sample")
         self._are_own = [bool(data.axes) for data in function.inputs]
@@ -183,10 +179,7 @@ class _Padding:
         """
         count = len(self._lengths)
         x = torch.cat([part.detach().reshape(count, -1) for part in trees.leaves(fit.x)], 1)
-        x, order = (
-            x.to(CPU, self._function.precision),
-            torch.tensor(self._lengths, device=CPU).argsort(),
-        )
+        x, order = x.to(CPU, self._function.precision), self._counts.argsort()
         chunks = order.split(1 + _SAMPLES_CHECKED_AT_ONCE // max(self._lengths))
         return all(self._is_exact(rows, x[rows]) for rows in chunks)
 
@@ -222,10 +215,9 @@ class _Padding:
 
     def _evaluate(self, call: Callable[..., Tensor], x: Tensor, inputs: list[Tensor]) -> Tensor:
         if len(x) > _FEW_FOR_VMAP:
+            dims = 0, *(0 if is_own else None for is_own in self._are_own)
             with attempt():
-                return torch.vmap(call, (0, *(0 if is_own else None for is_own in self._are_own)))(
-                    x, *inputs
-                )
+                return torch.vmap(call, dims)(x, *inputs)
         return torch.stack([call(x[i], *select(inputs, self._are_own, i)) for i in range(len(x))])
 
     def cut_off(self, residuals: Tensor) -> Tensor:

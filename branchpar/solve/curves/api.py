@@ -17,6 +17,7 @@ from ..api import fit_residuals
 from ..data.labels import matched
 from ..data.problems import Parts
 from ..data.unknowns import UnknownsLayout
+from ..options import SolveOptions
 from ..padding import solve_padded
 from ..solution import Solution, by_parameter
 from . import counts
@@ -28,9 +29,8 @@ from .options import check_choices, translated
 from .parameters import by_label, limits_by_name, parameters_of, shared_of, start_by_name
 
 _PLACEMENT = "devices", "compile", "shard", "chunk_size"
-_DIFFERENCES_AT_ONCE = (
-    2**19
-)  # Each call of a model in NumPy has a cost that only long chunks repay.
+# Each call of a model in NumPy has a cost that only long chunks repay.
+_DIFFERENCES_AT_ONCE = 2**19
 
 
 @public
@@ -107,29 +107,25 @@ def curve_fit(
     limits = limits_by_name(bounds, names)
     start = start_by_name(p0, names, limits)
     omits_nan = nan_policy == "omit"
-    arguments = Parts(None, start, (x, y), sigma, limits, omits_nan=omits_nan, is_curve=True)
+    arguments = Parts(None, start, (x, y), sigma, limits, "f", dtype, omits_nan, is_curve=True)
     if shared := shared_of(shared, names):
         _refuse_repeats(arguments)
 
     f = by_position(f, names, positional)
     model: Any = partial(in_torch, f)
     if foreign := foreign_model(f, x, start, step):
-        model, dtype = foreign, dtype or foreign.dtype
+        model = foreign
         options = {"devices": "cpu", "compile": False} | options
         if data.samples and options.get("chunk_size") is None:
             options["chunk_size"] = 1 + _DIFFERENCES_AT_ONCE // (data.samples * foreign.layout.size)
-        arguments = arguments._replace(args=(x, y, limits))
+        arguments = arguments._replace(args=(x, y, limits), precision=dtype or foreign.dtype)
 
-    def solve(compare: Any, start: Any, **options: Any) -> Solution:
-        def solve_each(problems: Any, **options: Any) -> Solution:
-            return fit_residuals(problems, "f", dtype, **options)
-
+    def solve(compare: Any, start: Any, **keywords: Any) -> Solution:
+        solve_all = partial(fit_residuals, chosen := SolveOptions(**keywords))
         if shared:
-            solve_all = partial(fit_shared, solve_each, shared, options)
-        else:
-            solve_all = partial(solve_each, **options)
+            solve_all = partial(fit_shared, solve_all, shared, chosen)
         parts = arguments._replace(function=partial(_residual, model, compare), x0=start)
-        return solve_padded(solve_all, parts, "f", dtype)
+        return solve_padded(solve_all, parts)
 
     compare = counts.deviance if noise == "poisson" else torch.sub
     try:

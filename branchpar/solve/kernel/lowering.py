@@ -93,9 +93,8 @@ class Lowering:
         if tensor.numel() > MOST_ELEMENTS or self._held > _MOST_HELD:
             raise NoKernel(Cause.LARGE_TENSORS(f"{MOST_ELEMENTS:,}"))
         if tensor.dtype.to_real() not in TYPES:
-            buffer = Buffer(
-                self.scope, tensor.dtype, partial(_refuse, Cause.NO_SCALAR_FORM(tensor.dtype))
-            )
+            refuse = partial(_refuse, Cause.NO_SCALAR_FORM(tensor.dtype))
+            buffer = Buffer(self.scope, tensor.dtype, refuse)
         self._buffers[address_of(tensor)] = buffer
         self._seen.append(tensor)
 
@@ -156,15 +155,14 @@ class Lowering:
             elif is_literal:
                 self._keep_values(tensor, drops_zeros=name == "eye")
             else:
-                call = OpCall(
-                    self.scope, op, name, tensor, index, before, literals, self.drops_zeros
-                )
+                form = tuple(tensor.shape), tensor.dtype, index
+                call = OpCall(self.scope, op, name, *form, before, literals, self.drops_zeros)
                 read = _lazily(self._rules.get(name), call, reason)
                 (self._write if changed else self._define)(tensor, read)
         return result
 
     def _zero_tangent(self, op: Op) -> Tensor:
-        """Arithmetic on torch's symbolic zeros would import its compiler, which takes seconds."""
+        """Return real zeros for torch's symbolic ones, whose arithmetic imports its compiler."""
         zeros = torch.zeros(*op.args, **op.kwargs)
         if zeros.numel():
             self._keep(zeros, self._zeros(zeros))
