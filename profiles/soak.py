@@ -92,7 +92,7 @@ def usage(device):
 
 def soak(device, kind):
     torch.set_num_threads(1)
-    warnings.simplefilter("ignore", FallbackWarning)  # The hook cannot be replayed.
+    warnings.simplefilter("ignore", FallbackWarning)  # The failing calls may cause some.
     launches, replay = count(), torch.cuda.CUDAGraph.replay
     torch.cuda.CUDAGraph.replay = lambda graph: (next(launches), replay(graph))[1]
     samples = run(kind, device, STEPS, partial(usage, device))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from .fallback import users_line
 
 _KEEP_TENSOR = "keep the value as a tensor, or return it and read it outside"
-_NO_HOOKS = "and a replay cannot fire hooks"
 
 
 class Cause(enum.Enum):
@@ -23,10 +22,9 @@ class Cause(enum.Enum):
         return FallbackReason(self, what, where, **more)
 
     # The modules, and the arguments and results of a call
-    GLOBAL_HOOK = f"all modules have a hook, {_NO_HOOKS}"
-    MODULE_HOOK = f"{{what}} has a hook, {_NO_HOOKS}; remove it"
-    PARAMETER_HOOK = f"a parameter has a hook, {_NO_HOOKS}"
-    REGISTERS_HOOK = f"it registers a hook as it runs, {_NO_HOOKS}"
+    GLOBAL_HOOK = "all modules have a hook, which is taken to need every call"
+    ACCUMULATION_HOOK = "a parameter has a hook that runs once its gradient is accumulated"
+    REGISTERS_HOOK = "it registers a hook as it runs, which only a whole step's replay can fire"
     DATA_PARALLEL = "DistributedDataParallel works through hooks"
     TORCHSCRIPT = "{what} is TorchScript, whose modes and attributes cannot be guarded"
     CHANGES_ITSELF = (
@@ -40,6 +38,7 @@ class Cause(enum.Enum):
     )
     RESTLESS = "{what} changes between nearly all calls; keep what changes in a tensor, in place"
     UNSETTLED = "its shapes or settings change too often for a recording"
+    STOPPED = "stop_recording() came before this kind of call was recorded"
     SPANS = "it spans {what}"
     NEW_DEVICE = "it uses {what}{where} on some calls only"
     NO_GRAPH_ACROSS = "one CUDA graph over {where} fails a trial ({what}); use static=True"
@@ -94,8 +93,9 @@ class Cause(enum.Enum):
     SEEDS = "it seeds or rewinds the random generator"
     CHECKPOINTED_DRAW = (
         "{what}{where} draws under activation checkpointing, which rewinds the generator; "
-        "turn off the dropout or the checkpointing"
+        "a CapturedStep replays that"
     )
+    REWINDS_TOO_FAR = "a checkpoint repeats {what}{where} across a wait, or on another device"
 
     # Gradients and optimizers
     IN_BACKWARD = "in its backward, {what}"

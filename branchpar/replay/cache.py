@@ -109,11 +109,13 @@ class RecordingCache(Generic[_Recording]):
     Attributes:
         takes_many: Whether a replay saves enough to make many kinds of call worth recording. None
             until a call has been observed.
+        is_closed: Whether the user wants no further recordings.
     """
 
     def __init__(self, most: int = MOST_RECORDINGS, policy: WarmUpPolicy | None = None) -> None:
         self.calls, self._policy = 0, policy or WarmUpPolicy()
         self.takes_many: bool | None = True
+        self.is_closed = False
         self._recent: deque[int] = deque(maxlen=_RECENT_CALLS)
         self.recorded: BoundedCache[Entry[_Recording]] = BoundedCache(most)
         self._candidates: BoundedCache[Entry[_Recording]] = BoundedCache(_MOST_CANDIDATES)
@@ -136,7 +138,7 @@ class RecordingCache(Generic[_Recording]):
         self._recent.append(entry.first_call)
         is_sizing = self.takes_many is None and self.sees_many_kinds
         is_early = entry.calls <= self._policy.plain and not is_sizing
-        if is_early or entry.fallback_reasons or not self._may_watch(entry):
+        if is_early or entry.fallback_reasons or self.is_closed or not self._may_watch(entry):
             self.earn(_EARNED_BY_PLAIN_CALL)
             return entry, Action.PLAIN
         self._budget -= 1
@@ -176,7 +178,7 @@ class RecordingCache(Generic[_Recording]):
 
     def spend(self) -> bool:
         """Pay for one more recorded call, if the budget allows it."""
-        is_affordable = self._budget >= 1
+        is_affordable = self._budget >= 1 and not self.is_closed
         self._budget -= is_affordable
         return is_affordable
 

@@ -74,7 +74,7 @@ class Replayer(LifeCycle[Call, Paths]):
     @property
     def is_scattered(self) -> bool:
         """Whether small work comes in too many shapes for recordings to pay."""
-        is_idle = self.unsettled or not self.recordings
+        is_idle = (self.unsettled and not self.cache.is_closed) or not self.recordings
         return is_idle and self.is_small and self.cache.sees_many_kinds
 
     @property
@@ -89,6 +89,8 @@ class Replayer(LifeCycle[Call, Paths]):
             return "eager", self.fallback_reasons[0]
         if self.is_stopped:
             return "eager", Cause.SWITCHED_OFF("replay")
+        if self.cache.is_closed:
+            return ("replay", None) if self.recordings else ("eager", Cause.STOPPED())
         if self.unsettled or self.is_scattered:
             return "eager", Cause.UNSETTLED()
         return "replay" if self.recordings else "warm-up", None
@@ -110,6 +112,8 @@ class Replayer(LifeCycle[Call, Paths]):
 
     def warm_up(self, request: _Request) -> Any:
         call, tensors, guards, key, entry, _ = request
+        if self.cache.is_closed:
+            return self._run_unrecorded(call)
         needs_grad, versions = [tensor.requires_grad for tensor in tensors], _versions(tensors)
         is_new = self.guards_cache.misses and not entry.fallback_reasons
         result = self.run_with_new_state(call) if is_new else self.run_plainly(call)
@@ -126,7 +130,8 @@ class Replayer(LifeCycle[Call, Paths]):
 
     def replay(self, request: _Request, recording: Paths) -> Any:
         if not recording.recordings:  # Its first capture has yet to be confirmed.
-            return self.record(request)
+            is_closed = self.cache.is_closed
+            return self._run_unrecorded(request.call) if is_closed else self.record(request)
         call, tensors, _, key, entry, _ = request
         is_common = False
         try:
@@ -146,6 +151,9 @@ class Replayer(LifeCycle[Call, Paths]):
             return result
         if is_common and self.cache.spend():
             return self.record(request, is_new_path=True)
+        return self._run_unrecorded(call)
+
+    def _run_unrecorded(self, call: Call) -> Any:
         with keys.eagerly():  # Static modules inside would see nothing but the odd calls.
             return self.function(*call[0], **call[1])
 

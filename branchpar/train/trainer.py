@@ -109,6 +109,11 @@ class ParallelTrainer:
         """Free the recordings, and warm up again on the next call."""
         self._replayer = TrainerReplayer(self._learners, self._eager) if self._static else None
 
+    def stop_recording(self) -> None:
+        """Keep the recordings, and until ``reset`` run all other kinds of call eagerly."""
+        if self._replayer is not None:
+            self._replayer.stop_recording()
+
     # What it holds
 
     def _in_order(self, values: Iterable[Any]) -> Any:

@@ -250,9 +250,8 @@ def test_a_model_that_reads_too_much_is_not_replayed_and_says_so(device, front_e
 def test_a_second_parameter_hook_counts_at_once(device):
     both = Both(nets(3), device)
     both.change(lambda side: side.models[0][0].weight.register_hook(torch.clone))
-    with pytest.warns(FallbackWarning, match="a parameter has a hook"):
-        both.run(8)
-        both.change(lambda side: side.models[1][0].weight.register_hook(torch.zeros_like)).run(2)
+    both.run(8)
+    both.change(lambda side: side.models[1][0].weight.register_hook(torch.zeros_like)).run(2)
 
 
 @pytest.mark.parametrize("changed", range(3))
@@ -371,7 +370,7 @@ def test_random_changes(device, front_end, share):
         pytest.skip("simulated devices are slow, so they take a third")
     twins = Twins(lambda note: Subject(), front_end, device)
     twins.tolerances = {"rtol": 2e-3, "atol": 2e-4}
-    for steps, name in sorted(plan_of(front_end, share), key=lambda own: "hook" in own[1]):
+    for steps, name in plan_of(front_end, share):
         twins.run(steps)
         for model, optimizer in zip(twins.models, twins.optimizers, strict=True):
             CHANGES[name](model.tested, optimizer)

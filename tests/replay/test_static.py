@@ -267,9 +267,8 @@ def test_a_hook_is_obeyed_while_it_is_there(make, device):
     model, loop = make(mlp(), mlp())
     assert_acts_alike(model, loop, training(device))
     handles = [m[0][0].register_forward_hook(lambda _, x, y: 2 * y) for m in (model, loop)]
-    with pytest.warns(FallbackWarning, match="branch '0' runs eagerly: Sequential.0 has a hook"):
-        assert_acts_alike(model, loop, training(device))
-    assert runs_as(model) == ["eager", "replay"]
+    assert_acts_alike(model, loop, training(device))
+    assert runs_as(model) == ["replay", "replay"]
     for handle in handles:
         handle.remove()
     assert_acts_alike(model, loop, training(device))

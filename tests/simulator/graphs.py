@@ -109,7 +109,7 @@ class Graph:
         return Memory(1, 1, 1, 2**40)
 
     def launches(self) -> int:
-        return len(self._tape)
+        return len(self.kernels)
 
     def begin(self) -> None:
         _local.graph = _by_lane[current_lane(self._device)] = self
@@ -142,6 +142,10 @@ class Graph:
             (self._created, created),
         ]:
             kept += [tensor.data for tensor in tensors]
+
+    def on_replay(self, action: Callable[[], None]) -> None:
+        """Add something to the tape that is no kernel."""
+        self._tape.append(action)
 
     def end(self, forks: Any) -> None:
         _local.graph = None

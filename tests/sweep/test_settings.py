@@ -340,7 +340,6 @@ def fit_anew(build, epochs, seed=0, **more):
     return [(part["model"], part["optimizer"]["state"]) for part in state["models"][:2]], rest
 
 
-@pytest.mark.filterwarnings("ignore:.*has a hook")  # A lazy module has one until its first call.
 @pytest.mark.parametrize("name", RUNS)
 def test_a_resumed_run_is_the_unbroken_one(name, tmp_path):
     for seed, epochs in enumerate((1, 2, 4)):

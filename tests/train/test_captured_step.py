@@ -351,8 +351,8 @@ def test_a_hook_that_is_added_later_fires(device, on):
         elif call == 6:
             run.model[0].weight.register_hook(lambda gradient: 2 * gradient)
 
-    with pytest.warns(FallbackWarning, match="has a hook"):
-        compare(runs(device), device, between=between)
+    compare(both := runs(device), device, calls=12, between=between)
+    assert_replays(both, device)
 
 
 @replays

@@ -208,7 +208,7 @@ def test_memory_that_no_operation_fills_is_not_fused():
     ids=["checkpointed", "seeded"],
 )
 def test_draws_that_are_rewound_are_the_loops(device, forward):
-    assert Both(applying(forward), device).run().runs_as == ["eager"] * 3
+    assert "fused" not in Both(applying(forward), device).run(8).runs_as
 
 
 def test_a_gradient_outside_the_optimizer(device):

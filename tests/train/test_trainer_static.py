@@ -141,7 +141,7 @@ EITHER_WAY = {
 EAGER = {
     "reads a tensor's values|waits for the GPU": lambda: nn.BatchNorm1d(4, momentum=None),
     r"changes Sequential\.1\.mean": lambda: with_buffer(by_assignment),
-    "has a hook": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    r"changes Sequential\.1\.weight": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
 }
 
 
@@ -286,11 +286,11 @@ def distilling(both, teacher_of):
     return loss
 
 
-@pytest.mark.filterwarnings("ignore:.*has a hook")
+@pytest.mark.filterwarnings("ignore:.*changes")
 def test_a_model_with_a_hook_that_reads_a_later_one(device):
-    first = distilling(lambda: both.sides, lambda side: side.models[1])
+    first, fired = distilling(lambda: both.sides, lambda side: side.models[1]), []
     both = Both(nets(4), device, loss=Each([first, *[squared_error] * 3]))
-    both.change(lambda side: side.models[0].register_forward_hook(lambda *_: None))
+    both.change(lambda side: side.models[0].register_forward_hook(lambda *_: fired.append(1)))
     assert both.run(8).runs_as == ["eager", "eager", "fused", "fused"]
 
 

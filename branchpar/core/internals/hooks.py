@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -72,17 +72,23 @@ def _code_with(variable: str, function: Any) -> CodeType:
 
 
 @contextmanager
-def watching_calls(listener: Callable[[Any], None]) -> Iterator[None]:
+def watching_calls(
+    listener: Callable[[Any], None], on_frame: Callable[[FrameType], object] = id
+) -> Iterator[None]:
     """Show the listener each module that this thread calls, and each optimizer that it steps.
 
     Torch's hooks for that would be the whole process's, so this uses Python's hook for profilers.
+    ``on_frame`` sees every function that begins to run.
     """
     call, step = module_call(), step_code()
 
     def on_call(frame: Any, event: str, _: Any) -> None:
-        if frame.f_code is call and event == "call":
+        if event != "call":
+            return
+        on_frame(frame)
+        if frame.f_code is call:
             listener(frame.f_locals["self"])
-        elif frame.f_code is step and event == "call":
+        elif frame.f_code is step:
             listener(frame.f_locals["args"][0])
 
     with _watching.set_to(True), profiling(on_call):
@@ -133,7 +139,11 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
 
 def gradient_hooks(tensors: list[Tensor]) -> Iterator[Any]:
     """Yield the live tables of the hooks on their gradients, or None where there is none yet."""
-    return chain(map(_gradient_hooks, tensors), map(_accumulation_hooks, tensors))
+    return chain(map(_gradient_hooks, tensors), accumulation_hooks(tensors))
+
+
+def accumulation_hooks(tensors: list[Tensor]) -> Iterator[Any]:
+    return map(_accumulation_hooks, tensors)
 
 
 def node_hooks(node: Any) -> dict[int, Any]:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import internals
 from .bytecode import LENGTH, accesses_of
 from .kinds import WEIGHT_TABLES, dict_of, is_machinery, is_ours, is_users, target_of
 from .reads import Names, Reads
@@ -281,7 +282,9 @@ class Walk:
             names = (names | reads.loose_names).intersection(attributes).union(may_come)
         if names is None or names:
             self._add(Entries(attributes, names, is_quiet=True), place)
-        if type(value) is FunctionType and self._reads.has_run(value):
+        if isinstance(value, Tensor):
+            self._visit_hooks([internals.tensor_hooks(value)], place)
+        elif self._reads.has_run(value):
             for table in variables_of(value):  # A variable goes by its own name.
                 is_cell = table.owner is not value
                 self._add(table, Place(place.branch, "") if is_cell else place)
@@ -294,6 +297,7 @@ class Walk:
         if isinstance(module, torch.jit.ScriptModule):
             return
         self._visit_attributes(module, names, place)
+        self._visit_hooks(internals.module_hooks(module) if is_whole else (), place)
         for name in WEIGHT_TABLES:
             table = vars(module).get(name, {})
             if is_whole:
@@ -303,6 +307,10 @@ class Walk:
                 self._add(Entries(table), place)
             elif module in self._reads.touched:
                 self._add(Entries(table, names), place)
+
+    def _visit_hooks(self, tables: Iterable[dict[int, Any] | None], place: Place) -> None:
+        """Follow hooks as any other functions. Empty tables are left to ``hooks_registered``."""
+        self._pending += [(table, place.inside("hooks"), None) for table in tables if table]
 
     def _visit_optimizer(self, optimizer: Any, place: Place) -> None:
         """Watch just the settings that the user's code names, since rates change all the time."""

@@ -147,7 +147,7 @@ class Recorder:
             if op.has_own_generator:
                 self.refuse(Cause.OWN_GENERATOR(op.name))
             if internals.in_backward():
-                self.refuse(Cause.CHECKPOINTED_DRAW(op.name))
+                self.refuse(Cause.USES("checkpointing with random draws"))
 
     def _inspect_unknown(self, op: Op, results: Sequence[Any]) -> None:
         """Refuse an operation without a rule, unless it gives only new tensors, without a wait."""

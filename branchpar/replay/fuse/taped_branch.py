@@ -173,7 +173,7 @@ def _tape_backwards(
     if not known.issuperset(map(id, leaves)) or (differentiable and not leaves):
         taping.refuse(Cause.FOREIGN_LEAF())
     if any(internals.gradient_hooks(leaves)):
-        taping.refuse(Cause.PARAMETER_HOOK())
+        taping.refuse(Cause.HAS_HOOK("a weight or an argument"))
     if len(differentiable) > _MOST_BACKWARDS or any(outputs[i].is_leaf for i in differentiable):
         taping.refuse(Cause.USES("too many outputs, or a weight as an output", ""))
     ends, externals, written = [len(tape.operations)], len(taping.externals), set(tape.written)

@@ -94,7 +94,6 @@ class Taping(Recorder):
         super().__init__(device, inputs, weights)
         self._earlier, self._inputs = earlier, [*inputs, *incoming]
         self.change: FallbackReason | None = None
-        self.registers_hook = False
         if not is_on("fusion"):
             self.refuse(Cause.SWITCHED_OFF("fusion"))
         if earlier and not earlier.group.is_verified:
@@ -130,8 +129,7 @@ class Taping(Recorder):
             tracers.enter_context(traced_by(on_op, sees_compiled_code=sees_compiled_code))
             yield
         if hooks != internals.hooks_registered():
-            self.registers_hook = True
-            self.refuse(Cause.REGISTERS_HOOK())
+            self.refuse(Cause.USES("a hook that it registers as it runs", ""))
 
     def finish(
         self,

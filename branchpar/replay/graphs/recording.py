@@ -76,6 +76,7 @@ class Recording(CapturedGraph):
         self._unfinished: Sequence[Tensor] | None = None  # The captured call's inputs.
         self._uploaded: list[Tensor] = []
         self._has_draws = False
+        self._checkpointed_in = 0  # The number of the segment with the first checkpointed draw.
         self._last_action: str | None = None
 
     @property
@@ -165,6 +166,10 @@ class Recording(CapturedGraph):
 
     def note_draw(self) -> None:
         self.segments[-1].draws = self._has_draws = True
+
+    def note_checkpointed_draw(self) -> bool:
+        self._checkpointed_in = self._checkpointed_in or len(self.segments)
+        return self._checkpointed_in == len(self.segments)
 
     @contextmanager
     def paused(self, where: str) -> Iterator[None]:

@@ -25,7 +25,7 @@ class GuardsCache:
         kept: The most recently used comes first.
         misses: How many calls in a row have found none.
         reads: What the watched calls have used, for all guards that are built.
-        restless: Names what changes, once so many calls have missed that few still build guards.
+        restless: Names what changes, while few calls or none build guards.
     """
 
     def __init__(self, drop: Callable[[Callable[[Any], bool]], Any], retry: int) -> None:
@@ -34,8 +34,15 @@ class GuardsCache:
         self._drop, self._retry = drop, retry
         self._self_changes = 0
         self._steady: WeakSet[Guards] = WeakSet()  # Those that their latest call has left holding.
+        self._hooks: list[tuple[dict[int, Any], int]] = []
         self.reads = Reads()
         self.restless: FallbackReason | None = None
+
+    def has_writing_hooks(self) -> bool:
+        """Tell whether the code still has all the hooks with which it kept changing itself."""
+        if self._hooks and not all(key in table for table, key in self._hooks):
+            self._hooks, self.restless = [], None
+        return bool(self._hooks)
 
     def _holding(self) -> Guards | None:
         for position, guards in enumerate(self.kept):
@@ -47,6 +54,8 @@ class GuardsCache:
 
     def find(self, build: Callable[[], Guards]) -> Guards | None:
         """Return guards that hold now, or None while the state changes too often to build any."""
+        if self.has_writing_hooks():
+            return None
         # No variable here may hold old guards: `build` lets go of them, to free replaced modules.
         if (guards := self._holding()) is not None:
             self.misses, self.restless = 0, None
@@ -79,5 +88,9 @@ class GuardsCache:
         (self._steady.add if holds else self._steady.discard)(guards)
         keeps_changing = self._self_changes >= _MOST_CHANGES and not guards.fallback_reasons
         if keeps_changing or (fatal and not holds):
-            stop(guards.change())
+            if hooks := guards.hooks():  # One that collects something may soon be removed.
+                self._hooks, self.restless = hooks, guards.change()._replace(lasting=False)
+                self._self_changes = self.misses = 0
+            else:
+                stop(guards.change())
         return not holds

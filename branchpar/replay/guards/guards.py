@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from ...core import internals, trees
 from ...core.placement import is_plain
@@ -36,7 +35,7 @@ class Guards:
 
     Attributes:
         modules: Those that are used as a whole.
-        hookless: The tensors whose hooks count too.
+        leaves: The tensors whose hooks count too, since the backward is part of the call.
     """
 
     def __init__(
@@ -49,7 +48,7 @@ class Guards:
         self.fallback_reasons: list[FallbackReason] = []
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
-        self.hookless: list[Tensor] = []
+        self.leaves: list[Tensor] = []
         self._addressed: list[Tensor] = []  # Tensors of which only the address is checked.
         self._hook_tables: list[dict[int, Any]] = []
         self._probes: list[tuple[Callable[[], Any], Place]] = []
@@ -95,11 +94,7 @@ class Guards:
             self._refuse(Cause.TORCHSCRIPT, place)
             return
         self.modules.append(module)
-        self.watch_hooks(hooks := internals.module_hooks(module))
-        # A lazy module's hook removes itself on the first call.
-        is_lazy = isinstance(module, LazyModuleMixin) and "_initialize_hook" in vars(module)
-        if any(hooks) and not is_lazy:
-            self._refuse(Cause.MODULE_HOOK, place)
+        self.watch_hooks(internals.module_hooks(module))
 
     # What the owner adds before it seals them
 
@@ -107,7 +102,7 @@ class Guards:
         """Watch all that the other does, so that hundreds of models need only one check."""
         self.tensors += [t for t in other.tensors if self._is_new(t, _ELSEWHERE)]
         self._addressed += other._addressed
-        self.hookless += other.hookless
+        self.leaves += other.leaves
         self._hook_tables += other._hook_tables
         self._probes += other._probes
         self._state_tables += other._state_tables
@@ -216,7 +211,11 @@ class Guards:
         return not self._weights.holds() or any(self._moved()) or not self._check_addresses()
 
     def _find_hooks(self) -> list[dict[int, Any]]:
-        return list(filter(None, chain(self._hook_tables, internals.gradient_hooks(self.hookless))))
+        return list(filter(None, chain(self._hook_tables, internals.gradient_hooks(self.leaves))))
+
+    def hooks(self) -> list[tuple[dict[int, Any], int]]:
+        """Return the table and the key of each hook."""
+        return [(table, key) for table in self._find_hooks() for key in table]
 
     def _hooks_hold(self) -> bool:
         """Tell whether the hooks are the same. They are searched only after a registration."""

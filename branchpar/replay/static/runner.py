@@ -41,6 +41,12 @@ class StaticRunner(Runner):
             self._try_again()
         return super().__call__(args, kwargs)
 
+    def stop_recording(self) -> None:
+        self.fallbacks.is_closed = self._on_cpu.cache.is_closed = True
+        for static in self._statics.values():
+            for replayer in static.replayers.values():
+                replayer.cache.is_closed = True
+
     def _try_again(self) -> None:
         for key, static in list(self._given_up.items()):
             if static.is_scattered():

@@ -133,6 +133,7 @@ class TaskReplayers:
             layout = self.layout.only(part.members)
             function = partial(_run_group, graph, [layout, replace(layout, capturing=True)])
         replayer = ModuleReplayer(function, modules, device, first_stream)
+        replayer.cache.is_closed = self._fallbacks.is_closed
         if not part.is_group and (broken := self._fallbacks.broken.get(names[0])):
             replayer.stop([broken])
         return replayer
@@ -253,6 +254,7 @@ class TaskFallbacks:
     def __init__(self, noun: str) -> None:
         self.noun = noun
         self.lock = threading.RLock()  # The recordings serve one thread at a time.
+        self.is_closed = False  # Whether the user wants no further recordings.
         self.broken: dict[str, FallbackReason] = {}
         self.latest: dict[str | None, FallbackReason] = {}
         self._warn = fallback.WarnOnce()

@@ -66,6 +66,10 @@ class CapturedStep:
         self._lock = threading.RLock()
         self._warn = fallback.WarnOnce()
 
+    def stop_recording(self) -> None:
+        """Keep the recordings, and until ``reset`` run all other kinds of call eagerly."""
+        self._replayer.cache.is_closed = True
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._has_gpu is None:
             self._has_gpu = any(map(can_capture, visible_accelerators()))
@@ -100,7 +104,7 @@ class CapturedStep:
         elif reason is not None and reason.cause is not Cause.UNSETTLED:
             headline = "eager"
             notes.append(f"It cannot be replayed: {_explain(reason)}.")
-        elif replayer.unsettled:
+        elif reason is not None:
             headline = "eager"
             notes.append("Its shapes or settings change too often for a recording to pay off.")
         elif replayer.recordings:

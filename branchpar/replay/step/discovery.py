@@ -1,31 +1,65 @@
 """Find the modules, optimizers and schedulers that a step uses as it runs."""
 
 import gc
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
+from types import CodeType, FrameType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...core import internals
+from ..optim.update import parameters_of
+
+_ZERO_GRAD = {inspect.unwrap(owner.zero_grad).__code__ for owner in (Optimizer, nn.Module)}
 
 
-@contextmanager
-def noting_use(noted: list[Any], before_step: Callable[[Optimizer], Any] = id) -> Iterator[None]:
-    """Add to the list the modules that this thread calls and the optimizers that it steps."""
-    references: dict[int, Any] = {}
+class StepUse:
+    """What one call of a step has used.
 
-    def note(used: nn.Module | Optimizer) -> None:
-        references[id(used)] = weakref.ref(used)
-        if isinstance(used, Optimizer):
-            before_step(used)
+    Attributes:
+        objects: The modules that it has called and the optimizers that it has stepped.
+        cleared: The parameters whose gradients it set to None before it looked at any gradient.
+        has_looked: Whether any of its code may have read a gradient, or added to one.
+    """
 
-    with internals.watching_calls(note):
-        yield
-    # A loss module that is made anew on each call is gone by now.
-    noted += [used for reference in references.values() if (used := reference()) is not None]
+    def __init__(self, objects: list[Any]) -> None:
+        self.objects = objects
+        self.cleared: dict[int, Tensor] = {}
+        self.has_looked = False
+
+    @contextmanager
+    def watching(self, before_step: Callable[[Optimizer], Any] = id) -> Iterator[None]:
+        references: dict[int, Any] = {}
+
+        def note(used: nn.Module | Optimizer) -> None:
+            references[id(used)] = weakref.ref(used)
+            if isinstance(used, Optimizer):
+                before_step(used)
+
+        with internals.watching_calls(note, self._on_frame):
+            yield
+        # A loss module that is made anew on each call is gone by now.
+        self.objects += [used for ref in references.values() if (used := ref()) is not None]
+
+    def _on_frame(self, frame: FrameType) -> None:
+        if self.has_looked:
+            return
+        code = frame.f_code
+        if code in _ZERO_GRAD and frame.f_locals["set_to_none"]:
+            owner = frame.f_locals["self"]
+            leaves = parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters()
+            self.cleared.update({id(leaf): leaf for leaf in leaves})
+        elif code.co_name == "backward" or not {"grad", "_grad"}.isdisjoint(_words_of(code)):
+            self.has_looked = True
+
+
+def _words_of(code: CodeType) -> Iterator[str]:
+    return chain(code.co_names, (value for value in code.co_consts if type(value) is str))
 
 
 def scheduler_states(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -136,12 +136,12 @@ def _form_of(gradient: Tensor) -> tuple[object, ...]:
 
 
 def guard_leaves(guards: Guards) -> list[Tensor]:
-    """Return the tensors that may get a gradient. Hooks on them are reasons to fall back."""
-    leaves = guards.hookless = [
+    """Return the tensors that may get a gradient, and watch their hooks."""
+    leaves = guards.leaves = [
         t for t in guards.tensors if t.is_leaf and (t.requires_grad or isinstance(t, nn.Parameter))
     ]
-    if any(internals.gradient_hooks(leaves)):
-        guards.fallback_reasons.append(Cause.PARAMETER_HOOK())
+    if any(internals.accumulation_hooks(leaves)):
+        guards.fallback_reasons.append(Cause.ACCUMULATION_HOOK())
     if any(isinstance(module, DistributedDataParallel) for module in guards.modules):
         guards.fallback_reasons.append(Cause.DATA_PARALLEL())
     return leaves

@@ -18,7 +18,7 @@ from ..optim.update import parameters_of, why_eager
 from ..results import sign_result, without_arguments
 from ..trace.observer import Capture, Observer
 from ..trace.signature import Trace
-from .discovery import noting_use, scheduler_states
+from .discovery import StepUse, scheduler_states
 
 _STEP = "an optimizer's step"
 
@@ -52,19 +52,16 @@ def observe_step(
     call: Call,
     inputs: list[Tensor],
     optimizers: Sequence[Optimizer],
-    used: list[Any],
+    use: StepUse,
     capture: StepCapture | None = None,
 ) -> tuple[Any, Trace]:
-    """Run the step under an observer. Tensors that it puts in its arguments go to the trace.
-
-    The modules that it calls and the optimizers that it steps are added to ``used``.
-    """
+    """Run the step under an observer. Tensors that it puts in its arguments go to the trace."""
     graph, expected, instead = capture or (None, None, None)
     watch, slots = _OptimizerWatch(optimizers, instead), trees.Slots(call)
     with ExitStack() as stack:
         for optimizer in optimizers:
             stack.enter_context(_intercepted(optimizer, watch.step))
-        stack.enter_context(noting_use(used, watch.notice_bypass))
+        stack.enter_context(use.watching(watch.notice_bypass))
         # A weight may be used inside a branch and outside, on streams that the user never chose.
         stack.enter_context(internals.no_stream_mismatch_warning())
         observer = watch.observer = Observer(inputs, graph, expected=expected, is_whole_step=True)

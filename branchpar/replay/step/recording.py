@@ -19,6 +19,7 @@ from ..optim.update import Update, fits, parameters_of, sharing_tensors, why_eag
 from ..paths import Outdated
 from ..results import Template, with_arguments, with_tensors, without_arguments
 from ..trace.signature import Trace
+from .discovery import StepUse
 from .gradients import GradientCapture, forget_streams
 from .homes import Gradients, GradientWatch, RecordedGradients, gradient_of, set_gradients
 from .observer import OptimizerStep, StepCapture, observe_step, optimizer_steps, with_gradients
@@ -28,6 +29,9 @@ class RecordedStep:
     """Captures a step with ``Update`` in place of its optimizers' steps, and replays it.
 
     An optimizer that cannot be recorded cuts the graph, and steps eagerly between the parts.
+
+    Args:
+        incoming: Those of the watch's leaves whose present gradients the step may use.
     """
 
     def __init__(
@@ -37,7 +41,8 @@ class RecordedStep:
         tensors: list[Tensor],
         watch: GradientWatch,
         optimizers: Sequence[Optimizer],
-        used: list[Any],
+        use: StepUse,
+        incoming: list[Tensor],
         expected: Trace,
         workspace: Workspace,
     ) -> None:
@@ -52,7 +57,7 @@ class RecordedStep:
         self._recording = recording = Recording(workspace)
 
         self._watch, self._leaves = watch, (leaves := watch.leaves)
-        count, graded = len(tensors), [leaf for leaf, _ in with_gradients(leaves)]
+        count, graded = len(tensors), [leaf for leaf, _ in with_gradients(incoming)]
         read = [leaf for i, leaf in enumerate(graded, count) if i in expected.used_inputs]
         self._capture = gradients = GradientCapture(recording, leaves, read)
         may_train = expected.ran_backward or bool(expected.reads)
@@ -66,7 +71,7 @@ class RecordedStep:
                     captured,
                     inputs + [gradient for _, gradient in with_gradients(graded)],
                     optimizers,
-                    used,
+                    use,
                     StepCapture(recording, expected, self._scheduled_update),
                 )
                 self.trace.raise_if_refused()
@@ -82,7 +87,8 @@ class RecordedStep:
                 written = [p for i, p in enumerate(graded, count) if i in self.trace.written_inputs]
                 stepped, self._stepped_eagerly = self._stepped_eagerly, {}
                 self._left_as_stepped = {p for p, gradient in stepped.items() if p.grad is gradient}
-                self._gradients = gradients.finish([*written, *stepped])
+                cleared = (leaf for leaf in leaves if id(leaf) in use.cleared)
+                self._gradients = gradients.finish([*written, *stepped], cleared)
         except BaseException as error:
             self._settle_after(error)
             raise

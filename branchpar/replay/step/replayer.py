@@ -1,6 +1,7 @@
 """Replay a whole step: find what it uses, guard that, and capture it."""
 
 import gc
+import math
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ from ..optim.update import form_of, why_eager
 from ..paths import Replayable
 from ..replayer import Replayer
 from ..trace.signature import Trace
-from .discovery import noting_use
+from .discovery import StepUse
 from .gradients import guard_leaves
 from .homes import GradientWatch
 from .observer import observe_step, with_gradients
@@ -60,6 +61,10 @@ class StepReplayer(Replayer):
         self._loose: dict[int, Tensor] = {}  # Trained tensors outside any module.
         self._leaves: list[Tensor] = []
         self._gradients = GradientWatch(self._leaves)
+        # The ids of the leaves whose gradients every watched call has cleared before any use.
+        self._cleared: set[int] | None = None
+        self._ignored = 0  # The same, as a mask over the watch's pattern.
+        self._largest = 0  # The most leaves and optimizer states that it has had.
         self._placed: list[Any] = []  # The modules that set their devices' generators apart.
         self._may_have_lost_module = False
         self._learn([*used, *named_by(step, (nn.Module, GradScaler))])
@@ -90,9 +95,20 @@ class StepReplayer(Replayer):
             else:
                 self._loose[id(item)] = item
 
-    def _learn_from(self, trace: Trace, used: list[Any]) -> None:
+    def _learn_from(self, trace: Trace, use: StepUse) -> None:
         trained = [tensor for tensor in trace.trainable.values() if tensor.is_leaf]
-        self._learn([*used, *trained, *trace.scalers])
+        self._learn([*use.objects, *trained, *trace.scalers])
+        if use.cleared or use.has_looked:
+            cleared = set(
+                use.cleared if self._cleared is None else self._cleared & use.cleared.keys()
+            )
+            if cleared != (self._cleared or set()):
+                self.forget_guards()  # The kinds of call are told apart in another way now.
+            self._cleared = cleared
+
+    def _incoming(self) -> list[Tensor]:
+        """Return the leaves whose gradients from before a call may matter to it."""
+        return [leaf for leaf in self._leaves if id(leaf) not in (self._cleared or ())]
 
     def build_guards(self) -> Guards:
         self._learn(named_by(self.function))
@@ -112,10 +128,16 @@ class StepReplayer(Replayer):
         self._leaves = guard_leaves(guards)
         if list(map(id, self._leaves)) != list(map(id, self._gradients.leaves)):
             self._gradients.leaves = self._leaves
+        self._ignored = int.from_bytes(id(leaf) in (self._cleared or ()) for leaf in self._leaves)
         for optimizer in self._optimizers:
             guards.watch_value(partial(form_of, optimizer))
             if why_eager(optimizer) is None:
                 guards.watch_state(optimizer)
+        # Each new head of a model starts the warm-up again, which is no sign of restless code.
+        size = len(self._leaves) + sum(len(optimizer.state) for optimizer in self._optimizers)
+        if size > self._largest:
+            self._largest = size
+            self.cache.earn(math.inf)
         for scaler in self._scalers:
             guards.watch_value(partial(internals.scaler_settings, scaler), _SCALER)
         return guards
@@ -134,22 +156,22 @@ class StepReplayer(Replayer):
 
     def other_state(self) -> Hashable:
         # Backward adds to a gradient that is there, and creates one that is not.
-        return self._gradients.read()
+        return int.from_bytes(self._gradients.read()[0]) | self._ignored
 
     def run_with_new_state(self, call: Call) -> Any:
-        used = _modules_among(call)
+        use = StepUse(_modules_among(call))
         # Autograd's own thread would keep a second workspace of cuBLAS, for this call alone.
-        with noting_use(used), torch.autograd.set_multithreading_enabled(False):
-            result = self.function(*call[0], **call[1])
-        self._learn(used)
+        with use.watching(), torch.autograd.set_multithreading_enabled(False):
+            result = self._run_unrecorded(call)
+        self._learn_from(Trace(), use)
         return result
 
     def trace(self, call: Call, inputs: list[Tensor]) -> tuple[Any, Trace]:
-        used = _modules_among(call)
-        gradients = [gradient for _, gradient in with_gradients(self._leaves)]
+        use = StepUse(_modules_among(call))
+        gradients = [gradient for _, gradient in with_gradients(self._incoming())]
         tensors = inputs + gradients
-        result, trace = observe_step(self.function, call, tensors, self._optimizers, used)
-        self._learn_from(trace, used)
+        result, trace = observe_step(self.function, call, tensors, self._optimizers, use)
+        self._learn_from(trace, use)
         if not any(map(can_capture, trace.devices)):
             trace.fallback_reasons = [Cause.NO_GPU_WORK()]
         return result, trace
@@ -159,16 +181,16 @@ class StepReplayer(Replayer):
             raise Unreplayable(reason)
         workspace = self.workspaces[devices]
         at_rest = [scaler for scaler in self._scalers if not internals.is_scaler_mid_step(scaler)]
-        used: list[Any] = []
+        use = StepUse([])
         workspace.measure_work(trace.sizes)
         workspace.serves_many_shapes |= self.cache.has_varied_shapes
-        known = self._gradients, self._optimizers, used, trace, workspace
+        known = self._gradients, self._optimizers, use, self._incoming(), trace, workspace
         try:
             recording = RecordedStep(self.function, call, inputs, *known)
         except Unreplayable:
             for scaler in at_rest:  # The step is about to begin again.
                 internals.forget_scaler_step(scaler)
             raise
-        self._learn_from(recording.trace, used)  # It may have taken a path that is new.
+        self._learn_from(recording.trace, use)  # It may have taken a path that is new.
         self.eager_optimizers = recording.eager_optimizers
         return recording

@@ -47,6 +47,9 @@ class Capture(Protocol):
 
     def note_draw(self) -> None: ...
 
+    def note_checkpointed_draw(self) -> bool:
+        """Note a draw that a checkpoint may repeat. Tell whether all are in the present graph."""
+
     def paused(self, where: str) -> AbstractContextManager[None]:
         """Return a context in which all that was captured has run, and work runs at once."""
 
@@ -74,8 +77,9 @@ class Observer:
 
     Args:
         expected: What an eager call of the captured code did.
-        is_whole_step: Whether the call includes its backward, so that the hooks which it registers
-            fire inside it. It may then use several GPUs: in a capture, those expected.
+        has_backward: Whether any backward of the call is part of it, so that the hooks which it
+            registers fire inside it, and its checkpoints are repeated there.
+        is_whole_step: The same, and it may use several GPUs: in a capture, those expected.
         forward: For a backward that is observed on its own, what its forward did.
     """
 
@@ -86,6 +90,7 @@ class Observer:
         *,
         expected: Trace | None = None,
         forward: Trace | None = None,
+        has_backward: bool = False,
         is_whole_step: bool = False,
     ) -> None:
         self.trace = Trace(masks=dict(forward.masks) if forward else {})
@@ -95,6 +100,8 @@ class Observer:
         self.unsigned = False  # Set around the library's own copies, which vary between calls.
         self._capture, self._forward = capture, forward
         self._is_whole_step, self._expected = is_whole_step, expected
+        self._has_backward = has_backward or is_whole_step
+        self.can_rewind = True  # Whether a checkpoint knows the devices of the draws inside it.
         self._traces_functions = expected is not None and expected.uses_host
         self._origins = Origins(self.trace, inputs)
         self.describe, self.outlasts_call = self._origins.describe, self._origins.outlasts_call
@@ -145,7 +152,7 @@ class Observer:
 
     def _notice_hooks(self) -> None:
         before, self._hooks_registered = self._hooks_registered, internals.hooks_registered()
-        if before != self._hooks_registered and not self._is_whole_step:
+        if before != self._hooks_registered and not self._has_backward:
             self.refuse(Cause.REGISTERS_HOOK())
 
     def _note_varying_data(self) -> None:
@@ -233,8 +240,16 @@ class Observer:
         self.trace.draws_on_cpu |= not op.accelerators
         if op.has_own_generator:
             self.refuse(Cause.OWN_GENERATOR(op.label))
-        elif internals.in_backward() or internals.saved_tensor_hooks() != self._saved_tensor_hooks:
+        is_repeat = internals.in_backward()
+        is_checkpointed = is_repeat or internals.saved_tensor_hooks() != self._saved_tensor_hooks
+        if is_checkpointed and not self._has_backward:
             self.refuse(Cause.CHECKPOINTED_DRAW(op.label))
+        # In a capture, torch saves and restores a GPU's generator by its place in the one graph.
+        is_in_reach = bool(op.accelerators) and self.can_rewind
+        if self._capture is not None and (is_checkpointed or internals.in_custom_function()):
+            is_in_reach &= self._capture.note_checkpointed_draw()
+        if is_repeat and not is_in_reach:
+            self.refuse(Cause.REWINDS_TOO_FAR(op.label))
 
     def _run_on_cpu(self, op: Op, lasting: list[Tensor]) -> Any:
         varying = [tensor for tensor in op.tensors if tensor.numel() and self._varies(tensor)]

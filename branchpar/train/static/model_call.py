@@ -94,7 +94,7 @@ class ModelCall:
     def fallback_reason(self) -> FallbackReason | None:
         if self.is_separate:  # Its own recordings know.
             return None
-        if self.known is None or self.replayer.is_stopped:
+        if self.known is None or self.replayer.is_stopped or self.replayer.guards_cache.restless:
             return self.replayer.why_unguarded
         group = self.record.fusion_group
         reasons = *self.replayer.guards.fallback_reasons, *self.record.fallback_reasons

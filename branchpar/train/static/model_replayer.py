@@ -231,7 +231,6 @@ class ModelReplayer(Replayer):
 
         outcome, trace = self.run_on_copies(request := self._request(call), watch)
         reasons = [taping.read_back] * bool(is_on_cpu and taping.read_back)
-        reasons += [Cause.REGISTERS_HOOK()] * taping.registers_hook
         if self._job is Job.TRAIN:
             self.reads = [t for t in taping.externals if isinstance(t, nn.Parameter)]
             if set(map(id, taping.graded_externals())) - set(map(id, trained)):
@@ -268,7 +267,7 @@ class ModelReplayer(Replayer):
         return outcome
 
     def trace(self, call: Call, inputs: list[Tensor]) -> tuple[Outcome, Trace]:
-        observer = Observer(inputs, self._shared)
+        observer = Observer(inputs, self._shared, has_backward=True)
         observer.branch = self.learner.name
         observer.trace.devices.update(filter(None, [self.learner.device]))
         with internals.no_stream_mismatch_warning(), observer.watching():
@@ -290,8 +289,9 @@ class ModelReplayer(Replayer):
             self._shared = None
         paths = self.known.recording
         is_confirmed = paths and any(part.trace.repeats(x.trace) for x in paths.recordings)
-        # After a fallback no later call uses the capture, but it is still what this call does.
-        return part(call, request.tensors), bool(is_confirmed or self.is_stopped)
+        # No later call uses the capture then, but it is still what this call does.
+        has_fallen_back = self.is_stopped or self.guards_cache.restless
+        return part(call, request.tensors), bool(is_confirmed or has_fallen_back)
 
     def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Any:
         outcome, captured = self.trace(call, inputs)

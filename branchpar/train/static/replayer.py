@@ -97,6 +97,13 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
             self.status.about_separate(call.job, self._separate)
         return results
 
+    def stop_recording(self) -> None:
+        steps = (step for replayer in self._replayers for step in replayer.separate.values())
+        for step in steps:
+            step.replayer.cache.is_closed = True
+        for cache in self._caches.values():
+            cache.is_closed = True
+
     def look_up(self, call: TrainerCall) -> _Request:
         refuse_global_hooks()
         # A plan must not keep a feed's data alive.
@@ -122,7 +129,8 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
 
     def run_plainly(self, call: TrainerCall) -> Results:
         results = self._run_some(call, Results(), call.chosen)
-        reason = next(iter(self.fallback_reasons), Cause.UNSETTLED())
+        default = Cause.STOPPED if self.cache.is_closed else Cause.UNSETTLED
+        reason = next(iter(self.fallback_reasons), default())
         self.status.about_all(call.job, call.chosen, reason)
         return results
 
@@ -155,7 +163,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         if plan is not None:
             return self.replay(request, plan)
         is_idle = request.action is Action.PLAIN and self.unsettled
-        if is_idle and not self._is_repeatable(request.call):
+        if self.cache.is_closed or (is_idle and not self._is_repeatable(request.call)):
             return self.run_plainly(request.call)
         return self.record(request)
 

@@ -76,7 +76,7 @@ class TrainerStatus:
 
     def about_all(self, job: Job, chosen: Sequence[int], reason: FallbackReason) -> None:
         self.latest[job] = dict.fromkeys(chosen, RunStatus("eager", reason=reason))
-        if reason.cause is not Cause.UNSETTLED:
+        if reason.cause not in (Cause.UNSETTLED, Cause.STOPPED):
             self.warn(dict.fromkeys(chosen, reason))
 
     def about_separate(self, job: Job, steps: Mapping[int, SeparateStep]) -> None:

@@ -60,6 +60,8 @@ class StepPlan:
         for model in models:
             if model.known is not None and not model.replayer.is_stopped:
                 self._guards.include(model.replayer.guards)
+        for replayer in self.restless:
+            self._guards.watch_value(replayer.guards_cache.has_writing_hooks)
         for unit in self.units:
             unit.add_guards(self._guards)
         trains = [x for unit in self.units for x in unit.learners if self._job is Job.TRAIN]

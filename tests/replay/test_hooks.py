@@ -1,0 +1,144 @@
+"""Hooks and checkpoints are replayed on the same terms as any other code."""
+
+from contextvars import ContextVar
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from branchpar import FallbackWarning
+from tests.front_ends import FRONT_ENDS, WARM, Twins
+
+pytestmark = pytest.mark.accelerators(1)
+WHOLE_STEPS = ["captured", "captured graph", "trainer"]
+COLLECTED = ContextVar("collected", default=None)
+
+
+class Layers(nn.Module):
+    def __init__(self, note):
+        super().__init__()
+        self.note, self.first, self.second = note, nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        self.note()
+        return self.second(self.first(x).tanh())
+
+
+def on_both(twins, register):
+    return [register(model.tested) for model in twins.models]
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_forward_hooks_replay_and_obey_their_state(device, front_end):
+    twins, settings = Twins(Layers, front_end, device), SimpleNamespace(factor=2.0)
+    on_both(twins, lambda m: m.second.register_forward_pre_hook(lambda _, x: x[0] + 1))
+    on_both(twins, lambda m: m.first.register_forward_hook(lambda _, x, y: y * settings.factor))
+    handles = on_both(twins, lambda m: m.first.register_forward_hook(lambda _, x, y: y.sin()))
+    for change in (lambda: None, lambda: vars(settings).update(factor=0.5)):
+        change()
+        twins.run(WARM)
+        assert not twins.run(2)
+    for handle in handles:  # The table of hooks stays filled.
+        handle.remove()
+    assert twins.run(1)
+
+
+def collect(module, arguments, output):
+    if (outputs := COLLECTED.get()) is not None:
+        outputs.append(output)
+
+
+class Collecting(Layers):
+    """It gathers its layers' outputs by hooks, which it adds on its first call."""
+
+    def forward(self, x):
+        if not self.first._forward_hooks:
+            self.first.register_forward_hook(collect)
+            self.second.register_forward_hook(collect)
+        token = COLLECTED.set(outputs := [])
+        try:
+            return super().forward(x) + sum(outputs)
+        finally:
+            COLLECTED.reset(token)
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_hooks_that_collect_for_the_call_replay(device, front_end):
+    twins = Twins(Collecting, front_end, device)
+    twins.run(WARM + 1)
+    assert not twins.run(2)
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_a_hook_that_keeps_something_fires_on_every_call(device, front_end):
+    twins, kept = Twins(Layers, front_end, device), {}
+
+    def keep(module, arguments, output):
+        kept[module] = output.detach()
+
+    handles = on_both(twins, lambda m: m.first.register_forward_hook(keep))
+    with pytest.warns(FallbackWarning, match="it changes kept") as caught:
+        twins.run(2 * WARM)
+    torch.testing.assert_close(*kept.values(), **twins.tolerances)
+    assert not any("remove" in str(warning.message) for warning in caught)
+    for handle in handles:
+        handle.remove()
+    twins.run(WARM)
+    assert not twins.run(2)
+
+
+class Reversing(Layers):
+    def forward(self, x):
+        hidden = self.first(x)
+        hidden.register_hook(torch.neg)
+        return super().forward(hidden)
+
+
+@pytest.mark.parametrize("front_end", WHOLE_STEPS)
+def test_hooks_on_gradients_replay_in_a_whole_step(device, front_end):
+    twins, limit = Twins(Reversing, front_end, device), [0.1]
+    on_both(twins, lambda m: m.first.weight.register_hook(lambda g: g.clamp(-limit[0], limit[0])))
+    on_both(twins, lambda m: m.second.register_full_backward_hook(lambda _, g, __: (g[0] * 3,)))
+    for value in (0.1, 0.001):
+        limit[0] = value
+        twins.run(WARM)
+        assert not twins.run(2)
+
+
+class Checkpointed(Layers):
+    is_reentrant = False
+
+    def block(self, x):
+        return nn.functional.dropout(self.second(x).tanh())
+
+    def forward(self, x):
+        self.note()
+        x = nn.functional.dropout(self.first(x))
+        for _ in range(2):
+            x = x + checkpoint(self.block, x, use_reentrant=self.is_reentrant)
+        return nn.functional.dropout(x)
+
+
+@pytest.mark.parametrize("front_end", WHOLE_STEPS)
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_repeats_its_dropout_in_a_whole_step(device, front_end, is_reentrant):
+    twins = Twins(Checkpointed, front_end, device)
+    on_both(twins, lambda module: setattr(module, "is_reentrant", is_reentrant))
+    twins.run(WARM)
+    assert not twins.run(3)
+
+
+class WaitsAfterCheckpoint(Checkpointed):
+    def forward(self, x):
+        x = super().forward(x)
+        return x if x.isfinite().all() else x.nan_to_num()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoints_draws_are_not_repeated_across_a_wait(device, is_reentrant):
+    twins = Twins(WaitsAfterCheckpoint, "captured graph", device)
+    on_both(twins, lambda module: setattr(module, "is_reentrant", is_reentrant))
+    with pytest.warns(FallbackWarning, match="a checkpoint repeats .* across a wait"):
+        twins.run(WARM)
