@@ -1,41 +1,54 @@
 """Read the data and the settings that a run depends on, in a form that outlives the process.
 
-The walk starts at the models, losses, schedulers and loaders. Of an object it takes the attributes
-that the code on its way names, so that ``args.epochs`` or a run's id is no part of a sweep.
+The walk starts at the models, losses, schedulers and loaders. Of an object it first takes the
+attributes that the code on its way names, so that ``args.epochs`` or a run's id is no part of a
+sweep. It then widens, to whatever else that code could read. An object goes by the first path that
+reaches it, and checkpoints hold those paths, so the order of the first part must not change.
 """
 
 import dis
 import enum
 import inspect
+import os
 import re
 import sys
 import zlib
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
+from datetime import date, timedelta
+from decimal import Decimal
+from fractions import Fraction
 from functools import lru_cache, partial
 from math import prod
+from operator import attrgetter, itemgetter, methodcaller
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Sampler
 
 from ...branches.placed import Placed
 from ...core import arrays, objects
 from ...core.each import Each
 from ...core.placement import is_plain, memory_of
 from ...core.state.tables import is_generator
+from .reach import CALLED, Reach
+from .uses import Use, is_basic, is_users, variables_of
 
 _ENTRY_POINTS = "forward __call__ __getitem__ __getitems__ __iter__ __len__ step training".split()  # noqa: SIM905
-# The objects of libraries that hold settings. Others, such as a logger, differ in each process.
-_OPEN = nn.Module, LRScheduler, Dataset, Sampler, Namespace, SimpleNamespace
+_IMPLICIT_METHODS = "__getattr__", "__getattribute__", "__missing__", "__next__", "__enter__"
+_NAMESPACES = Namespace, SimpleNamespace
+_KNOWN_BY_REPR = (
+    *(attrgetter, itemgetter, methodcaller, re.Pattern),
+    *(date, timedelta, Decimal, Fraction, np.dtype),
+)
 _BOOKKEEPING = {*vars(nn.Module()), "_last_lr"} - {"training"}
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _LONGEST_TEXT, _FEWEST_REMEMBERED = 80, 2**18
@@ -61,17 +74,26 @@ class Reading:
         texts: For each path, words that are equal for equal values.
         data: For what a file can hold: its holder's path, its key there, and the value.
         objects: For the other paths, the value.
-        mappings: The paths of mappings, in which a new or a missing key is a change too.
+        complete: The paths of containers and of the user's objects, in which a new or a missing
+            key is a change too. A library's attributes come and go with its versions.
+        widened: The paths that only the second part of the walk has reached.
+        private: Those of them that are inside a library's private attributes.
         checksums: Those of all large data that it has read.
         setters: By a holder's path, what gives one of its keys a value.
     """
 
     def __init__(
-        self, roots: Mapping[str, Any], weights: Collection[Hashable], checksums: Checksums
+        self,
+        roots: Mapping[str, Any],
+        weights: Collection[Hashable],
+        checksums: Checksums,
+        *,
+        widens: bool = True,
     ) -> None:
         self.texts: dict[str, str] = {}
         self.data: dict[str, tuple[str, Any, Any]] = {}
-        self.mappings: set[str] = set()
+        self.complete: set[str] = set()
+        self.private: set[str] = set()
         self.objects: dict[str, Any] = {}
         self.checksums: Checksums = {}
         self.setters: dict[str, Setter] = {"": lambda key, value: None}
@@ -82,12 +104,70 @@ class Reading:
         self._undecided = deque[tuple[str, Mapping[Any, Any]]]()
         self._opened: dict[int, Any] = {}
         self._known: dict[int, tuple[Any, str]] = {}
+        self._reach, self._classes = Reach(), dict[str, type]()
+        # By path, an object and its parts that have not counted so far.
+        self._held_back: dict[str, tuple[Any, dict[Any, Any]]] = {}
+        self._closed: dict[str, Any] = {}  # The objects of libraries that may be mere outputs.
+        self._walk()
+        named = set(self.texts)
+        for name, root in roots.items():
+            if name.startswith("loss[") and not isinstance(root, nn.Module):
+                self._reach.note_call_with_module(root)
+        self._note_names(_IMPLICIT_METHODS if widens else ())
+        while widens and self._widen():
+            self._walk()
+        if not self._users_names.isdisjoint(("environ", "getenv")):
+            variables = [(k, v) for k, v in sorted(os.environ.items()) if k in self._users_names]
+            self.texts["the environment"] = f"{zlib.crc32(repr(variables).encode()):08x}"
+        self.widened = self.texts.keys() - named
+
+    def _walk(self) -> None:
         while self._due or self._undecided:
             if self._due:
                 self._visit(*self._due.popleft())
             else:  # They wait until it is known which keys the code names.
                 path, mapping = self._undecided.popleft()
-                self._add(path, self._entries_that_count(mapping))
+                self._add(path, entries := self._entries_that_count(mapping))
+                others = {key: value for key, value in mapping.items() if key not in entries}
+                self._held_back[path] = mapping, others
+
+    def _widen(self) -> bool:
+        """Queue what the code can read without naming it, and tell whether there is any."""
+        uses = self._reach.uses()
+        for path in [path for path, value in self._closed.items() if uses.get(id(value))]:
+            self._open_attributes(path, self._closed.pop(path))
+        for path, (owner, parts) in self._held_back.items():
+            use = uses.get(id(owner), Use.NAMED)
+            for key in [key for key in parts if self._counts(owner, use, key, parts[key])]:
+                value = parts.pop(key)
+                if f"{path}.{key}" not in self.texts:
+                    self._due.append((path, key, value))
+                    if _is_private(owner, key):
+                        self.private.add(f"{path}.{key}")
+        return bool(self._due)
+
+    def _counts(self, owner: Any, use: Use, key: Any, value: Any) -> bool:
+        """Tell whether code that uses an object in some way can read this part of it."""
+        if isinstance(owner, Mapping):
+            return key in self._users_names or (use >= Use.ITEMS and owner is not os.environ)
+        if isinstance(owner, ModuleType) and not is_users(owner.__name__):
+            return key in self._users_names
+        if isinstance(owner, type | ModuleType):
+            return use is Use.ALL and not key.startswith(("__", "_abc_"))
+        if isinstance(owner, FunctionType | BuiltinMethodType):
+            return True
+        if key in self._names or isinstance(owner, _KNOWN_BY_REPR):
+            return True
+        home = type(owner).__module__
+        if is_users(home) or isinstance(owner, _NAMESPACES) or home == "types":
+            return use is Use.ALL or (use is Use.ITEMS and _has_library_methods(owner))
+        # A library's helper functions are not followed, so all its plain data counts.
+        return (use is Use.ALL or not is_basic(home)) and self._is_data(value)
+
+    def _is_data(self, value: Any) -> bool:
+        with suppress(_NotData):
+            return bool(self._text_of(value, 0))
+        return False
 
     def _entries_that_count(self, mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """Return a mapping without the options that the code never names. Data always stays.
@@ -112,6 +192,8 @@ class Reading:
 
     def _visit(self, holder: str, key: Any, value: Any) -> None:
         path = f"{holder}.{key}" if holder else key
+        if holder in self.private:
+            self.private.add(path)
         if isinstance(value, Tensor) and self._is_state(value):
             return
         with suppress(_NotData):
@@ -122,6 +204,7 @@ class Reading:
             if type(value) is not dict or (value and all(type(k) is int for k in value)):
                 return
         self.texts[path], self.objects[path] = self._kind_of(value), value
+        self._reach.note_part(self.objects.get(holder, self._classes.get(holder)), key, value)
         if is_generator(value):
             self.data[path] = holder, key, value
         elif id(value) not in self._opened and not _is_array(value):
@@ -200,6 +283,13 @@ class Reading:
             self._add(path, {"get": value.fget if isinstance(value, property) else value.__func__})
         elif isinstance(value, partial):
             self._add(path, {"func": value.func, "args": value.args, **value.keywords})
+            if isinstance(value.func, FunctionType):
+                self._reach.note_arguments(value.func.__code__.co_varnames, value.args)
+        elif isinstance(value, BuiltinMethodType):
+            if not isinstance(value.__self__, ModuleType | type | None):
+                self._held_back[path] = value, {"__self__": value.__self__}
+        elif isinstance(value, _KNOWN_BY_REPR):
+            self._held_back[path] = value, {"repr": repr(value)}
         elif isinstance(value, Each):
             values = list(value.values.items()) if type(value.values) is dict else value.values
             self._add(path, {"values": values, "dim": value.dim})
@@ -213,8 +303,8 @@ class Reading:
         elif isinstance(value, Mapping | list | tuple | deque):
             if hasattr(value, "__setitem__"):
                 self.setters[path] = value.__setitem__
+            self.complete.add(path)
             if isinstance(value, Mapping):
-                self.mappings.add(path)
                 self._undecided.append((path, value))
             else:
                 self._add(path, dict(enumerate(value)))
@@ -226,9 +316,15 @@ class Reading:
     def _open_namespace(self, path: str, value: Any) -> None:
         """Queue the attributes of a user's class or module, or the methods of a library's class."""
         is_class = isinstance(value, type)
-        if _is_users(value.__module__ if is_class else value.__name__):
+        if is_users(value.__module__ if is_class else value.__name__):
             self.setters[path] = partial(setattr, value)
             self._add_if_named(path, vars(value))
+            self._held_back[path] = value, dict(vars(value))
+            if is_class:
+                self._reach.note_class(value)
+        elif not is_class and not is_basic(value.__name__):  # As with wandb.config.
+            parts = {k: v for k, v in vars(value).items() if not inspect.ismodule(v)}
+            self._held_back[path] = value, {k: v for k, v in parts.items() if not callable(v)}
         elif is_class and value not in (nn.Module, object):
             kinds = FunctionType, staticmethod, property
             self._add_if_named(path, {k: v for k, v in vars(value).items() if isinstance(v, kinds)})
@@ -238,51 +334,79 @@ class Reading:
     def _open_class(self, kind: type) -> None:
         if id(kind) not in self._opened:
             self._opened[id(kind)] = kind
-            self._open_namespace(f"{kind.__module__}.{kind.__qualname__}", kind)
+            self._classes[path := f"{kind.__module__}.{kind.__qualname__}"] = kind
+            self._open_namespace(path, kind)
 
     def _open_object(self, path: str, value: Any) -> None:
-        is_users = _is_users(type(value).__module__)
-        is_used = callable(value) or hasattr(type(value), "__getitem__")
-        if not (is_users or is_used or isinstance(value, _OPEN) or is_dataclass(value)):
-            return
+        home = type(value).__module__
+        is_used = callable(value) or hasattr(type(value), "__getitem__") or is_dataclass(value)
+        if is_users(home) or is_used or isinstance(value, (*CALLED, *_NAMESPACES)):
+            self._open_attributes(path, value)
+        elif not is_basic(home) or home.startswith(("torch.distributions", "types", "string")):
+            self._closed[path] = value
+
+    def _open_attributes(self, path: str, value: Any) -> None:
+        home = type(value).__module__
         self._open_class(type(value))
         self._open_class(getattr(type(value), "cls_to_become", None) or type(value))
-        has_private = is_users or isinstance(value, LRScheduler | Sampler)
-        attributes = {
-            name: attribute
-            for name, attribute in objects.attributes_by_name(value).items()
-            if name not in _BOOKKEEPING and (has_private or not name.startswith("_"))
-        }
-        self._add_if_named(path, attributes)
+        attributes = objects.attributes_by_name(value)
+        attributes = {name: attributes[name] for name in attributes if name not in _BOOKKEEPING}
+        self._add_if_named(path, {k: v for k, v in attributes.items() if not _is_private(value, k)})
+        if is_users(home) or isinstance(value, _NAMESPACES):
+            self.complete.add(path)
+        if not home.startswith(("branchpar", "torch._dynamo", "torch.jit")):
+            self._held_back[path] = value, attributes
         self.setters[path] = partial(_set_attribute, value)
         if isinstance(value, nn.Module):
             for table in (value._modules, value._parameters, value._buffers):
                 self._add(path, dict(table.items()))
             hooks = *value._forward_pre_hooks.values(), *value._forward_hooks.values()
-            users_hooks = (hook for hook in hooks if _is_users(getattr(hook, "__module__", None)))
-            self._add(path, {f"hook {number}": hook for number, hook in enumerate(users_hooks)})
+            hooks = tuple(hook for hook in hooks if is_users(getattr(hook, "__module__", None)))
+            self._add(path, {f"hook {number}": hook for number, hook in enumerate(hooks)})
+            for hook in hooks:
+                self._reach.note_call_with_module(hook)
         if isinstance(value, Placed):
             self._add(path, {"merge": (value._options.merge.how, value._options.merge.dim)})
 
-    def _open_function(self, path: str, function: FunctionType) -> None:
-        names, global_names, checksum = _read_code(function.__code__)
+    def _note_names(self, names: Iterable[str]) -> None:
         for name in names:
             self._names.add(name)
             self._due.extend(self._unnamed.pop(name, ()))
+
+    def _open_function(self, path: str, function: FunctionType) -> None:
+        names, global_names, checksum = _read_code(function.__code__)
+        home, scope = function.__globals__.get("__name__"), function.__globals__
+        self._note_names(names)
         if hasattr(function, "__wrapped__"):
             self._add(path, {"__wrapped__": function.__wrapped__})
-        if not _is_users(function.__globals__.get("__name__")):
+        if not is_users(home):
+            if not is_basic(home):
+                self._held_back[path] = function, variables_of(function)
             return
         self._users_names.update(names)
+        self._reach.note_function(function)
         self.texts[f"the code of {path} under Python {_PYTHON}"] = f"{checksum:08x}"
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        variables = {n: function.__globals__[n] for n in global_names if n in function.__globals__}
-        for name, cell in cells.items():
-            with suppress(ValueError):  # It is empty.
-                variables[name] = cell.cell_contents
+        variables = {name: scope[name] for name in global_names if name in scope}
         defaults = function.__defaults__ or (), *(function.__kwdefaults__ or {}).items()
-        self._add(path, variables | {"__defaults__": defaults})
-        self.setters[path] = partial(_set_variable, cells, function.__globals__)
+        self._add(path, variables | variables_of(function) | {"__defaults__": defaults})
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        self.setters[path] = partial(_set_variable, cells, scope)
+        if "globals" in global_names or "eval" in global_names:
+            self._held_back[path] = function, {k: v for k, v in scope.items() if k[0] != "_"}
+
+
+def _is_private(owner: Any, name: Any) -> bool:
+    """Tell whether a part of an object is the private state of a library."""
+    if isinstance(owner, FunctionType):
+        return not is_users(owner.__globals__.get("__name__"))
+    is_open = isinstance(owner, LRScheduler | Sampler | Mapping | type | ModuleType)
+    return str(name).startswith("_") and not is_open and not is_users(type(owner).__module__)
+
+
+def _has_library_methods(value: Any) -> bool:
+    """Tell whether a user's object inherits methods that may read all of it, as from pydantic."""
+    homes = (kind.__module__ for kind in type(value).__mro__)
+    return not isinstance(value, CALLED) and not all(is_users(x) or is_basic(x) for x in homes)
 
 
 def _is_array(value: Any) -> bool:
@@ -300,14 +424,6 @@ def _set_variable(cells: dict[str, Any], namespace: dict[str, Any], name: str, v
         cells[name].cell_contents = value
     else:
         namespace[name] = value
-
-
-@lru_cache(maxsize=1024)
-def _is_users(module: str | None) -> bool:
-    package = str(module).partition(".")[0]
-    is_installed = "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
-    is_known = package in sys.stdlib_module_names or package in ("torch", "branchpar")
-    return not is_installed and not is_known
 
 
 @lru_cache(maxsize=1024)

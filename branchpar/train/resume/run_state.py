@@ -131,9 +131,10 @@ class FitState:
         Whatever else it reaches, such as a log, is no setting.
         """
         kinds = LRScheduler, nn.Module
-        reached = self.settings.read({"on_epoch": on_epoch}).objects.items()
+        reached = self.settings.read({"on_epoch": on_epoch}, widens=False).objects.items()
         helpers = {path: x for path, x in reached if isinstance(x, kinds) or is_generator(x)}
-        known = set(map(id, self.settings.read(self.roots()).objects.values())) if helpers else ()
+        roots = self.roots() if helpers else {}
+        known = set(map(id, self.settings.read(roots, widens=False).objects.values()))
         return {path: helper for path, helper in helpers.items() if id(helper) not in known}
 
     def watch(self, group_options: Mapping[str, Any]) -> None:
@@ -246,7 +247,8 @@ class FitState:
                 workers.repeat(passes)
             parts = [part["settings"]["changed"] for part in (*saved["ranks"], rank_part)]
             changed = {path: value for part in parts for path, value in part.items()}
-            self.settings.load(rank_part["settings"]["start"], changed, trainer.home())
+            start = self.settings.start_of(rank_part["settings"])
+            self.settings.load(start, changed, trainer.home())
             if changed:
                 self.settings.remember(self.data())
         for what, loaders in self.loaders.items():

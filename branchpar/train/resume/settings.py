@@ -26,12 +26,12 @@ class Settings:
         self._learners = learners
         self._checksums: Checksums = {}
 
-    def read(self, roots: Mapping[str, Any]) -> Reading:
+    def read(self, roots: Mapping[str, Any], *, widens: bool = True) -> Reading:
         tensors = [p for learner in self._learners for p in parameters_of(learner.optimizer)]
         for learner in self._learners:
             tensors += trees.tensors_in(learner.model.state_dict(keep_vars=True))
         weights = {memory_of(t) for t in tensors if not torch.nn.parameter.is_lazy(t)}
-        return Reading(roots, weights, self._checksums)
+        return Reading(roots, weights, self._checksums, widens=widens)
 
     def remember(self, data: Mapping[str, Any]) -> None:
         """Checksum some data now, so that each checkpoint need not read it again."""
@@ -47,11 +47,16 @@ class Settings:
         now, first = self.read(roots), self._first
         changed: dict[str, Any] = {}
         replaced: dict[str, str] = {}
+        # A library's flags must not be restored without an object that it has made since.
+        made = (path for path in now.private & now.objects.keys() if path not in first.objects)
+        unfinished = {path.rpartition(".")[0] for path in made}
         for path, text in now.texts.items():
             holder, key, value = now.data.get(path, (None, None, None))
             if is_generator(value):
                 changed[path] = holder, key, _state_of(value), []
-            elif text == self.start.get(path):
+            elif text == self.start.get(path) or (
+                path in now.private and (holder is None or holder in unfinished)
+            ):
                 continue
             elif holder is not None:
                 value = list(value) if isinstance(value, deque) else value  # No file has those.
@@ -59,7 +64,12 @@ class Settings:
             # An object in the place of None is a step's leftover, such as its latest distribution.
             elif path in self.start and (path not in first.data or callable(now.objects[path])):
                 replaced[path] = text
-        return {"start": self.start, "changed": changed, "replaced": replaced}
+        return {"start": self.start, "changed": changed, "replaced": replaced, "is_wide": True}
+
+    def start_of(self, saved: Mapping[str, Any]) -> dict[str, str]:
+        """Return a saved run's first settings. What an older file lacks is taken to be as now."""
+        lacking = () if saved.get("is_wide") else self._first.widened
+        return {path: self._first.texts[path] for path in lacking} | dict(saved["start"])
 
     def differences(self, saved: Mapping[str, Any], left: Mapping[str, str]) -> Iterator[str]:
         """Yield a sentence for each setting in which this run differs from the saved one.
@@ -67,7 +77,7 @@ class Settings:
         ``left`` has the settings at the end of an earlier run in this process, whose objects this
         one may be using again.
         """
-        start, texts, replaced = saved["start"], self._first.texts, saved["replaced"]
+        start, texts, replaced = self.start_of(saved), self._first.texts, saved["replaced"]
         for path, text in replaced.items():
             if texts.get(path, text) != text:
                 yield f"{path} became {text} in that run. No file can hold that, so set it first"
@@ -80,11 +90,11 @@ class Settings:
             if isinstance(live, nn.Parameter) and path in saved["changed"]:
                 continue  # As with the models' own weights, a random start is simply replaced.
             can_go_back = before is None or path in saved["changed"] or _is_literal(before)
-            if left and now == left.get(path) and can_go_back:
+            if left and now == left.get(path) and (can_go_back or path in self._first.private):
                 continue
-            # Attributes come and go with the versions of libraries, but the keys of a dict do not.
-            holder = path.rpartition(".")[0]
-            if (before and now) or (holder in self._first.mappings and holder in start):
+            holder, _, key = path.rpartition(".")
+            is_complete = holder in self._first.complete or key.startswith("hook ")
+            if (before and now) or (is_complete and holder in start):
                 yield f"{path} was {before or 'missing'}, not {now or 'missing'}"
 
     def load(self, start: dict[str, str], changed: Mapping[str, Any], home: torch.device) -> None:
