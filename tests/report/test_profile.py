@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import io
+import itertools
 import json
 import pickle
 import random
@@ -9,6 +11,7 @@ import re
 import threading
 import weakref
 from collections import Counter, deque
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,6 +20,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from branchpar import (
     BranchGraph,
@@ -382,10 +386,11 @@ def test_odd_state_is_restored_and_what_has_not_changed_is_not_written():
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 @real
 def test_state_is_restored_when_the_model_raises(call, error, device):
-    calls = iter(range(1, 99))
+    calls = io.StringIO()  # What is written to a file stays.
 
     def fail(self, x):
-        if next(calls) == call:
+        calls.write(".")
+        if calls.tell() == call:
             raise error
         return self.linear(x)
 
@@ -396,6 +401,55 @@ def test_state_is_restored_when_the_model_raises(call, error, device):
         profile(model, x, steps=1)
     assert_close((state_of(model), torch.get_rng_state()), before, rtol=0, atol=0)
     assert len(profile(model, x, steps=1).branches) == 2
+
+
+class Counting:
+    count = -1
+
+    def __next__(self):
+        self.count += 1
+        return self.count
+
+
+ITERATORS = {
+    "list": lambda: iter(list(range(99))),
+    "generator": lambda: (number for number in range(99)),
+    "cycle": lambda: itertools.cycle(range(99)),
+    "loader": lambda: iter(DataLoader(range(99), None)),
+    "class": Counting,
+}
+
+
+@real
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+@pytest.mark.parametrize("kind", ITERATORS)
+@pytest.mark.parametrize("place", ["attribute", "argument", "closure", "loss", "caught", "unused"])
+def test_an_iterator_loses_no_item(kind, place):
+    source = ITERATORS[kind]()
+
+    def draw():
+        return next(source)
+
+    def catching(self, x):
+        with suppress(ValueError):
+            x = x * draw()
+        return x
+
+    def loss(model, x):
+        return model(x).sum() * draw()
+
+    obj, *args = {
+        "attribute": (Apply(lambda self, x: x * next(self.held["a"]), held={"a": source}), X),
+        "argument": (Apply(lambda self, x, numbers: x * next(numbers)), X, source),
+        "closure": (CapturedStep(lambda x: x * draw()), X),
+        "loss": (ParallelTrainer([mlp()], torch.optim.Adam, loss), X),
+        "caught": (Apply(catching), X),
+        "unused": (Apply(lambda self, x: self.linear(x), held=source), X),
+    }[place]
+    is_refused = kind != "class" and place != "unused"
+    with pytest.raises(ValueError, match="uses the iterator") if is_refused else nullcontext():
+        profile(obj, tuple(args), steps=1)
+    assert [next(source) for _ in range(3)] == [0, 1, 2]
 
 
 def test_a_pending_backward_and_the_placement_report_survive(device):

@@ -1,8 +1,10 @@
 """Take note of all that a step may change, and put it back afterwards."""
 
+import io
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,7 +15,8 @@ from ...core import internals
 from ...core.placement import is_plain, memory_of, visible_accelerators, weights_of
 from ...core.runtime.generators import generators_kept
 from ...core.state.backup import Backup
-from ...core.state.reads import Reads
+from ...core.state.kinds import is_users
+from ...core.state.reads import Reads, UsersCode
 from ...core.state.walker import MOST_ITEMS_ONCE, Place, Walk
 from ...replay.step.discovery import scheduler_states
 
@@ -31,6 +34,7 @@ class StateRestorer:
 
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []
+        self._roots: list[tuple[Any, Place]] = []
         self._seen: dict[int, Any] = {}
         self._backup = Backup(KINDS)
         self._places: set[Hashable] = set()
@@ -56,16 +60,40 @@ class StateRestorer:
                 with internals.without_dispatch_modes(), internals.without_function_modes():
                     self.keep(used)
 
-        with internals.watching_calls(note), self._backup.watching():
+        with internals.watching_calls(note), self._backup.watching(), self._refusing_iterators():
             yield
+
+    @contextmanager
+    def _refusing_iterators(self) -> Iterator[None]:
+        """Raise just before a function first runs that names an iterator, which has no way back."""
+        reads, refusals = Reads(), list[ValueError]()
+
+        def check(function: UsersCode) -> None:
+            reads.loose_names.update(function.code.co_names)
+            for value, place in Walk(self._roots, reads, MOST_ITEMS_ONCE).objects.values():
+                if _cannot_be_rewound(type(value)):
+                    refusals.append(
+                        ValueError(
+                            f"the step uses the iterator {place.path or type(value).__name__}, "
+                            "whose items profiling would use up.\nTake one item from it first, and "
+                            "pass that to the step as an argument."
+                        )
+                    )
+                    raise refusals[0]
+
+        with reads.watching(before_first_run=check):
+            yield
+        for refusal in refusals:  # The step has caught it.
+            raise refusal
 
     def keep(self, root: Any) -> None:
         """Keep its Python state, and the tensors and generators that it plainly holds."""
         if id(root) in self._seen:
             return
         self.modules += [root] * isinstance(root, nn.Module)
+        self._roots.append((root, Place(None, "")))
         self._backup.add([root])
-        walk = Walk([(root, Place(None, ""))], Reads(KINDS), MOST_ITEMS_ONCE, skipped=self._seen)
+        walk = Walk(self._roots[-1:], Reads(KINDS), MOST_ITEMS_ONCE, skipped=self._seen)
         self._seen |= walk.objects
         for value, _ in walk.objects.values():
             if isinstance(value, Tensor):
@@ -96,6 +124,12 @@ class StateRestorer:
         if place not in self._places:
             self._places.add(place)
             self._undo.callback(_restorer(tensor))
+
+
+def _cannot_be_rewound(kind: Any) -> bool:
+    """Tell whether it is an iterator, other than one whose attributes say where it is."""
+    is_iterator = hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
+    return is_iterator and not (type(kind.__next__) is FunctionType and is_users(kind.__next__))
 
 
 def _restorer(tensor: Tensor) -> Callable[[], Any]:
