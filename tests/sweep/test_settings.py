@@ -395,3 +395,33 @@ def test_the_release_s_file_with_an_array_resumes(tmp_path):
     build, options = RUNS["an array as extra state"], released("fit-with-array.pt", tmp_path)
     resumed, unbroken = fit_anew(build, 4, 1, **options), fit_anew(build, 4)
     assert resumed[1][0]["train"] == pytest.approx(unbroken[1][0]["train"], rel=1e-4)
+
+
+def initialised(seed, change=lambda model: None):
+    torch.manual_seed(seed)
+    models = [nn.Sequential(nn.Linear(4, 300), nn.PReLU(), nn.Linear(300, 1)) for _ in range(3)]
+    with torch.no_grad():
+        change(models[2])
+    return ParallelTrainer(models, ADAM, squared_error)
+
+
+@pytest.mark.parametrize(
+    ("seed", "change"),
+    [
+        (1, lambda model: nn.init.normal_(model[0].weight)),
+        (1, lambda model: nn.init.zeros_(model[2].weight)),
+        (0, lambda model: model[0].weight.mul_(1.01)),
+        (0, lambda model: model[1].weight.fill_(0.1)),
+    ],
+)
+def test_another_initialisation_is_another_sweep(seed, change, tmp_path):
+    saving = {"checkpoint": tmp_path / "a.pt", "resume": True}
+    old = initialised(0).fit([(X, Y)], **saving).train
+    assert not torch.equal(initialised(seed, change).fit([(X, Y)]).train, old)
+    for other_seed in range(20):
+        assert torch.equal(initialised(other_seed).fit([(X, Y)], 2, **saving).train[:1], old)
+    with pytest.raises(ValueError, match="of model '2' began with other values"):
+        initialised(seed, change).fit([(X, Y)], **saving)
+    trainer = initialised(seed, change)
+    trainer.load_state_dict(torch.load(tmp_path / "a.pt")["trainer"])
+    assert len(trainer.fit([(X, Y)], 3, **saving).train) == 3

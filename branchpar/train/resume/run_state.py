@@ -1,6 +1,8 @@
 """All that a run of ``fit`` carries from one epoch to the next, as plain data."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from ..sweep.means import Means
 from ..sweep.schedulers import Schedulers
 from ..sweep.stopping import Stopping
 from ..sweep.workers import PersistentWorkers
+from .first_weights import Moments, generator_mark, moments_of, other_weights
 from .settings import Settings
 
 _OPTIONS = "monitor", "mode", "restore_best", "interval"
@@ -142,11 +145,33 @@ class FitState:
         self.settings.remember(self.data())
         self._helpers = self._helpers_of(self._options["on_epoch"])
         self.settings.begin({**self.roots(), **group_options})
+        self._first_weights: dict[str, Any] = {
+            "generator": generator_mark(),
+            "moments": self.moments(),
+        }
         for loaders in self.loaders.values():
             loaders.workers = self._workers
             self._workers |= {
                 id(x): PersistentWorkers(x) for x in loaders.with_persistent_workers()
             }
+
+    def moments(self) -> list[Moments]:
+        return [moments_of(dict(x.model.named_parameters())) for x in self._trainer.learners]
+
+    def _other_first_weights(self, saved: Mapping[str, Any], left: list[Moments]) -> Iterator[str]:
+        """Yield a sentence for each model that is initialised otherwise than in the saved run.
+
+        It may also have the file's weights, or those that an earlier run in this process ``left``.
+        """
+        before, now = self._part_of_this_rank(saved).get("first_weights", {}), self._first_weights
+        for learner in self._trainer.learners if before else ():
+            at, is_seeded = learner.index, before["generator"] == now["generator"]
+            compare = partial(other_weights, now=now["moments"][at], is_seeded_alike=is_seeded)
+            if name := next(compare(before["moments"][at]), None):
+                state = saved["trainer"]["models"][at]["model"]
+                stored = moments_of({k: state.get(k) for k, _ in learner.model.named_parameters()})
+                if now["moments"][at] not in (stored, *left[at : at + 1]):
+                    yield f"the {name} of model {learner.name!r} began with other values"
 
     def common_part(self) -> dict[str, Any]:
         """Return what is the same on all ranks."""
@@ -162,6 +187,7 @@ class FitState:
         return {
             "generators": AllGenerators(devices).state_dict(),
             "draws": self._trainer.shard.calls,
+            "first_weights": self._first_weights,
             "loaders": {what: loaders.state_dict() for what, loaders in self.loaders.items()},
             "workers": [workers.passes for workers in self._workers.values()],
             "settings": self.settings.state_dict(self.roots()),
@@ -184,11 +210,18 @@ class FitState:
     def began_with(self, saved: Mapping[str, Any], start: Mapping[str, str]) -> bool:
         return saved["format"] > 1 and self._part_of_this_rank(saved)["settings"]["start"] == start
 
-    def check(self, saved: Mapping[str, Any], left: Mapping[str, str]) -> None:
-        """Raise unless this run can resume the saved one. ``left`` is as for ``Settings``."""
+    def check(
+        self, saved: Mapping[str, Any], left: Mapping[str, str], weights: list[Moments]
+    ) -> None:
+        """Raise unless this run can resume the saved one.
+
+        ``left`` and ``weights`` are what an earlier run of it in this process has left, if any.
+        """
         checkpoint.checked(self._trainer.learners, saved["trainer"])
         self.check_schedulers(saved)
-        for difference in self._differences(saved, left):
+        for difference in chain(
+            self._differences(saved, left), self._other_first_weights(saved, weights)
+        ):
             raise ValueError(f"{difference}. Nothing was changed.")
 
     def _differences(self, saved: Mapping[str, Any], left: Mapping[str, str]) -> Iterator[str]:
@@ -254,6 +287,8 @@ class FitState:
         for what, loaders in self.loaders.items():
             loaders.load_state_dict(rank_part["loaders"][what])
         trainer.shard.calls = rank_part["draws"]
+        # An older file does not say how its run began, and this run's models may be trained ones.
+        self._first_weights = rank_part.get("first_weights", {})
         AllGenerators({x.device for x in trainer.learners}).load_state_dict(rank_part["generators"])
 
 

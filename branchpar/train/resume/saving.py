@@ -21,6 +21,7 @@ from ...core.placement import CPU, size_in_bytes, values_key
 from ...core.reasons import first_line
 from .. import checkpoint
 from ..handle import TrainerHandle
+from .first_weights import Moments
 from .frozen import FrozenWeights, may_be_drawn_alike
 from .run_state import FitState
 
@@ -32,8 +33,9 @@ _DAMAGE = (RuntimeError, OSError, EOFError, pickle.UnpicklingError, zipfile.BadZ
 _PLAIN = frozenset({Tensor, type(None), bool, int, float, str})
 
 _Place = tuple[str, str, str]  # A model's name, "model" or "loss", and a key of that state dict.
-# By file, the settings with which this process's latest run began, and those that it left behind.
-_latest_runs: BoundedCache[tuple[dict[str, str], dict[str, str]]] = BoundedCache(16)
+# By file, the settings with which this process's latest run began, and the settings and weights
+# that it left behind.
+_latest_runs: BoundedCache[tuple[dict[str, str], dict[str, str], list[Moments]]] = BoundedCache(16)
 
 
 class Checkpoint:
@@ -174,9 +176,9 @@ class Checkpoint:
         with self._ranks.together("fit") as collective:
             state.check_schedulers(None)
             if saved is not None:
-                start, left = _latest_runs.use(self._path) or ({}, {})
+                start, left, weights = _latest_runs.use(self._path) or ({}, {}, [])
                 with self.comparing():
-                    state.check(saved, left if state.began_with(saved, start) else {})
+                    state.check(saved, left if state.began_with(saved, start) else {}, weights)
             parts = [(checkpoint.state_of(x), state.model_part(x.index)) for x in trainer.learners]
             _refuse_objects([parts, state.rank_part()])
             if self._ranks.rank == 0:
@@ -202,9 +204,8 @@ class Checkpoint:
     def leave(self, state: FitState) -> None:
         """Record the settings at a run's end, in case this process resumes with its objects."""
         state.settings.remember({})  # An on_epoch that has raised may have written to the data.
-        _latest_runs.put(
-            self._path, (state.settings.start, state.settings.read(state.roots()).texts)
-        )
+        left = state.settings.read(state.roots()).texts
+        _latest_runs.put(self._path, (state.settings.start, left, state.moments()))
 
     def write(self, state: FitState) -> None:
         trainer, is_local = self._trainer, self._trainer.shard.own
