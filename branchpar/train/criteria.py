@@ -1,7 +1,7 @@
 """Keep a criterion's copies on further devices equal to the user's own."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ from ..branches.moving import call_on, move
 from ..core import objects, trees
 from ..core.placement import location_of, weights_of
 from ..core.runtime import streams
+from ..core.state.kinds import WEIGHT_TABLES
 
-_APART = {"_parameters", "_buffers", "_modules"}  # A module's other attributes are its settings.
-_DATA = int, float, str, bytes, type(None), np.ndarray, np.generic, torch.dtype
-_EDITABLE = Tensor, dict, list, tuple
+_NUMBERS_AND_WORDS = int, float, str, type(None)
+_DATA = *_NUMBERS_AND_WORDS, bytes, np.ndarray, np.generic, torch.dtype
 _DEEPEST = 4
 
 
@@ -51,8 +51,8 @@ class Criteria:
     def refresh(self) -> None:
         """Before a step, pass on whatever the user has changed."""
         for shared in self._shared:
-            for replica in () if shared.is_stateful else shared.replicas:
-                replica.refresh()
+            if not shared.is_stateful:
+                shared.refresh()
 
     def stateful(self) -> nn.Module | None:
         """Return a criterion that changes itself, and so runs on one device for all its models."""
@@ -69,10 +69,45 @@ class _Shared:
 
     def __init__(self, original: nn.Module, home: torch.device, others: list[torch.device]) -> None:
         self.original, self.home, self.is_stateful = original, home, False
-        self.replicas = [_Replica(original, device) for device in others]
-        copies = {home: original} | {replica.device: replica.module for replica in self.replicas}
-        self.callers = {device: _CriterionCaller(self, copies[device], device) for device in copies}
+        self.callers = {at: _CriterionCaller(self, original, at) for at in (home, *others)}
         self.compared: set[tuple[torch.device, bool]] = set()
+        self._others = others
+        self._copy_anew()
+
+    @torch.inference_mode(False)
+    def _copy_anew(self) -> None:
+        self._parts = _parts_of(self.original)  # Kept, so that nothing else takes their ids.
+        self._form = _form_of(self._parts)
+        self._tensor_pairs: list[tuple[Tensor, Tensor]] = []
+        for device in self._others:
+            duplicate = self.callers[device].criterion = _copy_of(self.original)
+            move({"": duplicate}, {"": device})
+            copied = _parts_of(duplicate)
+            self._tensor_pairs += [
+                (source, target)
+                for place, parts in self._parts.items()
+                for source, target in zip(parts, copied.get(place, ()), strict=False)
+                if source is not target and _is_like(source, target)
+            ]
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Update the copies' tensors and numbers in place, since recordings read those.
+
+        After any other change, the criterion is copied anew.
+        """
+        if _form_of(_parts_of(self.original)) != self._form:
+            self._copy_anew()
+        for source, target in self._tensor_pairs:
+            target.copy_(source)  # Always, since a write through .data leaves no trace.
+        numbers = [
+            {k: v for k, v in vars(layer).items() if isinstance(v, _NUMBERS_AND_WORDS)}
+            for layer in self.original.modules()
+        ]
+        for device in self._others:
+            layers = self.callers[device].criterion.modules()
+            for layer, settings in zip(layers, numbers, strict=True):
+                vars(layer).update(settings)
 
 
 class _CriterionCaller(nn.Module):
@@ -85,14 +120,15 @@ class _CriterionCaller(nn.Module):
     def forward(self, *args: Any) -> Any:
         shared, criterion = self._shared, self.criterion
         if not shared.is_stateful:
-            before, mode = _state_of(criterion), (self._device, criterion.training)
+            before, mode = _leaves_of(criterion), (self._device, criterion.training)
             # A write through .data shows only in the values, and to read those waits for the GPU.
             is_new = mode not in shared.compared and not streams.is_capturing()
-            values = [(tensor, tensor.clone()) for tensor in before.tensors] if is_new else []
-            result = criterion(*args)
+            values = [(t, t.clone()) for t in trees.tensors_in(before)] if is_new else []
+            marks, result = _marks_of(before), criterion(*args)
             if is_new:
                 shared.compared.add(mode)
-            if before == _state_of(criterion) and all(torch.equal(*pair) for pair in values):
+            is_same = marks == _marks_of(_leaves_of(criterion))
+            if is_same and all(torch.equal(*pair) for pair in values):
                 return result
             shared.is_stateful = True
             if criterion is shared.original:
@@ -108,12 +144,34 @@ def original_of(loss: Callable[..., Any]) -> Callable[..., Any]:
     return loss._shared.original if isinstance(loss, _CriterionCaller) else loss
 
 
-def _state_of(criterion: nn.Module) -> "_Contents":
-    return _Contents([vars(module) for module in criterion.modules()])
+def _leaves_of(criterion: nn.Module) -> list[Any]:
+    return trees.leaves([vars(layer) for layer in criterion.modules()])
 
 
-def _settings_of(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _APART}
+def _marks_of(leaves: list[Any]) -> list[Any]:
+    """Return something that changes if one of the leaves is replaced or written to."""
+    return [(id(leaf), isinstance(leaf, Tensor) and objects.writes_to(leaf)) for leaf in leaves]
+
+
+def _parts_of(criterion: nn.Module) -> dict[tuple[str, str], list[Any]]:
+    """Return the leaves of each layer's attributes. A plain number or word has none."""
+    return {
+        (path, name): [] if isinstance(value, _NUMBERS_AND_WORDS) else trees.leaves(value)
+        for path, layer in criterion.named_modules()
+        for name, value in vars(layer).items()
+    }
+
+
+def _form_of(parts: dict[tuple[str, str], list[Any]]) -> list[Any]:
+    """Return something that changes with any edit that a copy cannot follow in place."""
+    return [
+        (place, [(id(x), isinstance(x, Tensor) and (x.shape, x.dtype)) for x in leaves])
+        for place, leaves in parts.items()
+    ]
+
+
+def _is_like(first: Any, second: Any) -> bool:
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and first.shape == second.shape
 
 
 def _is_data(value: Any, depth: int = _DEEPEST) -> bool:
@@ -128,108 +186,11 @@ def _is_data(value: Any, depth: int = _DEEPEST) -> bool:
     return True
 
 
-class _Contents:
-    """A snapshot of a tensor or a container. Two are equal if nothing was edited between them."""
-
-    def __init__(self, setting: Any) -> None:
-        self._leaves = trees.leaves(setting)  # Kept, so that nothing else takes their ids.
-        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        self._marks = list(map(id, self._leaves)), list(map(objects.writes_to, self.tensors))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Contents) and self._marks == other._marks
-
-
-class _Replica:
-    """Keeps a criterion's copy on one device current, in place, since recordings read its parts."""
-
-    def __init__(self, original: nn.Module, device: torch.device) -> None:
-        self._original, self.device = original, device
-        self.module = self._copy(original, {})
-        move({"": self.module}, {"": device})
-        self._duplicates = dict(zip(original.modules(), self.module.modules(), strict=True))
-        self._note_settings()
-
-    @staticmethod
-    def _copy(value: Any, memo: dict[int, Any]) -> Any:
-        """Copy deeply, but share data and plain tensors, so that edits to those are seen."""
-        modules = value.modules() if isinstance(value, nn.Module) else ()
-        settings = [setting for module in modules for setting in _settings_of(module).values()]
-        weights = set(map(id, weights_of(value))) if isinstance(value, nn.Module) else set()
-        for setting in (*settings, value):
-            for shared in [setting] if _is_data(setting) else trees.tensors_in(setting):
-                if id(shared) not in weights:
-                    memo.setdefault(id(shared), shared)
-        return copy.deepcopy(value, memo)
-
-    def _unshared(self, original: nn.Module) -> dict[str, Any]:
-        """Return a layer's tensors and containers of which the copy has its own."""
-        copied = vars(self._duplicates[original]) if original in self._duplicates else {}
-        unshared = {k: v for k, v in vars(original).items() if v is not copied.get(k, v)}
-        return {k: v for k, v in unshared.items() if k not in _APART and isinstance(v, _EDITABLE)}
-
-    def _note_settings(self) -> None:
-        self._settings = {module: _settings_of(module) for module in self._original.modules()}
-        self._contents = {
-            (module, name): _Contents(setting)
-            for module in self._settings
-            for name, setting in self._unshared(module).items()
-        }
-
-    @torch.no_grad()
-    def refresh(self) -> None:
-        self._duplicates = dict(self._pairs(self._original, self.module))
-        for original, duplicate in self._duplicates.items():
-            for name in ("_parameters", "_buffers"):
-                self._follow_weights(getattr(original, name), getattr(duplicate, name))
-            now, before = _settings_of(original), self._settings.get(original, {})
-            for name in before.keys() - now.keys():
-                duplicate.__dict__.pop(name, None)
-            for name, setting in now.items():
-                contents = self._contents.get((original, name))
-                is_edited = contents is not None and contents != _Contents(setting)
-                if is_edited or before.get(name, before) is not setting:
-                    self._follow_setting(duplicate, name, setting)
-        self._note_settings()
-
-    def _follow_setting(self, duplicate: nn.Module, name: str, setting: Any) -> None:
-        memo: dict[int, Any] = {id(layer): copied for layer, copied in self._duplicates.items()}
-        present, new = vars(duplicate).get(name), self._copy(setting, memo)
-        # The criterion has moved the last one, so it expects this one there too.
-        was_moved = isinstance(present, Tensor) and present.device == self.device
-        is_due = was_moved and isinstance(new, Tensor) and not new.is_cpu
-        vars(duplicate)[name] = new.to(self.device) if is_due else new
-
-    def _pairs(self, original: nn.Module, duplicate: nn.Module) -> Iterator[tuple[Any, Any]]:
-        """Yield each layer with its copy. A layer that is new gets one."""
-        yield original, duplicate
-        children: Any = duplicate._modules
-        for name in children.keys() - original._modules.keys():
-            del children[name]
-        for name, child in original._modules.items():
-            if child is None:
-                children[name] = None
-                continue
-            if child not in self._settings or children.get(name) is None:
-                children[name] = self._copy(child, {}).to(self.device)
-                self._settings |= {module: _settings_of(module) for module in child.modules()}
-            yield from self._pairs(child, children[name])
-
-    def _follow_weights(self, source: dict[str, Any], target: dict[str, Any]) -> None:
-        for name in target.keys() - source.keys():
-            del target[name]
-        for name, value in source.items():
-            present = target.get(name)
-            if value is None:
-                target[name] = None
-            elif (
-                present is not None
-                and present.shape == value.shape
-                and present.dtype == value.dtype
-            ):
-                present.copy_(value)  # Always, since a write through .data leaves no trace.
-            else:
-                with torch.inference_mode(False):
-                    moved = value.detach().to(self.device, copy=True)
-                    is_parameter = isinstance(value, nn.Parameter)
-                    target[name] = nn.Parameter(moved, False) if is_parameter else moved
+def _copy_of(criterion: nn.Module) -> nn.Module:
+    """Copy it deeply, but share its data and its plain tensors, so that edits to those are seen."""
+    weights, shared = set(map(id, weights_of(criterion))), list[Any]()
+    for layer in criterion.modules():
+        for name, value in vars(layer).items():
+            if name not in WEIGHT_TABLES:
+                shared += [value] if _is_data(value) else trees.tensors_in(value)
+    return copy.deepcopy(criterion, {id(x): x for x in shared if id(x) not in weights})

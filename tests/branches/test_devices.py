@@ -241,6 +241,7 @@ class Weighted(nn.CrossEntropyLoss):
 
 
 @two_devices
+@pytest.mark.filterwarnings("ignore:.*has a hook")
 def test_a_criterions_changes_reach_every_device(static):
     criterion, devices = Weighted(torch.ones(4)), visible_accelerators()[:2]
     models, criterion.scale = [mlp() for _ in range(4)], 1.0
@@ -254,6 +255,7 @@ def test_a_criterions_changes_reach_every_device(static):
         lambda: setattr(criterion, "weight", criterion.weight.flip(0)),
         lambda: setattr(criterion, "scale", 2.0),
         lambda: setattr(criterion, "weight", None),
+        lambda: criterion.register_forward_hook(lambda module, args, loss: loss + 1),
     ]
     for change in changes:
         change()
