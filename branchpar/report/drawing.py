@@ -1,10 +1,13 @@
-"""A graph as text: a row for each node, and a rail for each value that is on its way."""
+"""Draw tables and graphs as text."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
+from ..core.printing import fitted_to
 from ..core.summary import Edge
 
+_NARROWEST = len("Branch")
 # By whether a line leaves up, down, left and right.
 _JOINTS = {
     (True, True, False, True): "├",
@@ -16,8 +19,45 @@ _JOINTS = {
 }
 
 
+def table(
+    blocks: Sequence[Sequence[Sequence[str]]],
+    width: int,
+    *,
+    names: Sequence[int],
+    first_number: int,
+    folds: bool = False,
+) -> Iterator[str]:
+    """Yield the lines of a table, with a rule between its blocks of rows.
+
+    Args:
+        names: The columns that give way if it is too wide, so that numbers never have to.
+        first_number: The column from which on cells are aligned to the right.
+        folds: Whether a long name goes on in further lines, and does not lose its middle.
+    """
+    from rich.cells import cell_len, chop_cells
+
+    rows = [row for block in blocks for row in block]
+    widths = [min(width, max(map(cell_len, column))) for column in zip(*rows, strict=True)]
+    gaps = 2 * (sum(map(bool, widths)) - 1)
+    while sum(widths) + gaps > width and max(widths[at] for at in names) > _NARROWEST:
+        widths[max(reversed(names), key=widths.__getitem__)] -= 1
+    for number, block in enumerate(blocks):
+        if number:
+            yield "─" * (sum(widths) + gaps)
+        for row in block:
+            pieces = map(chop_cells, row, widths) if folds else ([cell] for cell in row)
+            for cells in zip_longest(*pieces, fillvalue=""):
+                yield "  ".join(
+                    fitted_to(cell, size) if at < first_number else cell.rjust(size)
+                    for at, (cell, size) in enumerate(zip(cells, widths, strict=True))
+                    if size
+                ).rstrip()
+
+
 def rails(names: Sequence[str], edges: Sequence[Edge], most: int) -> list[str] | None:
-    """Return each row's part of the drawing, or None if it needs more rails than ``most``.
+    """Draw a graph, with a row for each node and a rail for each value that is on its way.
+
+    Return None if that needs more rails than ``most``.
 
     >>> print(*rails("xabc", [Edge(*pair) for pair in ("xa", "xb", "ac", "bc")], 8), sep="\\n")
     ●

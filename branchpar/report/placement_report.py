@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from ..core.pickles import public
-from ..core.printing import WIDTH, Report, fitted_to
+from ..core.printing import WIDTH, Report
 from ..core.summary import BranchSummary, Summary, in_bytes, in_units, printable
-from .drawing import rails
+from .drawing import rails, table
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -32,76 +32,43 @@ class PlacementReport(Report):
             if position:
                 yield Text()
             yield Text.assemble((printable(section.name), "bold"), f": {section.headline}")
-            if section.edges:
-                lines = _graph(section, min(options.max_width, WIDTH))
+            if section.branches:
+                draw = _graph if section.edges else _table
+                lines = draw(section, min(options.max_width, WIDTH))
                 yield from (Text(line, no_wrap=True) for line in ("", *lines, ""))
-                yield from (Text(printable(note)) for note in _crossings(section))
-            elif section.branches:
-                yield from (Text(), _table(section, min(options.max_width, WIDTH)), Text())
-            yield from (Text(printable(note)) for note in section.notes)
+            yield from (Text(printable(note)) for note in (*_crossings(section), *section.notes))
 
 
-def _table(section: Summary, width: int) -> "RenderableType":
-    from rich import box
-    from rich.cells import cell_len
-    from rich.table import Table
-    from rich.text import Text
-
-    header = [section.noun.capitalize(), "Module", "Device", "Lane", "Runs as", "Params", "Weights"]
+def _table(section: Summary, width: int) -> Iterator[str]:
+    titles = [section.noun.capitalize(), "Module", "Device", "Lane", "Runs as", "Params", "Weights"]
     rows = [
         [*map(printable, cells), in_units(parameters), in_bytes(size)]
         for *cells, parameters, size in _folded(section.branches)
     ]
     totals = [
-        ["", "", d.device, "", "", in_units(d.parameters), in_bytes(d.bytes)]
-        for d in section.devices
+        ["", "", total.device, "", "", in_units(total.parameters), in_bytes(total.bytes)]
+        for total in section.devices
     ]
-    widths = [max(map(cell_len, column)) for column in zip(header, *rows, *totals, strict=True)]
-    # Names and classes give way, so that numbers never have to.
-    while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[:2]) > len("Branch"):
-        widths[widths[1] >= widths[0]] -= 1
-
-    rules = box.Box("    \n    \n ── \n    \n ── \n ── \n    \n    \n")
-    table = Table(box=rules, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-    for index, (title, size) in enumerate(zip(header, widths, strict=True)):
-        side: Any = "right" if index > 4 else "left"
-        table.add_column(title, width=size, overflow="fold", justify=side)
-    for row in rows:
-        table.add_row(*map(Text, row), end_section=row is rows[-1])
-    for row in totals:
-        table.add_row(*map(Text, row))
-    return table
+    return table([[titles], rows, totals], width, names=(0, 1), first_number=5, folds=True)
 
 
-def _graph(section: Summary, width: int) -> list[str]:
-    from rich.cells import cell_len
-
-    rows, noun = section.branches, section.noun.capitalize()
-    drawn = rails([row.name for row in rows], section.edges, _MOST_RAILS)
-    sources: dict[str, list[str]] = {row.name: [] for row in rows}
+def _graph(section: Summary, width: int) -> Iterator[str]:
+    drawn = rails([node.name for node in section.branches], section.edges, _MOST_RAILS)
+    sources: dict[str, list[str]] = {node.name: [] for node in section.branches}
     for edge in section.edges:
         sources[edge.target].append(edge.source)
-    table = [["", noun, "Module" if drawn else "Takes", "Device", "Lane", "Runs as", "Params"]]
-    for index, row in enumerate(rows):
-        is_input = row.runs_as == "input"
-        what = row.module if drawn or is_input else ", ".join(sources[row.name])
-        rest = ["", ""] if is_input else [row.runs_as, in_units(row.parameters)]
-        names = map(printable, (row.name, what))
-        table.append([drawn[index] if drawn else "", *names, row.device or "-", row.lane, *rest])
+    noun, rows = section.noun.capitalize(), []
+    titles = ["", noun, "Module" if drawn else "Takes", "Device", "Lane", "Runs as", "Params"]
+    for index, node in enumerate(section.branches):
+        is_input = node.runs_as == "input"
+        what = node.module if drawn or is_input else ", ".join(sources[node.name])
+        rest = ["", ""] if is_input else [node.runs_as, in_units(node.parameters)]
+        names = map(printable, (node.name, what))
+        rows.append([drawn[index] if drawn else "", *names, node.device or "-", node.lane, *rest])
     totals = [
         ["", "", "", total.device, "", "", in_units(total.parameters)] for total in section.devices
     ]
-    widths = [max(map(cell_len, column)) for column in zip(*table, *totals, strict=True)]
-    widths = [min(size, width) for size in widths]
-    while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[1:3]) > len("Module"):
-        widths[2 if 2 * widths[2] > widths[1] and widths[2] > len("Module") else 1] -= 1
-
-    def line(cells: list[str]) -> str:
-        fitted = [fitted_to(c, size) for c, size in zip(cells[:-1], widths, strict=False) if size]
-        return "  ".join([*fitted, cells[-1].rjust(widths[-1])]).rstrip()
-
-    rule = "─" * cell_len(line(table[0]))
-    return [line(table[0]), rule, *map(line, table[1:]), rule, *map(line, totals)]
+    return table([[titles], rows, totals], width, names=(1, 2), first_number=6)
 
 
 def _crossings(section: Summary) -> Iterator[str]:

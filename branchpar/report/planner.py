@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..core.summary import in_bytes
 
@@ -38,8 +39,6 @@ class Piece:
 
 class NoRoom(ValueError):
     """Says that a branch fits on no device."""
-
-    pass
 
 
 class Planner:
@@ -115,8 +114,10 @@ class Planner:
             room[device] -= piece.memory
         return all(room[device] >= 0 for device in placement)
 
-    def _open_to(self, leader: int, room: Mapping[str, float]) -> list[str]:
-        """Return the devices that have room for a piece and all that follow it, or raise."""
+    def _choices(self, index: int, placement: Sequence[str], room: dict[str, float]) -> list[str]:
+        """Return its leader's device, or those with room for a leader and its team. Or raise."""
+        if (leader := self._leaders[index]) != index:
+            return [placement[leader]]
         piece, size = self._pieces[leader], self._sizes[leader]
         if roomy := [device for device in piece.choices if room[device] >= size]:
             return roomy
@@ -134,11 +135,9 @@ class Planner:
         placement: list[str] = []
         ends: list[float] = []
         room, clocks = dict(self._free), dict.fromkeys(self._free, 0.0)
-        for index, leader in enumerate(self._leaders):
-            choices = self._open_to(index, room) if leader == index else [placement[leader]]
-            options = {
-                device: self._end(index, device, placement, ends, clocks) for device in choices
-            }
+        for index in range(len(self._pieces)):
+            choices = self._choices(index, placement, room)
+            options = {name: self._end(index, name, placement, ends, clocks) for name in choices}
             placement.append(device := min(options, key=options.__getitem__))
             ends.append(options[device])
             clocks[device] = options[device]
@@ -156,7 +155,7 @@ class Planner:
     def _dealt(self, weights: Mapping[int, float], loads: dict[str, float] | None) -> list[str]:
         room, chosen = dict(self._free), {}
         for leader in sorted(weights, key=weights.__getitem__, reverse=True):
-            device = chosen[leader] = min(self._open_to(leader, room), key=(loads or room).get)  # type: ignore[arg-type]
+            device = chosen[leader] = min(self._choices(leader, (), room), key=(loads or room).get)  # type: ignore[arg-type]
             room[device] -= self._sizes[leader]
             if loads is not None:
                 loads[device] += weights[leader]
@@ -167,44 +166,29 @@ class Planner:
     def _searched(self, best: list[str] | None) -> list[str] | None:
         """Try every placement, except where its first pieces already take too long."""
         limit = math.inf if best is None else self.seconds(best)
-
-        def extend(
-            placement: list[str],
-            ends: list[float],
-            clocks: dict[str, float],
-            room: dict[str, float],
-        ) -> None:
-            nonlocal best, limit
-            index = len(placement)
-            if index == len(self._pieces):
+        pending: list[Any] = [([], [], {}, dict(self._free))]
+        while pending:
+            placement, ends, clocks, room = pending.pop()
+            if max(ends, default=0.0) >= limit:
+                continue
+            if (index := len(placement)) == len(self._pieces):
                 best, limit = placement, max(ends, default=0.0)
-                return
-            leader = self._leaders[index]
+                continue
             with suppress(NoRoom):
-                for device in (
-                    self._open_to(index, room) if leader == index else [placement[leader]]
-                ):
+                for device in reversed(self._choices(index, placement, room)):
                     end = self._end(index, device, placement, ends, clocks)
-                    if max([end, *ends]) < limit:
-                        left = room | {device: room[device] - self._sizes.get(index, 0)}
-                        extend([*placement, device], [*ends, end], clocks | {device: end}, left)
-
-        extend([], [], {}, dict(self._free))
+                    left = room | {device: room[device] - self._sizes.get(index, 0)}
+                    pending += [([*placement, device], [*ends, end], clocks | {device: end}, left)]
         return best
 
     def _improved(self, best: list[str]) -> list[str]:
         """Move or swap pieces for as long as that shortens the step, within a budget of tries."""
-        limit, tries = self.seconds(best), _MOST_WORK // len(best)
-        while tries > 0:
-            for other in self._neighbours(best):
-                tries -= 1
-                if (seconds := self.seconds(other)) < limit and self._fits(other):
-                    best, limit = other, seconds
-                    break
-                if tries <= 0:
-                    break
-            else:
+        limit, neighbours = self.seconds(best), self._neighbours(best)
+        for _ in range(_MOST_WORK // len(best)):
+            if (other := next(neighbours, None)) is None:
                 break
+            if (seconds := self.seconds(other)) < limit and self._fits(other):
+                best, limit, neighbours = other, seconds, self._neighbours(other)
         return best
 
     def _neighbours(self, placement: list[str]) -> Iterator[list[str]]:

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..core.pickles import public
-from ..core.printing import WIDTH, Report, fitted_to, preformatted
+from ..core.printing import WIDTH, Report, preformatted
 from ..core.summary import in_bytes, in_time, plural, printable
 from . import timeline
+from .drawing import table
 from .profiling import suggestion
 from .timeline import Span
 
@@ -149,35 +150,23 @@ class ProfileReport(Report):
             yield f"Idle           {self.idle:>9.0%}  of a step, no device works"
 
     def _table(self, width: int) -> Iterator[str]:
-        from rich.cells import cell_len
-
         letters = self._letters()
         times = ["forward", "backward", "update", "host"]
         times = [name for name in times if any(getattr(branch, name) for branch in self.branches)]
-        titles = [self.noun, "device", *times, "copied", "memory"]
-        rows = [["", *map(str.capitalize, titles)]]
+        titles = list(map(str.title, [f"  {self.noun}", "device", *times, "copied", "memory"]))
 
-        def add(letter: str, name: str, group: list[BranchProfile]) -> None:
+        def row(name: str, group: list[BranchProfile]) -> list[str]:
             devices = {branch.device or "-" for branch in group}
-            totals = [
-                sum(getattr(branch, n) for branch in group) for n in (*times, "copied", "memory")
-            ]
-            figures = *map(in_time, totals[:-2]), *map(in_bytes, totals[-2:])
-            rows.append([letter, name, devices.pop() if len(devices) == 1 else "-", *figures])
+            seconds = (sum(getattr(branch, time) for branch in group) for time in times)
+            sizes = sum(branch.copied for branch in group), sum(branch.memory for branch in group)
+            device = devices.pop() if len(devices) == 1 else "-"
+            return [name, device, *map(in_time, seconds), *map(in_bytes, sizes)]
 
-        for branch in self.branches:
-            if branch.name in letters:
-                add(letters[branch.name], printable(branch.name), [branch])
+        shown = (branch for branch in self.branches if branch.name in letters)
+        rows = [row(f"{letters[b.name]} {printable(b.name)}", [b]) for b in shown]
         if others := [branch for branch in self.branches if branch.name not in letters]:
-            add("+", plural(len(others), "other"), others)
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        widths[1] = max(3, min(widths[1], width - sum(widths) + widths[1] - 2 * len(widths) + 3))
-        for row in rows:
-            cells = zip(row, widths, strict=True)
-            fitted = [fitted_to(c, w) if i < 3 else c.rjust(w) for i, (c, w) in enumerate(cells)]
-            yield (line := f"{fitted[0]} {'  '.join(fitted[1:])}")
-            if row is rows[0]:
-                yield "─" * cell_len(line)
+            rows.append(row(f"+ {plural(len(others), 'other')}", others))
+        return table([[titles], rows], width, names=[0], first_number=2)
 
     def _words(self, width: int) -> Iterator[str]:
         remedy = self.verdict.remedy and f"Remedy: {self.verdict.remedy}"

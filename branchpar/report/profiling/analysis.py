@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from statistics import median
 from typing import Any
 
@@ -57,11 +58,6 @@ class Measurements:
     usual: list[ProfiledStep]
 
 
-def analyse(subject: Subject, roots: Sequence[nn.Module], measured: Measurements) -> ProfileReport:
-    """Work out the report from the measurements."""
-    return _Analysis(subject, roots, measured).report()
-
-
 def _medians(steps: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
     keys = {key for step in steps for key in step}
     return defaultdict(float, {key: median(s.get(key, 0.0) for s in steps) for key in keys})
@@ -84,7 +80,9 @@ def _kernel_times(run: ProfiledStep) -> dict[Any, float]:
     return {key: covered(spans) for key, spans in intervals.items()}
 
 
-class _Analysis:
+class Analysis:
+    """Works out the figures and the verdict of a report from the measurements."""
+
     def __init__(
         self, subject: Subject, roots: Sequence[nn.Module], measured: Measurements
     ) -> None:
@@ -97,6 +95,7 @@ class _Analysis:
         self._names = names_of(self._sections, self._branches)
         nouns = {section.noun for section in self._sections.values()}
         self._noun = nouns.pop() if len(nouns) == 1 else "branch"
+        self._titles = {key: f"{self._noun} {name!r}" for key, name in self._names.items()}
         self._is_traced = any(run.kernels for run in measured.usual)
         self._host = _medians(list(map(_host_times, measured.turns)))
         kernels = _medians(list(map(_kernel_times, measured.alone)))
@@ -125,7 +124,7 @@ class _Analysis:
 
         Branches join after forward, but each of a trainer's models goes its own way.
         """
-        calls = Counter(branch.key for own in self._rounds for branch in own)
+        calls = Counter(branch.key for branch in chain(*self._rounds))
         total = self._rest
         for phases in [slice(3)] if self._noun == "model" else [slice(1), slice(1, 3)]:
             for branches in self._rounds:
@@ -165,9 +164,8 @@ class _Analysis:
         if len(places) > 1 or any(is_pinned for _, is_pinned in places):
             return 0.0
         if not self._measured.devices:
-            return min(
-                1.0, self._measured.cores / min(torch.get_num_threads(), os.cpu_count() or 1)
-            )
+            cores = min(torch.get_num_threads(), os.cpu_count() or 1)
+            return min(1.0, self._measured.cores / cores)
         kernels = [k for k in self._measured.alone[-1].kernels if k.key and not k.copied]
         total = sum(kernel.end - kernel.start for kernel in kernels)
         return sum(k.fill * (k.end - k.start) for k in kernels) / total if total else 0.0
@@ -183,18 +181,13 @@ class _Analysis:
 
     def _keeps_cpu_busy(self) -> bool:
         """Tell whether the branches run one after another on the CPU, and wait for nothing."""
-        threads = {
-            interval.thread
-            for interval in self._run.watch.intervals
-            if interval.key in self._branches
-        }
+        intervals = self._run.watch.intervals
+        threads = {interval.thread for interval in intervals if interval.key in self._branches}
         return not self._measured.devices and len(threads) == 1 and self._measured.cores > _BUSY
 
     def _largest(self, best: float) -> tuple[str, float]:
         """Return the longest part of a step in words, and its share of all work."""
-        shares = {
-            f"{self._noun} {self._names[k]!r}": sum(times) for k, times in self._times.items()
-        }
+        shares = {self._titles[key]: sum(times) for key, times in self._times.items()}
         shares["what lies outside any branch"] = self._rest
         name = max(shares, key=shares.__getitem__)
         if shares[name] < best / 2:
@@ -203,41 +196,34 @@ class _Analysis:
 
     def _waits(self) -> list[str]:
         waits = sorted(self._measured.inspection.waits, key=lambda wait: wait.key is None)
-        return [
-            f"{what}, in {self._noun} {self._names[key]!r}," if key in self._names else what
-            for key, what in waits
-        ]
+        titles = self._titles
+        return [f"{what}, in {titles[key]}," if key in titles else what for key, what in waits]
 
     def _held_back(self) -> str | None:
         delay = longest_delay([k for k in self._run.kernels if k.key in self._names])
         if delay is None or delay.seconds < _NOTICEABLE * _length(self._run):
             return None
-        deep, late = (f"{self._noun} {self._names[k.key]!r}" for k in delay[:2] if k.key)
+        deep, late = (self._titles[kernel.key] for kernel in delay[:2] if kernel.key)
         return (
             f"The launch queue held {delay.late.device} back: the host waited for room behind "
             f"{deep}, and launched {late} {in_time(delay.seconds)} later."
         )
 
     def _branch_profiles(self) -> dict[Key, BranchProfile]:
-        copied: Counter[Key] = Counter()
-        for branch in (branch for round_ in self._rounds for branch in round_):
-            copied[branch.key] += sum(
-                handover.size for handover in branch.handovers if handover.is_copied
-            )
+        copied, peaks = Counter[Key | None](), self._measured.inspection.peaks
+        for branch in chain(*self._rounds):
+            copied[branch.key] += branch.copied
         for kernel in self._measured.alone[-1].kernels:
-            if kernel.key is not None:
-                copied[kernel.key] += kernel.copied
+            copied[kernel.key] += kernel.copied
         return {
             key: BranchProfile(
                 self._names[key],
                 str(branch.device) if branch.device else None,
                 self._rows[key].runs_as,
-                self._times[key][0],
-                self._times[key][1],
-                self._times[key][2],
-                sum(self._host[key, phase] for phase in _PHASES),
-                copied[key],
-                self._sections[key.owner].kept[key.part] + self._measured.inspection.peaks[key],
+                **dict(zip(_PHASES, self._times[key], strict=True)),
+                host=sum(self._host[key, phase] for phase in _PHASES),
+                copied=copied[key],
+                memory=self._sections[key.owner].kept[key.part] + peaks[key],
             )
             for key, branch in self._branches.items()
         }

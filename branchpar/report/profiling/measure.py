@@ -24,12 +24,12 @@ from ...core.placement import is_accelerator
 from ...core.runtime import streams
 from ..profile_report import ProfileReport
 from . import stopwatch
-from .analysis import Measurements, analyse
+from .analysis import Analysis, Measurements
 from .inspection import Inspection
 from .kernels import ProfiledStep, traced
 from .restorer import StateRestorer
 from .stopwatch import Stopwatch
-from .subjects import Subject, subject_for
+from .subjects import subject_for
 
 _WARM_UP = 7  # Enough for a recording, also if the first call creates an optimizer's state.
 _TRACED = 3
@@ -72,19 +72,15 @@ def profile(
     call = args if isinstance(args, tuple) else (args,), dict(kwargs or {})
     with StateRestorer() as restorer, internals.no_stream_mismatch_warning():
         subject = subject_for(obj, call, restorer, backward=backward)
-        return analyse(subject, restorer.modules, _measure(subject, restorer, steps))
+        with restorer.watching():
+            first = Inspection(restorer).run(subject.step)
+        devices = sorted(filter(is_accelerator, first.devices), key=str)
+        with streams.near(devices):  # Events and the profiler open a context on the current one.
+            measured = _measure(subject.step, steps, devices)
+        return Analysis(subject, restorer.modules, measured).report()
 
 
-def _measure(subject: Subject, restorer: StateRestorer, steps: int) -> Measurements:
-    step = subject.step
-    with restorer.watching():
-        first = Inspection(restorer).run(step)
-    devices = sorted(filter(is_accelerator, first.devices), key=str)
-    with streams.near(devices):  # Events and torch's profiler open a context on the current one.
-        return _time(step, steps, devices)
-
-
-def _time(step: Callable[[], Any], steps: int, devices: list[torch.device]) -> Measurements:
+def _measure(step: Callable[[], Any], steps: int, devices: list[torch.device]) -> Measurements:
     on_gpu = any(device.type == "cuda" for device in devices)
 
     def watched(way: executor_hook.Way, count: int, warm_up: int) -> list[Stopwatch]:

@@ -2,10 +2,10 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from ctypes import c_int32
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -60,25 +60,23 @@ class Interval:
     end: float
 
 
-class Handover(NamedTuple):
-    """Records a tensor that a branch takes or gives. ``other`` is None outside the branches."""
-
-    other: Key | None
-    device: torch.device | None  # That of the other side.
-    size: int  # With its gradient.
-    is_copied: bool  # One copy to a device serves all branches there, and counts for the first.
-
-
 @dataclass
 class Branch:
-    """Records where a branch ran, what it waited for, and what it took and gave."""
+    """Records where a branch ran, what it waited for, and what it took and gave.
+
+    Attributes:
+        traffic: The bytes of its inputs and outputs with their gradients, by the branch on the
+            other side, if any, and that side's device.
+        copied: Those that cross devices. One copy serves all branches there, and counts once.
+    """
 
     key: Key
     device: torch.device | None
     needs: list[Key]
     follows: Key | None
     is_pinned: bool
-    handovers: list[Handover] = field(default_factory=list)
+    traffic: Counter[tuple[Key | None, torch.device | None]] = field(default_factory=Counter)
+    copied: int = 0
 
 
 class Stopwatch(ExecutorHook):
@@ -183,11 +181,10 @@ class Stopwatch(ExecutorHook):
 
         Threads number their nodes apart, so theirs may be mixed, and each needs a hook.
         """
-        begin = partial(self._begin, key, "backward", device)
 
         def enter(_: Any) -> None:
             internals.after_backward(self._close_all)  # The last node may never run.
-            begin()
+            self._begin(key, "backward", device)
 
         def leave(*_: Any) -> None:
             self._close(Thread.current())
@@ -231,18 +228,15 @@ class _Chart:
                     self._wishes.setdefault(leaf.task, []).append((index, leaf))
 
     def _take(self, index: int, source: int | None, tree: Any) -> None:
-        target = self._plan.tasks[index].destination
         other = None if source is None else self.branches[source].key
         for tensor in trees.tensors_in(tree):
-            is_copied = self._is_new_copy(source, tensor, target)
-            handover = Handover(other, tensor.device, _size(tensor), is_copied)
-            self.branches[index].handovers.append(handover)
+            self.branches[index].traffic[other, tensor.device] += _size(tensor)
+            self._count_copy(index, source, tensor, self._plan.tasks[index].destination)
 
-    def _is_new_copy(self, source: int | None, tensor: Tensor, target: torch.device | None) -> bool:
-        before = len(self._copies)
-        if target not in (None, tensor.device):
+    def _count_copy(self, index: int, source: int | None, tensor: Tensor, target: Any) -> None:
+        if target not in (None, tensor.device) and (source, id(tensor), target) not in self._copies:
             self._copies.add((source, id(tensor), target))
-        return len(self._copies) > before
+            self.branches[index].copied += _size(tensor)
 
     def note_result(self, index: int, result: Any) -> None:
         outputs = [result] if index in self._plan.outputs else []
@@ -252,9 +246,8 @@ class _Chart:
             else:
                 outputs.append(wish.select(result))
         for tensor in trees.tensors_in(outputs):
-            is_copied = self._is_new_copy(index, tensor, self._home)
-            handover = Handover(None, self._home, _size(tensor), is_copied)
-            self.branches[index].handovers.append(handover)
+            self.branches[index].traffic[None, self._home] += _size(tensor)
+            self._count_copy(index, index, tensor, self._home)
 
 
 def _size(tensor: Tensor) -> int:

@@ -45,12 +45,8 @@ def subject_for(obj: Any, call: Call, restorer: StateRestorer, *, backward: bool
     inventory = obj.__branchpar_inventory__()
     for used in (*named_by(obj.step, KINDS), *inventory.modules, *obj.optimizers, obj.step):
         restorer.keep(used)
-    return Subject(obj, inventory.summaries[0].name, lambda: _called(obj, call), "whole step")
-
-
-def _called(function: Callable[..., Any], call: Call, stand_ins: Any = None) -> Any:
-    args, kwargs = trees.substitute(call, stand_ins or {}, always_copy=True)
-    return function(*args, **kwargs)
+    name = inventory.summaries[0].name
+    return Subject(obj, name, lambda: _called(obj, _fresh(call, {})), "whole step")
 
 
 def _roots(call: Call) -> dict[int, Tensor]:
@@ -59,8 +55,13 @@ def _roots(call: Call) -> dict[int, Tensor]:
     return {id(tensor): tensor.detach().requires_grad_() for tensor in tensors}
 
 
-def _copies(roots: dict[int, Tensor]) -> dict[int, Tensor]:
-    return {key: root.clone() for key, root in roots.items()}
+def _fresh(call: Call, roots: dict[int, Tensor]) -> Call:
+    """Return the arguments for one step: in new containers, and with copies of the roots."""
+    return trees.substitute(call, {key: x.clone() for key, x in roots.items()}, always_copy=True)
+
+
+def _called(function: Callable[..., Any], call: Call) -> Any:
+    return function(*call[0], **call[1])
 
 
 def _of_module(
@@ -80,7 +81,7 @@ def _of_module(
         for leaf in leaves:
             leaf.grad = None
         with torch.set_grad_enabled(backward and torch.is_grad_enabled()):
-            result = _called(module, call, _copies(roots))
+            result = _called(module, _fresh(call, roots))
         if outputs := [t for t in trees.tensors_in(result) if t.grad_fn is not None] * backward:
             subject.work = "forward and backward"
             torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
@@ -107,7 +108,7 @@ def _of_trainer(
 
     def step() -> None:
         for _ in range(calls):
-            arguments = trees.substitute(call, _copies(roots), always_copy=True)
+            arguments = _fresh(call, roots)
             with nullcontext() if backward else handle.evaluating():
                 handle.run(job, arguments, mask)  # Other ranks take no part.
 

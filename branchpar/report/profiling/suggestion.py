@@ -66,11 +66,11 @@ class _Network:
             self.ties.append(Counter())
         needs = self.needs[index]
         needs.update({places[key]: 0 for key in branch.needs if places.get(key, index) < index})
-        for handover in branch.handovers:
-            if handover.other is not None and places.get(handover.other, index) < index:
-                needs[places[handover.other]] += handover.size
-            elif handover.device is not None:
-                self.ties[index][str(handover.device)] += handover.size
+        for (other, device), size in branch.traffic.items():
+            if other is not None and places.get(other, index) < index:
+                needs[places[other]] += size
+            elif device is not None:
+                self.ties[index][str(device)] += size
         if branch.follows in places:
             self.links.append((places[branch.follows], index))
 
