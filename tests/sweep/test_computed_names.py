@@ -174,6 +174,22 @@ def hooked(value):
     return {"layer": layer}
 
 
+def from_a_factory(value):
+    def make(gain):
+        class Made(nn.Module):
+            def forward(self, x):
+                return x * gain
+
+        return Made()
+
+    return {"layer": nn.Sequential(make(value), make(1.0))}
+
+
+def wrapped(value):
+    cfg = LIBRARY["Config"](gain=value, id=random.SystemRandom().random())
+    return weighted(lambda: cfg.gain)
+
+
 def by_global(value):
     return weighted(eval("lambda: globals()[NAME]", {NAME: value, "NAME": NAME}))
 
@@ -216,6 +232,13 @@ class Annealing(Private):
         self._calls += 1
         return self._weight / self._calls
 
+class Config:
+    def __init__(self, **items):
+        self._items = items
+
+    def __getattr__(self, name):
+        return self._items[name] if name in self._items else object.__getattribute__(self, name)
+
 def closure(weight):
     return lambda: weight
 """,
@@ -236,6 +259,8 @@ CHANGES = {
     "a new attribute": added,
     "a longer list": appended,
     "a new hook": hooked,
+    "classes of one name": from_a_factory,
+    "a library's configuration": wrapped,
     "globals()": by_global,
     "the environment": by_environment,
     "a bound method": lambda value: weighted(partial({NAME: value}.get, NAME)),

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,18 +21,20 @@ Moments = dict[str, list[float]]
 def moments_of(weights: Mapping[str, Any]) -> Moments:
     """Return the moments of each of a model's weights, and of all its small ones together."""
     samples = {
-        name: weight.detach().flatten()[:_MOST].to(CPU).real.double()
+        name: weight.detach().flatten()[:_MOST].to(CPU).real.double().numpy()
         for name, weight in weights.items()
         if isinstance(weight, Tensor) and is_plain(weight) and weight.numel()
         if not weight.is_meta and not weight.is_quantized
     }
     if small := [values for values in samples.values() if len(values) < _FEWEST]:
-        samples[_SMALL] = torch.cat(small)
-    arrays = {name: values.nan_to_num(0, 0, 0).numpy() for name, values in samples.items()}
-    return {
-        name: [len(x), *map(float, (x.mean(), x.var(), (x * x).mean(), (x * x).var()))]
-        for name, x in arrays.items()
-    }
+        samples[_SMALL] = np.concatenate(small)
+    return {name: _moments(values) for name, values in samples.items()}
+
+
+def _moments(values: np.ndarray) -> list[float]:
+    powers = np.where(np.isfinite(values), (values, values * values), 0)
+    (mean, square), (variance, of_squares) = powers.mean(1).tolist(), powers.var(1).tolist()
+    return [len(values), mean, variance, square, of_squares]
 
 
 def generator_mark() -> int:

@@ -59,7 +59,7 @@ class Reach:
         uses: dict[int, Use] = {}
         for holder, key, part in self._links:
             use = self._by_name.get(key) if type(key) is str else None
-            if use is None and id(holder) in uses and isinstance(holder, _CONTAINERS):
+            if use is None and id(holder) in uses and _is_item(part, holder):
                 use = Use.NOTHING  # It goes by its container's name.
             if use is not None:
                 uses[id(part)] = max(use, uses.get(id(part), use))
@@ -100,10 +100,16 @@ class Reach:
             named = self._by_name.get(key) if type(key) is str else None
             # A log stays a log, and what a module's code names is used as that code says.
             is_apart = named is Use.NOTHING or (named is not None and isinstance(holder, nn.Module))
-            is_item = isinstance(holder, _CONTAINERS) and named is None
+            is_item = named is None and _is_item(part, holder)
             if is_item or (use is Use.ALL and not is_apart):
                 uses[id(part)], has_changed = use, True
         return has_changed
+
+
+def _is_item(part: Any, holder: Any) -> bool:
+    """Tell whether it is in a container, or is the dict behind a configuration's attributes."""
+    is_store = isinstance(part, dict) and hasattr(type(holder), "__getattr__")
+    return isinstance(holder, _CONTAINERS) or (is_store and not isinstance(holder, nn.Module))
 
 
 def _classes_of(value: Any) -> tuple[type, ...]:

@@ -108,8 +108,10 @@ class Reading:
         # By path, an object and its parts that have not counted so far.
         self._held_back: dict[str, tuple[Any, dict[Any, Any]]] = {}
         self._closed: dict[str, Any] = {}  # The objects of libraries that may be mere outputs.
+        self._shadowed: list[tuple[str, str]] = []  # Classes from one factory have one path.
         self._walk()
         named = set(self.texts)
+        self.texts |= {f"{at} (namesake {n})": text for n, (at, text) in enumerate(self._shadowed)}
         for name, root in roots.items():
             if name.startswith("loss[") and not isinstance(root, nn.Module):
                 self._reach.note_call_with_module(root)
@@ -194,6 +196,8 @@ class Reading:
         path = f"{holder}.{key}" if holder else key
         if holder in self.private:
             self.private.add(path)
+        if path in self.texts:
+            self._shadowed.append((path, self.texts[path]))
         if isinstance(value, Tensor) and self._is_state(value):
             return
         with suppress(_NotData):
@@ -351,11 +355,13 @@ class Reading:
         self._open_class(getattr(type(value), "cls_to_become", None) or type(value))
         attributes = objects.attributes_by_name(value)
         attributes = {name: attributes[name] for name in attributes if name not in _BOOKKEEPING}
-        self._add_if_named(path, {k: v for k, v in attributes.items() if not _is_private(value, k)})
+        public = {k: v for k, v in attributes.items() if k[:1] != "_" or not _is_private(value, k)}
+        self._add_if_named(path, public)
+        named = public.keys() & self._names
         if is_users(home) or isinstance(value, _NAMESPACES):
             self.complete.add(path)
         if not home.startswith(("branchpar", "torch._dynamo", "torch.jit")):
-            self._held_back[path] = value, attributes
+            self._held_back[path] = value, {k: v for k, v in attributes.items() if k not in named}
         self.setters[path] = partial(_set_attribute, value)
         if isinstance(value, nn.Module):
             for table in (value._modules, value._parameters, value._buffers):

@@ -133,8 +133,8 @@ class FitState:
 
         Whatever else it reaches, such as a log, is no setting.
         """
-        kinds = LRScheduler, nn.Module
-        reached = self.settings.read({"on_epoch": on_epoch}, widens=False).objects.items()
+        kinds, roots = (LRScheduler, nn.Module), {"on_epoch": on_epoch} if on_epoch else {}
+        reached = self.settings.read(roots, widens=False).objects.items()
         helpers = {path: x for path, x in reached if isinstance(x, kinds) or is_generator(x)}
         roots = self.roots() if helpers else {}
         known = set(map(id, self.settings.read(roots, widens=False).objects.values()))

@@ -27,8 +27,9 @@ class Settings:
         self._checksums: Checksums = {}
 
     def read(self, roots: Mapping[str, Any], *, widens: bool = True) -> Reading:
-        tensors = [p for learner in self._learners for p in parameters_of(learner.optimizer)]
-        for learner in self._learners:
+        tensors: list[Tensor] = []
+        for learner in self._learners if roots else ():
+            tensors += parameters_of(learner.optimizer)
             tensors += trees.tensors_in(learner.model.state_dict(keep_vars=True))
         weights = {memory_of(t) for t in tensors if not torch.nn.parameter.is_lazy(t)}
         return Reading(roots, weights, self._checksums, widens=widens)
@@ -52,7 +53,7 @@ class Settings:
         unfinished = {path.rpartition(".")[0] for path in made}
         for path, text in now.texts.items():
             holder, key, value = now.data.get(path, (None, None, None))
-            if is_generator(value):
+            if path in now.objects and is_generator(value):
                 changed[path] = holder, key, _state_of(value), []
             elif text == self.start.get(path) or (
                 path in now.private and (holder is None or holder in unfinished)
