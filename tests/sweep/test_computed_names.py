@@ -215,6 +215,27 @@ def validated(value):
     return weighted(lambda: sum(cfg.model_dump().values()))
 
 
+class Damped(torch.optim.SGD):
+    def __init__(self, parameters, damping):
+        super().__init__(parameters, lr=0.1)
+        self.damping, self.steps = damping, 0
+
+    def step(self):
+        self.steps += 1
+        for weight in self.param_groups[0]["params"]:
+            weight.grad /= self.damping * self.steps
+        super().step()
+
+
+def with_hook(register):
+    def build(value):
+        register(layer := nn.Linear(4, 4), value)
+        nn.init.eye_(layer.weight), nn.init.zeros_(layer.bias)
+        return {"layer": layer, "optimizer": partial(torch.optim.SGD, lr=0.1)}
+
+    return build
+
+
 LIBRARY = {"__name__": "numpy.made_up"}
 exec(
     """
@@ -259,6 +280,11 @@ CHANGES = {
     "a new attribute": added,
     "a longer list": appended,
     "a new hook": hooked,
+    "a backward hook": with_hook(
+        lambda layer, v: layer.register_full_backward_hook(lambda _, g, __: (g[0] * v,))
+    ),
+    "a weight's hook": with_hook(lambda layer, v: layer.weight.register_hook(lambda g: g * v)),
+    "an optimizer's attribute": lambda value: {"optimizer": partial(Damped, damping=value)},
     "classes of one name": from_a_factory,
     "a library's configuration": wrapped,
     "globals()": by_global,
@@ -277,7 +303,9 @@ CHANGES = {
 def losses(arguments, epochs, **options):
     torch.manual_seed(0)
     model = net(arguments.pop("layer", nn.Tanh()))
-    trainer = ParallelTrainer([model], ADAM, arguments.pop("loss", squared_error))
+    trainer = ParallelTrainer(
+        [model], arguments.pop("optimizer", ADAM), arguments.pop("loss", squared_error)
+    )
     return trainer.fit(**{"batches": [(X, Y)]} | arguments, epochs=epochs, **options).train
 
 

@@ -23,6 +23,7 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache, partial
 from math import prod
+from numbers import Number
 from operator import attrgetter, itemgetter, methodcaller
 from pathlib import PurePath
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -31,11 +32,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
 
 from ...branches.placed import Placed
-from ...core import arrays, objects
+from ...core import arrays, internals, objects
 from ...core.each import Each
 from ...core.placement import is_plain, memory_of
 from ...core.state.tables import is_generator
@@ -50,6 +52,7 @@ _KNOWN_BY_REPR = (
     *(date, timedelta, Decimal, Fraction, np.dtype),
 )
 _BOOKKEEPING = {*vars(nn.Module()), "_last_lr"} - {"training"}
+_OF_OPTIMIZERS = "_opt_called", "_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
 _LONGEST_TEXT, _FEWEST_REMEMBERED = 80, 2**18
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -100,7 +103,11 @@ class Reading:
         self._weights, self._earlier = weights, checksums
         self._names, self._users_names = set(_ENTRY_POINTS), set[str]()
         self._unnamed: dict[str, list[tuple[str, Any, Any]]] = {}
-        self._due = deque[tuple[str, Any, Any]](("", *root) for root in roots.items())
+        # What only the second part of the walk starts from.
+        self._late = [("", *root) for root in roots.items() if isinstance(root[1], Optimizer)]
+        self._due = deque[tuple[str, Any, Any]](
+            ("", *root) for root in roots.items() if not isinstance(root[1], Optimizer)
+        )
         self._undecided = deque[tuple[str, Mapping[Any, Any]]]()
         self._opened: dict[int, Any] = {}
         self._known: dict[int, tuple[Any, str]] = {}
@@ -136,6 +143,8 @@ class Reading:
     def _widen(self) -> bool:
         """Queue what the code can read without naming it, and tell whether there is any."""
         uses = self._reach.uses()
+        self._due += self._late
+        self._late = []
         for path in [path for path, value in self._closed.items() if uses.get(id(value))]:
             self._open_attributes(path, self._closed.pop(path))
         for path, (owner, parts) in self._held_back.items():
@@ -300,6 +309,7 @@ class Reading:
         elif isinstance(value, DataLoader):
             names = "dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "collate_fn"
             self._add(path, {name: getattr(value, name) for name in names})
+            self._late.append((path, "worker_init_fn", value.worker_init_fn))
         elif isinstance(value, Tensor):
             if value.layout is not torch.strided and not value.is_nested:
                 sparse = value.detach().to_sparse().coalesce()
@@ -314,8 +324,24 @@ class Reading:
                 self._add(path, dict(enumerate(value)))
         elif isinstance(value, type | ModuleType):
             self._open_namespace(path, value)
-        elif not isinstance(value, torch.optim.Optimizer | enum.Enum):
+        elif isinstance(value, Optimizer):
+            self._open_optimizer(path, value)
+        elif not isinstance(value, enum.Enum):
             self._open_object(path, value)
+
+    def _open_optimizer(self, path: str, optimizer: Optimizer) -> None:
+        """Queue its hooks, and a user's code and numbers. The trainer saves and checks the rest."""
+        self._add_hooks(path, "hook", internals.optimizer_hooks(optimizer))
+        if is_users(type(optimizer).__module__):
+            self.setters[path] = partial(setattr, optimizer)
+            attributes = {k: v for k, v in vars(optimizer).items() if k not in _OF_OPTIMIZERS}
+            self._late += [(path, *x) for x in attributes.items() if isinstance(x[1], Number | str)]
+            self._late.append((path, "__class__", type(optimizer)))
+
+    def _add_hooks(self, path: str, kind: str, tables: Iterable[Mapping[int, Any] | None]) -> None:
+        hooks = [hook for table in tables if table for hook in table.values()]
+        hooks = [hook for hook in hooks if is_users(getattr(hook, "__module__", None))]
+        self._late += [(path, f"{kind} {number}", hook) for number, hook in enumerate(hooks)]
 
     def _open_namespace(self, path: str, value: Any) -> None:
         """Queue the attributes of a user's class or module, or the methods of a library's class."""
@@ -371,6 +397,9 @@ class Reading:
             self._add(path, {f"hook {number}": hook for number, hook in enumerate(hooks)})
             for hook in hooks:
                 self._reach.note_call_with_module(hook)
+            weights = [weight for weight in value._parameters.values() if weight is not None]
+            backward = *internals.module_hooks(value)[2:], *internals.gradient_hooks(weights)
+            self._add_hooks(path, "hook of gradients", backward)
         if isinstance(value, Placed):
             self._add(path, {"merge": (value._options.merge.how, value._options.merge.dim)})
 

@@ -113,6 +113,7 @@ class FitState:
             roots |= {
                 f"models{name}": learner.model,
                 f"loss{name}": learner.loss,
+                f"optimizers{name}": learner.optimizer,
                 f"schedulers{name}": self.schedulers.by_model.get(learner.index),
                 f"the frozen part of models{name}": [
                     k for k in named if not named[k].requires_grad
