@@ -155,7 +155,11 @@ def held_streams(request, monkeypatch):
 
         return call
 
-    for owner, name in [(Execution, "complete"), (Execution, "call"), (CudaGraph, "replay")]:
+    for owner, name in [
+        (Execution, "go_through_schedule"),
+        (Execution, "call"),
+        (CudaGraph, "replay"),
+    ]:
         monkeypatch.setattr(owner, name, held(getattr(owner, name)))
 
 

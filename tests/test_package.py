@@ -92,6 +92,18 @@ def test_an_eager_call_loads_nothing_of_replay():
     assert set(loaded) == {"branches", "core"}
 
 
+def test_an_eager_call_in_line_loads_neither_tracer_nor_walker_nor_reports():
+    code = (
+        "import sys, torch; from branchpar import ParallelBranches; "
+        "model = ParallelBranches([torch.nn.Linear(2, 2) for _ in range(2)], 'auto', merge='sum'); "
+        "[model(torch.ones(1, 2)).sum().backward() for _ in range(3)]; "
+        "print(*(name for name, own in sys.modules.items() if '__file__' in dir(own)))"
+    )
+    loaded = set(re.findall(r"\bbranchpar\.[\w.]*?(\w+)\s", run(sys.executable, "-c", code) + " "))
+    unneeded = {"tracer", "walker", "explain", "reasons", "reordering", "side_streams", "graph"}
+    assert "executor" in loaded and not loaded & unneeded
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_outside_the_checkout(source, tmp_path):
     if source == "git" and not shutil.which("git"):

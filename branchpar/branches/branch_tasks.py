@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..core import trees
 from ..core.cache import BoundedCache
-from ..core.each import Call, split_call
+from ..core.each import Call, Common, split_call
 from ..core.placement import location_of, weights_of
-from .execution import handover
 from .execution.plan import NO_TRAITS
+from .execution.transfer import quietly
 from .layout import Layout
 from .options import Options
-from .replay_seam import fusion_session
-from .task_graph import Common, Sources, TaskGraph
+from .task_graph import Sources, TaskGraph
 
 FEWEST_FUSED = 4  # Fewer overlap as well on streams, without the copies of their weights.
 
 
 class BranchTasks(TaskGraph):
+    """The branches of a ``ParallelBranches`` as tasks. Each gets its own part of a call."""
+
     def __init__(self, parts: dict[str, nn.Module], options: Options) -> None:
         super().__init__(parts, options)
         self._like: BoundedCache[list[int]] = BoundedCache()
@@ -31,9 +31,9 @@ class BranchTasks(TaskGraph):
     def split(self, call: Call) -> tuple[list[Call], Common]:
         return split_call(*call, self.module_index.names)
 
-    def join(self, outputs: Sequence[Any]) -> Any:
+    def result_of(self, outputs: Sequence[Any]) -> Any:
         if len(self._forks) > 1:  # An earlier call may have tied the gradients to other streams.
-            handover.quietly(outputs)
+            quietly(outputs)
         return self.options.merge(outputs, self.module_index.names, named=self.options.named)
 
     def locate(self, calls: Sequence[Call]) -> tuple[Layout, Sources]:
@@ -51,17 +51,10 @@ class BranchTasks(TaskGraph):
         return layout, sources
 
     def can_group(self, layout: Layout, calls: Sequence[Call], common: Common) -> bool:
-        return self.options.merge.is_built_in and common is None
+        return self.options.merge.is_built_in and common == "all"
 
     def like_tasks(self, layout: Layout) -> list[int]:
         return self._like.get_or_make(layout, lambda: _like(self.module_index.branches, layout))
-
-    def run(
-        self, layout: Layout, home: torch.device | None, calls: list[Call], common: Common
-    ) -> Any:
-        if (session := fusion_session.value) is not None:
-            return session.run(self, layout, home, calls, common)
-        return super().run(layout, home, calls, common)
 
 
 def _returns_early(calls: Sequence[Call]) -> bool:

@@ -4,19 +4,21 @@ A checkpoint rewinds only the generators of the CPU and of its arguments' device
 knows nothing of the devices that branches are placed on.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..core import internals, trees
-from ..core.placement import is_accelerator
+from ..core.placement import is_accelerator, weights_of
 from ..core.runtime import streams
 from ..core.runtime.generators import TorchGenerators
 
+DeviceStates = dict[torch.device, TorchGenerators]
 _UNKNOWN_CHECKPOINT = (
     "branches drew random numbers on another device than their input's, inside a backward. A "
     "checkpoint seems to be repeating them, but the draws of their first run cannot be found, so "
@@ -24,66 +26,76 @@ _UNKNOWN_CHECKPOINT = (
 )
 
 
-@dataclass
-class _Log:
-    """The generators' states at a module's calls in one checkpoint, for each backward to repeat."""
-
-    starts: list[dict[torch.device, TorchGenerators]] = field(default_factory=list)
-    positions: dict[int, Iterator[int]] = field(default_factory=dict)
-
-
-def _log_of(checkpoint: Any, owner: Any) -> _Log:
-    return vars(checkpoint).setdefault("_branchpar", {}).setdefault(id(owner), _Log())
-
-
-def _states(devices: Collection[torch.device]) -> dict[torch.device, TorchGenerators]:
+def states_of(devices: Iterable[torch.device]) -> DeviceStates:
     with internals.without_dispatch_modes():
         return {device: TorchGenerators([device]) for device in devices}
 
 
-def _restore(states: dict[torch.device, TorchGenerators]) -> None:
-    with internals.without_dispatch_modes():
-        for state in states.values():
-            state.restore_devices()
-
-
-def _differ(first: Any, second: Any) -> set[torch.device]:
-    return {
-        device
-        for device in first
-        if first[device].states()[device] != second[device].states()[device]
-    }
+def moved_since(start: DeviceStates, devices: Iterable[torch.device]) -> DeviceStates:
+    """Return the present states of those devices whose generators are not where they were."""
+    present = states_of(devices)
+    moved = (key for key in present if present[key].states()[key] != start[key].states()[key])
+    return {device: present[device] for device in moved}
 
 
 @contextmanager
-def same_draws(owner: Any, devices: Collection[torch.device], call: Any) -> Iterator[None]:
-    """Make a checkpoint's repeat of the call inside draw as it first did, on these devices."""
-    devices = set(filter(is_accelerator, devices))
+def rewound_to(start: DeviceStates) -> Iterator[DeviceStates]:
+    """Rewind the generators that have moved since the start, and afterwards put them back.
+
+    One that the checkpoint has rewound by itself goes on from where the code inside leaves it.
+    """
+    moved = moved_since(start, start)
+    try:
+        _restore(start[device] for device in moved)
+        yield moved
+    finally:
+        _restore(moved.values())
+
+
+def _restore(states: Iterable[TorchGenerators]) -> None:
+    with internals.without_dispatch_modes():
+        for state in states:
+            state.restore_devices()
+
+
+@dataclass
+class _Log:
+    """The generators' states at a module's calls in one checkpoint, for each backward to repeat."""
+
+    starts: list[DeviceStates] = field(default_factory=list)
+    positions: dict[int, Iterator[int]] = field(default_factory=dict)
+
+
+def _log_of(checkpoint: Any, module: nn.Module) -> _Log:
+    return vars(checkpoint).setdefault("_branchpar", {}).setdefault(id(module), _Log())
+
+
+@contextmanager
+def same_draws(module: nn.Module, call: Any, assigned: Iterable[Any] = ()) -> Iterator[None]:
+    """Make a checkpoint's repeat of the module's call draw as it first did, on all its devices."""
+    devices = set(filter(is_accelerator, {*assigned, *(t.device for t in weights_of(module))}))
     away = devices - {tensor.device for tensor in trees.tensors_in(call)}
     if not away or streams.is_capturing():
         yield
         return
-    checkpoints, present = internals.running_checkpoints(), _states(devices)
+    checkpoints, present = internals.running_checkpoints(), states_of(devices)
     start, is_known = present, not internals.in_backward()
     if checkpoints and (backward := checkpoints[-1][1]) is not None:
         repeated = checkpoints.pop()[0]
-        log, is_torchs = _log_of(repeated, owner), internals.is_torchs_checkpoint(repeated)
+        log, is_torchs = _log_of(repeated, module), internals.is_torchs_checkpoint(repeated)
         position = next(log.positions.setdefault(backward, count()))
         starts = [start for start in log.starts if start.keys() == devices]
         # Another library may repeat several calls in any order, as a reversible network does.
         if position < len(starts) and (is_torchs or len(starts) == 1):
             start, is_known = starts[position], True
-        else:
-            is_known = any(not _differ(start, present) for start in starts)  # It has rewound them.
+        else:  # It may have rewound them by itself.
+            is_known = any(not moved_since(start, devices) for start in starts)
     for checkpoint, _ in checkpoints:
-        _log_of(checkpoint, owner).starts.append(start)
-    # One that the checkpoint has rewound by itself goes on from where this call leaves it.
-    moved = _differ(start, present) if start is not present else set()
+        _log_of(checkpoint, module).starts.append(start)
     try:
-        _restore({device: start[device] for device in moved})
-        yield
+        with rewound_to({} if start is present else start):
+            yield
     finally:
-        _restore({device: present[device] for device in moved})
         # Also after an exception, with which a checkpoint ends its repeat early.
-        if not is_known and _differ(_states(away), present):
+        if not is_known and moved_since(present, away):
             raise RuntimeError(_UNKNOWN_CHECKPOINT)

@@ -1,7 +1,10 @@
 """Put into words where a module's tasks run, how and why, and what would be faster."""
 
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -18,6 +21,7 @@ from ..core.runtime.streams import can_capture
 from ..core.summary import (
     BranchSummary,
     Edge,
+    Inventory,
     Summary,
     group_note,
     listed,
@@ -29,11 +33,46 @@ from .execution.plan import Task
 from .graph.functions import title_of
 from .layout import Layout
 from .replay_seam import FusionStatus
-from .runner import RunInfo, Runner
-from .task_graph import TaskGraph
+from .task_graph import RunInfo, Runner, TaskGraph
+
+_MOST_LISTED = 4
 
 
-def summarize(runner: Runner, name: str) -> Summary:
+def inventory(runner: Runner, name: str, devices: Any) -> Inventory:
+    """Return what reports know of a module. ``devices`` is its attribute of that name."""
+    options, parts = runner.graph.options, runner.graph.parts
+    weights = {key: weights_of(part) for key, part in parts.items()}
+    how: Any = {"strategy": options.strategy, "is_static": options.static}
+    return Inventory.of_rows(_summarize(runner, name), weights, devices, **how)
+
+
+def settings_and_notes(runner: Runner, devices: Any) -> str:
+    """Return the first lines of a module's ``repr``."""
+    options = runner.graph.options
+    names = list(devices.values() if isinstance(devices, dict) else devices)
+    is_folded = len(names) > _MOST_LISTED and len(set(names)) == 1
+    settings = f"devices={names[0] if is_folded else devices!r}, strategy={options.strategy!r}"
+    if options.home is not None:
+        settings += f", home={str(options.home)!r}"
+    if options.merge.how is not None:
+        settings += f", merge={getattr(options.merge.how, '__name__', options.merge.how)!r}"
+    if options.static:
+        settings += ", static=True"
+    notes = [line for note in _summarize(runner, "").notes for line in textwrap.wrap(note, 72)]
+    return "\n".join([*textwrap.wrap(settings, 74), *(f"# {note}" for note in notes)])
+
+
+def folded(modules: Mapping[str, Any], are_named: bool) -> Iterator[str]:
+    """Yield the modules' ``repr``, with runs of like ones folded as ``nn.ModuleList`` does."""
+    for text, run in groupby(modules, lambda name: repr(modules[name])):
+        if len(names := list(run)) == 1:
+            yield f"({names[0]}): {text}"
+        else:
+            label = named(names) if are_named else f"{names[0]}-{names[-1]}"
+            yield f"({label}): {len(names)} x {text}"
+
+
+def _summarize(runner: Runner, name: str) -> Summary:
     """Describe the latest call, or before any, the plan for the first. Nothing is run."""
     graph, info, (layout, sources) = runner.graph, runner.latest, runner.graph.locate(())
     pairs = zip(layout.placements, info.layout.placements if info else (), strict=False)
@@ -158,8 +197,8 @@ def _schedule(graph: TaskGraph, layout: Layout, rows: Sequence[BranchSummary]) -
         yield f"{tasks.title()} run in line: on one GPU, eager streams cost more than they gain."
     elif layout.host == "listed":
         yield f"{tasks.title()} run in line: on the CPU, each operation can use all cores."
-    if graph.depth and layout.may_thread and modes == {"eager"}:
-        yield graph.depth.note(graph.noun)
+    if (depth := graph.histories.latest.depth) and layout.may_thread and modes == {"eager"}:
+        yield depth.note(graph.noun)
     elif layout.host == "cpu last":
         yield f"The CPU's {tasks} start once the others are launched, and overlap them."
     for team in layout.teams:

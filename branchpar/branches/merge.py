@@ -19,8 +19,8 @@ _DEFAULT_DIMS = {"cat": 1, "stack": 0, "sum": None, "mean": None}
 class Merge:
     """No merge, a built-in one by name, or a function of the tuple or dict of outputs."""
 
-    how: str | Callable[[Any], Any] | None
-    dim: int | None
+    how: str | Callable[[Any], Any] | None = None
+    dim: int | None = None
 
     @classmethod
     def checked(cls, how: Any, dim: Any) -> "Merge":

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..core import trees
 from ..core.placement import is_accelerator, location_of, memory_of, weights_of
-from .execution.lost_writes import checked_call
+from .execution.stand_ins import call_with_objects_on
 from .execution.transfer import gather
 
 Branches = Mapping[str, nn.Module]
@@ -55,10 +55,7 @@ def convert(
     before = _memory(branches)
     with keeping_ties(branches):
         for name, branch in branches.items():
-            conversion = (
-                partial(_then_place, function, devices[name]) if name in devices else function
-            )
-            branch._apply(conversion)
+            branch._apply(partial(_then_place, function, devices.get(name)))
             if name in devices:
                 announce(branch, location_of(weights_of(branch)))
     return _memory(branches) != before
@@ -70,10 +67,10 @@ def _to(device: torch.device, tensor: Tensor) -> Tensor:
 
 
 def _then_place(
-    function: Callable[[Tensor], Tensor], device: torch.device, tensor: Tensor
+    function: Callable[[Tensor], Tensor], device: torch.device | None, tensor: Tensor
 ) -> Tensor:
     result = function(tensor)
-    return result.to(device) if is_accelerator(result.device) else result
+    return result.to(device) if device and is_accelerator(result.device) else result
 
 
 def _memory(branches: Branches) -> list[Any]:
@@ -101,6 +98,12 @@ def keeping_ties(branches: Branches) -> Iterator[None]:
                     table[name] = first[first_name]
 
 
+def first_device(tree: Any) -> torch.device | None:
+    """Return the device of the first tensor, in a way that compilers can follow."""
+    tensors = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
+    return tensors[0].device if tensors else None
+
+
 def moved_to(tree: Any, device: torch.device | None) -> Any:
     """Return the tree with its tensors on a device, in a way that compilers can follow."""
     tensors = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
@@ -118,7 +121,7 @@ def call_on(device: torch.device | None, home: torch.device | None, branch: Any,
     """
     args, kwargs = moved_to(call, device)
     if device not in (None, home) and _has_objects((args, kwargs)):
-        return checked_call(branch, (args, kwargs), device)
+        return call_with_objects_on(device, branch, (args, kwargs))
     return branch(*args, **kwargs)
 
 

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import torch
 
-from ..core.placement import visible_accelerators
+from ..core.placement import DeviceLike, parse_device, visible_accelerators
 from .layout import Strategy
 from .merge import Merge
 
@@ -21,11 +21,11 @@ class Options:
         parked: The device, the CPU or meta, on which all assigned branches wait for now.
     """
 
-    named: bool
-    merge: Merge
     strategy: Strategy
     static: bool
     home: torch.device | None
+    named: bool = True
+    merge: Merge = field(default_factory=Merge)
     devices: dict[str, torch.device] = field(default_factory=dict)
     streams: dict[str, torch.Stream] = field(default_factory=dict)
     parked: torch.device | None = None
@@ -70,14 +70,18 @@ class Options:
             )
         devices = {name: _if_present(device) for name, device in state["devices"].items()}
         return cls(
-            state["named"],
-            Merge(state["merge"], state["dim"]),
             state["strategy"],
             state["static"],
             _if_present(state["home"]),
+            state["named"],
+            Merge(state["merge"], state["dim"]),
             {name: device for name, device in devices.items() if device is not None},
             parked=_if_present(state["parked"]),
         )
+
+
+def parse_home(home: DeviceLike | None) -> torch.device | None:
+    return None if home is None else parse_device(home, "home is")
 
 
 def _if_present(name: str | None) -> torch.device | None:

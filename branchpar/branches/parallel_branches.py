@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..core import trees
 from ..core.each import call_for
 from ..core.pickles import public
 from ..core.placement import DeviceLike, Devices, plan_placement
@@ -15,9 +14,9 @@ from ..core.runtime.generators import separate_even_if_compiled
 from .branch_tasks import BranchTasks
 from .layout import Strategy
 from .merge import Merge
-from .moving import brought_to, call_on, move
-from .options import Options
-from .placed import Placed, parse_home
+from .moving import brought_to, call_on, first_device, move
+from .options import Options, parse_home
+from .placed import Placed
 from .task_graph import TaskGraph
 
 
@@ -58,7 +57,7 @@ class ParallelBranches(Placed):
     ) -> None:
         named = isinstance(branches, Mapping | nn.ModuleDict) or getattr(branches, "_named", False)
         how = Merge.checked(merge, dim)
-        super().__init__(Options(named, how, strategy, static, parse_home(home)))
+        super().__init__(Options(strategy, static, parse_home(home), named, how))
         for name, branch in _by_name(branches, named):
             self._add(name, branch)
         if not self._modules:
@@ -79,9 +78,8 @@ class ParallelBranches(Placed):
 
     def _plain_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options, names = self._options, list(self._modules)
-        tensors = [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        devices = [self._device_of(name, branch) for name, branch in self._branches().items()]
-        home = options.current_home or (tensors[0].device if tensors else None)
+        devices = self._devices_of(self._branches())
+        home = options.current_home or first_device((args, kwargs))
         home = home or next((device for device in devices if device is not None), None)
         separate_even_if_compiled((home, *devices))
         outputs = [

@@ -4,8 +4,10 @@ import abc
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import groupby
+from importlib import import_module
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -14,31 +16,20 @@ from torch import Tensor, nn
 from ..core import internals
 from ..core.placement import (
     CPU,
-    DeviceLike,
     Devices,
     is_accelerator,
     location_of,
-    parse_device,
     plan_placement,
     weights_of,
 )
 from ..core.runtime import generators, streams
-from ..core.summary import Inventory, Summary, named
+from ..core.summary import Inventory
 from .checkpoints import same_draws
 from .execution import executor_hook
-from .explain import summarize
 from .moving import convert, move
 from .options import Options
 from .replay_seam import static_runner
-from .runner import Runner
-from .task_graph import TaskGraph
-
-
-def parse_home(home: DeviceLike | None) -> torch.device | None:
-    return None if home is None else parse_device(home, "home is")
-
-
-_MOST_LISTED = 4
+from .task_graph import Runner, TaskGraph
 
 
 class _Scratch:
@@ -74,23 +65,19 @@ class Placed(nn.Module):
         """Run the branches one after another, for compilers and transforms that schedule them."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or not internals.can_schedule()
-            or internals.under_transform()
-        ):
+        if internals.needs_plain_loop():
             return self._plain_loop(args, kwargs)
-        if not internals.may_be_checkpointed():
-            return self._dispatch(args, kwargs)
-        devices = {*self._options.devices.values(), *(t.device for t in weights_of(self))}
-        with same_draws(self, devices, (args, kwargs)):
-            return self._dispatch(args, kwargs)
-
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (listener := executor_hook.current()) is None:
+        profile, is_checkpointed = executor_hook.current(), internals.may_be_checkpointed()
+        if profile is None and not is_checkpointed:
             return self._runner()(args, kwargs)
-        with listener.inside(self):
-            return (self._plain_loop if listener.way == "loop" else self._runner())(args, kwargs)
+        with ExitStack() as stack:
+            if is_checkpointed:
+                assigned = self._options.devices.values()
+                stack.enter_context(same_draws(self, (args, kwargs), assigned))
+            if profile is not None:
+                stack.enter_context(profile.inside(self))
+            run = self._plain_loop if executor_hook.way() == "loop" else self._runner()
+            return run(args, kwargs)
 
     def _runner(self) -> Runner:
         runner = self._scratch.runner
@@ -100,12 +87,10 @@ class Placed(nn.Module):
             runner = self._scratch.runner = make(graph)
         return runner
 
-    def _summary(self) -> Summary:
-        return summarize(self._runner(), self._TITLE)
-
-    def _device_of(self, name: str, branch: nn.Module) -> torch.device | None:
-        weights = weights_of(branch)
-        return location_of(weights) if weights else self._options.device_of(name)
+    def _devices_of(self, parts: dict[str, nn.Module]) -> list[torch.device | None]:
+        """Return where each part is, in a way that compilers can follow."""
+        weights = {name: weights_of(part) for name, part in parts.items()}
+        return [location_of(w) if w else self._options.device_of(n) for n, w in weights.items()]
 
     def _separate_generators(self) -> None:
         """Give the branches' devices different seeds, for a replay that skips ``forward``."""
@@ -167,18 +152,16 @@ class Placed(nn.Module):
         chosen, lanes = plan_placement(self._resolve(devices), branches, self._NOUN)
         assigned = {name: d for name, d in zip(branches, chosen, strict=True) if d is not None}
         move(branches, assigned)
-        with_lane = {name: lane for name, lane in zip(branches, lanes, strict=True) if lane}
-        pinned = {
-            name: streams.generic(s) for name, s in with_lane.items() if is_accelerator(s.device)
-        }
-        self._change(devices=assigned, streams=pinned, parked=None)
+        given = zip(branches, lanes, strict=True)
+        pinned = {name: streams.generic(s) for name, s in given if s and is_accelerator(s.device)}
+        self._options = replace(self._options, devices=assigned, streams=pinned, parked=None)
         self.reset()
         return self
 
-    def _change(self, **changes: Any) -> None:
-        changed = replace(self._options, **changes)
-        if changed != self._options:
-            self._options = changed
+    def _park(self, device: torch.device | None) -> None:
+        """Note where the assigned branches wait for now. With None, they are on their devices."""
+        if device != self._options.parked:
+            self._options = replace(self._options, parked=device)
             self.reset()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -187,7 +170,7 @@ class Placed(nn.Module):
         if anchor is not None and recurse:
             # Only what fn does to a tensor tells a move to the CPU from a change of dtype.
             target = fn(torch.empty(0, device=options.parked or anchor)).device
-            self._change(parked=None if is_accelerator(target) else target)
+            self._park(None if is_accelerator(target) else target)
         if recurse and convert(self._branches(), options.devices, fn):
             self.reset()  # Recordings would keep the old weights' memory.
         return super()._apply(fn, recurse=False)
@@ -209,54 +192,27 @@ class Placed(nn.Module):
         super().__setstate__(state | {"_options": options, "_scratch": _Scratch()})
         self.register_load_state_dict_post_hook(_restore_placement)
         # map_location may have put the weights anywhere. On the CPU, they count as parked.
-        places = {location_of(weights_of(b)) for b in self._branches().values() if weights_of(b)}
+        weights = {name: weights_of(branch) for name, branch in self._branches().items()}
         saved = state["_options"]["devices"].items()
-        was_away = any(
-            place != "cpu" and weights_of(self._branches()[name]) for name, place in saved
-        )
-        if places == {CPU} and was_away:
-            self._change(parked=CPU)
+        was_away = any(place != "cpu" and weights[name] for name, place in saved)
+        if was_away and location_of(chain(*weights.values())) == CPU:
+            self._park(CPU)
 
     def __branchpar_inventory__(self) -> Inventory:
-        options, weights = self._options, {n: weights_of(b) for n, b in self._branches().items()}
-        how: Any = {"strategy": options.strategy, "is_static": options.static}
-        return Inventory.of_rows(self._summary(), weights, self.devices, **how)
+        return _explain().inventory(self._runner(), self._TITLE, self.devices)
 
     def extra_repr(self) -> str:
-        options, summary = self._options, self._summary()
-        places = self.devices
-        names = list(places.values() if isinstance(places, dict) else places)
-        is_folded = len(names) > _MOST_LISTED and len(set(names)) == 1
-        settings = [
-            f"devices={names[0] if is_folded else places!r}",
-            f"strategy={options.strategy!r}",
-        ]
-        if options.home is not None:
-            settings.append(f"home={str(options.home)!r}")
-        if options.merge.how is not None:
-            settings.append(f"merge={getattr(options.merge.how, '__name__', options.merge.how)!r}")
-        if options.static:
-            settings.append("static=True")
-        notes = [line for note in summary.notes for line in textwrap.wrap(note, 72)]
-        return "\n".join(
-            [*textwrap.wrap(", ".join(settings), 74), *(f"# {note}" for note in notes)]
-        )
+        return _explain().settings_and_notes(self._runner(), self.devices)
 
     def __repr__(self) -> str:
-        """Fold runs of like branches, as ``nn.ModuleList`` does."""
-        lines = self.extra_repr().splitlines()
-        for text, run in groupby(self._modules.items(), lambda item: repr(item[1])):
-            names = [name for name, _ in run]
-            label = (
-                names[0]
-                if len(names) == 1
-                else named(names)
-                if self._named
-                else f"{names[0]}-{names[-1]}"
-            )
-            lines.append(f"({label}): {f'{len(names)} x ' * (len(names) > 1)}{text}")
+        lines = *self.extra_repr().splitlines(), *_explain().folded(self._modules, self._named)
         body = textwrap.indent("\n".join(lines), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
+
+
+def _explain() -> Any:
+    """Load the words for reports, which no call needs."""
+    return import_module(".explain", __package__)
 
 
 def _restore_placement(module: Placed, incompatible_keys: Any) -> None:
@@ -264,7 +220,7 @@ def _restore_placement(module: Placed, incompatible_keys: Any) -> None:
     if module._scratch.assigning:
         options = module._options
         if options.parked is not None and options.parked.type == "meta":
-            module._change(parked=None)
+            module._park(None)
         places = {name: module._options.device_of(name) for name in module._branches()}
         move(module._branches(), {name: d for name, d in places.items() if d is not None})
         module.reset()

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..core.per_thread import PerThread
-from ..core.reasons import FallbackReason
 from ..core.summary import StreamUse
 from .execution.plan import Task
+
+if TYPE_CHECKING:
+    from ..core.reasons import FallbackReason
 
 
 class FusionStatus(NamedTuple):
@@ -15,7 +17,7 @@ class FusionStatus(NamedTuple):
 
     group: tuple[str, ...] = ()
     unbatched: tuple[str, ...] = ()
-    reason: FallbackReason | None = None
+    reason: "FallbackReason | None" = None
 
 
 class Recordings(Protocol):
@@ -24,7 +26,7 @@ class Recordings(Protocol):
     grouped: bool  # Whether the tasks on one device may share a recording.
     is_whole: bool  # Whether one recording has the whole call.
 
-    def state_of(self, index: int) -> tuple[str, FallbackReason | None, Task]:
+    def state_of(self, index: int) -> tuple[str, "FallbackReason | None", Task]:
         """Return how a task runs, the reason if that is eagerly, and what stands for it."""
 
     def stream_use(self) -> StreamUse:
@@ -49,7 +51,6 @@ def static_runner(graph: Any) -> Any:
     return import_module("..replay.static.runner", __package__).StaticRunner(graph)
 
 
-def static_model(model: Any, forward: Any, options: Any) -> StaticModel:
+def static_model(model: Any, forward: Any) -> StaticModel:
     """Return a callable that replays ``forward``, which calls the model."""
-    module = import_module("..replay.static.whole_model", __package__)
-    return module.ModelReplay(model, forward, options)
+    return import_module("..replay.static.whole_model", __package__).ModelReplay(model, forward)

@@ -1,28 +1,49 @@
-"""What each front end states: its tasks, where they run, and how a call reaches them."""
+"""Take a module's call to the executor: find where its tasks are, plan them, and keep that plan."""
 
 import abc
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ..core import internals, switches
 from ..core.cache import BoundedCache
 from ..core.each import Call
-from ..core.summary import Depth
+from ..core.each import Common as Common
+from ..core.runtime import generators, streams
+from .execution import executor_hook
 from .execution.executor import execute
+from .execution.history import CallHistory, HistoryByMode, mode_of
 from .execution.plan import Plan
-from .execution.side_effects import SideEffects, SideEffectsCache, leaves_of
 from .layout import BranchPlacement, Layout
 from .module_index import ModuleIndex
 from .options import Options
-from .replay_seam import FusionStatus
+from .replay_seam import FusionStatus, Recordings, fusion_session
 
 # The devices that a call's arguments are on.
 Sources = tuple[torch.device | None, ...]
-# The ids of the tensors that were given to all tasks. None if all arguments were.
-Common = set[int] | None
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """Records where and how a call ran.
+
+    Attributes:
+        has_given_up: Whether a static module ran as it would without ``static``.
+    """
+
+    layout: Layout
+    home: torch.device | None
+    sources: Sources
+    static: Recordings | None = None
+    has_given_up: bool = False
+
+    @cached_property
+    def accelerators(self) -> list[torch.device]:
+        return generators.in_order([*self.layout.all_devices, self.home])
 
 
 class Shortcut(NamedTuple):
@@ -32,8 +53,62 @@ class Shortcut(NamedTuple):
     run: Callable[[list[Call], Common], Any]
 
 
+class Runner:
+    """Runs a module's calls eagerly, and keeps shortcuts for them. It is never saved or copied."""
+
+    fuses_on_cpu = False
+
+    def __init__(self, graph: "TaskGraph") -> None:
+        self.graph = graph
+        self.latest: RunInfo | None = None
+        self.takes_shortcuts = switches.is_on("shortcuts")
+        self.shortcuts: BoundedCache[tuple[Shortcut, RunInfo]] = BoundedCache()
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        calls, common = self.graph.split((args, kwargs))
+        is_watched = internals.under_dispatch_mode() or streams.is_capturing()
+        if is_watched or executor_hook.current() or fusion_session.value:
+            return self.run(self.locate(calls), calls, common, None)
+        key = mode_of(calls), self.graph.module_index.sample(), common == "all"
+        if (known := self.shortcuts.get(key)) is None or not known[0].is_valid():
+            return self.run(self.locate(calls), calls, common, key)
+        shortcut, self.latest = known
+        generators.separate(self.latest.accelerators)
+        return shortcut.run(calls, common)
+
+    def locate(self, calls: list[Call]) -> RunInfo:
+        """Find each task's device and the home device, and give those different seeds."""
+        layout, sources = self.graph.locate(calls)
+        home = self.graph.options.current_home or next(filter(None, sources), None)
+        if streams.is_capturing():
+            layout = replace(layout, capturing=True)
+        info = RunInfo(layout, home or layout.placements[0].device, sources)
+        generators.separate(info.accelerators)
+        return info
+
+    def run(self, info: RunInfo, calls: list[Call], common: Common, key: Hashable) -> Any:
+        """Plan and run a call. If later ones can reuse the plan, keep a shortcut under the key."""
+        if executor_hook.is_how_it_usually_runs():
+            self.latest = info
+        if key is None or self.graph.needs_check:
+            return self.graph.run(info.layout, info.home, calls, common)
+        plan, history = self.graph.prepare(info.layout, calls)
+        run = partial(self.graph.execute, plan, history, info.home)
+        # Planning finds new ties and hooks, but those matter only to streams and threads.
+        if not plan.has_lanes and plan.host == "listed":
+            self.keep_shortcut(key, Shortcut(lambda: not history.considers_threads, run), info)
+        return run(calls, common)
+
+    def keep_shortcut(self, key: Hashable, shortcut: Shortcut, info: RunInfo) -> None:
+        """Let later calls with this key skip the planning, unless that is switched off."""
+        if self.takes_shortcuts:
+            if self.shortcuts.get(key) is None:
+                switches.logger.debug("later calls like this one may skip their planning")
+            self.shortcuts.put(key, (shortcut, info))
+
+
 class TaskGraph(abc.ABC):
-    """Plans and runs a module's calls eagerly.
+    """States the parts of a module as tasks: where each runs, and how a call reaches it.
 
     Attributes:
         inputs: The names of the arguments, if they have any.
@@ -49,10 +124,10 @@ class TaskGraph(abc.ABC):
     def __init__(self, parts: dict[str, nn.Module], options: Options) -> None:
         self.parts, self.options = parts, options
         self.module_index = ModuleIndex(parts)
+        self.histories = HistoryByMode()
+        self.fusion: dict[str, FusionStatus] = {}  # By name, on the latest call that could fuse.
         self._placements: tuple[BranchPlacement, ...] = ()
         self._plans: BoundedCache[Plan] = BoundedCache()
-        self._effects_cache = SideEffectsCache()
-        self.fusion: dict[str, FusionStatus] = {}  # By name, on the latest call that could fuse.
 
     @abc.abstractmethod
     def locate(self, calls: Sequence[Call]) -> tuple[Layout, Sources]:
@@ -71,13 +146,13 @@ class TaskGraph(abc.ABC):
 
     def split(self, call: Call) -> tuple[list[Call], Common]:
         """Return the call once for each task if they take arguments of their own, or else once."""
-        return [call], None
+        return [call], "all"
 
     def wire(self, calls: list[Call]) -> list[Call]:
         """Return the executor's arguments for each task of the plan."""
         return calls
 
-    def join(self, outputs: Sequence[Any]) -> Any:
+    def result_of(self, outputs: Sequence[Any]) -> Any:
         """Return the call's result, given the plan's outputs."""
         return outputs[0]
 
@@ -99,41 +174,26 @@ class TaskGraph(abc.ABC):
         how = known.traits[index], known.spreads[index]
         return BranchPlacement(name, device, device is not None, stream, *how)
 
-    @property
-    def depth(self) -> Depth | None:
-        """Whether the tasks of calls like the latest one are deep, for reports."""
-        return self._effects_cache.latest.depth
-
-    def prepare(self, layout: Layout, calls: Sequence[Call]) -> tuple[Plan, SideEffects]:
-        """Return the cached plan for a layout, and what is known of such calls' side effects."""
-        mode = self.module_index.switches(), layout.placements
+    def prepare(self, layout: Layout, calls: Sequence[Call]) -> tuple[Plan, CallHistory]:
+        """Return the cached plan for a layout, and what earlier calls like this one have shown."""
+        settings = self.module_index.switches(), layout.placements
         plan = self._plans.get_or_make(layout, lambda: self.plan(layout))
-        return plan, self._effects_cache.of(leaves_of(calls), mode)
-
-    def run(
-        self, layout: Layout, home: torch.device | None, calls: list[Call], common: Common
-    ) -> Any:
-        return self.execute(*self.prepare(layout, calls), home, calls, common)
+        return plan, self.histories.of(calls, settings)
 
     def execute(
         self,
         plan: Plan,
-        effects: SideEffects,
+        history: CallHistory,
         home: torch.device | None,
         calls: list[Call],
         common: Common,
     ) -> Any:
-        return self.join(execute(plan, self.wire(calls), effects, home=home, common=common))
+        return self.result_of(execute(plan, self.wire(calls), history, home=home, common=common))
 
-    def shortcut(
-        self, layout: Layout, home: torch.device | None, calls: list[Call]
-    ) -> Shortcut | None:
-        """Return a way for calls like this one that does not look at each layer and weight again.
-
-        What that look finds, such as ties and hooks, matters only to streams and threads.
-        """
-        plan, effects = self.prepare(layout, calls)
-        if plan.has_lanes or plan.host != "listed" or self.needs_check:
-            return None
-        run = partial(self.execute, plan, effects, home)
-        return Shortcut(lambda: not effects.considers_threads, run)
+    def run(
+        self, layout: Layout, home: torch.device | None, calls: list[Call], common: Common
+    ) -> Any:
+        """Make a call that something watches, such as a recording, which may fuse like tasks."""
+        if (session := fusion_session.value) is not None:
+            return session.run(self, layout, home, calls, common)
+        return self.execute(*self.prepare(layout, calls), home, calls, common)

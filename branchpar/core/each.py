@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -134,17 +134,16 @@ def _groups_of(groupby: Any) -> tuple[dict[Any, Any], Any]:
 
 
 _MARKS = (Each, Args)
+# The ids of the tensors that a call gives to every branch. Without an Each, that is all of them.
+Common = set[int] | Literal["all"]
 
 
 def split_call(
     args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str]
-) -> tuple[list[Call], set[int] | None]:
-    """Return each branch's arguments, in containers of its own.
-
-    Also return the ids of the tensors that were given to all, or None if there is no ``Each``.
-    """
+) -> tuple[list[Call], Common]:
+    """Return each branch's arguments, in containers of its own, and the tensors common to all."""
     if not any(map(trees.unpack, (*args, *kwargs.values()))):
-        return [(args, kwargs)] * len(names), None
+        return [(args, kwargs)] * len(names), "all"
     if not kwargs and (rows := split_tensors(args, names)) is not None:
         return [(row, {}) for row in rows], {id(arg) for arg in args if type(arg) is Tensor}
     common: set[int] = set()
@@ -155,7 +154,7 @@ def split_call(
 
     calls = [call_for(args, kwargs, names, index, note) for index in range(len(names))]
     is_marked = any(isinstance(leaf, _MARKS) for leaf in trees.leaves((args, kwargs), _MARKS))
-    return calls, common if is_marked else None
+    return calls, common if is_marked else "all"
 
 
 def split_tensors(args: tuple[Any, ...], names: Sequence[str]) -> list[tuple[Any, ...]] | None:

@@ -3,7 +3,8 @@
 import os
 import sys
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from traceback import walk_stack, walk_tb
 from types import FrameType, TracebackType
 
 import torch
@@ -49,26 +50,21 @@ class WarnOnce:
 
 def users_line() -> str:
     """Return " at file:line" for the innermost caller outside torch and this library."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not _is_users(frame):
-        frame = frame.f_back
-    return _at(frame, frame.f_lineno) if frame else ""
+    return _first_users_line(walk_stack(sys._getframe()))
 
 
 def users_line_in(traceback: TracebackType | None) -> str:
     """Return the same for the place where an exception was raised."""
-    line = ""
-    while traceback is not None:
-        if _is_users(traceback.tb_frame):
-            line = _at(traceback.tb_frame, traceback.tb_lineno)
-        traceback = traceback.tb_next
-    return line
+    return _first_users_line(reversed(list(walk_tb(traceback))))
+
+
+def _first_users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    for frame, line in frames:
+        if _is_users(frame):
+            return f" at {os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""
 
 
 def _is_users(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
     return not path.startswith(_LIBRARIES) and not path.endswith("contextlib.py")
-
-
-def _at(frame: FrameType, line: int) -> str:
-    return f" at {os.path.basename(frame.f_code.co_filename)}:{line}"

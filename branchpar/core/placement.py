@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +17,7 @@ DeviceLike = torch.device | str | int
 Devices = DeviceLike | torch.Stream | Sequence[Any] | Mapping[str, Any] | None
 
 
-@dataclass(frozen=True)
-class Tie:
+class Tie(NamedTuple):
     """A parameter or buffer that two branches share, with its name in the second."""
 
     first: int
@@ -76,10 +74,10 @@ def unused_gpus(
     if is_by_hand or (count := sum(map(is_accelerator, used))) >= min(len(visible), tasks):
         return
     ties, names = find_ties(list(modules.values())), list(modules)
-    if not ties or count < len(connected(len(names), [(tie.first, tie.second) for tie in ties])):
+    if not ties or count < len(tied_groups(list(modules.values()))):
         yield f'Faster: devices="auto" would use the {count_of(visible)} of this machine.'
     else:
-        first, second, kind, path = astuple(ties[0])
+        first, second, kind, path = ties[0]
         yield (
             f"{plural_of(noun).capitalize()} {names[first]!r} and {names[second]!r} share the "
             f"{kind} {path!r}, which keeps them on one device. With a copy for each device, they "
@@ -180,7 +178,7 @@ def spread_over(
     modules: Sequence[nn.Module], places: Sequence[Slot], *, in_runs: bool
 ) -> list[Slot]:
     """Balance the modules by their parameters, and keep those together that share any weight."""
-    groups = connected(len(modules), [(tie.first, tie.second) for tie in find_ties(modules)])
+    groups = tied_groups(modules)
     sizes = [size_in_bytes(p for i in group for p in modules[i].parameters()) for group in groups]
     slots = balance(sizes, places)
     for size in set(sizes) if in_runs else ():
@@ -199,8 +197,8 @@ def placed_by_hand(modules: Sequence[nn.Module]) -> set[int]:
     """
     counts = [sum(map(is_accelerator, spread_of(weights_of(module)))) for module in modules]
     spread = {index for index, count in enumerate(counts) if count > 1}
-    ties = [(tie.first, tie.second) for tie in find_ties(modules)] if spread else []
-    return {i for team in connected(len(modules), ties) if spread.intersection(team) for i in team}
+    teams = tied_groups(modules) if spread else []
+    return {index for team in teams if spread.intersection(team) for index in team}
 
 
 def usable_devices() -> list[torch.device]:
@@ -260,6 +258,11 @@ def find_ties(modules: Sequence[nn.Module]) -> list[Tie]:
                 if first != index:
                     ties.setdefault((first, index), Tie(first, index, kind, path))
     return list(ties.values())
+
+
+def tied_groups(modules: Sequence[nn.Module]) -> list[list[int]]:
+    """Return the modules' indices, in groups that share weights."""
+    return connected(len(modules), [(tie.first, tie.second) for tie in find_ties(modules)])
 
 
 def _identity(tensor: Tensor) -> Any:

@@ -4,6 +4,7 @@ import enum
 from typing import Any, NamedTuple
 
 from .fallback import users_line
+from .runtime.generators import OUTSIDE_TORCH, States, advanced
 
 _KEEP_TENSOR = "keep the value as a tensor, or return it and read it outside"
 _NO_HOOKS = "and a replay cannot fire hooks"
@@ -204,3 +205,16 @@ class Unreplayable(Exception):
 
 def first_line(error: BaseException) -> str:
     return (str(error).splitlines() or [type(error).__name__])[0]
+
+
+def why_draws_differ(
+    earlier: tuple[States, States], now: tuple[States, States], *, draws: bool
+) -> FallbackReason | None:
+    """Given the states before and after two calls, say why a replay would not draw as they do."""
+    both = (earlier[0].keys() & now[0].keys()) - OUTSIDE_TORCH
+    ends_alike = any(earlier[0][g] != now[0][g] and earlier[1][g] == now[1][g] for g in both)
+    if ends_alike or (draws and advanced(*now) <= OUTSIDE_TORCH):
+        return Cause.SEEDS()
+    if advanced(*earlier) & advanced(*now) & OUTSIDE_TORCH:
+        return Cause.DRAWS_OUTSIDE_TORCH()
+    return None

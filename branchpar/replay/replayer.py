@@ -12,8 +12,8 @@ from ..core.dispatch.ops import HostWait
 from ..core.dispatch.tracer import on_this_thread
 from ..core.each import Call
 from ..core.placement import memory_of
-from ..core.reasons import Cause, FallbackReason, Unreplayable
-from ..core.runtime.generators import AllGenerators, generator_states, why_draws_differ
+from ..core.reasons import Cause, FallbackReason, Unreplayable, why_draws_differ
+from ..core.runtime.generators import AllGenerators, generator_states
 from ..core.switches import is_on
 from .cache import Action, Entry, RecordingCache
 from .graphs.graph import free_failed_capture

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ..branches.execution import executor_hook
 from ..branches.execution.executor import execute
-from ..branches.execution.lost_writes import WriteCheck
+from ..branches.execution.history import HistoryByMode
 from ..branches.execution.plan import Plan, Task
-from ..branches.execution.side_effects import SideEffectsCache
+from ..branches.execution.stand_ins import ArgumentMover
 from ..branches.module_index import ModuleIndex
 from ..branches.traits import Traits, traits_of
-from ..core import internals, objects, trees
+from ..core import internals, trees
 from ..core.each import Call, Each, call_for, check_fit, split_tensors
 from ..core.placement import CPU, is_accelerator
 from ..core.runtime import generators
@@ -40,7 +40,7 @@ class EagerTrainer:
         self._share_index = ModuleIndex(self._share) if len(self._share) < len(learners) else None
         self.names = tuple(self._models)
         self.module_index = ModuleIndex(self._models)
-        self._effects_cache = SideEffectsCache()
+        self._histories = HistoryByMode()
         self._loss_traits: dict[int, Traits] = {}
         self.locate()
 
@@ -119,11 +119,11 @@ class EagerTrainer:
             if may_thread and None not in devices and not any(t.is_compiled for t in traits):
                 plan = replace(plan, may_thread=True)
             mode = (kind, *work), self.module_index.switches(), self.module_index.locations, traits
-            effects = self._effects_cache.of((), mode)
-            outcomes = execute(plan, [((), {})] * len(runs), effects, home=None)
+            history = self._histories.of((), mode)
+            outcomes = execute(plan, [((), {})] * len(runs), history, home=None)
         else:
             outcomes = list(map(_run_as, learners, runs))
-        supply.writes.raise_if_lost()
+        supply.mover.raise_if_write_was_lost()
         return {learner.index: outcome for learner, outcome in zip(learners, outcomes, strict=True)}
 
     def _plan(
@@ -153,7 +153,7 @@ class EagerTrainer:
 
     @property
     def depth(self) -> Depth | None:
-        return self._effects_cache.latest.depth
+        return self._histories.latest.depth
 
 
 def _run_as(learner: Learner, run: Callable[[], Outcome]) -> Outcome:
@@ -182,10 +182,9 @@ class _Supply:
     def __init__(
         self, learners: Sequence[Learner], calls: Mapping[int, Call], common: set[int]
     ) -> None:
-        self._calls, self.writes = calls, WriteCheck()
-        self._copied: objects.Copied = {}
+        self._calls, self.mover = calls, ArgumentMover()
         devices = {learner.index: learner.device for learner in learners}
-        self._tensors = objects.tensors_by_task(calls, devices, self._copied)
+        self._tensors = self.mover.tensors_by_task(calls, devices)
         users = Counter(id(tensor) for tensors in self._tensors.values() for tensor in tensors)
         self._shared = common | {key for key, count in users.items() if count > 1}
         # A copy between devices is a barrier for both, so all come before any model starts.
@@ -200,9 +199,7 @@ class _Supply:
         tensors = {id(t): self._moved[id(t), learner.device] for t in self._tensors[learner.index]}
         tensors.update({key: tensors[key].clone() for key in tensors if key in self._shared})
         call = self._calls[learner.index]
-        return self.writes.call_with(
-            partial(_with_call, work), call, tensors, learner.device, self._copied
-        )
+        return self.mover.call(partial(_with_call, work), call, tensors, learner.device)
 
 
 def _with_call(work: Callable[[Call], Outcome], /, *args: Any, **kwargs: Any) -> Outcome:

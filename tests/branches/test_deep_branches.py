@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from branchpar import BranchGraph, Each, Node, ParallelBranches, ParallelTrainer
-from branchpar.branches.execution import host_order
+from branchpar.branches.execution import executor
 from branchpar.core.placement import visible_accelerators
 from tests.ensemble import SGD, Both, nets, squared_error
 from tests.loop import Apply, Loop, assert_acts_alike, assert_close, mlp, section, training
@@ -26,8 +26,8 @@ DEPTH = 12
 @pytest.fixture
 def shallow_queue(monkeypatch):
     """A dozen operations count as deep, and fill a queue, which keeps the tests quick."""
-    monkeypatch.setattr(host_order, "DEEP", DEPTH)
-    monkeypatch.setattr(host_order, "is_behind", lambda stream: True)
+    monkeypatch.setattr("branchpar.branches.execution.depth.DEEP", DEPTH)
+    monkeypatch.setattr(executor, "is_behind", lambda stream: True)
 
 
 @pytest.fixture(
@@ -127,7 +127,7 @@ def test_devices_that_keep_up_with_the_host_need_no_threads(shallow_queue, place
         return [deep(note), deep(note)]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(host_order, "is_behind", lambda stream: False)
+        patch.setattr(executor, "is_behind", lambda stream: False)
         assert threads_of(make, places, torch.ones(2, 4, device=device), calls=6) == 1
 
 
@@ -137,9 +137,9 @@ def test_a_stream_is_behind_until_its_work_is_done(device):
     if device.type == "cuda":
         torch.cuda._sleep(1_000_000_000)
     stream = torch.accelerator.current_stream(device)
-    assert host_order.is_behind(stream)
+    assert executor.is_behind(stream)
     stream.synchronize()
-    assert not host_order.is_behind(stream)
+    assert not executor.is_behind(stream)
 
 
 def from_holder(make, read):

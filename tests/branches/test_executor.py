@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from branchpar.branches.execution.executor import execute
+from branchpar.branches.execution.history import CallHistory
 from branchpar.branches.execution.plan import Plan, Result, Task
-from branchpar.branches.execution.side_effects import SideEffects
 from branchpar.core.placement import CPU, visible_accelerators
 from tests.loop import Apply, assert_close, state_of
 
@@ -45,7 +45,7 @@ def test_random_graphs_against_a_topological_loop(specs, host):
     found = [*visible_accelerators(), CPU]
     home, devices = found[0], [found[spec["device"] % len(found)] for spec in specs]
     nodes = nn.ModuleList(node(s["writes"]).to(d) for s, d in zip(specs, devices, strict=True))
-    reference, effects = copy.deepcopy(nodes), SideEffects()
+    reference, history = copy.deepcopy(nodes), CallHistory()
     tasks = [
         Task(nodes[i], str(i), devices[i], lane=spec["lane"], needs=tuple(spec["needs"]))
         for i, spec in enumerate(specs)
@@ -58,7 +58,7 @@ def test_random_graphs_against_a_topological_loop(specs, host):
             (tuple(Result(need, lambda r: r["value"]) for need in spec["needs"]) or (x,), {})
             for spec in specs
         ]
-        actual = [result["value"] for result in execute(plan, calls, effects, home=home)]
+        actual = [result["value"] for result in execute(plan, calls, history, home=home)]
         values = []
         for module, spec, device in zip(reference, specs, devices, strict=True):
             inputs = [values[need] for need in spec["needs"]] or [x]
@@ -77,15 +77,15 @@ def test_an_error_ends_the_tasks_that_wait_for_it(host):
         Task(lambda: 1 / (not failures), "source", CPU),
         Task(ran.append, "later", CPU, needs=(1,)),
     )
-    plan, calls, effects = (
+    plan, calls, history = (
         Plan(tasks, (0, 2), host),
         [((), {}), ((), {}), ((Result(1),), {})],
-        SideEffects(),
+        CallHistory(),
     )
-    execute(plan, calls, effects, home=CPU)
+    execute(plan, calls, history, home=CPU)
     failures.append(True)
     with pytest.raises(ZeroDivisionError):
-        execute(plan, calls, effects, home=CPU)
+        execute(plan, calls, history, home=CPU)
     assert ran == [1]
 
 
@@ -103,4 +103,4 @@ def test_a_result_is_freed_after_its_last_use():
         Task(lambda _: references[0]() is None, "later", CPU, needs=(1,)),
     )
     calls = [((), {}), ((Result(0),), {}), ((Result(1),), {})]
-    assert execute(Plan(tasks, (2,)), calls, SideEffects(), home=CPU) == [True]
+    assert execute(Plan(tasks, (2,)), calls, CallHistory(), home=CPU) == [True]

@@ -6,10 +6,10 @@ from branchpar.branches.execution.plan import Plan, Task
 from branchpar.branches.execution.schedule import (
     CopyInputs,
     Gather,
-    Lane,
     Record,
     Run,
     Send,
+    StreamName,
     Wait,
     schedule_of,
 )
@@ -27,11 +27,11 @@ def plan_of(*tasks):
 def test_devices_in_line_need_no_stream_and_no_wait():
     schedule = schedule_of(plan_of((FIRST, None, ()), (SECOND, None, ()), (FIRST, None, ())))
     assert schedule.actions == (CopyInputs(), *map(Run, range(3)), *map(Gather, range(3)))
-    assert schedule.lanes == ()
+    assert schedule.streams == ()
 
 
 def test_a_side_stream_is_forked_after_the_copies_and_joined_before_the_gather():
-    caller, side = Lane(SECOND), Lane(SECOND, "side")
+    caller, side = StreamName(SECOND), StreamName(SECOND, "side")
     plan = plan_of((FIRST, None, ()), (SECOND, 0, ()))
     assert schedule_of(plan).actions == (
         CopyInputs(),
@@ -44,12 +44,16 @@ def test_a_side_stream_is_forked_after_the_copies_and_joined_before_the_gather()
         Gather(0),
         Gather(1, side),
     )
-    assert schedule_of(plan, forks=False).lanes == ()
+    assert schedule_of(plan, forks=False).streams == ()
 
 
 def test_a_result_crosses_on_a_stream_of_its_own_as_soon_as_it_is_issued():
     plan = plan_of((FIRST, 0, ()), (SECOND, 0, ()), (SECOND, 0, (0, 1)))
-    sender, receiver, user = Lane(FIRST, "side"), Lane(SECOND, "results"), Lane(SECOND, "side")
+    sender, receiver, user = (
+        StreamName(FIRST, "side"),
+        StreamName(SECOND, "results"),
+        StreamName(SECOND, "side"),
+    )
     first, second, last = schedule_of(plan, is_captured=True).by_task
     assert first[1] == Send(0, (sender, receiver))
     assert not any(isinstance(action, Wait) for action in second)

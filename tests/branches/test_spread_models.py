@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from branchpar import CapturedStep, FallbackWarning, ParallelBranches, parallelize
-from branchpar.branches.runner import Runner
+from branchpar.branches.task_graph import Runner
 from branchpar.core.placement import visible_accelerators
 from branchpar.core.runtime.streams import can_capture
 from tests.branches.test_devices import repeated

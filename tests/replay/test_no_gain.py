@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from branchpar import BranchGraph, Each, FallbackWarning, Node, ParallelBranches
-from branchpar.branches.runner import Runner
+from branchpar.branches.task_graph import Runner
 from tests.loop import (
     Apply,
     Unseen,

@@ -16,7 +16,7 @@ from .plan import Plan
 
 # As the user's settings say; as the plain loop; or as eager tasks, one at a time.
 Way = Literal["usual", "loop", "turns"]
-# It runs a task, given its index, its work and its tensors.
+# Makes a task's call in the executor's place, given its index, that call and its tensors.
 Follower = Callable[[int, Callable[[], Any], Sequence[Tensor]], Any]
 _hook: "PerThread[ExecutorHook | None]" = PerThread(None)
 

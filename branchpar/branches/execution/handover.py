@@ -1,10 +1,8 @@
-"""Keep autograd from adding into a gradient that another stream has yet to read.
+"""Hooks that keep a backward over side streams free of races.
 
 A sum hands one gradient tensor to all its terms. Autograd adds in place into any gradient that
 nothing else refers to, though a kernel on another stream may only have been launched with it. So a
 gradient that changes streams is held until the end of its backward.
-
-Under a dispatch mode, and so in every recording, autograd never adds in place.
 """
 
 from collections.abc import Sequence
@@ -15,10 +13,14 @@ from torch import Tensor
 
 from ...core import internals, trees
 from ...core.dispatch.memory import overlapping
-from ...core.runtime import observation, streams
+from ...core.runtime import blame, observation, streams
+from .transfer import quietly
+
+_ORDERED = "branchpar orders its bucket"
 
 
 def is_needed() -> bool:
+    """Tell whether to hold gradients. Under a dispatch mode, autograd never adds in place."""
     is_traced = internals.under_dispatch_mode() and not observation.is_counting.value
     return torch.is_grad_enabled() and not is_traced
 
@@ -70,12 +72,30 @@ def guard_entries(outputs: Any) -> Any:
     return trees.substitute(outputs, aliases)
 
 
-def quietly(outputs: Any) -> Any:
-    """Keep a backward from these from warning of a weight whose node is on an earlier stream."""
-    for node in {tensor.grad_fn for tensor in trees.tensors_in(outputs)}:
-        if node is not None:
-            node.register_prehook(lambda _: internals.no_stream_mismatch_warning_in_this_backward())
-    return outputs
+def order_buckets(
+    outputs: list[Tensor], inputs: list[Tensor], first_node: int, caller: torch.Stream
+) -> None:
+    """Order the copies into ``DistributedDataParallel``'s buckets with the caller's stream.
+
+    It copies each gradient on the stream of its parameter's autograd node, and sends the bucket on
+    the last one's. If an output was alive when the model was wrapped, those are side streams.
+    """
+
+    def before(_: Any) -> None:
+        if (current := torch.accelerator.current_stream(caller.device_index)) != caller:
+            current.wait_stream(caller)  # Or it could send a bucket that another copy still fills.
+
+    def after(*_: Any) -> None:
+        if (current := torch.accelerator.current_stream(caller.device_index)) != caller:
+            caller.wait_stream(current)  # Or another could send the bucket without this copy.
+
+    for node in blame.nodes_between(outputs, inputs, first_node):
+        is_parameters = hasattr(node, "variable") and node.variable.device == caller.device
+        if is_parameters and _ORDERED not in node.metadata:
+            node.metadata[_ORDERED] = True
+            node.register_prehook(before)
+            node.register_hook(after)
+    quietly(outputs)  # That those nodes have another stream than the task is as it should be.
 
 
 class _HoldGradient(torch.autograd.Function):

@@ -19,10 +19,6 @@ def always() -> bool:
     return True
 
 
-def never() -> bool:
-    return False
-
-
 @dataclass(frozen=True)
 class Task:
     """One piece of work.
@@ -52,7 +48,7 @@ class Task:
     takes_turn: bool = False
     traits: Traits = NO_TRAITS
     reaches: tuple[Any, ...] = ()
-    may_share: Callable[[], bool] = never
+    may_share: Callable[[], bool] = lambda: False
 
     @property
     def destination(self) -> torch.device | None:
@@ -86,14 +82,13 @@ class Plan:
     """Tasks in the order of their plain loop, and those whose results are brought home.
 
     Attributes:
-        isolates: Whether each task is to have, in effect, a copy of its own of shared tensors.
+        host: The order in which the host issues them.
         may_thread: Whether deep tasks may get threads.
     """
 
     tasks: tuple[Task, ...]
     outputs: tuple[int, ...]
     host: HostOrder = "listed"
-    isolates: bool = True
     may_thread: bool = False
 
     @cached_property

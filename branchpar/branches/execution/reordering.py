@@ -5,137 +5,113 @@ The next counts the tasks' operations. The third watches the Python state that t
 """
 
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from ...core import fallback, switches, trees
 from ...core.each import Call
-from ...core.runtime import generators, streams
+from ...core.placement import is_accelerator
+from ...core.runtime import streams
+from ...core.runtime.generators import advanced, generator_states
 from ...core.state.reads import Reads
 from ...core.state.shared import SharedState
-from . import host_order, workers
-from .plan import Plan
-from .schedule import Action, Schedule
-from .side_effects import SideEffects
+from . import depth, workers
+from .executor_hook import Follower
+from .history import CallHistory
+from .plan import Plan, Task
 
 _MOST_THREADS = 32
-# The calls that look for a lag. A first one may set things up, and tasks may grow later.
-_LOOKS = frozenset({1, 2, 64, 1024, 16384})
-
-
-class CallState(Protocol):
-    """The part of the executor's state that reordering needs."""
-
-    plan: Plan
-    schedule: Schedule
-    calls: Sequence[Call]
-    effects: SideEffects
-    measure: Any
-
-    def go_through(self, actions: Iterable[Action]) -> None: ...
-
-    @property
-    def task_streams(self) -> list[torch.Stream | None]: ...
-
-
-def is_in_listed_order(plan: Plan, effects: SideEffects) -> bool:
-    """Count a call, and tell whether it simply issues its tasks one after another."""
-    is_listed = plan.host == "listed"
-    if not plan.may_thread:
-        return is_listed or not workers.can_reorder()
-    is_settled = effects.draws is not None and not effects.considers_threads
-    if is_listed and is_settled and effects.calls + 1 not in _LOOKS:
-        effects.calls += 1
-        return True
-    if not workers.is_unnoticed():
-        return is_listed or not workers.can_reorder()
-    effects.calls += 1
-    return False
 
 
 class Reordering:
-    """Issues the tasks of one call."""
+    """Issues the tasks of one call.
 
-    def __init__(self, execution: CallState) -> None:
-        self.execution, self.plan, self.effects = execution, execution.plan, execution.effects
-        self.may_thread = self.plan.may_thread and workers.is_unnoticed()
-        is_due = self.effects.calls in _LOOKS and not self.effects.considers_threads
-        self.looks = self.may_thread and is_due and switches.is_on("threads")
+    Args:
+        task_streams: The stream that each task runs on.
+        issue_task: Goes through one task's actions, and lets a follower make its call.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        history: CallHistory,
+        task_streams: Sequence[torch.Stream | None],
+        issue_task: Callable[[int, Follower | None], None],
+    ) -> None:
+        self.plan, self.history = plan, history
+        self.task_streams, self.issue_task = task_streams, issue_task
+        self.follower: Follower | None = None
         self.errors: dict[int, BaseException] = {}
-        self.last_allowed = len(self.plan.tasks)
-        needed = (index for index, later in enumerate(self.plan.dependents) if later)
+        self.last_allowed = len(plan.tasks)
+        needed = (index for index, later in enumerate(plan.dependents) if later)
         self.issued = {index: threading.Event() for index in needed}
 
-    def issue(self) -> None:
-        effects, draws = self.effects, self.effects.draws
-        if draws is None:
+    def issue(self, calls: Sequence[Call], *, considers_threads: bool) -> None:
+        if not considers_threads:
+            self.run_as_planned()
+        elif self.history.threads is None or self.history.draws is None:
+            self.measure_depth(calls)
+        else:
+            self.run_reordered(self.history.draws, self.history.threads)
+        if self.errors:
+            index = min(self.errors, key=lambda i: (isinstance(self.errors[i], Exception), i))
+            try:
+                raise self.errors[index]
+            finally:
+                self.errors.clear()  # Their tracebacks lead back here, and hold tensors.
+
+    def run_as_planned(self) -> None:
+        if self.history.draws is None or self.plan.host == "listed":
             self.learn_draws()
-            effects.calls = min(effects.calls, 1)
-        elif self.may_thread and effects.threads is not None:
-            self.run_reordered(draws, effects.threads)
-        elif self.may_thread and effects.considers_threads:
-            self.consider_threads(draws)
         else:
-            self.run_as_planned(draws)
-        self.raise_first_error()
+            self.run_reordered(self.history.draws, None)
 
-    def run_as_planned(self, draws: host_order.Draws) -> None:
-        if self.plan.host == "listed":
-            self.run_in_order(range(len(self.plan.tasks)))
-        else:
-            self.run_reordered(draws, None)
-
-    def consider_threads(self, draws: host_order.Draws) -> None:
+    def measure_depth(self, calls: Sequence[Call]) -> None:
         """Count the operations and propose threads, or watch the state for those proposed."""
-        from .workload import Workload, measuring  # Only deep tasks need the tracer.
-
-        effects, proposal = self.effects, self.effects.proposal
-        shared = SharedState([*map(self.reached_by, proposal or ())])
-        workloads = [Workload(shared) for _ in self.plan.tasks]
-        self.execution.measure = lambda index: measuring(workloads[index])
-        self.run_as_planned(draws)
-        if self.errors or effects.draws is not draws:
+        history, proposal = self.history, self.history.proposal
+        shared = SharedState([self.reached_by(indices, calls) for indices in proposal or ()])
+        workloads = [depth.Workload(shared) for _ in self.plan.tasks]
+        self.follower = lambda index, work, _: workloads[index].measure(work)
+        self.run_as_planned()
+        if self.errors or history.draws is None:
             return
-        groups = host_order.threads_for_depth(self.plan.tasks, workloads, draws)
-        effects.is_behind, effects.proposal = False, None
-        effects.conflict = host_order.conflict_in(workloads, draws) if groups else None
-        if effects.conflict is not None:
-            switches.logger.debug("deep tasks stay on one thread: %s", effects.conflict)
+        groups = depth.threads_for(self.plan.tasks, workloads, history.draws)
+        history.is_behind, history.proposal = False, None
+        history.conflict = depth.conflict_in(workloads, history.draws) if groups else None
+        if history.conflict is not None:
+            switches.logger.debug("deep tasks stay on one thread: %s", history.conflict)
         elif groups == proposal:
-            effects.threads = groups
+            history.threads = groups
             switches.logger.debug("threads by the depth of the tasks: %s", groups)
         elif proposal is None:
-            effects.proposal, effects.reads = groups, [workload.reads for workload in workloads]
+            history.proposal, history.reads = groups, [workload.reads for workload in workloads]
 
-    def reached_by(self, indices: list[int]) -> tuple[list[Any], Reads]:
-        tasks, calls = self.plan.tasks, self.execution.calls
-        roots = [(tasks[index].run, tasks[index].reaches, calls[index]) for index in indices]
-        reads = Reads()
+    def reached_by(self, indices: list[int], calls: Sequence[Call]) -> tuple[list[Any], Reads]:
+        """Return the objects that some tasks start from, and what their code was seen to use."""
+        tasks, reads = self.plan.tasks, Reads()
         for index in indices:
-            reads.update(self.effects.reads[index])
-        return trees.leaves(roots), reads
-
-    def generator_states(self) -> dict[Hashable, Hashable]:
-        return generators.generator_states(self.plan.devices)
+            reads.update(self.history.reads[index])
+        return trees.leaves([(tasks[i].run, tasks[i].reaches, calls[i]) for i in indices]), reads
 
     def learn_draws(self) -> None:
-        draws, after = {}, self.generator_states()
+        """Issue the tasks in their listed order, and note which generators each advances."""
+        draws, after = {}, generator_states(self.plan.devices)
         for index, task in enumerate(self.plan.tasks):
             self.run_in_order([index])
-            before, after = after, self.generator_states()
-            draws[index] = generators.advanced(before, after)
+            before, after = after, generator_states(self.plan.devices)
+            draws[index] = advanced(before, after)
             if task.leads:
                 draws[index].discard(task.device)
             elif task.traits.has_rnn_dropout:  # Such draws move no generator.
                 draws[index].add(task.device)
         if not self.errors:
-            self.effects.draws = draws
+            self.history.draws = draws
 
-    def run_reordered(self, draws: host_order.Draws, threads: list[list[int]] | None) -> None:
+    def run_reordered(self, draws: depth.Draws, threads: list[list[int]] | None) -> None:
         """Issue the tasks out of their listed order, or on threads.
 
         Tasks that share state, a stream or a random generator keep their listed order.
@@ -143,32 +119,30 @@ class Reordering:
         tasks, uses = self.plan.tasks, [set(drawn) for drawn in draws.values()]
         groups = threads or []
         if threads is not None:  # A device's own thread may draw from its generator as it likes.
-            uses.append(set(map(host_order.queue_of, tasks)))
+            uses.append(set(map(depth.queue_of, tasks)))
         else:
             for index, task in enumerate(tasks if self.plan.host == "threads" else ()):
-                stream = self.execution.task_streams[index]
-                uses[index].update(host_order.uses_on_threads(task, stream))
-            groups = host_order.groups_of(tasks, uses)
-            self.run_in_order(sorted(early := host_order.leading(tasks, groups, draws)))
+                uses[index].update(filter(None, [self.task_streams[index]]))
+                uses[index].update([depth.CALLER] * task.traits.replays_graphs)
+            groups = depth.groups_of(tasks, uses)
+            self.run_in_order(sorted(early := _leading(tasks, groups, draws)))
             groups = list(filter(None, ([i for i in group if i not in early] for group in groups)))
 
-        before = self.generator_states()
+        before = generator_states(self.plan.devices)
         if threads is None and self.plan.host != "threads":
-            self.run_in_order(host_order.cpu_last(tasks, groups))
+            self.run_in_order(_cpu_last(tasks, groups))
         elif groups:
-            shares = [sorted(chain(*groups[n::_MOST_THREADS])) for n in range(_MOST_THREADS)]
+            shares = filter(None, (groups[n::_MOST_THREADS] for n in range(_MOST_THREADS)))
             jobs = [
-                workers.WorkerJob(
-                    partial(self.run_in_order, share), [tasks[i].device for i in share]
-                )
-                for share in filter(None, shares)
+                (partial(self.run_in_order, share), [tasks[index].device for index in share])
+                for share in (sorted(chain(*share)) for share in shares)
             ]
             with streams.near(self.plan.devices):
                 workers.run_together(jobs, self.cancel)
-        if generators.advanced(before, self.generator_states()).difference(*uses):
-            self.effects.draws, self.effects.threads, self.effects.calls = None, None, 0
+        if advanced(before, generator_states(self.plan.devices)).difference(*uses):
+            self.history.draws, self.history.threads, self.history.calls = None, None, 0
             fallback.warn(
-                "a branch drew random numbers, which it did not do on its first call in this "
+                "a branch drew random numbers, which it did not do on an earlier call in this "
                 "mode, so this call's draws may not be in the plain loop's order. Later ones are."
             )
 
@@ -184,8 +158,7 @@ class Reordering:
                     self.issued[need].wait()
                 # After an error, earlier tasks still run: the loop would have raised theirs.
                 if index < self.last_allowed:
-                    self.execution.go_through(self.execution.schedule.by_task[index])
-                    self.look_for_lag(index)
+                    self.issue_task(index, self.follower)
             except BaseException as error:
                 self.errors[index] = error
                 self.last_allowed = min(self.errors) if self.last_allowed >= 0 else -1
@@ -194,16 +167,21 @@ class Reordering:
             if index in self.issued:
                 self.issued[index].set()
 
-    def look_for_lag(self, index: int) -> None:
-        is_last = index + 1 == len(self.plan.tasks)  # It holds up no other task.
-        if self.looks and not is_last and (stream := self.execution.task_streams[index]):
-            self.effects.is_behind = host_order.is_behind(stream)
-            self.looks = not self.effects.is_behind
 
-    def raise_first_error(self) -> None:
-        if self.errors:
-            index = min(self.errors, key=lambda i: (isinstance(self.errors[i], Exception), i))
-            try:
-                raise self.errors[index]
-            finally:
-                self.errors.clear()  # Their tracebacks lead back here, and hold tensors.
+def _leading(tasks: Sequence[Task], groups: Sequence[list[int]], draws: depth.Draws) -> set[int]:
+    """Return the replays, and all that has to come before one that draws on the CPU."""
+    early: set[int] = set()
+    for group in groups:
+        last = max((i for i in group if tasks[i].leads and draws[i]), default=-1)
+        early.update(i for i in group if tasks[i].leads or i < last)
+    return early
+
+
+def _cpu_last(tasks: Sequence[Task], groups: Sequence[list[int]]) -> list[int]:
+    """Put off the CPU's tasks, which block the host, and all that has to come after them."""
+    group_of = {index: group for group in groups for index in group}
+    late = {i for g in groups if not any(is_accelerator(tasks[i].device) for i in g) for i in g}
+    for index, group in sorted(group_of.items()):
+        if not late.isdisjoint(tasks[index].needs):
+            late.update(member for member in group if member >= index)
+    return sorted(group_of, key=lambda index: (index in late, index))

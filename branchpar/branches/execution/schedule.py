@@ -8,8 +8,9 @@ that is the whole schedule:
 >>> [type(action).__name__ for action in schedule_of(Plan(tasks, (0, 1))).actions]
 ['CopyInputs', 'Run', 'Run', 'Gather', 'Gather']
 
-Side streams add a fork after the copies and a join before the gather. Autograd runs each node on
-the stream of its forward, so backward is the same schedule in reverse.
+Side streams add a ``Record`` and a ``Wait`` for each fork after the copies and each join before the
+gather. A graph adds a ``Send`` for each result. Autograd runs each node on the stream of its
+forward, so backward is the same schedule in reverse.
 """
 
 from collections.abc import Hashable, Iterator
@@ -23,8 +24,8 @@ from ...core.placement import is_accelerator
 from .plan import Plan, Task
 
 
-class Lane(NamedTuple):
-    """A stream, named by its purpose. Each call looks up the real one.
+class StreamName(NamedTuple):
+    """Names a stream by its purpose. Each call looks up the real one.
 
     Attributes:
         role: ``caller`` is the device's current stream, and ``given`` one that the user chose.
@@ -39,54 +40,54 @@ class Lane(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CopyInputs:
-    """Copy the call's tensors to the tasks' devices, where these lanes or the callers take them."""
+    """Copy the call's tensors to the tasks' devices, on these streams or else the callers'."""
 
-    lanes: tuple[Lane, ...] = ()
+    streams: tuple[StreamName, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """Mark the point that a lane has reached."""
+    """Mark the point that a stream has reached."""
 
-    lane: Lane
+    stream: StreamName
     event: Hashable
 
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Hold a lane back until another has reached a marked point."""
+    """Hold a stream back until another has reached a marked point."""
 
-    lane: Lane
+    stream: StreamName
     event: Hashable
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Call a task, on a lane or else on the caller's streams.
+    """Call a task, on a side stream or else on the caller's streams.
 
     Attributes:
-        readers: The lanes that read its inputs, if another stream may have allocated those.
+        readers: The streams that read its inputs, if another stream may have allocated those.
     """
 
     task: int
-    lane: Lane | None = None
-    readers: tuple[Lane, ...] = ()
+    stream: StreamName | None = None
+    readers: tuple[StreamName, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Send:
-    """Hand a task's result to those that need it. Copies run between these lanes."""
+    """Hand a task's result to those that need it. Copies run between these streams."""
 
     task: int
-    lanes: tuple[Lane, ...] = ()
+    streams: tuple[StreamName, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Gather:
-    """Bring a task's result to the home device. ``lane`` is the side stream that made it."""
+    """Bring a task's result to the home device. ``stream`` is the side stream that made it."""
 
     task: int
-    lane: Lane | None = None
+    stream: StreamName | None = None
 
 
 Action = CopyInputs | Record | Wait | Run | Send | Gather
@@ -98,15 +99,17 @@ class Schedule:
 
     Attributes:
         by_task: What is issued for each task. Threads may take these in another order.
-        join: These are done after an error too, since the caller may go on to change weights.
-        lanes: All that the actions name, with the callers' first. Empty if they name none.
+        join: The callers' streams wait for the side streams. That is done after an error too, since
+            the caller may go on to change weights.
+        streams: All that the actions name, with the callers' first. Empty if they name none.
     """
 
     start: tuple[Action, ...]
     by_task: tuple[tuple[Action, ...], ...]
     join: tuple[Action, ...]
     gather: tuple[Gather, ...]
-    lanes: tuple[Lane, ...]
+    streams: tuple[StreamName, ...]
+    task_streams: tuple[StreamName | None, ...]
 
     @cached_property
     def tasks(self) -> tuple[Action, ...]:
@@ -131,85 +134,88 @@ def schedule_of(plan: Plan, *, forks: bool = True, is_captured: bool = False) ->
 class _Scheduler:
     def __init__(self, plan: Plan, forks: bool, is_captured: bool) -> None:
         self.plan = plan
-        self.callers = [Lane(device) for device in plan.accelerators]
-        self.lanes = [self.lane_of(task, forks) for task in plan.tasks]
-        # By the sending lane and the receiving device. On the lane of the task that needs it, a
+        self.callers = [StreamName(device) for device in plan.accelerators]
+        self.streams = [self.stream_of(task, forks) for task in plan.tasks]
+        # By the sending stream and the receiving device. On the stream of the task that needs it, a
         # copy would hold up whatever runs there before that task.
-        self.receivers: dict[tuple[Lane | None, torch.device], Lane] = {}
-        for task, lane in zip(plan.tasks, self.lanes, strict=True):
-            for need in task.needs if lane and lane.role != "caller" and task.moves_inputs else ():
-                if lane and plan.tasks[need].device not in (None, lane.device):
-                    receiver = Lane(lane.device, "results", len(self.receivers))
-                    self.receivers.setdefault((self.lanes[need], lane.device), receiver)
-        sides = [lane for lane in self.lanes if lane and lane.role != "caller"]
+        self.receivers: dict[tuple[StreamName | None, torch.device], StreamName] = {}
+        for task, stream in zip(plan.tasks, self.streams, strict=True):
+            if stream is None or stream.role == "caller" or not task.moves_inputs:
+                continue
+            for need in task.needs:
+                if plan.tasks[need].device not in (None, stream.device):
+                    receiver = StreamName(stream.device, "results", len(self.receivers))
+                    self.receivers.setdefault((self.streams[need], stream.device), receiver)
+        sides = [stream for stream in self.streams if stream and stream.role != "caller"]
         self.forked = list(dict.fromkeys([*sides, *self.receivers.values()]))
         # On the callers' streams, the inputs would wait for the last stage of the previous call.
-        is_pipelined = bool(self.receivers) and not is_captured
-        self.arrivals = [Lane(device, "inputs") for device in plan.accelerators if is_pipelined]
+        pipelined = plan.accelerators if self.receivers and not is_captured else []
+        self.arrivals = [StreamName(device, "inputs") for device in pipelined]
         self.waits: list[dict[Wait, None]] = [{} for _ in plan.tasks]
 
-    def lane_of(self, task: Task, forks: bool) -> Lane | None:
+    def stream_of(self, task: Task, forks: bool) -> StreamName | None:
         if task.device is None or not is_accelerator(task.device):
             return None
         if isinstance(task.lane, torch.Stream):
-            streams = (other.lane for other in self.plan.tasks)
-            same = [isinstance(stream, torch.Stream) and stream == task.lane for stream in streams]
-            return Lane(task.device, "given", same.index(True))
+            given = (other.lane for other in self.plan.tasks)
+            same = [isinstance(other, torch.Stream) and other == task.lane for other in given]
+            return StreamName(task.device, "given", same.index(True))
         if task.lane is None or not forks:
-            return Lane(task.device)
-        return Lane(task.device, "side", task.lane)
+            return StreamName(task.device)
+        return StreamName(task.device, "side", task.lane)
 
     def schedule(self) -> Schedule:
         start = CopyInputs(tuple(self.arrivals)), *self.fork()
-        by_task = tuple(tuple(self.issue(index)) for index in range(len(self.lanes)))
+        by_task = tuple(tuple(self.issue(index)) for index in range(len(self.streams)))
         gather = tuple(Gather(index, self.side_of(index)) for index in self.plan.outputs)
         has_streams = self.forked or any(self.waits)
-        lanes = (*self.callers, *self.forked, *self.arrivals) if has_streams else ()
-        return Schedule(start, by_task, tuple(self.join()), gather, lanes)
+        streams = (*self.callers, *self.forked, *self.arrivals) if has_streams else ()
+        return Schedule(start, by_task, tuple(self.join()), gather, streams, tuple(self.streams))
 
-    def side_of(self, index: int) -> Lane | None:
-        return self.lanes[index] if self.lanes[index] in self.forked else None
+    def side_of(self, index: int) -> StreamName | None:
+        return self.streams[index] if self.streams[index] in self.forked else None
 
     def fork(self) -> Iterator[Action]:
         """Make side streams wait for the callers', or they could read an unfinished input."""
         for arrival in self.arrivals:
             yield Record(arrival, ("arrived", arrival))
-            yield Wait(Lane(arrival.device), ("arrived", arrival))
-        for device in dict.fromkeys(lane.device for lane in self.forked):
-            yield Record(Lane(device), ("fork", device))
-        for lane in self.forked:
-            yield Wait(lane, ("fork", lane.device))
+            yield Wait(StreamName(arrival.device), ("arrived", arrival))
+        for device in dict.fromkeys(stream.device for stream in self.forked):
+            yield Record(StreamName(device), ("fork", device))
+        for stream in self.forked:
+            yield Wait(stream, ("fork", stream.device))
 
     def join(self) -> Iterator[Action]:
         """Make the callers' streams wait for the others, or they could read unfinished outputs."""
-        for lane in self.forked:
-            yield Record(lane, ("join", lane))
-            yield Wait(Lane(lane.device), ("join", lane))
+        for stream in self.forked:
+            yield Record(stream, ("join", stream))
+            yield Wait(StreamName(stream.device), ("join", stream))
 
     def issue(self, index: int) -> Iterator[Action]:
-        task, lane, side = self.plan.tasks[index], self.lanes[index], self.side_of(index)
+        task, stream, side = self.plan.tasks[index], self.streams[index], self.side_of(index)
         yield from self.waits[index]
         may_cross = side or self.arrivals or (task.needs and self.forked)
-        readers = ([lane] if lane else self.callers) if may_cross else []
+        readers = ([stream] if stream else self.callers) if may_cross else []
         yield Run(index, side, tuple(readers))
         if self.plan.dependents[index]:
             yield from self.send(index)
 
     def send(self, index: int) -> Iterator[Action]:
         """Send a task's result on, and make its users wait, or they could read it unfinished."""
-        tasks, source = self.plan.tasks, self.lanes[index]
+        tasks, source = self.plan.tasks, self.streams[index]
         origins = [source] if source else self.callers if tasks[index].device is None else []
-        ends = {lane.device: lane for lane in origins}
-        records: dict[Lane, Record] = {}
+        ends = {stream.device: stream for stream in origins}
+        records: dict[StreamName, Record] = {}
         for later in self.plan.dependents[index]:
-            lane, awaited = self.lanes[later], list(origins)
-            if lane and tasks[later].moves_inputs:
-                receiver = self.receivers.get((source, lane.device), lane)
-                awaited.append(ends.setdefault(lane.device, receiver))
+            stream, awaited = self.streams[later], list(origins)
+            if stream and tasks[later].moves_inputs:
+                receiver = self.receivers.get((source, stream.device), stream)
+                awaited.append(ends.setdefault(stream.device, receiver))
             for ready in awaited:
-                # A task with no lane copies for itself, and a copy orders its two devices.
-                is_free = not lane and not tasks[later].takes_turn
-                waiting = [lane] if lane else [Lane(ready.device)] if is_free else self.callers
+                # A task with no stream copies for itself, and a copy orders its two devices.
+                is_free = not tasks[later].takes_turn
+                callers = [StreamName(ready.device)] if is_free else self.callers
+                waiting = [stream] if stream else callers
                 for waiter in (other for other in waiting if other != ready):
                     record = records.setdefault(ready, Record(ready, ("sent", index, ready)))
                     self.waits[later][Wait(waiter, record.event)] = None

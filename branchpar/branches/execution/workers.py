@@ -6,16 +6,15 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from queue import SimpleQueue
-from typing import NamedTuple
 
 import torch
 
-from ...core import internals
 from ...core.per_thread import PerThread
 from ...core.placement import is_accelerator, visible_accelerators
 from ...core.runtime import streams
 
 Work = Callable[[], None]
+_Job = tuple[Work, Sequence[torch.device | None]]  # With the devices that it will use.
 _Queue = SimpleQueue[tuple[Work, threading.Event]]
 
 # By the device that they last served. Libraries keep handles and plans for each thread.
@@ -26,60 +25,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)  # A child has the list, but not the threads.
 
 
-class WorkerJob(NamedTuple):
-    work: Work
-    devices: Sequence[torch.device | None]
-
-
-def can_reorder() -> bool:
-    """Tell whether tasks may leave the listed order or the calling thread.
-
-    Modes and saved-tensor hooks belong to one thread, and checkpoints also count on the order.
-    """
-    return not (
-        internals.under_dispatch_mode()
-        or internals.under_function_mode()
-        or internals.saved_tensor_hooks() is not None
-        or streams.is_capturing()
-    )
-
-
-def is_unnoticed() -> bool:
-    """Tell whether threads that the user has not asked for would leave all else as it is."""
-    return can_reorder() and not (
-        not internals.can_trace()  # Only a trace shows which tasks may have threads.
-        or internals.in_backward()
-        or internals.in_custom_function()
-        or internals.has_global_module_hooks()
-        or internals.has_global_optimizer_hooks()
-        or internals.is_watching_calls()
-    )
-
-
 def is_beside_other_threads() -> bool:
     return _beside_others.value
 
 
-def run_together(jobs: Sequence[WorkerJob], cancel: Work) -> None:
+def run_together(jobs: Sequence[_Job], cancel: Work) -> None:
     """Run the first job here and each other one on a worker, and wait for all of them."""
+    (own_work, _), *others = jobs
     enter = _capture_thread_state()
 
-    def carried(job: WorkerJob) -> Work:
+    def carried(work: Work, devices: Sequence[torch.device | None]) -> Work:
         def run() -> None:
             with enter():
-                for device in filter(is_accelerator, set(job.devices)):
+                for device in filter(is_accelerator, set(devices)):
                     with streams.on_device(device):  # type: ignore[arg-type]
                         torch.accelerator.current_stream().query()  # It gives this the context.
-                job.work()
+                work()
 
         context = contextvars.copy_context()
         return lambda: context.run(run)
 
     endings: list[threading.Event] = []
     try:
-        endings.extend(_submit(carried(job), job.devices[0]) for job in jobs[1:])
+        endings.extend(_submit(carried(work, devices), devices[0]) for work, devices in others)
         with _beside_others.set_to(True):
-            jobs[0].work()
+            own_work()
         for ending in endings:
             ending.wait()
     except BaseException:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...core import trees
@@ -11,10 +10,9 @@ from ...core.pickles import public
 from ...core.placement import DeviceLike, Devices, weights_of
 from ...core.runtime.generators import separate_even_if_compiled
 from ..layout import Strategy
-from ..merge import Merge
-from ..moving import brought_to, call_on
-from ..options import Options
-from ..placed import Placed, parse_home
+from ..moving import brought_to, call_on, first_device
+from ..options import Options, parse_home
+from ..placed import Placed
 from ..task_graph import TaskGraph
 from .functions import FunctionNode
 from .tasks import NodeTasks, spread
@@ -72,7 +70,7 @@ class BranchGraph(Placed):
         strategy: Strategy = "auto",
         static: bool = False,
     ) -> None:
-        super().__init__(Options(True, Merge(None, None), strategy, static, parse_home(home)))
+        super().__init__(Options(strategy, static, parse_home(home)))
         if not isinstance(nodes, Mapping) or not nodes:
             raise ValueError("nodes must be a dict with at least one Node, by name.")
         self._wires: dict[str, Wires] = {}
@@ -113,8 +111,8 @@ class BranchGraph(Placed):
         wiring, options = self._derived.wiring, self._options
         by_name = {name: values[index] for index, name in enumerate(wiring.inputs)}
 
-        devices = [self._device_of(name, part) for name, part in self._in_order().items()]
-        home = options.current_home or _first_device(values)
+        devices = self._devices_of(self._in_order())
+        home = options.current_home or first_device(values)
         is_at_home = all(device in (None, home) for device in devices)
         separate_even_if_compiled((home, *devices))
 
@@ -123,11 +121,8 @@ class BranchGraph(Placed):
 
         for index, (name, part) in enumerate(self._in_order().items()):
             args, kwargs = wiring.calls[index]
-            call = (
-                tuple(copy_of(wire) for wire in args),
-                {k: copy_of(wire) for k, wire in kwargs.items()},
-            )
-            device = devices[index] or (None if weights_of(part) else _first_device(call))
+            call = tuple(map(copy_of, args)), {key: copy_of(wire) for key, wire in kwargs.items()}
+            device = devices[index] or (None if weights_of(part) else first_device(call))
             by_name[name] = call_on(device, home if is_at_home else None, part, call)
         outputs = [wire.select(by_name[wire.source]) for wire in wiring.outputs]
         return brought_to(home, outputs, devices)
@@ -177,8 +172,3 @@ def _names(what: str, names: Any) -> tuple[str, ...]:
 
 def _copy(leaf: Any) -> Any:
     return leaf.clone() if isinstance(leaf, Tensor) else leaf
-
-
-def _first_device(tree: Any) -> torch.device | None:
-    tensors = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
-    return tensors[0].device if tensors else None

@@ -10,22 +10,21 @@ from torch import nn
 
 from ...core import trees
 from ...core.cache import BoundedCache
-from ...core.each import Call
+from ...core.each import Call, Common
 from ...core.placement import (
     balance,
     connected,
-    find_ties,
     placed_by_hand,
     size_in_bytes,
+    tied_groups,
     usable_devices,
     weights_of,
 )
-from ..execution.executor import execute
 from ..execution.lanes import assign_lanes
 from ..execution.plan import Plan, Result, Task, always, in_turn
 from ..layout import Layout
 from ..options import Options
-from ..task_graph import Common, Sources, TaskGraph
+from ..task_graph import Sources, TaskGraph
 from .functions import FunctionNode, WeightUseCheck
 from .wiring import Wire, Wiring
 
@@ -41,7 +40,7 @@ def _ordered_needs(wiring: Wiring, teams: Sequence[Sequence[int]]) -> list[tuple
 
 def spread(wiring: Wiring, parts: Sequence[nn.Module]) -> list[torch.device | None]:
     """Give nodes that can overlap different devices, and keep each chain on one."""
-    teams = connected(len(parts), [(tie.first, tie.second) for tie in find_ties(parts)])
+    teams = tied_groups(parts)
     lanes = assign_lanes(_ordered_needs(wiring, teams), [None] * len(parts), teams)
     sizes = [0] * (max(lanes) + 1)
     for lane, part in zip(lanes, parts, strict=True):
@@ -134,7 +133,7 @@ class NodeTasks(TaskGraph):
         if not self.needs_check:
             return super().run(layout, home, calls, common)
         # The first call runs in order, since a function may turn out to share a node's state.
-        (plan, effects), parts = self.prepare(layout, calls), self.module_index.branches
+        (plan, history), parts = self.prepare(layout, calls), self.module_index.branches
         owners = {id(t): index for index, part in enumerate(parts) for t in weights_of(part)}
         tasks, checks = in_turn(plan.tasks[:-1]), {}
         for index, (name, part) in enumerate(self.parts.items()):
@@ -142,8 +141,8 @@ class NodeTasks(TaskGraph):
                 checks[index] = WeightUseCheck(name, part, owners)
                 tasks[index] = replace(tasks[index], run=checks[index])
         plan = replace(plan, tasks=(*tasks, plan.tasks[-1]))
-        outputs = execute(plan, self.wire(calls), effects, home=home)
+        result = self.execute(plan, history, home, calls, common)
         self._shared_weights = [(i, owner) for i in checks for owner in checks[i].owners_used]
         self._layouts.clear()
         self.needs_check = False
-        return self.join(outputs)
+        return result

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from ...core.pickles import public
@@ -119,30 +120,22 @@ class Wiring:
                 )
 
     def _sorted(self) -> tuple[str, ...]:
-        names = list(self.sources)
-        waiting = {name: self.sources.keys() & sources for name, sources in self.sources.items()}
-        users: dict[str, list[int]] = {name: [] for name in names}
-        for index, name in enumerate(names):
-            for source in waiting[name]:
-                users[source].append(index)
-        ready, order = [index for index, name in enumerate(names) if not waiting[name]], []
-        while ready:
-            order.append(name := names[heapq.heappop(ready)])
-            for user in users[name]:
-                waiting[names[user]].remove(name)
-                if not waiting[names[user]]:
-                    heapq.heappush(ready, user)
-        if len(order) < len(names):
-            path: dict[str, None] = {}
-            name = next(name for name in names if waiting[name])
-            while name not in path:
-                path[name], name = None, min(waiting[name])
-            cycle = [*list(path)[list(path).index(name) :], name]
+        listed_at = {name: index for index, name in enumerate(self.sources)}
+        sorter = TopologicalSorter(self.sources)
+        try:
+            sorter.prepare()
+        except CycleError as error:
             raise ValueError(
-                f"the nodes form a cycle: {' takes '.join(map(repr, cycle))}.\n"
+                f"the nodes form a cycle: {' takes '.join(map(repr, reversed(error.args[1])))}.\n"
                 "Pass what comes round again as an input, and loop outside the graph."
-            )
-        return tuple(order)
+            ) from None
+        ready, order = list[tuple[int, str]](), []
+        while sorter.is_active():
+            for name in sorter.get_ready():
+                heapq.heappush(ready, (listed_at.get(name, -1), name))
+            order.append(heapq.heappop(ready)[1])
+            sorter.done(order[-1])
+        return tuple(name for name in order if name in listed_at)
 
     def _check_use(self) -> None:
         needed = {wire.source for wire in self.outputs}

@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,8 @@ from ...core.each import Call
 from ...core.objects import writes_to
 from ...core.placement import is_accelerator, weights_of
 from ...core.runtime import streams
-from ...core.runtime.generators import TorchGenerators
 from ...core.runtime.observation import current_observer
+from ..checkpoints import moved_since, rewound_to, states_of
 from .early_copies import EarlyCopies, Route, counted_copy
 
 # Their other tensors are only a pattern, or the point is that they lie elsewhere.
@@ -32,13 +32,6 @@ _OTHER_ORDER = (
 )
 # Each device has an autograd thread, but repeats share the generators, so they take turns.
 _repeat_lock = threading.RLock()
-
-
-def is_transformed() -> bool:
-    """Tell whether a compiler or a transform may be running this call."""
-    return (
-        torch.compiler.is_compiling() or not internals.can_schedule() or internals.under_transform()
-    )
 
 
 class SpreadModel:
@@ -55,7 +48,7 @@ class SpreadModel:
     def call(self, name: str, call: Call) -> Any:
         """Call the method of that name, with its tensors following the layers."""
         weights, early = weights_of(self._model), None
-        if is_transformed():
+        if internals.needs_plain_loop():
             mover = _TensorMover(set(map(id, weights)), (), sees_checkpoints=False)
         else:
             # In a CUDA graph, a copy waits only for its own tensor anyway.
@@ -156,7 +149,7 @@ class _Repeat:
         self._function, self._device = function, mover.device
         self._weights, self._accelerators = mover.weights, mover.accelerators
         self._weights_used, self._position = mover.weights_used, len(mover.weights_used)
-        self._start = {} if streams.is_capturing() else _generators_of(self._accelerators)
+        self._start = {} if streams.is_capturing() else states_of(self._accelerators)
 
     def __call__(self, *args: Any) -> Any:
         mover = _TensorMover(self._weights, self._accelerators)
@@ -167,7 +160,7 @@ class _Repeat:
             # A backward that neither builds a graph nor calls a forward repeats nothing.
             if not is_rewound and (torch.is_grad_enabled() or internals.in_custom_function()):
                 is_rewound = True
-                undo.callback(self._put_back, self._rewind(), mover)
+                undo.enter_context(self._first_runs_draws(mover))
             return mover(function, args, kwargs)
 
         # A backward inside stays on this thread, since another may be waiting for the lock.
@@ -175,19 +168,15 @@ class _Repeat:
         with _repeat_lock, ExitStack() as undo, one_thread(), FunctionTracer(listen):
             return self._function(*args)
 
-    def _rewind(self) -> dict[torch.device, TorchGenerators]:
-        """Rewind the generators that are not at the first run's start. Return where they were."""
-        present = _generators_of([] if streams.is_capturing() else list(self._start))
-        moved = {device: present[device] for device in _differing(present, self._start)}
-        _restore([self._start[device] for device in moved])
-        return moved
-
-    def _put_back(self, moved: dict[torch.device, TorchGenerators], mover: _TensorMover) -> None:
-        has_drawn = bool(_differing(_generators_of(list(moved)), self._start))
-        _restore(list(moved.values()))
-        first = self._weights_used[self._position : self._position + 1]
-        if has_drawn and mover.weights_used[:1] not in ([], first):
-            raise RuntimeError(_OTHER_ORDER)
+    @contextmanager
+    def _first_runs_draws(self, mover: _TensorMover) -> Iterator[None]:
+        with rewound_to({} if streams.is_capturing() else self._start) as rewound:
+            try:
+                yield
+            finally:  # A checkpoint ends its repeat early with an exception.
+                first = self._weights_used[self._position : self._position + 1]
+                if mover.weights_used[:1] not in ([], first) and moved_since(self._start, rewound):
+                    raise RuntimeError(_OTHER_ORDER)
 
 
 def _backward_of(node: weakref.ref[Any], *gradients: Any) -> Any:
@@ -198,21 +187,6 @@ def _backward_of(node: weakref.ref[Any], *gradients: Any) -> Any:
 
 def _running_functions() -> list[tuple[Any, int | None]]:
     return internals.running_checkpoints() if internals.in_custom_function() else []
-
-
-def _generators_of(devices: Sequence[torch.device]) -> dict[torch.device, TorchGenerators]:
-    with internals.without_dispatch_modes():
-        return {device: TorchGenerators([device]) for device in devices}
-
-
-def _restore(generators: Sequence[TorchGenerators]) -> None:
-    with internals.without_dispatch_modes():
-        for saved in generators:
-            saved.restore_devices()
-
-
-def _differing(now: dict[torch.device, TorchGenerators], before: Any) -> list[torch.device]:
-    return [key for key in now if now[key].states()[key] != before[key].states()[key]]
 
 
 def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...core import internals, trees
+from ...core import internals
 from ...core.each import Call
 from ...core.fallback import warn
 from ...core.pickles import public
@@ -19,6 +19,7 @@ from ...core.placement import (
     location_of,
     own_weights,
     parse_device,
+    spread_of,
     usable_devices,
     weights_of,
 )
@@ -27,17 +28,15 @@ from ...core.summary import Inventory, Summary
 from ...core.switches import logger
 from ..checkpoints import same_draws
 from ..execution import executor_hook
-from ..execution.lost_writes import checked_call
+from ..execution.stand_ins import call_with_objects_on
 from ..execution.transfer import anchor, gather
 from ..layout import Strategy
-from ..merge import Merge
-from ..moving import announce, keeping_ties, moved_to
-from ..options import Options
-from ..placed import parse_home
+from ..moving import announce, first_device, keeping_ties, moved_to
+from ..options import Options, parse_home
 from ..replay_seam import StaticModel, static_model
 from . import assignment
 from .explain import summarize
-from .following import SpreadModel, is_transformed
+from .following import SpreadModel
 
 _SHARED = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 _SHARED += ("_load_state_dict_post_hooks",)  # type: ignore[assignment]
@@ -106,7 +105,7 @@ class Parallelized(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         scratch = self._scratch
-        if is_transformed():
+        if internals.needs_plain_loop():
             generators.separate_even_if_compiled(tuple(scratch.options.devices.values()))
             return (scratch.spread or self._model)(*args, **kwargs)
         if scratch.pool:
@@ -115,39 +114,34 @@ class Parallelized(nn.Module):
             scratch.was_captured = streams.is_capturing()
         return self._run(self._run_forward, (args, kwargs))
 
-    def _call_method(self, spread: SpreadModel, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Call another method of a spread model, such as ``generate``."""
-        run = partial(spread.call, name)
-        return run((args, kwargs)) if is_transformed() else self._run(run, (args, kwargs))
-
-    def _run(self, run: Callable[[Call], Any], call: Call) -> Any:
-        """Make a call and bring its result home. A checkpoint's repeat gets the same draws."""
-        self._separate_generators()
-        if not internals.may_be_checkpointed():
-            return self._bring_home(run(call), call)
-        devices = {weight.device for weight in weights_of(self._model)}
-        with same_draws(self, devices, call):
-            result = self._bring_home(run(call), call)
-        is_anchored = len(devices) > 1 and internals.under_users_saved_tensor_hooks()
-        return anchor(result) if is_anchored else result
-
-    def _bring_home(self, result: Any, call: Call) -> Any:
-        options = self._scratch.options
-        inputs = trees.tensors_in(call) if options.devices else ()
-        return gather(result, options.current_home or (inputs[0].device if inputs else None))
-
     def _run_forward(self, call: Call) -> Any:
         scratch, model = self._scratch, self._model
         forward: Any = scratch.spread or model
         if scratch.options.static:
-            forward = scratch.static = scratch.static or static_model(
-                model, forward, scratch.options
-            )
+            forward = scratch.static = scratch.static or static_model(model, forward)
         if not scratch.options.devices:
             return forward(*call[0], **call[1])
         device = next(assignment.named_weights(model))[1].device
         # In a spread model an object's tensors follow the layers, as those of a cache have to.
-        return checked_call(forward, moved_to(call, device), None if scratch.spread else device)
+        objects_device = None if scratch.spread else device
+        return call_with_objects_on(objects_device, forward, moved_to(call, device))
+
+    def _call_method(self, spread: SpreadModel, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call another method of a spread model, such as ``generate``."""
+        run, call = partial(spread.call, name), (args, kwargs)
+        return run(call) if internals.needs_plain_loop() else self._run(run, call)
+
+    def _run(self, run: Callable[[Call], Any], call: Call) -> Any:
+        """Make a call and bring its result home. A checkpoint's repeat gets the same draws."""
+        self._separate_generators()
+        options = self._scratch.options
+        home = options.current_home or (first_device(call) if options.devices else None)
+        if not internals.may_be_checkpointed():
+            return gather(run(call), home)
+        with same_draws(self, call):
+            result = gather(run(call), home)
+        is_anchored = internals.under_users_saved_tensor_hooks() and spread_of(weights_of(self))
+        return anchor(result) if is_anchored else result
 
     def _separate_generators(self) -> None:
         """Give the model's devices different seeds. A replay that skips ``forward`` calls this."""
@@ -324,8 +318,7 @@ def parallelize(
     if not isinstance(model, nn.Module):
         raise TypeError(f"parallelize takes a module, not {type(model).__name__}.")
     model = model._model if isinstance(model, Parallelized) else model
-    options = Options(True, Merge(None, None), strategy, static, parse_home(home))
-    wrapper = Parallelized(model, options)
+    wrapper = Parallelized(model, Options(strategy, static, parse_home(home)))
     if devices is not None:
         wrapper.place(devices)
     args = args if isinstance(args, tuple) else (args,)

@@ -75,3 +75,8 @@ _can_trace = cache(optional(NO_TRACING, lambda: False)(check_tracing))
 def can_trace() -> bool:
     """Tell whether ``check_tracing`` passes. If not, the user gets one warning."""
     return can_schedule() and _can_trace()
+
+
+def needs_plain_loop() -> bool:
+    """Tell whether a compiler or a transform runs this call, or torch lacks what else it takes."""
+    return torch.compiler.is_compiling() or not can_schedule() or surroundings.under_transform()

@@ -12,7 +12,6 @@ import torch
 
 from .. import internals
 from ..placement import is_accelerator
-from ..reasons import Cause, FallbackReason
 from . import streams
 
 States = dict[Hashable, Hashable]
@@ -150,16 +149,3 @@ def separate_even_if_compiled(devices: Iterable[torch.device | None]) -> None:
 
 def advanced(before: States, after: States) -> set[Hashable]:
     return {generator for generator in before if before[generator] != after[generator]}
-
-
-def why_draws_differ(
-    earlier: tuple[States, States], now: tuple[States, States], *, draws: bool
-) -> FallbackReason | None:
-    """Given the states before and after two calls, say why a replay would not draw as they do."""
-    both = (earlier[0].keys() & now[0].keys()) - OUTSIDE_TORCH
-    ends_alike = any(earlier[0][g] != now[0][g] and earlier[1][g] == now[1][g] for g in both)
-    if ends_alike or (draws and advanced(*now) <= OUTSIDE_TORCH):
-        return Cause.SEEDS()
-    if advanced(*earlier) & advanced(*now) & OUTSIDE_TORCH:
-        return Cause.DRAWS_OUTSIDE_TORCH()
-    return None

@@ -9,7 +9,7 @@ from ..per_thread import PerThread
 
 class CallObserver(Protocol):
     branch: str | None
-    unsigned: bool
+    own_copy: bool  # Whether the running operation is one of the library's copies.
 
     def switch_to(self, branch: str | None) -> None: ...
 
@@ -23,16 +23,16 @@ def current_observer() -> CallObserver | None:
     return observer.value
 
 
-def unsigned() -> AbstractContextManager[None]:
-    """Leave the library's own copies out of the signature, if the call is being observed."""
+def own_copies() -> AbstractContextManager[None]:
+    """Mark the copies inside as the library's, so that an observer does not compare them."""
     watcher = observer.value
-    return _UNOBSERVED if watcher is None or watcher.unsigned else _unsigned_for(watcher)
+    return _UNOBSERVED if watcher is None or watcher.own_copy else _marked_for(watcher)
 
 
 @contextmanager
-def _unsigned_for(watcher: CallObserver) -> Iterator[None]:
-    watcher.unsigned = True
+def _marked_for(watcher: CallObserver) -> Iterator[None]:
+    watcher.own_copy = True
     try:
         yield
     finally:
-        watcher.unsigned = False
+        watcher.own_copy = False

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from ..trees import ATOMS
 from .kinds import target_of
 from .tables import Entries, attribute_tables, contents_of, fixed_parts, variables_of
-from .walker import ATOMS
 
 _DEEPEST = 5
 _LONGEST = 1024  # A longer container is data.

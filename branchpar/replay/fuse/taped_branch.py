@@ -16,7 +16,7 @@ from ...core.placement import weights_of
 from ...core.reasons import Cause, FallbackReason, Unreplayable
 from ...core.runtime import blame
 from ...core.runtime.generators import generator_states
-from ...core.runtime.observation import unsigned
+from ...core.runtime.observation import own_copies
 from ...core.state.reads import Reads
 from ...core.state.snapshot import Snapshot
 from ...core.state.walker import Place, Walk, name_of
@@ -84,7 +84,7 @@ def tape_branch(
         return branch(*call[0], **call[1]), Cause.USES("nn.TransformerEncoder in eval mode", "")
     weights, tensors = weights_of(branch), trees.tensors_in(call)
     device = weights[0].device
-    with unsigned():  # A backward that ends at these fires no hook of the caller's tensors.
+    with own_copies():  # A backward that ends at these fires no hook of the caller's tensors.
         inputs = [x.view_as(x) if is_dense(x.shape, x.stride()) else x.clone() for x in tensors]
     with internals.without_dispatch_modes():
         incoming = _gradients_like(earlier.tape.inputs[len(inputs) :], device) if earlier else []

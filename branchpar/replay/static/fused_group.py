@@ -15,7 +15,7 @@ from ...core import trees
 from ...core.each import Call
 from ...core.reasons import Cause, FallbackReason, first_line
 from ...core.runtime import blame
-from ...core.runtime.observation import unsigned
+from ...core.runtime.observation import own_copies
 from ..fuse import program
 from ..fuse.fused_calls import FusedCalls, Outputs, Repeat
 from ..results import with_tensors
@@ -73,7 +73,7 @@ class FusedBranches:
 def _run_alone(users: Counter[int], task: Task, call: Call) -> Any:
     if not task.may_share():  # The group was given the shared tensors themselves.
         tensors = [tensor for tensor in trees.tensors_in(call) if users[id(tensor)] > 1]
-        with unsigned():
+        with own_copies():
             call = trees.substitute(call, {id(tensor): tensor.clone() for tensor in tensors})
     try:
         return task.run(*call[0], **call[1])

@@ -12,7 +12,6 @@ from torch import nn
 from ...branches.branch_tasks import FEWEST_FUSED
 from ...branches.execution.executor import execute
 from ...branches.execution.plan import Plan, always
-from ...branches.execution.side_effects import SideEffects
 from ...branches.layout import Layout
 from ...branches.merge import Merge
 from ...branches.replay_seam import FusionStatus, fusion_session
@@ -122,7 +121,7 @@ class FusionSite:
         key = layout, outputs
         plan, parts = self._plans.get_or_make(key, partial(self._plan, layout, merge, outputs))
         part_calls = [_call_of(part, calls) for part in parts]
-        results = execute(plan, part_calls, SideEffects(is_new=False), **where)
+        results = execute(plan, part_calls, **where)
         if outputs is Outputs.ROWS:
             return results[0]
         by_branch: dict[int, Any] = {}

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ...branches.execution import executor_hook, handover
+from ...branches.execution import executor_hook
+from ...branches.execution.transfer import quietly
 from ...branches.layout import Layout
 from ...branches.replay_seam import fusion_session
-from ...branches.runner import RunInfo, Runner
-from ...branches.task_graph import Common, Shortcut, TaskGraph
+from ...branches.task_graph import Common, RunInfo, Runner, Shortcut, TaskGraph
 from ...core.cache import BoundedCache
 from ...core.each import Call
 from ...core.reasons import Cause
@@ -27,9 +27,9 @@ _RETRY_CALLS = 512  # How often static tasks that gave up get another try.
 class StaticRunner(Runner):
     """Runs a module's calls from recordings, and eagerly where those fail or do not pay."""
 
-    def __init__(self, graph: TaskGraph, fallbacks: TaskFallbacks | None = None) -> None:
+    def __init__(self, graph: TaskGraph) -> None:
         super().__init__(graph)
-        self.fallbacks = fallbacks or TaskFallbacks(graph.noun)
+        self.fallbacks = TaskFallbacks(graph.noun)
         self._calls = 0
         self._on_cpu = CpuFusion(graph)
         self._statics: BoundedCache[TaskReplayers] = BoundedCache()
@@ -61,7 +61,7 @@ class StaticRunner(Runner):
             return self._run_static(info, calls, common, key)
         info = replace(info, static=static, has_given_up=True)
         if is_tied:
-            return handover.quietly(super().run(info, calls, common, None))
+            return quietly(super().run(info, calls, common, None))
         return super().run(info, calls, common, key)
 
     @property
@@ -115,10 +115,10 @@ class StaticRunner(Runner):
         elif key and static.grouped and static.is_all_replay():
             self.keep_shortcut(key, Shortcut(static.is_all_replay, static), info)
         result = static(calls, common)
-        if key is not None and self.fallbacks.splits and static.is_futile():
+        if key is not None and static.is_futile():
             logger.debug("calls like this one run without static, since replay does not pay")
             static.note_switch()
             self._given_up.put((key, layout), static)
         elif static.may_have_tied_streams():
-            handover.quietly(result)
+            quietly(result)
         return result

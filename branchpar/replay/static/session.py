@@ -55,14 +55,14 @@ class FusionSession:
         for name in graph.parts if self.is_fusing is not None else ():
             graph.fusion.pop(name, None)
         site = self._site_of(graph, layout, calls)
-        plan, effects = graph.prepare(layout, calls)
+        plan, history = graph.prepare(layout, calls)
         if site is not None and self.is_fusing is not None and site.fits:
-            how = graph.options.merge, graph.join, layout, calls
+            how = graph.options.merge, graph.result_of, layout, calls
             result = site.run_fused(*how, home=home, common=common)
         else:
             if site is not None and self.is_fusing is None and not layout.capturing:
                 plan = site.taping(plan)
-            result = graph.execute(plan, effects, home, calls, common)
+            result = graph.execute(plan, history, home, calls, common)
         if site is not None and self.is_fusing is not None:
             graph.fusion.update(site.statuses())
         return result

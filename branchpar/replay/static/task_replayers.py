@@ -11,8 +11,8 @@ import torch
 
 from ...branches.branch_tasks import BranchTasks
 from ...branches.execution.executor import execute
+from ...branches.execution.history import HistoryByMode
 from ...branches.execution.plan import Task, always
-from ...branches.execution.side_effects import SideEffectsCache, leaves_of
 from ...branches.graph.functions import FunctionNode
 from ...branches.layout import Layout
 from ...branches.merge import Merge
@@ -23,7 +23,6 @@ from ...core.reasons import FallbackReason
 from ...core.runtime import streams
 from ...core.runtime.streams import can_capture
 from ...core.summary import StreamUse, plural_of
-from ...core.switches import logger
 from ..guards import keys
 from .recording import ModuleReplayer
 
@@ -115,7 +114,7 @@ class TaskReplayers:
                 leads=layout.strategy == "threads" and self._blocking.isdisjoint(team),
             )
         self.plan = replace(plan, tasks=tuple(tasks), may_thread=False)  # A replay is one launch.
-        self._effects_cache = SideEffectsCache()
+        self._histories = HistoryByMode()
         is_in_place = self.is_whole and tasks[0].destination in (None, self._home)
         self._only = self.replayers[parts[0]] if is_in_place and tasks[0].lane is None else None
 
@@ -144,16 +143,16 @@ class TaskReplayers:
             graph, parts, is_whole = self._graph, self._parts, self.is_whole
             has_groups = any(part.is_group for part in parts)
             switches = None if self.plan.host == "listed" else graph.module_index.switches()
-            effects = self._effects_cache.of(leaves_of(calls), switches)
+            history = self._histories.of(calls, switches)
             calls = [calls[part.members[0]] for part in parts] if has_groups else graph.wire(calls)
-            results = execute(self.plan, calls, effects, home=self._home, common=common)
+            results = execute(self.plan, calls, history, home=self._home, common=common)
             self._handle_fallbacks()
         if is_whole or not has_groups:
-            return results[0] if is_whole else graph.join(results)
+            return results[0] if is_whole else graph.result_of(results)
         outputs: dict[int, Any] = {}
         for part, result in zip(parts, results, strict=True):
             outputs.update(zip(part.members, result if part.is_group else [result], strict=True))
-        return graph.join([outputs[index] for index in range(len(outputs))])
+        return graph.result_of([outputs[index] for index in range(len(outputs))])
 
     def is_one_replay(self) -> bool:
         """Tell whether the latest call was just one recording, as the next is likely to be."""
@@ -212,8 +211,8 @@ class TaskReplayers:
         names, before = self._names, (len(self._apart), len(self._blocking))
         warnings: list[tuple[str | None, FallbackReason]] = []
         for part, replayer in self.replayers.items():
-            for reason in replayer.fallback_reasons[: None if self._fallbacks.splits else 1]:
-                if reason.general or not self._fallbacks.splits:
+            for reason in replayer.fallback_reasons:
+                if reason.general:
                     warnings.append((None, reason))
                     continue
                 culprits = [i for i in part.members if names[i] == reason.branch] or part.members
@@ -248,8 +247,6 @@ class TaskReplayers:
 class TaskFallbacks:
     """Remembers why each task is not replayed, and warns once. It outlasts a change of layout."""
 
-    splits = True  # Whether the tasks have a quicker way than their group's plain call.
-
     def __init__(self, noun: str) -> None:
         self.noun = noun
         self.lock = threading.RLock()  # The recordings serve one thread at a time.
@@ -261,9 +258,5 @@ class TaskFallbacks:
         self.latest[name] = reason
         # A finding about a whole group comes back from each of its tasks.
         if self._warn.is_new((None if reason.lasting else name, str(reason))):
-            logger.debug("%s", message := self.message(name, reason))
-            fallback.warn(message)
-
-    def message(self, name: str | None, reason: FallbackReason) -> str:
-        who = f"{self.noun} {name!r} runs" if name else f"the {plural_of(self.noun)} run"
-        return f"{who} eagerly: {reason}."
+            who = f"{self.noun} {name!r} runs" if name else f"the {plural_of(self.noun)} run"
+            fallback.warn(f"{who} eagerly: {reason}.")

@@ -92,7 +92,7 @@ class Observer:
         if not all(is_accelerator(tensor.device) for tensor in inputs):
             self._note_varying_data()
         self.branch: str | None = None
-        self.unsigned = False  # Set around the library's own copies, which vary between calls.
+        self.own_copy = False  # The library's own copies vary between calls.
         self._capture, self._forward = capture, forward
         self._is_whole_step, self._expected = is_whole_step, expected
         self._traces_functions = expected is not None and expected.uses_host
@@ -352,7 +352,7 @@ class Observer:
             if numbers and not op.operator.is_view:
                 self.sign(op.name, numbers)
             return "backward"
-        if self.unsigned:
+        if self.own_copy:
             return self._origins.of(op.tensors[0]) if op.tensors else None
         self.sign(op.name, details)
         return "step", len(self.trace.operations)
@@ -365,4 +365,4 @@ class Observer:
             if not is_plain(result):
                 self.refuse(Cause.ODD_OPERAND(op.name))
             elif address_of(result) not in known:
-                self._origins.note_origin(result, origin if self.unsigned else (origin, position))
+                self._origins.note_origin(result, origin if self.own_copy else (origin, position))

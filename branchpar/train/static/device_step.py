@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...branches.execution.executor import execute
 from ...branches.execution.plan import Plan, Task
-from ...branches.execution.side_effects import SideEffects
 from ...core.runtime import streams
 from ...core.summary import StreamUse
 from ...replay.graphs.recording import Recording
@@ -81,7 +80,7 @@ class DeviceStep:
             for lane, unit in enumerate(self.units)
         )
         plan = Plan(tasks, tuple(range(len(tasks))))
-        return execute(plan, [((), {})] * len(tasks), SideEffects(is_new=False), home=None)
+        return execute(plan, [((), {})] * len(tasks), home=None)
 
     def _add_up(self, recording: Recording, issued: list[Issued]) -> None:
         """During a capture, add all losses and metrics to the recording's one output."""

@@ -1,0 +1,142 @@
+"""What earlier calls have shown of a plan's tasks, and whether to leave their listed order.
+
+A deep task fills its device's launch queue and blocks the host, so that other devices start late.
+A few calls look for a device that lags. Only if one does is ``reordering.py`` needed.
+"""
+
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import internals, switches, trees
+from ...core.cache import BoundedCache
+from ...core.each import Call
+from ...core.runtime import streams
+from ...core.summary import Depth
+from . import executor_hook
+
+_MOST_MODES = 64
+# The calls that look for a lag. A first one may set things up, and tasks may grow later.
+_LOOKS = frozenset({1, 2, 64, 1024, 16384})
+_LAG = 1e-3  # Seconds. A full queue takes longer than this to drain.
+
+
+@dataclass
+class CallHistory:
+    """What the calls in one mode have shown of the tasks, by task index.
+
+    Attributes:
+        is_new: Whether no call has ended yet.
+        python_backward: The tasks whose backward runs Python code.
+        draws: The random generators that each task advances. None until that matters.
+        calls: How many there have been that could have used threads.
+        is_behind: Whether a device lagged behind the host, so the next call counts operations.
+        threads: If some are deep, the tasks for each thread. The caller's come first.
+        proposal: The same, until the next call has shown that they share no Python state.
+        reads: Meanwhile, what each task's Python code has used.
+        conflict: Why deep tasks have to stay on one thread.
+    """
+
+    is_new: bool = True
+    python_backward: set[int] = field(default_factory=set)
+    draws: dict[int, set[Hashable]] | None = None
+    calls: int = 0
+    is_behind: bool = False
+    threads: list[list[int]] | None = None
+    proposal: list[list[int]] | None = None
+    reads: Sequence[Any] = ()
+    conflict: str | None = None
+
+    @property
+    def considers_threads(self) -> bool:
+        return self.is_behind or self.proposal is not None or self.threads is not None
+
+    @property
+    def depth(self) -> Depth | None:
+        return Depth(self.conflict) if self.threads is not None or self.conflict else None
+
+    def is_time_to_look(self) -> bool:
+        """Count a call that could use threads, and tell whether it is to look for a lag."""
+        is_due = self.calls + 1 in _LOOKS and not self.considers_threads
+        if is_due and not threads_go_unnoticed():
+            return False
+        self.calls = 1 if self.is_new else self.calls + 1
+        return is_due and switches.is_on("threads")
+
+
+class HistoryByMode:
+    """Keeps a ``CallHistory`` for each recent mode."""
+
+    def __init__(self) -> None:
+        self._by_mode: BoundedCache[CallHistory] = BoundedCache(_MOST_MODES)
+        self.latest = CallHistory()
+
+    def of(self, calls: Sequence[Call], settings: Hashable) -> CallHistory:
+        """Return that of calls with such arguments, of tasks with these settings."""
+        # A profile runs the tasks in ways of its own, which say nothing about the usual calls.
+        is_usual = executor_hook.current() is None
+        history = self._by_mode.get_or_make((mode_of(calls), settings, is_usual), CallHistory)
+        self.latest = history if is_usual else self.latest
+        return history
+
+
+def mode_of(calls: Sequence[Call]) -> Hashable:
+    """Return what may decide what tasks do: torch's modes, and the kinds of their arguments."""
+    if calls and calls[0] is calls[-1]:  # All tasks share one call.
+        leaves = trees.leaves_of_call(calls[0])
+    else:
+        leaves = [leaf for call in calls for leaf in trees.leaves_of_call(call)]
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+        *map(_kind_of, leaves),
+    )
+
+
+def _kind_of(leaf: Any) -> tuple[Any, ...]:
+    if isinstance(leaf, Tensor):
+        return leaf.dtype, leaf.device, leaf.requires_grad
+    return type(leaf), isinstance(leaf, int | float) and bool(leaf)
+
+
+def is_behind(stream: torch.Stream) -> bool:
+    """Wait briefly for a stream that was just given a task, and tell whether it is still busy.
+
+    If it is not, the host sets the pace, and threads would only compete for the interpreter.
+    """
+    deadline = time.perf_counter() + _LAG
+    while not stream.query():
+        if time.perf_counter() > deadline:
+            return True
+    return False
+
+
+def can_reorder() -> bool:
+    """Tell whether tasks may leave the listed order or the calling thread.
+
+    Modes and saved-tensor hooks belong to one thread, and checkpoints also count on the order.
+    """
+    return not (
+        internals.under_dispatch_mode()
+        or internals.under_function_mode()
+        or internals.saved_tensor_hooks() is not None
+        or streams.is_capturing()
+    )
+
+
+def threads_go_unnoticed() -> bool:
+    """Tell whether threads that the user has not asked for would leave all else as it is."""
+    return can_reorder() and not (
+        not internals.can_trace()  # Only a trace shows which tasks may have threads.
+        or internals.in_backward()
+        or internals.in_custom_function()
+        or internals.has_global_module_hooks()
+        or internals.has_global_optimizer_hooks()
+        or internals.is_watching_calls()
+    )
