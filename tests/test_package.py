@@ -100,7 +100,7 @@ def test_an_eager_call_in_line_loads_neither_tracer_nor_walker_nor_reports():
         "print(*(name for name, own in sys.modules.items() if '__file__' in dir(own)))"
     )
     loaded = set(re.findall(r"\bbranchpar\.[\w.]*?(\w+)\s", run(sys.executable, "-c", code) + " "))
-    unneeded = {"tracer", "walker", "explain", "reasons", "reordering", "side_streams", "graph"}
+    unneeded = {"tracer", "walker", "explain", "summary", "reasons", "reordering", "side_streams"}
     assert "executor" in loaded and not loaded & unneeded
 
 

@@ -8,14 +8,7 @@ from typing import Any
 
 import torch
 
-from ..core.placement import (
-    device_totals,
-    is_accelerator,
-    size_of,
-    unused_gpus,
-    weights_of,
-    words_for,
-)
+from ..core.placement import is_accelerator, plural_of, weights_of, words_for
 from ..core.reasons import FallbackReason
 from ..core.runtime.streams import can_capture
 from ..core.summary import (
@@ -23,11 +16,13 @@ from ..core.summary import (
     Edge,
     Inventory,
     Summary,
+    device_totals,
     group_note,
     listed,
     named,
     plural,
-    plural_of,
+    size_of,
+    unused_gpus,
 )
 from .execution.plan import Task
 from .graph.functions import title_of

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
 from itertools import chain
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,13 +23,15 @@ from ..core.placement import (
     weights_of,
 )
 from ..core.runtime import generators, streams
-from ..core.summary import Inventory
 from .checkpoints import same_draws
 from .execution import executor_hook
 from .moving import convert, move
 from .options import Options
 from .replay_seam import static_runner
 from .task_graph import Runner, TaskGraph
+
+if TYPE_CHECKING:
+    from ..core.summary import Inventory
 
 
 class _Scratch:
@@ -198,7 +200,7 @@ class Placed(nn.Module):
         if was_away and location_of(chain(*weights.values())) == CPU:
             self._park(CPU)
 
-    def __branchpar_inventory__(self) -> Inventory:
+    def __branchpar_inventory__(self) -> "Inventory":
         return _explain().inventory(self._runner(), self._TITLE, self.devices)
 
     def extra_repr(self) -> str:

@@ -5,11 +5,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..core.per_thread import PerThread
-from ..core.summary import StreamUse
 from .execution.plan import Task
 
 if TYPE_CHECKING:
     from ..core.reasons import FallbackReason
+    from ..core.summary import StreamUse
 
 
 class FusionStatus(NamedTuple):
@@ -29,7 +29,7 @@ class Recordings(Protocol):
     def state_of(self, index: int) -> tuple[str, "FallbackReason | None", Task]:
         """Return how a task runs, the reason if that is eagerly, and what stands for it."""
 
-    def stream_use(self) -> StreamUse:
+    def stream_use(self) -> "StreamUse":
         """Return how the recording with the most streams uses them."""
 
 

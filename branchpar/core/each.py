@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from . import arrays, trees
 from .pickles import public
-from .summary import plural_of
+from .placement import plural_of
 from .trees import Call
 
 

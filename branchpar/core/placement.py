@@ -1,7 +1,7 @@
 """Decide which device each branch gets. Nothing here moves a tensor."""
 
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from . import internals
-from .summary import DeviceSummary, plural_of
 
 CPU = torch.device("cpu")
 Slot = TypeVar("Slot")
@@ -50,6 +49,10 @@ def visible_accelerators() -> list[torch.device]:
     return [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())]
 
 
+def plural_of(noun: str) -> str:
+    return noun + ("es" if noun.endswith(("nch", "tch")) else "s")
+
+
 def count_of(devices: Sequence[torch.device]) -> str:
     """Return words such as "2 GPUs" for some accelerators of one type."""
     noun = "GPU" if not devices or devices[0].type == "cuda" else f"{devices[0].type} device"
@@ -63,26 +66,6 @@ def words_for(devices: Sequence[torch.device]) -> str:
     parts = [count_of(accelerators)] if len(accelerators) > 1 else list(map(str, accelerators))
     parts += ["the CPU" if kind == "cpu" else "the meta device" for kind in sorted(others)]
     return " and ".join(parts) or "the devices of their inputs and weights"
-
-
-def unused_gpus(
-    used: Sequence[torch.device], tasks: int, modules: Mapping[str, nn.Module], noun: str
-) -> Iterator[str]:
-    """Advise more devices, if this many tasks could use some, or say what keeps them together."""
-    visible = list(filter(is_accelerator, usable_devices()))
-    is_by_hand = bool(placed_by_hand(list(modules.values())))
-    if is_by_hand or (count := sum(map(is_accelerator, used))) >= min(len(visible), tasks):
-        return
-    ties, names = find_ties(list(modules.values())), list(modules)
-    if not ties or count < len(tied_groups(list(modules.values()))):
-        yield f'Faster: devices="auto" would use the {count_of(visible)} of this machine.'
-    else:
-        first, second, kind, path = ties[0]
-        yield (
-            f"{plural_of(noun).capitalize()} {names[first]!r} and {names[second]!r} share the "
-            f"{kind} {path!r}, which keeps them on one device. With a copy for each device, they "
-            f"could use the {count_of(visible)} of this machine."
-        )
 
 
 def parse_device(value: Any, subject: str) -> torch.device:
@@ -317,19 +300,6 @@ def spread_of(weights: Iterable[Tensor]) -> tuple[torch.device, ...]:
 
 def size_in_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in distinct(tensors))
-
-
-def size_of(weights: Iterable[Tensor]) -> tuple[int, int]:
-    """Return the number of parameters, and the bytes of parameters and buffers."""
-    weights = distinct(weights)
-    return sum(t.numel() for t in weights if isinstance(t, nn.Parameter)), size_in_bytes(weights)
-
-
-def device_totals(weights: Sequence[Tensor]) -> tuple[DeviceSummary, ...]:
-    return tuple(
-        DeviceSummary(str(device), *size_of(t for t in weights if t.device == device))
-        for device in sorted({tensor.device for tensor in weights}, key=str)
-    )
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -1,12 +1,15 @@
 """The plain data that an object gives about itself, for reports and for its ``repr``."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from . import placement
 from .pickles import public
+from .placement import is_accelerator, plural_of, size_in_bytes
 
 _MOST_NAMED = 3
 
@@ -99,8 +102,38 @@ def inventory_of(obj: Any) -> Inventory | None:
     return None if method is None else method(obj)
 
 
-def plural_of(noun: str) -> str:
-    return noun + ("es" if noun.endswith(("nch", "tch")) else "s")
+def size_of(weights: Iterable[Tensor]) -> tuple[int, int]:
+    """Return the number of parameters, and the bytes of parameters and buffers."""
+    weights = placement.distinct(weights)
+    return sum(t.numel() for t in weights if isinstance(t, nn.Parameter)), size_in_bytes(weights)
+
+
+def device_totals(weights: Sequence[Tensor]) -> tuple[DeviceSummary, ...]:
+    return tuple(
+        DeviceSummary(str(device), *size_of(t for t in weights if t.device == device))
+        for device in sorted({tensor.device for tensor in weights}, key=str)
+    )
+
+
+def unused_gpus(
+    used: Sequence[torch.device], tasks: int, modules: Mapping[str, nn.Module], noun: str
+) -> Iterator[str]:
+    """Advise more devices, if this many tasks could use some, or say what keeps them together."""
+    visible = list(filter(is_accelerator, placement.usable_devices()))
+    parts, machine = list(modules.values()), f"the {placement.count_of(visible)} of this machine"
+    is_by_hand = bool(placement.placed_by_hand(parts))
+    if is_by_hand or (count := sum(map(is_accelerator, used))) >= min(len(visible), tasks):
+        return
+    ties, names = placement.find_ties(parts), list(modules)
+    if not ties or count < len(placement.tied_groups(parts)):
+        yield f'Faster: devices="auto" would use {machine}.'
+    else:
+        first, second, kind, path = ties[0]
+        yield (
+            f"{plural_of(noun).capitalize()} {names[first]!r} and {names[second]!r} share the "
+            f"{kind} {path!r}, which keeps them on one device. With a copy for each device, they "
+            f"could use {machine}."
+        )
 
 
 def in_one_line(summary: Summary) -> str:
@@ -109,19 +142,6 @@ def in_one_line(summary: Summary) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun if count == 1 else plural_of(noun)}"
-
-
-@dataclass(frozen=True)
-class Depth:
-    """Says that some tasks are deep, and what conflict, if any, keeps them from threads."""
-
-    conflict: str | None
-
-    def note(self, noun: str) -> str:
-        start = f"The {plural_of(noun)} are deep"
-        if self.conflict is None:
-            return f"{start}, so each device or given stream gets a thread."
-        return f"{start}, but share a thread and so overlap little: {self.conflict}."
 
 
 def listed(words: Sequence[object]) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..branches.execution import executor_hook
 from ..branches.execution.executor import execute
-from ..branches.execution.history import HistoryByMode
+from ..branches.execution.history import Depth, HistoryByMode
 from ..branches.execution.plan import Plan, Task
 from ..branches.execution.stand_ins import ArgumentMover
 from ..branches.module_index import ModuleIndex
@@ -23,7 +23,6 @@ from ..core.each import Call, Each, call_for, check_fit, split_tensors
 from ..core.placement import CPU, is_accelerator
 from ..core.runtime import generators
 from ..core.runtime.blame import add_note
-from ..core.summary import Depth
 from .learner import Job, Learner, Outcome
 
 Work = Mapping[int, Callable[[Call], Outcome]]

@@ -5,9 +5,20 @@ from itertools import chain
 
 import torch
 
-from ..core.placement import device_totals, size_of, spread_of, unused_gpus, weights_of, words_for
+from ..branches.execution.history import Depth
+from ..core.placement import spread_of, weights_of, words_for
 from ..core.runtime.streams import can_capture
-from ..core.summary import BranchSummary, Depth, Summary, group_note, listed, named, plural
+from ..core.summary import (
+    BranchSummary,
+    Summary,
+    device_totals,
+    group_note,
+    listed,
+    named,
+    plural,
+    size_of,
+    unused_gpus,
+)
 from .learner import Job, Learner
 from .sharding import Shard
 from .static.status import RunStatus

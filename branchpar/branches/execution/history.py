@@ -15,14 +15,27 @@ from torch import Tensor
 from ...core import internals, switches, trees
 from ...core.cache import BoundedCache
 from ...core.each import Call
+from ...core.placement import plural_of
 from ...core.runtime import streams
-from ...core.summary import Depth
 from . import executor_hook
 
 _MOST_MODES = 64
 # The calls that look for a lag. A first one may set things up, and tasks may grow later.
 _LOOKS = frozenset({1, 2, 64, 1024, 16384})
 _LAG = 1e-3  # Seconds. A full queue takes longer than this to drain.
+
+
+@dataclass(frozen=True)
+class Depth:
+    """Says that some tasks are deep, and what conflict, if any, keeps them from threads."""
+
+    conflict: str | None
+
+    def note(self, noun: str) -> str:
+        start = f"The {plural_of(noun)} are deep"
+        if self.conflict is None:
+            return f"{start}, so each device or given stream gets a thread."
+        return f"{start}, but share a thread and so overlap little: {self.conflict}."
 
 
 @dataclass

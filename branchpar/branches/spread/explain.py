@@ -4,16 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
-from ...core.placement import (
-    device_totals,
-    location_of,
-    own_weights,
-    size_of,
-    weights_of,
-    words_for,
-)
+from ...core.placement import location_of, own_weights, weights_of, words_for
 from ...core.runtime.streams import can_capture
-from ...core.summary import BranchSummary, Summary, plural
+from ...core.summary import BranchSummary, Summary, device_totals, plural, size_of
 from ..options import Options
 
 _BY_HAND = (

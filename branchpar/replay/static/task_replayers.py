@@ -19,10 +19,11 @@ from ...branches.merge import Merge
 from ...branches.task_graph import Common, TaskGraph
 from ...core import fallback
 from ...core.each import Call
+from ...core.placement import plural_of
 from ...core.reasons import FallbackReason
 from ...core.runtime import streams
 from ...core.runtime.streams import can_capture
-from ...core.summary import StreamUse, plural_of
+from ...core.summary import StreamUse
 from ..guards import keys
 from .recording import ModuleReplayer
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ...core.summary import in_bytes, in_time, plural_of
+from ...core.placement import plural_of
+from ...core.summary import in_bytes, in_time
 from ..profile_report import Verdict
 
 _MUCH = 0.35  # The share of a step from which copies or idling decide it.
