@@ -36,6 +36,7 @@ class _Derived:
 class BranchGraph(Placed):
     """Runs a graph of modules and functions, with the results of calling them in order.
 
+    >>> import torch
     >>> net = BranchGraph(
     ...     {"a": Node(nn.Linear(4, 2), "x"), "b": Node(nn.Linear(4, 2), "x"),
     ...      "sum": Node(torch.add, "a", "b")},
