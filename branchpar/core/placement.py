@@ -1,16 +1,14 @@
 """Decide which device each branch gets. Nothing here moves a tensor."""
 
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from . import internals
-from .summary import DeviceSummary, plural_of
 
 CPU = torch.device("cpu")
 Slot = TypeVar("Slot")
@@ -18,8 +16,7 @@ DeviceLike = torch.device | str | int
 Devices = DeviceLike | torch.Stream | Sequence[Any] | Mapping[str, Any] | None
 
 
-@dataclass(frozen=True)
-class Tie:
+class Tie(NamedTuple):
     """A parameter or buffer that two branches share, with its name in the second."""
 
     first: int
@@ -52,6 +49,10 @@ def visible_accelerators() -> list[torch.device]:
     return [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())]
 
 
+def plural_of(noun: str) -> str:
+    return noun + ("es" if noun.endswith(("nch", "tch")) else "s")
+
+
 def count_of(devices: Sequence[torch.device]) -> str:
     """Return words such as "2 GPUs" for some accelerators of one type."""
     noun = "GPU" if not devices or devices[0].type == "cuda" else f"{devices[0].type} device"
@@ -65,26 +66,6 @@ def words_for(devices: Sequence[torch.device]) -> str:
     parts = [count_of(accelerators)] if len(accelerators) > 1 else list(map(str, accelerators))
     parts += ["the CPU" if kind == "cpu" else "the meta device" for kind in sorted(others)]
     return " and ".join(parts) or "the devices of their inputs and weights"
-
-
-def unused_gpus(
-    used: Sequence[torch.device], tasks: int, modules: Mapping[str, nn.Module], noun: str
-) -> Iterator[str]:
-    """Advise more devices, if this many tasks could use some, or say what keeps them together."""
-    visible = list(filter(is_accelerator, usable_devices()))
-    is_by_hand = bool(placed_by_hand(list(modules.values())))
-    if is_by_hand or (count := sum(map(is_accelerator, used))) >= min(len(visible), tasks):
-        return
-    ties, names = find_ties(list(modules.values())), list(modules)
-    if not ties or count < len(connected(len(names), [(tie.first, tie.second) for tie in ties])):
-        yield f'Faster: devices="auto" would use the {count_of(visible)} of this machine.'
-    else:
-        first, second, kind, path = astuple(ties[0])
-        yield (
-            f"{plural_of(noun).capitalize()} {names[first]!r} and {names[second]!r} share the "
-            f"{kind} {path!r}, which keeps them on one device. With a copy for each device, they "
-            f"could use the {count_of(visible)} of this machine."
-        )
 
 
 def parse_device(value: Any, subject: str) -> torch.device:
@@ -180,7 +161,7 @@ def spread_over(
     modules: Sequence[nn.Module], places: Sequence[Slot], *, in_runs: bool
 ) -> list[Slot]:
     """Balance the modules by their parameters, and keep those together that share any weight."""
-    groups = connected(len(modules), [(tie.first, tie.second) for tie in find_ties(modules)])
+    groups = tied_groups(modules)
     sizes = [size_in_bytes(p for i in group for p in modules[i].parameters()) for group in groups]
     slots = balance(sizes, places)
     for size in set(sizes) if in_runs else ():
@@ -199,8 +180,8 @@ def placed_by_hand(modules: Sequence[nn.Module]) -> set[int]:
     """
     counts = [sum(map(is_accelerator, spread_of(weights_of(module)))) for module in modules]
     spread = {index for index, count in enumerate(counts) if count > 1}
-    ties = [(tie.first, tie.second) for tie in find_ties(modules)] if spread else []
-    return {i for team in connected(len(modules), ties) if spread.intersection(team) for i in team}
+    teams = tied_groups(modules) if spread else []
+    return {index for team in teams if spread.intersection(team) for index in team}
 
 
 def usable_devices() -> list[torch.device]:
@@ -262,6 +243,11 @@ def find_ties(modules: Sequence[nn.Module]) -> list[Tie]:
     return list(ties.values())
 
 
+def tied_groups(modules: Sequence[nn.Module]) -> list[list[int]]:
+    """Return the modules' indices, in groups that share weights."""
+    return connected(len(modules), [(tie.first, tie.second) for tie in find_ties(modules)])
+
+
 def _identity(tensor: Tensor) -> Any:
     # Loading with assign=True turns one tied parameter into two objects over the same memory.
     address = tensor.data_ptr() if is_plain(tensor) else 0
@@ -314,19 +300,6 @@ def spread_of(weights: Iterable[Tensor]) -> tuple[torch.device, ...]:
 
 def size_in_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in distinct(tensors))
-
-
-def size_of(weights: Iterable[Tensor]) -> tuple[int, int]:
-    """Return the number of parameters, and the bytes of parameters and buffers."""
-    weights = distinct(weights)
-    return sum(t.numel() for t in weights if isinstance(t, nn.Parameter)), size_in_bytes(weights)
-
-
-def device_totals(weights: Sequence[Tensor]) -> tuple[DeviceSummary, ...]:
-    return tuple(
-        DeviceSummary(str(device), *size_of(t for t in weights if t.device == device))
-        for device in sorted({tensor.device for tensor in weights}, key=str)
-    )
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -1,6 +1,8 @@
 """All that a run of ``fit`` carries from one epoch to the next, as plain data."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from ..sweep.means import Means
 from ..sweep.schedulers import Schedulers
 from ..sweep.stopping import Stopping
 from ..sweep.workers import PersistentWorkers
+from .first_weights import Moments, generator_mark, moments_of, other_weights
 from .settings import Settings
 
 _OPTIONS = "monitor", "mode", "restore_best", "interval"
@@ -110,6 +113,7 @@ class FitState:
             roots |= {
                 f"models{name}": learner.model,
                 f"loss{name}": learner.loss,
+                f"optimizers{name}": learner.optimizer,
                 f"schedulers{name}": self.schedulers.by_model.get(learner.index),
                 f"the frozen part of models{name}": [
                     k for k in named if not named[k].requires_grad
@@ -130,10 +134,11 @@ class FitState:
 
         Whatever else it reaches, such as a log, is no setting.
         """
-        kinds = LRScheduler, nn.Module
-        reached = self.settings.read({"on_epoch": on_epoch}).objects.items()
+        kinds, roots = (LRScheduler, nn.Module), {"on_epoch": on_epoch} if on_epoch else {}
+        reached = self.settings.read(roots, widens=False).objects.items()
         helpers = {path: x for path, x in reached if isinstance(x, kinds) or is_generator(x)}
-        known = set(map(id, self.settings.read(self.roots()).objects.values())) if helpers else ()
+        roots = self.roots() if helpers else {}
+        known = set(map(id, self.settings.read(roots, widens=False).objects.values()))
         return {path: helper for path, helper in helpers.items() if id(helper) not in known}
 
     def watch(self, group_options: Mapping[str, Any]) -> None:
@@ -141,11 +146,33 @@ class FitState:
         self.settings.remember(self.data())
         self._helpers = self._helpers_of(self._options["on_epoch"])
         self.settings.begin({**self.roots(), **group_options})
+        self._first_weights: dict[str, Any] = {
+            "generator": generator_mark(),
+            "moments": self.moments(),
+        }
         for loaders in self.loaders.values():
             loaders.workers = self._workers
             self._workers |= {
                 id(x): PersistentWorkers(x) for x in loaders.with_persistent_workers()
             }
+
+    def moments(self) -> list[Moments]:
+        return [moments_of(dict(x.model.named_parameters())) for x in self._trainer.learners]
+
+    def _other_first_weights(self, saved: Mapping[str, Any], left: list[Moments]) -> Iterator[str]:
+        """Yield a sentence for each model that is initialised otherwise than in the saved run.
+
+        It may also have the file's weights, or those that an earlier run in this process ``left``.
+        """
+        before, now = self._part_of_this_rank(saved).get("first_weights", {}), self._first_weights
+        for learner in self._trainer.learners if before else ():
+            at, is_seeded = learner.index, before["generator"] == now["generator"]
+            compare = partial(other_weights, now=now["moments"][at], is_seeded_alike=is_seeded)
+            if name := next(compare(before["moments"][at]), None):
+                state = saved["trainer"]["models"][at]["model"]
+                stored = moments_of({k: state.get(k) for k, _ in learner.model.named_parameters()})
+                if now["moments"][at] not in (stored, *left[at : at + 1]):
+                    yield f"the {name} of model {learner.name!r} began with other values"
 
     def common_part(self) -> dict[str, Any]:
         """Return what is the same on all ranks."""
@@ -161,6 +188,7 @@ class FitState:
         return {
             "generators": AllGenerators(devices).state_dict(),
             "draws": self._trainer.shard.calls,
+            "first_weights": self._first_weights,
             "loaders": {what: loaders.state_dict() for what, loaders in self.loaders.items()},
             "workers": [workers.passes for workers in self._workers.values()],
             "settings": self.settings.state_dict(self.roots()),
@@ -183,11 +211,18 @@ class FitState:
     def began_with(self, saved: Mapping[str, Any], start: Mapping[str, str]) -> bool:
         return saved["format"] > 1 and self._part_of_this_rank(saved)["settings"]["start"] == start
 
-    def check(self, saved: Mapping[str, Any], left: Mapping[str, str]) -> None:
-        """Raise unless this run can resume the saved one. ``left`` is as for ``Settings``."""
+    def check(
+        self, saved: Mapping[str, Any], left: Mapping[str, str], weights: list[Moments]
+    ) -> None:
+        """Raise unless this run can resume the saved one.
+
+        ``left`` and ``weights`` are what an earlier run of it in this process has left, if any.
+        """
         checkpoint.checked(self._trainer.learners, saved["trainer"])
         self.check_schedulers(saved)
-        for difference in self._differences(saved, left):
+        for difference in chain(
+            self._differences(saved, left), self._other_first_weights(saved, weights)
+        ):
             raise ValueError(f"{difference}. Nothing was changed.")
 
     def _differences(self, saved: Mapping[str, Any], left: Mapping[str, str]) -> Iterator[str]:
@@ -246,12 +281,15 @@ class FitState:
                 workers.repeat(passes)
             parts = [part["settings"]["changed"] for part in (*saved["ranks"], rank_part)]
             changed = {path: value for part in parts for path, value in part.items()}
-            self.settings.load(rank_part["settings"]["start"], changed, trainer.home())
+            start = self.settings.start_of(rank_part["settings"])
+            self.settings.load(start, changed, trainer.home())
             if changed:
                 self.settings.remember(self.data())
         for what, loaders in self.loaders.items():
             loaders.load_state_dict(rank_part["loaders"][what])
         trainer.shard.calls = rank_part["draws"]
+        # An older file does not say how its run began, and this run's models may be trained ones.
+        self._first_weights = rank_part.get("first_weights", {})
         AllGenerators({x.device for x in trainer.learners}).load_state_dict(rank_part["generators"])
 
 
