@@ -145,11 +145,6 @@ class Recording(CapturedGraph):
         for step in self._steps[self._guarded :]:
             step()
 
-    @property
-    def is_unfinished(self) -> bool:
-        """Whether the next replay only finishes the captured call."""
-        return self._unfinished is not None
-
     def forget_call(self) -> None:
         """Leave the captured call unfinished, since it was only an example."""
         self._unfinished = None

@@ -397,7 +397,7 @@ class Reading:
             self._add(path, {f"hook {number}": hook for number, hook in enumerate(hooks)})
             for hook in hooks:
                 self._reach.note_call_with_module(hook)
-            weights = [weight for weight in value._parameters.values() if weight is not None]
+            weights: list[Tensor] = list(value.parameters(recurse=False))
             backward = *internals.module_hooks(value)[2:], *internals.gradient_hooks(weights)
             self._add_hooks(path, "hook of gradients", backward)
         if isinstance(value, Placed):
