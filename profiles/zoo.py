@@ -42,7 +42,8 @@ def loss_of(output):
     if getattr(output, "loss", None) is not None:
         return output.loss
     first = output if isinstance(output, torch.Tensor) else output[0]
-    return (first - 1).pow(2).mean()
+    hidden = getattr(output, "hidden_states", None) or ()
+    return sum((tensor - 1).pow(2).mean() for tensor in (first, *hidden[:2]))
 
 
 def train(forward, optimizer, batch):
@@ -87,10 +88,11 @@ def weights_of(models):
     return torch.cat([p.detach().flatten().cpu() for model in models for p in model.parameters()])
 
 
-def run(build, originals, batches, device):
+def run(build, originals, batches, device, features):
     """Return the losses, the change of the weights, and how many of the last steps ran Python."""
     log, losses, in_python = io.StringIO(), [], 0
-    models = [Counted(copy.deepcopy(model).to(device), log) for model in originals]
+    copies = [switch_on(features, copy.deepcopy(model)) for model in originals]
+    models = [Counted(model.to(device), log) for model in copies]
     start, step = weights_of(models), build(models)
     for number, batch in enumerate(batches):
         torch.manual_seed(number)
@@ -115,16 +117,26 @@ def placed(value, device, dtype):
     return value.to(device, dtype if value.is_floating_point() else None)
 
 
-def examine(name, device):
+def switch_on(features, model):
+    """Turn on some features of a model from transformers, where it has them."""
+    for module in model.modules() if "hidden-states" in features else ():
+        if hasattr(getattr(module, "config", None), "output_hidden_states"):
+            module.config.output_hidden_states = True
+    if "checkpointing" in features and getattr(model, "supports_gradient_checkpointing", False):
+        model.gradient_checkpointing_enable()
+    return model
+
+
+def examine(name, device, features=()):
     """Training can magnify rounding. In float64 that goes away, and a fault does not."""
-    row = examine_in(torch.float32, name, device)
+    row = examine_in(torch.float32, name, device, features)
     if "WRONG" in row:
-        row = examine_in(torch.float64, name, device)
+        row = examine_in(torch.float64, name, device, features)
         row[-1] = f"Judged in float64, since float32 drifts past the tolerance. {row[-1]}".strip()
     return row
 
 
-def examine_in(dtype, name, device):
+def examine_in(dtype, name, device, features):
     """Return a row of the table: a verdict for each front end, and the first reason given."""
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     torch.set_num_threads(1)
@@ -135,12 +147,12 @@ def examine_in(dtype, name, device):
     batches = [
         {key: placed(value, device, dtype) for key, value in draw().items()} for _ in range(STEPS)
     ]
-    expected = {count: run(loop, originals[:count], batches, device) for count in (1, 2)}
+    expected = {count: run(loop, originals[:count], batches, device, features) for count in (1, 2)}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", FallbackWarning)
         verdicts = [
-            verdict(run(build, originals[:count], batches, device), expected[count])
+            verdict(run(build, originals[:count], batches, device, features), expected[count])
             for build, count in FRONT_ENDS.values()
         ]
     reasons = [str(warning.message).partition("eagerly: ")[2] for warning in caught]
@@ -225,11 +237,14 @@ def main():
     parser.add_argument("names", nargs="*", help="architectures; by default all")
     parser.add_argument("--jobs", type=int, default=4, help="processes that share the GPU")
     parser.add_argument("--pairs", action="store_true", help="two at a time, on two devices")
+    features = "checkpointing", "hidden-states"
+    parser.add_argument("--switch-on", nargs="+", default=(), choices=features)
     options, device = parser.parse_args(), torch.device("cuda:0")
     names = options.names or [*LISTED, *OTHERS]
     print_heading("zoo", "Public architectures", device, 1 + options.pairs)
     work = list(zip(names[::2], [*names[1::2], names[0]], strict=False)) if options.pairs else names
-    workers, how = SimpleQueue(), examine_pair if options.pairs else examine
+    workers = SimpleQueue()
+    how = examine_pair if options.pairs else partial(examine, features=options.switch_on)
     for _ in range(options.jobs):
         workers.put(new_worker())
     with ThreadPoolExecutor(options.jobs) as threads:

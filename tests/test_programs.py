@@ -67,6 +67,27 @@ def test_the_two_towers_example():
 
 
 @pytest.mark.real_devices
+def test_the_distillation_example():
+    pytest.importorskip("transformers")
+    from examples import distillation
+
+    losses, accuracies, step = distillation.main(steps=80)
+    torch.testing.assert_close(losses["branchpar"][:20], losses["loop"][:20], rtol=1e-3, atol=0)
+    assert accuracies["student"] >= 0.7
+    assert ("replay, 1 recording" in repr(step)) == torch.cuda.is_available()
+
+
+@pytest.mark.real_devices
+def test_the_multitask_example():
+    from examples import multitask
+
+    losses, accuracies, step = multitask.main(steps=300)
+    torch.testing.assert_close(losses["After"][:80], losses["Before"][:80], rtol=1e-3, atol=0)
+    assert min(accuracies.values()) >= 0.9
+    assert ("replay, 4 recordings" in repr(step)) == torch.cuda.is_available()
+
+
+@pytest.mark.real_devices
 def test_the_two_stacks_example():
     from examples import two_stacks
 

@@ -17,6 +17,7 @@ from ..core import internals, trees
 from ..core.placement import is_accelerator, weights_of
 from ..core.runtime import streams
 from ..core.runtime.generators import TorchGenerators
+from ..core.runtime.observation import note_draws_out_of_reach
 
 DeviceStates = dict[torch.device, TorchGenerators]
 _UNKNOWN_CHECKPOINT = (
@@ -75,6 +76,8 @@ def same_draws(module: nn.Module, call: Any, assigned: Iterable[Any] = ()) -> It
     """Make a checkpoint's repeat of the module's call draw as it first did, on all its devices."""
     devices = set(filter(is_accelerator, {*assigned, *(t.device for t in weights_of(module))}))
     away = devices - {tensor.device for tensor in trees.tensors_in(call)}
+    if away and streams.is_capturing():
+        note_draws_out_of_reach()
     if not away or streams.is_capturing():
         yield
         return

@@ -1,23 +1,39 @@
 """``ParallelBranches``: independent branches of a model, placed and run at the same time."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from ..core.each import call_for
+from ..core import trees
+from ..core.each import Call, Each, call_for
+from ..core.per_thread import PerThread
 from ..core.pickles import public
-from ..core.placement import DeviceLike, Devices, plan_placement
+from ..core.placement import (
+    DeviceLike,
+    Devices,
+    find_ties,
+    plan_placement,
+    size_in_bytes,
+    weights_of,
+)
 from ..core.runtime.generators import separate_even_if_compiled
+from ..core.runtime.observation import current_observer
 from .branch_tasks import BranchTasks
+from .execution.transfer import quietly
 from .layout import Strategy
 from .merge import Merge
 from .moving import brought_to, call_on, first_device, move
 from .options import Options, parse_home
 from .placed import Placed
 from .task_graph import TaskGraph
+
+_NONE_CHOSEN: tuple[Any, tuple[str, ...]] = None, ()
+_chosen = PerThread(_NONE_CHOSEN)  # The module that `only` is calling, and the names.
 
 
 @public
@@ -69,7 +85,64 @@ class ParallelBranches(Placed):
     # Running
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(args, kwargs)
+        if torch.compiler.is_compiling():
+            return self._run(args, kwargs)
+        if (chosen := _chosen.value)[0] is self:
+            with _chosen.set_to(_NONE_CHOSEN):
+                subset, call = self._subset(chosen[1]), self._narrowed(chosen[1], (args, kwargs))
+                result = subset._run(*call, owner=self)
+        else:
+            result = self._run(args, kwargs)
+        # A branch may have had another stream among other branches.
+        return quietly(result) if self._scratch.subsets and not current_observer() else result
+
+    def only(self, *keys: int | str) -> Callable[..., Any]:
+        """Return a function that runs and merges just these branches, in this order.
+
+        >>> heads = ParallelBranches({name: nn.Linear(4, 2) for name in ("a", "b", "c")})
+        >>> list(heads.only("c", "a")(torch.randn(8, 4)))
+        ['c', 'a']
+
+        The others get no gradient. An ``Each`` has values for these branches, or for all.
+        """
+        names = tuple(map(self._name_of, keys))
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"only{keys!r} has to name one or more branches, each of them once.")
+        return partial(self._call_only, names)
+
+    def _call_only(self, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._loop_over(names, *self._narrowed(names, (args, kwargs)))
+        with _chosen.set_to((self, names)):  # So that hooks and a subclass's forward run as ever.
+            return self(*args, **kwargs)
+
+    def _subset(self, names: tuple[str, ...]) -> Placed:
+        """Return a module of these very branches, with plans and recordings of its own."""
+        branches = {name: self._modules[name] for name in names}
+        subset = self._scratch.subsets.use(names)
+        if subset is None or subset._modules != branches or subset._options is not self._options:
+            subset = ParallelBranches.__new__(ParallelBranches)
+            Placed.__init__(subset, self._options)
+            subset._modules.update(branches)
+            subset._scratch.is_closed = self._scratch.is_closed
+            self._scratch.subsets.put(names, subset)
+        return subset
+
+    def _narrowed(self, names: tuple[str, ...], call: Call) -> Call:
+        """Return the call with each ``Each`` for all branches cut down to the named ones."""
+        everyone = list(self._modules)
+
+        def narrow(leaf: Any) -> Any:
+            if not isinstance(leaf, Each):
+                return leaf
+            if isinstance(leaf.values, dict):
+                others = set(everyone).difference(names)
+                return Each({key: leaf[key] for key in leaf.values if key not in others})
+            if len(leaf) == len(everyone) != len(names):
+                return Each([leaf[everyone.index(name)] for name in names])
+            return leaf
+
+        return trees.map_leaves(narrow, call, (Each,))
 
     def _task_graph(self, known: TaskGraph | None) -> TaskGraph:
         if known is not None and known.module_index.is_of(self._modules):
@@ -77,14 +150,19 @@ class ParallelBranches(Placed):
         return BranchTasks(self._branches(), self._options)
 
     def _plain_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options, names = self._options, list(self._modules)
-        devices = self._devices_of(self._branches())
+        return self._loop_over(list(self._modules), args, kwargs)
+
+    def _loop_over(
+        self, names: Sequence[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        options, branches = self._options, {name: self._branches()[name] for name in names}
+        devices = self._devices_of(branches)
         home = options.current_home or first_device((args, kwargs))
         home = home or next((device for device in devices if device is not None), None)
         separate_even_if_compiled((home, *devices))
         outputs = [
             call_on(devices[index], home, branch, call_for(args, kwargs, names, index, torch.clone))
-            for index, branch in enumerate(self._branches().values())
+            for index, branch in enumerate(branches.values())
         ]
         return options.merge(brought_to(home, outputs, devices), names, named=options.named)
 
@@ -115,14 +193,63 @@ class ParallelBranches(Placed):
         return self._branches()[self._name_of(key)]
 
     def __setitem__(self, key: int | str, branch: nn.Module) -> None:
-        """Replace a branch. The new one moves to the old one's assigned device."""
-        name, options = self._name_of(key), self._options
-        if isinstance(branch, nn.Module):
-            places = {other: options.device_of(other) for other in self._modules}
-            plan_placement(places, self._branches() | {name: branch})
-            if (device := places[name]) is not None:
-                move({name: branch}, {name: device})
-        self._add(name, branch)
+        """Replace a branch, or add one under a new name. It moves to the old one's device."""
+        if self._named and key not in self._modules:
+            return self._add_new(key, branch)
+        name = self._name_of(key)
+        self._put(name, branch, self._options.devices.get(name))
+
+    def append(self, branch: nn.Module) -> Self:
+        """Add a branch at the end of unnamed ones."""
+        if self._named:
+            raise TypeError("these branches have names.\nAdd one with branches[name] = module.")
+        self._add_new(str(len(self)), branch)
+        return self
+
+    def _add_new(self, name: Any, branch: nn.Module) -> None:
+        """Add a branch on the least loaded of the assigned devices, or beside one it is tied to."""
+        self._check(name, branch)
+        assigned, others = self._options.devices, self._branches()
+        loads = dict.fromkeys(assigned.values(), 0)
+        for other, device in assigned.items():
+            loads[device] += size_in_bytes(weights_of(others[other]))
+        names, ties = list(others), find_ties([*others.values(), branch])
+        tied = [
+            assigned.get(names[tie.first]) for tie in ties if tie.first < tie.second == len(names)
+        ]
+        self._put(
+            name, branch, tied[0] if tied else min(loads, key=loads.__getitem__, default=None)
+        )
+
+    def _put(self, name: str, branch: nn.Module, device: torch.device | None) -> None:
+        self._check(name, branch)
+        options, branches = self._options, self._branches() | {name: branch}
+        if device is not None:
+            options = replace(options, devices=options.devices | {name: device})
+        places = {other: options.device_of(other) for other in branches}
+        plan_placement(places, branches)  # It raises if tied weights would part.
+        if (place := places[name]) is not None:
+            move({name: branch}, {name: place})
+        self._options = options
+        self.add_module(name, branch)
+        self._scratch.subsets.clear()  # They would keep the old branch alive.
+
+    def __delitem__(self, key: int | str | slice) -> None:
+        """Remove branches. Later unnamed ones move up, as in ``nn.ModuleList``."""
+        gone = list(self._modules)[key] if isinstance(key, slice) else [self._name_of(key)]
+        if not (kept := [name for name in self._modules if name not in gone]):
+            raise ValueError("that would leave no branches.\nAdd another one first.")
+        renamed = {name: name if self._named else str(index) for index, name in enumerate(kept)}
+
+        def remaining(table: Mapping[str, Any]) -> dict[str, Any]:
+            return {new: table[old] for old, new in renamed.items() if old in table}
+
+        options, branches = self._options, remaining(self._modules)
+        places: Any = {"devices": remaining(options.devices), "streams": remaining(options.streams)}
+        self._options = replace(options, **places)
+        self._modules.clear()
+        self._modules.update(branches)
+        self.reset()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._modules if self._named else self._modules.values())

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import internals
+from ..core.cache import BoundedCache
 from ..core.placement import (
     CPU,
     Devices,
@@ -33,15 +34,18 @@ from .task_graph import Runner, TaskGraph
 if TYPE_CHECKING:
     from ..core.summary import Inventory
 
+_MOST_SUBSETS = 256
+
 
 class _Scratch:
     """Holds what changes as the module runs, where guards do not see it."""
 
-    __slots__ = ("assigning", "runner")
+    __slots__ = ("assigning", "is_closed", "runner", "subsets")
 
     def __init__(self) -> None:
         self.runner: Runner | None = None
-        self.assigning = False
+        self.subsets: BoundedCache[Placed] = BoundedCache(_MOST_SUBSETS)  # By their names.
+        self.assigning = self.is_closed = False
 
 
 class Placed(nn.Module):
@@ -66,7 +70,8 @@ class Placed(nn.Module):
     def _plain_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the branches one after another, for compilers and transforms that schedule them."""
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], owner: Any = None) -> Any:
+        """Make a call. A profile counts it for the ``owner``, if these are some of its branches."""
         if internals.needs_plain_loop():
             return self._plain_loop(args, kwargs)
         profile, is_checkpointed = executor_hook.current(), internals.may_be_checkpointed()
@@ -77,7 +82,7 @@ class Placed(nn.Module):
                 assigned = self._options.devices.values()
                 stack.enter_context(same_draws(self, (args, kwargs), assigned))
             if profile is not None:
-                stack.enter_context(profile.inside(self))
+                stack.enter_context(profile.inside(owner or self))
             run = self._plain_loop if executor_hook.way() == "loop" else self._runner()
             return run(args, kwargs)
 
@@ -87,6 +92,8 @@ class Placed(nn.Module):
         if runner is None or graph is not runner.graph:
             make = static_runner if self._options.static else Runner
             runner = self._scratch.runner = make(graph)
+            if self._scratch.is_closed:
+                runner.stop_recording()
         return runner
 
     def _devices_of(self, parts: dict[str, nn.Module]) -> list[torch.device | None]:
@@ -98,6 +105,8 @@ class Placed(nn.Module):
         """Give the branches' devices different seeds, for a replay that skips ``forward``."""
         if (runner := self._scratch.runner) and runner.latest:
             generators.separate(runner.latest.accelerators)
+        for subset in self._scratch.subsets.values():
+            subset._separate_generators()
 
     def _resolve(self, devices: Devices) -> Devices:
         return devices
@@ -111,6 +120,10 @@ class Placed(nn.Module):
         return self._options.named
 
     def _add(self, name: Any, branch: Any) -> None:
+        self._check(name, branch)
+        self.add_module(name, branch)
+
+    def _check(self, name: Any, branch: Any) -> None:
         if not isinstance(branch, nn.Module):
             raise TypeError(
                 f"{self._NOUN} {name!r} is a {type(branch).__name__}, not a module.\n"
@@ -123,7 +136,6 @@ class Placed(nn.Module):
                 f"{name!r} cannot name a {self._NOUN}: it is empty, has a dot, or is an attribute "
                 f"of {type(self).__name__}.\nChoose another name."
             )
-        self.add_module(name, branch)
 
     def __len__(self) -> int:
         return len(self._modules)
@@ -139,7 +151,16 @@ class Placed(nn.Module):
 
     def reset(self) -> None:
         """Free the recordings, and forget what was learnt about the branches."""
-        self._scratch.runner = None
+        self._scratch.runner, self._scratch.is_closed = None, False
+        self._scratch.subsets.clear()
+
+    def stop_recording(self) -> None:
+        """Keep the recordings, and until ``reset`` run all other kinds of call eagerly."""
+        self._scratch.is_closed = True
+        if self._scratch.runner is not None:
+            self._scratch.runner.stop_recording()
+        for subset in self._scratch.subsets.values():
+            subset.stop_recording()
 
     @property
     def devices(self) -> list[str | None] | dict[str, str | None]:

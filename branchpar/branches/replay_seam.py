@@ -38,6 +38,8 @@ class StaticModel(Protocol):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
+    def stop_recording(self) -> None: ...
+
     def state(self) -> tuple[str, Sequence[str]]:
         """Return how the latest call ran, and notes on that, for reports."""
 

@@ -76,6 +76,9 @@ class Runner:
         generators.separate(self.latest.accelerators)
         return shortcut.run(calls, common)
 
+    def stop_recording(self) -> None:
+        """Make no further recordings. An eager runner makes none in any case."""
+
     def locate(self, calls: list[Call]) -> RunInfo:
         """Find each task's device and the home device, and give those different seeds."""
         layout, sources = self.graph.locate(calls)

@@ -1,7 +1,7 @@
 """The plain data that an object gives about itself, for reports and for its ``repr``."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -163,20 +163,27 @@ def group_note(number: object, names: list[str], noun: str, unbatched: Sequence[
 
 @dataclass(frozen=True)
 class StreamUse:
-    """Says how a capture has spread its operations over streams."""
+    """Says how a capture has spread its operations over streams, and what memory graphs hold."""
 
     streams: int = 0
     barrier: str | None = None
     why_plain: str | None = None
+    held_bytes: int = 0
 
     def notes(self) -> list[str]:
+        held = [f"Its recordings hold {in_bytes(self.held_bytes)}."] * bool(self.held_bytes)
         if self.why_plain:
-            return [
-                f"{self.why_plain}, so its operations keep the streams that the code gave them."
-            ]
+            why = f"{self.why_plain}, so its operations keep the streams that the code gave them."
+            return [why, *held]
         spread = f"Its operations run on {self.streams} streams, by their data flow."
         kept = f"After {self.barrier}, operations keep the streams that the code gave them."
-        return [spread] * (self.streams > 1) + [kept] * (self.barrier is not None)
+        return [spread] * (self.streams > 1) + [kept] * (self.barrier is not None) + held
+
+    @staticmethod
+    def of_all(uses: Sequence["StreamUse"]) -> "StreamUse":
+        """Return the use with the most streams, and the memory of all."""
+        widest = max(uses, key=lambda use: use.streams, default=StreamUse())
+        return replace(widest, held_bytes=sum(use.held_bytes for use in uses))
 
 
 def printable(text: str) -> str:

@@ -10,6 +10,7 @@ from ..core.placement import spread_of, weights_of, words_for
 from ..core.runtime.streams import can_capture
 from ..core.summary import (
     BranchSummary,
+    StreamUse,
     Summary,
     device_totals,
     group_note,
@@ -100,7 +101,7 @@ def _groups(learners: Sequence[Learner], statuses: Sequence[RunStatus]) -> Itera
         yield group_note(number, names, "model", first.unbatched)
     if recorded := [status.stream_use for status in statuses if status.stream_use]:
         yield "On each GPU, the groups and streams are replayed as one CUDA graph."
-        yield from recorded[0].notes()
+        yield from StreamUse.of_all(list({id(use): use for use in recorded}.values())).notes()
     if any(status.runs_as == "warm-up" for status in statuses):
         yield "Static models are fused or recorded once a call has come a few times."
 

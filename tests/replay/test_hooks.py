@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from branchpar import FallbackWarning
+from branchpar import CapturedStep, FallbackWarning, ParallelBranches
 from tests.front_ends import FRONT_ENDS, WARM, Twins
+from tests.loop import assert_close, seed
 
 pytestmark = pytest.mark.accelerators(1)
 WHOLE_STEPS = ["captured", "captured graph", "trainer"]
@@ -142,3 +143,21 @@ def test_a_checkpoints_draws_are_not_repeated_across_a_wait(device, is_reentrant
     on_both(twins, lambda module: setattr(module, "is_reentrant", is_reentrant))
     with pytest.warns(FallbackWarning, match="a checkpoint repeats .* across a wait"):
         twins.run(WARM)
+
+
+@pytest.mark.accelerators(2)
+def test_a_checkpoint_around_branches_on_another_device_repeats_their_draws(device):
+    branches = [nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh()) for _ in range(2)]
+    model = ParallelBranches(branches, [device, f"{device.type}:1"], merge="sum")
+
+    def gradients(x):
+        model.zero_grad()
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    def run(step):
+        seed(0)
+        return [step(torch.randn(6, 4).to(device)) for _ in range(WARM)]
+
+    with pytest.warns(FallbackWarning, match="on another device"):
+        assert_close(run(CapturedStep(gradients)), run(gradients))

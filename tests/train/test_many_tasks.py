@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import CapturedStep, ParallelTrainer
+from branchpar import CapturedStep, ParallelBranches, ParallelTrainer, parallelize
 from tests.front_ends import ADAM, loss_of
 from tests.loop import Apply, Unseen, assert_close, mlp, seed, state_of
 
@@ -83,6 +83,15 @@ def counting(ran):
 
 SERVERS = {
     "captured": lambda model: (step := CapturedStep(model), step),
+    "branches": lambda model: (
+        module := ParallelBranches([model], merge="sum", static=True),
+        module,
+    ),
+    "only": lambda model: (
+        module := ParallelBranches([nn.Tanh(), model], merge="sum", static=True),
+        module.only(1),
+    ),
+    "parallelize": lambda model: (module := parallelize(model, static=True), module),
     "trainer": lambda model: (
         trainer := ParallelTrainer([model], ADAM, loss_of, static=True),
         lambda x: trainer.predict(x)[0],

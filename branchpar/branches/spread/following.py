@@ -17,7 +17,7 @@ from ...core.each import Call
 from ...core.objects import writes_to
 from ...core.placement import is_accelerator, weights_of
 from ...core.runtime import streams
-from ...core.runtime.observation import current_observer
+from ...core.runtime.observation import current_observer, note_draws_out_of_reach
 from ..checkpoints import moved_since, rewound_to, states_of
 from .early_copies import EarlyCopies, Route, counted_copy
 
@@ -149,6 +149,8 @@ class _Repeat:
         self._function, self._device = function, mover.device
         self._weights, self._accelerators = mover.weights, mover.accelerators
         self._weights_used, self._position = mover.weights_used, len(mover.weights_used)
+        if streams.is_capturing():
+            note_draws_out_of_reach()
         self._start = {} if streams.is_capturing() else states_of(self._accelerators)
 
     def __call__(self, *args: Any) -> Any:

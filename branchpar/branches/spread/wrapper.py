@@ -58,12 +58,19 @@ class _RunState:
         self.reset(model)
 
     def reset(self, model: nn.Module) -> None:
-        options, self.was_captured = self.options, False
+        options, self.was_captured, self.is_closed = self.options, False, False
         self.accelerators: list[torch.device] | None = None
         self.static: StaticModel | None = None
         self.spread: SpreadModel | None = None
         if len(set(options.devices.values())) > 1:
             self.spread = SpreadModel(model, copies_early=options.strategy != "sequential")
+
+    def static_model(self, model: nn.Module) -> StaticModel:
+        if self.static is None:
+            self.static = static_model(model, self.spread or model)
+            if self.is_closed:
+                self.static.stop_recording()
+        return self.static
 
 
 @public
@@ -118,7 +125,7 @@ class Parallelized(nn.Module):
         scratch, model = self._scratch, self._model
         forward: Any = scratch.spread or model
         if scratch.options.static:
-            forward = scratch.static = scratch.static or static_model(model, forward)
+            forward = scratch.static_model(model)
         if not scratch.options.devices:
             return forward(*call[0], **call[1])
         device = next(assignment.named_weights(model))[1].device
@@ -159,6 +166,12 @@ class Parallelized(nn.Module):
     def reset(self) -> None:
         """Free the recordings, and forget what earlier calls have shown."""
         self._scratch.reset(self._model)
+
+    def stop_recording(self) -> None:
+        """Keep the recordings, and until ``reset`` run all other kinds of call eagerly."""
+        self._scratch.is_closed = True
+        if self._scratch.static is not None:
+            self._scratch.static.stop_recording()
 
     def place(self, devices: Any) -> Self:
         """Change the placement, as ``parallelize`` takes it. This does not move optimizer state."""

@@ -10,6 +10,7 @@ from ..per_thread import PerThread
 class CallObserver(Protocol):
     branch: str | None
     own_copy: bool  # Whether the running operation is one of the library's copies.
+    can_rewind: bool  # Whether a checkpoint knows the devices of all draws inside it.
 
     def switch_to(self, branch: str | None) -> None: ...
 
@@ -21,6 +22,12 @@ _UNOBSERVED = nullcontext()
 
 def current_observer() -> CallObserver | None:
     return observer.value
+
+
+def note_draws_out_of_reach() -> None:
+    """Tell a capture that a checkpoint would not rewind some of the devices that it covers."""
+    if observer.value is not None:
+        observer.value.can_rewind = False
 
 
 def own_copies() -> AbstractContextManager[None]:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -76,15 +77,17 @@ class CapturedGraph:
                     yield
                 self._end()
                 if not self._is_short_lived:
-                    self._refuse_without_room(memories)
-                self.workspace.stream_use = self.flow.stream_use
+                    self._take_room(memories)
+                held = self.workspace.held_bytes()
+                self.workspace.stream_use = replace(self.flow.stream_use, held_bytes=held)
             except BaseException as error:
                 self._abort(error)
                 raise
 
-    def _refuse_without_room(self, memories: list[Memory]) -> None:
-        """Raise unless eager calls still fit beside the pool, whose memory they cannot use."""
+    def _take_room(self, memories: list[Memory]) -> None:
+        """Count what the pool has grown by. Raise unless eager calls still fit beside it."""
         for before, now in zip(memories, self.workspace.memories(), strict=True):
+            self.pool.bytes += max(0, now.reserved - before.reserved)
             # A backward's pool will take about as much again.
             held = (now.reserved - before.allocated) * (1 + self._awaits_backward)
             if now.reserved > before.reserved and before.peak + held > now.limit:

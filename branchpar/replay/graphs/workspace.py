@@ -72,7 +72,7 @@ class Pool:
 
     def __init__(self, device: torch.device) -> None:
         self.handle = BACKENDS[device.type].new_pool()
-        self.graphs = self.generation = 0
+        self.graphs = self.generation = self.bytes = 0
         self.is_broken = False
         self.first_segment: Any = None
         self.pending: Callable[[], Any] = lambda: None
@@ -152,6 +152,10 @@ class Workspace:
         """Return the streams that earlier captures had for products, or else the current one."""
         numbers = reversed(range(self._for_products.get(current, 0)))
         return [_side_stream(current, number) for number in numbers] or [current]
+
+    def held_bytes(self) -> int:
+        pools = [pool for reference in self._pools if (pool := reference())]
+        return sum(pool.bytes + (pool.backward.bytes if pool.backward else 0) for pool in pools)
 
     def free_pool(self) -> Pool:
         """Return the first pool that a capture may write to now."""

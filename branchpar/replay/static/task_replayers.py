@@ -233,7 +233,7 @@ class TaskReplayers:
     def stream_use(self) -> StreamUse:
         replayers = (replayer for replayer in self.replayers.values() if replayer.replaying)
         uses = [replayer.workspace.stream_use for replayer in replayers if replayer.workspace]
-        return max(uses, key=lambda use: use.streams, default=StreamUse())
+        return StreamUse.of_all(uses)
 
     def state_of(self, index: int) -> tuple[str, FallbackReason | None, Task]:
         """Return how a task runs, the reason if that is eagerly, and what stands for it."""

@@ -33,6 +33,7 @@ class ModelReplay:
         self._step = CapturedStep(forward) if is_on_gpus else None
         self._replayer: ModuleReplayer | None = None
         self._reason: FallbackReason | None = None  # Why the latest call was not replayed.
+        self._is_closed = False
         self._lock, self._warn = threading.RLock(), fallback.WarnOnce()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,10 +48,18 @@ class ModelReplay:
             if device is None or not can_capture(device):
                 return self._forward(*args, **kwargs)
             self._replayer = ModuleReplayer(self._forward, {self._name: self._model}, device)
+            self._replayer.cache.is_closed = self._is_closed
         with self._lock:  # A recording serves one thread at a time.
             result = self._replayer(*args, **kwargs)
             self._note(next(iter(self._replayer.fallback_reasons), None))
         return result
+
+    def stop_recording(self) -> None:
+        self._is_closed = True
+        if self._replayer is not None:
+            self._replayer.cache.is_closed = True
+        if self._step is not None:
+            self._step.stop_recording()
 
     def _note(self, reason: FallbackReason | None) -> None:
         self._reason = reason

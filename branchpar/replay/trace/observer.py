@@ -101,7 +101,7 @@ class Observer:
         self._capture, self._forward = capture, forward
         self._is_whole_step, self._expected = is_whole_step, expected
         self._has_backward = has_backward or is_whole_step
-        self.can_rewind = True  # Whether a checkpoint knows the devices of the draws inside it.
+        self.can_rewind = True
         self._traces_functions = expected is not None and expected.uses_host
         self._origins = Origins(self.trace, inputs)
         self.describe, self.outlasts_call = self._origins.describe, self._origins.outlasts_call
