@@ -48,6 +48,10 @@ class Cause(enum.Enum):
         "it; give each its own with Each"
     )
     NO_ROOM = "its recording would leave too little memory for the eager calls beside it"
+    FILLS_GPU = (
+        "its operations fill the GPU, so replay has nothing to gain, and its code may do more "
+        "work under a capture"
+    )
     NO_FLOAT64 = "{what} has no float64, which fused models need"
     NO_GPU_WORK = "it does no work on a GPU"
     ODD_TENSOR = "{what} is a sparse, nested or subclassed tensor"

@@ -14,7 +14,7 @@ from ..core.each import Call
 from ..core.placement import memory_of
 from ..core.reasons import Cause, FallbackReason, Unreplayable, why_draws_differ
 from ..core.runtime.generators import AllGenerators, generator_states
-from ..core.switches import is_on
+from ..core.switches import is_on, logger
 from .cache import Action, Entry, RecordingCache
 from .graphs.graph import free_failed_capture
 from .guards import keys
@@ -24,6 +24,8 @@ from .paths import NoPath, Outdated, Paths, Replayable
 from .trace.signature import Read, Trace
 
 _MOST_CHANGED_SIZES = 2
+# With arguments of this many bytes on average, a kernel takes longer than the host's launch of it.
+_LARGE_OPERATION = 24 * 2**20
 _Request = Request[Call, Paths]
 
 
@@ -174,7 +176,9 @@ class Replayer(LifeCycle[Call, Paths]):
         if not self.passes(request, trace.fallback_reasons):
             return result
         trace.uses_host |= request.guards.has_cpu_tensors
-        if entry.trace is not None and (difference := trace.difference_from(entry.trace)):
+        if _would_only_lose(trace, request.guards):
+            self.block(request.key, [Cause.FILLS_GPU(general=True)])
+        elif entry.trace is not None and (difference := trace.difference_from(entry.trace)):
             self.stop([difference])
         elif entry.trace is not None and (routing := _routing(trace, entry.trace)):
             self.stop(routing)
@@ -302,6 +306,19 @@ class Replayer(LifeCycle[Call, Paths]):
             else:
                 paths.confirm(twin)
                 fresh.check_against(twin)
+
+
+def _would_only_lose(trace: Trace, guards: Guards) -> bool:
+    """Tell whether the GPU sets the pace, and the code may do other work under a capture.
+
+    Such code gives up its looks at the data there, and with them the shortcuts that they allow.
+    """
+    size = sum(trace.sizes) / max(1, len(trace.sizes))
+    logger.debug("observed %d operations, of %.1f MiB on average", len(trace.sizes), size / 2**20)
+    if size <= _LARGE_OPERATION:
+        return False
+    codes = (function.code for function in guards.reads.users_code.values())
+    return any("is_current_stream_capturing" in code.co_names for code in codes)
 
 
 def _unsteady(read: Read) -> FallbackReason:

@@ -1,14 +1,17 @@
 """Where replay cannot pay, the library stops trying, and calls take the shortest eager path."""
 
 import random
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from branchpar import BranchGraph, Each, FallbackWarning, Node, ParallelBranches
+from branchpar import BranchGraph, CapturedStep, Each, FallbackWarning, Node, ParallelBranches
 from branchpar.branches.task_graph import Runner
+from branchpar.replay import replayer
 from tests.loop import (
     Apply,
     Unseen,
@@ -150,3 +153,18 @@ def test_each_on_one_device_takes_the_shortcut_and_still_isolates_a_late_write(d
     assert not scheduled and not x.any()  # A tensor of its own is the branch's to change.
     assert_close(model(Each([y, y])), (torch.zeros_like(y), -torch.ones_like(y).tanh()))
     assert y.tolist() == [-1, -1]
+
+
+@pytest.mark.accelerators(1)
+@pytest.mark.parametrize("asks", [False, True])
+def test_large_work_that_notices_a_capture_runs_eagerly(device, monkeypatch, asks):
+    monkeypatch.setattr(replayer, "_LARGE_OPERATION", 1024)
+    gpu = SimpleNamespace(is_current_stream_capturing=bool)
+    step = CapturedStep((lambda x: x + gpu.is_current_stream_capturing()) if asks else torch.clone)
+    for x in torch.randn(6, 8, device=device):
+        assert_close(step(x), x)
+    assert "replay" in repr(step)
+    with pytest.warns(FallbackWarning, match="fill the GPU") if asks else nullcontext():
+        for x in torch.randn(6, 512, device=device):
+            assert_close(step(x), x)
+    assert ("2 recordings" in repr(step)) != asks
