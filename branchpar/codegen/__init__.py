@@ -1,1 +1,1 @@
-"""Scalar code for generated kernels: its expressions, their text, and the compilers."""
+"""Code generation for kernels: scalar expressions, their C++ source, and the compilers."""

@@ -1,7 +1,7 @@
 """Complex numbers as pairs of scalars, and torch's elementwise operations on them.
 
-The sign of an imaginary 0 says on which side of a branch cut a number lies. So these take the same
-steps as torch, also where those seem to change nothing, as a product with 1 + 0j does.
+The sign of an imaginary 0 says on which side of a branch cut a number lies. So the formulas take
+the same steps as torch, even steps that seem to change nothing, such as a product with 1 + 0j.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Complex:
     imag: Scalar
 
     def like(self, value: "Complex | Scalar | complex") -> "Complex":
-        """Return any value in this one's dtype."""
+        """Convert a number, a scalar or a complex value to a ``Complex`` of the same dtype."""
         if isinstance(value, Complex | complex):
             return Complex(self.real.like(value.real), self.real.like(value.imag))
         real = self.real.like(value)
@@ -57,7 +57,7 @@ Value = Scalar | Complex
 
 
 def by_part(function: Callable[..., Scalar], *values: Any) -> Any:
-    """Apply a function of real values to the real parts, and to any imaginary ones."""
+    """Call a real function on scalars, or on complex values' real and imaginary parts in turn."""
     if not isinstance(values[0], Complex):
         return function(*values)
     return Complex(function(*(v.real for v in values)), function(*(v.imag for v in values)))

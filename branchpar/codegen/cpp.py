@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-# Nothing here changes a result. Merging sin and cos would keep a loop from being vectorised.
+# No flag changes a result. Merging sin and cos would keep a loop from being vectorised.
 _FLAGS = (
     "-std=c++17 -O2 -shared -fPIC -w -fopenmp-simd -ffp-contract=off -fno-math-errno "
     "-fno-trapping-math -fno-builtin-sin -fno-builtin-sinf -fno-builtin-cos -fno-builtin-cosf"
@@ -21,7 +21,7 @@ _FLAGS = (
 
 
 def command() -> list[str] | None:
-    """Return the compiler with its flags, or None if there is none."""
+    """Return the C++ compiler's command line, or None if no compiler is installed."""
     program, *words = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if (compiler := shutil.which(program)) is None:
         return None
@@ -43,7 +43,7 @@ def compiled(source: str, compiler: list[str]) -> bytes:
 class CpuKernel:
     """A compiled function, loaded from a shared library's bytes and run on several threads.
 
-    It takes its argument's address, and a counter by which the threads share the work.
+    The function takes its argument's address, and a counter by which the threads share the work.
     """
 
     def __init__(self, binary: bytes, name: str) -> None:

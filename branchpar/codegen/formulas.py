@@ -1,7 +1,7 @@
 """Torch's elementwise operations as expressions on scalars.
 
 A formula takes the operation's arguments in the order of its schema. Tensors among them are
-scalars of one dtype, and it treats NaN, infinity and 0 as torch does.
+scalars of one dtype. Each formula treats NaN, infinity and 0 as torch does.
 """
 
 import math
@@ -77,7 +77,7 @@ def _divide(x: Scalar, other: Any, rounding_mode: str | None = None) -> Scalar:
 def _remainder(x: Scalar, other: Any) -> Scalar:
     if not x.dtype.is_floating_point:
         other = x.like(other)
-        other = where(other.eq(0) | other.eq(-1), 1, other)  # Either could end the process.
+        other = where(other.eq(0) | other.eq(-1), 1, other)  # % 0 and % -1 can crash.
         return (x % other + other) % other
     rest = x.call("fmod", other)
     return where(rest.ne(0) & (rest < 0).ne(x.like(other) < 0), rest + other, rest)
@@ -183,7 +183,7 @@ ARITHMETIC: dict[str, Formula] = {
     "bitwise_not": lambda x: ~x if x.dtype is BOOL else -1 - x,
 }
 
-# These give truth values.
+# The formulas whose results are booleans.
 PREDICATES: dict[str, Formula] = {
     "eq": lambda x, other: x.eq(other),
     "ne": lambda x, other: x.ne(other),

@@ -1,4 +1,4 @@
-"""Put scalars that depend on loop variables into loops, and write them as C++.
+"""Schedule scalar expressions into the loops that they depend on, and write them as C++.
 
 A sum over a loop is known only after that loop, so loops come in *stages*, and all sums of one
 stage and length share a loop. What a later stage needs again is kept in an array, unless it is
@@ -17,7 +17,7 @@ from .scalars import REDUCTIONS, Scalar, needed_for
 from .text import TYPES, name_of
 
 _FREE = "constant", "loop", "load", "pick"
-_NESTING = (*REDUCTIONS, "function")  # Their operands after the first are variables of their own.
+_NESTING = (*REDUCTIONS, "function")  # Their operands after the first are inner loop variables.
 # These take functions, and fill an array. ``detail`` has its length, and their template's sizes.
 _FACTORISATIONS = "householder", "substitute"
 _ALIGNMENT = 16
@@ -32,7 +32,7 @@ class Store(NamedTuple):
 
 @dataclass
 class _Loop:
-    """One loop of a block. ``totals`` are its reductions, and ``kept`` what it writes to arrays."""
+    """A generated loop, with its reductions (``totals``) and what it saves in arrays (``kept``)."""
 
     variable: Scalar
     totals: list[Scalar] = field(default_factory=list)
@@ -44,16 +44,16 @@ class _Loop:
 
 
 class CodeBlock:
-    """Schedules the scalars that some stores need into loops, and writes them as lines of C++.
+    """Generates the C++ for a list of stores to memory, with their values scheduled into loops.
 
     The code does all its reads of memory before any write.
 
     Attributes:
-        counts: How often it has each operation, with those of a loop counted once.
-        work: How many values it computes in all.
-        longest: The most turns of any loop.
-        arrays: The length and type of each array that it needs.
-        is_serial: Whether one turn of a loop needs the values of others.
+        counts: How often each operation appears in the code, not counting iterations.
+        work: How many values the code computes, over all iterations.
+        longest: The most iterations of any loop.
+        arrays: The length and type of each temporary array.
+        is_serial: Whether an iteration of a loop needs the values of other iterations.
     """
 
     def __init__(self, stores: Sequence[Store]) -> None:
@@ -84,7 +84,7 @@ class CodeBlock:
         return self._loops.setdefault((stage, variable), _Loop(variable))
 
     def _schedule(self, value: Scalar) -> None:
-        """Give a value its stage, and enter it in the loop that has to sum or keep it."""
+        """Assign a value its stage, and add it to the loop that reduces it or saves it."""
         stage = max(map(self._stages.__getitem__, value.operands), default=0)
         cost = sum(self._costs[operand] for operand in value.operands if operand.loops)
         is_cheap = value.op in _FREE or (value.op in _CHEAP and not value.dtype.is_floating_point)
@@ -104,7 +104,7 @@ class CodeBlock:
         self._stages[value] = stage
 
     def _nested(self, nesting: Scalar) -> tuple[list[Scalar], list[Scalar]]:
-        """Return what an inner loop or a function computes, and what it takes from outside."""
+        """Return the values that an inner loop or function computes, and its outside operands."""
         result, *variables = nesting.operands
 
         def is_inside(value: Scalar) -> bool:
@@ -130,7 +130,7 @@ class CodeBlock:
         return value.operands
 
     def _fill_loops(self) -> None:
-        """Find each loop's body, and then give arrays to the values that outlive theirs."""
+        """Collect each loop's body, then allocate arrays for the values that later loops read."""
         homes: dict[Scalar, _Loop] = {}
         last_use: dict[Scalar, int] = {}
         for index, loop in enumerate(self._order):
@@ -155,7 +155,7 @@ class CodeBlock:
                     pending += self._operands(value)
         free: dict[tuple[int, torch.dtype], list[int]] = defaultdict(list)
         for index, loop in enumerate(self._order):
-            # A turn reads its elements before it writes any.
+            # An iteration reads its elements before it writes any.
             for value in loop.fetched:
                 if last_use[value] == index:
                     free[self.arrays[self._slots[value]]].append(self._slots[value])
@@ -166,7 +166,7 @@ class CodeBlock:
                 self.arrays += [form] * (self._slots[value] == len(self.arrays))
 
     def _offsets(self) -> tuple[dict[int, int], int]:
-        """Lay the arrays out, the shortest first. Return where each slot starts, and the end."""
+        """Lay out the arrays, shortest first. Return each one's byte offset, and the total."""
         offsets, end = {}, 0
         for slot, (length, dtype) in sorted(enumerate(self.arrays), key=lambda item: item[1][0]):
             offsets[slot], end = end, end + -(-length * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
@@ -174,7 +174,7 @@ class CodeBlock:
 
     @property
     def bytes(self) -> int:
-        """The memory of all its arrays."""
+        """The total size of the block's temporary arrays, in bytes."""
         return self._offsets()[1]
 
     def lines(self) -> list[str]:
@@ -301,12 +301,12 @@ def _start_of(total: Scalar) -> str:
 
 
 def _is_held(store: Store, value: Scalar) -> bool:
-    """Tell whether the memory has this value already."""
+    """Tell whether ``value`` is loaded from the address that ``store`` writes to."""
     return value.op == "load" and (value.detail, value.operands[0]) == store[:2]
 
 
 def _parts(store: Store) -> Sequence[Scalar]:
-    """Return the offset, any condition, and the value. A loop writes only what changes."""
+    """Return a store's offset, any condition, and value. In a loop, no-op writes are skipped."""
     value = store.value
     if store.offset.loops and value.op == "where" and _is_held(store, value.operands[2]):
         return store.offset, *value.operands[:2]

@@ -1,4 +1,4 @@
-"""Compile CUDA source, and launch it.
+"""Compile CUDA source with NVRTC, and launch the kernel.
 
 Torch's own ``_compile_kernel`` needs an installed CUDA toolkit, which most users do not have.
 """
@@ -14,7 +14,7 @@ import torch
 from ..core import internals
 from ..core.runtime.driver import in_context_of
 
-# The collector may run in the middle of a capture, so these wait until another module is loaded.
+# Garbage collection may run during a capture, so unused modules are unloaded at the next load.
 _unused: list[tuple[torch.device, c_void_p]] = []
 
 

@@ -1,8 +1,8 @@
-"""Turn the expression of one directional derivative into those of all partial derivatives.
+"""Derive expressions for all partial derivatives from that of one directional derivative.
 
 That expression is linear in its direction. Inside a loop it is transposed, as in reverse mode, so
-that a turn costs about as much for all unknowns as for one. Outside, and wherever turns meet, the
-partial derivatives go forward.
+that an iteration costs about as much for all unknowns as for one. Outside loops, and wherever
+iterations are combined, the partial derivatives are propagated in forward mode.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +12,12 @@ from .scalars import Scalar, needed_for, where
 
 Slopes = dict[int, Scalar]  # By the number of an unknown. Any other is 0.
 _Factor = Callable[[Scalar], Scalar]
-# In reverse, a choice would multiply 0 by the NaN of the side that was not chosen.
+# In reverse mode, a ``where`` would multiply 0 by the NaN of the side that was not chosen.
 _FORWARD = "where", "sum", "pick"
 
 
 class Partials:
-    """Returns all partial derivatives, when called on a value that is linear in ``direction``."""
+    """Splits a directional derivative along ``direction`` into a partial for each unknown."""
 
     def __init__(self, direction: Sequence[Scalar]) -> None:
         self._slopes = {part: {number: part.like(1)} for number, part in enumerate(direction)}
@@ -75,7 +75,7 @@ class Partials:
         return {n: join(*(slopes.get(n, zero) for slopes in by_operand)) for n in numbers}
 
     def _factors(self, value: Scalar) -> Iterator[tuple[Scalar, _Factor]]:
-        """Yield each linear operand, with what the operation does to it."""
+        """Yield each operand that depends on the direction, with the linear map applied to it."""
         op, operands = value.op, value.operands
         for place, operand in enumerate(operands):
             if operand not in self._linear:

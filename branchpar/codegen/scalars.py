@@ -1,4 +1,4 @@
-"""Expressions on single numbers. Equal ones are one object, so each is computed once."""
+"""A graph of scalar expressions for kernels. Equal expressions are merged, and computed once."""
 
 import ctypes
 import math
@@ -17,14 +17,14 @@ _FOLDED = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 class Scalar:
-    """One value of a kernel. Its operands have its dtype, except in comparisons and casts.
+    """A node of a kernel's expression graph. Operands share its dtype, except to compare or cast.
 
     Attributes:
         op: A C operator or function, ``constant``, ``input``, ``cast``, ``where``, or one that a
             method of ``ScalarGraph`` makes.
         detail: A constant's value, or whatever tells one input from another.
         loops: The loop variables that it depends on.
-        number: Its place among the graph's values, which follows those of its operands.
+        number: Its index in the graph, which is higher than those of its operands.
     """
 
     __slots__ = ("detail", "dtype", "graph", "loops", "number", "op", "operands")
@@ -51,7 +51,7 @@ class Scalar:
         return self.op == "constant" and self.detail == value
 
     def like(self, value: "Scalar | float") -> "Scalar":
-        """Return a number or another scalar in this one's dtype."""
+        """Convert a number or another scalar to a ``Scalar`` of this scalar's dtype."""
         if isinstance(value, Scalar):
             return value.to(self.dtype)
         return self.graph.constant(value, self.dtype)
@@ -145,7 +145,7 @@ def where(condition: Scalar, chosen: Scalar | float, other: Scalar | float) -> S
 
 
 class ScalarGraph:
-    """Makes the scalars of one kernel, and returns the same object for equal ones."""
+    """Builds the scalar expressions of one kernel, and returns the same node for equal ones."""
 
     def __init__(self) -> None:
         self.values: dict[Hashable, Scalar] = {}
@@ -178,7 +178,7 @@ class ScalarGraph:
         return self.add("constant", (), dtype, 0, "zero")
 
     def loop(self, length: int, level: int) -> Scalar:
-        """Return the variable of a loop. Two loops that are nested have different levels."""
+        """Return the index variable of a loop. Nested loops must have different levels."""
         variable = self.add("loop", (), INDEX, (length, level))
         variable.loops = frozenset([variable])
         return variable
@@ -196,7 +196,7 @@ class ScalarGraph:
         return total
 
     def at(self, value: Scalar, loop: Scalar, position: Scalar, op: str | None = None) -> Scalar:
-        """Return the value at one turn of its loop, or with ``op`` its reduction up to there."""
+        """Return ``value`` at iteration ``position``, or with ``op`` its cumulative reduction."""
         if value is self.zero(value.dtype):
             return value
         if not value.loops <= {loop}:
@@ -206,7 +206,7 @@ class ScalarGraph:
         return self.add("pick", (array, position), value.dtype)
 
     def function(self, value: Scalar, row: Scalar, column: Scalar) -> Scalar:
-        """Return a matrix as a function of two loop variables, for a factorisation to call."""
+        """Wrap a matrix element as a C++ lambda of row and column, for a factorisation to call."""
         function = self.add("function", (value, row, column), value.dtype)
         function.loops = _NO_LOOPS
         return function
@@ -229,7 +229,7 @@ class ScalarGraph:
 
 
 def needed_for(results: Iterable[Scalar]) -> list[Scalar]:
-    """Return the results and all that they are computed from, operands first."""
+    """Return the results and all scalars that they depend on, in topological order."""
     needed, pending = set(), list(results)
     while pending:
         if (value := pending.pop()) not in needed:

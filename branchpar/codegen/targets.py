@@ -1,10 +1,10 @@
-"""The definitions that the text of ``loops`` needs, on the CPU and on a GPU.
+"""C++ preludes for the CPU and for CUDA, with the macros and helpers that generated code uses.
 
-A loop's turns are dealt out to ``LANES`` lanes, each with partial sums of its own. On a GPU the
+A loop's iterations are divided among ``LANES`` lanes, each with separate partial sums. On a GPU the
 lanes are threads, and on the CPU the elements of a vector register. Sums have one fixed order.
 
-A GPU's lanes keep their own turns of each array in registers. But with ``NEAR`` bytes of shared
-memory, they are a block, and all can read any turn. Arrays beyond those bytes are in ``scratch``.
+On a GPU, each lane keeps its elements of an array in registers. But with ``NEAR`` bytes of shared
+memory, the lanes are a thread block and can read any element. Arrays beyond that go to ``scratch``.
 """
 
 from .text import CUDA_CONSTANTS

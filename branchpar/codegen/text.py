@@ -1,4 +1,4 @@
-"""Write scalars as C++ that NVRTC and the CPU's compilers all take. No user's text gets in."""
+"""Write scalars as C++ for both NVRTC and CPU compilers. No string from the user is included."""
 
 import math
 
@@ -38,7 +38,7 @@ def name_of(value: Scalar) -> str:
 
 
 def expression(value: Scalar) -> str:
-    """Return the text that computes a value from its operands."""
+    """Return the C++ expression that computes a value from its operands."""
     operands = list(map(name_of, value.operands))
     if value.op in _INFIX:
         return f" {value.op} ".join(operands)
