@@ -1,1 +1,1 @@
-"""Reports about where and how work runs."""
+"""Reports on where branches are placed and how fast they run, and the self-check."""

@@ -12,7 +12,7 @@ from .placement_report import PlacementReport
 
 @public
 def describe(obj: Any) -> PlacementReport:
-    """Report on branches, a graph, a module with some, a trainer or a ``CapturedStep``.
+    """Report where each branch of a module, a trainer or a ``CapturedStep`` runs, how and why.
 
     The model is not run. Print the report, show it in a notebook, or take its ``to_dict()``.
 

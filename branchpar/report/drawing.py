@@ -30,9 +30,9 @@ def table(
     """Yield the lines of a table, with a rule between its blocks of rows.
 
     Args:
-        names: The columns that give way if it is too wide, so that numbers never have to.
-        first_number: The column from which on cells are aligned to the right.
-        folds: Whether a long name goes on in further lines, and does not lose its middle.
+        names: The columns to narrow if the table is too wide, so that no number is cut.
+        first_number: The first of the columns that are aligned to the right.
+        folds: Whether a long name wraps onto further lines, instead of losing its middle.
     """
     from rich.cells import cell_len, chop_cells
 
@@ -55,7 +55,7 @@ def table(
 
 
 def rails(names: Sequence[str], edges: Sequence[Edge], most: int) -> list[str] | None:
-    """Draw a graph, with a row for each node and a rail for each value that is on its way.
+    """Draw a graph like ``git log --graph``: a row per node, and a vertical rail per live value.
 
     Return None if that needs more rails than ``most``.
 

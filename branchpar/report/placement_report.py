@@ -1,4 +1,4 @@
-"""A placement as data, and as text for the terminal, rich and Jupyter."""
+"""The report that ``describe`` returns, and its rendering for the terminal, rich and Jupyter."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -84,7 +84,7 @@ def _crossings(section: Summary) -> Iterator[str]:
 
 
 def _folded(branches: tuple[BranchSummary, ...]) -> Iterator[tuple[Any, ...]]:
-    """Yield the table's rows, with one for a run of like branches."""
+    """Yield the table's rows, merging a run of similar branches into one row."""
     for _, like in groupby(branches, lambda b: replace(b, name="", lane=_sort_of(b.lane))):
         run = list(like)
         if len(run) >= _SHORTEST_RUN:

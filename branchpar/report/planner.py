@@ -1,7 +1,7 @@
-"""Place measured work on devices so that it ends soonest. This is arithmetic on plain data.
+"""Choose a device for each branch so that a step ends soonest, from measured times and sizes.
 
-The model: a device runs its pieces one at a time, in listed order. A piece starts once those that
-it needs have ended and their results have arrived.
+This is arithmetic on plain data. A device runs its branches (*pieces*) one at a time, in listed
+order. A piece starts once the pieces that it needs have ended and their results have arrived.
 """
 
 import math
@@ -23,8 +23,8 @@ class Piece:
 
     Attributes:
         choices: The devices that it may go to.
-        needs: What it takes from earlier pieces, by their positions.
-        ties: What it takes from or gives to other work, by that work's device.
+        needs: The bytes that it takes from earlier pieces, by their positions.
+        ties: The bytes that it exchanges with other work, by that work's device.
         follows: An earlier piece whose device it has to share.
     """
 
@@ -38,11 +38,11 @@ class Piece:
 
 
 class NoRoom(ValueError):
-    """Says that a branch fits on no device."""
+    """Raised when no device has enough free memory for a branch."""
 
 
 class Planner:
-    """Searches for the placement of pieces that ends soonest.
+    """Searches for the assignment of branches to devices that gives the shortest step.
 
     ``free`` is the memory of each device, and ``bandwidth`` the bytes a second between two.
 
@@ -63,7 +63,7 @@ class Planner:
         self._sizes = {i: sum(pieces[m].memory for m in team) for i, team in self._teams.items()}
 
     def best(self, present: Sequence[str] | None = None) -> list[str]:
-        """Return a device for each piece: the present one, unless others are clearly better."""
+        """Return a device for each piece. ``present`` is kept unless a move is clearly faster."""
         candidates, errors = [], []
         for attempt in (self._earliest_first, self._longest_first, self._largest_first):
             try:
@@ -115,7 +115,7 @@ class Planner:
         return all(room[device] >= 0 for device in placement)
 
     def _choices(self, index: int, placement: Sequence[str], room: dict[str, float]) -> list[str]:
-        """Return its leader's device, or those with room for a leader and its team. Or raise."""
+        """Return the devices with room for a piece and its followers, or raise ``NoRoom``."""
         if (leader := self._leaders[index]) != index:
             return [placement[leader]]
         piece, size = self._pieces[leader], self._sizes[leader]
@@ -129,7 +129,7 @@ class Planner:
             f"{in_bytes(max(0, int(room[most])))} {left}"
         )
 
-    # Quick answers
+    # Greedy placements
 
     def _earliest_first(self) -> list[str]:
         placement: list[str] = []
@@ -161,10 +161,10 @@ class Planner:
                 loads[device] += weights[leader]
         return [chosen[leader] for leader in self._leaders]
 
-    # Better ones
+    # Searches that improve on them
 
     def _searched(self, best: list[str] | None) -> list[str] | None:
-        """Try every placement, except where its first pieces already take too long."""
+        """Search all placements by branch and bound. Return the fastest, or else ``best``."""
         limit = math.inf if best is None else self.seconds(best)
         pending: list[Any] = [([], [], {}, dict(self._free))]
         while pending:
@@ -192,7 +192,7 @@ class Planner:
         return best
 
     def _neighbours(self, placement: list[str]) -> Iterator[list[str]]:
-        """Yield the placements in which one team has moved, and then two have swapped."""
+        """Yield the placements one move or one swap away. Pieces move with those they follow."""
         teams = self._teams
         moves = ({i: device} for i in teams for device in self._pieces[i].choices)
         swaps = ({i: placement[j], j: placement[i]} for i in teams for j in teams if i < j)

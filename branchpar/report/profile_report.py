@@ -1,4 +1,4 @@
-"""A profile as data, and as text for the terminal, rich and Jupyter."""
+"""The report that ``profile`` returns, and its rendering for the terminal, rich and Jupyter."""
 
 import json
 import os
@@ -29,12 +29,12 @@ _MOST_ROWS = 16
 @public
 @dataclass(frozen=True)
 class BranchProfile:
-    """Holds one branch's seconds and bytes for each step, when it has its device to itself.
+    """One branch's time and memory per step, measured with no other branch running.
 
     Attributes:
-        forward: The time that its device works on it, as ``backward`` and a trainer's ``update``.
-        host: The time that the host takes to launch all that eagerly.
-        copied: What crosses between devices for it, gradients included.
+        forward: Its device's seconds in forward. Likewise ``backward``, and a trainer's ``update``.
+        host: The seconds that the host takes to launch all three phases eagerly.
+        copied: The bytes copied between devices for it, gradients included.
         memory: Its weights and optimizer state, and the peak of the tensors that it makes.
     """
 
@@ -70,8 +70,8 @@ class ProfileReport(Report):
     Attributes:
         loop_seconds: The plain loop's time.
         best_seconds: The devices' time along the critical path.
-        overlap: The work of all parts alone, over the time in which any ran. 1 is no overlap.
-        possible_overlap: The same, if only the critical path counted.
+        overlap: The parts' summed times alone, over the time in which any ran. 1 is no overlap.
+        possible_overlap: The overlap of a step that takes only as long as the critical path.
         idle: The share of a step in which no device works, if GPUs take part.
         suggested_devices: For ``.place``, or a trainer's ``devices=``. If several modules have
             branches, a dict of these by their paths.
@@ -103,7 +103,7 @@ class ProfileReport(Report):
             vars(self)["_suggest"] = partial(suggestion.suggest, *arguments)
 
     def suggest_devices(self, free: Mapping[Any, float]) -> Any:
-        """Return a placement for devices with so many bytes free. They need not exist here."""
+        """Suggest a placement, given each device's free bytes. The devices need not exist here."""
         if not free or not all(isinstance(size, Real) and size >= 0 for size in free.values()):
             raise ValueError(f'free is {free!r}.\nPass bytes by device, as {{"cuda:0": 8e9}}.')
         return self._suggest({str(torch.device(name)): size for name, size in free.items()})[0]
@@ -129,7 +129,7 @@ class ProfileReport(Report):
         return f"<div>{preformatted(top)}{picture}{preformatted(bottom)}</div>"
 
     def _letters(self) -> dict[str, str]:
-        """Return a letter for each of the longest branches, which get a row each."""
+        """Assign a letter to each of the slowest branches, which are the ones listed by name."""
         ranked = sorted(
             self.branches, key=lambda branch: -branch.forward - branch.backward - branch.update
         )

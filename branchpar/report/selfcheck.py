@@ -38,7 +38,7 @@ class _PlainLoop(nn.ModuleList):
 
 
 def run() -> bool:
-    """Print the findings, and return whether all results were right."""
+    """Run the self-check, print its findings, and return whether all results were right."""
     console = Console(highlight=False, markup=False, emoji=False)
     accelerators = visible_accelerators()
     console.print(f"branchpar {__version__}, torch {torch.__version__}\n")
@@ -116,9 +116,9 @@ def _train(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor) -> Ten
 def _check_training(
     console: Console, findings: Findings, devices: Sequence[torch.device]
 ) -> tuple[bool, Callable[[], Any]]:
-    """Train in each way that applies, and compare results and times with the plain loop.
+    """Train with each available mode of branchpar, and compare with the plain loop.
 
-    Return whether all were right, and a function that profiles the quickest.
+    Return whether all results were right, and a function that profiles the quickest mode.
     """
     home, count = devices[0], max(8, len(devices))
     trunk, head = nn.Linear(128, 128).to(home), nn.Linear(32 * count, 1).to(home)
@@ -157,7 +157,7 @@ def _check_training(
 
 
 def _without_advice(report: PlacementReport) -> PlacementReport:
-    """Drop a report's guesses at what would be faster, since that has been measured."""
+    """Remove a report's hints on what would be faster, since the self-check measures that."""
     return PlacementReport(
         tuple(
             replace(section, notes=tuple(n for n in section.notes if not n.startswith("Faster")))
@@ -175,7 +175,7 @@ def _judged(error: float) -> str:
 
 
 def _check_overlap(console: Console, findings: Findings, devices: Sequence[torch.device]) -> bool:
-    """Time one branch for each device, heavy enough that the host is not what holds them up."""
+    """Check that devices overlap, with a branch on each that is too heavy to be launch-bound."""
     width = 4096 if devices[0].type == "cuda" else 16
     branches = [_tower([256, *[width] * 5, 16]).to(device) for device in devices]
     x = torch.randn(width, 256, device=devices[0], requires_grad=True)
@@ -277,7 +277,7 @@ def _largest_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
 
 
 def _seconds(works: Iterable[Callable[[], Any]], repeats: int = 2, rounds: int = 10) -> list[float]:
-    """Return the median time of a call of each, with all devices finished. They take turns."""
+    """Time each function in interleaved rounds, and return its median seconds per synced call."""
     times: dict[Callable[[], Any], list[float]] = {work: [] for work in works}
     for _ in range(rounds):
         for work, taken in times.items():

@@ -1,4 +1,4 @@
-"""A step's lanes as text, as a picture, and as a trace for Perfetto."""
+"""Render a step's timeline as text, as an SVG picture, or as a trace for Perfetto."""
 
 import html
 from collections import defaultdict
@@ -21,12 +21,12 @@ _LEFT, _PLOT, _ROW = 130, 590, 20
 @public
 @dataclass(frozen=True)
 class Span:
-    """Describes some work on a lane, in seconds from the step's start. Later spans lie on top.
+    """One bar of a timeline, in seconds from the step's start. Later spans are drawn on top.
 
     Attributes:
         branch: None for work outside the branches.
         phase: forward, backward, update, copy, wait or other.
-        kernel: Its name, on a device's lane.
+        kernel: The kernel's name, if the lane is a device's stream.
     """
 
     lane: str
@@ -49,7 +49,7 @@ def _lanes(spans: Sequence[Span]) -> dict[str, list[Span]]:
 
 
 def _merged(spans: Sequence[Span], gap: float) -> list[Span]:
-    """Join neighbours of one branch and phase."""
+    """Merge consecutive spans of the same branch and phase that are at most ``gap`` apart."""
     merged: list[Span] = []
     for span in spans:
         last = merged[-1] if merged else None
@@ -69,9 +69,9 @@ def _mark(span: Span, letters: Mapping[str, str]) -> str:
 
 
 def as_text(spans: Sequence[Span], letters: Mapping[str, str], width: int) -> Iterator[str]:
-    """Yield the timeline as rows of characters, each of which shows what takes most of its time.
+    """Yield the timeline as lines of text. Each character shows what dominates its time slot.
 
-    ``letters`` are by branch.
+    ``letters`` maps a branch's name to its letter.
     """
     lanes, length = _lanes(spans), max(span.end for span in spans) or 1.0
     left = max(map(len, [*lanes, "Lane"])) + 2
@@ -149,7 +149,7 @@ def _box(x: float, top: int, width: float, style: str) -> str:
 
 
 def as_trace(spans: Sequence[Span]) -> dict[str, Any]:
-    """Return Chrome's trace format. On a device, a branch's slice holds its kernels."""
+    """Convert spans to Chrome's trace format, with kernels nested in their branch's slice."""
     events: list[dict[str, Any]] = []
     for number, (name, on_lane) in enumerate(_lanes(spans).items(), 1):
         place = {"pid": 1, "tid": number}

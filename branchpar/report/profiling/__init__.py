@@ -1,1 +1,1 @@
-"""The measurements behind ``profile``, and what is made of them."""
+"""The measurements behind ``profile``, and their analysis."""

@@ -1,4 +1,4 @@
-"""From the measured steps to the figures of a report."""
+"""Compute a profile report's figures from the measured steps."""
 
 import os
 from collections import Counter, defaultdict
@@ -42,10 +42,10 @@ class Measurements:
     """Holds the raw results of all runs of a profile.
 
     Attributes:
-        cores: How many of the CPU's a step keeps busy.
-        turns: Steps in which the branches took turns.
-        alone: Such steps, with their kernels.
-        usual: Steps as the user's settings have them, with their kernels.
+        cores: How many CPU cores a step keeps busy.
+        turns: Steps in which the branches ran one at a time.
+        alone: Steps of the same kind, with their kernels traced.
+        usual: Steps under the user's settings, with their kernels traced.
     """
 
     devices: list[torch.device]
@@ -122,7 +122,7 @@ class Analysis:
     def _critical_path(self) -> float:
         """Return the time of the longest chain of work that no overlap can shorten.
 
-        Branches join after forward, but each of a trainer's models goes its own way.
+        Branches all join after forward, whereas a trainer's models never wait for one another.
         """
         calls = Counter(branch.key for branch in chain(*self._rounds))
         total = self._rest
@@ -137,9 +137,9 @@ class Analysis:
         return total
 
     def _overlap_and_busy(self) -> tuple[float, float]:
-        """Return how many times faster than in turn the work ran, and for how long any ran.
+        """Return the speed-up from overlap, and the seconds during which any work was running.
 
-        Work that runs at once but is slowed in return has not overlapped.
+        Concurrent work counts as overlap only as far as it beats running one part at a time.
         """
         run, measured = self._run, self._measured
         lanes: dict[Any, list[tuple[float, float]]] = defaultdict(list)
@@ -159,7 +159,7 @@ class Analysis:
         return max(1.0, min(at_once, self._work / busy)), busy
 
     def _fill(self) -> float:
-        """Return the share of their device that the branches use, or 0 unless they share one."""
+        """Return the branches' utilisation of their common device, or 0 if they have none."""
         places = {(branch.device, branch.is_pinned) for branch in self._branches.values()}
         if len(places) > 1 or any(is_pinned for _, is_pinned in places):
             return 0.0
@@ -173,7 +173,7 @@ class Analysis:
     def _is_in_python(self) -> bool:
         """Tell whether Python takes most of the CPU's time.
 
-        It judges by sizes, since times would give another verdict on each run.
+        This goes by the operations' sizes, since times would give another verdict on each run.
         """
         inspection = self._measured.inspection
         is_small = inspection.elements < _SMALL_OPERATION * inspection.operations
@@ -186,7 +186,7 @@ class Analysis:
         return not self._measured.devices and len(threads) == 1 and self._measured.cores > _BUSY
 
     def _largest(self, best: float) -> tuple[str, float]:
-        """Return the longest part of a step in words, and its share of all work."""
+        """Return a description of the longest part of a step, and its share of all work."""
         shares = {self._titles[key]: sum(times) for key, times in self._times.items()}
         shares["what lies outside any branch"] = self._rest
         name = max(shares, key=shares.__getitem__)

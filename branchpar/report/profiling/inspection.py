@@ -32,12 +32,12 @@ class NotedWait(NamedTuple):
 class Inspection:
     """Runs a step under the tracer, and notes its waits, its memory and its operations' sizes.
 
-    It also hands the restorer each older tensor before that is first written to.
+    The restorer is also given each pre-existing tensor before the step first writes to it.
 
     Attributes:
-        peaks: By branch, the most bytes that tensors of its own making held at once.
+        peaks: By branch, the peak bytes of the tensors that it created.
         on_cpu: By branch, the seconds in long operations of the CPU.
-        elements: The sum over the ``operations`` of each one's largest tensor.
+        elements: The size of each operation's largest tensor, summed over all ``operations``.
     """
 
     def __init__(self, restorer: StateRestorer | None) -> None:
@@ -94,7 +94,7 @@ class Inspection:
         return result
 
     def _note_wait(self, key: Key | None, what: str) -> None:
-        """Note a wait for the device, with the user's line, unless it is a copy of our own."""
+        """Record a host sync with the user's source line, unless it is a copy by branchpar."""
         if (line := users_line()) != self._caller:
             self.waits[NotedWait(key, what + line)] = None
         elif what != _COPY:

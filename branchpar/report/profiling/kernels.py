@@ -1,4 +1,4 @@
-"""What a GPU ran during some steps, from ``torch.profiler``, and which branch each kernel is of."""
+"""Trace the GPU kernels of some steps with ``torch.profiler``, and attribute each to a branch."""
 
 import json
 import os
@@ -23,8 +23,8 @@ class TracedKernel:
     """Describes a kernel, a fill or a copy that a GPU ran. Times are those of the stopwatch.
 
     Attributes:
-        signature: Equal for the same work. None for fills and copies, which a graph renames.
-        graph: The number of its launch, if that was a CUDA graph's.
+        signature: The kernel's name and grid. None for fills and copies, which a graph renames.
+        graph: The id of the CUDA graph launch that ran it, if any.
         fill: The share of the multiprocessors that it has work for.
         copied: Its bytes, if it is a copy to or from another device.
         launch: The thread that launched it, and when.
@@ -46,7 +46,7 @@ class TracedKernel:
 
 @dataclass
 class ProfiledStep:
-    """Holds one step's intervals on the host, and its kernels.
+    """One profiled step: when the host worked on each branch, and the kernels that the GPUs ran.
 
     ``waits`` has the thread, start and end of each wait for a device.
     """
@@ -57,7 +57,7 @@ class ProfiledStep:
 
 
 def traced(work: Callable[[], list[Stopwatch]], *, on_gpu: bool) -> list[ProfiledStep]:
-    """Run some steps, on a GPU under torch's profiler, and return each with its kernels."""
+    """Run the steps in ``work``, and return each with its kernels, traced only if ``on_gpu``."""
     if not on_gpu:
         return list(map(ProfiledStep, work()))
     # Only the devices are traced. Tracing torch's operators too would slow the host by half.
@@ -75,7 +75,7 @@ def traced(work: Callable[[], list[Stopwatch]], *, on_gpu: bool) -> list[Profile
 def read(
     events: Sequence[dict[str, Any]], origin: float, watches: list[Stopwatch]
 ) -> list[ProfiledStep]:
-    """Sort a trace's kernels into steps, each to the branch that its launching thread ran."""
+    """Split a profiler trace into steps, and label each kernel with the branch that launched it."""
     runs, starts = list(map(ProfiledStep, watches)), [watch.start for watch in watches]
     finders = [_Finder(watch.intervals) for watch in watches]
     launches = {}

@@ -1,4 +1,4 @@
-"""Lay one step out in lanes: a row for each thread of the host and each stream of a device."""
+"""Build a step's timeline, with a row for each host thread and each device stream."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -44,9 +44,9 @@ def spans_of(run: ProfiledStep, names: Mapping[Key, str], main_thread: Thread) -
 
 
 def _streams(kernels: list[TracedKernel]) -> Iterator[tuple[str, list[TracedKernel]]]:
-    """Yield the name and the kernels of each row of the devices.
+    """Yield the label and the kernels of each device stream's row in the timeline.
 
-    Each graph has streams of its own, so those that are never busy together share a row.
+    Each CUDA graph brings new streams, so graph streams that are never busy together share a row.
     """
     for device in sorted({kernel.device for kernel in kernels}, key=lambda device: device.index):
         on_device = [kernel for kernel in kernels if kernel.device == device]

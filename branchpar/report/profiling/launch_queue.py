@@ -10,7 +10,7 @@ _FULL = 900  # CUDA blocks at about 1,020 unfinished launches on one stream.
 
 
 class Delay(NamedTuple):
-    """Names a kernel that met a full queue, another branch's first, and the time between."""
+    """A kernel that met a full launch queue, the other branch's kernel it delayed, and how long."""
 
     blocked: TracedKernel
     late: TracedKernel
@@ -30,7 +30,7 @@ def longest_delay(kernels: Sequence[TracedKernel]) -> Delay | None:
         if (blocked := next(full, None)) is None:
             continue
         for first, *_ in streams.values():
-            # One that started before the full queue had drained did not need its results.
+            # A kernel that started before the full queue had drained did not need its results.
             is_free = first.launch[0] == blocked.launch[0] and first.start < ends[-1]
             if is_free and (seconds := first.launch[1] - blocked.launch[1]) > 0:
                 delays.append(Delay(blocked, first, seconds))

@@ -1,8 +1,8 @@
-"""Name the kernels that no branch was seen to launch, such as those of a CUDA graph.
+"""Attribute kernels to branches where no launch was seen, as inside a CUDA graph.
 
 A branch launches the same kernels in the same order whether it runs alone or is replayed. Where
 such a chain stays on one stream, it is found whole. Kernels that data flow has spread over streams
-go to the branches that lack their like. Branches with the very same kernels cannot be told apart,
+go to branches that still miss such a kernel. Branches with identical kernels cannot be told apart,
 and are taken in their listed order.
 """
 
@@ -63,7 +63,7 @@ def name_kernels(
 
 
 def _name_singly(kernels: Sequence[TracedKernel], known: Sequence[TracedKernel]) -> None:
-    """Give each kernel that is left to a branch that still lacks one like it."""
+    """Assign each unmatched kernel to a branch that still misses a kernel of that signature."""
     lacking: dict[Hashable, Counter[tuple[Key | None, str]]] = {}
     for kernel in known:
         lacking.setdefault((kernel.device, kernel.signature), Counter())[
@@ -88,7 +88,7 @@ def _name_singly(kernels: Sequence[TracedKernel], known: Sequence[TracedKernel])
 
 
 def _aligned(chain: _Signatures, lane: Sequence[TracedKernel], start: int) -> tuple[int, int]:
-    """Return a score and where the chain ends in the lane. Either may have a few more kernels."""
+    """Match a kernel sequence to ``lane[start:]``, with a few skips. Return a score and the end."""
     at, position, matched = 0, start, 0
     while at < len(chain):
         for chain_skip, lane_skip in _SKIPS:

@@ -1,9 +1,9 @@
 """``profile``: run a step in several ways, and report on what was seen.
 
 1. Under a dispatch mode: what it changes, where it waits, and its memory.
-2. As the plain loop, and as it is, timed by events on the devices.
+2. As the plain loop, and with the user's settings, timed by events on the devices.
 3. With the branches taking turns: each one's time on the host, and then its kernels.
-4. As it is, with its kernels traced: the timeline.
+4. With the user's settings, and its kernels traced: the timeline.
 
 Tracing comes last, since it slows the host.
 """
@@ -61,7 +61,7 @@ def profile(
         args: The arguments of one call, with ``kwargs``. For a trainer, those of ``step``.
         backward: Whether a module's call is followed by a backward. Without it, a module runs
             under ``no_grad``, and a trainer evaluates.
-        steps: How many calls a time is the median of.
+        steps: How many calls to time. The report gives their median.
     """
     if not isinstance(steps, int) or isinstance(steps, bool) or steps < 1:
         raise ValueError(f"steps must be a positive integer, not {steps!r}.")

@@ -1,4 +1,4 @@
-"""Take note of all that a step may change, and put it back afterwards."""
+"""Save all state that a profiled step may change, and restore it afterwards."""
 
 import io
 from collections.abc import Callable, Hashable, Iterator
@@ -53,7 +53,7 @@ class StateRestorer:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Keep each module, optimizer and global just before it is first used."""
+        """Save each module, optimizer and global just before the enclosed code first uses it."""
 
         def note(used: Any) -> None:
             if id(used) not in self._seen:
@@ -65,7 +65,7 @@ class StateRestorer:
 
     @contextmanager
     def _refusing_iterators(self) -> Iterator[None]:
-        """Raise just before a function first runs that names an iterator, which has no way back."""
+        """Raise before running a function that uses an iterator, which could not be rewound."""
         reads, refusals = Reads(), list[ValueError]()
 
         def check(function: UsersCode) -> None:
@@ -87,7 +87,7 @@ class StateRestorer:
             raise refusal
 
     def keep(self, root: Any) -> None:
-        """Keep its Python state, and the tensors and generators that it plainly holds."""
+        """Save an object's Python state, and the tensors and generators that it holds."""
         if id(root) in self._seen:
             return
         self.modules += [root] * isinstance(root, nn.Module)
@@ -117,7 +117,7 @@ class StateRestorer:
             self.keep(tensor.grad)
 
     def keep_values(self, tensor: Tensor) -> None:
-        """Save a tensor's values, once for each region of memory: it may be a passing view."""
+        """Save a tensor's values once per region of memory, since views of it come and go."""
         place = memory_of(tensor), tensor.dtype
         if is_plain(tensor):
             place += tensor.storage_offset(), tensor.shape, tensor.stride()  # type: ignore[assignment]
@@ -127,7 +127,7 @@ class StateRestorer:
 
 
 def _cannot_be_rewound(kind: Any) -> bool:
-    """Tell whether it is an iterator, other than one whose attributes say where it is."""
+    """Tell whether a type is an iterator that restoring its attributes would not rewind."""
     is_iterator = hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
     return is_iterator and not (type(kind.__next__) is FunctionType and is_users(kind.__next__))
 
@@ -143,7 +143,7 @@ def _restorer(tensor: Tensor) -> Callable[[], Any]:
             tensor.data = saved.to(tensor.device)
         elif not _is_same(tensor, saved.to(tensor.device)):
             with torch.inference_mode(tensor.is_inference()):
-                tensor.data.copy_(saved)  # Uncounted, so that a pending backward stays valid.
+                tensor.data.copy_(saved)  # No version bump, so that a pending backward stays valid.
 
     return restore
 

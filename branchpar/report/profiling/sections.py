@@ -1,4 +1,4 @@
-"""The objects that ran branches in a step: their rows, their names, and the form of a placement."""
+"""Collect the modules and trainers that ran branches in a profiled step, and name the branches."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,8 +17,8 @@ class Section:
     """Holds what a profile knows of one ``ParallelBranches``, graph, model or trainer.
 
     Attributes:
-        rows: By a branch's part of its key, what ``describe`` says of it.
-        kept: By the same, the bytes that it holds between steps.
+        rows: By ``Key.part``, what ``describe`` says of each branch.
+        kept: By ``Key.part``, the bytes that each branch holds between steps.
         outside: The ids of the weights that the rest of the model has.
         reasons: Why some of it is not replayed, in the words of ``describe``.
     """
@@ -38,7 +38,7 @@ class Section:
 
 
 def _used_outside(owner: Any, inventory: Inventory, roots: Sequence[nn.Module]) -> set[int]:
-    """Return the ids of the weights of all modules that are reached without passing the owner."""
+    """Return the ids of the weights that the model's modules outside ``owner`` hold."""
     if not isinstance(owner, nn.Module):
         return set()
     inside = {*owner.modules(), *inventory.modules}
@@ -52,7 +52,7 @@ def _used_outside(owner: Any, inventory: Inventory, roots: Sequence[nn.Module]) 
 def sections_of(
     subject: Subject, roots: Sequence[nn.Module], keys: Iterable[Key]
 ) -> dict[Any, Section]:
-    """Return a section for each object that ran branches, under a path of its own."""
+    """Return a ``Section`` with a unique path for each object that ran branches."""
     paths = {id(module): path for root in reversed(roots) for path, module in root.named_modules()}
     owners = [key.owner for key in keys]
     owners += [subject.obj] if isinstance(subject.obj, Parallelized) else []
@@ -68,7 +68,7 @@ def sections_of(
 
 
 def names_of(sections: Mapping[Any, Section], keys: Iterable[Key]) -> dict[Key, str]:
-    """Give each branch a name of its own."""
+    """Return a unique display name for each branch."""
     names, counts = {}, Counter[str]()
     for key in keys:
         section = sections[key.owner]

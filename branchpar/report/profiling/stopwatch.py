@@ -1,4 +1,4 @@
-"""When the host worked on which branch, and how the branches depend on one another."""
+"""Record when the host works on each branch, and how the branches depend on one another."""
 
 import threading
 import time
@@ -34,9 +34,9 @@ class Thread(NamedTuple):
         return cls(threading.get_ident(), threading.get_native_id())
 
     def is_traced_as(self, number: int) -> bool:
-        """Tell whether the profiler knows this thread by that number.
+        """Tell whether ``number``, a thread id in the profiler's trace, refers to this thread.
 
-        The profiler has the system's id of a thread that it has met, and else half the other.
+        The profiler uses the native id of a thread that it knows, or else 32 bits of ``ident``.
         """
         return number == self.native or abs(c_int32(number).value) == abs(c_int32(self.ident).value)
 
@@ -50,7 +50,7 @@ class Key(NamedTuple):
 
 @dataclass
 class Interval:
-    """Records some time that one thread spent on one branch."""
+    """A span of time that one host thread spent on one phase of a branch."""
 
     key: Key
     phase: str
@@ -62,12 +62,12 @@ class Interval:
 
 @dataclass
 class Branch:
-    """Records where a branch ran, what it waited for, and what it took and gave.
+    """Records a branch's device, the branches that it depends on, and the bytes that it moves.
 
     Attributes:
         traffic: The bytes of its inputs and outputs with their gradients, by the branch on the
             other side, if any, and that side's device.
-        copied: Those that cross devices. One copy serves all branches there, and counts once.
+        copied: The bytes that cross devices. A copy that serves several branches counts once.
     """
 
     key: Key
@@ -80,10 +80,10 @@ class Branch:
 
 
 class Stopwatch(ExecutorHook):
-    """Times the host's work on each branch in one step. Inner branches count as the outer.
+    """Times the host's work on each branch in one step. Nested branches count toward their parent.
 
     Attributes:
-        rounds: With ``maps``, the branches of each call that scheduled some.
+        rounds: With ``maps``, a list of branches for each call that ran any.
     """
 
     def __init__(self, way: Way, *, maps: bool = False) -> None:
@@ -179,7 +179,7 @@ class Stopwatch(ExecutorHook):
 
         Autograd runs the latest node first, so a branch's nodes come in one piece.
 
-        Threads number their nodes apart, so theirs may be mixed, and each needs a hook.
+        Each thread numbers its nodes separately, so with threads every node needs a hook.
         """
 
         def enter(_: Any) -> None:
@@ -198,7 +198,7 @@ class Stopwatch(ExecutorHook):
 
 
 class _Chart:
-    """Notes the branches of one plan, and the tensors that pass between them."""
+    """Records the dependencies between one plan's branches, and the bytes that they exchange."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What one step is, for each kind of object that can be profiled."""
+"""Define the step that ``profile`` runs for a module, a trainer or a ``CapturedStep``."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,7 +20,7 @@ from .restorer import KINDS, StateRestorer
 
 @dataclass
 class Subject:
-    """Holds the object to profile and a function for one step, which ``work`` puts into words."""
+    """The object to profile, a function that runs one step, and that step's label (``work``)."""
 
     obj: Any
     name: str
@@ -29,7 +29,7 @@ class Subject:
 
 
 def subject_for(obj: Any, call: Call, restorer: StateRestorer, *, backward: bool) -> Subject:
-    """Return the subject for an object, and have the restorer save all that it is known to use."""
+    """Build the ``Subject`` for profiling ``obj``, and save the state that it is known to use."""
     if isinstance(obj, Parallelized) and awaits_placement(obj):
         place_for(obj, call)  # Its weights move on its first call, which must not be undone.
     restorer.keep(trees.leaves(call))
@@ -50,13 +50,13 @@ def subject_for(obj: Any, call: Call, restorer: StateRestorer, *, backward: bool
 
 
 def _roots(call: Call) -> dict[int, Tensor]:
-    """Return leaves that stand in for arguments with a history, which a backward would free."""
+    """Return a detached leaf for each non-leaf argument, whose graph a backward would free."""
     tensors = [tensor for tensor in trees.tensors_in(call) if tensor.grad_fn is not None]
     return {id(tensor): tensor.detach().requires_grad_() for tensor in tensors}
 
 
 def _fresh(call: Call, roots: dict[int, Tensor]) -> Call:
-    """Return the arguments for one step: in new containers, and with copies of the roots."""
+    """Copy the arguments' containers for one step, with clones of ``roots`` swapped in by id."""
     return trees.substitute(call, {key: x.clone() for key, x in roots.items()}, always_copy=True)
 
 

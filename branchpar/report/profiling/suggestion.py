@@ -1,4 +1,4 @@
-"""Hand the planner a section's measured times, copies and memory."""
+"""Suggest devices for the branches, by giving the planner their measured times and sizes."""
 
 import math
 from collections import Counter
@@ -17,13 +17,13 @@ from .stopwatch import Branch, Key
 
 @dataclass
 class Problem:
-    """Holds one section's branches as plain data, so that a report keeps no model alive.
+    """The planner's input for one module or trainer, as plain data that keeps no model alive.
 
     Attributes:
-        pieces: One that has a choice already has to stay there.
+        pieces: The branches. A piece whose ``choices`` are set already cannot move.
         kept: The bytes that each piece holds between steps.
         form: The present placement, as a list or a dict.
-        slots: For the form's entries that may move, the piece that each goes with.
+        slots: For each entry of ``form`` that may move, the index of its piece.
     """
 
     path: str
@@ -41,9 +41,9 @@ class Problem:
 
 
 class _Network:
-    """Gathers one object's branches as pieces, with what passes between them.
+    """Builds the dependency graph of one module's or trainer's branches, with the bytes passed.
 
-    A branch that is called several times is one piece. One that spans devices is left out.
+    A branch that is called several times is one node. A branch that spans devices is left out.
     """
 
     def __init__(self, owner: Any, rounds: Sequence[Sequence[Branch]]) -> None:
@@ -111,7 +111,7 @@ def problem_of(
 
 
 def _free_memory(problems: Sequence[Problem]) -> dict[str, float]:
-    """Return what each device would have without the branches."""
+    """Return the bytes that each device would have free if it held none of the branches."""
     free = {str(device): _free_on(device) for device in usable_devices()}
     for problem in problems:
         for size, name in zip(problem.kept, problem.present, strict=True):
@@ -138,8 +138,8 @@ def suggest(
 
     ``free`` is each device's free memory. By default it is that of this machine's devices.
 
-    A branch is taken to be as quick on any accelerator as where it was measured. So none goes to
-    the CPU, and one that is there stays only beside others that are not.
+    A branch is taken to be as quick on any accelerator as where it was measured. So none moves to
+    the CPU, and a branch may stay on the CPU only if others are on accelerators.
     """
     free = _free_memory(problems) if free is None and problems else free or {}
     room, placements, moves = dict(free), {}, False

@@ -1,4 +1,4 @@
-"""From the figures of a profile to one finding, with its remedy."""
+"""Diagnose what limits a profiled step's speed, and choose a remedy."""
 
 from dataclasses import dataclass
 
@@ -56,7 +56,7 @@ _THREADS = {
 
 
 def judge(facts: Evidence) -> Verdict:
-    """Return the first finding that fits the figures, with its remedy."""
+    """Return the verdict on a profile: the first diagnosis that fits, with its remedy."""
     is_idle = facts.idle is not None and facts.idle >= _MUCH
     is_full = facts.fill >= _FULL
     if facts.held_back is not None:
