@@ -1,1 +1,1 @@
-"""Many small optimisation problems in one call."""
+"""Solvers that fit or minimise many small, independent problems in one call."""

@@ -45,7 +45,7 @@ def least_squares(
     chunk_size: int | None = None,
     differentiable: bool | None = None,
 ) -> Solution:
-    """Fit many problems by Levenberg-Marquardt, each as if it were alone.
+    """Solve many independent nonlinear least-squares problems at once, by Levenberg-Marquardt.
 
     >>> import torch
     >>> t = torch.linspace(0, 1, 20)
@@ -70,7 +70,7 @@ def least_squares(
         gtol: Stop when the residual's cosine with each column of the Jacobian is less.
         devices: ``"auto"``, one device, several, or None for the data's.
         compile: Whether to solve in one generated kernel, which is cached on disk. By default from
-            4,000 problems on. With True, a warning says why if there can be none.
+            4,000 problems on. With True, a warning says why if no kernel can be generated.
         progress: Whether to show a bar. By default for long runs, on a terminal or in a notebook.
         shard: A process group. Each rank is given all problems, solves its share, and gets all
             solutions.
@@ -86,7 +86,7 @@ def least_squares(
 
 
 def fit_residuals(options: SolveOptions, problems: Parts | Problems) -> Solution:
-    """Run ``least_squares`` on collected arguments."""
+    """Run ``least_squares`` with its options and arguments already packed into objects."""
     with (ranks := Ranks(options.shard)).together("least_squares") as collective:
         options = options.checked(MOST_STEPS_OF_A_FIT)
         loss, scale, x_scale = options.loss, options.f_scale, options.x_scale
@@ -127,7 +127,7 @@ def minimize(
     chunk_size: int | None = None,
     differentiable: bool | None = None,
 ) -> Solution:
-    """Minimise many scalar functions, each as if it were alone.
+    """Minimise many independent scalar functions at once, by L-BFGS or Adam.
 
     >>> fit = minimize(lambda x, c: ((x - c) ** 2).sum(), [0.0], (Each([1.0, -2.0]),))
     >>> fit.x.round(decimals=3).tolist()

@@ -41,7 +41,7 @@ _Solved = tuple[_Runs, list[GroupResult], tuple[str, ...]]
 
 
 class SolverCall:
-    """Carries one call of a solver from its arguments to its ``Solution``.
+    """Runs one call of a solver: groups the problems, solves them, and builds the ``Solution``.
 
     The caller's modules are written to only after all groups are solved.
     """
@@ -65,7 +65,7 @@ class SolverCall:
         self._devices = plan.chosen_devices(options.devices, self._home)
 
     def fingerprint(self, ranks: Ranks, *options: Any) -> tuple[Any, list[Tensor]]:
-        """Return what has to be the same on all ranks, for ``shares.are_alike``."""
+        """Return the shapes, options and data samples that must agree between ranks."""
         problems, groups, limits = self._problems, self._problems.groups, self._options.limits
         if ranks.size == 1:
             return None, []
@@ -107,7 +107,7 @@ class SolverCall:
         return solution
 
     def _linked(self, runs: list[GroupSolver], outcomes: list[GroupResult]) -> list[GroupResult]:
-        """Attach x and the cost to autograd. By default, the work for that waits for backward."""
+        """Attach x and the cost to autograd. By default, the derivatives are computed lazily."""
         linked = []
         for index, (run, outcome) in enumerate(zip(runs, outcomes, strict=True)):
             anew = None if self._is_differentiable else partial(self._task, index)
@@ -212,7 +212,7 @@ def _at_bound(
 
 
 def _error_bars(name: str, gather: GroupMerger, runs: _Runs, outcomes: list[GroupResult]) -> Any:
-    """Compute one of the attributes that ``Covariance`` has a method for, for all groups."""
+    """Compute ``fun``, ``dof``, ``stderr`` or ``covariance``, by ``name``, for all groups."""
     with solver_modes():
         parts = [getattr(group, name)() for group in map(Covariance, runs(), outcomes)]
         return gather.unknowns(parts) if name == "stderr" else gather.rows(parts)

@@ -1,4 +1,4 @@
-"""Confirm the minima that a method could not be sure of, in float64.
+"""Check in float64 that a solver's doubtful results are true minima.
 
 Least squares is sure where its probes find no saddle. L-BFGS and Adam never are: they know the
 curvature only in the directions that they have taken. A wide problem is screened cheaply. Otherwise
@@ -42,7 +42,7 @@ def confirm(
     in_float64: Callable[[], SolverTask],
     progress: SolveProgress,
 ) -> None:
-    """Check a method's doubtful results for true minima, and update ``outcome`` in place."""
+    """Check whether a method's doubtful results are true minima. Update ``outcome`` in place."""
     task, status = run.task, outcome.status
     if isinstance(task, Residuals):
         if run.lowest_status > Status.STALLED and task.samples >= task.size:
@@ -77,7 +77,7 @@ def confirm(
 
 
 class _Restart(NamedTuple):
-    """Where a restart ended, whether lower or back at the old cost, and if it ran out of steps."""
+    """A restart's end point, and whether its cost fell, came back, or its steps ran out."""
 
     x: Tensor
     is_lower: Tensor
@@ -86,7 +86,7 @@ class _Restart(NamedTuple):
 
 
 class _Confirmation:
-    """Checks some rows of an outcome for minima, and writes the results there."""
+    """Checks whether some of a group's results are minima, and corrects ``outcome`` in place."""
 
     def __init__(
         self, run: GroupSolver, outcome: GroupResult, precise: SolverTask, progress: SolveProgress
@@ -116,7 +116,7 @@ class _Confirmation:
         return GroupSolver(task, method, options, run.all_devices, range(len(rows)))
 
     def polish(self, rows: Tensor) -> None:
-        """Refine these problems by Newton's method. Those without a finite Hessian stay."""
+        """Refine these problems by Newton's method, skipping any without a finite Hessian."""
         method, outcome, eps = self._run.method, self._outcome, self._eps
         max_steps = min(method.max_steps, _MOST_STEPS_OF_A_FIT if self._is_fit else _MOST_STEPS)
         limits = max_steps, method.xtol, method.ftol, None if self._is_fit else method.gtol
@@ -136,7 +136,7 @@ class _Confirmation:
         self.has_moved[rows] = result.steps > 1
 
     def _adopt(self, rows: Tensor, result: GroupResult) -> None:
-        """Copy a result to the outcome. One that overflows there gets RUNAWAY, and keeps its x."""
+        """Copy results into the outcome. A row that overflows its dtype gets RUNAWAY instead."""
         outcome = self._outcome
         x, cost = result.x.to(outcome.x), result.cost.to(outcome.cost)
         is_finite = x.isfinite().all(1) & cost.isfinite()
@@ -150,10 +150,10 @@ class _Confirmation:
         return Lbfgs(max_steps, method.xtol, method.ftol, None, self._eps, method.bounded, False)
 
     def restart(self, rows: Tensor) -> None:
-        """Start again beside each point, until that no longer leads any lower.
+        """Solve again from perturbed copies of each result, until the cost no longer falls.
 
-        The gradients there are products with the Hessian, in directions that no symmetry keeps
-        out. So any way down grows from step to step.
+        The perturbation has no symmetry, so it has a part in every direction. The gradients there
+        are products with the Hessian, so any downhill part grows from step to step.
         """
         outcome = self._outcome
         if self._is_fit:  # No cost is below 0, so that can only be wrong by underflow, far out.
@@ -208,14 +208,14 @@ class _Confirmation:
         return _Restart(result.x, is_lower, is_back, result.status == Status.MAX_STEPS)
 
     def _nudge(self, rows: Tensor, x: Tensor) -> Tensor:
-        """Return a move of about the size of x. An unknown near 0 moves by a typical size."""
+        """Return a perturbation about as large as x. Unknowns near 0 get a typical size."""
         start, sizes = self._start_and_bounds(rows)[0].abs(), x.abs()
         largest = sizes.amax(1, keepdim=True)
         typical = torch.where(start > 0, start, torch.where(largest > 0, largest, 1))
         return irregular(x) * torch.where(sizes > _NUDGE**2 * typical, sizes, typical)
 
     def _evaluated(self, rows: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the cost, and how much the function's values change with each unknown."""
+        """Return the cost at x, and the function's largest absolute slope by each unknown."""
         method = self._method(0)
         solver = self._solver(self._precise, method, rows, x)
         task, costs, slopes = solver.task, [], []
@@ -227,13 +227,13 @@ class _Confirmation:
         return torch.cat(costs).to(x), torch.cat(slopes).to(x)
 
     def _level(self, rows: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the cost, and how much the last few digits of x change it."""
+        """Return the cost at x and its noise: the change from perturbing x's last few digits."""
         cost = self._evaluated(rows, x)[0]
         blurred = self._evaluated(rows, x * (1 + 16 * self._run.method.eps * irregular(x)))[0]
         return cost, (blurred - cost).abs().nan_to_num(0, 0) + 64 * self._eps * cost.abs()
 
     def find_runaways(self, rows: Tensor) -> None:
-        """Mark as RUNAWAY the problems with unknowns so far out that their effect fades."""
+        """Mark as RUNAWAY the problems whose cost levels off as an unknown goes to infinity."""
         x, eps = self._outcome.x[rows].double(), self._eps
         start, lower, upper = self._start_and_bounds(rows)
         is_out = x.abs() > start.abs()

@@ -42,7 +42,7 @@ class Covariance:
         return self._errors(covariance_of)
 
     def _errors(self, from_root: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Apply ``from_root`` to a root of each covariance, and to which unknowns have none."""
+        """Return ``from_root(root of the covariance, mask of undetermined unknowns)`` by chunk."""
 
         def of_chunk(_: Tensor, linear: Linear, is_fixed: Tensor, inputs: list[Tensor]) -> Tensor:
             eps = self._method.eps
@@ -58,9 +58,9 @@ class Covariance:
         return choose(self._outcome.cost.isnan(), values.new_full((), torch.nan), values)
 
     def _by_chunks(self, function: Callable[..., Tensor]) -> Tensor:
-        """Join a function's results for ``_linearized``, which needs more memory than the solve."""
+        """Map a function over ``_linearized`` in chunks, which shrink if memory runs out."""
 
-        def joined(size: int) -> Tensor:
+        def joined(size: int) -> Tensor:  # This needs more memory than the solve did.
             parts = (function(*chunk) for chunk in self._linearized(size))
             return torch.cat([part.to(self._outcome.x, copy=True) for part in parts])
 
@@ -86,7 +86,7 @@ class Covariance:
 def inverse_root(
     upper: Tensor, norms: Tensor, is_fixed: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a root of (J'J)⁻¹, which unknowns J does not determine, and its rank.
+    """Return a square root of (J'J)⁻¹ for a Jacobian J, the undetermined unknowns, and J's rank.
 
     ``upper`` is the triangular factor of J, with its columns divided by their ``norms``.
     """

@@ -2,8 +2,8 @@
 
 1. Each device takes the next chunk, and steps it in bursts. It looks at the statuses only between
    bursts, and only after every other device has been given its own burst.
-2. When enough problems have finished, their results go home and the batch shrinks.
-3. The last few of a chunk are parked, and run on together with those of later chunks. So a few
+2. When enough problems have finished, their results are copied out and the batch shrinks.
+3. A chunk's last few problems are set aside, and resume with those of later chunks. So a few
    hard problems in each chunk cost one long run, not one for each chunk.
 """
 
@@ -88,7 +88,7 @@ class Worker:
         return stepper.start(rows, point, inputs, results)
 
     def _advance(self, batch: Batch, keep: int) -> Generator[None, None, list[Batch]]:
-        """Step until no more than ``keep`` problems run, and return those."""
+        """Step a batch until at most ``keep`` problems are unfinished, and return those."""
         running, steps = batch.size, 0
         while True:
             burst = self.stepper.burst(batch, steps)
@@ -150,7 +150,7 @@ def copy_stream_for(
 
 
 def drive(workers: Sequence[Worker], chunks: Sequence[slice]) -> None:
-    """Let the workers take turns until all chunks are solved."""
+    """Run the devices' workers round-robin until all chunks are solved."""
     queue = iter(chunks)
     runs = [worker.run(queue, chunks[-1].stop) for worker in workers]
     while runs:

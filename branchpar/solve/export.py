@@ -1,4 +1,4 @@
-"""A solution's values as a table of pandas, a dataset of xarray, or a figure of matplotlib."""
+"""Export a solution as a pandas data frame, an xarray dataset or a matplotlib figure."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from .summary import one_by_one
 
 
 class Curve(NamedTuple):
-    """One problem's samples, with its data and its model where those are known."""
+    """What a plot shows of one problem: x and residuals, and the data and model values if known."""
 
     x: np.ndarray
     residuals: np.ndarray
@@ -41,7 +41,7 @@ def data_frame(columns: Mapping[str, Tensor], labels: Labels, shape: Sequence[in
 
 
 def dataset(variables: Mapping[str, tuple[Sequence[str], Tensor]], labels: Labels) -> Any:
-    """Return an xarray dataset. Each variable names the axes that follow those of the problems."""
+    """Build an xarray dataset. Each variable is its dims beyond the problems', and a tensor."""
     import xarray as xr
 
     dims = labels.named()

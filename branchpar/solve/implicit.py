@@ -1,4 +1,4 @@
-"""Gradients of a solution by its data and its bounds, from the implicit function theorem.
+"""Differentiate a solution with respect to its data and bounds, by the implicit function theorem.
 
 At a minimum the cost's gradient g by the free unknowns is 0 whatever the data, so they move by
 -H⁻¹ dg, with the exact Hessian H. An unknown at a bound moves with that bound. The cost moves as it
@@ -35,8 +35,8 @@ def with_gradients(
 ) -> GroupResult:
     """Attach x and the cost to the autograd graph of the task's inputs and bounds.
 
-    With ``remake_task``, the work waits for backward. That makes the task once more, to see whether
-    the function is still the same.
+    With ``remake_task``, the derivatives are not computed until backward, which then rebuilds the
+    task to check that the function is still the same.
     """
     if not any(data.live.requires_grad for data in (*task.inputs, *task.unknowns.limits)):
         return outcome
@@ -51,7 +51,7 @@ def with_gradients(
 
 
 class _Linked(torch.autograd.Function):
-    """Gives x and the cost their backward. It takes the lower and upper bounds, then the inputs."""
+    """The autograd node of a solution's x and cost. Its inputs are both bounds, then the data."""
 
     @staticmethod
     def forward(ctx: Any, sensitivity: "_Sensitivity", *inputs: Tensor) -> Any:
@@ -86,7 +86,7 @@ class _Linearized(NamedTuple):
 
 @dataclass
 class _Sensitivity:
-    """Computes the gradients of one group's solution by its inputs and bounds.
+    """Computes the gradients of one group's solution with respect to its inputs and bounds.
 
     Failed problems take no part, so that their NaN cannot reach a shared tensor's gradient.
     """
@@ -212,7 +212,7 @@ class _Sensitivity:
 
 
 def _is_same(task: SolverTask, anew: SolverTask) -> bool:
-    """Tell whether the function does the same operations, on the same tensors and numbers."""
+    """Tell whether two tasks run the same operations, on the same tensors and numbers."""
     old, new = task.function, anew.function
     if old.signature != new.signature or len(old.inputs) != len(new.inputs):
         return False

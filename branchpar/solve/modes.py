@@ -1,4 +1,4 @@
-"""The modes of torch in which a solver works, whatever the caller's are."""
+"""A context that sets the grad and autocast modes for a solve, whatever the caller's are."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

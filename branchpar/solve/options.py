@@ -29,7 +29,7 @@ class SolveOptions(NamedTuple):
 
     @property
     def limits(self) -> tuple[int, float | None, float | None, float | None]:
-        """What ends a problem, as the first arguments of a ``Method``."""
+        """``max_steps`` and the three tolerances, which are the first arguments of a ``Method``."""
         return self.max_steps, self.xtol, self.ftol, self.gtol
 
     def checked(self, default_steps: int) -> "SolveOptions":

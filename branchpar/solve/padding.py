@@ -38,7 +38,7 @@ _ELEMENTWISE = (
 
 
 def solve_padded(solve: Callable[[Any], Solution], arguments: Parts) -> Solution:
-    """Call ``solve`` with the padded problems if that is exact, or else with the arguments."""
+    """Solve problems of unequal length as one padded batch if that is exact, or else unpadded."""
     leaves = trees.leaves(arguments.args, (Each,))
     padding = None
     if any(isinstance(leaf, Each) and isinstance(leaf.values, list | dict) for leaf in leaves):
@@ -58,7 +58,7 @@ def solve_padded(solve: Callable[[Any], Solution], arguments: Parts) -> Solution
 
 
 def _keeps_samples_apart(name: str, result: Any, length: int) -> bool:
-    """Tell whether a call on samples treats each by itself, or only reads their type."""
+    """Tell whether a torch call is elementwise over the samples, or only reads their metadata."""
     if not isinstance(result, Tensor):
         return name.startswith("is_") or isinstance(result, torch.dtype | torch.device)
     operator = getattr(torch.ops.aten, name, None)

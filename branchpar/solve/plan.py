@@ -1,4 +1,4 @@
-"""Which devices a group runs on, and how many problems a chunk has."""
+"""Choose the devices that solve a group of problems, and the size of its chunks."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 
 
 def chosen_devices(devices: Any, home: torch.device) -> list[torch.device]:
-    """Return the devices to solve on, with the data's own first if it is among them.
+    """Resolve the ``devices`` option to a list. For ``"auto"``, the data's device comes first.
 
     Minima are confirmed in float64, so the CPU stands in for a device that lacks it.
     """
@@ -78,16 +78,16 @@ def shrinking_chunks(work: Callable[[int], _Result], chunk_size: int) -> _Result
 
 @cache
 def keep_freed_memory() -> None:
-    """Have malloc keep a step's temporaries, which it would otherwise get anew, page by page.
+    """Make glibc's malloc reuse a step's temporaries, instead of getting new pages each time.
 
-    That of glibc keeps twice the largest block that was ever freed, if that is below 32 MiB. This
-    one is never touched, so it costs nothing.
+    Malloc keeps twice the largest block that was ever freed, if that is below 32 MiB. The block
+    freed here is never touched, so it costs nothing.
     """
     np.empty(2**25 - 2**16, np.uint8)
 
 
 def cut(count: int, largest: int, devices: int = 1) -> list[slice]:
-    """Return chunks of nearly one size, as many for each device.
+    """Split ``count`` rows into near-equal slices of up to ``largest``, to spread over devices.
 
     >>> [chunk.stop for chunk in cut(10, 4, devices=2)]
     [3, 6, 9, 10]

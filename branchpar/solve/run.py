@@ -53,7 +53,7 @@ class SolveProgress:
         self._warn(message)
 
     def muted(self) -> "SolveProgress":
-        """Return a progress without a bar or warnings, for problems that are counted already."""
+        """Return a ``SolveProgress`` without a bar or warnings, for problems already counted."""
         silent = SolveProgress(Bar("", 0, wanted=False), self._pulse)
         silent._warn = lambda message: None
         return silent
@@ -64,12 +64,12 @@ def _first_finite(outcome: GroupResult) -> list[int]:
 
 
 class GroupSolver:
-    """Solves ``rows`` of one group when it is called: all, or under ``shard`` this rank's share.
+    """Solves one group of problems when called. Under ``shard``, ``rows`` is this rank's share.
 
     Attributes:
-        devices: Those of the call's devices that it uses.
-        kernels: One for each of those, if the whole solve is a kernel.
-        lowest_status: No problem has ended with a lower one.
+        devices: The devices in use, which may be fewer than the call allows.
+        kernels: A compiled kernel for each device, if the whole solve is a kernel.
+        lowest_status: A lower bound on the statuses that the problems ended with.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class GroupSolver:
         self._prepare(())
 
     def _prepare(self, problems: Sequence[int]) -> None:
-        """Choose the evaluation, the devices and the chunk size. Trials run on ``problems``."""
+        """Choose a kernel or tensor code, devices and chunk size. Checks run on ``problems``."""
         task, self._problems = self.task, problems
         self.kernels: list[SolverKernel] = []
         self._why_no_kernel = None if self.options.compile is False else self._find_kernels()
@@ -109,12 +109,12 @@ class GroupSolver:
 
     @property
     def _elements(self) -> int:
-        """How many numbers a problem needs on the tensor path."""
+        """How many tensor elements one problem needs when it is solved without a kernel."""
         return self.batched.elements + self.method.elements(self.task.size, self.task.samples)
 
     @property
     def chunk_size(self) -> int:
-        """How many problems the tensor path takes at once."""
+        """How many problems are evaluated at once by tensor code, as opposed to a kernel."""
         return min(self._most, self._largest_chunk(self._elements))
 
     def _largest_chunk(self, elements: int) -> int:
@@ -179,7 +179,7 @@ class GroupSolver:
         return outcome
 
     def _solve(self, outcome: GroupResult, progress: SolveProgress, done: int, most: int) -> None:
-        """Fill in ``outcome``, in chunks of up to ``most``. The progress starts from ``done``."""
+        """Solve into ``outcome`` in chunks of up to ``most``. The bar restarts from ``done``."""
         task, first = self.task, self.rows.start
         self._most, progress.done = most, done
         chunks = plan.cut(len(self.rows), self._most, len(self.devices))

@@ -1,4 +1,4 @@
-"""Confirm the minima of wide, well-conditioned objectives from a few products with the Hessian.
+"""Cheaply confirm minima of large, well-conditioned problems by a few Hessian-vector products.
 
 Conjugate gradients solve H p = b, for a b that has some of every direction. They shrink only the
 directions in which H curves up, and the faster the more it does. So if all of b fades, the point is
@@ -20,7 +20,7 @@ _SLACK = 100  # The limit on the gain is about the condition number times the ga
 
 
 def screen(run: GroupSolver, outcome: GroupResult, rows: Tensor) -> Tensor:
-    """Tell for each of these rows whether it is a minimum beyond doubt."""
+    """Return a mask of the ``rows`` whose results conjugate gradients show to be true minima."""
     x, places = outcome.x[rows], rows.to(CPU) + run.rows.start
     task = run.task.at([x, *run.task.unknowns.load(places, x.device, x.dtype)[1:]], places)
     verdicts = [

@@ -69,7 +69,7 @@ class Solution:
 
     @property
     def fun(self) -> Tensor:
-        """The flat residuals at x, divided by ``sigma``. A sample that is left out has 0."""
+        """The flat residuals at x, divided by ``sigma``. They are 0 for omitted samples."""
         return self._demand("fun")
 
     @property
@@ -89,7 +89,7 @@ class Solution:
 
     @property
     def reduced_chi2(self) -> Tensor:
-        """Twice the cost for each degree of freedom. NaN if there is none."""
+        """The reduced chi-squared, ``2 * cost / dof``. NaN where ``dof`` is not positive."""
         return torch.where(self.dof > 0, 2 * self.cost / self.dof, torch.nan)
 
     @property
@@ -159,7 +159,7 @@ class Solution:
         )
 
     def best(self, dim: int | str = 0) -> "Solution":
-        """Keep the best problem along one axis: the success of lowest cost, or else the failure."""
+        """Keep the lowest-cost problem along one axis, preferring successes to failures."""
         names, axes = self.labels.named(), self.status.dim()
         axis = names.index(dim) if dim in names else dim
         if not isinstance(axis, int) or not -axes <= axis < axes or not self.status.shape[axis]:
@@ -197,7 +197,7 @@ class Solution:
         return other
 
     def _variables(self) -> dict[str, tuple[Any, Tensor]]:
-        """Return the columns of an export by name, each with the unknown that it belongs to."""
+        """Return the columns to export, as ``{name: (the unknown's name or None, values)}``."""
         others = ["cost", "success", "status", "steps"]
         others += ["dof", "reduced_chi2"] if "dof" in self._on_demand else []
         variables = {str(name): (name, values) for name, values in self._named(self.x).items()}
@@ -223,10 +223,10 @@ class Solution:
         return export.dataset(variables, self.labels)
 
     def plot(self, index: int | Sequence[int] | None = None) -> Any:
-        """Draw one problem's residuals, after ``curve_fit`` with data and fit. Return the figure.
+        """Plot one problem's residuals, plus data and fit after ``curve_fit``. Return the figure.
 
         Args:
-            index: Its place along the axes of the problems. By default, that of the median cost.
+            index: The problem's index. By default, the problem with the median cost.
         """
         if "fun" not in self._on_demand:
             raise TypeError("only a least-squares fit has residuals to plot.")
@@ -259,7 +259,7 @@ def by_parameter(
     *,
     is_single: bool,
 ) -> Solution:
-    """Stack a fit's named unknowns along a last axis, and take its error bars from ``errors``."""
+    """Build ``curve_fit``'s result: unknowns stacked on a last axis, error bars from ``errors``."""
     is_lost = fit.cost.isnan()
 
     def stacked(values: Any) -> Tensor:

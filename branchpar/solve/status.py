@@ -1,10 +1,10 @@
-"""Why a problem ended."""
+"""The status codes that say why a solver stopped on each problem."""
 
 import enum
 
 from ..core.pickles import public
 
-# No solution has these. The second is for what looks like a minimum, by a test that can mislead.
+# Internal statuses. UNCONFIRMED is for what looks like a minimum, by a test that can mislead.
 RUNNING, UNCONFIRMED = -100, -50
 
 

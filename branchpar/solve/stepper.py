@@ -1,4 +1,4 @@
-"""Take steps on one device: eagerly, and on a GPU as replays of a CUDA graph."""
+"""Run a solver's steps on one device: eagerly, or on a GPU as replays of a CUDA graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ _MOST_IDLE_ROWS = 32  # For each row that runs, in a batch whose update is a ker
 
 
 class Batch(NamedTuple):
-    """Some problems: their rows in the group, their states, and their own inputs."""
+    """The problems being stepped together: their row indices, state and per-problem inputs."""
 
     rows: Tensor
     state: State
@@ -55,7 +55,7 @@ _Request = Request[_Burst, _Recorded]
 
 
 class Stepper(LifeCycle[_Burst, _Recorded]):
-    """Takes a method's steps on one device, with one recording for each size of batch.
+    """Runs a method's steps on one device. On a GPU, it replays a CUDA graph for each batch size.
 
     Attributes:
         untuned: Why steps are not recorded, though they were meant to be.
@@ -87,17 +87,17 @@ class Stepper(LifeCycle[_Burst, _Recorded]):
 
     @property
     def ways(self) -> list[str]:
-        """The phrases with which a note says how the steps ran."""
+        """Phrases for ``Solution.notes`` that say how the steps ran, such as "replayed"."""
         ways = ["with the method's update as one kernel"] * self.has_update
         ways += [f"eagerly, since {Cause.SWITCHED_OFF('replay')}"] * self._is_switched_off
         return ways + ["replayed"] * self._has_replayed
 
     def start(self, rows: Tensor, point: list[Tensor], inputs: list[Tensor], results: Any) -> Batch:
-        """Make a batch from the start and its bounds. Only a kernel has use for ``results``."""
+        """Build a batch from the start and bounds. ``results`` is only for ``KernelStepper``."""
         return Batch(rows, self._method.start(*point), inputs)
 
     def burst(self, batch: Batch, steps: int) -> int:
-        """Return how many steps to take, after these, before the next look at the statuses."""
+        """Return how many steps to run before next reading the statuses, with ``steps`` done."""
         if not self._is_asynchronous:
             return 1
         wanted = max(2, steps // 8) if steps else _EAGER_STEPS
@@ -107,7 +107,7 @@ class Stepper(LifeCycle[_Burst, _Recorded]):
     def size_for(self, left: int, size: int) -> int:
         """Return the size that a batch should shrink to, now that ``left`` of its problems run.
 
-        A recording serves one size, so a GPU's batches come in few, with idle rows in them.
+        A recording serves one size, so a GPU uses few sizes and keeps finished rows as filler.
         """
         if self._is_asynchronous:
             if self.has_update:  # It skips what has ended, and a new recording would cost more.
@@ -117,7 +117,7 @@ class Stepper(LifeCycle[_Burst, _Recorded]):
         return left if 8 * left <= 7 * size or not self._is_batched else size
 
     def __call__(self, batch: Batch, steps: int) -> Batch:
-        """Return the batch after some steps. It is valid until the next call."""
+        """Take ``steps`` steps, and return the batch, which is valid until the next call."""
         while steps:
             batch, steps = self.run((batch, steps))
         return batch

@@ -66,14 +66,14 @@ def _table(
 
 
 def _columns(named: Mapping[str, Tensor], status: Tensor) -> dict[str, Tensor]:
-    """Return the table's entries: one for each unknown, or if there are many, for each tensor."""
+    """Return the summary table's rows: one per scalar unknown, or per tensor if there are many."""
     if sum(values.numel() for values in named.values()) > _MOST_ROWS * status.numel():
         return {f"{name} (all)": named[name] for name in list(named)[:_MOST_ROWS]}
     return one_by_one(named, status.dim())
 
 
 def one_by_one(named: Mapping[str, Tensor], axes: int) -> dict[str, Tensor]:
-    """Split tensors into single numbers for each problem, with names such as ``x[2]``."""
+    """Split named tensors into one entry per scalar unknown, with names such as ``x[2]``."""
     return {
         f"{name}{list(index) if index else ''}": values[(..., *index)]
         for name, values in named.items()

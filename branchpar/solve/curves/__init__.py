@@ -1,1 +1,1 @@
-"""``curve_fit``, on top of least squares."""
+"""``curve_fit``: SciPy-style fitting of many curves at once, built on ``least_squares``."""

@@ -53,7 +53,7 @@ def curve_fit(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Solution:
-    """Fit ``f(x, *parameters)`` to each curve of an array, as SciPy does to one.
+    """Fit ``f(x, *parameters)`` to every curve of an array, like a batched SciPy ``curve_fit``.
 
     >>> t = torch.linspace(0, 9, 20)
     >>> stack = torch.stack([2 * torch.exp(-t / 3), torch.exp(-t)])

@@ -8,7 +8,7 @@ _TERMS = {torch.float32: 7, torch.float64: 15}
 
 
 def deviance(model: Tensor, counts: Tensor) -> Tensor:
-    """Return the signed root of each sample's deviance. It is NaN where the model is negative.
+    """Return each sample's signed Poisson deviance residual, or NaN where the model is negative.
 
     >>> deviance(torch.tensor([2.0, 3.0]), torch.tensor([0.0, 3.0])).tolist()
     [2.0, 0.0]
@@ -30,7 +30,7 @@ def deviance(model: Tensor, counts: Tensor) -> Tensor:
 
 
 def stabilized(model: Tensor, counts: Tensor) -> Tensor:
-    """Return a residual whose Jacobian J has the Fisher information as J'J."""
+    """Return a variance-stabilised Poisson residual, for which J'J is the Fisher information."""
     return 2 * (_positive(model).sqrt() - counts.sqrt())
 
 

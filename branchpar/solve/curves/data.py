@@ -1,4 +1,4 @@
-"""Turn the data of ``curve_fit`` into arguments, with ``Each`` where problems differ."""
+"""Convert ``curve_fit``'s data to solver arguments, with ``Each`` around what differs by curve."""
 
 import datetime
 from collections.abc import Iterator, Mapping
@@ -45,7 +45,7 @@ def shape_for_one(value: Any) -> tuple[int | None, ...]:
 
 
 def _axis_along(xdata: Any, ydata: Any) -> int | None:
-    """Return the axis of ``ydata`` that ``xdata`` is labelled to run along, if there is one."""
+    """Find the sample axis of ``ydata`` from pandas or xarray labels of ``xdata``, or None."""
     if _is_named(ydata):
         xdata = ydata.coords.get(xdata) if isinstance(xdata, str) else xdata
         dims = [dim for dim in getattr(xdata, "dims", ()) if dim in ydata.dims]
@@ -80,10 +80,10 @@ class CurveData:
     ``ydata`` has the samples along one axis, and each other axis counts problems.
 
     Attributes:
-        axes: Those other axes.
+        axes: The axes of ``ydata`` that count problems.
         dims: The names of all axes of problems, if ``ydata`` has names. Those that only other
             arguments have, as for several starts, come first.
-        samples: How many each problem has, or None if they differ.
+        samples: The number of samples in each curve, or None if ``ydata`` is an ``Each``.
     """
 
     def __init__(self, xdata: Any, ydata: Any, dim: Any, others: Any) -> None:
@@ -169,7 +169,7 @@ class CurveData:
         return self.by_name(sigma, "sigma")
 
     def by_name(self, value: Any, name: str) -> Any:
-        """Split an object of xarray along the dimensions that count problems."""
+        """Wrap an xarray object in ``Each`` over the problems' dimensions, if it has any."""
         if self.dims is None or not _is_named(value):
             return value
         for dim in set(value.dims) & set(self.ydata.dims):
@@ -184,7 +184,7 @@ class CurveData:
 
 
 def _numbers_in(value: Any, name: str) -> Iterator[Tensor]:
-    """Yield all numbers of an argument in pieces, without those that are masked."""
+    """Yield an argument's values as a series of tensors, leaving out masked entries."""
     if isinstance(value, Each):
         value = tuple(value) if isinstance(value.values, list | dict) else value.values
     if isinstance(value, tuple | Mapping):

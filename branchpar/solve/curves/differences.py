@@ -1,4 +1,4 @@
-"""Derivatives of a function of NumPy arrays by differences, as an operation of torch.
+"""Finite-difference derivatives of a NumPy function, wrapped as a torch operator.
 
 The operation has rules for ``vmap`` and for both modes of differentiation, and its derivative is
 the same operation of the next order. So the solvers treat it as any other function.
@@ -25,14 +25,14 @@ _boxes: "WeakValueDictionary[int, BlackBox]" = WeakValueDictionary()  # By id.
 
 
 class BlackBox:
-    """Evaluates ``function(p, *data)`` for many problems, and takes its differences.
+    """Evaluates a NumPy ``function(p, *data)`` and its finite differences for many problems.
 
     Each value comes from a call for that problem alone. Differences come from calls for all
-    problems at once, as long as such a call gives every problem its own value.
+    problems at once, as long as such a call reproduces the values of the single calls.
 
     Args:
         eps: The rounding error of the values.
-        step: The relative length of steps. By default, each finds its own.
+        step: The relative length of steps. By default, it is adapted to each parameter.
     """
 
     def __init__(self, function: Callable[..., np.ndarray], eps: float, step: Any) -> None:
@@ -41,7 +41,7 @@ class BlackBox:
         _boxes[id(self)] = self
 
     def derivative(self, order: int, rows: _Rows, below: np.ndarray | None = None) -> np.ndarray:
-        """Return the derivative of this order. ``below`` is the one before, if it is known.
+        """Return the derivative of this order. ``below`` is that of ``order - 1``, if known.
 
         Each order adds an axis over the parameters.
         """
@@ -97,7 +97,7 @@ class BlackBox:
         axis: int,
         eps: float,
     ) -> np.ndarray:
-        """Differentiate by one parameter, and try other steps where the error is large.
+        """Return the finite difference by one parameter, retrying other steps if it is inexact.
 
         A parameter's size is a poor guide to its step if it is near 0, or is an origin like a date.
         """
@@ -137,7 +137,7 @@ def _difference(
     step: np.ndarray,
     eps: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return a parabola's slope through three points, and its errors by rounding and by bending.
+    """Return a three-point finite difference, and its errors from rounding and from curvature.
 
     The points lie on both sides, or next to a bound on the side with more room.
     """

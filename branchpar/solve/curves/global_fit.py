@@ -1,4 +1,4 @@
-"""``curve_fit(shared=...)``: one value of some parameters for all curves, and the errors.
+"""``curve_fit(shared=...)``: a global fit, in which all curves share some parameters.
 
 Joint steps find the shared values. With those fixed, the usual solver then confirms each curve.
 """
@@ -43,7 +43,7 @@ def fit_shared(
     options: SolveOptions,
     arguments: Parts | Problems,
 ) -> Solution:
-    """Fit all curves together. ``solve_each`` fits each by itself."""
+    """Fit all curves jointly, with ``shared`` parameters in common. ``solve_each`` fits singly."""
     problems = arguments if isinstance(arguments, Problems) else Problems(arguments)
     if not problems.count:
         return solve_each(problems)
@@ -61,7 +61,7 @@ def fit_shared(
 
 
 def _evaluator(group: Group, options: SolveOptions) -> GroupSolver:
-    """Return a solver whose evaluation and chunks serve one group's curves, in float64."""
+    """Return a float64 solver for one group of curves, used only to evaluate them in chunks."""
     unknowns = Unknowns(group)
     devices = plan.chosen_devices(options.devices, home_of([*group.arrays, *unknowns.data]))[:1]
     task = Residuals(PureFunction(unknowns, devices[0], torch.float64))
@@ -118,7 +118,7 @@ class _Curves:
         return Blocks(*(torch.cat(column)[self._places] for column in zip(*parts, strict=True)))
 
     def _choose_curves(self) -> Blocks:
-        """Find the curves that take part, and return their blocks at the start."""
+        """Select the curves that are finite at the start, and return their linearisation there."""
         blocks = self._blocks(self._start, LEAST_CURVATURE)
         if not (is_finite := blocks.is_finite).all():
             self._patches = True  # Only a slope may be NaN, as that of a power is at 0.
@@ -128,11 +128,11 @@ class _Curves:
         return Blocks(*(values[self._is_used] for values in blocks))
 
     def _reduced(self, values: Tensor) -> Tensor:
-        """Keep the curves that take part, and put the shared parameters last."""
+        """Keep the rows of the curves in the joint fit, and move the shared columns last."""
         return values[self._is_used][:, self._order]
 
     def _restored(self, x: Tensor) -> Tensor:
-        """Undo ``_reduced``. Curves that take no part get their start."""
+        """Undo ``_reduced``. Curves outside the joint fit get their starting values."""
         x = x[:, self._order.argsort()]
         whole = torch.where(self._is_shared, x[0], self._start)
         return whole.index_put((self._is_used,), x)
@@ -175,7 +175,7 @@ class _Curves:
     def _search(
         self, joint: JointProblem, x: Tensor, blocks: Blocks | None, max_steps: int
     ) -> tuple[Solution, Status, int]:
-        """Alternate between joint steps and single curves, until neither improves on the other."""
+        """Alternate joint steps with separate fits of each curve, until neither lowers the cost."""
         steps = escapes = 0
         while True:
             with solver_modes():
@@ -207,7 +207,7 @@ class _Curves:
         return torch.cat([v.to(CPU).reshape(count, -1) for v in named.values()], 1).double()
 
     def _completed(self, fit: Solution, status: Status, steps: int) -> Solution:
-        """Give the single curves' solution the joint status and errors."""
+        """Add the joint fit's status, steps and error bars to the solution of the separate fits."""
         x, shape, like = self._flat(fit.x), self._problems.shape, fit.cost
         is_used = self._is_used.to(like.device).view(shape)
         if status <= 0:
@@ -239,7 +239,7 @@ class _Curves:
         return fit.cost.to(CPU).flatten()[self._is_used].double()
 
     def _roots(self, x: Tensor, cost: Tensor, freedom: int, eps: float) -> tuple[Tensor, Tensor]:
-        """Return a root of each curve's part of the joint covariance, and what is undetermined."""
+        """Return a square root of each curve's joint covariance, and the undetermined unknowns."""
         joint = self._joint(0)
         blocks, is_fixed = joint.evaluate(x), joint.lower == joint.upper
         total, norms = float(cost.sum()), joint.norms(blocks)

@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
         return (self.cost + self.upper.sum((1, 2)) + self.right.sum(1)).isfinite()
 
     def sizes_at(self, x: Tensor) -> Tensor:
-        """Return how much of each curve's values comes from x, which sets their rounding error."""
+        """Return the magnitude of x's contribution to each curve, which sets its rounding error."""
         return (self.upper * x[:, None]).abs().sum(2).norm(dim=1)
 
     def change_by(self, move: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class JointProblem(NamedTuple):
     Its tensors have a row for each curve, which ends with the shared parameters.
 
     Attributes:
-        private: How many parameters each curve has for itself.
+        private: How many of a curve's parameters are not shared.
         eps: The rounding error of the model's values.
     """
 
@@ -112,7 +112,7 @@ class JointProblem(NamedTuple):
         return self._pooled(blocks.upper.square().sum(1)).sqrt()
 
     def factor(self, blocks: Blocks, scale: Tensor, is_held: Tensor, damping: float) -> Tensor:
-        """Return each curve's rows of the joint R and Q'r, for columns divided by ``scale``."""
+        """QR-factorise the damped joint Jacobian over ``scale``. Return each curve's R and Q'r."""
         private, (count, width) = self.private, scale.shape
         columns = over(blocks.upper, scale[:, None]) * ~is_held[:, None]
         columns = torch.cat([columns.mT, blocks.right[:, None]], 1)
@@ -124,7 +124,7 @@ class JointProblem(NamedTuple):
         return factor
 
     def way_on(self, x: Tensor, blocks: Blocks) -> Tensor | None:
-        """Return a point to go on from if x may be a saddle, or None if it is a minimum."""
+        """Return a point to restart from if x may be a saddle, or None if x is a minimum."""
         is_held, norms = (x == self.lower) | (x == self.upper), self.norms(blocks)
         factor = self.factor(blocks, norms, is_held, _LEAST_DAMPING)
         places = (torch.arange(x.shape[1], device=x.device) - self.private + 1).clamp(min=0)
@@ -169,6 +169,6 @@ class JointProblem(NamedTuple):
         return ((x == self.lower) & (direction <= 0)) | ((x == self.upper) & (direction >= 0))
 
     def _pooled(self, values: Tensor) -> Tensor:
-        """Put the sum over all curves in each shared parameter's place."""
+        """Replace each shared parameter's column by its sum over all curves."""
         shared = values[:, self.private :]
         return torch.cat([values[:, : self.private], shared.sum(0).expand_as(shared)], 1)

@@ -26,7 +26,7 @@ _OPERATORS = "add sub mul truediv pow matmul radd rsub rmul rtruediv rpow rmatmu
 
 
 def by_position(f: Any, names: Sequence[str], positional: int) -> Callable[..., Any]:
-    """Wrap ``f`` to take all parameters by position. It takes only the first ``positional`` so."""
+    """Wrap ``f`` to take all parameters by position. Those after ``positional`` go by keyword."""
     if positional == len(names):
         return f
     return lambda x, *p: f(
@@ -71,7 +71,7 @@ class _GradientProbe(CallProbe):
 def foreign_model(
     model: Callable[..., Any], x: Any, start: dict[str, Any], step: Any
 ) -> "ForeignModel | None":
-    """Wrap a model that torch cannot differentiate, or return None if it can.
+    """Wrap a model that torch cannot differentiate in a ``ForeignModel``, or else return None.
 
     The model is tried on the first curve.
     """
@@ -125,12 +125,12 @@ def _failure_in_torch(model: Callable[..., Any], p: dict[str, Tensor], x: Any) -
 
 
 class ForeignModel:
-    """Makes a model that is not in torch, such as one in NumPy, differentiable by differences.
+    """Wraps a model that is not in torch, such as one in NumPy, with finite-difference gradients.
 
     Args:
-        convert: Gives its arguments the form that it needs.
-        x: The predictors. Those that all curves share reach it from here, and not as tensors.
-        first_x, p: The first curve's predictors and start, on which it is tried.
+        convert: Converts the predictors to the form that the model needs.
+        x: The predictors. Any that all curves share are passed from here, and not as tensors.
+        first_x, p: The first curve's predictors and start, on which the model is tried.
     """
 
     def __init__(
@@ -191,7 +191,7 @@ class ForeignModel:
         return np.array(result.resolve_conj().numpy() if isinstance(result, Tensor) else result)
 
     def __call__(self, p: dict[str, Tensor], x: Any, limits: Any = None) -> Tensor:
-        """Evaluate the model. Its differences stay within ``limits``, the bounds by name."""
+        """Evaluate the model. Finite differences stay within ``limits``, the bounds by name."""
         sides = None
         if limits:
             named = [{n: _side(limits, n, side, v) for n, v in p.items()} for side in (0, 1)]
@@ -233,7 +233,7 @@ def _as_arrays(x: Any) -> Any:
 
 
 def _as_in_scipy(x: Any) -> Any:
-    """Return a sequence as one array of floats, and anything else, such as a table, as it is."""
+    """Convert xdata as SciPy does: a sequence becomes one float array, and a table stays."""
     if isinstance(x, tuple | list | np.ndarray | Tensor):
         return np.array(_as_arrays(x))
     return trees.map_leaves(lambda v: _as_array(v) if isinstance(v, Tensor) else v, x, _LEAVES)

@@ -69,7 +69,7 @@ def refuse_coupled_samples(f: Any, arguments: Parts, fit: Solution) -> None:
 
 
 def curve_at(model: Any, layout: UnknownsLayout, arguments: Parts, index: Any, p: Tensor) -> Curve:
-    """Return one problem's samples, residuals, data and model, for a plot."""
+    """Return the ``Curve`` to plot for one problem: its x, residuals, data and fitted values."""
     x, seen, _ = _data_at(arguments, index, p)
     with torch.no_grad():
         values = model(layout.unflatten(p), x).expand(seen.shape)

@@ -32,7 +32,7 @@ def check_choices(**choices: Any) -> None:
 
 
 def translated(options: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """Return the options for ``least_squares``, and any relative step for differences."""
+    """Translate SciPy's options for ``least_squares``. Also return any finite-difference step."""
     options = {name: v for name, v in options.items() if name not in _WITHOUT_EFFECT.split()}
     for name, remedy in _REMEDIES.items():
         if options.pop(name, None):

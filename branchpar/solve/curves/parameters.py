@@ -1,4 +1,4 @@
-"""Which parameters ``curve_fit`` fits, and their starts and bounds by name."""
+"""Find the parameters that ``curve_fit`` fits, and their starting values and bounds by name."""
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence, Sized

@@ -1,1 +1,1 @@
-"""The problems of a call: their arrays, labels, starts and bounds."""
+"""Read a solver's arguments: the problems' arrays, labels, starting values and bounds."""

@@ -1,4 +1,4 @@
-"""The arrays of a call, as tensors that are either shared or have a row for each problem."""
+"""Wrap a solver's input arrays as tensors, shared by all problems or with a row for each."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ _VALUES_AT_ONCE = 2**20
 
 
 class Data:
-    """One array of the caller's, as a tensor that is shared or has a row for each problem.
+    """An input array of a solver, as a tensor that all problems share or that has a row for each.
 
     It may share the caller's memory, and is never written to.
 
@@ -28,7 +28,7 @@ class Data:
         axes: How many leading axes count the problems. 0 if it is shared.
         is_weak: Whether it came from Python's numbers, which do not decide the precision.
         has_gaps: Whether a NaN in it stands for a sample that is left out.
-        live: The same tensor, with its place in autograd's graph.
+        live: The tensor before it was detached, so still in the autograd graph.
         is_swapped: Whether ``tensor`` has its bytes in the other order, as a FITS file does. Only
             ``rows`` and ``pieces`` then give the values.
         table: The object of pandas or xarray that it came from.
@@ -51,12 +51,12 @@ class Data:
         return other
 
     def rows(self, index: Tensor | slice, *, is_live: bool = False) -> Tensor:
-        """Return some problems' rows, perhaps as a view. A shared tensor comes as it is."""
+        """Return the rows of the problems at ``index``, perhaps as a view. Shared data is whole."""
         rows = self._stored_rows(index, is_live=is_live)
         return torch.from_numpy(rows.numpy().byteswap()) if self.is_swapped else rows
 
     def pieces(self) -> Iterator[Tensor]:
-        """Yield all values, without a copy of the whole."""
+        """Yield all values in native byte order, in pieces if that avoids copying the array."""
         if not self.is_swapped:
             yield self.tensor
             return
@@ -88,7 +88,7 @@ def is_number(value: Any) -> bool:
 def data_of(value: Any, name: str, *, is_split: bool = False) -> Data | None:
     """Wrap a tensor, an array or a list of numbers as shared ``Data``, or else return None.
 
-    What ``is_split`` into problems will be read by rows, so its byte order can stay until then.
+    With ``is_split``, the array will be read by rows, so any byte swap is put off until then.
     """
     if isinstance(value, Tensor):
         return Data(value)
@@ -171,7 +171,7 @@ def precision_of(dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
 
 
 def widened(dtype: torch.dtype, precision: torch.dtype) -> torch.dtype:
-    """Return the type that a float or complex type has at a precision. Others stay."""
+    """Return a float or complex dtype at the given precision. Other dtypes are unchanged."""
     if dtype.is_complex:
         return precision.to_complex()
     return precision if dtype.is_floating_point else dtype

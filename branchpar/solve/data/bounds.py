@@ -75,7 +75,7 @@ def _start_of(x0: Any) -> list[Any]:
 
 
 def _leave_room(sides: Any, start: list[Any]) -> bool:
-    """Tell whether each unknown can move between these sides, or is fixed at its start."""
+    """Tell whether each unknown has lower < upper, or both bounds equal to its start."""
     return all(
         not (isinstance(low, Real) and isinstance(high, Real)) or low < high or low == high == value
         for low, high, value in zip(*sides, start, strict=True)

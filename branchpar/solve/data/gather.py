@@ -1,4 +1,4 @@
-"""Put the groups' rows back into the order and the axes of the problems."""
+"""Merge the results of separately solved groups into the problems' original order and shape."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -12,12 +12,12 @@ from .unknowns import UnknownsLayout
 
 
 def lined_up(tensor: Tensor, rank: int) -> Tensor:
-    """Append axes of size 1 until the tensor has this many."""
+    """Append axes of size 1 until the tensor has ``rank`` dimensions."""
     return tensor[(..., *[None] * (rank - tensor.dim()))]
 
 
 class GroupMerger:
-    """Joins the groups' results in the order and the axes of the problems.
+    """Merges the results of all groups into tensors with the problems' original order and shape.
 
     Where groups differ in a shape, the smaller ones are padded with NaN.
     """
@@ -33,9 +33,9 @@ class GroupMerger:
             raise ValueError("x0 is a dict for some problems and not for others.\nUse one form.")
 
     def rows(self, parts: Sequence[Tensor | None], *, may_share: bool = False) -> Tensor:
-        """Join a tensor from each group, or None from one that lacks it, into a new tensor.
+        """Merge one tensor per group into a new tensor. A group that gives None is padded.
 
-        With ``may_share``, that of a single group is not copied.
+        With ``may_share``, the tensor is not copied if there is only one group.
         """
         pairs = zip(self._members, parts, strict=True)
         present = [(members, part) for members, part in pairs if part is not None]
@@ -54,7 +54,7 @@ class GroupMerger:
         return whole.reshape((*self._shape, *sizes))
 
     def unknowns(self, parts: Sequence[Tensor]) -> Any:
-        """Join flat rows of unknowns from each group, and give them the form of x0."""
+        """Merge each group's flat unknowns, and restore the shapes and names of x0."""
         shaped = [layout.unflatten(part) for layout, part in zip(self._layouts, parts, strict=True)]
         if self._layouts[0].names is None:
             return self.rows(shaped)

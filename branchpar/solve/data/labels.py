@@ -1,4 +1,4 @@
-"""The labels of the axes that count problems: match the inputs by them, and keep them."""
+"""Align a solver's inputs by their pandas, xarray or dict labels, and keep those for the result."""
 
 import copy
 from collections.abc import Sequence
@@ -131,14 +131,14 @@ def _reordered(each: Each, axis: int, keys: list[Any], wanted: list[Any]) -> Eac
 
 
 def taken(table: Any, axis: int, index: int | list[int]) -> Any:
-    """Index one axis of an object of pandas or xarray by position."""
+    """Index one axis of a pandas or xarray object by position."""
     by_position = getattr(table, "iloc", table)
     before = (slice(None),) * (axis % table.ndim)
     return by_position[(*before, index) if before else index]
 
 
 def _read(value: Any) -> tuple[Sequence[Any], dict[Any, Any]]:
-    """Return the dimensions and the coordinates of an object of pandas or xarray."""
+    """Return the dimension names and the coordinates of a pandas or xarray object."""
     if hasattr(value, "coords"):
         coords = value.coords.items()
         return value.dims, {name: (c.dims, c.to_numpy(), dict(c.attrs)) for name, c in coords}

@@ -1,4 +1,4 @@
-"""Modules as unknowns: their trainable parameters are solved for, and written back."""
+"""Use a module's trainable parameters as a solver's unknowns, and write the solution back."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ class ModuleParams:
     """The parameters of modules with one architecture, run through the first one's ``forward``.
 
     Attributes:
-        form: Everything about a module but its tensors.
+        form: A hashable description of a module's structure and non-tensor attributes.
         fixed: Frozen parameters, buffers, and tensors that are plain attributes.
     """
 
@@ -46,7 +46,7 @@ class ModuleParams:
         return cls([module], tuple(form), trained, fixed)
 
     def call(self, function: Callable[[nn.Module], Any], tensors: Mapping[str, Tensor]) -> Any:
-        """Call ``function`` on the first module, with these tensors in place of its own."""
+        """Call ``function`` on the first module, with ``tensors`` swapped in by name."""
         named = {f"module.{name}": tensor for name, tensor in tensors.items()}
         before = [(vars(module), dict(vars(module))) for module in self.modules[0].modules()]
         try:

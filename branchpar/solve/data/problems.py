@@ -22,11 +22,11 @@ _AS_THEY_ARE = frozenset([NoneType, bool, int, float, str, FunctionType, torch.d
 
 
 class Parts(NamedTuple):
-    """The arguments of a solver that may hold ``Each``, and how to read them.
+    """A solver's function, start, data, sigma and bounds, any of which may hold ``Each``.
 
     Attributes:
         name: What messages call the function.
-        precision: It overrides that of the data.
+        precision: The dtype to solve in, if not that of the data.
         omits_nan: Whether a NaN in the data leaves its sample out.
         is_curve: Whether a problem fails if it has fewer samples than unknowns.
     """
@@ -48,7 +48,7 @@ class Group:
 
     Attributes:
         parts: The function and its arguments, with ``Data`` in place of arrays.
-        members: Their places among all problems, or None if they are all.
+        members: The indices of its problems in the call, or None if it has them all.
     """
 
     parts: Parts
@@ -65,7 +65,7 @@ class Group:
 
 
 class _Uneven:
-    """An ``Each`` whose values have to be looked at one by one."""
+    """The values of an ``Each`` that is not a single array, and so may differ in shape or type."""
 
     def __init__(self, values: list[Any]) -> None:
         self.values = values
@@ -75,8 +75,8 @@ class Problems:
     """Reads a call's arguments, counts its problems, and sorts them into groups.
 
     Attributes:
-        shape: The axes that count them.
-        names: Their names, if an ``Each`` was given a mapping.
+        shape: The batch shape of the problems.
+        names: The problems' names, if an ``Each`` was given a mapping.
         labelled: Each ``Each`` that came from pandas or xarray.
     """
 
@@ -225,7 +225,7 @@ def _counted(shape: Sequence[int]) -> str:
 
 
 def form_of(value: Any) -> Any:
-    """Return what two problems' values need to have in common to be stacked."""
+    """Return a key, such as shape and dtype, that is equal for values that can be stacked."""
     if isinstance(value, Data):
         return value.shape, value.tensor.dtype, value.tensor.device, value.is_weak, value.has_gaps
     if isinstance(value, ModuleParams):
@@ -239,7 +239,7 @@ def form_of(value: Any) -> Any:
 
 
 def stacked(values: list[Any]) -> Any:
-    """Merge the problems' values of one form into one, with a row for each where they differ."""
+    """Stack the problems' values of one argument. What is the same for all stays shared."""
     first = values[0]
     if isinstance(first, Data):
         tensors = [value.tensor for value in values]

@@ -1,4 +1,4 @@
-"""Cut the groups of problems into a share for each rank, and join the outcomes again."""
+"""Divide the problems among distributed ranks, and join the ranks' results again."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _SAMPLES = 16
 
 
 def own_rows(counts: Sequence[int], rank: int, size: int) -> list[range]:
-    """Return a rank's rows of each group. The ranks take turns at what does not divide.
+    """Return the range of each group's rows that a rank solves. Remainders go round-robin.
 
     >>> [list(map(list, own_rows([3, 1], rank, 2))) for rank in range(2)]
     [[[0, 1], []], [[2], [0]]]

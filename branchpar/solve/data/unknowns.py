@@ -1,4 +1,4 @@
-"""The start and the bounds as flat vectors, and the way back to the form that the caller gave."""
+"""Flatten x0 and the bounds into vectors, and restore the shapes and names of x0 afterwards."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _rows: BoundedCache[Tensor] = BoundedCache(_MOST_KEPT)
 
 
 class _Broadcast(NamedTuple):
-    """Some data, and the shape that it is broadcast to."""
+    """One piece of x0 or of a bound, with the shape that it is broadcast to."""
 
     data: Data
     shape: tuple[int, ...]
@@ -63,7 +63,7 @@ class UnknownsLayout(NamedTuple):
 
 
 class Unknowns:
-    """The start and the bounds of one group, which it loads as flat rows."""
+    """Holds one group's starting values and bounds, and loads them as a flat row per problem."""
 
     def __init__(self, group: Group) -> None:
         x0, self.group = group.parts.x0, group
@@ -91,7 +91,7 @@ class Unknowns:
         return [piece.data for pieces in self._sides for piece in pieces]
 
     def live_bounds(self, count: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-        """Return all lower and upper bounds, with their places in autograd's graph."""
+        """Return the lower and upper bounds of all problems, still attached to autograd."""
         sides = [
             [_Broadcast(copy.copy(data), shape) for data, shape in side] for side in self._sides
         ]
@@ -117,7 +117,7 @@ class Unknowns:
         return [piece for limit, shape in pairs for piece in _limit(limit, shape, missing, label)]
 
     def at(self, point: Sequence[Tensor]) -> "Unknowns":
-        """Return the same unknowns with another start and bounds, as ``load`` gives them."""
+        """Return a copy whose start, lower bounds and upper bounds are the tensors of ``point``."""
         other = copy.copy(self)
         pieces = [[_Broadcast(Data(t, 1), t.shape[1:])] * bool(t.shape[1]) for t in point]
         other._start, *other._sides = pieces
@@ -135,7 +135,7 @@ class Unknowns:
     ) -> list[Tensor]:
         """Return some problems' start, lower bounds and upper bounds, as new tensors.
 
-        Given ``start``, the first is written there.
+        If ``start`` is given, the starting values are written into it.
         """
         bounds = [_joined(pieces, index, device, dtype) for pieces in self._sides]
         return [_joined(self._start, index, device, dtype, start), *bounds]
@@ -188,7 +188,7 @@ def _joined(
 
 
 def _common_row(pieces: list[_Broadcast], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Return a row that all problems share on the device, from a cache if it is a few numbers."""
+    """Upload a start or bound that all problems share. A row of a few Python numbers is cached."""
 
     def upload() -> Tensor:
         return _joined(pieces, slice(0, 1), CPU, dtype).to(device)

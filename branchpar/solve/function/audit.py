@@ -1,4 +1,4 @@
-"""Check the derivative of a function that cannot be batched.
+"""Check autograd's derivative against finite differences, for a function that ``vmap`` rejects.
 
 Under ``vmap``, taking a value out of torch raises. Without it, ``math.exp(x[0])`` just has a
 derivative of 0, and the solver would find a wrong optimum.
@@ -49,7 +49,7 @@ def audit(task: SolverTask, batched: ForOne, row: int, x: Tensor | None = None) 
 
 
 def _moves(x: Tensor, share: float) -> Iterator[Tensor]:
-    """Yield small steps along single unknowns, or for many, along groups of them."""
+    """Yield a small finite-difference step along each unknown, or each group if there are many."""
     sizes = share * torch.where(x == 0, 1, x.abs())
     axes = torch.arange(len(x), device=x.device) % _MOST_AXES
     return (sizes * (axes == axis) for axis in range(min(len(x), _MOST_AXES)))

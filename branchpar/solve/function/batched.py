@@ -1,4 +1,4 @@
-"""Evaluate a task for many problems at once, in the quickest way that is right for it."""
+"""Batch a function and its derivatives over problems, in the fastest way that matches autograd."""
 
 import traceback
 from collections.abc import Iterator, Sequence
@@ -24,15 +24,15 @@ _UNTRACED_COPIES = 16  # A guess at how many results' worth of memory an untrace
 
 @dataclass(eq=False)
 class Batched:
-    """A task's function and derivatives for a batch of problems, and what is known about them.
+    """A function and its derivatives, vectorised over problems, with its memory use and limits.
 
     ``evaluate`` takes x and the inputs. Those that differ between problems have a row for each.
 
     Attributes:
-        elements: The memory of one problem.
-        untuned: Why it cannot be recorded.
-        unbatched: Why it runs one problem at a time.
-        is_confirmed: Whether any problem of its trial was finite.
+        elements: How many tensor elements one problem needs.
+        untuned: Why it cannot be captured in a CUDA graph, or None.
+        unbatched: Why it runs one problem at a time, or None.
+        is_confirmed: Whether the check against autograd had a finite problem to compare.
     """
 
     evaluate: ForOne
@@ -99,9 +99,9 @@ def _build(task: SolverTask, check: BatchedGradCheck) -> Batched:
 
 @contextmanager
 def attempt() -> Iterator[list[str]]:
-    """Suppress any error but lack of memory, and put its description into the yielded list.
+    """Suppress any error but out-of-memory, and append its description to the yielded list.
 
-    The plain function has run by then, so an error only means that this way does not suit it.
+    The plain function has run by then, so an error only rules out the approach being tried.
     """
     errors: list[str] = []
     with internals.dispatch_keys_kept():
@@ -116,7 +116,7 @@ def attempt() -> Iterator[list[str]]:
 
 
 def _clear_frames(error: BaseException | None) -> None:
-    """Release the locals of an error's frames now, while that does no harm.
+    """Clear the locals of an error's traceback now, before a late release can do harm.
 
     A frame may hold a guard of torch's, as that of a failed ``print(tensor)`` does.
 
@@ -130,7 +130,7 @@ def _clear_frames(error: BaseException | None) -> None:
 def _isolating(
     shapes: list[tuple[int, ...]], are_own: list[bool], evaluate: ForOne, *rows: Tensor
 ) -> tuple[Tensor, ...]:
-    """Give NaN to a problem for which ``torch.linalg`` raises, and results to the others."""
+    """Evaluate a batch, bisecting it on a ``LinAlgError`` so that only failing problems get NaN."""
     with suppress(torch.linalg.LinAlgError):
         return evaluate(*rows)
     x, middle = rows[0], len(rows[0]) // 2

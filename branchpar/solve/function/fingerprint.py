@@ -1,8 +1,8 @@
-"""Tell, without calling a function, that it will do what it did before.
+"""Detect, without calling the user's function, that it is unchanged since an earlier solve.
 
 Each solve calls the function once, to see whether a closure has changed it. That takes the host
-longer than a GPU needs for 10,000 fits. It is left out if all that the function can reach, by its
-arguments, closure and globals, is plain and as it was.
+longer than a GPU needs for 10,000 fits. The call is skipped if all that the function can reach, by
+its arguments, closure and globals, is plain data and unchanged.
 """
 
 import builtins
@@ -29,11 +29,11 @@ class _Opaque(Exception):
 
 
 class Fingerprint:
-    """A hashable description of a value, and of all that its functions can reach.
+    """A hashable key for a value, which covers the code, closures and globals of its functions.
 
     Attributes:
-        key: It is None if some value could hide a change.
-        tensors: Those that the function can find by itself. Only their forms are in the key.
+        key: The description, or None if some object could change without the key showing it.
+        tensors: The tensors of closures and globals. The key has their metadata, not their values.
     """
 
     def __init__(self, value: Any) -> None:
@@ -75,7 +75,7 @@ class Fingerprint:
 
 
 def _is_pure(value: Any) -> bool:
-    """Tell whether it is a function, class or module of a library that keeps no state.
+    """Tell whether a value is a function, class or module of a stateless library, such as torch.
 
     A function with a closure does not count, since it may wrap one of the user's.
     """
@@ -90,7 +90,7 @@ def _is_pure(value: Any) -> bool:
 
 @lru_cache(256)
 def _globals_of(code: CodeType) -> tuple[str, ...]:
-    """Return the globals of a function and of those inside it. An import counts as a builtin."""
+    """Return the global names that code and its inner functions use, and any ``__import__``."""
     parts = list(map(accesses_of, nested_codes(code)))
     imports = ["__import__"] * any(part.imports for part in parts)
     return *sorted({name for part in parts for name in part.globals}), *imports

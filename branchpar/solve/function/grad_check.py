@@ -29,7 +29,7 @@ def select(tensors: Sequence[Tensor], are_own: Sequence[bool], index: Any) -> li
 class BatchedGradCheck:
     """Checks batched evaluations against autograd, on a few problems.
 
-    ``rows`` are their x and inputs. Each x is a little off the start, which is often degenerate.
+    ``rows`` are those problems' x and inputs. Each x is jittered, as starts are often degenerate.
     """
 
     def __init__(self, task: SolverTask, device: torch.device, problems: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""Run the caller's function on one device and at one precision, and see what it does."""
+"""Function modes that run the user's function on one device and dtype, and record what it does."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import EllipsisType, NoneType
@@ -27,10 +27,10 @@ _TAKE_TENSORS = frozenset(_ARITHMETIC.split())
 
 
 class DeviceAndDtypeMode(FunctionTracer):
-    """A mode that gives the tensors which a function makes or finds one device and precision.
+    """A function mode that puts the tensors a function creates or captures on one device and dtype.
 
     Args:
-        stand_ins: By id, what to use for each tensor that the function finds by itself.
+        stand_ins: By id, what to use for each tensor of the function's closure or globals.
         numbers: By ``repr``, the tensors that stand for Python's numbers in arithmetic.
         anchor: For a function that writes in place: any tensor that differs between problems. New
             tensors are tied to it, since ``vmap`` cannot write a problem's values to a shared one.
@@ -158,19 +158,19 @@ def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 class _Lifted(float):
-    """A number that later calls get as an input."""
+    """A Python float in the function's arithmetic, which later calls receive as a tensor input."""
 
     place: int
 
 
 class CallProbe(DeviceAndDtypeMode):
-    """Records what a function does during one real call.
+    """Records the torch operations, captured tensors and host reads of one call of a function.
 
     Attributes:
         signature: Its operations with all their numbers. Equal signatures mean equal functions of
             the inputs and externals, so a trace is never reused after a closure has changed.
-        is_complete: Whether the signature tells all.
-        externals: The tensors that the function found by itself.
+        is_complete: Whether the signature fully describes the call.
+        externals: The tensors that the function took from its closure or globals.
         numbers: By ``repr``, the places of the numbers that can be inputs.
         calls: How many of torch's functions it called.
         reads: How and where it took values out of torch.

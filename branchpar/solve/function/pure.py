@@ -1,4 +1,4 @@
-"""The caller's function as a pure one, of a flat vector of unknowns and a list of tensors."""
+"""Wrap the user's function as a pure function of a flat vector of unknowns and some tensors."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -26,7 +26,7 @@ _known: BoundedCache[tuple[dict[str, Any], list[int]]] = BoundedCache(32)
 
 
 def spread(count: int, most: int) -> list[int]:
-    """Return up to ``most`` evenly spaced rows, since bad problems tend to be neighbours.
+    """Return up to ``most`` evenly spaced indices, since bad problems tend to be neighbours.
 
     >>> spread(100, 3)
     [0, 49, 99]
@@ -36,19 +36,19 @@ def spread(count: int, most: int) -> list[int]:
 
 
 class PureFunction:
-    """The user's function as ``f(x, *inputs)``, with all that it reads among the inputs.
+    """Wraps the user's function as ``f(x, *inputs)``, with every tensor it reads as an input.
 
     It is called once on one problem, to find its precision, its result's shape, and the tensors of
     its closure.
 
     Attributes:
-        inputs: The data of the arguments, the tensors that the function finds by itself, and any
+        inputs: The data of the arguments, the tensors of its closure and globals, and any
             numbers in its arithmetic.
-        dtypes: The type that the function gets each of them in.
-        shape: That of its result.
+        dtypes: The dtype in which the function gets each input.
+        shape: The shape of its result.
         is_complex: Whether its result is pairs of a real and an imaginary part.
         eps: The rounding error of its result.
-        sample: A problem that it can be called on.
+        sample: The index of a problem that it can be called on.
         has_constants: Whether the latest call used tensors that are not among the inputs.
     """
 
@@ -61,7 +61,7 @@ class PureFunction:
     def __init__(
         self, unknowns: Unknowns, home: torch.device, precision: torch.dtype | None = None
     ) -> None:
-        """Probe the function, unless it is remembered. By default, the call sets the precision."""
+        """Probe the function, unless its findings are cached. Infer ``precision`` if None."""
         self.unknowns, self.home, group = unknowns, home, unknowns.group
         self.name, precision = group.parts.name, precision or group.parts.precision
         if not callable(group.parts.function):
@@ -106,7 +106,7 @@ class PureFunction:
             logger.debug("solver: %s is not probed again until what it reads changes", self.name)
 
     def _study_with_tables(self, wanted: torch.dtype | None) -> None:
-        """Probe the function with tables as tensors, or as they are if it needs their methods."""
+        """Probe the function with pandas and xarray inputs as tensors, or if that fails, as is."""
         tables = {id(data): data.table for data in self._arrays if data.table is not None}
         try:
             return self._study(wanted)
@@ -120,7 +120,7 @@ class PureFunction:
         return self._study(wanted)
 
     def _study(self, wanted: torch.dtype | None) -> None:
-        """Probe the function, and again if what it finds or returns changes the precision."""
+        """Probe the function to settle the precision, and probe again if the precision changed."""
         unknowns, home = self.unknowns, self.home
         seen = [data.tensor.dtype for data in (*unknowns.data, *self._arrays) if not data.is_weak]
         self.precision = wanted or precision_of(seen) or torch.float32
@@ -151,8 +151,8 @@ class PureFunction:
     def _examine_with_integers(self) -> Tensor:
         """Probe the function with integers as floats, or as integers if it needs them as indices.
 
-        What the precision would round becomes float64, and so does the arithmetic on it. A
-        function that was written for float32 may run in float64 only if its own casts follow.
+        Data that the precision would round becomes float64, and so does the arithmetic on it. A
+        function written for float32 may need its casts widened too, in order to run in float64.
         """
         may_widen = {False, self.precision is torch.float64}
         *choices, last = product(sorted(may_widen), dict.fromkeys(self._choices_of_types()))
@@ -172,7 +172,7 @@ class PureFunction:
             yield tuple(new if old.itemsize <= most_bytes else old for old, new in pairs)
 
     def _float_type(self, place: int, dtype: torch.dtype) -> torch.dtype:
-        """Return the narrowest float type that keeps an argument's digits, or else its own."""
+        """Return the narrowest float dtype that keeps an argument's digits, or else ``dtype``."""
         rounded_in = self._rounded_in[place]
         if dtype is torch.bool or dtype.is_complex or torch.float64 in rounded_in:
             return dtype
@@ -206,7 +206,7 @@ class PureFunction:
         return result
 
     def blame_numpy(self, error: Exception) -> None:
-        """Raise a clearer error, if this one may come from NumPy."""
+        """Raise a clearer error in place of ``error`` if the function has called NumPy."""
         where = next((read for read in self.reads if read.startswith("NumPy")), None)
         if where is not None:
             raise TypeError(

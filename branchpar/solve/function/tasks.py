@@ -1,4 +1,4 @@
-"""What a method needs of one problem's function: residuals with a Jacobian, or a gradient."""
+"""Solver tasks: the user's function with the Jacobian, gradient or Hessian that a method needs."""
 
 import abc
 import copy
@@ -40,9 +40,9 @@ class SolverTask(abc.ABC):
     Its functions take ``(x, *inputs)``, for one problem.
 
     Attributes:
-        ways: Alternative functions for ``vmap`` that compute its results, the best first.
-        shapes: Those of their results.
-        sample: One of its ``count`` problems that the function can be called on.
+        ways: Alternative functions for ``vmap`` that compute values and derivatives, best first.
+        shapes: The shapes of the tensors that they return.
+        sample: The index of a problem that the function can be called on.
     """
 
     ways: list[ForOne]
@@ -57,7 +57,7 @@ class SolverTask(abc.ABC):
         self._rows: Tensor | None = None
 
     def at(self, point: Sequence[Tensor], rows: Tensor | None = None) -> "SolverTask":
-        """Return the task with another start and bounds, for these problems alone or for all."""
+        """Return a copy of the task with another start and bounds, limited to ``rows`` if given."""
         other = copy.copy(self)
         other.unknowns, other.count, other.sample = self.unknowns.at(point), len(point[0]), 0
         other._rows = rows
@@ -65,17 +65,17 @@ class SolverTask(abc.ABC):
 
     @property
     def key(self) -> Hashable:
-        """A key that is equal for tasks which can share a trace, or None if this one cannot."""
+        """A cache key that is equal for tasks which can share a trace, or None if there is none."""
         forms = [(data.shape, bool(data.axes)) for data in self.inputs]
         return self.function.signature and (type(self), self.function.signature, *forms)
 
     @property
     def own_elements(self) -> int:
-        """How many numbers of the inputs each problem has for itself."""
+        """The number of input elements per problem, not counting the shared inputs."""
         return sum(data.shape.numel() for data in self.inputs if data.axes)
 
     def load(self, index: slice | None, device: torch.device) -> list[Tensor]:
-        """Return some problems' own inputs, or without an index those that are shared."""
+        """Load the per-problem inputs at ``index`` on a device, or with None the shared inputs."""
         rows = index if index is None or self._rows is None else self._rows[index]
         return [
             _plain(moved(data.tensor if rows is None else data.rows(rows), device, dtype))
@@ -94,12 +94,12 @@ class SolverTask(abc.ABC):
         return tuple(0 if is_own else None for is_own in self.are_own)
 
     def merge(self, own: list[Tensor], shared: list[Tensor]) -> list[Tensor]:
-        """Interleave the problems' own inputs and the shared ones, in the function's order."""
+        """Interleave the per-problem inputs and the shared inputs, in the function's order."""
         sources = iter(shared), iter(own)
         return [next(sources[bool(data.axes)]) for data in self.inputs]
 
     def chunks(self, size: int, device: torch.device, rows: range | None = None) -> Iterator[Chunk]:
-        """Load these problems, or all, on a device, up to ``size`` at a time."""
+        """Yield the start, bounds and inputs of ``rows``, or of all, up to ``size`` at a time."""
         rows, shared = rows or range(self.count), self.load(None, device)
         for part in plan.cut(len(rows), size):
             index = slice(rows.start + part.start, rows.start + part.stop)
@@ -112,22 +112,22 @@ class SolverTask(abc.ABC):
 
     @abc.abstractmethod
     def values(self, x: Tensor, *inputs: Tensor) -> Tensor:
-        """Return just the values, as a vector."""
+        """Return the function's values for one problem as a vector, without derivatives."""
 
     def cost(self, method: Method, x: Tensor, *inputs: Tensor) -> Tensor:
         return method.cost_of(self.values(x, *inputs))
 
     @abc.abstractmethod
     def by_autograd(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Return the results of ``ways`` by plain autograd, which takes any differentiable code."""
+        """Compute values and derivatives by plain autograd, which runs any differentiable code."""
 
     @abc.abstractmethod
     def slopes_and_values(self, results: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """Return one problem's results in the shapes (unknowns, values) and (values,)."""
+        """Split one problem's results into derivatives (unknowns, values) and values (values,)."""
 
 
 class Objective(SolverTask):
-    """The task of ``minimize``. Its results are the value and the gradient."""
+    """Computes the value and the gradient of a scalar objective, for ``minimize``."""
 
     def __init__(self, function: PureFunction) -> None:
         super().__init__(function)
@@ -160,11 +160,11 @@ class Objective(SolverTask):
 
 
 class Residuals(SolverTask):
-    """The task of least squares. Its result is the weighted Jacobian and residual.
+    """Computes the weighted residual and its Jacobian, for least squares.
 
-    That has a row for the derivative by each unknown, and the residual last.
+    The result is one matrix, with a row for the derivative by each unknown and the residual last.
 
-    With ``sigma``, the last input is each sample's, or the matrix that whitens the samples.
+    With ``sigma``, the last input is each sample's sigma, or the matrix that whitens the samples.
     """
 
     def __init__(self, function: PureFunction) -> None:
@@ -258,7 +258,7 @@ class Residuals(SolverTask):
         return torch.vmap(count, dims)(*inputs) if 0 in dims else count(*inputs)
 
     def degrees_of_freedom(self, rows: range, chunk_size: int) -> Tensor:
-        """Return for these problems the samples that count, less the unknowns that are free."""
+        """Return each problem's number of samples in use, minus its number of free unknowns."""
         counts = [
             (lower == upper).sum(1) + self.counted(inputs)
             for (_, lower, upper), inputs in self.chunks(chunk_size, self.function.home, rows)
@@ -289,7 +289,7 @@ class Residuals(SolverTask):
     def with_jacobian(
         self, jacobian: Callable[..., tuple[Tensor, Tensor]], x: Tensor, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        """Evaluate the task, with ``jacobian`` to get all slopes from a directional derivative."""
+        """Return the weighted Jacobian and residual. ``jacobian`` builds the former from a JVP."""
 
         def along(direction: Tensor) -> tuple[Tensor, ...]:
             return torch.func.jvp(partial(self._flat, inputs), (x,), (direction,))
@@ -312,7 +312,7 @@ class Residuals(SolverTask):
 
 
 class Curvature(SolverTask):
-    """The task of Newton's method. Its results are another task's cost, gradient and Hessian."""
+    """Computes the cost, gradient and Hessian of another task, for Newton's method."""
 
     def __init__(self, task: SolverTask, method: Method) -> None:
         super().__init__(task.function)

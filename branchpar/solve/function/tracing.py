@@ -1,4 +1,4 @@
-"""One problem's function and its derivative as a graph of ATen operations.
+"""Trace one problem's function and its derivative into an FX graph of ATen operations.
 
 Differentiating in Python on every step would cost more than the arithmetic of thousands of
 problems. The graph is for one problem, so ``vmap`` can run it on any number of them.
@@ -110,7 +110,7 @@ def _lu_solve(factors: Tensor, pivots: Tensor, right: Tensor, **options: bool) -
 
 
 def _is_simple_filter(node: fx.Node) -> bool:
-    """Tell whether it convolves one channel in float64 on the CPU, for which torch is very slow."""
+    """Tell whether a node is a one-channel float64 convolution on the CPU, where torch is slow."""
     weight, (stride, _, dilation, is_transposed) = _op_of(node).args[1], node.args[3:7]  # type: ignore[union-attr]
     is_simple = weight.shape[:-1] == (1, 1) and stride == dilation == [1] and not is_transposed
     return bool(is_simple and weight.is_cpu and weight.dtype is torch.float64)
@@ -153,7 +153,7 @@ def _changes_nothing(node: fx.Node) -> bool:
 
 
 def _downstream(module: fx.GraphModule, are_own: Sequence[bool]) -> set[fx.Node]:
-    """Return the nodes that differ between problems."""
+    """Return the graph's nodes that depend on a per-problem input."""
     inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
     varying = {node for node, is_own in zip(inputs, are_own, strict=True) if is_own}
     for node in module.graph.nodes:
@@ -168,7 +168,7 @@ def _shape_depends_on_values(node: fx.Node) -> bool:
 
 
 def why_it_waits(module: fx.GraphModule) -> FallbackReason | None:
-    """Name an operation that reads from the device, or that may raise on one problem's values."""
+    """Return a fallback reason if an operation of the graph syncs with the host, or may raise."""
     for node in module.graph.nodes:
         if (op := _op_of(node)) is None:
             continue
@@ -179,7 +179,7 @@ def why_it_waits(module: fx.GraphModule) -> FallbackReason | None:
 
 
 def peak_elements(module: fx.GraphModule, are_own: Sequence[bool]) -> int:
-    """Return how many numbers one problem has alive at a time. A view counts like a copy."""
+    """Return the peak number of live tensor elements per problem. A view counts like a copy."""
     nodes, varying = list(module.graph.nodes), _downstream(module, are_own)
     spent = last_uses(node.all_input_nodes for node in nodes)
     alive: dict[fx.Node, int] = {}

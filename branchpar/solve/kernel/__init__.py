@@ -1,1 +1,1 @@
-"""A whole solve as one kernel, generated from the function and the method."""
+"""Generate one CPU or CUDA kernel that runs a whole solve, from the function and the method."""

@@ -115,7 +115,7 @@ def _has_loops(task: SolverTask, method: Method) -> bool:
 
 
 def suits_update(task: SolverTask, method: Method, device: torch.device) -> bool:
-    """Tell whether the method's update can be a kernel of its own, and would gain by it."""
+    """Tell whether to compile the method's update alone, with the function outside the kernel."""
     most = MOST_COLUMNS if device.type == "cpu" else MOST_COLUMNS_OF_AN_UPDATE
     if isinstance(method, Levenberg):
         return _has_loops(task, method) and task.size <= most
@@ -123,7 +123,7 @@ def suits_update(task: SolverTask, method: Method, device: torch.device) -> bool
 
 
 def why_no_kernel(task: SolverTask, method: Method) -> FallbackReason | None:
-    """Return what rules out a kernel for the whole solve, as far as that shows without a trace."""
+    """Return a reason, known without tracing, why the solve cannot be one kernel, or None."""
     function = task.function
     if task.size > (most := MOST_COLUMNS if _has_loops(task, method) else MOST_UNKNOWNS):
         return Cause.TOO_WIDE(most)
@@ -199,9 +199,9 @@ def _agrees(
 
 
 def _text_of(key: Any) -> str | None:
-    """Return a key as a text that is the same in other processes, or None if there is none.
+    """Return a cache key as a string that is stable across processes, or None if it has none.
 
-    Of functions, only torch's have such a text.
+    A key that holds a function from outside torch has no such string.
     """
     if isinstance(key, tuple):
         parts: list[Any] = list(map(_text_of, key))

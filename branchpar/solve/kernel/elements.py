@@ -1,6 +1,6 @@
-"""Tensors whose elements are scalar expressions, which are worked out when they are asked for.
+"""Symbolic tensors for kernel generation, whose elements are lazily built scalar expressions.
 
-Elements are asked for by *places*: one number, or an array with a number for each turn of a loop.
+Elements are indexed by *places*: one index, or an array with an index for each iteration of a loop.
 An array of two axes stands for a loop inside another. So NumPy does all arithmetic on indices, a
 view is just other offsets, and a long axis costs one expression.
 """
@@ -21,11 +21,11 @@ _DEEPEST = 40
 
 
 class _TooDeep(Exception):
-    """Asks for a buffer's elements to be worked out first, from a shallow stack."""
+    """Raised on deep recursion, so that ``Scope.evaluate`` builds these elements first."""
 
 
 def simplest(places: Places) -> Places:
-    """Drop the axes along which the places do not change. A single place becomes an int."""
+    """Drop the axes along which an index array is constant. A single index becomes an int."""
     if not isinstance(places, np.ndarray) or not places.ndim:
         return int(places)
     if places.ndim == 2:
@@ -37,14 +37,14 @@ def simplest(places: Places) -> Places:
 
 
 class Scope:
-    """Holds one kernel's graph of scalars, and turns places into loops and indices.
+    """Holds one kernel's expression graph, and turns index arrays into loops and index expressions.
 
     An axis of up to ``unrolled`` elements gets no loop.
 
     Attributes:
-        has_arrays: Whether all turns can read a loop's arrays. An element that several of them
-            need is then computed once, in a loop of its own.
-        most_nested: The turns of a loop inside another. Beyond, torch's products are quicker.
+        has_arrays: Whether every iteration can read all of a loop's arrays. An element that
+            several iterations need is then computed once, in a separate loop.
+        most_nested: The most iterations of two nested loops. Beyond, torch's products are quicker.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Scope:
         self.has_arrays, self.most_nested = has_arrays, most_nested
 
     def through_array(self, read: Read, needed: np.ndarray, places: Places) -> Any:
-        """Compute some sorted elements once, in a loop of their own, and pick from them."""
+        """Compute the sorted ``needed`` elements once into an array, and index it at ``places``."""
         loop, position = self.graph.loop(len(needed), 0), self.index(needed.searchsorted(places))
         return by_part(lambda part: self.graph.at(part, loop, position), read(needed))
 
@@ -71,7 +71,7 @@ class Scope:
         return value
 
     def loop_beside(self, places: Places, length: int) -> tuple[Scalar, np.ndarray]:
-        """Return a loop that the places do not depend on, and its turns."""
+        """Return a loop variable that ``places`` do not depend on, and the array of its values."""
         shape = np.shape(places)
         if len(shape) == 2 and shape[1] > 1:
             raise NotImplementedError
@@ -79,7 +79,7 @@ class Scope:
         return self.graph.loop(length, level), turns[:, None] if level else turns
 
     def index(self, places: Places) -> Scalar:
-        """Return the places as an expression in the loops' variables."""
+        """Convert an index, or an array of indices, to an expression in the loop variables."""
         if isinstance(places := simplest(places), int):
             return self.graph.constant(places, INDEX)
         first = places.flat[0]
@@ -115,7 +115,7 @@ class Scope:
 
 
 class Buffer:
-    """The contents of a storage at one time. Call it with offsets to get their expressions.
+    """A tensor storage's symbolic contents. Call it with offsets to get their scalar expressions.
 
     Attributes:
         is_literal: Whether it depends on no input, so that the traced tensor has its values.
@@ -167,7 +167,7 @@ class ArgumentBuffer(Buffer):
 
 
 class Literal(Buffer):
-    """A buffer of known numbers. With ``drops_zeros``, any product with one of its zeros is 0."""
+    """A buffer of compile-time constants. With ``drops_zeros``, products with its zeros are 0."""
 
     def __init__(
         self, scope: Scope, dtype: torch.dtype, numbers: np.ndarray, *, drops_zeros: bool = False
@@ -237,7 +237,7 @@ def choose(condition: Scalar, chosen: Any, other: Any) -> Any:
 
 @dataclass
 class Elements:
-    """A tensor as a view of a buffer. Call it with flat indices to get their expressions.
+    """A symbolic tensor, as a view of a buffer. Call it with flat indices to get expressions.
 
     ``offsets`` has the tensor's shape, and each element's place in the buffer.
     """

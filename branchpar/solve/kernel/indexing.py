@@ -1,4 +1,4 @@
-"""Rules for operations that move elements, such as ``cat``, ``index`` and ``scatter``."""
+"""Lowering rules for operations that move elements, such as ``cat``, ``index`` and ``scatter``."""
 
 import math
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def _numbered(shape: Any, first: int = 0) -> Tensor:
 
 
 def _move(call: OpCall) -> Read:
-    """Run the operation on numbered elements, to see where each element of its result is from.
+    """Lower an operation that only moves elements, by running it on tensors of element numbers.
 
     Number 0 stands for what the operation fills in.
     """
@@ -76,10 +76,10 @@ def _is_literal(call: OpCall) -> bool:
 
 
 class _Indices:
-    """The elements that an operation's indices pick from its first argument.
+    """Describes which elements of its first argument a gather or scatter operation addresses.
 
     Attributes:
-        base: For each, its place if all indices were 0.
+        base: For each addressed element, its flat position if all indices were 0.
         axes: For each index, its axis, and its value for each picked element.
     """
 
@@ -119,7 +119,7 @@ class _Indices:
         return [where(value < 0, value + self.shape[axis], value) for value, (axis, _) in pairs]
 
     def checked(self, value: Any, are_inside: Scalar) -> Any:
-        """Return NaN where an index is out of range. Torch would raise for all problems."""
+        """Return ``value``, or NaN for an index out of range. Torch would fail the whole batch."""
         return by_part(
             lambda part: where(are_inside, part, math.nan if part.dtype.is_floating_point else 0),
             value,

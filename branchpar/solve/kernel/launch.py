@@ -1,4 +1,4 @@
-"""A compiled kernel on one device, and the stepper that lets the driver use it."""
+"""Launch a compiled solver kernel on one device, and adapt it to the driver's stepper interface."""
 
 from collections.abc import Sequence
 from ctypes import c_int64
@@ -24,7 +24,7 @@ _BURST_ON_GPU, _BURST_A_THREAD, _FILLS_A_GPU = 10**12, 2 * 10**9, 16_384
 
 
 class PackedState(NamedTuple):
-    """The state of a solve in a kernel. ``rest`` packs the fields that only the method reads.
+    """A batch's solver state in a kernel. ``rest`` packs the fields that only the method reads.
 
     Those are written only for problems that need more launches.
     """
@@ -40,15 +40,15 @@ class PackedState(NamedTuple):
 
 @lru_cache(maxsize=64)
 def _loaded(binary: bytes, device: torch.device) -> Any:
-    """Load a program once, since a function with constants of its own is built for each solve."""
+    """Load a compiled kernel, with a cache: a function with constants is rebuilt for each solve."""
     return CpuKernel(binary, "run") if device.type == "cpu" else CudaKernel(binary, "run", device)
 
 
 class SolverKernel:
-    """Launches a compiled solver on one device. All tensors must be contiguous, and there.
+    """Launches a compiled solver on one device. All tensors must be contiguous and on that device.
 
     Attributes:
-        elements: The memory of one problem, beside its inputs.
+        elements: How many tensor elements one problem needs, beside its inputs.
         is_confirmed: Whether it has passed a trial in which some problem was finite.
     """
 
@@ -89,7 +89,7 @@ class SolverKernel:
     ) -> PackedState:
         """Allocate a state for the first launch to fill in, from the start and its bounds.
 
-        It works in the ``results``, if they are given. Their first is the start.
+        If ``results`` are given, the state uses those tensors, and the first must hold the start.
         """
         x, count = point[0], point[0].shape[0]
         rest = x.new_empty((count, self._row // WORD), dtype=torch.int64)
@@ -100,7 +100,7 @@ class SolverKernel:
     def step(
         self, state: PackedState, inputs: Sequence[Tensor], steps: int, *, is_first: bool
     ) -> None:
-        """Take up to this many steps, in place. Of a problem that ends, only results are kept."""
+        """Take up to ``steps`` steps in place. A finished problem keeps only its results."""
         rest, packed = state.rest.data_ptr(), self._packed
         fields = [
             rest + packed[name] if name in packed else getattr(state, name).data_ptr()

@@ -1,4 +1,4 @@
-"""Follow a traced call, and keep for each storage the scalar expressions of what it holds."""
+"""Lower a traced call's ATen operations to scalar expressions, kept for each tensor storage."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,10 +45,10 @@ class NoKernel(Exception):
 
 
 class Lowering:
-    """Turns the operations of a traced call into scalars.
+    """Traces a call, and turns its tensor operations into scalar expressions for a kernel.
 
     Attributes:
-        drops_zeros: Whether the code that runs now never needs 0 times infinity to be NaN.
+        drops_zeros: Whether the code being traced may treat 0 times infinity as 0, and not NaN.
     """
 
     def __init__(self, scope: Scope, *, factorises: bool = False) -> None:
@@ -67,7 +67,7 @@ class Lowering:
         self._keep(tensor, ArgumentBuffer(self.scope, tensor.dtype, memory))
 
     def jacobian(self, along: Callable[[Tensor], Any], x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a function's values and its slopes by each unknown, from one symbolic direction.
+        """Return a function's values and Jacobian, from a single symbolic directional derivative.
 
         ``along(direction)`` gives the values, and their derivative in that direction.
         """
@@ -115,7 +115,7 @@ class Lowering:
         self._keep(tensor, Literal(self.scope, tensor.dtype, numbers, drops_zeros=drops_zeros))
 
     def elements(self, tensor: Tensor) -> Elements:
-        """Return what the tensor holds now."""
+        """Return the symbolic elements that a traced tensor holds at this point of the trace."""
         read: Read = (buffer := self._buffer_of(tensor))
         if buffer.dtype != tensor.dtype:
             read = _reinterpreted(buffer, tensor.dtype)
@@ -162,7 +162,7 @@ class Lowering:
         return result
 
     def _zero_tangent(self, op: Op) -> Tensor:
-        """Return real zeros for torch's symbolic ones, whose arithmetic imports its compiler."""
+        """Use real zeros for torch's ``ZeroTensor``, whose arithmetic imports torch's compiler."""
         zeros = torch.zeros(*op.args, **op.kwargs)
         if zeros.numel():
             self._keep(zeros, self._zeros(zeros))
@@ -192,7 +192,7 @@ class Lowering:
 
 
 def _lazily(rule: Callable[[OpCall], Read] | None, call: OpCall, reason: FallbackReason) -> Read:
-    """Apply a rule only when an element is read, so that an unused operation needs no rule."""
+    """Defer a lowering rule until an element is read, so that an unused operation needs no rule."""
     reads: list[Read] = []
 
     def read(places: Any) -> Any:

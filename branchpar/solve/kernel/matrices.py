@@ -1,4 +1,4 @@
-"""Rules for factorisations, convolutions and searches, which read a whole axis for each element."""
+"""Lowering rules for QR, triangular solves, convolutions and sorted searches."""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +34,7 @@ def _back_substitution(call: OpCall) -> Read:
 
 
 def _convolution(call: OpCall) -> Read:
-    """Sum over the input channels and the taps of a convolution along one axis."""
+    """Lower a 1-D convolution to a sum over its input channels and taps."""
     arguments, scope = call.arguments, call.scope
     if arguments["transposed"] or len(call.shape) != 3:
         raise NotImplementedError
@@ -62,7 +62,7 @@ def _convolution(call: OpCall) -> Read:
 
 
 def _fetch(call: OpCall, source: Elements, *position: Places) -> Any:
-    """Read elements that many turns share. They are computed once, and kept in an array."""
+    """Read elements that many loop iterations share, computing each once into an array."""
     scope, offsets = call.scope, source.offsets
     places = np.ravel_multi_index(np.broadcast_arrays(*position), offsets.shape)
     if isinstance(source.read, ArgumentBuffer) or offsets.size <= scope.unrolled:
@@ -71,7 +71,7 @@ def _fetch(call: OpCall, source: Elements, *position: Places) -> Any:
 
 
 def _search(call: OpCall) -> Read:
-    """Find each value's place in one sorted table, by bisection."""
+    """Lower ``searchsorted`` or ``bucketize`` on a 1-D table to a binary search."""
     arguments, scope = call.arguments, call.scope
     table = arguments["sorted_sequence" if "sorted_sequence" in arguments else "boundaries"]
     if len(shape := call.shape_of(table)) != 1 or arguments.get("sorter") is not None:

@@ -1,4 +1,4 @@
-"""For elementwise operations, reductions and products: how to get an element of the result."""
+"""Lowering rules that give the scalar expression of an elementwise op, a reduction or a product."""
 
 import math
 from collections.abc import Callable
@@ -22,11 +22,11 @@ _FOLDS: dict[str, Any] = {"sum": add, "prod": ARITHMETIC["mul"], "amax": maximum
 
 
 class OpCall(NamedTuple):
-    """One traced operation as a rule sees it: its arguments by name, and its result's form.
+    """A traced operation as passed to a lowering rule: its arguments, and result shape and dtype.
 
     Attributes:
-        position: Which of the operation's results it is about.
-        operands: By a tensor's id, what it held at the call.
+        position: The index of the result to lower, if the operation has several.
+        operands: By a tensor's id, its symbolic elements at the time of the call.
         literals: By a tensor's id, its values, if they depend on no input.
     """
 
@@ -53,7 +53,7 @@ class OpCall(NamedTuple):
         return self.elements(tensor).offsets.shape
 
     def reader(self, value: Any, dtype: torch.dtype, shape: Any = None) -> Read:
-        """Return a tensor or a number in a dtype, broadcast to a shape or to the result's."""
+        """Return a function that reads an argument's elements, cast and broadcast to the result."""
         if not isinstance(value, Tensor):
             return lambda _: self.scope.cast(value, dtype)
         elements = self.elements(value).expand(self.shape if shape is None else shape)
@@ -93,7 +93,7 @@ def _copy(call: OpCall, name: str) -> Read:
 
 
 def fold(scope: Scope, op: str, places: Places, length: int, term: Read) -> Any:
-    """Reduce ``term(k)`` over k below a length. ``places`` are those of the result."""
+    """Reduce ``term(k)`` over ``range(length)`` with ``op``, for the result's ``places``."""
     if length <= scope.unrolled:
         terms = [term(k) for k in range(length)]
         return reduce(partial(by_part, _FOLDS[op]), terms)
@@ -104,7 +104,7 @@ def fold(scope: Scope, op: str, places: Places, length: int, term: Read) -> Any:
 
 
 def _rows_of(elements: Elements, dims: Any) -> np.ndarray:
-    """Return the offsets, with a row for each element of a reduction's result."""
+    """Return a reduction's input offsets as a matrix, with a row for each element of its result."""
     offsets = np.atleast_1d(elements.offsets)
     dims = [dims] if isinstance(dims, int) else dims or range(offsets.ndim)
     moved = np.moveaxis(offsets, sorted(dim % offsets.ndim for dim in dims), range(-len(dims), 0))
@@ -112,9 +112,9 @@ def _rows_of(elements: Elements, dims: Any) -> np.ndarray:
 
 
 def _reduction(call: OpCall, op: str, before: Callable[..., Any] | None = None) -> Read:
-    """Return the rule's reader for a reduction along ``dim``.
+    """Lower a reduction along ``dim``, and return the function that reads its result's elements.
 
-    ``before`` transforms each element, given it, the places of its result, and its turn.
+    ``before`` transforms each element, given the element, its result's places and its index.
     """
     scope, elements = call.scope, call.elements(call.arguments["self"])
     rows = _rows_of(elements, call.arguments.get("dim"))

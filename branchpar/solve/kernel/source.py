@@ -1,6 +1,6 @@
-"""Trace a method's step on one problem, and write the source of the kernels that take it.
+"""Trace a method's step on one problem, and generate the source of the kernels that run it.
 
-A kernel's memories are numbered: the fields of the state, the inputs, and the function's results.
+A kernel's *memories* are its numbered pointer arguments: state fields, inputs and function results.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -65,19 +65,19 @@ extern "C" __global__ void run(const Arguments given) {
 
 
 def packing(state: State) -> tuple[dict[str, int], int]:
-    """Return the offsets of the fields that only the method reads in one row, and its bytes."""
+    """Pack the state's method-only fields into one row. Return their byte offsets and its size."""
     names = [name for name in state._fields if name not in (*_START, *_RESULTS)]
     *starts, end = 0, *accumulate(-(-getattr(state, name).nbytes // WORD) * WORD for name in names)
     return dict(zip(names, starts, strict=True)), end
 
 
 class Sources(NamedTuple):
-    """The source texts of a program for one kind of device, and what their launch needs.
+    """The generated source of a solver's kernels for one kind of device, with their launch sizes.
 
     Attributes:
-        texts: One that takes steps and, if the function is inside, one that evaluates it.
+        texts: The stepping kernel and, if the function is compiled in, a kernel that evaluates it.
         work: How many values a step computes.
-        scratch: The bytes that a problem needs during a launch. With any, its lanes are a block.
+        scratch: The bytes that a problem needs during a launch. If not 0, it gets a thread block.
     """
 
     texts: list[str]
@@ -117,7 +117,7 @@ class Memories:
         return lowering
 
     def pointers(self, numbers: slice = slice(None)) -> list[str]:
-        """Return the lines that point to one problem's part of these memories."""
+        """Return C++ lines that declare pointers to one problem's part of these arguments."""
         return [
             _pointer(f"m{number}", number, tensor, tensor.nbytes * self._are_own[number])
             for number, tensor in list(enumerate(self.tensors))[numbers]
@@ -125,7 +125,7 @@ class Memories:
         ]
 
     def packed_pointers(self, prefix: str) -> list[str]:
-        """Return the lines that point to the fields of a state that is laid out by ``packing``."""
+        """Return C++ lines that declare pointers to the state's fields, laid out by ``packing``."""
         packed, row = packing(self.state)
         return [
             _pointer(f"{prefix}{number}", number, field, row if name in packed else field.nbytes)
@@ -135,7 +135,7 @@ class Memories:
     def text(
         self, body: list[str], blocks: list[CodeBlock], *, for_gpu: bool, **macros: int
     ) -> str:
-        """Return the source of a kernel whose ``body`` has the lines of these blocks."""
+        """Return a kernel's full source around ``body``, which holds the lines of ``blocks``."""
         calls = sum(block.counts[name] for block in blocks for name in targets.LONG_FUNCTIONS)
         on_gpu = targets.CUDA_WITH_CALLS if calls > _MOST_INLINED else targets.CUDA
         return _ENTRY.substitute(
@@ -152,7 +152,7 @@ def _pointer(name: str, number: int, like: Tensor, step: int) -> str:
 
 
 def stores_of(lowering: Lowering, tensors: Sequence[Tensor], first: int = 0) -> list[Store]:
-    """Return the stores that put traced tensors into the memories from this number on."""
+    """Return the stores that write traced tensors to the kernel's arguments from ``first`` on."""
     scope, stores = lowering.scope, []
     for number, tensor in enumerate(tensors, first):
         places: Any = range(tensor.numel())
@@ -170,7 +170,7 @@ def block_of(stores: Sequence[Store], most_values: int = _MOST_VALUES) -> CodeBl
 
 
 class Program:
-    """A method's step traced into scalar code, which it writes as a kernel's source.
+    """Traces a method's step into scalar code, and generates a kernel's source from it.
 
     ``way(x, *inputs)`` evaluates the user's function inside the kernel. If it is None, the inputs
     are the function's results, and long fields of the state stay in memory.
@@ -224,7 +224,7 @@ class Program:
     def _lanes(self) -> int:
         """Return how many GPU threads share a problem: the fewest whose arrays fit in registers.
 
-        Each of them repeats the work outside the loops.
+        Each thread repeats the work outside the loops.
         """
         if not self._is_whole or self._step.is_serial:
             return 1 if self._is_whole else WARP

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. It only saves time, so a file that cannot be used is ignored."""
+"""The disk cache of compiled kernels. It only saves time, so an unusable file is ignored."""
 
 import hashlib
 import marshal
@@ -60,7 +60,7 @@ def read(name: str) -> Any:
 
 
 def write(name: str, value: Any) -> None:
-    """Store a value atomically, and delete the least recently used files if there are too many."""
+    """Store a value atomically, and delete the least recently used files beyond the size limit."""
     if (folder := _folder()) is None:
         return
     contents = marshal.dumps(value)

@@ -30,7 +30,7 @@ _NEAR_A_WARP, _MOST_NEAR = 6 * 2**10, 40 * 2**10
 
 
 class WideProgram:
-    """A Levenberg-Marquardt step traced into loops, which it writes as a kernel's source.
+    """Traces a Levenberg-Marquardt step into loops over the unknowns, and generates kernel source.
 
     ``way(lowering.jacobian, x, *inputs)`` evaluates the user's function inside the kernel. If it is
     None, the kernel's input is the Jacobian and the residual.

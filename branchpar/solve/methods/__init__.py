@@ -1,1 +1,1 @@
-"""The algorithms. Each is one step for a batch, with no wait for the device in it."""
+"""The optimisation algorithms. Each steps a batch of problems without waiting for the device."""

@@ -1,4 +1,4 @@
-"""``torch.optim.Adam`` with its default settings, for each problem."""
+"""Adam for a batch of independent problems, as ``torch.optim.Adam`` with its default settings."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -98,7 +98,7 @@ class AdamMethod(Method):
 
 
 def _adam_step(state: AdamState, gradient: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the move for a rate of 1, and the new moments."""
+    """Return Adam's update for a learning rate of 1, and the new first and second moments."""
     move, mean, square = torch.zeros_like(state.x), state.mean.clone(), state.square.clone()
     roots = _SETTINGS["root_scale"], _SETTINGS["root_shift"]
     scale, shift = (x.to(move) for x in AdamRule.corrected(*roots, _BETAS, count.double()[:, None]))

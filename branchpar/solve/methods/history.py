@@ -1,4 +1,4 @@
-"""The memory of L-BFGS: for each problem, a ring of its latest moves and changes of gradient."""
+"""The history of L-BFGS: for each problem, a ring buffer of recent steps and gradient changes."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class LbfgsMemory(NamedTuple):
 
     ``kept`` is the number of pairs ever kept, and ``held`` how many of the latest are used.
 
-    ``products`` are those of each move with its own and later changes, the oldest first. Under
+    ``products`` are each move's dot products with its own and later changes, oldest first. Under
     bounds they depend on which unknowns are free, and are not kept.
     """
 
@@ -29,7 +29,7 @@ class LbfgsMemory(NamedTuple):
     held: Tensor
 
     def with_pair(self, move: Tensor, change: Tensor, is_kept: Tensor) -> "LbfgsMemory":
-        """Return the memory with a new pair where ``is_kept``. The rings are written in place."""
+        """Append a (move, change) pair where ``is_kept``. The ring buffers are written in place."""
         place = torch.arange(len(move), device=move.device), self.kept % SLOTS
         for ring, vector in ((self.moves, move), (self.changes, change)):
             ring.index_put_(place, choose(is_kept, vector, torch.zeros_like(vector)))
@@ -42,16 +42,16 @@ class LbfgsMemory(NamedTuple):
 
     @property
     def _order(self) -> Tensor:
-        """The slots of the pairs, the oldest first."""
+        """The ring-buffer indices of each problem's pairs, the oldest first."""
         return (self.kept[:, None] + 1 + torch.arange(PAIRS, device=self.kept.device)) % SLOTS
 
     def _project(self, ring: Tensor, vector: Tensor) -> Tensor:
         return (vector[:, None] @ ring.mT)[:, 0].gather(1, self._order)
 
     def solve(self, gradient: Tensor, diagonal: Tensor, free: Tensor | None) -> Tensor:
-        """Apply the inverse Hessian of the free unknowns, starting from a diagonal one.
+        """Multiply the gradient by the free unknowns' inverse Hessian, built up from ``diagonal``.
 
-        These are the usual two loops, each written as a triangular solve on the pairs' products.
+        This is the two-loop recursion, with each loop as a triangular solve on the pairs' products.
         """
         moves, changes, products, order = self.moves, self.changes, self.products, self._order
         if free is not None:

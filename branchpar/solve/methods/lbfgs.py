@@ -1,4 +1,4 @@
-"""L-BFGS with a projected, backtracking line search. Each problem is at its own point of it.
+"""Batched L-BFGS with a projected, backtracking line search that each problem runs at its own pace.
 
 L-BFGS can take badly scaled unknowns for converged, since it hardly moves them. So a problem runs
 in *phases*, which take turns to measure steps as they are, and relative to each unknown's size.
@@ -38,7 +38,7 @@ class LbfgsState(NamedTuple):
         outcome: The status that the phase before would have ended with.
         barren: How many phases in a row have gained nothing.
         wall: The status for a trial that was not finite, until a full step is taken. Else 0.
-        is_fresh: Whether the trial is the first of a phase that checks that one.
+        is_fresh: Whether the trial is the first of a phase that checks the phase before.
     """
 
     x: Tensor
@@ -76,7 +76,7 @@ class LbfgsState(NamedTuple):
 
 
 class _LineSearchPoint(NamedTuple):
-    """The verdict on a line search's trial. It is *spent* if a shorter step could show no more."""
+    """The outcome of a line-search trial. ``is_spent`` means that no shorter step could help."""
 
     is_taken: Tensor
     has_turned: Tensor
@@ -153,7 +153,7 @@ class Lbfgs(Method):
         return moved._replace(**ended, trial=trial)
 
     def _beside(self, state: LbfgsState) -> Tensor:
-        """Return a point near x, with a move of another size for each unknown."""
+        """Return x slightly perturbed within its bounds, by a different share for each unknown."""
         shares = (torch.arange(state.x.shape[1], device=state.x.device) + 1).to(state.x).rsqrt()
         move = 1e-3 * shares * torch.where(state.x == 0, 1, state.x.abs())
         if self.bounded:
@@ -163,7 +163,7 @@ class Lbfgs(Method):
     def _searched(
         self, state: LbfgsState, cost: Tensor, raw: Tensor
     ) -> tuple[LbfgsState, _LineSearchPoint]:
-        """Take or refuse the trial, and choose the length of the next."""
+        """Accept or reject the line search's trial point, and choose the next step length."""
         is_first, peak = state.cost.isnan(), raw.abs().amax(1)
         is_finite = cost.isfinite() & peak.isfinite()
         unit = torch.where(is_first & is_finite & (peak > 0), peak, state.unit)
@@ -254,7 +254,7 @@ class Lbfgs(Method):
         gradient: Tensor,
         direction: Tensor,
     ) -> tuple[LbfgsState, Tensor]:
-        """Start a new phase where ``begins``, with the shortest step that would be worth it."""
+        """Switch to the next scaling phase where ``begins``, with the shortest worthwhile step."""
         magnitudes = state.x.abs()
         kind = (state.phase + 1) % _kinds_of_phase(state)
         may_move = (kind == 0)[:, None] | state.began_at_zero

@@ -1,6 +1,6 @@
 """Levenberg-Marquardt, on a QR factorisation of the Jacobian.
 
-All of it works in units in which the residual and each column of the Jacobian have length 1. So
+The method works in units in which the residual and each column of the Jacobian have length 1. So
 the units of the data and of the parameters make no difference, and no square can overflow.
 
 Convergence is judged by what an *undamped* step promises. Damping makes steps small, and a test of
@@ -56,8 +56,8 @@ class LevenbergState(NamedTuple):
         rash: How many steps were refused because a column of the Jacobian collapsed.
         closing: The status that the problem gets after the trial, or RUNNING.
         is_pressing: Which unknowns the last step would have taken across a bound.
-        probes: How many have been made, the trial included.
-        bend: The factor by which the products with the Hessian have grown over these.
+        probes: How many probes for a saddle have been made, the trial included.
+        bend: The factor by which the products with the Hessian have grown over the probes.
         anchor: ``right`` at x, for the unknowns that are free.
     """
 
@@ -92,7 +92,7 @@ class LevenbergState(NamedTuple):
 
 @dataclass(frozen=True)
 class Levenberg(Method):
-    """Damped Gauss-Newton steps, under one of SciPy's losses.
+    """The Levenberg-Marquardt method: damped Gauss-Newton steps, under one of SciPy's losses.
 
     Attributes:
         x_scale: The unknowns' typical sizes, which then damp the steps in place of the columns.
@@ -230,7 +230,7 @@ class Levenberg(Method):
         )
 
     def _reduced(self, upper: Tensor, right: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
-        """Factorise ``upper`` and ``right`` again, for the free unknowns alone."""
+        """Redo the QR factorisation ``upper``, ``right`` without the unknowns that bounds hold."""
         columns = torch.cat([(upper * free[:, None]).mT, right[:, None]], 1)
         if suits_lapack(columns, free.shape[1]):
             # Householder's method would give a column of zeros a direction that the others need.
@@ -294,7 +294,7 @@ class Levenberg(Method):
     def _excused(self, state: LevenbergState) -> Tensor:
         """Return the share of the cost within which a change counts as rounding.
 
-        That of a large unknown, such as a date, must not excuse errors in the others. Below
+        The rounding of a large unknown, such as a date, must not excuse errors in the others. Below
         float64, Newton's method can tell more.
         """
         noise = self._noise(state, state.x.abs())
@@ -305,7 +305,7 @@ class Levenberg(Method):
         return torch.minimum(noise, (self.eps**0.5 * least).clamp(min=self.eps**0.25 / 2))
 
     def _moved(self, state: LevenbergState, new: Linear, is_taken: Tensor) -> LevenbergState:
-        """Move to the trial where ``is_taken``, and update the scales of the damping."""
+        """Accept the trial point where ``is_taken``, and update the damping's column scales."""
         x, size = choose(is_taken, state.trial, state.x), choose(is_taken, new.size, state.size)
         norms = choose(is_taken, new.norms, state.norms)
         scale = torch.maximum(state.scale, norms)
@@ -350,7 +350,7 @@ class Levenberg(Method):
         )
 
     def _with_trial(self, state: LevenbergState, factor: Tensor) -> LevenbergState:
-        """Solve for the next trial. ``factor`` is 0 for the unknowns that bounds hold."""
+        """Solve the damped system for the next trial point. Held unknowns are 0 in ``factor``."""
         unit, scale = over(state.size[:, None], state.norms), state.scale
         if self.x_scale:
             sizes = torch.stack([per_row(scale, size) for size in self.x_scale], 1)
@@ -379,7 +379,7 @@ class Levenberg(Method):
         return state._replace(trial=trial, predicted=predicted)
 
     def _is_slight(self, state: LevenbergState, promise: Tensor) -> Tensor:
-        """Tell whether a full step promises little, beside what x accounts for.
+        """Tell whether an undamped step's predicted gain is negligible beside x's contribution.
 
         By the cost alone, a residual that no unknown can change would make any point look good.
         One unknown that dwarfs the others is an origin, such as a date, and accounts for nothing.

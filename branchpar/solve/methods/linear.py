@@ -34,7 +34,7 @@ class Linear(NamedTuple):
 
 
 def linearize(rows: Tensor, loss: str, f_scale: float, eps: float, least: float) -> Linear:
-    """Apply the loss to ``rows``, the Jacobian's columns and then the residual, and factorise."""
+    """Apply the robust loss to the Jacobian and residual stacked in ``rows``, and QR-factorise."""
     terms = LOSSES[loss]
     counted = rows[:, -1]
     if terms is not None:

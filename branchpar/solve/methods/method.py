@@ -1,4 +1,4 @@
-"""What the driver asks of an algorithm, and what the algorithms share."""
+"""``Method``, the base class of the optimisation algorithms, and the helpers that they share."""
 
 import abc
 from collections.abc import Callable
@@ -17,7 +17,7 @@ State = Any
 
 @dataclass(frozen=True)
 class Method(abc.ABC):
-    """An optimisation algorithm, as a start and a step for a batch of problems.
+    """Base class of the optimisation algorithms: an initial state and a step, for a whole batch.
 
     No row of a state ever depends on another, and a row that has ended stays as it is.
 
@@ -43,7 +43,7 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def elements(self, unknowns: int, samples: int) -> int:
-        """Return how many numbers one problem needs during a step, beside the function's."""
+        """Return the tensor elements that a step needs per problem, not counting the function's."""
 
     @property
     def runs_in_step(self) -> bool:
@@ -51,7 +51,7 @@ class Method(abc.ABC):
         return False
 
     def cost_of(self, values: Tensor) -> Tensor:
-        """Return one problem's cost from the function's values, so that it has derivatives."""
+        """Return one problem's cost as a differentiable function of the function's values."""
         return values[0]
 
     def tolerance(self, requested: float | None) -> float:
@@ -61,13 +61,13 @@ class Method(abc.ABC):
         return x.clamp(state.lower, state.upper) if self.bounded else x
 
     def room(self, x: Tensor, gradient: Tensor, state: State) -> Tensor:
-        """Return how far each unknown can go downhill."""
+        """Return each unknown's distance to its bound in the downhill direction."""
         return torch.where(gradient > 0, x - state.lower, state.upper - x)
 
     def free(
         self, x: Tensor, gradient: Tensor, state: State, matters: Tensor | None = None
     ) -> Tensor:
-        """Tell which unknowns no bound holds back.
+        """Return a mask of the unknowns that are not held at a bound.
 
         Steps cannot land on a bound where the slope is infinite, so very near counts as there.
         But the answer itself may be that small: a gap larger than ``matters`` is still room.
@@ -78,7 +78,7 @@ class Method(abc.ABC):
         return has_room | ((gradient == 0) & (state.lower < state.upper))
 
     def towards_zero(self, state: State) -> State:
-        """Try 0 next, where all of x has shrunk to a rounding error of its former size.
+        """Make 0 the next trial point where x has shrunk to a rounding error of its former size.
 
         Steps to a singular minimum at 0 only halve x, and so never get short beside it. But being
         small proves nothing, since the data may be smaller still.
@@ -107,7 +107,7 @@ class Method(abc.ABC):
         return ~has_start, torch.where(may_retry, RUNNING, wall)
 
     def verdict(self, state: State, *cases: tuple[Tensor, Any], limit: int) -> dict[str, Tensor]:
-        """Return the new step counts and statuses. The first case that applies sets a status."""
+        """Return the new step counts and statuses, from the first (mask, status) that applies."""
         running = state.status == RUNNING
         steps = state.steps + running
         status = torch.where(steps >= self.max_steps, int(limit), state.status)
@@ -123,13 +123,13 @@ def wall_of(is_finite: Tensor, value: Tensor, otherwise: Tensor | int) -> Tensor
 
 
 def halted(is_optimum: Tensor, wall: Tensor) -> Tensor:
-    """Return the status of a problem that no step improves."""
+    """Return the status of problems that no step improves: ROUNDING, NO_SLOPE or STALLED."""
     failure = torch.where(wall == int(Status.NO_SLOPE), wall, int(Status.STALLED))
     return torch.where(is_optimum, int(Status.ROUNDING), failure)
 
 
 def unstarted(x: Tensor, lower: Tensor, upper: Tensor) -> dict[str, Tensor]:
-    """Return the first values of the fields that every state has."""
+    """Return the initial values of the fields that every method's state has."""
     return {
         "x": x,
         "cost": per_row(x, torch.nan),
@@ -142,7 +142,7 @@ def unstarted(x: Tensor, lower: Tensor, upper: Tensor) -> dict[str, Tensor]:
 
 
 def irregular(x: Tensor) -> Tensor:
-    """Return a number for each unknown, of size 0.5 to 1, in a pattern that has no symmetry."""
+    """Return a fixed pseudo-random number of magnitude 0.5 to 1 per unknown, to break symmetry."""
     places = torch.arange(1, x.shape[1] + 1, device=x.device).double()
     waves = (places * places).sin()
     return ((waves + waves.sign()) / 2).to(x.dtype)
@@ -157,5 +157,5 @@ def choose(rows: Tensor, new: Tensor, old: Tensor) -> Tensor:
 
 
 def over(top: Tensor, bottom: Tensor) -> Tensor:
-    """Divide, with 0 wherever there is nothing to divide by."""
+    """Return ``top / bottom``, with 0 wherever ``bottom`` is 0."""
     return torch.where(bottom == 0, 0, top / bottom)

@@ -1,4 +1,4 @@
-"""Damped Newton steps on the exact Hessian. They confirm a minimum, or go on to one.
+"""Damped Newton steps on the exact Hessian, to confirm a minimum or continue to one.
 
 It works in units in which the Hessian's diagonal is 1, and judges by the gradient and the Hessian.
 So neither the units, nor an offset in the cost, nor the way to the point make a difference.
@@ -153,7 +153,7 @@ class Newton(Method):
         return self._rounded(state, moved, cost) if self.is_rounded else moved
 
     def _rounded(self, state: NewtonState, moved: NewtonState, cost: Tensor) -> NewtonState:
-        """Add an evaluation at the end, so that the cost is that of the x which is returned."""
+        """Delay finishing by one evaluation, so that the cost is that of x rounded to float32."""
         is_running = state.status == RUNNING
         is_last = is_running & (state.closing != RUNNING)
         closes = is_running & ~is_last & (moved.status != RUNNING)
@@ -169,7 +169,7 @@ class Newton(Method):
     def _moved(
         self, state: NewtonState, cost: Tensor, gradient: Tensor, hessian: Tensor, is_finite: Tensor
     ) -> tuple[NewtonState, Tensor, Tensor]:
-        """Take or refuse the trial. Also tell whether the cost shows a gain, or shows nothing."""
+        """Accept or reject the trial. Also flag a clear gain in cost, and a change within noise."""
         is_first, move = state.cost.isnan(), state.trial - state.x
         span, level = state.span, state.cost.abs()
         noise = self.eps**0.75 * (level + span * (level.sqrt() + self.eps**0.5 * span))
@@ -224,7 +224,7 @@ class Newton(Method):
 
 
 def _units(x: Tensor, gradient: Tensor, hessian: Tensor, least: Tensor) -> Tensor:
-    """Return for each unknown the step in which its curvature is 1.
+    """Return each unknown's scale, such that the Hessian's diagonal is 1 in the scaled unknowns.
 
     An unknown with hardly any curvature is measured by its own size, as if that had ``least``.
     """

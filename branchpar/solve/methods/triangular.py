@@ -1,4 +1,4 @@
-"""QR for many small matrices. They are stored by column, so that each column is contiguous."""
+"""Batched QR and triangular solves for small matrices, which are stored with contiguous columns."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ def suits_lapack(matrices: Tensor, width: int) -> bool:
 
 
 def factorize(columns: Tensor, eps: float) -> Tensor:
-    """Return R and Q'b side by side, shaped (rows, n, n + 1), for the columns of A and then b.
+    """QR-factorise the columns of A and then b. Return R and Q'b, joined as (rows, n, n + 1).
 
     This is modified Gram-Schmidt, which is as stable for least squares as Householder's method if
     b is treated as one more column (Björck, 1967).
@@ -120,7 +120,7 @@ def damped_solve(upper: Tensor, right: Tensor, damping: Tensor, eps: float) -> T
 
 
 def _with_damping(rows: Tensor, damping: Tensor) -> Tensor:
-    """Factorise triangular rows above a diagonal, by blocks of columns, which skips most zeros."""
+    """QR-factorise a triangle stacked on ``diag(damping)``, in column blocks to skip most zeros."""
     below, width = pad(torch.diag_embed(damping), (0, 1)), damping.shape[1]
     rest, reduced = below[:, :0], torch.zeros_like(rows)
     for start in range(0, width, _BLOCK):
