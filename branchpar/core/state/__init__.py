@@ -1,1 +1,1 @@
-"""The Python state that code reads and writes: which it is, and whether it has changed."""
+"""Find the Python state that code reads and writes, detect changes to it, and undo them."""

@@ -1,4 +1,4 @@
-"""Undo what some calls do to Python state."""
+"""Back up Python state before some calls, and undo their changes to it afterwards."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -13,15 +13,15 @@ _NOWHERE = Place(None, "")
 
 
 class Backup:
-    """Copies all that some objects lead to, and puts back the part that the watched code uses.
+    """Saves the Python state reachable from some objects, and restores what watched code used.
 
     The rest may belong to another thread, as a data loader's queue does.
 
     Args:
-        whole: The classes of whose objects every attribute is put back.
+        whole: Classes whose instances have all their attributes restored, used or not.
 
     Attributes:
-        is_whole: Whether it has met no iterator, whose use could not be undone.
+        is_whole: False once an iterator has been found, since its use cannot be undone.
     """
 
     def __init__(self, whole: tuple[type, ...] = ()) -> None:
@@ -36,7 +36,7 @@ class Backup:
         self._copy(placed, Reads((object,)))
 
     def watching(self) -> AbstractContextManager[None]:
-        """Watch the code inside, and copy each function's globals just before it first runs."""
+        """Record what the block's code uses, and save each function's globals before it runs."""
         return self._reads.watching(before_first_run=self._copy_globals)
 
     def _copy_globals(self, function: UsersCode) -> None:
@@ -67,7 +67,7 @@ class Backup:
                     yield table, saved
 
     def restore(self) -> None:
-        """Put it all back. An object that returns to its place may lead to further changes."""
+        """Undo all changes, in several passes, since a restored object may have changed too."""
         passed: set[Hashable] = set()
         while changes := list(self._changes(passed)):
             for table, saved in changes:

@@ -31,12 +31,12 @@ class Path(NamedTuple):
 
 
 class _Operand(NamedTuple):
-    """What is known of a value on the interpreter's stack.
+    """What the bytecode analysis knows of one value on the interpreter's stack.
 
     Attributes:
         name: The variable or attribute that it was loaded from, unless that is a local.
-        method_of: For the method ``get``, the same of the object that has it.
-        prefix: How an f-string begins.
+        method_of: If the value is the method ``get``, the ``name`` of the object it belongs to.
+        prefix: If the value is an f-string, its leading literal text.
     """
 
     path: Path | None = None
@@ -50,20 +50,20 @@ _UNKNOWN = _Operand()
 
 
 class Accesses:
-    """What one function can read or write, by itself.
+    """The variables, attributes and keys that a function's bytecode can use, without its callees.
 
     Attributes:
-        paths: The attributes whose objects a frame of it can tell.
-        names: All other attributes. They may be those of any object.
-        methods: Those of the others that are only called.
-        optional: The attributes that it asks for with ``getattr`` or ``hasattr``.
-        has_literal_keys: Whether it seems to use no dict other than by literal strings.
-        opened: The objects of which it may use any attribute. None is an unknown one.
+        paths: Attribute chains such as ``self.a.b``, whose objects can be looked up in a frame.
+        names: All other attributes, which may belong to any object.
+        methods: Like ``names``, for attributes that are only called.
+        optional: The attributes that the function asks for with ``getattr`` or ``hasattr``.
+        has_literal_keys: Whether the function seems to index dicts only by literal strings.
+        opened: The objects of which any attribute may be used. None is an unknown object.
         computed: By the offset of a call such as ``getattr``, its object, and its computed name
             or how that begins.
-        keys: For a name that is only ever indexed with strings, as in ``options["rate"]``, those.
-            None for any other name.
-        subscripts: All strings that it indexes anything with.
+        keys: By variable or attribute, its literal keys, as in ``options["rate"]``. None if it is
+            also used in any other way.
+        subscripts: All literal strings that are used as an index.
         lines: Where each name is first stored, or else first loaded, and whether it is stored.
     """
 
@@ -93,7 +93,7 @@ class Accesses:
         self.paths -= {path._replace(attributes=path.attributes[:-1]) for path in self.paths}
 
     def _follow(self, instructions: list[dis.Instruction]) -> None:
-        """Go through the code once. Where two ways meet, keep only what holds on both."""
+        """Simulate the stack in one pass. Where branches join, keep what holds on both."""
         arriving: dict[int, list[_Operand]] = {}
         is_reached = True
         for instruction in instructions:
@@ -199,7 +199,7 @@ class Accesses:
                 self._open_uses[name] -= 1
 
     def _call(self, operands: list[_Operand], offset: int) -> None:
-        """Note a call. By the version of Python, the function is its first or second operand."""
+        """Record a call. The function is operand 0 or 1, depending on the Python version."""
         function = next((operand for operand in operands[1::-1] if operand.name), _UNKNOWN)
         first, second, *_ = *operands[2:], _UNKNOWN, _UNKNOWN
         result, name = _UNKNOWN, function.name
@@ -266,7 +266,7 @@ def _rebound_variables(code: CodeType, instructions: list[dis.Instruction]) -> s
 
 
 def _apply_effect(stack: list[_Operand], instruction: dis.Instruction, *, jump: bool) -> None:
-    """Do to the stack what any instruction does, and forget all that it may have replaced."""
+    """Apply any instruction's effect to the simulated stack, marking its results as unknown."""
     effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
     if instruction.opname.startswith("BUILD_") and not instruction.arg:
         results = effect

@@ -1,4 +1,4 @@
-"""Tell whose an object is, and look at its attributes without running any of its code."""
+"""Tell the user's objects from those of libraries, and read attributes without running code."""
 
 import sys
 import weakref
@@ -48,18 +48,18 @@ def is_ours(kind: type) -> bool:
 
 
 def is_machinery(kind: type) -> bool:
-    """Tell whether it is a class of this library whose objects change as they work."""
+    """Tell whether this is a branchpar class with working state: no dataclass and no module."""
     return is_ours(kind) and not is_dataclass(kind) and not issubclass(kind, nn.Module)
 
 
 def is_extension_method(function: Any) -> bool:
-    """Tell whether a method in C is one of a class from outside torch, NumPy and Python itself."""
+    """Tell whether a C method belongs to a class from outside torch, NumPy and Python itself."""
     kind = type(getattr(function, "__self__", None))
     return function.__name__ in vars(kind) and is_users_module(kind.__module__)
 
 
 def names_like(value: Any, prefix: str) -> list[str]:
-    """Return the names of an object's attributes that begin in some way."""
+    """Return the names of an object's attributes that start with ``prefix``."""
     attributes = dict_of(value) or {}
     tables = [attributes, *map(vars, (value if isinstance(value, type) else type(value)).__mro__)]
     tables += [attributes.get(name, ()) for name in WEIGHT_TABLES] * isinstance(value, nn.Module)
@@ -83,7 +83,7 @@ def slots_of(kind: type) -> dict[str, Any]:
 
 
 def target_of(value: Any) -> Any:
-    """Look through a weak proxy. Once its object is gone, even ``isinstance`` of it raises."""
+    """Unwrap a weak proxy, or return None if it is dead, since even ``isinstance`` would raise."""
     if type(value) not in weakref.ProxyTypes:
         return value
     try:
@@ -97,7 +97,7 @@ def attributes_of(module: nn.Module) -> list[Any]:
 
 
 def stored_attribute(value: Any, name: str) -> Any:
-    """Return what ``getattr`` would, if that is simply stored somewhere. Otherwise ``MISSING``."""
+    """Look up an attribute without running code. Return ``MISSING`` if it is absent or computed."""
     kind: Any = type(value)
     if isinstance(kind.__getattribute__, FunctionType):
         return MISSING

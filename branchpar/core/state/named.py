@@ -1,4 +1,4 @@
-"""Find the objects that a function names, before it has ever run."""
+"""Find the objects that a function refers to, without running the function."""
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
@@ -16,12 +16,12 @@ _LONGEST = 1024  # A longer container is data.
 
 
 def named_by(function: Callable[..., Any], kinds: tuple[type, ...] = (nn.Module,)) -> list[Any]:
-    """Return the objects of some kinds that a function refers to, without running it."""
+    """Return the instances of ``kinds`` that a function refers to, without running it."""
     return [value for value in reached_from(function, kinds) if isinstance(value, kinds)]
 
 
 def reached_from(function: Callable[..., Any], ends: tuple[type, ...] = ()) -> Iterator[Any]:
-    """Yield what a function's own names lead to in a few steps, up to objects of the ``ends``."""
+    """Yield the objects within a few references of a function, without entering ``ends`` types."""
     seen: dict[Hashable, Any] = {}
     level = [(root, frozenset[str]()) for root in (function, getattr(function, "__call__", None))]  # noqa: B004
     for _ in range(_DEEPEST):

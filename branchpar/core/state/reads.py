@@ -30,7 +30,7 @@ from .kinds import (
 
 Names = frozenset[str] | None  # None stands for all.
 
-# What these do, and all that they call, is none of the watched code's work. Optimizers and scalers
+# Code in these modules, and all that it calls, is not watched. Optimizers and scalers
 # have guards of their own.
 UNWATCHED = [
     *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"),
@@ -67,10 +67,10 @@ def _role_of(module: str) -> _Role:
 
 
 class UsersCode(NamedTuple):
-    """A function of the user's that has run.
+    """A function of the user's that ran while it was watched, with its globals and its branch.
 
     Attributes:
-        caller: The outermost line of the user's that led to its first call, if it is another.
+        caller: The outermost user line that led to its first call, if that is in another module.
     """
 
     code: CodeType
@@ -83,18 +83,18 @@ class Reads:
     """Watches code run, and records the functions that it calls and the attributes it may read.
 
     Args:
-        whole: The classes of whose objects every attribute counts as read.
+        whole: Classes whose instances count as having all their attributes read.
 
     Attributes:
         codes: The code objects of all functions that have run, of libraries too.
         modules: The modules that were called, or asked for their parameters or the like.
-        arguments: The functions and classes that were passed to it, and loggers that it asked.
+        arguments: The functions, classes and enums passed to the code, and the loggers it used.
         unkeyed: By class and name, the attributes of arguments that nothing else compares.
-        latest: Those modules and arguments, of the latest call alone.
+        latest: The ``modules`` and ``arguments`` of the latest call alone.
         loose_names: The attributes that may be read from any object.
-        loose_methods: Those that may be called on any object.
-        optional: Those that the user's code asks for with ``getattr`` or ``hasattr``.
-        missed_calls: How many could not be watched, as at a debugger's prompt.
+        loose_methods: The methods that may be called on any object.
+        optional: The attributes that the user's code asks for with ``getattr`` or ``hasattr``.
+        missed_calls: How many calls could not be watched, as at a debugger's prompt.
         touched: The modules that were asked for a weight or a submodule by its name.
         settings: The keys that the user's code may use of an optimizer's groups. None is any.
     """
@@ -120,20 +120,20 @@ class Reads:
 
     @property
     def size(self) -> tuple[int, ...]:
-        """The amount that has been learnt, which changes whenever anything is added."""
+        """Counts of all that has been recorded, which change whenever anything is added."""
         tables = self.codes, self.users_code, self.modules, self.touched, self.arguments
         names = len(self.loose_names) + sum(map(len, self._by_owner.values()))
         return *map(len, (*tables, self.unkeyed, self._included)), names, self._reads_anything
 
     @property
     def owners(self) -> list[Any]:
-        """The classes and Python modules of which, or of whose objects, something is read."""
+        """The classes and Python modules whose attributes, or whose instances', were read."""
         return list(self._by_owner)
 
     def names_for(self, owner: Any, *, is_sure: bool = False) -> Names:
         """Return the attributes that may be read from a Python module, or a class and its objects.
 
-        With ``is_sure``, leave out those which some code reads from it is not known what.
+        None means all. ``is_sure`` leaves out attributes that are read from unknown objects.
         """
         names: Any = self._by_owner.get(owner, set())
         is_open = self._reads_anything and not is_sure
@@ -144,11 +144,11 @@ class Reads:
         return frozenset(names if is_sure else names | self.loose_names | self.loose_methods)
 
     def only_called(self, kind: type) -> set[str]:
-        """Return the names that count for a class's objects only where they hold a callable."""
+        """Return the names that are only ever called, so matter only where they hold a callable."""
         return self.loose_methods - self.loose_names - self._by_owner.get(kind, set())
 
     def keys_for(self, name: str) -> Names:
-        """Return the keys that may be read from a dict which goes by this name."""
+        """Return the keys that may be read from a dict variable of this name. None means all."""
         keys = self._keys.get(name)
         return None if keys is None else frozenset(keys)
 
@@ -169,7 +169,7 @@ class Reads:
         return f" at {_place(users.code, number)}{caller}"
 
     def note_arguments(self, arguments: Iterable[Any]) -> None:
-        """Begin a call. Functions, classes and enums may be passed as constants, yet hold state."""
+        """Record a new call's function, class and enum arguments, which can hold state."""
         self.latest = WeakSet(a for a in arguments if isinstance(a, FunctionType | type | Enum))
         self.arguments |= self.latest
 
@@ -195,9 +195,9 @@ class Reads:
         branch: Callable[[], str | None] = lambda: None,
         before_first_run: Callable[[UsersCode], object] = id,
     ) -> Iterator[None]:
-        """Learn from the code that this thread runs. ``branch`` tells whose that is at present."""
+        """Record what this thread's code uses in the block. ``branch`` names the running branch."""
         watch = _Watch(self, branch, before_first_run)
-        # They go around all other callbacks of the collector.
+        # They enclose all other callbacks of the garbage collector.
         first, last = partial(watch.on_collection, "start"), partial(watch.on_collection, "stop")
         try:
             gc.callbacks.insert(0, first)
@@ -210,7 +210,7 @@ class Reads:
             self.missed_calls += not watch.end()
 
     def note_frame(self, frame: FrameType, *, is_users: bool) -> None:
-        """Note whose attributes a function has used, from its variables as it returns."""
+        """Record the attributes that a returning function used, and on which objects."""
         accesses = accesses_of(frame.f_code)
         if accesses not in self._included:
             self._include(accesses, is_users=is_users)
@@ -224,7 +224,7 @@ class Reads:
                 self._open(self._follow(opened, scopes), is_users=is_users)
 
     def note_indirect(self, frame: FrameType, *, is_users: bool) -> None:
-        """Note what a call of ``getattr`` or the like reads, from the caller's variables."""
+        """Record what a ``getattr`` or similar call with a computed name reads in this frame."""
         if site := accesses_of(frame.f_code).computed.get(frame.f_lasti):
             scopes, prefix = (frame.f_locals, frame.f_globals), site[2]
             owner, name = (self._follow(path, scopes) for path in site[:2])
@@ -236,7 +236,7 @@ class Reads:
                 self._open(owner, is_users=is_users)
 
     def note_extension(self, frame: FrameType) -> None:
-        """Count all attributes of a method's object as read, since it calls a C extension."""
+        """Count all attributes of the frame's ``self`` as read, since it calls a C extension."""
         owner = frame.f_locals.get("self")
         if owner is not None and not isinstance(owner, nn.Module):
             self._note([None], owner)
@@ -279,7 +279,7 @@ class Reads:
 
 
 def _may_use_any_setting(code: CodeType) -> bool:
-    """Tell whether it takes an optimizer's groups, other than to index them by literal strings."""
+    """Tell whether code may use any key of ``param_groups``, and not only literal keys."""
     if "param_groups" not in code.co_names or code.co_name == "param_groups":  # A wrapper's getter.
         return False
     parts = list(map(accesses_of, nested_codes(code)))
@@ -287,7 +287,7 @@ def _may_use_any_setting(code: CodeType) -> bool:
 
 
 def unwatched() -> AbstractContextManager[None]:
-    """Stop learning from this thread's code, inside."""
+    """Pause ``Reads.watching`` on this thread for the block."""
     return _is_watched.set_to(False)
 
 
@@ -296,7 +296,7 @@ def is_watched() -> bool:
 
 
 class _Watch:
-    """The hook for profilers that shows a ``Reads`` the frames which count."""
+    """The ``sys.setprofile`` hook behind ``Reads.watching``, which passes on relevant frames."""
 
     def __init__(
         self,
@@ -311,9 +311,9 @@ class _Watch:
         self._thread = threading.get_ident()
 
     def end(self) -> bool:
-        """Tell whether it was still at work, and so has seen the frame that ends it.
+        """Finish, and tell whether the hook was still installed, and so saw this method's frame.
 
-        That frame must be let go, since it leads back here and to all of its callers' objects.
+        Drop that frame, since it refers back to this object and to all of its callers' objects.
         """
         frame, self._unwatched = self._unwatched, None
         return frame is not None

@@ -16,14 +16,14 @@ from .walker import MOST_ITEMS_ONCE, Found, Place, Walk, name_of
 
 
 class SharedState:
-    """Watches, during a call on one thread, all that several groups of tasks can reach.
+    """Detects changes to Python state that several threads would share, in a one-thread call.
 
     Args:
         groups: For each thread, the modules, functions and arguments of its tasks, and what
             their code used on an earlier call.
 
     Attributes:
-        conflict: What was found that needs one thread, in words.
+        conflict: Why the tasks must stay on one thread, in words, or None.
     """
 
     def __init__(self, groups: Sequence[tuple[list[Any], Reads]]) -> None:

@@ -1,4 +1,4 @@
-"""Tell, in microseconds, whether some tables still hold what they did."""
+"""Check, in microseconds, whether Python state has changed since a snapshot."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
@@ -22,7 +22,7 @@ _Saved = tuple[Found, dict[Any, Any]]
 
 
 def is_same(first: Any, second: Any) -> bool:
-    """Tell whether no code could tell two values apart, unless by their ids."""
+    """Tell whether two values are the same object, or equal values of one immutable type."""
     if first is second or type(first) is not type(second):
         return first is second
     if isinstance(first, tuple):
@@ -33,7 +33,7 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 def changed_keys(table: Table, saved: dict[Any, Any]) -> list[Any]:
-    """Return the keys at which a table differs from a copy. A new order counts as the key None."""
+    """Return the keys whose values differ from ``saved``, or ``[None]`` if only the order does."""
     now = table.read()
     changed = [
         k for k in {**now, **saved} if not is_same(now.get(k, MISSING), saved.get(k, MISSING))
@@ -43,7 +43,7 @@ def changed_keys(table: Table, saved: dict[Any, Any]) -> list[Any]:
 
 
 class Snapshot:
-    """A copy of some tables.
+    """A saved copy of some Python state, with a quick check that the state is unchanged.
 
     Dicts that seldom change are compared only after torch has seen a write to one.
     """
@@ -70,13 +70,13 @@ class Snapshot:
         return self._others.holds()
 
     def slots(self) -> set[Hashable]:
-        """Return a key for each table, and for each value in one."""
+        """Return an identifier for each saved table, and for each entry in those tables."""
         return {
             (located.table.key, key) for located, saved in self._saved for key in (None, *saved)
         }
 
     def change(self) -> Place | None:
-        """Return the first place that has changed."""
+        """Return where the state first differs from the snapshot, or None."""
         for located, saved in self._saved:
             for key in changed_keys(located.table, saved):
                 return located.changed_place(key, saved)
@@ -86,13 +86,13 @@ class Snapshot:
 def _is_quiet(table: Table) -> bool:
     """Tell whether every change to a table is a write to a dict, which torch can watch for.
 
-    To reorder an ``OrderedDict`` is no write to the dict underneath.
+    Reordering an ``OrderedDict`` is not a write to the dict underneath.
     """
     return isinstance(table, Entries) and table.is_quiet and table.base is not OrderedDict
 
 
 class _Comparison:
-    """Compares tables with their copies: by identity in a few passes in C, or else one by one."""
+    """Compares tables with saved copies: quickly by identity, and by value if that fails."""
 
     def __init__(self, saved: list[_Saved]) -> None:
         self._saved = saved
@@ -138,7 +138,7 @@ def _passes_for(tables: list[Table]) -> list[Callable[[], bool]]:
         elif table.names is None:
             views[id(owner)], views[id(owner), 1] = table.base.keys(owner), table.base.values(owner)
         else:
-            # With many names, it is quicker to see that no key has come than that each is absent.
+            # With many names, to check that no key was added is quicker than to look up each.
             if has_many := 4 * len(table.names) > dict.__len__(owner) + 4 * len(table.read()):
                 views[id(owner)] = dict.keys(owner)
             names = table.read() if has_many else table.names

@@ -1,4 +1,4 @@
-"""Show what any one Python object holds as tables, which can be read again and put back."""
+"""Present an object's mutable state as tables: key-value views that can be read and restored."""
 
 import abc
 import gc
@@ -46,38 +46,38 @@ _OF_FUNCTIONS = {name: attrgetter(name) for name in ("__code__", "__defaults__",
 
 
 class Table(abc.ABC):
-    """Something that can change, as keys with values."""
+    """A key-value view of mutable state, such as a dict or a list, to be read and restored."""
 
     __slots__ = ("owner",)
     owner: Any
 
     @abc.abstractmethod
     def read(self) -> dict[Any, Any]:
-        """Return a copy of what it holds now."""
+        """Return a shallow copy of the current keys and values."""
 
     @abc.abstractmethod
     def restore(self, saved: dict[Any, Any]) -> None:
-        """Put back what ``read`` gave."""
+        """Restore the contents that an earlier ``read`` returned."""
 
     def covers(self, key: Any) -> bool:
         return True
 
     @property
     def key(self) -> Hashable:
-        """An identity that tables share if they show parts of the same thing."""
+        """An id that is equal for tables of the same object, even if they cover other keys."""
         return id(self.owner)
 
     @property
     def part(self) -> Hashable:
-        """An identity that tables share if they show the same part."""
+        """An id that is equal for tables that cover the same keys of the same object."""
         return self.key
 
 
 class Entries(Table):
-    """A dict, or those of its entries that have some names.
+    """A table of a dict's entries: all of them, or only those with the keys in ``names``.
 
     Attributes:
-        is_quiet: Whether its other entries seldom change.
+        is_quiet: Whether the dict's entries outside ``names`` seldom change.
     """
 
     __slots__ = ("is_quiet", "names")
@@ -111,7 +111,7 @@ class Entries(Table):
 
 
 class ClassEntries(Entries):
-    """The attributes of a class, which has to be told of a write."""
+    """A table of a class's attributes, restored with ``setattr`` so that the class notices."""
 
     __slots__ = ("_kind",)
 
@@ -132,7 +132,7 @@ class ClassEntries(Entries):
 
 
 class Items(Table):
-    """A list, a deque or a set."""
+    """A table of the items of a list, a deque or a set, keyed by position."""
 
     __slots__ = ()
 
@@ -148,10 +148,10 @@ class Items(Table):
 
 
 class Probe(Table):
-    """One value, which ``get(owner)`` returns. Its name is None if it is the owner's contents.
+    """A table of the single value ``get(owner)``. ``name`` is None for the owner's contents.
 
     Attributes:
-        is_copy: Whether that makes a new object each time.
+        is_copy: Whether ``get`` makes a new object each time, so identity cannot be compared.
     """
 
     __slots__ = ("_put", "get", "is_copy", "name")
@@ -182,7 +182,7 @@ class Probe(Table):
 
 
 class Cached(Probe):
-    """The results that a cached function has now. It may gain others, but not lose these."""
+    """A table that changes if an ``lru_cache`` function loses a result. New ones do not count."""
 
     __slots__ = ()
 
@@ -196,7 +196,7 @@ class Cached(Probe):
 
 
 def _cached_parts(function: Any) -> list[Any]:
-    """Return its results, with some keys and other parts among them."""
+    """Return the results that an ``lru_cache`` function holds, mixed with keys and other parts."""
     parts = [part for part in gc.get_referents(function) if part is not vars(function)]
     caches = [part for part in parts if type(part) is dict][-1:]
     results = [result for table in caches for result in table.values()]
@@ -208,7 +208,7 @@ def _is_small_cache(value: Any) -> bool:
 
 
 def contents_of(value: Any) -> Table | None:
-    """Return the table of a container's items, or of what an object holds beside attributes."""
+    """Return a table of a container's items or an object's non-attribute state, or None."""
     kind = type(value)
     if issubclass(kind, dict):
         return Entries(value)
@@ -232,13 +232,13 @@ def contents_of(value: Any) -> Table | None:
 
 
 def is_generator(value: Any) -> bool:
-    """Tell whether it is a random generator. NumPy loads its own on their first use."""
+    """Tell whether a value is a random generator, without making NumPy load ``numpy.random``."""
     numpys = (np.random.RandomState, np.random.Generator) if "numpy.random" in sys.modules else ()
     return issubclass(type(value), (torch.Generator, random.Random, *numpys))
 
 
 def is_iterator(value: Any) -> bool:
-    """Tell whether it is an iterator written in C. No look at one shows whether it was used."""
+    """Tell whether a value is an iterator written in C, whose position cannot be inspected."""
     kind = type(value)
     is_stream = issubclass(kind, io.IOBase)
     return not is_stream and type(getattr(kind, "__next__", None)) is WrapperDescriptorType
@@ -263,7 +263,7 @@ def variables_of(function: FunctionType) -> Iterator[Table]:
 
 
 def fixed_parts(value: Any) -> Iterable[Any]:
-    """Return the objects that it holds for good, as a tuple does its items."""
+    """Return the contents of an immutable holder, such as a tuple, a partial or a bound method."""
     kind = type(value)
     if issubclass(kind, tuple | frozenset):
         return value
@@ -277,7 +277,7 @@ def fixed_parts(value: Any) -> Iterable[Any]:
 
 
 def array_size(value: Any) -> int | None:
-    """Return about how many bytes an array has, of NumPy or its like. None for anything else."""
+    """Estimate the bytes of a NumPy-like array or a buffer. Return None for anything else."""
     size = getattr(value, "size", None) if hasattr(type(value), "__array__") else None
     if isinstance(size, int | np.integer):
         return 8 * int(size)

@@ -1,4 +1,4 @@
-"""The one walker of Python objects: find all that some code can reach."""
+"""Walk through Python objects, to find all mutable state that some code can reach."""
 
 import io
 import logging
@@ -38,12 +38,12 @@ ATOMS = frozenset(
     {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range, CodeType, object}
     | {torch.dtype, torch.device, torch.Size}
 )
-# What may be reached, in items of lists. To check that many takes a fraction of a millisecond.
+# The limit of a walk, counted in list items. To check that many takes a fraction of a millisecond.
 MOST_ITEMS = 20_000
 MOST_ITEMS_ONCE = 200 * MOST_ITEMS  # For what is not checked on every call.
 _ITEMS_A_MODULE, _ITEMS_A_TABLE, _ENTRIES_AN_ITEM, _BYTES_AN_ITEM = 128, 4, 16, 64
 _OUTPUTS = io.IOBase, logging.Handler
-# What code that is not watched reads of them.
+# The attributes of modules and loggers that unwatched code reads.
 _OF_MODULES = frozenset({"training", "forward", "__call__", "_compiled_call_impl"})
 _OF_LOGGERS = frozenset({"level", "disabled", "parent"})
 _SIZED = dict, list, tuple, set, np.ndarray
@@ -52,7 +52,7 @@ _WATCHED_APART = frozenset(vars(nn.Module()))  # A module's tables of weights an
 
 
 class Place(NamedTuple):
-    """Where an object was found, for messages. ``name`` is the last one along its path."""
+    """The path at which an object was found, for messages. ``name`` is the path's last name."""
 
     branch: str | None
     path: str
@@ -68,7 +68,7 @@ class Place(NamedTuple):
 
 
 class Found(NamedTuple):
-    """A table, and where it is. ``has_names`` tells attributes and variables from a dict's keys."""
+    """A table of state and its path. ``has_names`` is true for attributes, false for dict keys."""
 
     table: Table
     place: Place
@@ -78,16 +78,16 @@ class Found(NamedTuple):
         return self.place.inside(key, is_name=self.has_names)
 
     def changed_place(self, key: Any, saved: dict[Any, Any]) -> Place:
-        """Name a change at a key. A list that has grown or shrunk is named as a whole."""
+        """Return the path of a changed entry, or of the whole list if its length has changed."""
         is_resized = isinstance(self.table, Items) and len(self.table.owner) != len(saved)
         return self.place if is_resized else self.place_of(key)
 
 
 class Walk:
-    """All that watched code can reach, from some roots and from its globals.
+    """Collects the mutable state that watched code can reach from some roots and its globals.
 
-    It goes through containers, closures, defaults and classes, and through those attributes that
-    the code can read. The nearest objects come first.
+    The walk is breadth-first. It follows containers, closures, defaults and classes, and the
+    attributes that the code can read.
 
     Args:
         most: How many items may be reached, beside an allowance for each module.
@@ -95,12 +95,12 @@ class Walk:
         skipped: The ids of objects that an earlier walk has gone through.
 
     Attributes:
-        state: The tables of all that can change, except for the next.
+        state: The tables of all mutable state, except for ``weights``.
         weights: The tables of the parameters, buffers and submodules of ``modules``.
-        modules: Those that are used as a whole. Of any other, only what the code names counts.
+        modules: The modules used as a whole. Of other modules, only what the code names counts.
         objects: By id, everything that was reached.
-        iterators: Where those are. No look at one shows whether it was used.
-        excess: Where there first was too much. Of such a container, only the length counts.
+        iterators: Where C iterators were found. Their position cannot be inspected.
+        excess: Where ``most`` was first exceeded. Of such a container, only the length counts.
     """
 
     def __init__(
@@ -159,7 +159,7 @@ class Walk:
         kind: Any = type(value)
         if issubclass(kind, _OUTPUTS):
             return
-        if is_machinery(kind):  # It changes as it works, so it says itself what matters of it.
+        if is_machinery(kind):  # The library's own objects name their relevant state themselves.
             if state_of := getattr(kind, "_users_state", None):
                 self._add(Probe(value, state_of, is_copy=True), place)
             return
@@ -196,7 +196,7 @@ class Walk:
     def _add(
         self, table: Table, place: Place, *, has_names: bool = True, ends: Container[Any] = _FIXED
     ) -> None:
-        """Note a table, and go on to what it holds, except under the names in ``ends``."""
+        """Record a table, and queue its values for the walk, except those named in ``ends``."""
         names = table.names if isinstance(table, Entries) else None
         if table.part in self._seen or not self._take_room(_ITEMS_A_TABLE, place):
             return
@@ -309,11 +309,11 @@ class Walk:
                 self._add(Entries(table, names), place)
 
     def _visit_hooks(self, tables: Iterable[dict[int, Any] | None], place: Place) -> None:
-        """Follow hooks as any other functions. Empty tables are left to ``hooks_registered``."""
+        """Queue hooks like other functions. ``hooks_registered`` covers the empty hook dicts."""
         self._pending += [(table, place.inside("hooks"), None) for table in tables if table]
 
     def _visit_optimizer(self, optimizer: Any, place: Place) -> None:
-        """Watch just the settings that the user's code names, since rates change all the time."""
+        """Record only the optimizer settings that user code names, as rates change all the time."""
         kind, reads = type(optimizer), self._reads
         settings: Any = frozenset(reads.settings)
         names, sure = self._names_for(kind), reads.names_for(kind, is_sure=True)
@@ -345,7 +345,7 @@ def _subclasses_of(kind: type) -> tuple[type, ...]:
 
 
 def name_of(value: Any) -> str:
-    """Return what messages call an object that no variable leads to."""
+    """Return a name for an object in messages, for when no variable refers to it."""
     if isinstance(value, MethodType):
         return "self"
     is_named = isinstance(value, type | FunctionType | ModuleType)
