@@ -1,1 +1,1 @@
-"""What all parts use: ``Each``, trees, the walker, reasons, ranks and torch's private names."""
+"""Code that all subpackages share: ``Each``, placement, tracing, and torch's private API."""

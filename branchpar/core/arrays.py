@@ -1,4 +1,4 @@
-"""Data as users hold it, in NumPy, pandas or xarray, as tensors. Neither library is imported."""
+"""Convert NumPy, pandas and xarray data to tensors, without importing pandas or xarray."""
 
 import zlib
 from collections.abc import Callable
@@ -16,12 +16,12 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 
 def is_array(value: Any) -> bool:
-    """Tell whether NumPy can read it as an array, though it is no tensor and no single number."""
+    """Tell whether a value has ``__array__``, and is neither a tensor nor a NumPy scalar."""
     return hasattr(type(value), "__array__") and not isinstance(value, Tensor | np.generic)
 
 
 def array_of(value: Any, name: str) -> np.ndarray:
-    """Return numbers, with NaN for missing ones in a table. A masked array keeps its mask."""
+    """Convert to a numeric NumPy array, with NaN for a table's missing values. Masks are kept."""
     try:
         array = _with_masks(value)
     except ValueError:
@@ -37,7 +37,7 @@ def array_of(value: Any, name: str) -> np.ndarray:
 
 
 def _with_masks(value: Any) -> np.ndarray:
-    """Return it as an array, with the masks of a list's rows, which NumPy would drop."""
+    """Convert to an array, keeping the masks of a list's rows, which NumPy would drop."""
     return (
         np.ma.stack(list(map(_with_masks, value)))
         if _has_masked_rows(value)
@@ -55,7 +55,7 @@ def _has_text(array: np.ndarray) -> bool:
 
 
 def tensor_of(array: np.ndarray) -> Tensor:
-    """Return the same memory where torch can read it. Masked values become NaN."""
+    """Convert an array to a tensor, sharing its memory if possible. Masked values become NaN."""
     if np.ma.is_masked(array):
         array = np.where(array.mask, np.nan, array.data)  # type: ignore[attr-defined]
     array, size = np.asarray(array), array.itemsize
@@ -69,20 +69,20 @@ def tensor_of(array: np.ndarray) -> Tensor:
 
 
 def signed(tensor: Tensor) -> Tensor:
-    """Return a signed view of a tensor of wide unsigned integers, and any other as it is.
+    """View a uint16, uint32 or uint64 tensor as signed. Return any other tensor unchanged.
 
-    Torch can neither index nor reduce the unsigned types that cameras give, but their views.
+    Cameras give these dtypes, which torch can index and reduce only through a signed view.
     """
     return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
 def indexed(tensor: Tensor, index: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return ``index(tensor)``, for unsigned types too."""
+    """Return ``index(tensor)``, also for the unsigned dtypes that torch cannot index."""
     return index(signed(tensor)).view(tensor.dtype) if tensor.dtype in _SIGNED else index(tensor)
 
 
 def refuse_other_order(first: Any, second: Any, subjects: str) -> None:
-    """Raise if the same labels are shuffled, since data are matched by position."""
+    """Raise if two axes have the same labels in different orders, as data match by position."""
     if len(first) != len(second) or np.array_equal(first, second):
         return
     if set(first.tolist()) == set(second.tolist()):
@@ -110,7 +110,7 @@ def bytes_of(tensor: Tensor) -> Tensor:
 
 
 def axis_of(value: Any, dim: Any) -> Any:
-    """Return the number of an axis that is given by xarray's name. Anything else stays."""
+    """Return the axis number for an xarray dimension name. Any other ``dim`` is unchanged."""
     names = getattr(value, "dims", ())
     if isinstance(dim, str) and dim not in names:
         has = f"has the dimensions {list(names)}" if names else "has no named dimensions"

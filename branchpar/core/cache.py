@@ -1,4 +1,4 @@
-"""The one bounded cache."""
+"""A least-recently-used cache with a size limit, which the whole library uses."""
 
 import threading
 from collections import OrderedDict
@@ -10,7 +10,7 @@ _lock = threading.RLock()
 
 
 class BoundedCache(OrderedDict[Hashable, _Value]):
-    """A dict that drops the entries which were stored or used longest ago.
+    """A dict of at most ``limit`` entries, which evicts the least recently used entry.
 
     A plain ``get`` is as quick as a dict's, and does not count as a use.
 
@@ -50,6 +50,6 @@ class BoundedCache(OrderedDict[Hashable, _Value]):
                 self.popitem(last=False)
 
     def drop(self, unwanted: Callable[[Any], bool]) -> list[_Value]:
-        """Remove and return the values of the keys that the function picks."""
+        """Remove the entries for which ``unwanted(key)`` is true, and return their values."""
         with _lock:
             return [self.pop(key) for key in list(filter(unwanted, self))]

@@ -19,7 +19,7 @@ from .trees import Call
 @public
 @dataclass(init=False, repr=False, eq=False)
 class Args:
-    """Several arguments for one branch or model. Inside ``Each``, they are spliced into its call.
+    """Several arguments for one branch or model. Inside ``Each``, they are unpacked into its call.
 
     >>> Each({"image": Args(1, scale=2), "text": Args(mask=None)})["image"]
     Args(1, scale=2)
@@ -93,7 +93,7 @@ class Each:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The sizes of the axes that it splits along."""
+        """The sizes of the axes that the values are split along."""
         if isinstance(self.values, (list, dict)):
             return (len(self.values),)
         return tuple([int(self.values.shape[axis]) for axis in self.dims])
@@ -126,7 +126,7 @@ class Each:
 
 
 def _groups_of(groupby: Any) -> tuple[dict[Any, Any], Any]:
-    """Return the groups of pandas by their keys, and a series whose index names those keys."""
+    """Return a pandas ``groupby``'s groups by key, and a series indexed by those keys, or None."""
     groups, sizes = dict(iter(groupby)), groupby.size()
     if sizes.ndim != 1 or len(sizes) != len(groups):
         return groups, None
@@ -141,7 +141,7 @@ Common = set[int] | Literal["all"]
 def split_call(
     args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str]
 ) -> tuple[list[Call], Common]:
-    """Return each branch's arguments, in containers of its own, and the tensors common to all."""
+    """Split a call into each branch's arguments. Also return the ids of the shared tensors."""
     if not any(map(trees.unpack, (*args, *kwargs.values()))):
         return [(args, kwargs)] * len(names), "all"
     if not kwargs and (rows := split_tensors(args, names)) is not None:
@@ -158,7 +158,7 @@ def split_call(
 
 
 def split_tensors(args: tuple[Any, ...], names: Sequence[str]) -> list[tuple[Any, ...]] | None:
-    """Return each branch's arguments if all are tensors or ``Each`` of them, which need no walk."""
+    """Quickly split a call of only tensors or ``Each`` of tensors by branch. Else return None."""
     columns: list[Sequence[Tensor]] = []
     for arg in args:
         if type(arg) is Tensor:
@@ -210,7 +210,7 @@ def _select(
 
 
 def check_fit(each: Each, names: Sequence[str], noun: str = "branch", what: str = "Each") -> None:
-    """Raise unless there is one value for each name."""
+    """Raise unless the ``Each`` has exactly one value for each of the named branches or models."""
     if isinstance(each.dim, tuple):
         raise ValueError(
             f"{what} has dim={each.dim}, but {plural_of(noun)} lie along one axis.\n"
@@ -234,7 +234,7 @@ def check_fit(each: Each, names: Sequence[str], noun: str = "branch", what: str 
 
 
 def splice(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """Put the contents of each ``Args`` into the call."""
+    """Unpack each positional ``Args`` into the call's positional and keyword arguments."""
     positional: list[Any] = []
     for value in args:
         if not isinstance(value, Args):

@@ -1,4 +1,4 @@
-"""How the library says that it left a fast path."""
+"""Warn the user when a fast path cannot be used, and find the user's line for the message."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ class FallbackWarning(UserWarning):
 
 
 def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
-    """Warn at the line that called into the library."""
+    """Issue a warning that points to the user's line which called into the library."""
     logger.debug("%s", message)  # Python's filters may hide the warning.
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and not _is_users(frame):
@@ -32,13 +32,13 @@ def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
 
 
 class WarnOnce:
-    """The warnings of one owner. Each is given once, by its message or by a key."""
+    """Issues each warning only once. Warnings are told apart by their message, or by a key."""
 
     def __init__(self) -> None:
         self._given: set[Hashable] = set()
 
     def is_new(self, key: Hashable) -> bool:
-        """Tell whether a warning is due. From now on, it counts as given."""
+        """Tell whether this key has not been warned about yet, and mark it as warned about."""
         is_due = key not in self._given
         self._given.add(key)
         return is_due
@@ -54,7 +54,7 @@ def users_line() -> str:
 
 
 def users_line_in(traceback: TracebackType | None) -> str:
-    """Return the same for the place where an exception was raised."""
+    """Return " at file:line" for the innermost line of the user's code in a traceback."""
     return _first_users_line(reversed(list(walk_tb(traceback))))
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from . import internals, trees
 from .state.kinds import slots_of
 
-MOST_PARTS = 1024  # Items in one container, and objects and containers in all. More is data.
+MOST_PARTS = 1024  # Limit on a container's items, and on objects searched. More counts as data.
 _CONTAINERS = dict, list, tuple, deque
 # Their tensors are placed by other means.
 _CLOSED = nn.Module, torch.optim.Optimizer, Dataset, DataLoader, logging.Logger
@@ -27,7 +27,7 @@ _CLOSED = nn.Module, torch.optim.Optimizer, Dataset, DataLoader, logging.Logger
 
 @lru_cache(maxsize=1024)
 def is_plain_class(kind: Any) -> bool:
-    """Tell whether an instance is nothing but its attributes."""
+    """Tell whether the class's instances can be copied by copying their attributes."""
     is_python = kind.__new__ in (object.__new__, SimpleNamespace.__new__)
     has_attributes = bool(kind.__dictoffset__ or slots_of(kind))
     is_open = not issubclass(kind, _CLOSED) and not hasattr(kind, "__del__")
@@ -66,7 +66,7 @@ def parts_of(holder: Any) -> dict[Any, Any]:
 
 
 def fill(holder: Any, parts: dict[Any, Any], before: dict[Any, Any]) -> None:
-    """Give a container or an object these parts, in place of those that it had before."""
+    """Replace the contents of a container or object, which were ``before``, with ``parts``."""
     if isinstance(holder, list | deque):
         holder.clear()
         holder.extend(parts.values())
@@ -82,7 +82,7 @@ def fill(holder: Any, parts: dict[Any, Any], before: dict[Any, Any]) -> None:
 
 
 class Holders:
-    """The tensors that the plain objects among some leaves hold, and all on the way to them."""
+    """Finds the tensors inside plain objects, and the objects and containers that hold each."""
 
     def __init__(self, leaves: Iterable[Any]) -> None:
         self.tensors: dict[int, Tensor] = {}
@@ -103,7 +103,7 @@ class Holders:
                 self._parents.setdefault(id(part), []).append(holder)
 
     def copies_with(self, by_id: Mapping[int, Tensor]) -> list[tuple[Any, Any]]:
-        """Copy all that leads to the tensors with these ids. Return each original with its copy."""
+        """Copy the objects that hold tensors in ``by_id``. Return (original, new copy) pairs."""
         new: dict[int, Any] = {key: by_id[key] for key in self.tensors if key in by_id}
         changed: dict[int, Any] = {}
         pending = list(new)
@@ -112,7 +112,7 @@ class Holders:
                 if id(holder) not in changed:
                     changed[id(holder)] = holder
                     pending.append(id(holder))
-        # Blank ones first, since objects may refer to one another.
+        # Create empty copies first, since objects may refer to one another.
         mutable = [holder for holder in changed.values() if not isinstance(holder, tuple)]
         new |= {id(holder): _blank(holder) for holder in mutable}
 
@@ -148,7 +148,7 @@ def tensors_away(leaves: Iterable[Any], device: torch.device) -> dict[int, Tenso
 
 
 def writes_to(tensor: Tensor) -> int | None:
-    """Return a tensor's count of in-place writes. One from inference mode has none."""
+    """Return a tensor's version counter, or None for an inference tensor, which has none."""
     return None if tensor.is_inference() else internals.version(tensor)
 
 

@@ -1,4 +1,4 @@
-"""Settings that each thread has for itself, and those that torch has only once for all."""
+"""Thread-local values, and context managers that several threads can hold at once."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -23,9 +23,9 @@ class PerThread(threading.local, Generic[_Value]):
 
 
 class Shared:
-    """A context that the first thread to need it enters, and the last one leaves.
+    """Shares a context manager between threads: the first enters it, and the last one exits it.
 
-    If each saved and restored the setting, one could restore what another had set.
+    If each thread saved and restored a global setting, it could restore another thread's value.
     """
 
     def __init__(self, context: Callable[[], AbstractContextManager[Any]]) -> None:

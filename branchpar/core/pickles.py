@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 _Named = TypeVar("_Named")
 
-# Modules that the pickles of a release name and that are gone, with what has taken their place.
+# Modules that old pickles name and that no longer exist, each with its successor.
 MOVED = {
     "branchpar.each": "branchpar.core.each",
     "branchpar.fallback": "branchpar.core.fallback",
@@ -34,7 +34,7 @@ def public(value: _Named) -> _Named:
 
 
 class _MovedModule(ModuleType):
-    """Loads its successor only when a name is looked up."""
+    """Stands in for a moved module in old pickles. It imports the new module on first use."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Tools that walk through all modules must not load anything.

@@ -17,7 +17,7 @@ Devices = DeviceLike | torch.Stream | Sequence[Any] | Mapping[str, Any] | None
 
 
 class Tie(NamedTuple):
-    """A parameter or buffer that two branches share, with its name in the second."""
+    """A weight that branches ``first`` and ``second`` share. ``path`` is its name in the second."""
 
     first: int
     second: int
@@ -104,7 +104,7 @@ def plan_placement(
 ) -> tuple[list[torch.device | None], list[torch.Stream | None]]:
     """Return a device and a stream for each branch. None leaves that choice open.
 
-    With ``in_runs``, "auto" gives neighbours of equal size one device, rather than turns.
+    With ``in_runs``, "auto" puts adjacent branches of equal size together, and not round-robin.
     """
     names, modules = list(branches), list(branches.values())
     ties = find_ties(modules)
@@ -160,7 +160,7 @@ def one_device_each(devices: Devices, names: list[str], noun: str) -> Sequence[A
 def spread_over(
     modules: Sequence[nn.Module], places: Sequence[Slot], *, in_runs: bool
 ) -> list[Slot]:
-    """Balance the modules by their parameters, and keep those together that share any weight."""
+    """Assign modules to ``places``, balanced by parameter bytes. Tied modules stay together."""
     groups = tied_groups(modules)
     sizes = [size_in_bytes(p for i in group for p in modules[i].parameters()) for group in groups]
     slots = balance(sizes, places)
@@ -174,9 +174,9 @@ def spread_over(
 
 
 def placed_by_hand(modules: Sequence[nn.Module]) -> set[int]:
-    """Return the indices of modules that the user has spread over GPUs, or that are tied to one.
+    """Return the indices of modules with weights on several GPUs, and of modules tied to those.
 
-    One that is partly on the CPU does not count: a new head may just not have been moved yet.
+    A module partly on the CPU does not count: a new head may just not have been moved yet.
     """
     counts = [sum(map(is_accelerator, spread_of(weights_of(module)))) for module in modules]
     spread = {index for index, count in enumerate(counts) if count > 1}
@@ -230,7 +230,7 @@ def connected(count: int, pairs: Iterable[tuple[int, int]]) -> list[list[int]]:
 
 
 def find_ties(modules: Sequence[nn.Module]) -> list[Tie]:
-    """Return one tie for each pair of a tensor's first owner and a later one."""
+    """Return a ``Tie`` for each later module that shares a weight with the weight's first owner."""
     owners: dict[Any, int] = {}
     ties: dict[tuple[int, int], Tie] = {}
     for index, module in enumerate(modules):
@@ -255,20 +255,20 @@ def _identity(tensor: Tensor) -> Any:
 
 
 def values_key(tensor: Tensor) -> Hashable:
-    """Return something that is equal for tensors which show the very same memory."""
+    """Return a key that is equal for tensors that are identical views of the same memory."""
     if not is_plain(tensor) or not tensor.numel() or tensor.is_meta:
         return id(tensor)
     return _identity(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
 def memory_of(tensor: Tensor) -> Hashable:
-    """Return something that is equal for tensors over the same storage."""
+    """Return a key that is equal for tensors that share a storage."""
     address = tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
     return (tensor.device, address) if address else id(tensor)
 
 
 def own_weights(module: nn.Module) -> list[Tensor]:
-    """Return its parameters and buffers, without those of its children."""
+    """Return the module's parameters and buffers, without those of its children."""
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
@@ -293,7 +293,7 @@ def location_of(tensors: Iterable[Tensor]) -> torch.device | None:
 
 
 def spread_of(weights: Iterable[Tensor]) -> tuple[torch.device, ...]:
-    """Return the devices of weights that lie on several, as the user has placed them, else none."""
+    """Return the devices that the weights are on if there are several, or else an empty tuple."""
     devices = tuple(dict.fromkeys(weight.device for weight in weights if not weight.is_meta))
     return devices if len(devices) > 1 else ()
 
@@ -303,5 +303,5 @@ def size_in_bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Return tied tensors once, and leave out those of lazy modules, which have no size yet."""
+    """Return the tensors without tied duplicates, and without lazy ones, which have no size yet."""
     return list({_identity(t): t for t in tensors if not nn.parameter.is_lazy(t)}.values())

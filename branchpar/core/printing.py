@@ -1,4 +1,4 @@
-"""What all reports share: they are data, and show themselves through print, rich and Jupyter."""
+"""The base class of reports, which display themselves through ``print``, rich and Jupyter."""
 
 import html
 import io
@@ -16,9 +16,9 @@ _TO_ASCII = str.maketrans("─│├┤┼┴╰╯●·…", "-|++++''o.~")
 
 @cache
 def load_rich() -> None:
-    """Import rich without a change to Python's random generator.
+    """Import rich without changing the state of Python's random generator.
 
-    It is imported on first use, to keep `import branchpar` quick. That draws a random number.
+    Importing rich draws a random number. It is put off to keep `import branchpar` quick.
     """
     state = random.getstate()
     import_module("rich.console")
@@ -26,7 +26,7 @@ def load_rich() -> None:
 
 
 class Report:
-    """Data that prints itself: a dataclass whose ``_renderables`` say what it shows."""
+    """The base of printable reports. A subclass is a dataclass that defines ``_renderables``."""
 
     def _renderables(self, console: Any, options: Any) -> Iterator[Any]:
         raise NotImplementedError
@@ -72,7 +72,7 @@ def preformatted(text: str) -> str:
 
 
 def fitted_to(text: str, width: int) -> str:
-    """Shorten a long name by its middle, since a row of a drawing cannot fold."""
+    """Pad text to ``width`` columns, or cut out its middle, since a diagram's row cannot wrap."""
     from rich.cells import cell_len
 
     head, tail = text[: len(text) // 2][:width], text[len(text) // 2 :][-width:]

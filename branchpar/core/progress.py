@@ -7,7 +7,7 @@ from .printing import load_rich
 
 
 class Bar:
-    """A progress bar. One that was not asked for stays away for the first ``delay`` seconds."""
+    """A progress bar. With ``wanted=None``, it appears only after ``delay`` seconds."""
 
     def __init__(self, title: str, total: int, wanted: bool | None, delay: float = 0) -> None:
         if wanted not in (None, True, False):

@@ -181,7 +181,7 @@ class Cause(enum.Enum):
 class FallbackReason(NamedTuple):
     """Says why work left a fast path: the cause, the operation or object, and the user's line.
 
-    A *general* one is no branch's doing. A *lasting* one holds for all later calls.
+    A ``general`` reason is not caused by any one branch. A ``lasting`` one holds for later calls.
     """
 
     cause: Cause
@@ -196,7 +196,7 @@ class FallbackReason(NamedTuple):
 
 
 class Unreplayable(Exception):
-    """Stops a capture before it reaches work that would break it."""
+    """Raised to abort a CUDA graph capture before an operation that cannot be captured."""
 
     def __init__(self, fallback_reason: FallbackReason) -> None:
         super().__init__(fallback_reason)
@@ -210,7 +210,7 @@ def first_line(error: BaseException) -> str:
 def why_draws_differ(
     earlier: tuple[States, States], now: tuple[States, States], *, draws: bool
 ) -> FallbackReason | None:
-    """Given the states before and after two calls, say why a replay would not draw as they do."""
+    """Given RNG states before and after two calls, return why a replay would draw differently."""
     both = (earlier[0].keys() & now[0].keys()) - OUTSIDE_TORCH
     ends_alike = any(earlier[0][g] != now[0][g] and earlier[1][g] == now[1][g] for g in both)
     if ends_alike or (draws and advanced(*now) <= OUTSIDE_TORCH):

@@ -1,4 +1,4 @@
-"""The plain data that an object gives about itself, for reports and for its ``repr``."""
+"""Dataclasses that describe a module or trainer for reports and ``repr``, and text helpers."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,7 +31,7 @@ class BranchSummary:
 @public
 @dataclass(frozen=True)
 class DeviceSummary:
-    """Counts the weights on one device, tied ones once."""
+    """The parameter count and the bytes of weights on one device. Tied weights count once."""
 
     device: str
     parameters: int
@@ -41,7 +41,7 @@ class DeviceSummary:
 @public
 @dataclass(frozen=True)
 class Edge:
-    """Names a row of a graph, and one that waits for it."""
+    """An edge of a graph in a report: the node ``target`` takes the output of ``source``."""
 
     source: str
     target: str
@@ -50,7 +50,7 @@ class Edge:
 @public
 @dataclass(frozen=True)
 class Summary:
-    """Describes one object, and in ``notes`` how it runs, why, and what would be faster."""
+    """Describes a module or trainer. ``notes`` say how it runs, why, and what would be faster."""
 
     name: str
     headline: str
@@ -63,16 +63,16 @@ class Summary:
 
 @dataclass(frozen=True)
 class Inventory:
-    """Holds all that reports know of an object. It comes from ``__branchpar_inventory__``.
+    """The data that reports need about an object, as its ``__branchpar_inventory__`` returns it.
 
     Attributes:
-        summaries: Its own first, and then those of any parts that are reported apart.
-        rows: Its branches, by what the executor knows them as.
-        weights: The tensors of each of those.
-        placement: Where they are, in the form that ``place`` or ``devices=`` takes.
-        state_bytes: The size of each one's optimizer state.
-        modules: The modules that it wraps or uses, and that are not among its children.
-        scheduler: What calls the executor for it, if it does not itself.
+        summaries: The object's summary, and then those of any parts that are reported apart.
+        rows: The summary of each branch, by the key that the executor uses for the branch.
+        weights: The parameters and buffers of each branch.
+        placement: The branches' devices, in the form that ``place`` or ``devices=`` takes.
+        state_bytes: The size of each branch's optimizer state.
+        modules: The modules that the object wraps or uses, and that are not among its children.
+        scheduler: The helper that calls the executor, if the object does not do so itself.
         is_replaying: For a whole step, whether its latest call was a replay.
     """
 
@@ -118,7 +118,7 @@ def device_totals(weights: Sequence[Tensor]) -> tuple[DeviceSummary, ...]:
 def unused_gpus(
     used: Sequence[torch.device], tasks: int, modules: Mapping[str, nn.Module], noun: str
 ) -> Iterator[str]:
-    """Advise more devices, if this many tasks could use some, or say what keeps them together."""
+    """Yield a note on idle GPUs: advice to use them, or the tied weight that prevents it."""
     visible = list(filter(is_accelerator, placement.usable_devices()))
     parts, machine = list(modules.values()), f"the {placement.count_of(visible)} of this machine"
     is_by_hand = bool(placement.placed_by_hand(parts))
@@ -150,7 +150,7 @@ def listed(words: Sequence[object]) -> str:
 
 
 def named(names: list[str]) -> str:
-    """List some names in words, and only the first few of many."""
+    """Join names as "a, b and c". A long list is cut to its first few names and a count."""
     if len(names) > 2 * _MOST_NAMED:
         names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
     return listed(names)
@@ -163,7 +163,7 @@ def group_note(number: object, names: list[str], noun: str, unbatched: Sequence[
 
 @dataclass(frozen=True)
 class StreamUse:
-    """Says how a capture has spread its operations over streams, and what memory graphs hold."""
+    """How many streams a capture used, what limited that, and the memory that its graphs hold."""
 
     streams: int = 0
     barrier: str | None = None
@@ -181,13 +181,13 @@ class StreamUse:
 
     @staticmethod
     def of_all(uses: Sequence["StreamUse"]) -> "StreamUse":
-        """Return the use with the most streams, and the memory of all."""
+        """Combine several into one: the entry with the most streams, with the total memory."""
         widest = max(uses, key=lambda use: use.streams, default=StreamUse())
         return replace(widest, held_bytes=sum(use.held_bytes for use in uses))
 
 
 def printable(text: str) -> str:
-    """Show control characters in a user's text, rather than let the terminal obey them."""
+    """Escape control characters in a user's text, so that the terminal does not obey them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -18,7 +18,7 @@ logger = logging.getLogger("branchpar")
 
 
 def is_on(name: str) -> bool:
-    """Tell whether an optimisation may be used. Ask where it is decided, and not on each call."""
+    """Tell whether ``BRANCHPAR_OFF`` allows an optimisation. Ask when deciding, not per call."""
     names = set(os.environ.get(VARIABLE, "").replace(",", " ").split())
     if unknown := (names | {name}) - {"all", *OPTIMISATIONS}:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Walk nested arguments and results, keeping each container's type."""
+"""Flatten and map over trees (nested containers of arguments or results), keeping their types."""
 
 import copy
 import dataclasses
@@ -21,7 +21,7 @@ _MOST_LEVELS = 200  # Each takes two or three of the interpreter's thousand fram
 
 
 def deeper(depth: int) -> int:
-    """Return the depth of a container's children, or raise if a walk must not go there."""
+    """Return ``depth + 1``, or raise if containers are nested too deeply or contain themselves."""
     if depth >= _MOST_LEVELS:
         raise ValueError(
             f"an argument or a result is nested more than {_MOST_LEVELS} containers deep, or "
@@ -31,7 +31,7 @@ def deeper(depth: int) -> int:
 
 
 def unpack(value: Any) -> tuple[Sequence[Any], Any] | None:
-    """Return a container's children and whatever else tells it apart, or None for a leaf."""
+    """Return a container's children and the context that ``repack`` needs, or None for a leaf."""
     kind = type(value)
     if kind in ATOMS:
         return None
@@ -91,7 +91,7 @@ def _repack_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
         duplicate.data = items
         return duplicate
     # Nothing says where another mapping keeps its values, and a shallow copy might share that
-    # place with the original. A deep copy that believes the values copied already finds them all.
+    # place with the original. So deep-copy it, with a memo that maps the old values to the new.
     with suppress(TypeError, AttributeError, KeyError, copy.Error):
         rebuilt = copy.deepcopy(original, {id(original[key]): new for key, new in items.items()})
         if all(rebuilt[key] is new for key, new in items.items()):
@@ -155,7 +155,7 @@ def map_leaves(
 
 
 def map_parts(tree: Any, function: Callable[[Any], Any], depth: int = 0) -> Any:
-    """Offer the function whole containers too, from the outside in, until it replaces one."""
+    """Apply a function to containers as well as leaves, top down. Replacements are not entered."""
     if (other := function(tree)) is not tree or (opened := unpack(tree)) is None:
         return other
     children = [map_parts(child, function, deeper(depth)) for child in opened[0]]
@@ -176,12 +176,12 @@ def substitute_arguments(call: Call, by_id: Mapping[int, Any]) -> Call:
 
 
 def copy_of(tree: Any) -> Any:
-    """Return the same leaves in new containers."""
+    """Copy a tree's containers, but not its leaves."""
     return tree if type(tree) in ATOMS else substitute(tree, {}, always_copy=True)
 
 
 class Slots:
-    """The places in a tree's dicts and lists that hold a tensor, which a call may replace."""
+    """Remembers where a tree's dicts and lists hold tensors, to see which ones a call replaces."""
 
     def __init__(self, tree: Any) -> None:
         self._slots: list[tuple[Any, Any, Tensor]] = []
@@ -197,7 +197,7 @@ class Slots:
                 self._slots.append((tree, key, child))
 
     def take_replaced(self) -> dict[int, Tensor]:
-        """Return the new tensors by their slots, and put the old ones back."""
+        """Return the tensors that replaced the originals, by slot, and restore the originals."""
         replaced = {}
         for index, (container, key, old) in enumerate(self._slots):
             with suppress(LookupError):
@@ -212,19 +212,19 @@ class Slots:
 
 
 class Substitution:
-    """A tree with some leaves replaced, for a function that may change its containers."""
+    """Replaces leaves in a copy of a tree, and can write changes to its containers back."""
 
     def __init__(self, tree: Any, by_id: Mapping[int, Any]) -> None:
         self._copies: list[tuple[Any, Any, list[Any]]] = []
         self.tree = map_leaves(lambda leaf: by_id.get(id(leaf), leaf), tree, copies=self._copies)
 
     def with_originals(self, result: Any) -> Any:
-        """Return the function's result, with the original of each container that it gives back."""
+        """Return ``result`` with each copied container in it replaced by the original."""
         originals = {id(duplicate): original for original, duplicate, _ in self._copies}
         return map_parts(result, lambda part: originals.get(id(part), part))
 
     def write_back(self) -> bool:
-        """Make the same changes to the original containers. Tell whether there were any."""
+        """Apply changes in the copied containers to the originals. Tell whether there were any."""
         changed = False
         for original, duplicate, passed in self._copies:
             before, context = unpack(original) or ((), ())

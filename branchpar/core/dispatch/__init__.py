@@ -1,1 +1,1 @@
-"""See the operations that code runs, and what each reads, writes and waits for."""
+"""Trace the torch operations that code runs, and what each reads, writes and waits for."""

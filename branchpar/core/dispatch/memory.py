@@ -1,4 +1,4 @@
-"""Where a tensor lies in memory."""
+"""Inspect a tensor's memory: its address, extent, stride order and overlap with others."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
 
 
 def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """Return, by their indices, the groups of tensors in which some have elements in common."""
+    """Return the indices of tensors, grouped by storage, for each storage where some overlap."""
     by_memory = defaultdict(list)
     for index, tensor in enumerate(tensors if len(tensors) > 1 else ()):
         if is_plain(tensor) and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
@@ -59,12 +59,12 @@ def _overlap(*places: tuple[Any, ...]) -> bool:
 
 
 def layout_of(tensor: Tensor) -> tuple[object, ...]:
-    """Return something that is equal for tensors with the same elements in the same order."""
+    """Return a key that is equal for views with the same storage, offset, shape and strides."""
     return address_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """Return the tensor's whole storage, as bytes whose writes autograd does not count."""
+    """View the tensor's whole storage as bytes, with a version counter separate from its own."""
     empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return empty.set_(tensor.untyped_storage())
 

@@ -1,4 +1,4 @@
-"""The one table of what each of torch's operations reads, writes, waits for and draws."""
+"""Classify torch's operations: what each reads and writes, and whether it syncs or is random."""
 
 import enum
 import re
@@ -14,12 +14,12 @@ from ..placement import is_accelerator
 
 
 class HostWait(enum.Enum):
-    """What the host needs of a tensor's values. On a GPU it has to wait for them."""
+    """Why an operation needs a tensor's values on the host, which on a GPU means a sync."""
 
     TRUTH = enum.auto()  # A truth value, or whether to raise.
     SIZE = enum.auto()  # The shape of the result.
     NUMBER = enum.auto()  # A number that Python receives.
-    INTERNAL = enum.auto()  # Something that only a GPU's kernel asks for.
+    INTERNAL = enum.auto()  # A value that only the GPU implementation of the operation reads.
 
 
 _SOLVERS = "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_matrix_exp"
@@ -31,7 +31,7 @@ _LABELS = {
     "_local_scalar_dense": "Tensor.item()",  # Also float(x), int(x) and `if x`.
     "_linalg_check_errors": "a torch.linalg error check",
 }
-# Their backward reads these results on the host, unless it is being captured as they were.
+# The results that hold RNG seeds. Backward reads them on the host, unless it is captured too.
 _SEEDS = dict.fromkeys(
     ["_scaled_dot_product_efficient_attention", "_efficient_attention_forward"], slice(2, 4)
 )
@@ -40,7 +40,7 @@ _COPIES = {"_to_copy", "copy_"}
 _RESHAPES = "as_strided", "detach", "set", "squeeze", "t", "transpose", "unsqueeze"
 _RESHAPES_IN_PLACE = {f"{name}_" for name in _RESHAPES}
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "record_stream"}
-# These make a new tensor, and read only the form of the given one.
+# These make a new tensor, and read only the shape, dtype and device of their argument.
 FILLS = frozenset(
     [f"{name}_like" for name in ("empty", "zeros", "ones", "full")]
     + [f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")]
@@ -54,7 +54,7 @@ _KEEPS_STATE = re.compile(r"linalg_(?!vector_norm|cross)|fft|sparse|cholesky|_so
 OWN_NAMESPACE = __package__.partition(".")[0]
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 
-# Methods that take a tensor's values out of torch, by how messages call them. On the CPU, these
+# Methods that take a tensor's values out of torch, with their names in messages. On the CPU, they
 # run no operation that the tracer would see.
 UNTRACED_READS = {
     **dict.fromkeys(["numpy", "__array__"], "NumPy"),
@@ -72,7 +72,7 @@ _TAKE_NUMBERS = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
 class OpInfo(NamedTuple):
-    """What holds for every call of an operator."""
+    """The properties of a torch operator that do not depend on its arguments."""
 
     name: str
     parameters: Sequence[str] = ()
@@ -113,12 +113,12 @@ def info_of(operator: Any) -> OpInfo:
 
 
 class Op:
-    """One call of an operator.
+    """One call of a torch operator, as the tracer sees it: the operator and its arguments.
 
     Attributes:
         named: The arguments that were given, by name.
-        tensors: The distinct tensors among them.
-        label: What messages call it.
+        tensors: The distinct tensors among the arguments.
+        label: The operation's name in messages to the user.
     """
 
     __slots__ = ("args", "info", "kwargs", "label", "name", "named", "operator", "tensors")
@@ -137,19 +137,19 @@ class Op:
         return self.operator(*self.args, **self.kwargs)
 
     def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> "Op":
-        """Return the same call on other tensors."""
+        """Return a copy of this call, with ``replace(tensor)`` in place of each tensor."""
         by_id = {id(tensor): replace(tensor) for tensor in self.tensors}
         return Op(self.operator, *trees.substitute((self.args, self.kwargs), by_id))
 
     @property
     def accelerators(self) -> set[torch.device]:
-        """The GPUs that it reads from or writes to."""
+        """The GPUs that the operation reads from or writes to."""
         devices = {tensor.device for tensor in self.tensors} | {self.named.get("device")}
         return set(filter(is_accelerator, devices))  # type: ignore[arg-type]
 
     @property
     def devices(self) -> list[torch.device]:
-        """The GPUs that it touches, each with its index. The one with the result comes last."""
+        """The GPUs that the operation uses, each with its index. The result's comes last."""
         target = self.named.get("device") or next((t.device for _, t in self.written), None)
         devices = sorted(self.accelerators, key=lambda device: device == target)
         if devices and devices[-1].index is None:
@@ -170,7 +170,7 @@ class Op:
 
     @property
     def downloads(self) -> bool:
-        """Whether it copies from a GPU to the CPU."""
+        """Whether the operation copies from a GPU to the CPU."""
         if not self.is_copy:
             return False
         first_device = self.args[0].device
@@ -187,7 +187,7 @@ class Op:
             return HostWait.TRUTH if self.args[0].dtype is torch.bool else HostWait.NUMBER
         if self.has_mask:
             return HostWait.SIZE
-        if self.name == "histc":  # Without a range, it looks for one.
+        if self.name == "histc":  # Without a range, it reads the minimum and maximum.
             return HostWait.INTERNAL if named.get("min", 0) == named.get("max", 0) else None
         if self.name == "_grouped_mm":  # Only bfloat16 has a kernel that reads the offsets itself.
             return None if self.args[0].dtype is torch.bfloat16 else HostWait.INTERNAL
@@ -198,7 +198,7 @@ class Op:
 
     @property
     def depends_on_values(self) -> bool:
-        """Whether what follows it may depend on a tensor's values, on any device."""
+        """Whether Python gets a number, bool or shape from a tensor's values, on any device."""
         return self.wait not in (None, HostWait.INTERNAL)
 
     @property
@@ -222,7 +222,7 @@ class Op:
 
     @property
     def written(self) -> list[tuple[str, Tensor]]:
-        """The tensors that it writes to, each with its argument's name."""
+        """The tensors that the operation writes to, each with its argument's name."""
         return [
             (name, tensor)
             for name in self.info.written
@@ -232,7 +232,7 @@ class Op:
 
 
 def is_statistic(argument: str) -> bool:
-    """Tell whether this argument is a running statistic, whose update autograd does not count."""
+    """Tell whether an argument is a running statistic, whose update bumps no version counter."""
     return argument.startswith("running_")
 
 
@@ -252,7 +252,7 @@ def tensors_among(values: Sequence[Any]) -> list[Tensor]:
 
 
 def untraced_read(name: str, args: Sequence[Any]) -> tuple[str, list[Tensor]] | None:
-    """For a call of torch's Python API, say how it reads values past the tracer, and whose."""
+    """If a torch function reads values unseen by the tracer, return its label and the tensors."""
     if name in UNTRACED_READS:
         return UNTRACED_READS[name], tensors_among(args)
     if name in _TAKE_NUMBERS:

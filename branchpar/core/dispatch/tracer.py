@@ -1,4 +1,4 @@
-"""The one dispatch mode. It shows a listener each operation of the user's code."""
+"""Intercept the torch operations of the user's code, with a dispatch mode or a function mode."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ _eager_stance = Shared(partial(torch.compiler.set_stance, "force_eager"))
 
 
 class Tracer(internals.DispatchMode):
-    """Use it through ``traced_by``."""
+    """The dispatch mode that passes each operation to a listener. Enter it with ``traced_by``."""
 
     supports_higher_order_operators = True
 
@@ -35,8 +35,8 @@ class Tracer(internals.DispatchMode):
     ) -> Any:
         if types or getattr(func, "namespace", None) != "aten" or not is_watched():
             return self._dispatch(func, types, args, kwargs)
-        # None of the user's code runs here, and to watch ours would take most of a warm-up. Any
-        # quick callable in C will do, where None would have Python instrument all code anew.
+        # Pause the profiler hook: no user code runs here, and to watch ours would take most of a
+        # warm-up. Any quick C callable will do. None would have Python instrument all code anew.
         watch = sys.getprofile()
         try:
             sys.setprofile(slice)
@@ -48,7 +48,7 @@ class Tracer(internals.DispatchMode):
         with internals.without_function_modes():  # They are not to see the listener's own calls.
             op = Op(func, args, kwargs)
             if op.info.composite is not None and not types:
-                # Inference mode hands these over whole, which would hide a wait inside them.
+                # Inference mode does not decompose these, which would hide a sync inside them.
                 with internals.pushed(self):
                     return op.info.composite(*args, **op.kwargs)
             if getattr(func, "namespace", None) == "profiler":
@@ -58,9 +58,9 @@ class Tracer(internals.DispatchMode):
 
 @contextmanager
 def traced_by(listener: Callable[[Op], Any], *, sees_compiled_code: bool = True) -> Iterator[None]:
-    """Inside, ``listener(op)`` is called in place of each operation, and returns its result.
+    """Call ``listener(op)`` in place of each torch operation in the block, and use its result.
 
-    With ``sees_compiled_code``, compiled code runs as it is written. Torch has only one switch for
+    With ``sees_compiled_code``, ``torch.compile``d code runs eagerly. Torch has only one switch for
     that, which holds for all threads.
     """
     internals.check_tracing()
@@ -89,9 +89,9 @@ def on_this_thread() -> Iterator[None]:
 
 
 class FunctionTracer(TorchFunctionMode):
-    """Shows ``listener(function, args, kwargs)`` the calls of torch's Python API.
+    """A function mode that runs ``listener(function, args, kwargs)`` for each torch API call.
 
-    Some of them read values without any operation. But torch's transformer layers leave their fast
+    Some calls read values without any operation. But torch's transformer layers leave their fast
     path under any function mode, so it is used only where such a read is possible.
     """
 

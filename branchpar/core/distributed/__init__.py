@@ -1,1 +1,1 @@
-"""Work on several processes: ranks, their collectives, and DDP's buckets."""
+"""Send results and errors between the ranks of a ``torch.distributed`` process group."""

@@ -1,4 +1,4 @@
-"""Results and exceptions as bytes for other ranks."""
+"""Serialise results and exceptions, to send them to other ranks."""
 
 import io
 import pickle

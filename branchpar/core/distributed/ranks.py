@@ -27,11 +27,11 @@ _calls: Counter[str] = Counter()  # By the name of a group.
 
 
 class _Stop(BaseException):
-    """Carries the group's error out through work that may catch exceptions."""
+    """Wraps an error that all ranks must raise, so that ``except Exception`` cannot catch it."""
 
 
 class Ranks:
-    """The processes that share a call. Without a group there is one, and nothing is sent."""
+    """The ranks of a process group that share a call. With no group, one rank sends nothing."""
 
     def __init__(self, group: Any) -> None:
         self._group, self.rank, self.size, self.name = group, 0, 1, ""
@@ -53,7 +53,7 @@ class Ranks:
 
     @contextmanager
     def together(self, name: str) -> Iterator["Collective"]:
-        """Have all ranks leave this block once all have finished it. If any raises, all do."""
+        """Run the block on every rank, and wait for all to finish. If any raises, all do."""
         collective = Collective(self, name)
         if not self.is_group:
             yield collective
@@ -99,7 +99,7 @@ class Ranks:
 
 
 class Collective:
-    """Set ``result`` inside the block, and read all ranks' ``results`` after it."""
+    """Exchanges the ranks' results: set ``result`` in ``together``, and read ``results`` after."""
 
     def __init__(self, ranks: Ranks, name: str) -> None:
         _calls[ranks.name] += 1
@@ -115,7 +115,7 @@ class Collective:
         return bool(self._unfinished)
 
     def pulse(self) -> None:
-        """Call this often in long work: others' errors end it, and their waits do not time out."""
+        """Send a heartbeat during long work, to get other ranks' errors and prevent timeouts."""
         if self._ranks.is_group and time.monotonic() >= self._due:
             self.send(_WORKING)
             self._due = time.monotonic() + _PULSE_SECONDS

@@ -1,4 +1,4 @@
-"""Every use of torch's private API, other than the attributes of modules and optimizers.
+"""Wrappers for all uses of torch's private API, except attributes of modules and optimizers.
 
 tests/test_internals.py exercises each one, so that a change in torch fails there first.
 

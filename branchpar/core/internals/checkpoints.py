@@ -13,7 +13,7 @@ from .tensors import is_python_node
 
 
 def may_be_checkpointed() -> bool:
-    """Tell quickly whether this could be the forward of a checkpoint, or its repeat."""
+    """Tell quickly whether the caller may be in a checkpoint's forward or its recomputation."""
     return (
         torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         or not torch._C._is_fwd_grad_enabled()
@@ -23,10 +23,10 @@ def may_be_checkpointed() -> bool:
 
 @optional("a checkpoint cannot repeat the draws of other devices", list)
 def running_checkpoints() -> list[tuple[Any, int | None]]:
-    """Return, from the inside out, an object for each checkpoint that this thread may be in.
+    """Return the activation checkpoints that this thread may be inside, innermost first.
 
-    Any ``autograd.Function`` may be one. One that is repeating its forward comes with the number
-    of that backward, and is the last.
+    Any ``autograd.Function`` counts as a possible checkpoint. Each is paired with None, except that
+    a checkpoint which is recomputing its forward is paired with the backward's id, and comes last.
     """
     checkpoints: dict[Any, int | None] = {}
     for frame, _ in traceback.walk_stack(sys._getframe()):

@@ -1,4 +1,4 @@
-"""What the library has to know of ``torch.compile``."""
+"""Work with ``torch.compile``: hide callbacks from it, and detect the CUDA graphs it uses."""
 
 import sys
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @optional("tracing imports the compiler, and is slower", torch.compiler.disable)
 def hidden_from_compiler(function: _Function) -> _Function:
-    """Keep ``torch.compile`` from taking a callback, and all that it calls, for the user's code.
+    """Keep ``torch.compile`` from tracing a callback, or anything that the callback calls.
 
     ``torch.compiler.disable`` does the same, but imports the compiler, which takes seconds.
     """
@@ -35,7 +35,7 @@ def replays_graphs(value: Any) -> bool | None:
     return bool((settings() or {}).get("triton.cudagraphs", True))  # Other backends do not say.
 
 
-_graph_counts: set[str] = set()  # All that were ever seen.
+_graph_counts: set[str] = set()  # Every state of the compiler's graph counters seen so far.
 
 
 @optional("a recording does not notice when torch.compile records CUDA graphs", lambda: 0)

@@ -1,4 +1,4 @@
-"""CUDA's memory pools, driver and compiler."""
+"""Access CUDA's memory pools, the driver and NVRTC through torch's private API."""
 
 import ctypes
 import weakref
@@ -14,7 +14,7 @@ from .fail_safe import optional, required
 
 @optional("a capture that fails keeps its memory", lambda graph, device, pool: None)
 def abandon_pool(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
-    """After ``capture_end`` has raised, release the graph's hold on its pool, unless torch will."""
+    """Release a graph's memory pool after ``capture_end`` has raised, unless torch will do so."""
     with suppress(RuntimeError):
         graph.pool()
         return  # The capture itself has ended, so the graph knows that it holds the pool.
@@ -52,7 +52,7 @@ def _driver() -> Any:
 
 @required
 def compiler_function(name: str) -> Callable[..., int]:
-    """Return a function of NVRTC, which torch brings along."""
+    """Return a function of NVRTC, the CUDA runtime compiler that ships with torch."""
     return getattr(_compiler(), "nvrtc" + name)
 
 

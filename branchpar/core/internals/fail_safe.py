@@ -1,4 +1,4 @@
-"""What a function does when torch has dropped or changed a private name that it uses."""
+"""Decorators that fall back or raise if torch has changed a private name that a function uses."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -21,7 +21,7 @@ _warn = WarnOnce()
 
 
 def optional(loss: str, instead: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Have the function fall back on ``instead``, with one warning that names the loss."""
+    """Decorator: if torch's private API changed, warn once of ``loss`` and call ``instead``."""
 
     def fall_back(finding: str, *args: Any, **kwargs: Any) -> Any:
         _warn(f"{finding}, so {loss}.", loss)
@@ -31,7 +31,7 @@ def optional(loss: str, instead: Callable[..., Any]) -> Callable[[_Function], _F
 
 
 def required(function: _Function) -> _Function:
-    """Have the function raise an error that says what to do."""
+    """Decorate a function to raise ``UnsupportedTorch`` if torch's private API has changed."""
 
     def refuse(finding: str, *_: Any, **__: Any) -> Any:
         raise UnsupportedTorch(

@@ -1,4 +1,4 @@
-"""Try once whether torch has the private names that a whole feature needs."""
+"""Check once that torch has all the private names that scheduling and tracing need."""
 
 from functools import cache
 from operator import attrgetter
@@ -13,7 +13,7 @@ from .fail_safe import NO_TRACING, optional, required
 @cache
 @required
 def check_scheduling() -> bool:
-    """Raise unless torch has all that running tasks on streams and threads takes."""
+    """Raise unless torch has the private names needed to run tasks on streams and threads."""
     for probe in (
         surroundings.under_transform,
         surroundings.under_dispatch_mode,
@@ -43,7 +43,7 @@ def check_scheduling() -> bool:
 @cache
 @required
 def check_tracing() -> bool:
-    """Raise unless torch also has all that watching and recording operations takes."""
+    """Raise unless torch has the private names needed to schedule, trace and record operations."""
     check_scheduling()
     with (
         surroundings.without_dispatch_modes(),
@@ -78,5 +78,5 @@ def can_trace() -> bool:
 
 
 def needs_plain_loop() -> bool:
-    """Tell whether a compiler or a transform runs this call, or torch lacks what else it takes."""
+    """Tell whether to run a plain loop: under a compiler or transform, or on unsupported torch."""
     return torch.compiler.is_compiling() or not can_schedule() or surroundings.under_transform()

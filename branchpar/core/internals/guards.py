@@ -24,9 +24,9 @@ def _form_of(tensor: Tensor) -> tuple[Any, ...]:
 
 @optional("guards on tensors are slower", partial(_comparing, _form_of))
 def tensor_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
-    """Return a quick test that distinct tensors keep their memory, layout, types and flags.
+    """Return a quick check that the distinct tensors keep their address, layout, type and flags.
 
-    It may also fail while autocast or inference mode differ from what they are now.
+    The check may also fail while autocast or inference mode differ from what they are now.
     """
     guards = torch._C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
@@ -46,7 +46,7 @@ def _comparing_addresses(tensors: Sequence[Tensor]) -> Callable[[list[Any]], boo
 
 @optional("guards on tensors are slower", _comparing_addresses)
 def address_check(tensors: Sequence[Tensor]) -> Callable[[list[Any]], bool]:
-    """Return a quick test that a list of tensors has the addresses which these have now."""
+    """Return a quick check that a list of tensors has the addresses that ``tensors`` have now."""
     if not torch.backends.cuda.is_built():
         return _comparing_addresses(tensors)
     are_at = torch._C._tensors_data_ptrs_at_indices_equal
@@ -63,8 +63,8 @@ _probe_lock = threading.Lock()
 def dict_stamp(tables: list[dict[Any, Any]]) -> Callable[[], Any]:
     """Return a quick function whose result changes with any write to the dicts.
 
-    Torch has a version for each dict. From Python 3.12 on, it takes them from one counter for all
-    the dicts that it was asked about, and then a write of ours shows where that counter stands.
+    Torch keeps a version for each dict. From Python 3.12 on, the versions of all watched dicts come
+    from one counter, which we read by writing to a dict of our own.
     """
     is_seen, is_counted = _how_writes_show()
     _versions_of(tables)

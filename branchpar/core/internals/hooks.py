@@ -1,4 +1,4 @@
-"""The hooks of modules, optimizers and tensors, and a way to watch calls without any."""
+"""Read the hooks of modules, optimizers and tensors, and watch calls without adding hooks."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ def hooks_registered() -> int:
 
 @required
 def module_hooks(module: nn.Module) -> list[dict[int, Any]]:
-    """Return the live tables of the hooks that a call of the module fires."""
+    """Return the module's dicts of forward and backward hooks, and not copies of them."""
     return [
         module._forward_hooks,
         module._forward_pre_hooks,
@@ -56,7 +56,7 @@ def has_global_module_hooks() -> bool:
 @cache
 @required
 def module_call() -> CodeType:
-    """Return the code in which a module's hooks and forward run. The module is its ``self``."""
+    """Return the code object of ``nn.Module._call_impl``, whose ``self`` is the called module."""
     return _code_with("self", nn.Module._call_impl)
 
 
@@ -75,9 +75,9 @@ def _code_with(variable: str, function: Any) -> CodeType:
 def watching_calls(
     listener: Callable[[Any], None], on_frame: Callable[[FrameType], object] = id
 ) -> Iterator[None]:
-    """Show the listener each module that this thread calls, and each optimizer that it steps.
+    """Call ``listener`` with each module that this thread calls and each optimizer that it steps.
 
-    Torch's hooks for that would be the whole process's, so this uses Python's hook for profilers.
+    Torch's global hooks would affect all threads, so this uses ``sys.setprofile``.
     ``on_frame`` sees every function that begins to run.
     """
     call, step = module_call(), step_code()
@@ -101,7 +101,7 @@ def is_watching_calls() -> bool:
 
 @contextmanager
 def profiling(hook: Callable[[Any, str, Any], None]) -> Iterator[None]:
-    """Set this thread's hook for profilers, beside any that it has."""
+    """Install a ``sys.setprofile`` hook on this thread for the block, beside any existing hook."""
     previous: Any = sys.getprofile()
 
     def both(frame: Any, event: str, argument: Any) -> None:
@@ -138,7 +138,7 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Any] | None:
 
 
 def gradient_hooks(tensors: list[Tensor]) -> Iterator[Any]:
-    """Yield the live tables of the hooks on their gradients, or None where there is none yet."""
+    """Yield each tensor's dicts of gradient hooks and post-accumulate hooks, or None if unset."""
     return chain(map(_gradient_hooks, tensors), accumulation_hooks(tensors))
 
 
@@ -147,7 +147,7 @@ def accumulation_hooks(tensors: list[Tensor]) -> Iterator[Any]:
 
 
 def node_hooks(node: Any) -> dict[int, Any]:
-    """Return the live table of an autograd node's post-hooks."""
+    """Return the dict that holds an autograd node's post-hooks, and not a copy of it."""
     handle = node.register_hook(lambda *_: None)
     handle.remove()
     return handle.hooks_dict_ref()

@@ -1,4 +1,4 @@
-"""The schemas and kernels of operators, and those that have no public name."""
+"""Read the schemas and kernels of torch's operators, and call operators that are not public."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -19,12 +19,12 @@ _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 
 @required
 def decomposition(operator: OpOverload) -> Callable[..., Any]:
-    """Return a function that does the same with simpler operations."""
+    """Return torch's decomposition of the operator into simpler operations."""
     return torch._decomp.decomposition_table[operator]
 
 
 def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
-    """Return the kernel that expresses the operator through others, if that is how it runs."""
+    """Return the operator's CompositeImplicitAutograd kernel, or None if it runs another way."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     name, composite = operator.name(), torch._C.DispatchKey.CompositeImplicitAutograd
     if not torch._C._dispatch_has_kernel(name) or not has_kernel(name, composite):
@@ -55,7 +55,7 @@ def parameter_names(operator: OpOverload) -> list[str]:
 
 @cache
 def default_arguments(operator: OpOverload) -> dict[str, Any]:
-    """Return all arguments in order, with their defaults or None. Do not change the result."""
+    """Return each argument's default, or None, by name in schema order. Do not change the dict."""
     return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
@@ -65,7 +65,7 @@ def has_out_argument(operator: OpOverload) -> bool:
 
 @cache
 def cpu_out_variant(operator: OpOverload) -> tuple[OpOverload, str] | None:
-    """Return the overload whose CPU kernel fills a given tensor, and that argument's name."""
+    """Return the operator's ``out=`` overload for the CPU and that argument's name, or None."""
     signature = [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
     for name in operator.overloadpacket.overloads():
         other = getattr(operator.overloadpacket, name)
@@ -87,7 +87,7 @@ def softmax_backward(gradient: Tensor, output: Tensor, dim: int, dtype: torch.dt
 
 @optional("fused recurrent layers are slower", lambda cell: None)
 def fused_gates(cell: str) -> Callable[..., Any] | None:
-    """Return the gates of an "lstm" or a "gru" as one CUDA kernel of both products and a state."""
+    """Return the fused CUDA kernel of an "lstm" or "gru" cell. It takes two matmuls and a state."""
     return getattr(torch.ops.aten, f"_thnn_fused_{cell}_cell")
 
 
@@ -124,7 +124,7 @@ def subtract_(tensors: list[Tensor], others: list[Tensor], scale: Tensor) -> Non
 
 @optional("updates take more passes", subtract_)
 def fused_subtract_(tensors: list[Tensor], others: list[Tensor], scale: Tensor) -> None:
-    """Do the same in one pass, for dense tensors and a float32 scale."""
+    """Do ``tensor -= scale * other`` in one fused pass, for dense tensors and a float32 scale."""
     settings: Any = dict.fromkeys(("weight_decay", "momentum", "dampening"), 0.0)
     settings |= dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
     torch._fused_sgd_(tensors, others, [], lr=scale, **settings)

@@ -1,4 +1,4 @@
-"""The state of a ``GradScaler``."""
+"""Read and reset the private state of a ``GradScaler``."""
 
 import sys
 import traceback
@@ -18,7 +18,7 @@ def running_scalers() -> list[torch.amp.GradScaler]:
 
 @required
 def scaler_settings(scaler: torch.amp.GradScaler) -> tuple[Any, ...]:
-    """Return what a recorded use of the scaler depends on, other than its tensors' values."""
+    """Return the scaler's settings that a recording depends on, but not its tensors' values."""
     return (
         scaler._enabled,
         scaler._enabled and (id(scaler._scale), id(scaler._growth_tracker)),
@@ -29,7 +29,7 @@ def scaler_settings(scaler: torch.amp.GradScaler) -> tuple[Any, ...]:
 
 @required
 def is_scaler_mid_step(scaler: torch.amp.GradScaler) -> bool:
-    """Tell whether it has unscaled or stepped since its last ``update``."""
+    """Tell whether the scaler has unscaled or stepped since its last ``update``."""
     return scaler._enabled and bool(scaler._per_optimizer_states)
 
 

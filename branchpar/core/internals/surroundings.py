@@ -1,4 +1,4 @@
-"""What surrounds the current call: transforms, modes, a backward and torch's switches."""
+"""Query and change torch's ambient state: transforms, modes, a running backward, backend flags."""
 
 import os
 import threading
@@ -31,7 +31,7 @@ def under_transform() -> bool:
 
 @cache
 def _load_forward_mode() -> None:
-    """Do the import of torch's first dual number, without its warnings about ``torch.jit``."""
+    """Import what forward-mode AD loads on first use, without its warnings about ``torch.jit``."""
     if os.environ.get("PYTORCH_JIT", "1") == "1" and __debug__:  # Torch's own condition.
         with warnings.catch_warnings(), suppress(ImportError):
             warnings.filterwarnings("ignore", r".*torch\.jit")
@@ -40,7 +40,7 @@ def _load_forward_mode() -> None:
 
 @contextmanager
 def forward_mode_turn() -> Iterator[None]:
-    """Take turns at forward differentiation, of which torch has one level for all threads."""
+    """Hold a lock for forward-mode AD, since all threads share torch's one dual level."""
     with _forward_mode_lock:
         _load_forward_mode()
         try:
@@ -56,7 +56,7 @@ def _torchs_dispatch_mode() -> Any:
 
 
 class DispatchMode(_torchs_dispatch_mode()):  # type: ignore[misc]
-    """A mode whose handler is hidden from the compiler, without the import that torch would do."""
+    """A ``TorchDispatchMode`` that ``torch.compile`` skips, without importing the compiler."""
 
     def __init__(self) -> None:
         super().__init__(None)  # No dispatch key. It also fails if torch lacks the base class.
@@ -84,13 +84,13 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
 
 @required
 def without_transforms() -> AbstractContextManager[Any]:
-    """Leave ``torch.func``'s transforms, under which no tensor's memory can be read."""
+    """Disable ``torch.func`` transforms in the block, since they hide every tensor's memory."""
     return torch._C._DisableFuncTorch()
 
 
 @contextmanager
 def pushed(mode: DispatchMode) -> Iterator[None]:
-    """Enter a mode on this thread, without the flags that torch sets for the whole process."""
+    """Enter a dispatch mode on this thread only, without setting torch's process-wide flags."""
     depth, pop = torch._C._len_torch_dispatch_stack(), torch._C._pop_torch_dispatch_stack
     try:
         torch._C._push_on_torch_dispatch_stack(mode)
@@ -137,7 +137,7 @@ def in_backward() -> bool:
 
 
 def keeps_graph() -> bool:
-    """During a backward, tell whether it has ``retain_graph``."""
+    """Tell whether the running backward was called with ``retain_graph``."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
@@ -174,7 +174,7 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 @contextmanager
 def constants_made_on_cpu() -> Iterator[None]:
-    """Inside, ``torch.tensor(data, device=...)`` makes its copy where a dispatch mode sees it."""
+    """In the block, ``torch.tensor`` builds on the CPU, so a dispatch mode sees the device copy."""
     previous = torch._C._only_lift_cpu_tensors()
     torch._C._set_only_lift_cpu_tensors(True)
     try:

@@ -1,4 +1,4 @@
-"""Tensors, their storages and containers, and autograd's nodes."""
+"""Wrappers for torch's private API on tensors, storages, pytrees and autograd nodes."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -25,32 +25,32 @@ def _lacks_memory(tensor: Tensor) -> bool:
 
 @optional("calls are slower", _lacks_memory)
 def is_symbolic_zero(tensor: Tensor) -> bool:
-    """Tell whether these are zeros without any memory, as the derivative of ``sgn`` is."""
+    """Tell whether this is a ZeroTensor, which has no memory, such as the gradient of ``sgn``."""
     return tensor._is_zerotensor()
 
 
 @optional("a distribution checks its arguments inside a solver", lambda function: False)
 def is_validity_check(function: Any) -> bool:
-    """Tell whether this is what ``torch.distributions`` asks whether its arguments are valid."""
+    """Tell whether this is ``torch._is_all_true``, with which distributions validate arguments."""
     return function is torch._is_all_true
 
 
 @optional("fused models copy their weights on every step", lambda tensor: False)
 def is_sole_user(tensor: Tensor) -> bool:
-    """Tell whether no other tensor lies in the same storage."""
+    """Tell whether no other tensor shares this tensor's storage."""
     storage = tensor.untyped_storage()  # This object is the second user.
     return torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 @optional("captures hold their memory for longer", lambda storage: False)
 def is_only_reference(storage: torch.UntypedStorage) -> bool:
-    """Tell whether no tensor lies in the storage any longer."""
+    """Tell whether no tensor uses the storage any longer."""
     return torch._C._storage_Use_Count(storage._cdata) <= 1
 
 
 @optional("each replay copies the gradients", lambda storages: lambda tensors: 0)
 def reference_counter(storages: list[torch.UntypedStorage]) -> Callable[[list[Any]], int]:
-    """Return a function that adds up the references to these storages and to some tensors."""
+    """Return a function that counts all references to these storages and to its list of tensors."""
     use_count = Tensor._use_count  # type: ignore[attr-defined]
     users, pointers = torch._C._storage_Use_Count, {s._cdata: s for s in storages}
 
@@ -89,12 +89,12 @@ def is_transformed(tensor: Tensor) -> bool:
 
 
 def after_backward(callback: Callable[[], Any]) -> None:
-    """During a backward, have this called when it ends."""
+    """Have autograd call ``callback`` when the running backward ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def next_node_number() -> int:
-    """Return the number that this thread's next autograd node will get."""
+    """Return the sequence number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()
 
 
@@ -102,26 +102,26 @@ node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
 def running_node_number() -> int:
-    """During backward, return the number of the node that is running."""
+    """Return the sequence number of the autograd node that is running, or -1 outside backward."""
     node = torch._C._current_autograd_node()
     return -1 if node is None else node._sequence_nr()
 
 
 @optional("a replayed backward is slower", nullcontext)
 def without_view_tracking() -> AbstractContextManager[Any]:
-    """Inside, views are plain tensors over the same memory, which are quicker to make."""
+    """In the block, autograd does not track views, which makes them quicker to create."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 @required
 def dispatch_keys_kept() -> AbstractContextManager[Any]:
-    """Restore this thread's dispatcher keys afterwards."""
+    """Restore this thread's dispatch keys when the block ends."""
     return torch._C._PreserveDispatchKeyGuard()
 
 
 @optional("calls are slower", attrgetter("apply"))
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Return ``function.apply`` without its pass over the arguments for ``torch.func``."""
+    """Return a quicker ``function.apply``, which skips unwrapping arguments for ``torch.func``."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
@@ -158,7 +158,7 @@ def no_stream_mismatch_warning_in_this_backward() -> None:
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
-    """Return the ordinary tensors that hold a tensor's memory."""
+    """Return the dense tensors inside a sparse, nested or subclassed tensor, or else the tensor."""
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -174,5 +174,5 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 
 @required
 def registered_pytree(kind: type) -> Any:
-    """Return an object with ``flatten_fn`` and ``unflatten_fn``, if the type is registered."""
+    """Return the type's entry in torch's pytree registry, or None if it is not registered."""
     return torch.utils._pytree.SUPPORTED_NODES.get(kind)

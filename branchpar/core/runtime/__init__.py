@@ -1,1 +1,1 @@
-"""What eager calls and replays share: streams, random generators, and the names in errors."""
+"""Runtime support for eager calls and replays: streams, random generators and error notes."""

@@ -1,4 +1,4 @@
-"""Name the branch in errors that its backward raises.
+"""Add the branch's name to exceptions that are raised in its backward.
 
 Nothing of ours surrounds the user's ``backward()``, so the Python code that autograd will call is
 wrapped instead: custom Functions, backward hooks of modules, and hooks on a branch's outputs.
@@ -50,7 +50,7 @@ def feeding_others(outputs: list[Tensor], first_number: int = 0) -> list[int]:
 def mark_backward(
     outputs: list[Tensor], inputs: list[Tensor], first_number: int, note: str
 ) -> bool:
-    """Have the Python code in a branch's backward add the note. Return whether there is any."""
+    """Add ``note`` to errors from a branch's backward. Tell whether it has custom Functions."""
     nodes = list(filter(internals.is_python_node, nodes_between(outputs, inputs, first_number)))
     tables = [internals.tensor_hooks(tensor) for tensor in outputs if tensor.grad_fn is not None]
     for node in nodes:

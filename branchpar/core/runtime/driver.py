@@ -1,4 +1,4 @@
-"""What only the CUDA driver can do or tell."""
+"""Call the CUDA driver directly, to create streams and to count a capture's nodes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,9 +31,9 @@ def new_stream(device: torch.device, priority: int) -> torch.Stream:
 
 
 def captured_nodes(stream: torch.cuda.Stream) -> int | None:
-    """Return how many kernels and copies the stream's capture has.
+    """Return how many nodes, such as kernels and copies, the stream has captured so far.
 
-    Return None if it is in no sound capture, or if the driver does not answer.
+    Return None if the stream is in no valid capture, or if the driver does not answer.
     """
     try:
         get_capture = internals.driver_function("StreamGetCaptureInfo_v2")

@@ -1,4 +1,4 @@
-"""The state of the global random generators: compare it, put it back, or set devices apart."""
+"""Save, compare and restore the global random generators, and give devices distinct seeds."""
 
 import hashlib
 import random
@@ -20,7 +20,7 @@ OUTSIDE_TORCH = frozenset({"python", "numpy"})
 
 
 class TorchGenerators:
-    """Where torch's generators of the CPU and of some devices stand now."""
+    """A snapshot of torch's random generators, for the CPU and the given devices."""
 
     def __init__(self, devices: Iterable[torch.device | None]) -> None:
         self._host = torch.get_rng_state()
@@ -47,7 +47,7 @@ class TorchGenerators:
 
 
 class AllGenerators(TorchGenerators):
-    """Where torch's, Python's and NumPy's generators stand now. The last two are slow to read."""
+    """A snapshot of torch's, Python's and NumPy's generators. The last two are slow to read."""
 
     def __init__(self, devices: Iterable[torch.device | None]) -> None:
         super().__init__(devices)
@@ -64,7 +64,7 @@ class AllGenerators(TorchGenerators):
         return super().states() | {"python": self._python, "numpy": numpy}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return them as tensors and plain data. Devices go by their order, not by their names."""
+        """Return the random states as tensors and plain data. Devices are listed without index."""
         kind, words, *rest = self._numpy
         return {
             "cpu": self._host,
@@ -99,7 +99,7 @@ def generators_kept(devices: Iterable[torch.device]) -> Iterator[None]:
 
 
 def in_order(devices: Iterable[torch.device | None]) -> list[torch.device]:
-    """Return the distinct accelerators among the devices, by their index."""
+    """Return the distinct accelerators among the devices, sorted by index."""
     accelerators = {device for device in devices if device and is_accelerator(device)}
     return sorted(accelerators, key=lambda device: device.index)
 
@@ -107,8 +107,8 @@ def in_order(devices: Iterable[torch.device | None]) -> list[torch.device]:
 def separate(devices: Sequence[torch.device]) -> None:
     """Reseed each device that has the seed of an earlier one, so that they draw independently.
 
-    ``torch.manual_seed`` gives all GPUs one seed, and so like branches the same dropout masks. The
-    new seed follows from the old state, so a seed still repeats a run.
+    ``torch.manual_seed`` gives all GPUs one seed, so equal branches would get equal dropout masks.
+    The new seed follows from the old state, so a seed still repeats a run.
     """
     if len(devices) < 2 or streams.is_capturing():
         return
@@ -124,7 +124,7 @@ def separate(devices: Sequence[torch.device]) -> None:
 
 
 class _Separator(ModuleType):
-    """Separates the devices that an attribute's name lists, whenever that attribute is read.
+    """Calls ``separate`` whenever an attribute is read, on the devices in the attribute's name.
 
     ``torch.compile`` cannot trace ``separate``. But it reads a module's attribute again before each
     call of the compiled code, to see whether it has changed.

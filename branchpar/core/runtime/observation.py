@@ -1,4 +1,4 @@
-"""What the executor needs to know of the observer that is watching a call, if there is one."""
+"""Let the executor report to the observer that traces a call for replay, if there is one."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,13 +25,13 @@ def current_observer() -> CallObserver | None:
 
 
 def note_draws_out_of_reach() -> None:
-    """Tell a capture that a checkpoint would not rewind some of the devices that it covers."""
+    """Tell the observer that a checkpoint would not rewind the RNG of some devices that it uses."""
     if observer.value is not None:
         observer.value.can_rewind = False
 
 
 def own_copies() -> AbstractContextManager[None]:
-    """Mark the copies inside as the library's, so that an observer does not compare them."""
+    """Mark the block's copies as made by the library, so that an observer does not compare them."""
     watcher = observer.value
     return _UNOBSERVED if watcher is None or watcher.own_copy else _marked_for(watcher)
 

@@ -1,4 +1,4 @@
-"""Side streams: which lane gets which, and how work is ordered between them."""
+"""Hand out side streams, switch the current stream or device, and detect CUDA graph capture."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -14,8 +14,8 @@ from ..placement import is_accelerator
 from . import driver
 
 RING_SIZE = 31
-# By device type, what makes a stream outside torch's pool. Torch hands each of those out again
-# and again, so one thread's work could end up in another's capture.
+# By device type, a function that makes a stream outside torch's pool. Torch reuses its pooled
+# streams, so one thread's work could end up in another's capture.
 OWN_STREAMS: dict[str, Callable[[torch.device, int], torch.Stream]] = {"cuda": driver.new_stream}
 
 _pool: "PerThread[StreamPool | None]" = PerThread(None)
@@ -28,7 +28,7 @@ def can_capture(device: torch.device | None) -> bool:
 
 @cache
 def ring(device: torch.device, priority: int, position: int) -> torch.Stream:
-    """Return one of the side streams that all plans share, since each caches memory of its own."""
+    """Return a cached side stream. All plans share these, as each stream caches its own memory."""
     make = OWN_STREAMS.get(device.type)
     return generic(make(device, priority)) if make else torch.Stream(device, priority=priority)
 
@@ -56,13 +56,13 @@ class StreamPool:
         return stream
 
     def include(self, stream: torch.Stream) -> None:
-        """Count a stream among those that a capture joins when it ends a graph."""
+        """Register a stream, so that a capture waits for it before ending a graph."""
         if stream not in self.acquired:
             self.acquired.append(stream)
 
     @contextmanager
     def round(self) -> Iterator[None]:
-        """Take back the streams of an outermost call once it has joined them."""
+        """Make the streams acquired in the block available again when the outermost block ends."""
         if self._in_round:
             yield
             return
@@ -110,7 +110,7 @@ def on_device(device: torch.device) -> AbstractContextManager[None]:
 
 
 def near(devices: Sequence[torch.device | None]) -> AbstractContextManager[None]:
-    """Do the same for the first of these accelerators, unless another of them is current."""
+    """Make the first of these accelerators current, unless one of them already is."""
     indices = [device.index for device in devices if device and is_accelerator(device)]
     is_away = bool(indices) and torch.accelerator.current_device_index() not in indices
     return torch.accelerator.device_index(indices[0] if is_away else None)
