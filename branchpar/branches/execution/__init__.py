@@ -1,1 +1,1 @@
-"""Turn a plan of tasks into a schedule of copies, waits and runs, and go through it."""
+"""Turn a plan of tasks into a schedule of copies, waits and runs, and execute that schedule."""

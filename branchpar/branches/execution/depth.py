@@ -1,4 +1,4 @@
-"""Count the tasks' operations, and decide from those whether deep tasks get threads."""
+"""Decide whether to use threads for deep tasks, whose many operations fill a GPU's launch queue."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -22,12 +22,12 @@ Draws = Mapping[int, set[Hashable]]  # By task, the random generators that it ad
 
 
 class Workload:
-    """Watches one call of a task, for its depth and for what is not safe beside another thread.
+    """Traces one call of a task, to count its operations and find what is not thread-safe.
 
     Attributes:
-        shared: The Python state to look at as it runs.
-        devices: Those whose tensors its operations touch.
-        switches: Whether it seeds torch, or changes a setting that holds for all threads.
+        shared: The Python state that is checked for changes while the task runs.
+        devices: The devices of the tensors that the task's operations use.
+        switches: Whether the task seeds torch, or changes a setting that holds for all threads.
     """
 
     def __init__(self, shared: SharedState) -> None:
@@ -62,7 +62,7 @@ def _process_wide_settings() -> tuple[Any, ...]:
 
 
 def groups_of(tasks: Sequence[Task], uses: Sequence[Iterable[Hashable]]) -> list[list[int]]:
-    """Group the tasks that keep their listed order: they share state, or something they use."""
+    """Group the tasks that must run in order, because they share state or a key in ``uses``."""
     links = [(task.follows, i) for i, task in enumerate(tasks) if task.follows is not None]
     first_users: dict[Hashable, int] = {}
     links += [(first_users.setdefault(key, i), i) for i, keys in enumerate(uses) for key in keys]
@@ -71,7 +71,7 @@ def groups_of(tasks: Sequence[Task], uses: Sequence[Iterable[Hashable]]) -> list
 
 
 def queue_of(task: Task) -> Hashable:
-    """Return what its launches line up for: a stream that the user gave, or else its device."""
+    """Return the task's launch queue: a user's stream, its GPU, or else the calling thread."""
     if isinstance(task.lane, torch.Stream):
         return task.lane
     return task.device if is_accelerator(task.device) else CALLER
@@ -80,7 +80,7 @@ def queue_of(task: Task) -> Hashable:
 def threads_for(
     tasks: Sequence[Task], workloads: Sequence[Workload], draws: Draws
 ) -> list[list[int]] | None:
-    """Return the tasks for each thread, unless one thread would hold up no device."""
+    """Return the task indices for each thread, or None if a single thread delays no device."""
     # A task may read another's weights, as the loss of a student does.
     pairs = list(zip(tasks, workloads, strict=True))
     visited = {device for task, workload in pairs for device in workload.devices - {task.device}}
@@ -108,7 +108,7 @@ def threads_for(
 
 
 def conflict_in(workloads: Sequence[Workload], draws: Draws) -> str | None:
-    """Say what the tasks were seen to do that needs one thread."""
+    """Return why the traced tasks must stay on one thread, in words, or None."""
     if any(seen.switches or (seen.draws and not draws[i]) for i, seen in enumerate(workloads)):
         return "one switches a setting of torch, or seeds or rewinds its generators"
     return workloads[0].shared.conflict

@@ -1,4 +1,4 @@
-"""Make one call of a plan, by going through its schedule."""
+"""Execute a plan's schedule: copy the inputs, run the tasks and gather the outputs."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
@@ -29,7 +29,7 @@ def execute(
 ) -> list[Any]:
     """Call each task with its arguments, and return the plan's outputs on the home device.
 
-    Tasks cannot change a tensor for one another or for the caller, if several use it or if it is
+    In-place writes to a tensor stay private to the task, if several tasks use that tensor or it is
     among the ``common`` ones.
     """
     internals.check_scheduling()
@@ -45,7 +45,7 @@ def execute(
 
 
 class Execution:
-    """The state of one call, and what each action does."""
+    """One run of a schedule: the state of the call, and a method for each kind of action."""
 
     def __init__(
         self,
@@ -167,7 +167,7 @@ class Execution:
             self.inputs.deliver(parts, kept)
 
     def call(self, index: int) -> Any:
-        """Call one task with its tensors."""
+        """Call one task, with its arguments replaced by their copies on the task's device."""
         task, call, observer = self.plan.tasks[index], self.calls[index], self.observer
         if task.needs:
             call = trees.substitute_arguments(call, self.received.pop(index, {}))
@@ -183,7 +183,7 @@ class Execution:
         else:
             result = self.mover.call(*work)
 
-        # Errors in backward are to name the task. That walks its graph, so it needs a reason.
+        # Have backward errors name the task. That walks its graph, so do it only if needed.
         history, is_hooked = self.history, hooks != internals.hooks_registered()
         is_suspect = history.is_new or is_hooked or index in history.python_backward
         if is_suspect and task.name is not None and torch.is_grad_enabled():

@@ -1,4 +1,4 @@
-"""Where a profile listens in on calls, and can ask for the plain loop in their place."""
+"""The hook through which ``profile`` observes the executor, or makes it run tasks one by one."""
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from .plan import Plan
 
 # As the user's settings say; as the plain loop; or as eager tasks, one at a time.
 Way = Literal["usual", "loop", "turns"]
-# Makes a task's call in the executor's place, given its index, that call and its tensors.
+# Wraps the call of a task. It gets the task's index, a function that runs it, and its tensors.
 Follower = Callable[[int, Callable[[], Any], Sequence[Tensor]], Any]
 _hook: "PerThread[ExecutorHook | None]" = PerThread(None)
 
@@ -46,11 +46,11 @@ class ExecutorHook(abc.ABC):
     def follow(
         self, plan: Plan, calls: Sequence[Call], home: torch.device | None
     ) -> Follower | None:
-        """Note that a plan is about to run."""
+        """Called before a plan runs. Return a function to wrap each task's call, or None."""
 
     @abc.abstractmethod
     def mark(self, phase: str) -> None:
-        """Note that the running task, which is a model's whole step, enters another phase."""
+        """Record that the running task, a model's training step, begins the named phase."""
 
 
 def current() -> ExecutorHook | None:
@@ -63,7 +63,7 @@ def way() -> Way:
 
 
 def is_how_it_usually_runs() -> bool:
-    """Tell whether this is a normal call, and not an observed check or a profile's trial."""
+    """Tell whether this is a normal call, and not a traced warm-up or a profile's trial run."""
     return (current_observer() is None or streams.is_capturing()) and way() == "usual"
 
 

@@ -20,7 +20,7 @@ _ORDERED = "branchpar orders its bucket"
 
 
 def is_needed() -> bool:
-    """Tell whether to hold gradients. Under a dispatch mode, autograd never adds in place."""
+    """Tell whether backward needs these hooks. Under a dispatch mode it never adds in place."""
     is_traced = internals.under_dispatch_mode() and not observation.is_counting.value
     return torch.is_grad_enabled() and not is_traced
 
@@ -30,7 +30,7 @@ def _hold(gradients: Any, *_: Any) -> None:
 
 
 def guard_exits(outputs: list[Tensor], inputs: list[Tensor], first_node: int) -> None:
-    """Hold the gradients that leave a task's nodes for earlier ones."""
+    """Keep the gradients that leave a task's autograd nodes alive until the backward ends."""
     outside = {tensor.grad_fn for tensor in inputs}
     heads: set[Any] = {tensor.grad_fn for tensor in outputs} - outside - {None}
     pending = [node for node in heads if internals.node_number(node) >= first_node]
@@ -51,7 +51,7 @@ def guard_exits(outputs: list[Tensor], inputs: list[Tensor], first_node: int) ->
 def wait_in_backward(
     outputs: list[Tensor], stream: torch.Stream, later: Sequence[torch.Stream | None]
 ) -> None:
-    """Have a task's backward wait for later tasks' on its device, which autograd issues first."""
+    """Make a task's backward wait for the streams of later tasks, whose backward runs first."""
     others = {other for other in later if other is not None and other.device == stream.device}
     others.discard(stream)
 
@@ -65,7 +65,7 @@ def wait_in_backward(
 
 
 def guard_entries(outputs: Any) -> Any:
-    """Return aliases, whose gradients are summed on the caller's stream and then held."""
+    """Alias the outputs, so their gradients are summed on the caller's stream and kept alive."""
     tensors = [tensor for tensor in trees.tensors_in(outputs) if tensor.grad_fn is not None]
     shared = {index for group in overlapping(tensors) for index in group}
     aliases = {id(t): _HoldGradient.apply(t, i in shared) for i, t in enumerate(tensors)}
@@ -77,7 +77,7 @@ def order_buckets(
 ) -> None:
     """Order the copies into ``DistributedDataParallel``'s buckets with the caller's stream.
 
-    It copies each gradient on the stream of its parameter's autograd node, and sends the bucket on
+    DDP copies each gradient on the stream of its parameter's autograd node, and sends the bucket on
     the last one's. If an output was alive when the model was wrapped, those are side streams.
     """
 
@@ -95,7 +95,7 @@ def order_buckets(
             node.metadata[_ORDERED] = True
             node.register_prehook(before)
             node.register_hook(after)
-    quietly(outputs)  # That those nodes have another stream than the task is as it should be.
+    quietly(outputs)  # It is intended that those nodes have another stream than the task.
 
 
 class _HoldGradient(torch.autograd.Function):

@@ -1,6 +1,6 @@
-"""What earlier calls have shown of a plan's tasks, and whether to leave their listed order.
+"""Remember what earlier calls showed about a plan's tasks, to decide on reordering and threads.
 
-A deep task fills its device's launch queue and blocks the host, so that other devices start late.
+A *deep* task fills its device's launch queue and blocks the host, so other devices start late.
 A few calls look for a device that lags. Only if one does is ``reordering.py`` needed.
 """
 
@@ -27,7 +27,7 @@ _LAG = 1e-3  # Seconds. A full queue takes longer than this to drain.
 
 @dataclass(frozen=True)
 class Depth:
-    """Says that some tasks are deep, and what conflict, if any, keeps them from threads."""
+    """Reports that tasks fill a GPU's launch queue, and any conflict that rules out threads."""
 
     conflict: str | None
 
@@ -40,17 +40,17 @@ class Depth:
 
 @dataclass
 class CallHistory:
-    """What the calls in one mode have shown of the tasks, by task index.
+    """What earlier calls with the same modes and argument types showed about a plan's tasks.
 
     Attributes:
         is_new: Whether no call has ended yet.
         python_backward: The tasks whose backward runs Python code.
         draws: The random generators that each task advances. None until that matters.
-        calls: How many there have been that could have used threads.
+        calls: How many calls could have used threads.
         is_behind: Whether a device lagged behind the host, so the next call counts operations.
-        threads: If some are deep, the tasks for each thread. The caller's come first.
-        proposal: The same, until the next call has shown that they share no Python state.
-        reads: Meanwhile, what each task's Python code has used.
+        threads: If some tasks are deep, the tasks for each thread. The caller's come first.
+        proposal: A candidate for ``threads``, until a call shows that no Python state is shared.
+        reads: While there is a proposal, what each task's Python code has used.
         conflict: Why deep tasks have to stay on one thread.
     """
 
@@ -73,7 +73,7 @@ class CallHistory:
         return Depth(self.conflict) if self.threads is not None or self.conflict else None
 
     def is_time_to_look(self) -> bool:
-        """Count a call that could use threads, and tell whether it is to look for a lag."""
+        """Count a call that could use threads, and tell whether it should check for GPU lag."""
         is_due = self.calls + 1 in _LOOKS and not self.considers_threads
         if is_due and not threads_go_unnoticed():
             return False
@@ -82,14 +82,14 @@ class CallHistory:
 
 
 class HistoryByMode:
-    """Keeps a ``CallHistory`` for each recent mode."""
+    """Keeps a ``CallHistory`` for each recent combination of torch modes and argument types."""
 
     def __init__(self) -> None:
         self._by_mode: BoundedCache[CallHistory] = BoundedCache(_MOST_MODES)
         self.latest = CallHistory()
 
     def of(self, calls: Sequence[Call], settings: Hashable) -> CallHistory:
-        """Return that of calls with such arguments, of tasks with these settings."""
+        """Return the history for calls with these argument types and settings, or a new one."""
         # A profile runs the tasks in ways of its own, which say nothing about the usual calls.
         is_usual = executor_hook.current() is None
         history = self._by_mode.get_or_make((mode_of(calls), settings, is_usual), CallHistory)
@@ -98,7 +98,7 @@ class HistoryByMode:
 
 
 def mode_of(calls: Sequence[Call]) -> Hashable:
-    """Return what may decide what tasks do: torch's modes, and the kinds of their arguments."""
+    """Return a key of the grad and autocast modes, and of the arguments' types and devices."""
     if calls and calls[0] is calls[-1]:  # All tasks share one call.
         leaves = trees.leaves_of_call(calls[0])
     else:
@@ -131,7 +131,7 @@ def is_behind(stream: torch.Stream) -> bool:
 
 
 def can_reorder() -> bool:
-    """Tell whether tasks may leave the listed order or the calling thread.
+    """Tell whether tasks may run out of their listed order, or on other threads.
 
     Modes and saved-tensor hooks belong to one thread, and checkpoints also count on the order.
     """
@@ -144,7 +144,7 @@ def can_reorder() -> bool:
 
 
 def threads_go_unnoticed() -> bool:
-    """Tell whether threads that the user has not asked for would leave all else as it is."""
+    """Tell whether automatic threads are safe here, with no effect on hooks, modes or autograd."""
     return can_reorder() and not (
         not internals.can_trace()  # Only a trace shows which tasks may have threads.
         or internals.in_backward()

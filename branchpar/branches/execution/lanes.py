@@ -1,4 +1,4 @@
-"""Give the tasks of a graph lanes, such that a lane never orders two that could overlap."""
+"""Assign a graph's tasks to lanes, so that tasks which could overlap get different lanes."""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,10 +6,10 @@ from collections.abc import Hashable, Sequence
 def assign_lanes(
     needs: Sequence[Sequence[int]], places: Sequence[Hashable], teams: Sequence[Sequence[int]] = ()
 ) -> list[int]:
-    """Return a lane for each task, numbered within its place. Tasks come after those they need.
+    """Return a lane number for each task, counted per device. Tasks must be in topological order.
 
-    A task goes on with a lane whose latest task it depends on, a direct one if it can. The members
-    of a team share a lane whatever they depend on.
+    A task joins a lane whose latest task it depends on, directly if possible. The tasks in each of
+    ``teams`` share state, so they share a lane whatever they depend on.
 
     >>> assign_lanes([[], [], [0, 1], [0, 1], [2, 3]], ["gpu"] * 5)
     [0, 1, 0, 1, 0]

@@ -1,4 +1,4 @@
-"""What a call has to run: a graph of tasks, each with a device and a lane."""
+"""``Task`` and ``Plan``: the graph of work that a call runs, with a device and lane for each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,10 +21,10 @@ def always() -> bool:
 
 @dataclass(frozen=True)
 class Task:
-    """One piece of work.
+    """One unit of work in a plan: a function to call, its device and lane, and its dependencies.
 
     Attributes:
-        name: How errors refer to it. None if it names its own parts.
+        name: The task's name in errors. None if ``run`` names its own parts.
         device: Where it runs. None if it spans devices.
         moves_inputs: Whether its tensor arguments are copied to that device.
         lane: A stream, or the number of a side stream. None runs on the caller's stream.
@@ -79,11 +79,11 @@ class Result:
 
 @dataclass(frozen=True)
 class Plan:
-    """Tasks in the order of their plain loop, and those whose results are brought home.
+    """The tasks of a call in their plain loop's order, and the indices of those that give outputs.
 
     Attributes:
-        host: The order in which the host issues them.
-        may_thread: Whether deep tasks may get threads.
+        host: The order in which the host issues the tasks.
+        may_thread: Whether tasks that fill a GPU's launch queue may get threads.
     """
 
     tasks: tuple[Task, ...]
@@ -93,7 +93,7 @@ class Plan:
 
     @cached_property
     def schedules(self) -> dict[Any, Any]:
-        """The schedules that have been worked out for it."""
+        """The cache of this plan's schedules, which ``schedule_of`` fills."""
         return {}
 
     @cached_property
@@ -131,7 +131,7 @@ class Plan:
 
     @cached_property
     def one_by_one(self) -> "Plan":
-        """The same tasks, such that no two share a device at any time. Own streams are kept."""
+        """A copy of the plan in which no tasks overlap on a device. The user's streams are kept."""
         tasks = [replace(t, lane=None) if isinstance(t.lane, int) else t for t in self.tasks]
         has_streams = any(task.lane is not None for task in tasks)
         tasks = in_turn(tasks) if has_streams else tasks

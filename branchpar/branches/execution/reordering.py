@@ -1,7 +1,7 @@
 """Issue a call's tasks out of their listed order: the CPU's last, or on several threads.
 
-Deep tasks get threads in three steps, a call each. One sees that a device lags behind the host.
-The next counts the tasks' operations. The third watches the Python state that they share.
+Tasks that fill a launch queue get threads after three calls. The first sees a device lag behind
+the host, the second counts operations, and the third watches the Python state that tasks share.
 """
 
 import threading
@@ -28,11 +28,11 @@ _MOST_THREADS = 32
 
 
 class Reordering:
-    """Issues the tasks of one call.
+    """Issues the tasks of one call with the CPU's last or on threads, where that is safe.
 
     Args:
         task_streams: The stream that each task runs on.
-        issue_task: Goes through one task's actions, and lets a follower make its call.
+        issue_task: Runs one task's actions, given its index and an optional wrapper for its call.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Reordering:
             self.run_reordered(self.history.draws, None)
 
     def measure_depth(self, calls: Sequence[Call]) -> None:
-        """Count the operations and propose threads, or watch the state for those proposed."""
+        """Run the tasks under a tracer, to propose threads or to check an earlier proposal."""
         history, proposal = self.history, self.history.proposal
         shared = SharedState([self.reached_by(indices, calls) for indices in proposal or ()])
         workloads = [depth.Workload(shared) for _ in self.plan.tasks]
@@ -91,7 +91,7 @@ class Reordering:
             history.proposal, history.reads = groups, [workload.reads for workload in workloads]
 
     def reached_by(self, indices: list[int], calls: Sequence[Call]) -> tuple[list[Any], Reads]:
-        """Return the objects that some tasks start from, and what their code was seen to use."""
+        """Return these tasks' functions and arguments, and what their code was seen to use."""
         tasks, reads = self.plan.tasks, Reads()
         for index in indices:
             reads.update(self.history.reads[index])
@@ -169,7 +169,7 @@ class Reordering:
 
 
 def _leading(tasks: Sequence[Task], groups: Sequence[list[int]], draws: depth.Draws) -> set[int]:
-    """Return the replays, and all that has to come before one that draws on the CPU."""
+    """Return the tasks to run first: graph replays, and tasks that must precede their CPU draws."""
     early: set[int] = set()
     for group in groups:
         last = max((i for i in group if tasks[i].leads and draws[i]), default=-1)
@@ -178,7 +178,7 @@ def _leading(tasks: Sequence[Task], groups: Sequence[list[int]], draws: depth.Dr
 
 
 def _cpu_last(tasks: Sequence[Task], groups: Sequence[list[int]]) -> list[int]:
-    """Put off the CPU's tasks, which block the host, and all that has to come after them."""
+    """Order the tasks so that the CPU's, which block the host, and their dependents come last."""
     group_of = {index: group for group in groups for index in group}
     late = {i for g in groups if not any(is_accelerator(tasks[i].device) for i in g) for i in g}
     for index, group in sorted(group_of.items()):

@@ -1,4 +1,4 @@
-"""Work out once, as a flat list of actions, how a plan's tasks are copied to, ordered and run.
+"""Turn a plan into a schedule: a flat list of copy, wait and run actions, computed once.
 
 A copy between two GPUs is a barrier for the current streams of both. So all inputs are copied
 before any task runs, and the outputs come home after the last one. For two branches on two GPUs,
@@ -25,12 +25,12 @@ from .plan import Plan, Task
 
 
 class StreamName(NamedTuple):
-    """Names a stream by its purpose. Each call looks up the real one.
+    """Identifies a stream in a schedule by device and role. Each call looks up the real stream.
 
     Attributes:
         role: ``caller`` is the device's current stream, and ``given`` one that the user chose.
             Tasks run on ``side`` streams. ``inputs`` and ``results`` only receive copies.
-        number: Tells those of one role apart. For ``given``, the first task that has the stream.
+        number: Tells streams of one role apart. For ``given``, the first task with the stream.
     """
 
     device: torch.device
@@ -40,14 +40,14 @@ class StreamName(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CopyInputs:
-    """Copy the call's tensors to the tasks' devices, on these streams or else the callers'."""
+    """Copy the inputs to the tasks' devices, on ``streams`` or else on the current streams."""
 
     streams: tuple[StreamName, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """Mark the point that a stream has reached."""
+    """Record an event on a stream."""
 
     stream: StreamName
     event: Hashable
@@ -55,7 +55,7 @@ class Record:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Hold a stream back until another has reached a marked point."""
+    """Make a stream wait for the event of an earlier ``Record``."""
 
     stream: StreamName
     event: Hashable
@@ -76,7 +76,7 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Send:
-    """Hand a task's result to those that need it. Copies run between these streams."""
+    """Pass a task's result to the tasks that need it, copying it on ``streams`` if necessary."""
 
     task: int
     streams: tuple[StreamName, ...] = ()
@@ -95,13 +95,13 @@ Action = CopyInputs | Record | Wait | Run | Send | Gather
 
 @dataclass(frozen=True)
 class Schedule:
-    """The actions of one call, in four stages.
+    """The actions of one call, in four stages: copy inputs, run tasks, join streams and gather.
 
     Attributes:
-        by_task: What is issued for each task. Threads may take these in another order.
+        by_task: The actions for each task. Threads may take these in another order.
         join: The callers' streams wait for the side streams. That is done after an error too, since
             the caller may go on to change weights.
-        streams: All that the actions name, with the callers' first. Empty if they name none.
+        streams: All streams that the actions use, the callers' first. Empty if they name none.
     """
 
     start: tuple[Action, ...]
@@ -121,9 +121,9 @@ class Schedule:
 
 
 def schedule_of(plan: Plan, *, forks: bool = True, is_captured: bool = False) -> Schedule:
-    """Return a plan's schedule, which is worked out on first use.
+    """Return a plan's schedule, which is computed on first use and then cached.
 
-    Without ``forks``, tasks stay off side streams. A captured call follows no earlier one.
+    Without ``forks``, tasks stay off side streams. A captured call cannot overlap the previous one.
     """
     if (schedule := plan.schedules.get((forks, is_captured))) is None:
         schedule = _Scheduler(plan, forks, is_captured).schedule()
@@ -201,7 +201,7 @@ class _Scheduler:
             yield from self.send(index)
 
     def send(self, index: int) -> Iterator[Action]:
-        """Send a task's result on, and make its users wait, or they could read it unfinished."""
+        """Yield the actions that send a task's result and make its readers wait for it."""
         tasks, source = self.plan.tasks, self.streams[index]
         origins = [source] if source else self.callers if tasks[index].device is None else []
         ends = {stream.device: stream for stream in origins}

@@ -15,7 +15,7 @@ from .schedule import Record, Schedule, StreamName, Wait
 
 
 class SideStreams:
-    """Has a real stream for each that a schedule names.
+    """Maps a schedule's stream names to real streams, and records and awaits events, for one call.
 
     Attributes:
         of_task: The stream that each task runs on, if it runs on one accelerator.
@@ -55,9 +55,9 @@ class SideStreams:
             self.named[action.stream].wait_event(event)
 
     def ready_to_send(self, index: int, result: Any, names: Sequence[StreamName]) -> list[Any]:
-        """Return the streams that copy a task's result, which wait for all parts of it.
+        """Return the streams that will copy a task's result, after making them wait for all of it.
 
-        The task may have left some on another device, on the caller's stream there.
+        The task may have left some tensors on another device, on the caller's stream there.
         """
         ends, tensors = [self.named[name] for name in names], objects.all_tensors(result)
         strays = {tensor.device for tensor in tensors}.intersection(self.plan.accelerators)
@@ -71,7 +71,7 @@ class SideStreams:
     def guard_backward(
         self, index: int, result: Any, inputs: list[Tensor], first_node: int
     ) -> None:
-        """Hook into the autograd nodes that a task has just made."""
+        """Hook a task's new autograd nodes, to prevent races between streams in backward."""
         outputs, stream = objects.all_tensors(result), self.of_task[index]
         handover.guard_exits(outputs, inputs, first_node)
         if stream and self.plan.takes_turns:

@@ -28,13 +28,13 @@ class ArgumentMover:
     """Finds the tensors that the tasks of one call need, and calls each task with their copies."""
 
     def __init__(self) -> None:
-        # By id, the objects' tensors that were copied ahead, with their counts of writes then. It
+        # By id, the objects' tensors that were copied ahead, with their versions at that time. This
         # keeps them alive, or a new tensor might take the id that a copy goes by.
         self._copied: dict[int, tuple[Tensor, int | None]] = {}
         self._are_unchanged: list[Tensor] = []  # A boolean for each tensor, on its device.
 
     def tensors_for(self, arguments: Any, device: torch.device | None) -> list[Tensor]:
-        """Return the distinct tensors among arguments, and those that objects hold elsewhere."""
+        """Return the arguments' tensors, and those in objects that must move to ``device``."""
         leaves = trees.leaves(arguments)
         away = {} if device is None else objects.tensors_away(leaves, device)
         for key, tensor in away.items():
@@ -59,10 +59,10 @@ class ArgumentMover:
         by_id: Mapping[int, Any],
         device: torch.device | None,
     ) -> Any:
-        """Call a function with other tensors, and pass on its changes to containers and objects.
+        """Call a function with tensors replaced, and write back changes to containers and objects.
 
         Args:
-            by_id: By the id of a tensor, the one to put in its place.
+            by_id: The replacement for each tensor, by the tensor's id.
             device: Where the tensors of objects go. With None, objects are passed as they are.
         """
         if trees.is_flat(call):
@@ -70,8 +70,8 @@ class ArgumentMover:
             return function(*args, **kwargs)
         leaves, stand_ins = trees.leaves(call), None
         if device is not None and any(map(objects.is_plain_object, leaves)):
-            # An earlier task may have written to one since. And if it is an argument too, its copy
-            # takes writes that nobody is to see.
+            # An earlier task may have written to a tensor since it was copied. And if a tensor is a
+            # direct argument too, writes to its copy must stay private.
             counts = ((key, n, writes_to(t)) for key, (t, n) in list(self._copied.items()))
             fresh = {key for key, then, now in counts if then is not None and then == now}
             usable = fresh.intersection(by_id).difference(map(id, leaves))
@@ -88,7 +88,7 @@ class ArgumentMover:
 
     @contextmanager
     def _comparing_values(self, stand_ins: "_StandIns") -> Iterator[None]:
-        """Look for writes that torch does not count, in all tensors that have a copy elsewhere."""
+        """Compare copied tensors before and after the block, for writes that bump no version."""
         tensors = [new for _, new, _ in stand_ins.moved]
         tensors += [tensor for tensor in stand_ins.unmoved if id(tensor) in self._copied]
         # A capture cannot read values, and follows eager calls that were checked.
@@ -104,7 +104,7 @@ class ArgumentMover:
                     self._are_unchanged.append(_is_equal(tensor, values))
 
     def raise_if_write_was_lost(self) -> None:
-        """Read the comparisons. That waits for their devices, so it is done after the last task."""
+        """Raise if a copied tensor changed with no version bump. It syncs, so call it last."""
         if self._are_unchanged:
             with _unobserved():
                 if not all(self._are_unchanged):
@@ -112,7 +112,7 @@ class ArgumentMover:
 
 
 def call_with_objects_on(device: torch.device | None, function: Any, call: Call) -> Any:
-    """Call one function with its objects on a device, and raise if a write to them was lost."""
+    """Call a function with its objects' tensors on a device. Raise if a write to them was lost."""
     mover = ArgumentMover()
     result = mover.call(function, call, {}, device)
     mover.raise_if_write_was_lost()
@@ -120,13 +120,13 @@ def call_with_objects_on(device: torch.device | None, function: Any, call: Call)
 
 
 class _StandIns:
-    """Copies of the objects among some leaves, with their tensors on a device.
+    """Copies of the objects among a call's arguments, with their tensors moved to a device.
 
     Args:
         copies: By the id of a tensor, a copy on that device that was made beforehand.
 
     Attributes:
-        moved: Each tensor that had to move, its copy, and the count of writes to that.
+        moved: Each tensor that had to move, its copy, and the copy's version counter.
         by_id: By the id of an object, its stand-in. ``originals`` is the reverse.
     """
 
@@ -146,7 +146,7 @@ class _StandIns:
         origin = location_of(old for old, _, _ in self.moved)
 
         def for_caller(leaf: Any) -> Any:
-            """Return a copy's original, or a new tensor on the device of the object's others."""
+            """Map a copy to its original, and move a new tensor to the originals' device."""
             if id(leaf) in originals:
                 return originals[id(leaf)]
             return leaf.to(origin) if isinstance(leaf, Tensor) and origin else leaf
@@ -165,7 +165,7 @@ class _StandIns:
 
 
 def _counting(tensor: Tensor) -> Tensor:
-    """Return the tensor, or a copy if it does not count writes, as one from inference mode."""
+    """Return the tensor, or for an inference tensor a clone, which has a version counter."""
     if not tensor.is_inference():
         return tensor
     with torch.inference_mode(False):
@@ -174,7 +174,7 @@ def _counting(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def _unobserved() -> Iterator[None]:
-    """Hide the comparison from tracers, which would take it for the user's read of a value."""
+    """Hide the block from tracers, which would take its comparisons for the user's reads."""
     with internals.without_dispatch_modes(), internals.without_function_modes(), torch.no_grad():
         yield
 

@@ -1,4 +1,4 @@
-"""Copy a call's tensors to the tasks' devices, and its results home."""
+"""Copy a call's inputs to the tasks' devices, and its results to the home device."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,13 +15,13 @@ from .plan import Plan
 
 
 class Inputs:
-    """Gives each task its tensors: on its device, and as its own copy if others use them too."""
+    """Delivers each task's input tensors to its device, and clones those that tasks share."""
 
     def __init__(self, plan: Plan, is_threaded: bool) -> None:
         self._plan, self._is_threaded = plan, is_threaded
-        # For each task, by the id of a tensor that it was called with: that one on its device.
+        # For each task, the tensors on its device, by the id of the original argument.
         self._delivered: list[dict[int, Tensor]] = [{} for _ in plan.tasks]
-        self._shared: list[list[int]] = [[] for _ in plan.tasks]  # Those that others can reach.
+        self._shared: list[list[int]] = [[] for _ in plan.tasks]  # Ids of tensors others share.
         self._always_copies = False
 
     def deliver(
@@ -33,7 +33,7 @@ class Inputs:
         """Move tensors to the tasks that want them, with one copy for each device.
 
         Args:
-            arrivals: The streams that take the copies, if the current ones are not to.
+            arrivals: By device, the stream to copy on. By default, the current streams.
         """
         users: dict[int, tuple[Tensor, list[int]]] = {}
         for index, tensors in wanted.items():
@@ -70,7 +70,7 @@ class Inputs:
                 self._shared[index].append(key)
 
     def _fans_out(self, tensor: Tensor, devices: list[torch.device]) -> bool:
-        """Tell whether the users of a tensor have to send its gradient through one node."""
+        """Tell whether the tensor's copies must come from a single ``_FanOut`` autograd node."""
         if self._plan.has_lanes and tensor.is_leaf:
             return True  # Used directly on a side stream, its gradient would be tied to that one.
         crosses = devices.count(tensor.device) < len(devices)
@@ -81,7 +81,7 @@ class Inputs:
         return list(self._delivered[index].values())
 
     def take(self, index: int) -> dict[int, Tensor]:
-        """Return a task's tensors. Its own copies are made now, and so on its own stream."""
+        """Hand over a task's tensors. Shared ones are cloned now, so on the task's stream."""
         task, tensors, shared = self._plan.tasks[index], self._delivered[index], self._shared[index]
         self._delivered[index] = {}
         if shared and (self._always_copies or not task.may_share()):
@@ -92,7 +92,7 @@ class Inputs:
 
 
 def _is_cast_once(tensor: Tensor) -> bool:
-    """Tell whether autocast would keep one cast for all tasks, and add their gradients in it."""
+    """Tell whether autocast would cache one cast of the tensor, and sum all gradients in that."""
     if not tensor.is_leaf:
         return False
     kind = tensor.device.type
@@ -119,7 +119,7 @@ def _copies_on(tensor: Tensor, devices: Sequence[torch.device]) -> list[Tensor]:
 def _fan_out(tensor: Tensor, devices: Sequence[torch.device], *, apart: bool) -> Sequence[Tensor]:
     """Copy a tensor to the devices in one autograd node, which waits for all their gradients.
 
-    With ``apart`` it adds those up in a fixed order. Otherwise autograd does that on each device.
+    With ``apart``, the node sums them in a fixed order. Otherwise autograd sums on each device.
     """
     if apart:
         return _apply_fan_out(tensor, devices)
@@ -129,7 +129,7 @@ def _fan_out(tensor: Tensor, devices: Sequence[torch.device], *, apart: bool) ->
 
 
 def gather(result: Any, home: torch.device | None) -> Any:
-    """Return a task's result with all its tensors at home, also those inside plain objects."""
+    """Move a task's result to the home device, including the tensors inside plain objects."""
     if home is None:
         return result
     if type(result) is Tensor:
@@ -142,17 +142,17 @@ def gather(result: Any, home: torch.device | None) -> Any:
 
 
 def anchor(outputs: Any) -> Any:
-    """Return aliases whose backward unpacks a saved tensor.
+    """Alias the outputs, so that their backward starts a checkpoint's recomputation on one thread.
 
-    The first unpacking makes a checkpoint repeat its forward. If that were left to the branches,
-    the autograd threads of two devices would both start to, and mix up their tensors.
+    Each alias unpacks a saved tensor, which triggers the recomputation. Left to the branches,
+    the autograd threads of two devices would both start it, and mix up their tensors.
     """
     trained = [tensor for tensor in objects.all_tensors(outputs) if tensor.requires_grad]
     return objects.substitute(outputs, {id(tensor): _Anchor.apply(tensor) for tensor in trained})
 
 
 def quietly(outputs: Any) -> Any:
-    """Keep a backward from these from warning of a weight whose node is on an earlier stream."""
+    """Silence torch's stream-mismatch warning in any backward from these outputs. Return them."""
     for node in {tensor.grad_fn for tensor in trees.tensors_in(outputs)}:
         if node is not None:
             node.register_prehook(lambda _: internals.no_stream_mismatch_warning_in_this_backward())
@@ -173,7 +173,7 @@ class _Anchor(torch.autograd.Function):
 
 
 class _FanOut(torch.autograd.Function):
-    """All of a tensor's copies as one autograd node.
+    """Copies a tensor to several devices in one autograd node, and sums their gradients.
 
     A copy between devices is a barrier for both. With a node per copy, the gradient that one
     task returns could hold up the gradient that another is still waiting for.

@@ -1,4 +1,4 @@
-"""Threads for branches that are deep or block the host. They are started once and kept."""
+"""A pool of persistent threads, for branches that fill a launch queue or block the host."""
 
 import contextvars
 import os
@@ -17,7 +17,7 @@ Work = Callable[[], None]
 _Job = tuple[Work, Sequence[torch.device | None]]  # With the devices that it will use.
 _Queue = SimpleQueue[tuple[Work, threading.Event]]
 
-# By the device that they last served. Libraries keep handles and plans for each thread.
+# Idle workers, by the device they last served. Libraries keep handles and plans for each thread.
 _idle: dict[torch.device | None, list[_Queue]] = {}
 _beside_others = PerThread(False)
 
@@ -30,7 +30,7 @@ def is_beside_other_threads() -> bool:
 
 
 def run_together(jobs: Sequence[_Job], cancel: Work) -> None:
-    """Run the first job here and each other one on a worker, and wait for all of them."""
+    """Run the first job on this thread and the others on worker threads, and wait for all."""
     (own_work, _), *others = jobs
     enter = _capture_thread_state()
 
@@ -39,7 +39,7 @@ def run_together(jobs: Sequence[_Job], cancel: Work) -> None:
             with enter():
                 for device in filter(is_accelerator, set(devices)):
                     with streams.on_device(device):  # type: ignore[arg-type]
-                        torch.accelerator.current_stream().query()  # It gives this the context.
+                        torch.accelerator.current_stream().query()  # Sets this thread's context.
                 work()
 
         context = contextvars.copy_context()
