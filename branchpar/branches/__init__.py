@@ -1,1 +1,1 @@
-"""``ParallelBranches`` and ``BranchGraph``: where each part runs, and its eager calls."""
+"""``ParallelBranches``, ``BranchGraph`` and ``parallelize``: placement and eager execution."""

@@ -1,4 +1,4 @@
-"""Independent branches as a graph of tasks, without edges."""
+"""Turn the independent branches of a ``ParallelBranches`` into a task graph without edges."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ FEWEST_FUSED = 4  # Fewer overlap as well on streams, without the copies of thei
 
 
 class BranchTasks(TaskGraph):
-    """The branches of a ``ParallelBranches`` as tasks. Each gets its own part of a call."""
+    """The task graph of a ``ParallelBranches``: a task for each branch, with its own arguments."""
 
     def __init__(self, parts: dict[str, nn.Module], options: Options) -> None:
         super().__init__(parts, options)
@@ -58,13 +58,13 @@ class BranchTasks(TaskGraph):
 
 
 def _returns_early(calls: Sequence[Call]) -> bool:
-    """Tell whether some branches send an input's gradient back without waiting for the others."""
+    """Tell whether an input that needs a gradient goes to only some of the branches."""
     users = Counter(id(t) for call in calls for t in trees.tensors_in(call) if t.requires_grad)
     return any(count < len(calls) for count in users.values())
 
 
 def _like(branches: Sequence[nn.Module], layout: Layout) -> list[int]:
-    """Return the branches that are built like enough others, and are free to be fused."""
+    """Return the branches that can be fused, as enough others have the same layers and device."""
     kinds = defaultdict(list)
     for index, *others in layout.teams if layout.strategy in ("auto", "streams") else ():
         place, weights = layout.placements[index], weights_of(branches[index])

@@ -1,4 +1,4 @@
-"""Give the repeat of a checkpointed call the draws of its first run, on every device.
+"""Make an activation checkpoint's recomputation draw the same random numbers on every device.
 
 A checkpoint rewinds only the generators of the CPU and of its arguments' devices, if any. It
 knows nothing of the devices that branches are placed on.
@@ -33,7 +33,7 @@ def states_of(devices: Iterable[torch.device]) -> DeviceStates:
 
 
 def moved_since(start: DeviceStates, devices: Iterable[torch.device]) -> DeviceStates:
-    """Return the present states of those devices whose generators are not where they were."""
+    """Return the current RNG states of the devices whose generators have moved since ``start``."""
     present = states_of(devices)
     moved = (key for key in present if present[key].states()[key] != start[key].states()[key])
     return {device: present[device] for device in moved}
@@ -41,9 +41,9 @@ def moved_since(start: DeviceStates, devices: Iterable[torch.device]) -> DeviceS
 
 @contextmanager
 def rewound_to(start: DeviceStates) -> Iterator[DeviceStates]:
-    """Rewind the generators that have moved since the start, and afterwards put them back.
+    """Rewind the devices' generators to ``start`` for the block, and restore them afterwards.
 
-    One that the checkpoint has rewound by itself goes on from where the code inside leaves it.
+    A generator that is at ``start`` already, as the checkpoint has rewound it, is not restored.
     """
     moved = moved_since(start, start)
     try:
@@ -61,7 +61,7 @@ def _restore(states: Iterable[TorchGenerators]) -> None:
 
 @dataclass
 class _Log:
-    """The generators' states at a module's calls in one checkpoint, for each backward to repeat."""
+    """The RNG states at each call of a module inside one checkpoint, kept for recomputation."""
 
     starts: list[DeviceStates] = field(default_factory=list)
     positions: dict[int, Iterator[int]] = field(default_factory=dict)
@@ -73,7 +73,7 @@ def _log_of(checkpoint: Any, module: nn.Module) -> _Log:
 
 @contextmanager
 def same_draws(module: nn.Module, call: Any, assigned: Iterable[Any] = ()) -> Iterator[None]:
-    """Make a checkpoint's repeat of the module's call draw as it first did, on all its devices."""
+    """Make a checkpoint's recomputation of this call reuse its random numbers, on all devices."""
     devices = set(filter(is_accelerator, {*assigned, *(t.device for t in weights_of(module))}))
     away = devices - {tensor.device for tensor in trees.tensors_in(call)}
     if away and streams.is_capturing():

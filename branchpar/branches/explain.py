@@ -34,7 +34,7 @@ _MOST_LISTED = 4
 
 
 def inventory(runner: Runner, name: str, devices: Any) -> Inventory:
-    """Return what reports know of a module. ``devices`` is its attribute of that name."""
+    """Return a module's data for reports. ``devices`` is the module's ``devices`` attribute."""
     options, parts = runner.graph.options, runner.graph.parts
     weights = {key: weights_of(part) for key, part in parts.items()}
     how: Any = {"strategy": options.strategy, "is_static": options.static}
@@ -58,7 +58,7 @@ def settings_and_notes(runner: Runner, devices: Any) -> str:
 
 
 def folded(modules: Mapping[str, Any], are_named: bool) -> Iterator[str]:
-    """Yield the modules' ``repr``, with runs of like ones folded as ``nn.ModuleList`` does."""
+    """Yield each module's ``repr``, collapsing runs of equal ones as ``nn.ModuleList`` does."""
     for text, run in groupby(modules, lambda name: repr(modules[name])):
         if len(names := list(run)) == 1:
             yield f"({names[0]}): {text}"
@@ -68,7 +68,7 @@ def folded(modules: Mapping[str, Any], are_named: bool) -> Iterator[str]:
 
 
 def _summarize(runner: Runner, name: str) -> Summary:
-    """Describe the latest call, or before any, the plan for the first. Nothing is run."""
+    """Summarise the latest call, or the plan for the first call if none has run. Run nothing."""
     graph, info, (layout, sources) = runner.graph, runner.latest, runner.graph.locate(())
     pairs = zip(layout.placements, info.layout.placements if info else (), strict=False)
     if info is None or any(now.device not in (None, then.device) for now, then in pairs):
@@ -164,7 +164,7 @@ def _copies(graph: TaskGraph, info: RunInfo) -> Iterator[str]:
 
 
 def _modes(rows: Sequence[BranchSummary]) -> set[str]:
-    """Return the ways in which the rows run. Fused branches are replayed, except on the CPU."""
+    """Return the set of the rows' run modes. Fused counts as "replay", or "eager" on the CPU."""
     return {
         row.runs_as if row.runs_as != "fused" else "eager" if row.device == "cpu" else "replay"
         for row in rows

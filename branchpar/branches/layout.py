@@ -1,4 +1,4 @@
-"""The fixed rules that turn a placement and a strategy into a plan."""
+"""Turn the branches' devices and a strategy into a plan, with streams and a launch order."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ class BranchPlacement(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Where and how the branches run on a call. A plan depends on nothing else.
+    """The branches' devices, streams and strategy for one call. A plan depends on nothing else.
 
     Attributes:
         copies_midway: Whether values or gradients go between GPUs while some branches still run.
@@ -79,7 +79,7 @@ class Layout:
 
     @property
     def may_thread(self) -> bool:
-        """Whether deep branches would get a thread for each device or given stream."""
+        """Whether branches that fill a launch queue may get a thread for each device or stream."""
         queues = {branch.stream or branch.device for branch in self.placements}
         is_free = not self.capturing and not any(
             branch.traits.is_compiled for branch in self.placements
@@ -87,7 +87,7 @@ class Layout:
         return self.strategy == "auto" and is_free and bool(self.accelerators) and len(queues) > 1
 
     def only(self, members: Sequence[int]) -> "Layout":
-        """Return the layout of some whole teams, to run inside one task."""
+        """Return the layout of only these branches, which must share no state with the others."""
         position = {member: index for index, member in enumerate(members)}
         teams = [tuple(position[i] for i in team) for team in self.teams if team[0] in position]
         return Layout(
@@ -97,7 +97,7 @@ class Layout:
         )
 
     def merged(self, groups: Sequence[Sequence[int]]) -> "Layout":
-        """Return the layout in which each of these groups is one task."""
+        """Return a layout in which each of these groups of branches is a single task."""
         position = {member: index for index, group in enumerate(groups) for member in group}
         teams = dict.fromkeys(
             tuple(dict.fromkeys(position[i] for i in team)) for team in self.teams
@@ -111,7 +111,7 @@ class Layout:
         needs: Sequence[tuple[int, ...]] = (),
         noun: str = "branch",
     ) -> Plan:
-        """Return the tasks that run these functions on the layout's devices and lanes.
+        """Return a plan that runs these functions on the layout's devices and lanes.
 
         Without ``needs``, the tasks are independent.
         """

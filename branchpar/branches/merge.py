@@ -17,7 +17,7 @@ _DEFAULT_DIMS = {"cat": 1, "stack": 0, "sum": None, "mean": None}
 
 @dataclass(frozen=True)
 class Merge:
-    """No merge, a built-in one by name, or a function of the tuple or dict of outputs."""
+    """Combines branch outputs with "cat", "stack", "sum", "mean" or a function, if one is given."""
 
     how: str | Callable[[Any], Any] | None = None
     dim: int | None = None
@@ -82,7 +82,7 @@ class Merge:
         return trees.repack(first, opened[0][1], [self._leaf_by_leaf(c, names) for c in columns])
 
     def of_rows(self, rows: Tensor) -> Tensor:
-        """Merge floating-point outputs that are the rows of one tensor, into memory of its own."""
+        """Merge floating-point outputs that are stacked along dim 0, into a new tensor."""
         if self.dim is None:
             return rows.sum(0, dtype=rows.dtype) if self.how == "sum" else rows.mean(0)
         dim = self.dim % (rows.dim() - (self.how == "cat"))

@@ -1,4 +1,4 @@
-"""Where the branches' weights are and what they share, kept current at little cost per call."""
+"""Track the devices of the branches' weights and which are tied, at little cost per call."""
 
 from collections.abc import Hashable, Sequence
 from operator import attrgetter, is_
@@ -16,7 +16,7 @@ _NUMBERS = (bool, int, float)
 
 
 class ModuleIndex:
-    """Keeps track of the branches' weights and traits.
+    """Tracks where each branch's weights are, which branches share state, and their ``Traits``.
 
     The user can move, replace or tie anything inside a branch without telling its parent.
 
@@ -54,17 +54,17 @@ class ModuleIndex:
         self.refresh()
 
     def is_of(self, branches: dict[str, Any]) -> bool:
-        """Tell whether these are still the same modules, down to the last layer."""
+        """Tell whether ``branches`` still has the indexed modules, with the same submodules."""
         is_same = branches is self._children[0] and tuple(branches) == self.names
         return is_same and self._children == self._children_seen
 
     def sample(self) -> tuple[Any, ...]:
-        """Return each branch's mode and the device of one weight, which shows if it was moved."""
+        """Return the device of one weight per branch and each ``training`` flag, as a cheap key."""
         devices = [getattr(table.get(name), "device", None) for table, name in self._samples]
         return *devices, *map(_mode_of, self.branches)
 
     def refresh(self) -> bool:
-        """Return whether a weight has moved or been replaced, or a trait may have changed."""
+        """Update the index, and tell whether weights, their devices or traits may have changed."""
         if is_new := (watched := self._traits_watch.read()) != self._traits_seen:
             self.traits = tuple(traits_of(branch.modules()) for branch in self.branches)
             self._traits_seen = watched
@@ -83,7 +83,7 @@ class ModuleIndex:
         return True
 
     def switches(self) -> Hashable:
-        """Return which flags and rates are on, such as ``training``, ``inplace`` and ``p``."""
+        """Return a key of which settings are nonzero, such as ``training`` and dropout's ``p``."""
         values = list(map(dict.get, *self._switch_places))
         if len(values) != len(self._switches[0]) or not all(map(is_, values, self._switches[0])):
             self._switches = values, bytes([type(v) in _NUMBERS and v != 0 for v in values])

@@ -1,4 +1,4 @@
-"""Move branches to their devices, without breaking what they share."""
+"""Move branches, their arguments and their outputs between devices, keeping tied weights tied."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ Branches = Mapping[str, nn.Module]
 
 
 def move(branches: Branches, devices: Mapping[str, torch.device]) -> None:
-    """Move the branches that have a device here. If that fails, move them back."""
+    """Move each branch that is named in ``devices`` to its device. On failure, move all back."""
     origins = {name: location_of(weights_of(branches[name])) for name in devices}
     with keeping_ties(branches):
         try:
@@ -40,10 +40,10 @@ def _move(branch: nn.Module, origin: torch.device | None, device: torch.device) 
 
 
 def announce(module: nn.Module, device: torch.device | None) -> None:
-    """Tell a module that keeps a note of its device in ``to`` that its weights have moved there."""
+    """Call an overridden ``module.to`` after the weights have moved, so it can note the device."""
     if device is None or device.type == "meta" or type(module).to is nn.Module.to:
         return
-    # Some refuse any call of it, as quantized ones do, so it is spared those that know already.
+    # Some refuse any such call, as quantized ones do, so skip it if the device is noted already.
     if getattr(module, "device", None) != device:
         module.to(device)
 
@@ -51,7 +51,7 @@ def announce(module: nn.Module, device: torch.device | None) -> None:
 def convert(
     branches: Branches, devices: Mapping[str, torch.device], function: Callable[[Tensor], Tensor]
 ) -> bool:
-    """Apply what ``Module.to`` and its like apply, but keep the placement. Tell if memory moved."""
+    """Apply a ``Module._apply`` function, keeping each branch's device. Tell if memory changed."""
     before = _memory(branches)
     with keeping_ties(branches):
         for name, branch in branches.items():
@@ -79,7 +79,7 @@ def _memory(branches: Branches) -> list[Any]:
 
 @contextmanager
 def keeping_ties(branches: Branches) -> Iterator[None]:
-    """Keep shared tensors shared through the conversion inside.
+    """Keep tied parameters and buffers tied while the block moves or converts the branches.
 
     Torch converts a buffer, and between some devices a parameter, once for each owner.
     """
@@ -99,13 +99,13 @@ def keeping_ties(branches: Branches) -> Iterator[None]:
 
 
 def first_device(tree: Any) -> torch.device | None:
-    """Return the device of the first tensor, in a way that compilers can follow."""
+    """Return the device of the tree's first tensor, or None. ``torch.compile`` can trace this."""
     tensors = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
     return tensors[0].device if tensors else None
 
 
 def moved_to(tree: Any, device: torch.device | None) -> Any:
-    """Return the tree with its tensors on a device, in a way that compilers can follow."""
+    """Return the tree with its tensors moved to a device. ``torch.compile`` can trace this."""
     tensors = [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
     if device is None or all(tensor.device == device for tensor in tensors):
         return tree
@@ -115,9 +115,9 @@ def moved_to(tree: Any, device: torch.device | None) -> Any:
 
 
 def call_on(device: torch.device | None, home: torch.device | None, branch: Any, call: Any) -> Any:
-    """Call a branch with its arguments on its device, in a way that compilers can follow.
+    """Move a call's arguments to the device and call the branch, in code that compilers can trace.
 
-    They may not follow the search inside plain objects, so that is made only where it matters.
+    A compiler may fail on the search inside plain objects, so that is made only where it matters.
     """
     args, kwargs = moved_to(call, device)
     if device not in (None, home) and _has_objects((args, kwargs)):
@@ -126,7 +126,7 @@ def call_on(device: torch.device | None, home: torch.device | None, branch: Any,
 
 
 def brought_to(home: torch.device | None, outputs: Any, devices: Iterable[Any]) -> Any:
-    """Bring the outputs of branches on these devices home, in a way that compilers can follow."""
+    """Move the outputs of branches on ``devices`` to ``home``, in code that compilers can trace."""
     is_away = any(device not in (None, home) for device in devices)
     return gather(outputs, home) if is_away and _has_objects(outputs) else moved_to(outputs, home)
 

@@ -1,4 +1,4 @@
-"""The options and the placement of a placed module, and the form in which they are saved."""
+"""The options and assigned devices of a module of branches, and how they are saved."""
 
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -14,11 +14,11 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Options:
-    """What the user chose for a module of branches.
+    """The user's options for a module of branches: strategy, devices, home device and merge.
 
     Attributes:
         devices: The assigned device by branch name. Other branches follow ``.to()``.
-        parked: The device, the CPU or meta, on which all assigned branches wait for now.
+        parked: The CPU or meta device, while ``.to()`` keeps all assigned branches there.
     """
 
     strategy: Strategy
@@ -47,7 +47,7 @@ class Options:
         return self.home and (self.parked or self.home)
 
     def to_state(self) -> dict[str, Any]:
-        """Return plain data, so that a saved module names no private class."""
+        """Return the options as plain data, so that a saved module names no private class."""
         return {
             "format": FORMAT,
             "named": self.named,

@@ -93,7 +93,7 @@ class ParallelBranches(Placed):
                 result = subset._run(*call, owner=self)
         else:
             result = self._run(args, kwargs)
-        # A branch may have had another stream among other branches.
+        # With ``only``, a branch may have run on another stream in an earlier call.
         return quietly(result) if self._scratch.subsets and not current_observer() else result
 
     def only(self, *keys: int | str) -> Callable[..., Any]:
@@ -117,7 +117,7 @@ class ParallelBranches(Placed):
             return self(*args, **kwargs)
 
     def _subset(self, names: tuple[str, ...]) -> Placed:
-        """Return a module of these very branches, with plans and recordings of its own."""
+        """Return a cached module of just the named branches, with its own plans and recordings."""
         branches = {name: self._modules[name] for name in names}
         subset = self._scratch.subsets.use(names)
         if subset is None or subset._modules != branches or subset._options is not self._options:
@@ -200,14 +200,14 @@ class ParallelBranches(Placed):
         self._put(name, branch, self._options.devices.get(name))
 
     def append(self, branch: nn.Module) -> Self:
-        """Add a branch at the end of unnamed ones."""
+        """Add a branch at the end. This raises if the branches have names."""
         if self._named:
             raise TypeError("these branches have names.\nAdd one with branches[name] = module.")
         self._add_new(str(len(self)), branch)
         return self
 
     def _add_new(self, name: Any, branch: nn.Module) -> None:
-        """Add a branch on the least loaded of the assigned devices, or beside one it is tied to."""
+        """Add a branch on the least loaded assigned device, or where weights tied to it are."""
         self._check(name, branch)
         assigned, others = self._options.devices, self._branches()
         loads = dict.fromkeys(assigned.values(), 0)

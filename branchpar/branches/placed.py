@@ -1,4 +1,4 @@
-"""A module whose parts have devices of their own, and keep them when it is moved or loaded."""
+"""The base class for modules whose parts keep their assigned devices through moves and loads."""
 
 import abc
 import textwrap
@@ -38,7 +38,7 @@ _MOST_SUBSETS = 256
 
 
 class _Scratch:
-    """Holds what changes as the module runs, where guards do not see it."""
+    """Holds a module's runner and other mutable run state, hidden from the replay guards."""
 
     __slots__ = ("assigning", "is_closed", "runner", "subsets")
 
@@ -60,18 +60,18 @@ class Placed(nn.Module):
 
     @abc.abstractmethod
     def _branches(self) -> dict[str, nn.Module]:
-        """Return the parts by name."""
+        """Return the branches or nodes by name."""
 
     @abc.abstractmethod
     def _task_graph(self, known: TaskGraph | None) -> TaskGraph:
-        """Return the known one if it is still of these very modules."""
+        """Return ``known`` if it still matches the modules, or else build a new task graph."""
 
     @abc.abstractmethod
     def _plain_loop(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the branches one after another, for compilers and transforms that schedule them."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], owner: Any = None) -> Any:
-        """Make a call. A profile counts it for the ``owner``, if these are some of its branches."""
+        """Run the branches. A profile attributes the call to ``owner``, if that is given."""
         if internals.needs_plain_loop():
             return self._plain_loop(args, kwargs)
         profile, is_checkpointed = executor_hook.current(), internals.may_be_checkpointed()
@@ -97,7 +97,7 @@ class Placed(nn.Module):
         return runner
 
     def _devices_of(self, parts: dict[str, nn.Module]) -> list[torch.device | None]:
-        """Return where each part is, in a way that compilers can follow."""
+        """Return each part's device, in code that ``torch.compile`` can trace."""
         weights = {name: weights_of(part) for name, part in parts.items()}
         return [location_of(w) if w else self._options.device_of(n) for n, w in weights.items()]
 
@@ -164,13 +164,13 @@ class Placed(nn.Module):
 
     @property
     def devices(self) -> list[str | None] | dict[str, str | None]:
-        """Where each branch is now, as ``place`` takes it. None if it has no single device."""
+        """Each branch's current device, as ``place`` takes it. None if it has no single device."""
         places = {branch.name: branch.device for branch in self._runner().graph.placements()}
         by_name = {name: str(places[name]) if places[name] else None for name in self._branches()}
         return by_name if self._named else list(by_name.values())
 
     def place(self, devices: Devices) -> Self:
-        """Change the placement. Like ``.to()``, this does not move optimizer state."""
+        """Move the branches to new devices. Like ``.to()``, this does not move optimizer state."""
         branches = self._branches()
         chosen, lanes = plan_placement(self._resolve(devices), branches, self._NOUN)
         assigned = {name: d for name, d in zip(branches, chosen, strict=True) if d is not None}
@@ -182,7 +182,7 @@ class Placed(nn.Module):
         return self
 
     def _park(self, device: torch.device | None) -> None:
-        """Note where the assigned branches wait for now. With None, they are on their devices."""
+        """Record that the branches were moved to the CPU or meta, or with None, moved back."""
         if device != self._options.parked:
             self._options = replace(self._options, parked=device)
             self.reset()
@@ -234,7 +234,7 @@ class Placed(nn.Module):
 
 
 def _explain() -> Any:
-    """Load the words for reports, which no call needs."""
+    """Import the ``explain`` module lazily, since only reports and ``repr`` need it."""
     return import_module(".explain", __package__)
 
 

@@ -1,4 +1,4 @@
-"""All that branches know of replay, which is loaded only for ``static=True`` or a whole step."""
+"""The interface from branches to replay, which loads only for ``static=True`` or a whole step."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class FusionStatus(NamedTuple):
-    """Tells reports a branch's fused group and its unbatched operations, or why it has none."""
+    """A branch's fusion group and the group's unbatched operations, or why it is not fused."""
 
     group: tuple[str, ...] = ()
     unbatched: tuple[str, ...] = ()
@@ -21,13 +21,13 @@ class FusionStatus(NamedTuple):
 
 
 class Recordings(Protocol):
-    """Tells reports how a static module's tasks are replayed."""
+    """The interface through which reports ask how a static module's tasks are replayed."""
 
     grouped: bool  # Whether the tasks on one device may share a recording.
     is_whole: bool  # Whether one recording has the whole call.
 
     def state_of(self, index: int) -> tuple[str, "FallbackReason | None", Task]:
-        """Return how a task runs, the reason if that is eagerly, and what stands for it."""
+        """Return a task's run mode, the reason if it is eager, and the task run in its place."""
 
     def stream_use(self) -> "StreamUse":
         """Return how the recording with the most streams uses them."""
@@ -41,7 +41,7 @@ class StaticModel(Protocol):
     def stop_recording(self) -> None: ...
 
     def state(self) -> tuple[str, Sequence[str]]:
-        """Return how the latest call ran, and notes on that, for reports."""
+        """Return the latest call's run mode, such as "replay" or "eager", and notes for reports."""
 
 
 # While a call is being recorded, the session that fuses the like branches inside it.

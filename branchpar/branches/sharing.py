@@ -25,7 +25,7 @@ _FORWARDS = {kind: kind.forward for kind in (*_READERS, *_RELAYS, nn.Sequential)
 
 
 def only_reads(branch: Any) -> bool:
-    """Tell whether a branch is known to leave its input alone, and to hand it to nobody.
+    """Tell whether a branch is known not to modify, keep or return its input.
 
     >>> only_reads(nn.Sequential(nn.Dropout(), nn.Linear(4, 4), nn.ReLU(inplace=True)))
     True

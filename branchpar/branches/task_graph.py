@@ -1,4 +1,4 @@
-"""Take a module's call to the executor: find where its tasks are, plan them, and keep that plan."""
+"""Run a module's calls as tasks: find their devices, build and cache a plan, and execute it."""
 
 import abc
 from collections.abc import Callable, Hashable, Sequence
@@ -47,14 +47,14 @@ class RunInfo:
 
 
 class Shortcut(NamedTuple):
-    """Runs a call without planning, for as long as it is valid."""
+    """A cached function that runs a call without planning, and a check that it is still valid."""
 
     is_valid: Callable[[], bool]
     run: Callable[[list[Call], Common], Any]
 
 
 class Runner:
-    """Runs a module's calls eagerly, and keeps shortcuts for them. It is never saved or copied."""
+    """Runs a module's calls eagerly, and caches their plans. It is never saved or copied."""
 
     fuses_on_cpu = False
 
@@ -111,11 +111,11 @@ class Runner:
 
 
 class TaskGraph(abc.ABC):
-    """States the parts of a module as tasks: where each runs, and how a call reaches it.
+    """Describes a module's branches or nodes as tasks: their devices, arguments and plan.
 
     Attributes:
         inputs: The names of the arguments, if they have any.
-        edges: For each task, the names of the inputs and tasks that it takes from, if any do.
+        edges: For each task, the names of the inputs and tasks that feed it. Empty for branches.
         needs_check: Whether the next call has to run eagerly, to show what the tasks share.
     """
 
@@ -144,11 +144,11 @@ class TaskGraph(abc.ABC):
         """Tell whether tasks may share a recording, whose outputs get their gradients at once."""
 
     def like_tasks(self, layout: Layout) -> list[int]:
-        """Return the indices of the tasks that it would try to fuse."""
+        """Return the indices of the tasks that are similar enough to try fusing them."""
         return []
 
     def split(self, call: Call) -> tuple[list[Call], Common]:
-        """Return the call once for each task if they take arguments of their own, or else once."""
+        """Return the tasks' arguments and their shared tensors. By default, the call is unsplit."""
         return [call], "all"
 
     def wire(self, calls: list[Call]) -> list[Call]:
@@ -163,7 +163,7 @@ class TaskGraph(abc.ABC):
         return layout.plan(self.module_index.branches)
 
     def placements(self) -> tuple[BranchPlacement, ...]:
-        """Return where each task is now, by its weights, since those can be moved directly."""
+        """Return each task's placement, read from its weights, which the user may have moved."""
         if self.module_index.refresh() or not self._placements:
             self._placements = tuple(map(self._placement, range(len(self.parts))))
         return self._placements
@@ -196,7 +196,7 @@ class TaskGraph(abc.ABC):
     def run(
         self, layout: Layout, home: torch.device | None, calls: list[Call], common: Common
     ) -> Any:
-        """Make a call that something watches, such as a recording, which may fuse like tasks."""
+        """Plan and execute a call with no shortcut. While recording, similar tasks may be fused."""
         if (session := fusion_session.value) is not None:
             return session.run(self, layout, home, calls, common)
         return self.execute(*self.prepare(layout, calls), home, calls, common)

@@ -1,4 +1,4 @@
-"""What a branch's modules say about the streams and threads that it can run on."""
+"""Detect what limits a branch's use of streams and threads, such as hooks or compiled code."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
@@ -14,7 +14,7 @@ from ..core.state.named import reached_from
 
 
 class Traits(NamedTuple):
-    """What a branch has that keeps it in the plain loop's order with some others.
+    """The properties of a branch that limit its reordering, or its use of streams and threads.
 
     Attributes:
         replays_graphs: It has CUDA graphs of the user's. Those may share a memory pool with other
@@ -63,7 +63,7 @@ def has_rnn_dropout(module: nn.Module) -> bool:
 
 
 def _compiled_in(module: nn.Module) -> Iterator[bool]:
-    """Yield, for each compiled function or CUDA graph that it has, whether that replays graphs."""
+    """Yield, for each compiled function or CUDA graph of a module, whether it replays graphs."""
     if not type(module).__module__.startswith("torch."):
         yield from _compiled_in_class(type(module))  # type: ignore[arg-type]
     for value in attributes_of(module):

@@ -1,1 +1,1 @@
-"""``BranchGraph``: any graph of models."""
+"""``BranchGraph``: run modules and functions that form a directed acyclic graph."""

@@ -1,4 +1,4 @@
-"""Functions as nodes, and the check that they train nothing behind the graph's back."""
+"""Wrap functions as graph nodes, and check that they use no parameter that the graph lacks."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from ...core.fallback import users_line
 
 
 class FunctionNode(nn.Module):
-    """Lets a function be placed and guarded like a module without weights."""
+    """Wraps a function in a module without weights, so that it can be placed and guarded."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -28,13 +28,13 @@ def title_of(part: nn.Module) -> str:
 
 
 class WeightUseCheck:
-    """Calls a function node, and sees which weights it uses that it was not given.
+    """Calls a function node, and records which weights it uses beyond its arguments.
 
     Args:
-        owners: By the id of a weight, the node that has it.
+        owners: By the id of a weight, the index of the node that has it.
 
     Attributes:
-        owners_used: The nodes whose weights it has used.
+        owners_used: The indices of the nodes whose weights the function has used.
     """
 
     def __init__(self, name: str, part: nn.Module, owners: Mapping[int, int]) -> None:
@@ -50,7 +50,7 @@ class WeightUseCheck:
 
     def _on_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
-        if trees.tensors_in(result):  # To ask for a shape or a device is no use.
+        if trees.tensors_in(result):  # To read a shape or a device does not count as a use.
             self._check((args, kwargs))
         return result
 

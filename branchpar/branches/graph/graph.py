@@ -20,7 +20,7 @@ from .wiring import Node, Wire, Wires, Wiring
 
 
 class _Derived:
-    """Holds what is worked out from the saved attributes, where guards do not see it change."""
+    """Holds a graph's wiring and function nodes, rebuilt on load and hidden from the guards."""
 
     __slots__ = ("functions", "wiring")
 

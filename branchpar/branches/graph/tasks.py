@@ -1,4 +1,4 @@
-"""The nodes of a ``BranchGraph`` as a graph of tasks."""
+"""Turn the nodes of a ``BranchGraph`` into tasks, and choose their devices."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ from .wiring import Wire, Wiring
 
 
 def _ordered_needs(wiring: Wiring, teams: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
-    """Return what each node waits for. Nodes that share state also need the one before them."""
+    """Return each node's dependencies, with extra ones that order the nodes which share state."""
     needs = list(wiring.needs)
     for team in teams:
         for first, second in pairwise(team):
@@ -39,7 +39,7 @@ def _ordered_needs(wiring: Wiring, teams: Sequence[Sequence[int]]) -> list[tuple
 
 
 def spread(wiring: Wiring, parts: Sequence[nn.Module]) -> list[torch.device | None]:
-    """Give nodes that can overlap different devices, and keep each chain on one."""
+    """Return a device for each node: parallel nodes get different ones, and a chain shares one."""
     teams = tied_groups(parts)
     lanes = assign_lanes(_ordered_needs(wiring, teams), [None] * len(parts), teams)
     sizes = [0] * (max(lanes) + 1)
@@ -54,7 +54,7 @@ def spread(wiring: Wiring, parts: Sequence[nn.Module]) -> list[torch.device | No
 
 
 class NodeTasks(TaskGraph):
-    """The nodes of a graph as tasks. A call has the values of the graph's inputs, by position."""
+    """The task graph of a ``BranchGraph``: a task for each node. Inputs are passed by position."""
 
     noun = "node"
 
@@ -103,7 +103,7 @@ class NodeTasks(TaskGraph):
         return replace(layout, copies_midway=layout.spans_accelerators)
 
     def can_group(self, layout: Layout, calls: Sequence[Call], common: Common) -> bool:
-        """Tell whether the nodes may be one recording.
+        """Tell whether all nodes may be captured in one recording.
 
         A backward through one output must not reach the history of another's inputs.
         """

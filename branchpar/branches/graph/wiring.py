@@ -1,4 +1,4 @@
-"""``Node``, and the checked order of a graph's nodes."""
+"""``Node``, and the wiring that validates a graph's nodes and sorts them topologically."""
 
 import heapq
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ Wires = tuple[tuple[str, ...], dict[str, str]]
 
 @public
 class Node:
-    """A module or a function, and the names of what it takes.
+    """A node of a ``BranchGraph``: a module or a function, and the names of its inputs.
 
     A name is that of an input of the graph or of another node. ``"a.0"`` and ``"a.logits"`` select
     a part of it, by index, key or attribute.
@@ -69,7 +69,7 @@ class Wire(NamedTuple):
 
 
 class Wiring:
-    """Which values each node of a graph takes, and which are its outputs.
+    """The validated edges of a ``BranchGraph``: each node's inputs, and the graph's outputs.
 
     The nodes are in the order of the plain loop: as listed, as far as their inputs allow.
 
@@ -147,7 +147,7 @@ class Wiring:
             )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """Return a call's values in the order of the inputs."""
+        """Return a call's arguments as one list, in the order of the graph's inputs."""
         rest = self.inputs[len(args) :]
         if len(args) > len(self.inputs) or kwargs.keys() != set(rest):
             raise TypeError(

@@ -54,9 +54,9 @@ def by_name(model: nn.Module, devices: Mapping[str, torch.device]) -> dict[str, 
 def by_data_flow(
     model: nn.Module, call: Call, pool: Sequence[torch.device]
 ) -> dict[str, torch.device]:
-    """Return a device for each weight, such that independent submodules lie apart.
+    """Return a device for each weight, so that independent submodules get different devices.
 
-    The call is made on a copy of the model, on the pool's first device, and leaves no trace.
+    The call is traced on a copy of the model, on the pool's first device, without side effects.
     """
     twin, flow = _watch_copy(model, call, pool[0])
     parts = sorted(_coarsest_parts(twin, flow), key=flow.first_use)
@@ -79,7 +79,7 @@ def by_data_flow(
 
 
 class _Part(NamedTuple):
-    """Groups weights that stay together. ``needs`` has the bits of all that reaches them."""
+    """Weights that stay on one device. ``bits`` is their bitmask, and ``needs`` what feeds them."""
 
     weights: list[Tensor]
     bits: int
@@ -91,7 +91,7 @@ class _Part(NamedTuple):
 
 
 class _WeightFlow:
-    """Listens to a call's operations, and notes which weights' results reach which other weights.
+    """Traces a call's operations, to find which weights feed into the inputs of which others.
 
     Sources are kept for each storage, so views and writes in place need no rules.
     """
@@ -114,7 +114,7 @@ class _WeightFlow:
         for tensor in tensors_among([result, *(tensor for _, tensor in op.written)]):
             storage = _storage_of(tensor)
             self._sources[storage] = self._sources.get(storage, 0) | data | weights
-        # Work on weights alone counts once it meets the data. Those that do so together stay so.
+        # A weight counts once it meets the input data. Weights that do so at once stay together.
         remaining = weights if data else 0
         while bit := remaining & -remaining:
             self._needs[bit] = self._needs.get(bit, 0) | data | weights
@@ -135,7 +135,7 @@ def _storage_of(tensor: Tensor) -> Any:
 
 
 def _coarsest_parts(module: nn.Module, flow: _WeightFlow) -> list[_Part]:
-    """Split a module into its children, and again each child that has no independent peer.
+    """Split a module into its children, and recursively each child with no independent sibling.
 
     So towers stay whole, though the projections inside their attention are independent too.
     """
@@ -163,7 +163,7 @@ def _children_of(module: nn.Module, flow: _WeightFlow) -> list[_Part]:
 def _watch_copy(
     model: nn.Module, call: Call, device: torch.device
 ) -> tuple[nn.Module, _WeightFlow]:
-    """Call a copy of the model, and undo what that does to state which the two share."""
+    """Trace a call of a copy of the model, and undo its changes to state shared with the model."""
     # A tensor with a history, as the old weight_norm keeps one, cannot be copied as it is.
     attributes = [value for module in model.modules() for value in attributes_of(module)]
     memo = {id(t): t.detach().clone() for t in tensors_among(attributes) if not t.is_leaf}

@@ -21,12 +21,12 @@ _EXPOSING = {*UNTRACED_READS, "data", "__set__", "untyped_storage", "storage"}
 
 
 class EarlyCopies:
-    """One call's copies, made along the routes that the previous call's inputs took.
+    """Copies a call's inputs ahead of time, to the devices where the previous call needed them.
 
     A wrong guess costs a copy and changes no result.
 
     Attributes:
-        routes: Those that this call's inputs have taken so far.
+        routes: The (input position, device) pairs that this call has needed so far.
     """
 
     def __init__(self, inputs: list[Tensor], expected: Iterable[Route]) -> None:
@@ -39,7 +39,7 @@ class EarlyCopies:
                 self._copies[position, device] = copy, (writes_to(tensor), writes_to(copy))
 
     def take(self, tensor: Tensor, device: torch.device) -> Tensor | None:
-        """Return the copy of an input or of a reshaped one, unless either has changed since."""
+        """Return the early copy of an input or its reshaped view, or None if absent or stale."""
         if (position := self._positions.get(_contents_of(tensor))) is None:
             return None
         self.routes[position, device] = None
@@ -52,7 +52,7 @@ class EarlyCopies:
         return copy.detach().view(tensor.shape)
 
     def drop_if_exposed(self, function: Any, args: Any, written: list[Tensor]) -> None:
-        """Forget the copies of an input that a call may change, even if torch does not count it."""
+        """Drop the copies of any input that ``function`` may change, even with no version bump."""
         if not self._copies:
             return
         name = getattr(function, "__name__", "")
@@ -66,7 +66,7 @@ class EarlyCopies:
 
 
 def counted_copy(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return a copy on the device whose writes torch counts, also in inference mode."""
+    """Copy a tensor to the device. The copy has a version counter, even in inference mode."""
     if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
         return tensor.to(device)
     with torch.inference_mode(False), torch.no_grad():
@@ -74,7 +74,7 @@ def counted_copy(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _contents_of(tensor: Tensor) -> Hashable:
-    """Return something that is equal for a tensor and its reshaped views."""
+    """Return a key that is equal for a contiguous tensor and its reshaped views."""
     if not is_plain(tensor) or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return id(tensor)
     return memory_of(tensor), tensor.storage_offset(), tensor.numel(), tensor.dtype

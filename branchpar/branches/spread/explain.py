@@ -19,7 +19,7 @@ _BY_HAND = (
 def summarize(
     model: nn.Module, options: Options, state: tuple[str, Sequence[str]] | None, *, is_placed: bool
 ) -> Summary:
-    """Describe the model. ``state`` is how its latest call ran, with notes, if replay was tried."""
+    """Summarise a parallelized model. ``state`` is its latest run mode and notes, if static."""
     name, weights = type(model).__name__, weights_of(model)
     if not is_placed:
         return Summary(name, "not placed yet", notes=("Its first call spreads it.",))

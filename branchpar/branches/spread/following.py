@@ -1,4 +1,4 @@
-"""Let tensors follow a model's layers across devices: each operation copies what it needs."""
+"""Run a model whose layers are on several devices, by moving each operation's tensors to one."""
 
 import threading
 import weakref
@@ -21,7 +21,7 @@ from ...core.runtime.observation import current_observer, note_draws_out_of_reac
 from ..checkpoints import moved_since, rewound_to, states_of
 from .early_copies import EarlyCopies, Route, counted_copy
 
-# Their other tensors are only a pattern, or the point is that they lie elsewhere.
+# Their arguments stay put: they only give a shape or dtype, or are meant to be on other devices.
 _CROSSING = {"to", "type_as", "copy_", "expand_as", "view_as", "reshape_as"}
 _CROSSING |= {"broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d"}  # They return views.
 _CROSSING |= {"__get__", "__set__", "backward", "grad"}
@@ -46,7 +46,7 @@ class SpreadModel:
         return self.call("__call__", (args, kwargs))
 
     def call(self, name: str, call: Call) -> Any:
-        """Call the method of that name, with its tensors following the layers."""
+        """Call the model's method ``name``, moving tensors to each layer's device as needed."""
         weights, early = weights_of(self._model), None
         if internals.needs_plain_loop():
             mover = _TensorMover(set(map(id, weights)), (), sees_checkpoints=False)
@@ -67,13 +67,13 @@ class SpreadModel:
 
 
 class _TensorMover:
-    """Listens to the calls of torch's Python API, and brings each one's tensors to one device.
+    """Intercepts calls of torch's Python API, and moves each call's tensors to one device.
 
     That is the device where the operation writes, or else that of the weight last used.
 
     Args:
         weights: The ids of the model's parameters and buffers.
-        accelerators: The model's, whose draws a checkpoint has to repeat.
+        accelerators: The model's GPUs, whose random draws a checkpoint has to repeat.
         early: Copies of the call's inputs that were made beforehand.
         sees_checkpoints: False under a compiler or a transform, which have no such repeats.
     """
@@ -90,7 +90,7 @@ class _TensorMover:
         self.device: torch.device | None = None
         self.weights_used: list[int] = []
         self._sees_checkpoints = sees_checkpoints
-        if sees_checkpoints:  # One around the whole call repeats the wrapper, and needs no help.
+        if sees_checkpoints:  # A checkpoint around the whole call reruns the wrapper itself.
             self._outer_hooks = internals.saved_tensor_hooks()
             self._outer_functions = dict(_running_functions())
 
@@ -124,7 +124,7 @@ class _TensorMover:
         return counted_copy(tensor, device) if copy is None else copy
 
     def _join_checkpoints(self) -> None:
-        """Arrange that tensors also follow when a running checkpoint repeats its code."""
+        """Hook into running checkpoints, so that their recomputation also moves its tensors."""
         hooks = internals.saved_tensor_hooks()
         is_new = hooks != self._outer_hooks and internals.under_users_saved_tensor_hooks()
         if is_new and not isinstance(hooks[1], _Repeat):
@@ -139,9 +139,9 @@ class _TensorMover:
 
 
 class _Repeat:
-    """Wraps what may repeat a checkpoint's code: its hook for unpacking, or its backward.
+    """Wraps a checkpoint's unpack hook or backward, so that recomputation matches the first run.
 
-    The repeat gets the devices of the first run, and its draws: a checkpoint rewinds only the
+    The recomputation gets the same devices and random numbers. A checkpoint itself rewinds only the
     generators of its arguments' devices.
     """
 
@@ -204,7 +204,7 @@ def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 def _call_with_copies(
     function: Any, call: Any, copies: list[tuple[Tensor, Tensor]], written: list[Tensor]
 ) -> Any:
-    """Call a function with copies in place of some tensors, and pass on what it writes to them."""
+    """Call a function with copies in place of some tensors, and write its changes back."""
     args, kwargs = trees.substitute(call, {id(tensor): copy for tensor, copy in copies})
     is_counted = not torch.compiler.is_compiling()
     writes = [writes_to(copy) for _, copy in copies if is_counted]

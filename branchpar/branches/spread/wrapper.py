@@ -1,4 +1,4 @@
-"""``parallelize``: a wrapper that shares all of a model, and spreads or replays it."""
+"""``parallelize``: wrap an unmodified model, to spread it over devices or replay it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -43,12 +43,12 @@ _SHARED += ("_load_state_dict_post_hooks",)  # type: ignore[assignment]
 
 
 class _RunState:
-    """Holds what changes as the model runs, out of sight of the guards on its attributes.
+    """Holds the mutable run state of a ``Parallelized``, hidden from the replay guards.
 
     Attributes:
-        options: Its ``devices`` are by the name of a weight.
+        options: The user's options. Here ``devices`` is keyed by the name of a weight.
         pool: The devices to spread over, once a call has shown the independent parts.
-        accelerators: Those that have weights. None until a call has looked.
+        accelerators: The GPUs that hold weights. None until the first call.
         spread: Calls the model, if its weights are assigned to several devices.
         was_captured: Whether the latest call was part of a CUDA graph around it.
     """
@@ -75,7 +75,7 @@ class _RunState:
 
 @public
 class Parallelized(nn.Module):
-    """Runs a model for ``parallelize``, and shares its submodules, weights and attributes."""
+    """The wrapper that ``parallelize`` returns. It shares the model's weights and attributes."""
 
     _model: nn.Module
     _scratch: _RunState
@@ -139,7 +139,7 @@ class Parallelized(nn.Module):
         return run(call) if internals.needs_plain_loop() else self._run(run, call)
 
     def _run(self, run: Callable[[Call], Any], call: Call) -> Any:
-        """Make a call and bring its result home. A checkpoint's repeat gets the same draws."""
+        """Call ``run`` and gather its result at home. Recomputation gets the same random draws."""
         self._separate_generators()
         options = self._scratch.options
         home = options.current_home or (first_device(call) if options.devices else None)
@@ -174,7 +174,7 @@ class Parallelized(nn.Module):
             self._scratch.static.stop_recording()
 
     def place(self, devices: Any) -> Self:
-        """Change the placement, as ``parallelize`` takes it. This does not move optimizer state."""
+        """Move the model to ``devices``, as in ``parallelize``. Optimizer state does not move."""
         model, parse = self._model, partial(parse_device, subject="devices names")
         if devices is None or isinstance(devices, Mapping):
             chosen = {name: parse(device) for name, device in (devices or {}).items()}
@@ -199,7 +199,7 @@ class Parallelized(nn.Module):
     def _convert(self, function: Callable[[Tensor], Tensor], *, always: bool) -> None:
         """Apply the function to the weights, and move them to their devices.
 
-        Without ``always``, those that the function leaves on the CPU stay there.
+        Without ``always``, weights that the function leaves on the CPU stay there.
         """
         devices, places = self._scratch.options.devices, dict[int, torch.device | None]()
         for name, tensor in assignment.named_weights(self._model):
@@ -220,7 +220,7 @@ class Parallelized(nn.Module):
         self._convert(fn, always=False)
         return self
 
-    # The model's own
+    # Delegated to the model
 
     def train(self, mode: bool = True) -> Self:
         self._model.train(mode)
@@ -282,7 +282,7 @@ def awaits_placement(module: nn.Module) -> bool:
 
 
 def place_for(module: Parallelized, call: Call) -> None:
-    """Spread a model that awaits its placement, as its first call with these arguments would."""
+    """Trace this call to find the model's independent parts, and move them to their devices."""
     name, pool = type(module._model).__name__, module._scratch.pool
     devices = assignment.by_data_flow(module._model, call, pool)
     used = list(map(str, dict.fromkeys(devices.values())))
