@@ -1,1 +1,1 @@
-"""Run like models as one, on batched kernels."""
+"""Fuse models that run the same operations, so that batched kernels serve them all."""

@@ -1,4 +1,4 @@
-"""Batched forms of the attention kernels, which treat the models as further samples."""
+"""Attention kernels for many models at once, which fold the models into the batch dimension."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _MOST_SCORES = 24 * 24
 
 
 def folded(operation: KernelCall, count: int, arguments: Arguments) -> Any:
-    """Run a forward or backward kernel once for all models. They share one dropout seed."""
+    """Run an attention kernel or its backward once for all models, with one dropout seed."""
     for name in ("attn_mask", "attn_bias"):
         if arguments.get(name) is not None:
             arguments[name] = _mask_for_all(operation, arguments[name], arguments["query"])
@@ -40,7 +40,7 @@ def _mask_for_all(operation: KernelCall, mask: Tensor, query: Tensor) -> Tensor:
 
 
 def by_shape(operation: KernelCall, count: int, arguments: Arguments) -> Any:
-    """Run a forward or backward as plain products if the sequences are short, or else folded."""
+    """Run attention or its backward as matmuls on short sequences, or else through ``folded``."""
     query, key = arguments["query"], arguments["key"]
     has_mask = any(arguments.get(name) is not None for name in ("attn_mask", "attn_bias"))
     is_short = query.shape[3] * key.shape[3] <= _MOST_SCORES and query.shape[2] == key.shape[2]
@@ -62,7 +62,7 @@ def by_shape(operation: KernelCall, count: int, arguments: Arguments) -> Any:
 
 
 def _forward(operation: KernelCall, scores: Tensor, values: Tensor, shape: torch.Size) -> Any:
-    """Return the attention, and the log-sums and unused seed that the backward kernel takes."""
+    """Return attention's output, and the logsumexp and unused seed that its backward takes."""
     logarithms = scores.log_softmax(2)
     rest: list[Any] = [
         view and scores.new_zeros((shape[0], *view.shape), dtype=view.dtype)

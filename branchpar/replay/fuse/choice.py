@@ -1,4 +1,4 @@
-"""Choose between fusion and streams, from shapes alone. profiles/results has the measurements."""
+"""Judge from shapes whether fusion beats streams. profiles/results has the measurements."""
 
 from math import prod
 
@@ -28,7 +28,7 @@ def unbatched_names(tape: FusionTape) -> tuple[str, ...]:
 
 
 def why_not_worth(tape: FusionTape, count: int) -> FallbackReason | None:
-    """Say why fusing this many members would not be faster, or return None."""
+    """Say why fusing ``count`` models or branches would not be faster, or return None."""
     is_on_gpu = tape.device.type != "cpu"
     convolutions = [op for op in tape.operations if op.name == "convolution" and is_on_gpu]
     largest = max((prod(view.shape) for op in convolutions for view in op.views()), default=0)

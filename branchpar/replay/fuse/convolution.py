@@ -36,7 +36,7 @@ def _for_each_axis(arguments: Arguments, name: str) -> list[int]:
 
 
 def _windows(arguments: Arguments) -> tuple[Tensor, torch.Size]:
-    """Return matrices with a column for each window, and the shape in which those columns lie."""
+    """Unfold the input (im2col) into a column for each window. Also return the windows' grid."""
     rows, sizes = arguments["input"], arguments["weight"].shape[3:]
     rows, axes = rows[:1] if _is_shared(rows) else rows, len(sizes)
     if any(padding := _for_each_axis(arguments, "padding")):
@@ -48,7 +48,7 @@ def _windows(arguments: Arguments) -> tuple[Tensor, torch.Size]:
 
 
 def _times(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply each model's matrices, in a single product if all share the right one."""
+    """Do a batched matmul, as a single ``mm`` if all models share the right matrix."""
     if len(right) > 1:
         return torch.bmm(left, right)
     return torch.mm(left.flatten(0, 1), right[0]).unflatten(0, left.shape[:2])
@@ -89,7 +89,7 @@ def backward(operation: KernelCall, count: int, arguments: Arguments) -> Any:
 
 
 def _added_up(windows: Tensor, arguments: Arguments) -> Tensor:
-    """Return the input's gradient, given that of its windows."""
+    """Sum the gradients of the unfolded windows into the input's gradient (col2im)."""
     weight, shape = arguments["weight"], arguments["grad_output"].shape
     axes, lengths = weight.dim() - 3, arguments["input"].shape[3:]
     rows = windows.view(shape[0], *weight.shape[2:], shape[1], *shape[3:])

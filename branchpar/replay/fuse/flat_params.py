@@ -1,4 +1,4 @@
-"""Like tensors of many models, side by side in one piece of memory."""
+"""Store the matching tensors of many models side by side in one flat buffer."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from .tape import View
 
 
 class Selection:
-    """Takes some rows of a block and puts them back. Neighbouring rows are taken as a view."""
+    """Reads and writes chosen rows of a tensor. Consecutive rows are read as a view."""
 
     def __init__(self, rows: Sequence[int], device: torch.device) -> None:
         self.rows = list(rows)
@@ -26,7 +26,7 @@ class Selection:
         return block.narrow(0, self.rows[0], len(self.rows))
 
     def put(self, block: Tensor, part: Tensor) -> None:
-        """Write a part that ``take`` gave back into the block, unless it is a view."""
+        """Write rows from ``take`` back into the block, unless they are a view of it."""
         if self._index is not None:
             block.index_copy_(0, self._index, part)
 
@@ -39,7 +39,7 @@ class FlatParams:
 
     Attributes:
         starts: Where each column begins in a row, and last the width of a row.
-        unmoved: By row, the place of each such tensor, and the tensor.
+        unmoved: By row, pairs of a place in a block and the tensor that could not move there.
     """
 
     def __init__(self, like: Sequence[Tensor], count: int, alignment: int = 1) -> None:
@@ -54,7 +54,7 @@ class FlatParams:
 
     @property
     def is_intact(self) -> bool:
-        """Whether all moved tensors still have their memory here. It looks at none of them."""
+        """Whether all moved tensors still use the blocks' memory. No tensor is inspected."""
         return not self._lost
 
     def holds(self, tensor: Tensor) -> bool:
@@ -73,7 +73,7 @@ class FlatParams:
         return block.as_strided((len(block), *shape), (block.stride(0), *stride), offset)
 
     def flattened(self, rows: Tensor, index: int) -> Tensor:
-        """Return rows that fit a column as they would lie in it."""
+        """Flatten each model's row in the memory order of the parameter in column ``index``."""
         shape, stride = self._forms[index]
         rows = laid_out(rows, View(0, tuple(shape), stride, 0, rows.dtype))
         return rows.as_strided((len(rows), self.sizes[index]), (rows.stride(0), 1))

@@ -1,4 +1,4 @@
-"""Like calls of several modules as one autograd node, on batched kernels."""
+"""Run modules that do the same operations as one autograd node, on batched kernels."""
 
 import enum
 from collections import Counter
@@ -25,7 +25,7 @@ Repeat = Callable[[int, list[Tensor], list[Tensor], list[Tensor]], list[Tensor]]
 
 
 class Outputs(enum.Enum):
-    """How a call gives its outputs, and how those get their gradients."""
+    """How a fused call returns its outputs, and how those receive their gradients."""
 
     ROWS = enum.auto()  # As one tensor for all modules.
     TOGETHER = enum.auto()  # A tensor for each module, in one backward.
@@ -33,14 +33,14 @@ class Outputs(enum.Enum):
 
 
 def _places_of(module: nn.Module, externals: list[Tensor]) -> list[tuple[Any, Any]]:
-    """Return the table and key of each external, where a capture may put an alias of it."""
+    """Return the dict and key that hold each external tensor, where a capture may put an alias."""
     tables = [table for layer in module.modules() for table in (layer._parameters, layer._buffers)]
     known = {id(value): (table, name) for table in tables for name, value in table.items()}
     return [known.get(id(tensor), ([tensor], 0)) for tensor in externals]
 
 
 class FusedCalls:
-    """Runs like modules as one. Their weights stay where they are, and each call stacks copies."""
+    """Runs modules with equal tapes as one batched program, on stacked copies of their weights."""
 
     def __init__(self, modules: Sequence[nn.Module], calls: Sequence[TapedBranch]) -> None:
         self.tape, self.backwards, self.count = calls[0].tape, calls[0].backwards, len(calls)
@@ -68,7 +68,7 @@ class FusedCalls:
         )
 
     def columns_of(self, inputs: Sequence[list[Tensor]]) -> Columns:
-        """Given each module's input tensors, return the columns of all inputs and externals."""
+        """Regroup the modules' inputs and weights into one list for each input or weight."""
         columns = [list(column) for column in zip(*inputs, strict=True)]
         columns += [[table[name] for table, name in column] for column in self._places]
         return [column[:1] if len(set(map(id, column))) == 1 else column for column in columns]
@@ -97,7 +97,7 @@ class FusedCalls:
 
 @dataclass
 class _FusedCall:
-    """One call of a group: its forward, and the backwards that may follow."""
+    """One call of a group of fused modules: its forward, and the backwards that may follow."""
 
     group: FusedCalls
     columns: Columns
@@ -106,7 +106,7 @@ class _FusedCall:
 
     @torch.no_grad()
     def forward(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the outputs, and what the backwards read."""
+        """Run the batched forward, and return its outputs and the tensors saved for backward."""
         group, tape = self.group, self.group.sections[0]
         sources = [
             column[0].expand(group.count, *view.shape)
@@ -126,7 +126,7 @@ class _FusedCall:
         return [row.data for rows in made[:count] for row in rows.clone().unbind()], made[count:]
 
     def needed_by_backward(self) -> list[list[Tensor]]:
-        """Return the columns that autograd would have saved, and would not let anyone change."""
+        """Return the inputs and weights that backward reads, which must not change before it."""
         saved = {view.buffer for view in self.group.saved} - self.group.tape.written
         pairs = zip(self.columns, self.group.sources, strict=True)
         return [column for column, view in pairs if view.buffer in saved]
@@ -164,7 +164,7 @@ class _FusedCall:
 
     @torch.enable_grad()
     def repeated_backward(self, incoming: Sequence[Any], *, create_graph: bool) -> list[Any]:
-        """Run the modules once more, and leave the backward to autograd."""
+        """Repeat each module's forward unfused, and compute the gradients with autograd."""
         group, count = self.group, len(self.group.sections[0].inputs)
         # Aliases, so that no gradient includes what arrives through the history of an input.
         columns = [[x.view_as(x) for x in column] for column in self.columns]

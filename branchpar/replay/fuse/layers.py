@@ -20,12 +20,12 @@ Arguments = dict[str, Any]
 
 
 def aligned(rows: Tensor, rank: int) -> Tensor:
-    """Add dimensions after the first, so that rows broadcast as single tensors did."""
+    """Insert size-1 dimensions after the model dimension, so that each row broadcasts as usual."""
     return rows if rows.dim() == rank else rows[(slice(None), *[None] * (rank - rows.dim()))]
 
 
 def spread(rows: Tensor, rank: int) -> Tensor:
-    """Add dimensions at the end, to scale whole rows."""
+    """Append size-1 dimensions up to ``rank``, so that the tensor broadcasts over whole rows."""
     return rows.reshape(*rows.shape, *[1] * (rank - rows.dim()))
 
 
@@ -105,7 +105,7 @@ def loss_backward(operation: KernelCall, count: int, arguments: Arguments) -> Te
 
 
 def _class_weights(arguments: Arguments) -> Tensor | None:
-    """Return each sample's weight. An ignored sample has no loss in any case."""
+    """Return each sample's class weight, or None without class weights. Ignored samples get 0."""
     target, weight = arguments["target"], arguments["weight"]
     if weight is None:
         return None

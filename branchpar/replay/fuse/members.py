@@ -1,4 +1,4 @@
-"""Run an operation once for each model, for lack of a batched form that is as good."""
+"""Run an operation in a loop over the models, where no batched form is as good."""
 
 from collections.abc import Sequence
 from operator import itemgetter
@@ -12,7 +12,7 @@ from .tape import KernelCall, map_arguments
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
-    """Return rows that each lie in memory as the first tensor does, if that is dense."""
+    """Stack the tensors, keeping the first one's memory layout in each row if it is dense."""
     first = tensors[0]
     if first.is_contiguous():
         return torch.stack(list(tensors))

@@ -1,4 +1,4 @@
-"""Batched forms of the normalisations. The models' weights apply in a step of their own."""
+"""Normalisation layers for many models at once. Most apply the weights in a separate step."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ _aten = torch.ops.aten
 def batch_norm(
     operation: KernelCall, count: int, arguments: Arguments, operator: Any = None
 ) -> Any:
-    """Run a forward or backward once, with the models' channels side by side."""
+    """Run batch norm or its backward once for all models, with their channels side by side."""
 
     def as_channels(rows: Tensor) -> Tensor:
         flat = rows.flatten() if rows.dim() == 2 else rows.movedim(0, 1).flatten(1, 2)
@@ -31,7 +31,7 @@ def batch_norm(
 
 
 def cudnn_batch_norm(operation: KernelCall, count: int, arguments: Arguments) -> Any:
-    """Use torch's native kernel, which saves the same statistics and needs no reserve."""
+    """Run cuDNN's batch norm as the native one, which saves the same statistics but no reserve."""
     arguments["momentum"] = arguments.pop("exponential_average_factor")
     arguments["eps"] = arguments.pop("epsilon")
     made = batch_norm(operation, count, arguments, _aten.native_batch_norm)
@@ -49,7 +49,7 @@ def cudnn_batch_norm_backward(operation: KernelCall, count: int, arguments: Argu
 
 
 def in_full_precision(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """Have a rule compute in float32 at least, as the single kernel that it replaces does."""
+    """Wrap a batching rule to compute in at least float32, like the kernel that it replaces."""
 
     def widened(rows: Tensor) -> Tensor:
         return rows.to(torch.promote_types(rows.dtype, torch.float32))

@@ -20,7 +20,7 @@ _ARGUMENTS = {
 
 
 def _slots(tape: FusionTape) -> Iterator[tuple[int, KernelCall, str]]:
-    """Yield each operation whose number may differ, with its position and that argument."""
+    """Yield (position, operation, argument name) for each scalar that fused models may vary."""
     for position, operation in enumerate(tape.operations):
         name = _ARGUMENTS.get(operation.name, ("",))[0]
         first = next(iter(operation.arguments.values()), None)
@@ -54,7 +54,7 @@ def signature_without_numbers(tape: FusionTape) -> tuple[str, ...]:
 def with_numbers(
     tape: FusionTape, numbers: Sequence[Sequence[float]]
 ) -> tuple[FusionTape, list[Tensor]]:
-    """Given each model's numbers, return a tape for them, and the rows of its further externals."""
+    """Put the models' scalars into the tape. Those that differ become tensors, returned too."""
     operations, buffers, externals = tape.operations[:], tape.buffers[:], tape.externals[:]
     rows = []
     for (position, operation, name), values in zip(

@@ -20,14 +20,14 @@ FAILURES = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
 
 
 class Rows(NamedTuple):
-    """What a tape gives, with a row for each model."""
+    """The outputs and gradients of a batched run of a tape, with a row for each model."""
 
     outputs: list[Tensor]
     gradients: list[Tensor | None]
 
 
 def laid_out(rows: Tensor, view: View) -> Tensor:
-    """Return the rows with the strides of a dense view, as a copy if they have others."""
+    """Return stacked tensors in which each row has the strides of ``view``, copying if needed."""
     if rows.shape[1:] != view.shape or rows.dtype != view.dtype:
         raise RuntimeError(
             f"a batched operation gave {rows.dtype} {tuple(rows.shape[1:])} for each model, "
@@ -43,7 +43,7 @@ def laid_out(rows: Tensor, view: View) -> Tensor:
 
 
 def _scratch_for(tape: FusionTape, count: int) -> dict[int, Tensor]:
-    """Return memory for some buffers, to be used on run after run.
+    """Preallocate some of the tape's intermediate buffers, for reuse on every run.
 
     The CPU's allocator hands large blocks back to the system, and new pages cost more than the
     arithmetic on them. Buffers that are never alive together share a tensor.
@@ -64,7 +64,7 @@ def _scratch_for(tape: FusionTape, count: int) -> dict[int, Tensor]:
 
 
 class _PreparedOp(NamedTuple):
-    """One operation, with all that is the same on every run worked out."""
+    """A taped operation with its batching rule, and its arguments split into fixed and varying."""
 
     operation: KernelCall
     rule: Rule
@@ -108,7 +108,7 @@ class BatchedProgram:
         return base.as_strided(shape, (base.stride(0), *view.stride), offset)
 
     def __call__(self, inputs: Sequence[Tensor], externals: Sequence[Tensor]) -> Rows:
-        """Run the tape on rows. Externals that it writes in place must have been ``laid_out``."""
+        """Run the tape on stacked tensors. Externals that it writes must be ``laid_out``."""
         tape = self._tape
         sources = zip((*tape.inputs, *tape.externals), (*inputs, *externals), strict=True)
         buffers = {view.buffer: laid_out(rows, view) for view, rows in sources if rows.numel()}

@@ -1,4 +1,4 @@
-"""Write a tape while a real call runs, and find what keeps it from being fused."""
+"""Record a call's operations on a tape as it runs, and find what keeps it from being fused."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ _LARGEST_CONSTANT = 1024
 
 
 class _BufferSpan(NamedTuple):
-    """The tensor that a buffer was first seen as, and where it lies in its storage."""
+    """A tape buffer's number, and the range of storage covered by the tensor first seen there."""
 
     buffer: int
     start: int
@@ -28,10 +28,10 @@ class _BufferSpan(NamedTuple):
 
 
 class Recorder:
-    """Writes the operations that a tracer shows it to a tape. Inputs must be dense and disjoint.
+    """Writes a call's traced operations to a ``FusionTape``. Inputs must be dense and disjoint.
 
     Attributes:
-        externals: The tensors behind the tape's externals.
+        externals: The tensors from outside the call that it uses, such as weights and buffers.
         refusal: The first reason why the tape cannot be fused.
         read_back: The first place where the call reads a tensor's values on the host.
     """
@@ -62,7 +62,7 @@ class Recorder:
         self.refusal = self.refusal or reason
 
     def close(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> FusionTape:
-        """Note what the call gave, and return the finished tape."""
+        """Add the call's outputs and gradients to the tape, and return the finished tape."""
         tape = self.tape
         tape.outputs = list(map(self._locate, outputs))
         tape.gradients = [None if grad is None else self._locate(grad) for grad in gradients]
@@ -75,7 +75,7 @@ class Recorder:
         return tape
 
     def graded_externals(self) -> list[Tensor]:
-        """Return the externals that the call has given a gradient, or may have passed one on to."""
+        """Return the outside tensors that the call gave a gradient, or may have passed one to."""
         pairs = zip(self.externals, self._gradients, strict=True)
         return [x for x, before in pairs if not x.is_leaf or _gradient_state(x) != before]
 
@@ -84,7 +84,7 @@ class Recorder:
         self.refuse(self.read_back)
 
     def on_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Notice reads such as ``tolist``, which on the CPU run no operation."""
+        """Call a torch function, and note reads like ``tolist`` that dispatch no op on a CPU."""
         if read := untraced_read(getattr(function, "__name__", ""), [*args, *kwargs.values()]):
             self.note_read_back(read[0])
         return function(*args, **kwargs)
@@ -150,8 +150,8 @@ class Recorder:
                 self.refuse(Cause.USES("checkpointing with random draws"))
 
     def _inspect_unknown(self, op: Op, results: Sequence[Any]) -> None:
-        """Refuse an operation without a rule, unless it gives only new tensors, without a wait."""
-        self.tape.draws |= op.operator.namespace != "aten"  # It need not say so.
+        """Refuse an op with no batching rule if it waits, or returns anything but new tensors."""
+        self.tape.draws |= op.operator.namespace != "aten"  # A custom op may draw unflagged.
         new = [x for x in results if x is not None and all(x is not t for t in op.tensors)]
         operands = {address_of(x) for x in op.tensors if is_plain(x) and x.numel()}
         are_tensors = all(isinstance(x, Tensor) and is_plain(x) for x in new)
@@ -162,7 +162,7 @@ class Recorder:
         return tensor.dim() == 0 and address_of(tensor) in self._seeds
 
     def _suits(self, tensor: Tensor) -> bool:
-        """Tell whether the tensor has a place in memory, and refuse what a tape cannot hold."""
+        """Tell whether the tensor is plain and not empty. Refuse fusion if no tape can hold it."""
         if not is_plain(tensor) or tensor.is_quantized:
             self.refuse(Cause.USES("a sparse, nested or subclassed tensor"))
             return False
@@ -188,7 +188,7 @@ class Recorder:
         return self.tape.buffers[-1]
 
     def _create_all(self, result: Any) -> View | None:
-        """Return the view of a result that is a single tensor."""
+        """Give each tensor in a result a new buffer. Return the view if it is a single tensor."""
         views = list(map(self._create, trees.tensors_in(result)))
         return views[0] if isinstance(result, Tensor) else None
 

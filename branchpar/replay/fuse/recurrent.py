@@ -21,7 +21,7 @@ def has_recurrent_layers(modules: Iterable[nn.Module]) -> bool:
 
 
 def unrolled(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call a function of torch's, cell by cell if it is a recurrent layer and that is exact."""
+    """Call a torch function, unrolling an LSTM or GRU into cells where that is exact."""
     if function not in (torch.lstm, torch.gru) or kwargs or not isinstance(args[3], bool):
         return function(*args, **kwargs)
     x, first, weights, has_biases, layers, dropout, trains, is_two_way, is_batch_first = args

@@ -15,7 +15,7 @@ EMPTY = -1  # The buffer of a tensor without elements.
 
 
 class View(NamedTuple):
-    """A tensor, as a place in one of the tape's buffers. So views need no operations."""
+    """A tensor described by its buffer on the tape and its layout, so view ops need no taping."""
 
     buffer: int
     shape: tuple[int, ...]
@@ -68,13 +68,13 @@ class FusionTape(Tape[KernelCall]):
 
     @cached_property
     def last_uses(self) -> list[list[int]]:
-        """For each operation, the buffers that nothing needs after it."""
+        """For each operation, the buffers that can be freed after it."""
         kept = [EMPTY, *(view.buffer for view in (*self.outputs, *filter(None, self.gradients)))]
         return last_uses(([view.buffer for view in op.views()] for op in self.operations), kept)
 
     @cached_property
     def mean_size(self) -> float:
-        """The elements of an operation's largest tensor, on average."""
+        """The mean, over all operations, of the element count of each one's largest tensor."""
         sizes = [max((prod(v.shape) for v in op.views()), default=0) for op in self.operations]
         return sum(sizes) / max(1, len(sizes))
 

@@ -1,4 +1,4 @@
-"""Tape a branch's forward, and at once a backward for each output, on made-up gradients."""
+"""Tape a branch's forward for fusion, and then a backward for each output on dummy gradients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,12 +29,12 @@ _MOST_BACKWARDS = 4
 
 
 class Backwards(NamedTuple):
-    """Where a tape has its backwards. Their incoming gradients are its last inputs.
+    """Locates the backward passes on a branch's tape. Their incoming gradients are its last inputs.
 
     Attributes:
         ends: Where the forward ends among the operations, and then each backward.
         differentiable: The outputs that have a backward.
-        leaves: What each backward gives a gradient, by position among inputs and externals.
+        leaves: The positions, among inputs and externals, of the tensors that get gradients.
     """
 
     ends: tuple[int, ...]
@@ -68,7 +68,7 @@ class Backwards(NamedTuple):
 
 @dataclass
 class TapedBranch(TapedCall):
-    """A branch's taped call. ``is_confirmed`` says whether it repeats an earlier one."""
+    """A branch's taped call. ``is_confirmed`` says whether it matched an earlier call's tape."""
 
     backwards: Backwards
     reads: Reads
@@ -144,7 +144,7 @@ def _odd_use(
     weights: list[Tensor],
     first_node: int,
 ) -> str | None:
-    """Name what one autograd node for all branches could not repeat."""
+    """Describe a use of arguments, weights or autograd that rules out fusion, or return None."""
     upstream = {id(getattr(node, "variable", None)) for node in blame.nodes_between(inputs)}
     if len(set(map(address_of, arguments))) < len(arguments):
         return "arguments that share memory"
@@ -195,7 +195,7 @@ def _tape_backwards(
 
 
 def _refuse_used_state(taping: Taping) -> None:
-    """Refuse a call that reads state which it writes: a second derivative repeats the call."""
+    """Refuse to fuse a call that reads state it writes, as a second derivative would rerun it."""
     written = taping.tape.written & {view.buffer for view in taping.tape.externals}
     for operation in taping.tape.operations:
         for name, value in operation.arguments.items():

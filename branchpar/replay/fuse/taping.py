@@ -34,16 +34,16 @@ _NOISE = {torch.float16: 0.02, torch.bfloat16: 0.02}  # Of the largest gradient.
 
 @dataclass(eq=False)
 class FusionGroup:
-    """What models or branches with equal tapes have in common.
+    """The shared tape and the fusion status of models or branches whose tapes are equal.
 
     Attributes:
         columns: For each external, its place among the trained parameters, or None.
         result: One member's result, for the containers in it.
         refusal: Why the members are not fused.
         broken: How the work of one of them was seen to change between calls.
-        is_verified: Whether the tape was seen to give what a member gives.
+        is_verified: Whether running the tape was seen to reproduce a member's eager results.
         has_run: Whether it has run for a whole group, which loads the kernels for a capture.
-        attempts: How often it has been verified, which says whose turn it is.
+        attempts: How many verifications were tried, which decides the member to try next.
     """
 
     tape: FusionTape
@@ -65,7 +65,7 @@ Groups = MutableMapping[Hashable, FusionGroup]
 
 @dataclass
 class TapedCall:
-    """One member's tape, with its own numbers, and its tensors for the tape's externals."""
+    """One model's or branch's tape, with its fusion group and the outside tensors that it uses."""
 
     group: FusionGroup
     tape: FusionTape
@@ -73,10 +73,10 @@ class TapedCall:
 
 
 class Taping(Recorder):
-    """Tapes one call. Make it just before the call, run that under ``watching``, then ``finish``.
+    """Tapes one call for fusion. Create it just before, run under ``watching``, then ``finish``.
 
     Args:
-        earlier: What the same call gave before. This one has to repeat it, and verifies its group.
+        earlier: The same call's previous tape. This call must match it, and verifies its group.
         incoming: The gradients of backwards that will be taped after the call.
 
     Attributes:
@@ -116,9 +116,9 @@ class Taping(Recorder):
         unrolls: bool,
         sees_compiled_code: bool,
     ) -> Iterator[None]:
-        """Tape what runs inside. Only with ``sees_reads`` does it notice ``tolist`` on the CPU.
+        """Tape the operations run in the context. ``sees_reads`` also detects a CPU ``tolist``.
 
-        ``on_op`` is this object's own, or a function that calls it.
+        ``on_op`` is ``self.on_op``, or a function that calls it.
         """
         hooks = internals.hooks_registered()
         with ExitStack() as tracers:
@@ -140,7 +140,7 @@ class Taping(Recorder):
         trained: Sequence[Tensor] = (),
         key: Hashable = None,
     ) -> TapedCall:
-        """Put the call into its group, and hold it to the earlier call. May raise ``Unreplayable``.
+        """Add the call to a group, and compare with the earlier call. May raise ``Unreplayable``.
 
         Args:
             trained: The parameters that the gradients belong to, if the call is a training step.
@@ -192,7 +192,7 @@ class Taping(Recorder):
     def _why_unlike(
         self, outputs: list[Tensor], gradients: list[Tensor | None]
     ) -> FallbackReason | None:
-        """Run the tape from the state before the call, and say how it departs from the results."""
+        """Run the tape from the state before the call, and say why its results differ, if so."""
         end = TorchGenerators([self.tape.device])
         self._generators.restore()
         try:

@@ -1,4 +1,4 @@
-"""The operations that the optimizers' rules are written in: on tensors, on lists, and as CUDA."""
+"""The elementwise operations of optimizer steps: on tensors, on lists, and as CUDA source."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ _Tensors = list[Tensor]
 
 
 class Arithmetic(NamedTuple):
-    """One implementation of each operation. ``_CUDA`` below has their formulas.
+    """A backend for the elementwise operations of optimizer steps. ``_CUDA`` has the formulas.
 
     Operands come first and settings last. A name that ends in ``_`` writes to its first operand.
     """
@@ -42,7 +42,7 @@ _CUDA = {
 
 
 def as_cuda(statements: list[str]) -> Arithmetic:
-    """Return operations on the names of C variables of type ``T``, which add to ``statements``."""
+    """Return an ``Arithmetic`` that appends CUDA code on ``T`` variables to ``statements``."""
 
     def write(name: str, *operands: str) -> str:
         result = f"v{len(statements)}"
@@ -54,7 +54,7 @@ def as_cuda(statements: list[str]) -> Arithmetic:
 
 
 def on_tensors(scratch: Tensor | None = None) -> Arithmetic:
-    """Return operations on single tensors, with few passes over memory. Settings may broadcast."""
+    """Return an ``Arithmetic`` on tensors, with few passes over memory. Settings may broadcast."""
 
     def sub_over_root_(x: Tensor, y: Tensor, square: Tensor, scale: Tensor, shift: Tensor) -> None:
         root = torch.sqrt(square, out=scratch)

@@ -92,7 +92,7 @@ def source_of(rule: Rule, form: Form, dtype: torch.dtype) -> str:
 
 
 class UpdateKernel:
-    """The compiled step of one rule, form and dtype. Get one through ``kernel_for``."""
+    """A compiled CUDA kernel for one optimizer's step, options and dtype. See ``kernel_for``."""
 
     def __init__(self, rule: Rule, form: Form, dtype: torch.dtype, device: torch.device) -> None:
         self._settings, self._states = rule.SETTINGS, rule.state_names(form)
@@ -107,7 +107,7 @@ class UpdateKernel:
         settings: Mapping[str, Tensor],
         counts: Sequence[Tensor] = (),
     ) -> None:
-        """Step the parameters, which are dense and lie like their gradients and state.
+        """Update dense parameters in place. Their gradients and state must have their strides.
 
         They may also be blocks with a row for each model, and then each row has its own settings.
         Given Adam's step ``counts``, this step included, the kernel corrects the bias itself.
@@ -123,7 +123,7 @@ class UpdateKernel:
 def kernel_for(
     rule: Rule, form: Form, dtype: torch.dtype, device: torch.device, rows: int = 1
 ) -> UpdateKernel | None:
-    """Return the kernel, or None where the step has to use torch's operations."""
+    """Return the CUDA kernel for an optimizer's step, or None if it must use torch's operations."""
     if device.type != "cuda" or torch.version.hip or dtype not in _TYPES or rows > _MOST_ROWS:
         return None
     return _loaded(rule, form, dtype, device) if is_on("update") else None  # type: ignore[arg-type]

@@ -66,7 +66,7 @@ class SgdRule:
 
 
 class AdamRule:
-    """Adam and AdamW. A weight moves by ``mean / (sqrt(square) * root_scale + root_shift)``."""
+    """Adam's and AdamW's step: ``weight -= mean / (sqrt(square) * root_scale + root_shift)``."""
 
     SETTINGS = "decay", "shrink", "1-beta1", "beta2", "beta2-1", "root_scale", "root_shift"
 
@@ -76,7 +76,7 @@ class AdamRule:
 
     @staticmethod
     def settings(group: Named, count: float = math.inf) -> list[float]:
-        """Return the settings of the step with this number. By default no bias is corrected."""
+        """Return the values of ``SETTINGS`` at step ``count``. The default corrects no bias."""
         decay, lr, eps = (float(group[name]) for name in ("weight_decay", "lr", "eps"))
         beta1, beta2 = betas = list(map(float, group["betas"]))
         scale, shift = (1 / lr, eps / lr) if abs(lr) > _SMALLEST_RATE else (0.0, math.inf)

@@ -10,7 +10,7 @@ from .update import form_of, parameters_of
 
 
 class SettingsWatch:
-    """Compares the optimizers' parameter groups with copies of them."""
+    """Detects changes to optimizers' parameter groups, by comparing them with saved copies."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
@@ -35,7 +35,7 @@ class SettingsWatch:
             return False
 
     def accept_change(self) -> bool:
-        """Copy the groups anew. Tell whether only numbers changed, which the kernels can take."""
+        """Save the changed groups. Tell whether only numbers changed, which a replay can follow."""
         self._copy()
         return self._read_forms() == self._forms
 

@@ -1,4 +1,4 @@
-"""The steps of many stock optimizers as one, on tensors with a row for each."""
+"""Step many SGD, Adam or AdamW optimizers at once, on tensors with a row for each."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from .rules import RULES, AdamRule, Form
 
 
 class ParamRange(NamedTuple):
-    """Neighbouring parameters of one parameter group, and the part of a row that they take."""
+    """Consecutive parameters of one parameter group, and their slice of a model's flat row."""
 
     group: int
     columns: slice
@@ -63,7 +63,7 @@ class StackedUpdate:
         return self._counter is None or self._counter.is_current()
 
     def prepare(self) -> None:
-        """Send what has changed. Call ``is_current`` first."""
+        """Copy changed settings and step counts to the device. Call ``is_current`` first."""
         if self.is_stale:
             groups = [[o.param_groups[run.group] for o in self._optimizers] for run in self._runs]
             _send_rows(self._table, [list(map(self._rule.settings, run)) for run in groups])
@@ -96,7 +96,7 @@ class _RowCounts:
     """Keeps Adam's step counts on the device, and corrects the bias in double precision.
 
     Attributes:
-        is_even: Whether all parameters of a run have one count in each row.
+        is_even: Whether, in each row, all parameters of a ``ParamRange`` have one step count.
     """
 
     def __init__(
@@ -139,11 +139,11 @@ class _RowCounts:
         self._expected = b""  # If the step is interrupted, only the device may have counted it.
 
     def counted(self, index: int) -> Tensor:
-        """Count a step of an even run, for a kernel that makes the corrections itself."""
+        """Increment and return one range's step counts, for a kernel that corrects the bias."""
         return self._firsts[index].add_(1)
 
     def corrected(self, index: int, settings: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Count a step of one run, and return the settings that depend on the count."""
+        """Increment one range's step counts, and return Adam's bias-corrected settings."""
         stored = self._counts[:, self._runs[index].columns]
         if self._host is None:
             counts = stored.index_select(0, self._index).add_(1)
@@ -166,7 +166,7 @@ class _RowCounts:
 
 
 def _send_rows(table: Tensor, values: list[list[list[float]]]) -> None:
-    """Send values by run, row and name to a table by run, name and row."""
+    """Copy values indexed [range][row][name] into a device table indexed [range][name][row]."""
     _send(table, np.array(values).transpose(0, 2, 1)[..., None])
 
 

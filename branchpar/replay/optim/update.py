@@ -1,4 +1,4 @@
-"""One step of a stock optimizer, as part of a graph. The optimizer's settings are only read."""
+"""Capture a step of SGD, Adam or AdamW in a CUDA graph, leaving its settings as they are."""
 
 import math
 from collections import Counter, deque
@@ -50,7 +50,7 @@ def why_eager(optimizer: Optimizer) -> FallbackReason | None:
 
 
 def form_of(optimizer: Optimizer) -> Hashable:
-    """Return what a recorded step depends on, other than tensors."""
+    """Return a key for all that an optimizer's recorded step depends on, other than tensors."""
     tables = id(optimizer.state), *(id(group["params"]) for group in optimizer.param_groups)
     if why_eager(optimizer):
         return tables
@@ -68,7 +68,7 @@ def lacks_state(optimizer: Optimizer, stepped: Collection[int]) -> bool:
 
 
 def fits(optimizer: Optimizer, stepped: Collection[int], devices: Collection[Any]) -> bool:
-    """Tell whether the parameters with these ids, and their state, suit the rules."""
+    """Tell whether the stepped parameters and their state have supported dtypes and devices."""
     for group in optimizer.param_groups:
         names = RULES[type(optimizer)].state_names(Form.of(group))
         for parameter in group["params"]:
@@ -85,7 +85,7 @@ def fits(optimizer: Optimizer, stepped: Collection[int], devices: Collection[Any
 
 
 def sharing_tensors(optimizers: Iterable[Optimizer]) -> set[Optimizer]:
-    """Return those that list a parameter twice, or whose state is also another parameter's.
+    """Return the optimizers that list a parameter twice, or that share a state tensor.
 
     ``second.load_state_dict(first.state_dict())`` leaves both with the same tensors, and each step
     then sees the other's count. An ``Update`` reads the counts before any step, and so cannot.
@@ -106,7 +106,7 @@ def _state_tensors(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _start_of(tensor: Tensor) -> Hashable:
-    """Return something that is equal for a tensor and its aliases, but not for a buffer's parts."""
+    """Return a key that a tensor shares with its aliases, but not with other parts of a buffer."""
     return (tensor.device, tensor.data_ptr()) if is_plain(tensor) and tensor.numel() else id(tensor)
 
 
@@ -153,7 +153,7 @@ class _Bucket:
     Attributes:
         counts: The step counts, if the kernel reads them itself. They may then differ.
         mirror: Otherwise the kernel's copy of their one value, so that a step sends nothing.
-        mirrored: What that is known to hold.
+        mirrored: The value that ``mirror`` is known to hold.
     """
 
     group: int
@@ -167,7 +167,7 @@ class _Bucket:
 
 
 class Update:
-    """An optimizer's step in a graph.
+    """Stands in for ``optimizer.step`` in a CUDA graph, and reads its settings from the device.
 
     Call ``apply`` once, in the capture, and ``prepare`` and ``conclude`` around each replay.
     """
@@ -241,17 +241,17 @@ class Update:
             self.written += bucket.parameters
 
     def touched(self) -> list[Tensor]:
-        """Return the parameters that it writes to, and their state."""
+        """Return the parameters that the update writes to, and their state tensors."""
         states = [self._state(parameter).values() for parameter in self.written]
         return self.written + [v for state in states for v in state if isinstance(v, Tensor)]
 
     def is_current(self) -> bool:
-        """Tell whether each bucket still has one step count. Other steps can split it."""
+        """Tell whether each bucket's parameters still share a step count, despite other steps."""
         self._counts = [bucket.counters.read() for bucket in self._all_buckets()]
         return all(len(counts) <= 1 for counts in self._counts)
 
     def prepare(self) -> None:
-        """Send the settings if they changed. Call ``is_current`` first."""
+        """Copy the settings to the device if they changed. Call ``is_current`` first."""
         groups, counts = self._optimizer.param_groups, iter(self._counts)
         for place, buckets in self._buckets.items():
             rows = []
@@ -270,7 +270,7 @@ class Update:
                 self._sent[place] = rows
 
     def conclude(self) -> None:
-        """Count the step."""
+        """After a replay, advance the step counts that the host keeps."""
         for bucket, counts in zip(self._all_buckets(), self._counts, strict=True):
             bucket.counters.advance_to(count := max(counts, default=0) + 1)
             bucket.mirrored = count
