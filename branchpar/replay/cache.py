@@ -1,4 +1,4 @@
-"""Decide, call by call, whether to run plainly, observe, record or replay."""
+"""Decide for each call whether to run it eagerly, observe it, record it or replay it."""
 
 import enum
 import threading
@@ -34,13 +34,13 @@ _EARNED_BY_PLAIN_CALL = 1 / 200
 _OFTEN = 8
 _OVERDRAFT = float(MOST_RECORDINGS * (OBSERVED_CALLS + 1))
 
-# A replay adds one to a kind's credit, up to the most. Each miss takes some away.
+# A replay adds one to a kind's credit, up to a limit. Each guard miss takes some away.
 _FIRST_CREDIT = 6
 _MOST_CREDIT = 24
 
 
 class Action(enum.Enum):
-    """What is due on a call."""
+    """What to do with a call: run it eagerly, observe it, record it or replay it."""
 
     PLAIN = enum.auto()
     OBSERVE = enum.auto()
@@ -49,25 +49,25 @@ class Action(enum.Enum):
 
 
 class WarmUpPolicy(NamedTuple):
-    """How many plain and observed calls come before a recording.
+    """How many eager calls, first unobserved and then observed, precede a recording.
 
     Attributes:
         is_cheap: Whether recording costs so little that any replay refills the budget, and the
             least recently used recording always makes room.
     """
 
-    plain: int = 1  # A first call may set things up, and its like may never come again.
+    plain: int = 1  # A first call may set things up, and its kind may never come again.
     observed: int = OBSERVED_CALLS
     is_cheap: bool = False
 
 
 @dataclass
 class Entry(Generic[_Recording]):
-    """What is known about one kind of call.
+    """The cache's state for one kind of call: its counts, trace, recording and fallbacks.
 
     Attributes:
-        is_proven: Whether a call has been seen to change nothing of all that its code uses.
-        threads: Some of those that have made such a call eagerly.
+        is_proven: Whether a call has been seen to leave all state that its code uses unchanged.
+        threads: Some of the threads that have made such a call eagerly.
     """
 
     calls: int = 0
@@ -97,7 +97,7 @@ class Entry(Generic[_Recording]):
         self.credit = min(_MOST_CREDIT, self.credit + 1)
 
     def count_miss(self, read: Read, *, is_new: bool) -> bool:
-        """Count a replay whose guard has missed, and tell whether replays still pay."""
+        """Count a replay that took an unrecorded path, and tell whether replays still pay."""
         # A size has many values, so a new one may never come back.
         self.credit -= 3 if is_new and read.wait is HostWait.SIZE else 1
         return self.credit > 0
@@ -122,7 +122,7 @@ class RecordingCache(Generic[_Recording]):
         self._budget = _BUDGET
 
     def decide(self, key: Hashable) -> tuple[Entry[_Recording], Action]:
-        """Count a call of this kind, and return what is known of it and what to do."""
+        """Count a call of the kind ``key``, and return that kind's entry and the next action."""
         self.calls += 1
         entry = self.recorded.use(key)
         if entry is not None:
@@ -146,7 +146,7 @@ class RecordingCache(Generic[_Recording]):
         return entry, Action.RECORD if is_known else Action.OBSERVE
 
     def count_repeats(self, entry: Entry[_Recording], count: int) -> None:
-        """Note that a call was replayed so many times more."""
+        """Add ``count`` further replays to the call counts of the cache and the entry."""
         self.calls += count
         entry.calls += count
 
@@ -156,7 +156,7 @@ class RecordingCache(Generic[_Recording]):
 
     @property
     def has_varied_shapes(self) -> bool:
-        """Whether recent calls had more kinds than a usual loop has. It shows early on."""
+        """Whether recent calls had more kinds than a usual training loop. This shows early."""
         return len(set(self._recent)) > _USUAL_KINDS
 
     def _may_watch(self, entry: Entry[_Recording]) -> bool:
@@ -177,7 +177,7 @@ class RecordingCache(Generic[_Recording]):
         self._recent.clear()
 
     def spend(self) -> bool:
-        """Pay for one more recorded call, if the budget allows it."""
+        """Charge one more recorded call to the budget, and tell whether that was allowed."""
         is_affordable = self._budget >= 1 and not self.is_closed
         self._budget -= is_affordable
         return is_affordable
@@ -197,7 +197,7 @@ class RecordingCache(Generic[_Recording]):
         self.recorded.put(key, entry)
 
     def block(self, key: Hashable, fallback_reasons: list[FallbackReason]) -> None:
-        """Run this kind of call plainly from now on."""
+        """Drop this kind of call's recording, and run such calls eagerly from now on."""
         self.recorded.pop(key, None)
         reasons = tuple(fallback_reasons)
         self._candidates.put(key, Entry(calls=1, first_call=self.calls, fallback_reasons=reasons))

@@ -19,7 +19,7 @@ _NO_GUARDS = Guards()
 
 
 class Request(NamedTuple, Generic[_Call, _Recording]):
-    """One call, with what is known of its kind and what is to be done on it."""
+    """One call, with its guards, its kind's cache entry and the action chosen for it."""
 
     call: _Call
     tensors: list[Tensor]
@@ -30,7 +30,7 @@ class Request(NamedTuple, Generic[_Call, _Recording]):
 
 
 class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
-    """Decides what each call does. A subclass says what a recording is, and how one is made.
+    """Base class that runs, observes, records or replays each call. Subclasses define recordings.
 
     Attributes:
         fallback_reasons: Why the latest call could not be replayed.
@@ -47,7 +47,7 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         self._calls_without_replay = 0
 
     def run(self, call: _Call) -> Any:
-        """Make the call, in the way that is due for its kind."""
+        """Run the call eagerly, observe it, record it or replay it, as the cache decides."""
         if self.is_stopped:
             return self.run_plainly(call)
         self.fallback_reasons, self.replaying = (), False
@@ -73,11 +73,11 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
 
     @abc.abstractmethod
     def look_up(self, call: _Call) -> Request[_Call, _Recording] | None:
-        """Return ``decide`` for the call's kind. With None or ``Unreplayable``, it runs plainly."""
+        """Return the call's ``Request`` from ``decide``. None or ``Unreplayable`` means eager."""
 
     @abc.abstractmethod
     def run_plainly(self, call: _Call) -> Any:
-        """Make the call eagerly, and learn nothing from it."""
+        """Make the call eagerly, without observing it."""
 
     def warm_up(self, request: Request[_Call, _Recording]) -> Any:
         """Make a call that is not watched, such as the first of its kind."""
@@ -114,13 +114,13 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         return None if self.fallback_reasons else guards
 
     def changed_itself(self, guards: Guards, *, fatal: bool = False) -> bool:
-        """After a call, tell whether it has changed what is guarded. Stop if that goes on."""
+        """Tell whether a call changed guarded state. Stop replay if that keeps happening."""
         return self.guards_cache.changed_itself(guards, lambda why: self.stop([why]), fatal=fatal)
 
     def learns_more(self, guards: Guards) -> bool:
-        """After a watched call that has changed nothing, guard what it has used.
+        """Extend the guards to the state that a watched call has used. They must still hold.
 
-        Tell whether some of that is new, so that only another call can show it to be unwritten.
+        Tell whether any of that state is new, as only another call can show it to be unwritten.
         """
         is_new = guards.extend()
         self.fallback_reasons = guards.fallback_reasons
@@ -131,7 +131,7 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
     ) -> bool:
         """After an eager call, guard what it has used, and tell whether its kind may be recorded.
 
-        ``reasons`` are those against replay that the call has shown.
+        ``reasons`` are the fallback reasons that the call has shown.
         """
         if request.guards not in self.guards_cache.kept or self.changed_itself(request.guards):
             return False
@@ -145,7 +145,7 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         self.replaying, self._calls_without_replay = True, 0
 
     def block(self, key: Hashable, fallback_reasons: list[FallbackReason]) -> None:
-        """Run this kind of call plainly from now on, or all if a reason is lasting."""
+        """Run this kind of call eagerly from now on, or every call if a reason is lasting."""
         self.fallback_reasons = fallback_reasons
         if any(fallback.lasting for fallback in fallback_reasons):
             self.stop(fallback_reasons)
@@ -154,7 +154,7 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
             self.cache.block(key, fallback_reasons)
 
     def keep(self, key: Hashable, recording: _Recording) -> None:
-        """Replay this kind of call from now on."""
+        """Store the recording, so that this kind of call is replayed from now on."""
         logger.debug("%s has recorded a kind of call", type(self).__name__)
         self.cache.keep(key, recording)
 
@@ -163,7 +163,7 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
             logger.debug("%s %s: %s", type(self).__name__, decision, reason)
 
     def stop(self, fallback_reasons: Sequence[FallbackReason]) -> None:
-        """Run all calls plainly from now on, and free the recordings."""
+        """Run all calls eagerly from now on, and free the recordings."""
         self._log("runs eagerly from now on", () if self.is_stopped else fallback_reasons)
         self.fallback_reasons, self.is_stopped, self.replaying = fallback_reasons, True, False
         self.forget_guards()

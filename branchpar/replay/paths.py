@@ -19,7 +19,7 @@ _MOST_TRIES = 4
 
 
 class Outdated(Exception):
-    """A recording no longer fits, but a new one may."""
+    """Raised when a recording can no longer be used, but a new capture may work."""
 
 
 class Replayable(Protocol):
@@ -28,22 +28,22 @@ class Replayable(Protocol):
     trace: Trace
 
     def is_ready(self) -> bool:
-        """Tell whether it can be replayed now. May raise ``Outdated`` or ``Unreplayable``."""
+        """Tell whether a replay is possible now. May raise ``Outdated`` or ``Unreplayable``."""
 
     def check_against(self, held: Self) -> None:
-        """Compare with an earlier capture, on this one's only run, what a trace leaves out."""
+        """Have this capture's only run checked against ``held`` in what traces omit: backward."""
 
     def __call__(self, call: Call, tensors: list[Tensor]) -> Any:
         """Replay the call. It may raise ``GuardMiss``, except the first time."""
 
 
 class NoPath(Exception):
-    """No recording could serve the call, and nothing has changed.
+    """Raised when no recording matches the call's path. The call has had no effect then.
 
     Attributes:
         read: The guard that missed. None if the recordings were busy.
-        is_new: Whether that has not happened before.
-        is_common: Whether it has happened often enough to record this call too.
+        is_new: Whether no earlier call has missed in the same way.
+        is_common: Whether this path has come often enough to be recorded too.
     """
 
     def __init__(self, read: Read | None, is_new: bool, is_common: bool) -> None:
@@ -56,7 +56,7 @@ def _outcomes(trace: Trace, count: int) -> tuple[Hashable, ...]:
 
 
 class Paths:
-    """Tries the recordings of one kind of call in turn, the most used one first.
+    """Holds one kind of call's recordings, one for each path, and tries the most used first.
 
     Attributes:
         recordings: Those that two calls have agreed on. Only they are replayed.
@@ -111,6 +111,6 @@ class Paths:
 
 
 def _leaves_path(trace: Trace, path: tuple[Hashable, ...]) -> bool:
-    """Tell whether a recording would come to the read that has missed, and miss there too."""
+    """Tell whether a recording would fail at the same read as ``path``, and can be skipped."""
     recorded = _outcomes(trace, len(path))
     return recorded[:-1] == path[:-1] and recorded != path

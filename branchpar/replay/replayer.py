@@ -49,18 +49,18 @@ class Replayer(LifeCycle[Call, Paths]):
         """Capture the function. Raise ``Unreplayable``, with nothing changed, if that fails."""
 
     def run_with_new_state(self, call: Call) -> Any:
-        """Make the first call after the guards have failed."""
+        """Run the function eagerly, on the first call after its guarded state has changed."""
         return self.function(*call[0], **call[1])
 
     def describe_call(self, call: Call) -> tuple[Hashable, list[Tensor]]:
         return keys.describe_call(call)
 
     def is_worth_many_recordings(self, trace: Trace) -> bool:
-        """Tell whether work like this gains enough from replay to record it for many shapes."""
+        """Tell whether the traced work gains enough from replay to be recorded for many shapes."""
         return True
 
     def other_state(self) -> Hashable:
-        """Return what else a recording depends on, beside arguments, modes and the guards."""
+        """Return a key for what a recording depends on beside arguments, modes and guards."""
         return None
 
     @property
@@ -73,7 +73,7 @@ class Replayer(LifeCycle[Call, Paths]):
 
     @property
     def is_scattered(self) -> bool:
-        """Whether small work comes in too many shapes for recordings to pay."""
+        """Whether the function has too few operations and too many shapes for replay to pay."""
         is_idle = (self.unsettled and not self.cache.is_closed) or not self.recordings
         return is_idle and self.is_small and self.cache.sees_many_kinds
 
@@ -84,7 +84,7 @@ class Replayer(LifeCycle[Call, Paths]):
         return self.is_stopped or self.is_scattered or is_costly
 
     def state(self) -> tuple[str, FallbackReason | None]:
-        """Return how it runs, for reports, and the reason if that is eagerly."""
+        """Return "eager", "warm-up" or "replay" for reports, and the reason if it is "eager"."""
         if self.fallback_reasons:
             return "eager", self.fallback_reasons[0]
         if self.is_stopped:
@@ -188,7 +188,7 @@ class Replayer(LifeCycle[Call, Paths]):
     def run_on_copies(
         self, request: _Request, watch: Callable[[Call, list[Tensor]], tuple[Any, Trace]]
     ) -> tuple[Any, Trace]:
-        """Make a watched call on copies of its inputs, so that it runs as a recording will."""
+        """Trace the call on clones of its inputs, as a recording runs, and copy back any writes."""
         call, tensors, guards, _, entry, _ = request
         copies = keys.clones_of(tensors)
         on_copies = trees.Substitution(call, dict(zip(map(id, tensors), copies, strict=True)))
@@ -221,7 +221,7 @@ class Replayer(LifeCycle[Call, Paths]):
             return False
 
     def record(self, request: _Request, *, is_new_path: bool = False) -> Any:
-        """Make the call under a capture: for a first recording, another path, or to confirm one."""
+        """Capture and run the call, to get a first recording, add a path or confirm a capture."""
         call, tensors, _, key, entry, _ = request
         recording, generators = None, AllGenerators(())
         try:
@@ -279,7 +279,7 @@ class Replayer(LifeCycle[Call, Paths]):
             self._count_miss(entry, read)
 
     def _compare(self, entry: Entry[Paths], fresh: Replayable, *, is_unproven: bool) -> None:
-        """Compare a later capture with the earlier ones, to confirm one or to add a path."""
+        """Compare a new capture with the kind's earlier ones, to confirm one or to add a path."""
         paths, trace = entry.recording, fresh.trace
         assert paths is not None
         known = [*paths.recordings, *paths.candidates]
@@ -309,7 +309,7 @@ def _unsteady(read: Read) -> FallbackReason:
 
 
 def _routing(trace: Trace, earlier: Trace) -> list[FallbackReason]:
-    """Return a reason for each branch in which several sizes that it reads have changed."""
+    """Return a fallback reason for each branch in which several data-dependent sizes changed."""
     sizes: dict[str | None, list[Read]] = {}
     for read in trace.departures_from(earlier):
         if read.wait is HostWait.SIZE:
@@ -318,7 +318,7 @@ def _routing(trace: Trace, earlier: Trace) -> list[FallbackReason]:
 
 
 def _why_not_repeatable(trace: Trace, earlier: Trace, *, is_eager: bool) -> FallbackReason | None:
-    """Return why two calls rule out replay: a result that is kept, or draws that do not move on."""
+    """Return a fallback reason if two calls return one object, or their RNG use is unrepeatable."""
     kept = {id(alive) for reference in earlier.result_objects if (alive := reference()) is not None}
     for reference in trace.result_objects:
         if id(reference()) in kept:
@@ -333,6 +333,6 @@ def _versions(tensors: list[Tensor]) -> list[int]:
 
 
 def _overlap(tensors: list[Tensor], guards: Guards) -> bool:
-    """Tell whether copying the tensors apart could hide a write to one from another."""
+    """Tell whether the tensors share memory with each other or with a guarded tensor."""
     memory = set(map(memory_of, tensors))
     return len(memory) < len(tensors) or not memory.isdisjoint(map(memory_of, guards.tensors))

@@ -17,7 +17,7 @@ from .trace.observer import Observer
 
 @dataclass
 class _Attributes:
-    """Stands for an object that is nothing but its attributes, such as a distribution."""
+    """The class and attributes of a plain object in a result, such as a distribution."""
 
     kind: Any
     values: dict[str, Any]
@@ -25,7 +25,7 @@ class _Attributes:
 
 @dataclass(frozen=True)
 class _Argument:
-    """Stands for a container of the call's arguments, by its position among them."""
+    """Marks where a result holds a container from the call's arguments, by its position."""
 
     position: int
 
@@ -41,7 +41,7 @@ def _mutable_in(call: Call) -> list[Any]:
 
 
 def without_arguments(result: Any, call: Call) -> Any:
-    """Return the result with a mark for each container of the call that it gives back."""
+    """Return the result, with a marker in place of each mutable container from the arguments."""
     marks = {id(container): _Argument(i) for i, container in enumerate(_mutable_in(call))}
     return trees.map_parts(result, lambda part: marks.get(id(part), part)) if marks else result
 
@@ -63,7 +63,7 @@ def _rebuilt(leaf: Any) -> Any:
 
 
 class Template:
-    """Keeps the containers and objects of a result, to fill them with other tensors.
+    """Holds the structure of a call's result, to rebuild that result around other tensors.
 
     Attributes:
         tensors: The distinct tensors in it, in order.
@@ -87,7 +87,7 @@ class Template:
         return _Attributes(kind, trees.map_leaves(self._open, objects.attributes_by_name(leaf)))
 
     def hold(self, tensors: list[Tensor]) -> None:
-        """Keep these tensors in place of the result's own, which can then be freed."""
+        """Swap these tensors into the template, so that the original result's can be freed."""
         self.tree, self.tensors = with_tensors(self.tree, self.tensors, tensors), tensors
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
@@ -104,7 +104,7 @@ def with_tensors(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any
 
 
 def sign_result(observer: Observer, result: Any) -> list[Tensor]:
-    """Add what a call returns to its signature, and return the tensors in it."""
+    """Add a result's structure to the observer's trace, and return the result's tensors."""
     template = Template(result)
     try:
         key, tensors = keys.describe_result(template.tree)

@@ -9,7 +9,7 @@ Span = tuple[int, int]
 
 
 class LatestAccesses(Generic[_Node]):
-    """Keeps the latest writer and readers of each range of addresses, whatever tensors cover it.
+    """Tracks the last operations to write and read each address range, to find dependencies.
 
     >>> accesses = LatestAccesses()
     >>> accesses.write((0, 8), "fill")

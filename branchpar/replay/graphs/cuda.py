@@ -17,7 +17,7 @@ _dead: list[Any] = []
 
 
 class _GraphGenerator:
-    """A graph's own state of a device's generator.
+    """A private copy of a device's random generator state, for one CUDA graph.
 
     Graphs of one state share an offset tensor, which would race between replays on different
     streams, and a failed capture leaves its state unusable.
@@ -29,18 +29,18 @@ class _GraphGenerator:
         self.users_state = self.default.graphsafe_get_state()
 
     def before_replay(self) -> None:
-        """Draw from where the user's generator stands."""
+        """Copy the default generator's seed and offset into the graph's state."""
         self.state.manual_seed(self.default.initial_seed())
         self.state.set_offset(self.default.get_offset())
 
     def after_replay(self) -> None:
-        """Move the user's generator on, as eager work would."""
+        """Advance the default generator past the replay's draws, as eager work would."""
         # Through the generator itself, this would have cuDNN seed its dropout state anew.
         self.default.graphsafe_get_state().set_offset(self.state.get_offset())
 
 
 class Memory(NamedTuple):
-    """A device's bytes: in tensors, held by torch, in tensors at the peak, and at most."""
+    """A device's memory in bytes: allocated, reserved, peak allocated, and the usable limit."""
 
     allocated: int
     reserved: int
@@ -49,9 +49,9 @@ class Memory(NamedTuple):
 
 
 class CudaGraph:
-    """Captures the first device's current stream, and can always be brought to an end.
+    """Wraps a ``torch.cuda.CUDAGraph`` over one or more devices, whose capture can always end.
 
-    Streams of further devices take part once they wait for that one. Torch knows only of the
+    It captures the first device's current stream and all that wait for it. Torch knows only of the
     first device, so the others' memory pools and generators are attached here.
     """
 
@@ -182,9 +182,9 @@ class CudaGraph:
             generator.after_replay()
 
     def _fill_seed(self, op: Op) -> Any:
-        """Run one of the fills with which torch sets seeds and offsets just before a launch.
+        """Run a fill with which torch sets a seed or an offset, and make the launch wait for it.
 
-        Each goes to the current stream of its own device, which the launch would not wait for.
+        A fill goes to its own device's current stream, which the launch would not wait for.
         """
         result, launching = op.run(), torch.accelerator.current_stream(self._device.index)
         for device in op.accelerators - {self._device}:

@@ -46,7 +46,7 @@ class _Node(NamedTuple):
 
 @dataclass(eq=False)
 class _Lane:
-    """A stream, with what its next operation follows and when that is expected to start.
+    """A stream during a capture, with the operations it has waited for and its estimated end time.
 
     Attributes:
         held: By the lane that uses them, blocks of this lane's memory. The allocator would give
@@ -68,7 +68,7 @@ class _Lane:
             self.end = max(self.end, node.end)
 
     def release(self) -> None:
-        """Let go of the blocks whose users precede whatever this lane does next."""
+        """Drop the held memory blocks whose users finish before this lane's next operation."""
         for queue in self.held.values():
             done = (pair for pair in reversed(queue) if pair[0].end + _LONG_DONE <= self.end)
             for node, storage in done:
@@ -111,11 +111,11 @@ class DataFlow:
             self._segment = segment
 
     def stop(self, barrier: str | None = None) -> None:
-        """Leave the rest of the segment on the code's streams."""
+        """Stop choosing streams for the rest of this graph. ``barrier`` names the cause."""
         self._segment, self._barrier = None, self._barrier or barrier
 
     def end_segment(self) -> None:
-        """Forget the segment's operations and free their memory, since all precede the next."""
+        """Forget a finished graph's operations and free their memory, as all precede the next."""
         self.stop()
         self._most_streams = max(self._most_streams, len(self._lanes))
         # Events that were left to the garbage collector would open a context on another device.
@@ -199,7 +199,7 @@ class DataFlow:
         return candidates[-1:] if is_large else candidates
 
     def _choose(self, candidates: list[torch.Stream], needs: list[_Node]) -> _Lane:
-        """Choose a stream: one that adds no wait, or the idle one that fits best, or a new one."""
+        """Choose an op's stream: the best that adds no wait, a new one, or the least busy."""
         used = [self._lanes[stream] for stream in candidates if stream in self._lanes]
         ready = needs[0].end if needs else 0.0
         free = [

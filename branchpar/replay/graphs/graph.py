@@ -1,4 +1,4 @@
-"""Capture work as CUDA graphs, on streams of our own."""
+"""Capture work as CUDA graphs, on streams that the library creates for that."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -56,7 +56,7 @@ class CapturedGraph:
 
     @property
     def keeps_its_memory(self) -> bool:
-        """Whether the tensors that it leaves in the pool change only when it runs to its end."""
+        """Whether this is its pool's only graph, so that no other overwrites its results."""
         return self.pool.graphs == 1
 
     @contextmanager
@@ -85,7 +85,7 @@ class CapturedGraph:
                 raise
 
     def _take_room(self, memories: list[Memory]) -> None:
-        """Count what the pool has grown by. Raise unless eager calls still fit beside it."""
+        """Add the capture's memory to the pool's count. Raise if eager calls no longer fit."""
         for before, now in zip(memories, self.workspace.memories(), strict=True):
             self.pool.bytes += max(0, now.reserved - before.reserved)
             # A backward's pool will take about as much again.
@@ -94,7 +94,7 @@ class CapturedGraph:
                 raise Unreplayable(Cause.NO_ROOM(general=True))
 
     def scheduling(self) -> AbstractContextManager[None]:
-        """Return a context in which operations get streams by their data flow."""
+        """Return a context that spreads operations over streams by their data dependencies."""
         if self._is_short_lived:
             return nullcontext()
         return traced_by(self.flow.on_op, sees_compiled_code=False)
@@ -146,7 +146,7 @@ class CapturedGraph:
         self.pool.first_segment = self.pool.first_segment or self.segments[-1]
 
     def _abort(self, error: BaseException) -> None:
-        """End the capture. Tell a failure of the capture from an error of the user's code."""
+        """End a capture after an error. Raise ``Unreplayable`` if capturing caused the error."""
         try:
             self._end()
         except Unreplayable:
@@ -159,7 +159,7 @@ class CapturedGraph:
 
 
 def launch(workspace: Workspace, segment: Any) -> None:
-    """Replay a segment, after the callers' work on all its devices and before their next."""
+    """Replay one CUDA graph, in order with the current stream of each of its devices."""
     if len(workspace.devices) == 1:
         return segment.replay()
     first, *others = workspace.current_streams()
@@ -174,7 +174,7 @@ def launch(workspace: Workspace, segment: Any) -> None:
 
 
 def on_each_device(current: Sequence[torch.Stream]) -> AbstractContextManager[None]:
-    """Make a stream current on each of a graph's devices, and the first one's device too."""
+    """Return a context that makes these streams current, and the first one's device too."""
     return streams.on_streams(*reversed(current))
 
 

@@ -13,7 +13,7 @@ from ..trace.observer import outcome_of
 
 
 class GuardMiss(Exception):
-    """A truth value or a size that the call reads differs from the recorded one."""
+    """Raised when a replay reads a truth value or a size that differs from the recorded one."""
 
     def __init__(self, read: int | None, outcome: Hashable) -> None:
         super().__init__(read, outcome)
@@ -21,13 +21,13 @@ class GuardMiss(Exception):
 
 
 def check_count(count: Tensor, expected: int, axes: int, read: int) -> None:
-    """Guard the shape of a ``nonzero`` that the graph runs with a fixed size."""
+    """Raise ``GuardMiss`` unless a ``nonzero`` has the count that the graph was captured with."""
     if (actual := int(count)) != expected:
         raise GuardMiss(read, torch.Size([actual, axes]))
 
 
 class Rerun:
-    """Runs an operation on its recorded tensors, and puts the results where they were then."""
+    """Reruns an op outside the graph to refill its results. A new outcome raises ``GuardMiss``."""
 
     def __init__(self, op: Op, result: Any, read: int | None) -> None:
         self._op, self._outcome, self._read = op, outcome_of(result), read
@@ -51,7 +51,7 @@ class Rerun:
 
 
 class HostWork:
-    """Repeats what a call does on the CPU with its inputs, its draws and outside tensors.
+    """Repeats a call's CPU operations and uploads on each replay, as a graph cannot hold them.
 
     None of it depends on the GPU's results, so a replay does it all first.
     """
@@ -70,7 +70,7 @@ class HostWork:
         self._stand_ins[index] = stand_in.data
 
     def note_use(self, tensors: Sequence[Tensor]) -> None:
-        """Have replays fill the CPU's stand-ins under these tensors. Others are only uploaded."""
+        """Mark the CPU inputs behind these tensors to be copied on replay, not just uploaded."""
         used = set(map(address_of, tensors))
         self._needed.update(
             i for i, tensor in self._stand_ins.items() if address_of(tensor) in used

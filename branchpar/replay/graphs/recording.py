@@ -1,4 +1,4 @@
-"""One call as CUDA graphs: capture it on stand-ins, and replay it on other inputs.
+"""Capture one call as CUDA graphs on placeholder inputs, and replay it on other inputs.
 
 Where the code reads a truth value or a size, the capture ends a graph, runs it, reads the value
 and begins the next graph. A replay goes on while each such read has its recorded outcome.
@@ -25,7 +25,7 @@ from .workspace import Workspace
 
 
 class NeedsHost(Unreplayable):
-    """The work needs the host during each replay, which its recording does not allow."""
+    """Raised when captured code needs CPU work on each replay, but the recording forbids that."""
 
     def __init__(self, where: str) -> None:
         super().__init__(Cause.NEEDS_HOST(where))
@@ -38,14 +38,14 @@ class HostState(Protocol):
         """Tell whether the graphs still fit this state. It is asked before ``prepare``."""
 
     def prepare(self) -> None:
-        """Give the graphs what they read of it."""
+        """Before a replay, send the graphs the values that they read from this state."""
 
     def conclude(self) -> None:
-        """Take over what the graphs have done."""
+        """After a replay, update this state to match what the graphs have done."""
 
 
 class Recording(CapturedGraph):
-    """The graphs of one call, with the tensors that they read and write.
+    """Captures and replays one call's CUDA graphs, and holds their input and output tensors.
 
     Args:
         may_use_host: Whether the host may work before and between the graphs. The capture then
@@ -87,7 +87,7 @@ class Recording(CapturedGraph):
 
     @contextmanager
     def capturing(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Capture the work inside, which has to use the yielded stand-ins for the inputs.
+        """Capture the work in the context, which must use the yielded placeholders as inputs.
 
         With ``may_use_host``, an error of the code leaves its earlier work done, as in an eager
         call. A capture that fails changes nothing.
@@ -103,7 +103,7 @@ class Recording(CapturedGraph):
             self._rollback.end_capture()
 
     def _make_stand_ins(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Allocate them first in the capture, so that no graph writes to their memory earlier."""
+        """Allocate the input placeholders before all else, so that no graph overwrites them."""
         sources = [tensor.detach() for tensor in inputs]
         with torch.inference_mode(False):  # So that writes to them are counted.
             stand_ins = list(map(torch.empty_like, inputs))
@@ -125,11 +125,11 @@ class Recording(CapturedGraph):
                 self._rollback.restore_generators()
 
     def keep_outputs(self, outputs: list[Tensor]) -> None:
-        """Set the outputs, so that the copies of those which share elements share them too."""
+        """Set the outputs. Those that overlap in memory also overlap in each replay's copies."""
         self.outputs, self._sharing = outputs, overlapping(outputs)
 
     def add_action(self, action: Callable[[], Any], what: str) -> None:
-        """Have the host do something at this point of each call. It cannot be undone."""
+        """Split the graph here, and call ``action`` between the parts. It cannot be undone."""
         self._end()
         self._begin()
         self._steps.append(action)
@@ -140,14 +140,14 @@ class Recording(CapturedGraph):
         self._steps.append(partial(launch, self.workspace, self.segments[-1]))
 
     def _catch_up(self) -> None:
-        """Run what has been captured since the last pause."""
+        """Launch the graphs captured since the capture last paused to read a value."""
         if not self._guarded and self._unfinished:
             self._fill(self._unfinished)
         for step in self._steps[self._guarded :]:
             step()
 
     def forget_call(self) -> None:
-        """Leave the captured call unfinished, since it was only an example."""
+        """Drop the captured call's inputs, which were only an example, so that it never runs."""
         self._unfinished = None
 
     # What an observer asks of a capture, as its ``Capture`` describes
@@ -231,7 +231,7 @@ class Recording(CapturedGraph):
             return self.collect()
 
     def run(self, inputs: Sequence[Tensor] = (), states: Sequence[HostState] = ()) -> None:
-        """Launch the graphs, inside the workspace's turn. Without inputs, the stand-ins stay."""
+        """Launch the graphs, inside ``workspace.turn()``. Without inputs, the last ones stay."""
         if self._unfinished is not None:
             try:
                 self._catch_up()

@@ -1,4 +1,4 @@
-"""Put memory and generators back where a call found them, when one of its guards misses."""
+"""Restore tensors and random generators when a replay finds midway that its path differs."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from .graph import copy_into
 
 
 class Rollback:
-    """Saves and restores the generators, and the memory that is written before the last guard."""
+    """Saves and restores the generators, and the tensors written before a replay's last check."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._devices = devices
@@ -30,7 +30,7 @@ class Rollback:
                 self._unsaved.append(tensor.data)
 
     def save_protected(self) -> None:
-        """Copy the noted tensors, since a guard follows writes to them that have not run yet."""
+        """Back up the tensors given to ``protect``, before the captured writes to them run."""
         for memory in map(bytes_of, self._unsaved):
             originals, copies = self._saved.setdefault(memory.device, ([], []))
             copies.append(memory.clone())

@@ -1,4 +1,4 @@
-"""Try one small graph over several devices, before any step is trusted to such a graph.
+"""Test on a small example that one CUDA graph over several devices works on this machine.
 
 Whether it works depends on the driver, the links between the GPUs and the version of torch.
 """
@@ -40,7 +40,7 @@ def why_not_across(devices: tuple[torch.device, ...]) -> FallbackReason | None:
 
 
 def _work(inputs: list[Tensor]) -> list[Tensor]:
-    """Draw on each device and copy between all pairs, forward and backward."""
+    """Draw random numbers on each device and copy between all pairs, forward and backward."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     drawn = [leaf * torch.empty_like(leaf).uniform_() for leaf in leaves]
     sums = {tensor.device: tensor for tensor in drawn}

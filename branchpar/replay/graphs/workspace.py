@@ -23,7 +23,7 @@ PRIORITY = -1
 
 
 class _SideStreams(NamedTuple):
-    """How many side streams one of the code's streams may get.
+    """Limits on the side streams that a capture may add to one stream of the captured code.
 
     Attributes:
         thresholds: After so many matrix products, it gets one more stream for those. cuBLAS takes
@@ -50,12 +50,12 @@ _latest: dict[torch.device, tuple[torch.Event, torch.Stream, list[torch.Stream]]
 
 @cache
 def _side_stream(current: torch.Stream, number: int) -> torch.Stream:
-    """Return a side stream that serves only one capture stream, and so shares its turns."""
+    """Return a capture stream's side stream. No other uses it, so ``turn`` orders it too."""
     return BACKENDS[current.device.type].new_stream(current.device, PRIORITY)
 
 
 class Pool:
-    """Memory for graphs that never run at the same time. It lives as long as any of them.
+    """A CUDA graph memory pool, shared by graphs that never run at once, and freed with the last.
 
     A later capture takes whatever an earlier one has freed. So a replay may overwrite all that
     another graph has left here, except what the first one still holds.
@@ -112,7 +112,7 @@ class Workspace:
         return list(map(BACKENDS[self.device.type].memory, self.devices))
 
     def measure_room(self, memories: list[Memory]) -> None:
-        """Before a capture, decide whether it may take side streams."""
+        """Decide from free memory and settings whether the next capture may use side streams."""
         is_short = any(_ROOM * memory.peak > memory.limit for memory in memories)
         self.why_plain = "Memory is short" if is_short else None
         if self.serves_many_shapes:
@@ -123,7 +123,7 @@ class Workspace:
             logger.debug("A capture takes no side streams. %s", self.why_plain)
 
     def measure_work(self, sizes: Sequence[int]) -> None:
-        """Before a capture, decide from the bytes of its operations whether they fill a GPU.
+        """Limit a multi-GPU capture's side streams if its ops are big enough to fill a GPU.
 
         Across devices, the driver handles a wide graph of such operations worse than a narrow one.
         """
@@ -132,7 +132,7 @@ class Workspace:
     def side_streams(
         self, current: torch.Stream, products: float, *, for_products: bool
     ) -> list[torch.Stream]:
-        """Return the side streams for one of the code's streams, with those for products last."""
+        """Return the side streams that serve ``current``, with those for matmuls last."""
         forks = sum(s.device_index == current.device_index for s in self.stream_pool.acquired) - 1
         rules = [_FOR_THE_MAIN] * (current in self.streams)
         rules += [rule for most, rule in _FOR_BRANCHES.items() if forks <= most]
@@ -144,12 +144,12 @@ class Workspace:
         return [_side_stream(current, number) for number in numbers]
 
     def copy_streams(self, current: torch.Stream) -> list[torch.Stream]:
-        """Return the streams for a copy between devices, which must not hold up any product."""
+        """Return the streams for a copy between devices, which must not hold up any matmul."""
         candidates = self.side_streams(current, 0, for_products=False)
         return candidates[:-1] or candidates
 
     def prepared_streams(self, current: torch.Stream) -> list[torch.Stream]:
-        """Return the streams that earlier captures had for products, or else the current one."""
+        """Return the streams that earlier captures used for matmuls, or else ``current``."""
         numbers = reversed(range(self._for_products.get(current, 0)))
         return [_side_stream(current, number) for number in numbers] or [current]
 
@@ -158,7 +158,7 @@ class Workspace:
         return sum(pool.bytes + (pool.backward.bytes if pool.backward else 0) for pool in pools)
 
     def free_pool(self) -> Pool:
-        """Return the first pool that a capture may write to now."""
+        """Return a memory pool that no pending backward needs, creating one if necessary."""
         pools = [pool for reference in self._pools if (pool := reference()) and not pool.is_broken]
         if all(pool.is_busy for pool in pools):
             pools.append(Pool(self.device))
@@ -166,7 +166,7 @@ class Workspace:
         return next(pool for pool in pools if not pool.is_busy)
 
     def prepare_streams(self) -> None:
-        """Have the libraries allocate what they keep for each stream now, outside any pool."""
+        """Have cuBLAS allocate its workspace for each stream now, outside any graph's pool."""
         for acquired in self.stream_pool.acquired:
             for stream in {acquired, *self.prepared_streams(acquired)}:
                 with lock, streams.on_streams(stream):
@@ -174,7 +174,7 @@ class Workspace:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Order the work inside after that of recordings which were captured on the same streams.
+        """Make the work in the context wait for replays of graphs captured on the same streams.
 
         Their kernels use those streams' cuBLAS workspaces, wherever they are replayed. This also
         keeps a pool safe when its graphs are replayed on one stream and then another.
@@ -199,7 +199,7 @@ class Workspace:
 
 
 class Workspaces(dict[tuple[torch.device, ...], Workspace]):
-    """One for each set of devices, made on first use."""
+    """Maps each tuple of devices to its ``Workspace``, which is made on first use."""
 
     def __missing__(self, devices: tuple[torch.device, ...]) -> Workspace:
         return self.setdefault(devices, Workspace(*devices))

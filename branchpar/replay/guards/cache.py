@@ -1,4 +1,4 @@
-"""Keep guards for the few states of some modules that calls keep coming back to."""
+"""Cache the guards for the few states that modules keep returning to, such as train and eval."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ MOST_MISSES = 8
 
 
 class GuardsCache:
-    """Finds the guards that hold, or builds new ones, and notices code that changes itself.
+    """Finds cached guards that hold, or builds new ones. It detects code that alters its state.
 
     Args:
         drop: Removes what its owner knows under the keys that a function picks. Each key begins
@@ -25,7 +25,7 @@ class GuardsCache:
         kept: The most recently used comes first.
         misses: How many calls in a row have found none.
         reads: What the watched calls have used, for all guards that are built.
-        restless: Names what changes, while few calls or none build guards.
+        restless: Names the state that keeps changing, while few calls or none build guards.
     """
 
     def __init__(self, drop: Callable[[Callable[[Any], bool]], Any], retry: int) -> None:
@@ -39,7 +39,7 @@ class GuardsCache:
         self.restless: FallbackReason | None = None
 
     def has_writing_hooks(self) -> bool:
-        """Tell whether the code still has all the hooks with which it kept changing itself."""
+        """Tell whether the hooks suspected of changing guarded state are all still registered."""
         if self._hooks and not all(key in table for table, key in self._hooks):
             self._hooks, self.restless = [], None
         return bool(self._hooks)
@@ -75,14 +75,14 @@ class GuardsCache:
         self.keep_only([guards for guards in self.kept if not guards.is_obsolete()])
 
     def keep_only(self, kept: list[Guards]) -> None:
-        """Forget all other guards, and all that was learnt under them."""
+        """Keep only these guards, and drop the cache entries of all others."""
         self.kept = kept
         self._drop(lambda key: key[0] not in kept)
 
     def changed_itself(
         self, guards: Guards, stop: Callable[[FallbackReason], None], *, fatal: bool = False
     ) -> bool:
-        """After a call, tell whether it has changed what is guarded. If that goes on, ``stop``."""
+        """Tell whether a call changed guarded state. Call ``stop`` if that keeps happening."""
         holds = guards.holds()
         self._self_changes = 0 if holds else self._self_changes + 1
         (self._steady.add if holds else self._steady.discard)(guards)

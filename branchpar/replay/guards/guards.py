@@ -27,14 +27,14 @@ _requires_grad = attrgetter("requires_grad")
 
 
 class Guards:
-    """Checks that the Python state which some code reads, and its tensors' forms, are unchanged.
+    """Checks that the Python state which some code reads, and its tensors' metadata, are unchanged.
 
     Args:
         roots: The modules and functions that are called, each with the name of its branch.
         reads: What that code has been seen to use. The guards of one function share it.
 
     Attributes:
-        modules: Those that are used as a whole.
+        modules: The modules that are used as a whole.
         leaves: The tensors whose hooks count too, since the backward is part of the call.
     """
 
@@ -99,7 +99,7 @@ class Guards:
     # What the owner adds before it seals them
 
     def include(self, other: "Guards") -> None:
-        """Watch all that the other does, so that hundreds of models need only one check."""
+        """Add all that ``other`` watches, so that hundreds of models need only one check."""
         self.tensors += [t for t in other.tensors if self._is_new(t, _ELSEWHERE)]
         self._addressed += other._addressed
         self.leaves += other.leaves
@@ -118,7 +118,7 @@ class Guards:
             self.tensors.append(tensor)
 
     def watch_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Watch an optimizer's state.
+        """Guard an optimizer's state against replaced entries and moved tensors.
 
         A tensor in it has its parameter's shape, so only a square one can change its layout.
         """
@@ -136,11 +136,11 @@ class Guards:
         self._hook_tables += tables
 
     def watch_value(self, probe: Callable[[], Any], name: str = _ELSEWHERE.path) -> None:
-        """Watch what a function returns, which has to stay equal."""
+        """Guard the return value of ``probe``, which has to stay equal."""
         self._probes.append((probe, Place(None, name)))
 
     def seal(self) -> "Guards":
-        """Note the present state of all that is watched."""
+        """Snapshot all watched state, as the baseline that ``holds`` compares with."""
         self._state = Snapshot(self._state_tables)
         self._weights = Snapshot(self._weight_tables + self._added_tables)
         self._getters = [probe for probe, _ in self._probes]
@@ -153,7 +153,7 @@ class Guards:
         return self
 
     def follow_tensors(self) -> None:
-        """Take the tensors' present memory as the right one."""
+        """Accept the watched tensors' present addresses and layouts as the baseline."""
         # Holding the memory keeps a moved tensor from coming back at its old address.
         self._storages = [tensor.untyped_storage() for tensor in (*self.tensors, *self._addressed)]
         self._check_addresses = partial(
@@ -172,7 +172,7 @@ class Guards:
         return self.reads.watching(lambda: getattr(current_observer(), "branch", None))
 
     def extend(self) -> bool:
-        """Guard all that watched calls have shown, and tell whether any of it is new.
+        """Also guard the state that watched calls have used, and tell whether any is new.
 
         Nothing shows whether the latest call has written to what is new, but the next one will.
         The guards must hold.
@@ -214,11 +214,11 @@ class Guards:
         return list(filter(None, chain(self._hook_tables, internals.gradient_hooks(self.leaves))))
 
     def hooks(self) -> list[tuple[dict[int, Any], int]]:
-        """Return the table and the key of each hook."""
+        """Return each watched module or gradient hook, as its dict and its key there."""
         return [(table, key) for table in self._find_hooks() for key in table]
 
     def _hooks_hold(self) -> bool:
-        """Tell whether the hooks are the same. They are searched only after a registration."""
+        """Tell whether the watched hooks are unchanged. They are searched only after a new one."""
         if (count := internals.hooks_registered()) != self._hook_count:
             if list(chain(*self._find_hooks())) != list(chain(*self._hooked)):
                 return False
@@ -226,7 +226,7 @@ class Guards:
         return all(self._hooked)
 
     def _tensors_hold(self) -> bool:
-        """Compare the tensors one by one, since the quick check also fails under autocast."""
+        """Check each tensor's metadata, since the quick check also fails under autocast."""
         if self._needs_grad != list(map(_requires_grad, self.tensors)) or any(self._moved()):
             return False
         self._check_tensors = internals.tensor_check(self.tensors)
@@ -245,14 +245,14 @@ class Guards:
         return self._state.change() or self._weights.change() or next(others, _ELSEWHERE)
 
     def _line_of(self, place: Place, *, is_write: bool) -> str:
-        """Return the line of the user's code that names the place, or else an object around it."""
+        """Return the user's source line that names this piece of state, or an object holding it."""
         lines = (
             self.reads.line_of(n, is_write=is_write) for n in re.findall(r"\w+", place.path)[::-1]
         )
         return self.reads.line_of(place.name, is_write=is_write) or next(filter(None, lines), "")
 
     def change(self) -> FallbackReason:
-        """Name what no longer holds, as something that the work does to itself."""
+        """Return a fallback reason that names the guarded state which the call has changed."""
         place = self.changed_place()
         where = self._line_of(place, is_write=True)
         return Cause.CHANGES_ITSELF(place.path, where, branch=place.branch, lasting=True)

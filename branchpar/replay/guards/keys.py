@@ -1,4 +1,4 @@
-"""Describe a call, so that it meets only a recording that was made for its like."""
+"""Build the cache key of a call, so that it only meets recordings made for the same kind."""
 
 import enum
 from collections.abc import Hashable, Iterator
@@ -35,7 +35,7 @@ def eagerly() -> AbstractContextManager[None]:
 
 
 def must_run_eagerly() -> bool:
-    """Tell whether something around this call needs to see its operations one by one."""
+    """Tell whether the context rules out replay, as a dispatch mode or a backward does."""
     return (
         not internals.can_trace()
         or internals.under_dispatch_mode()
@@ -63,14 +63,14 @@ def current_modes() -> Hashable:
 
 
 def describe_result(tree: Any) -> tuple[Hashable, list[Tensor]]:
-    """Return everything about the tree but its tensors' values, and its distinct tensors."""
+    """Return a key for a result's structure, constants and shapes, and its distinct tensors."""
     tensors: dict[int, tuple[int, Tensor]] = {}
     key = _describe(tree, tensors, (), "a result")
     return key, [tensor for _, tensor in tensors.values()]
 
 
 def describe_call(call: Call, by_identity: tuple[type, ...] = ()) -> tuple[Hashable, list[Tensor]]:
-    """Return everything about a call but its tensors' values, and its distinct tensors."""
+    """Return a key for a call's structure, constants and shapes, and its distinct tensors."""
     tensors: dict[int, tuple[int, Tensor]] = {}
     values = call[0] if not call[1] else call
     key = [_describe(value, tensors, by_identity, "an argument") for value in values]
@@ -108,7 +108,7 @@ def _describe(
 
 
 def _attributes_of(value: Any) -> tuple[dict[str, Any], list[str]]:
-    """Return a container's or a tensor's other attributes: the constants, and the rest by name.
+    """Return a container's or tensor's extra attributes: the constants, and the others' names.
 
     A private one that is no constant is taken to be part of how the container works.
     """
@@ -125,7 +125,7 @@ def _attributes_of(value: Any) -> tuple[dict[str, Any], list[str]]:
 
 
 def unkeyed_attributes(tree: Any) -> Iterator[tuple[type, str]]:
-    """Yield, by class and name, the attributes in a call that its description leaves out."""
+    """Yield (class, name) for each attribute of a call's arguments that its key leaves out."""
     opened = trees.unpack(tree)
     if opened is not None or isinstance(tree, Tensor):
         yield from ((type(tree), name) for name in _attributes_of(tree)[1])

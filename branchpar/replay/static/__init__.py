@@ -1,1 +1,1 @@
-"""What ``static=True`` adds to branches and graphs: recordings, and fused like branches."""
+"""``static=True`` for branches and graphs: replay as CUDA graphs, and fusion of equal branches."""

@@ -1,4 +1,4 @@
-"""Run modules on stand-ins for their parameters."""
+"""Temporarily replace the parameters of modules by other tensors."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 def swapped(
     modules: Iterable[nn.Module], old: list[Tensor], new: Sequence[Tensor]
 ) -> Iterator[None]:
-    """Put other tensors in the modules for a while, and in their lists, as RNNs have them."""
+    """Temporarily replace ``old`` by ``new`` in the modules' parameters and lists (as in RNNs)."""
     by_id = {id(tensor): other for tensor, other in zip(old, new, strict=True)}
     swaps: list[tuple[Any, Any, Any]] = []
     for module in modules:

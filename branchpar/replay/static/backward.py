@@ -32,7 +32,7 @@ _ALIGNMENT = 16  # In elements. Optimizers' kernels are slower on memory that is
 
 @dataclass
 class _BackwardChecks:
-    """What the observed backwards have shown. A confirming capture adds to the same."""
+    """The traces of observed backwards, and any fallback reason. A confirming capture shares it."""
 
     traces: dict[Pattern, Trace] = field(default_factory=dict)
     fallback_reason: FallbackReason | None = None
@@ -125,7 +125,7 @@ class Backward:
         return self._next is not None
 
     def capture_next(self) -> None:
-        """Capture the backward that last ran eagerly. Its activations must still be there."""
+        """Capture the backward that last ran eagerly. Its activations must still be in the pool."""
         pattern, self._next = self._next, None
         if pattern is None or self._is_outdated():
             return
@@ -158,7 +158,7 @@ class Backward:
 def gradients_of(
     outputs: list[Tensor], leaves: list[Tensor], incoming: list[Tensor], *, create_graph: bool
 ) -> list[Tensor | None]:
-    """Differentiate, keeping the graph. A leaf that needs or gets no gradient has None."""
+    """Call ``autograd.grad``, retaining the graph. Frozen and unused leaves get None."""
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     options: Any = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
     gradients = iter(torch.autograd.grad(outputs, wanted, incoming, **options))
@@ -166,7 +166,7 @@ def gradients_of(
 
 
 class _Packed:
-    """Lays gradients side by side in one buffer for each dtype, so that one copy takes them out."""
+    """Packs gradients into one flat buffer for each dtype, so that one clone copies them out."""
 
     def __init__(self, gradients: list[Tensor | None]) -> None:
         present = [gradient for gradient in gradients if gradient is not None]

@@ -1,4 +1,4 @@
-"""The life cycle of static branches on the CPU, where fusing like ones is all there is to gain."""
+"""``static=True`` on the CPU, where the only gain is from fusing branches with equal tapes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ _Request = Request[_Call, FusionSession]
 
 
 class CpuFusion(LifeCycle[_Call, FusionSession]):
-    """Guards branches on the CPU, and keeps a fusion session for each kind of call."""
+    """Traces and then fuses branches on the CPU, with a ``FusionSession`` for each kind of call."""
 
     def __init__(self, graph: TaskGraph) -> None:
         super().__init__(RecordingCache(FEW_KINDS))

@@ -1,4 +1,4 @@
-"""Like branches as one task of the executor."""
+"""Run a fusion group of branches as one task of the executor."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,11 +24,11 @@ from .aliases import swapped
 
 @dataclass
 class FusedBranches:
-    """Runs the branches on batched kernels, or where those will not do, one by one.
+    """Runs a fusion group of branches on batched kernels, or one by one if that is not possible.
 
     Attributes:
         template: A branch's result, with stand-ins for its tensors.
-        failure: How the batched form has failed, for good.
+        failure: The error of the batched kernels, after which the group is never fused again.
         reason: Why the latest call was not fused.
     """
 
@@ -41,7 +41,7 @@ class FusedBranches:
         self._stand_ins = trees.tensors_in(self.template)
 
     def can_merge(self, merge: Merge) -> bool:
-        """Tell whether the merge can take the rows as they are, with no tensor for each branch."""
+        """Tell whether the merge can take the stacked output as it is, without splitting it."""
         if self.failure or not merge.is_built_in or not isinstance(self.template, Tensor):
             return False
         (view,) = self.calls.tape.outputs
@@ -49,7 +49,7 @@ class FusedBranches:
         return is_in_order and view.dtype.is_floating_point
 
     def run(self, tasks: Sequence[Task], merge: Merge, outputs: Outputs, *calls: Call) -> Any:
-        """Run the branches on one call for all or one each. ``Outputs.ROWS`` merges the results."""
+        """Run the branches, on shared or separate arguments. ``Outputs.ROWS`` also merges them."""
         inputs, repeats = list(map(trees.tensors_in, calls)), len(tasks) // len(calls)
         calls, inputs = calls * repeats, inputs * repeats
         columns, failure = self.calls.columns_of(inputs), self.failure
@@ -83,7 +83,7 @@ def _run_alone(users: Counter[int], task: Task, call: Call) -> Any:
 
 
 def _repeater(tasks: Sequence[Task], calls: Sequence[Call]) -> Repeat:
-    """Return what runs a branch once more as it would run now."""
+    """Return a function that reruns one branch, unfused, in the present autocast mode."""
     branches: list[Any] = [task.run for task in tasks]
     kind = tasks[0].device.type if tasks[0].device else "cpu"
     autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)

@@ -36,13 +36,13 @@ def may_fuse_here() -> bool:
 
 
 def _decisions() -> set[tuple[str, Hashable]]:
-    """Return the truth values that the step has read so far. They may set what branches do."""
+    """Return the tensor truth values that the observed step has read, which may steer branches."""
     reads = getattr(getattr(current_observer(), "trace", None), "reads", ())
     return {(read.where, read.outcome) for read in reads if read.wait is HostWait.TRUTH}
 
 
 class FusionSite:
-    """Tapes, and later fuses, the like branches of one call inside a guarded step."""
+    """Tapes, and later fuses, the similar branches of one module call inside a guarded step."""
 
     def __init__(
         self, branches: Sequence[nn.Module], names: Sequence[str], like: list[int]
@@ -58,7 +58,7 @@ class FusionSite:
     # Taping
 
     def taping(self, plan: Plan) -> Plan:
-        """Return the plan with the like branches taped as they run."""
+        """Return a copy of the plan that tapes the candidates for fusion as they run."""
         self._decisions |= _decisions()
         tasks = list(plan.tasks)
         for index in self._like:
@@ -101,7 +101,7 @@ class FusionSite:
 
     @property
     def fits(self) -> bool:
-        """Whether anything is fused, and this call has decided as the taped ones did."""
+        """Whether a group is fused, and the step's ``if``s have gone as in the taped calls."""
         places = {where for where, _ in self._decisions}
         departures = (where in places for where, _ in _decisions() - self._decisions)
         return bool(self._fused) and not any(departures)
@@ -114,7 +114,7 @@ class FusionSite:
         calls: list[Call],
         **where: Any,
     ) -> Any:
-        """Make the call, with each group as one task."""
+        """Run the branches, with each fusion group as one task, and merge their results."""
         only = self._fused.get(tuple(range(len(calls))))
         outputs = Outputs.TOGETHER if merge.is_built_in else Outputs.APART
         outputs = Outputs.ROWS if only and only.can_merge(merge) else outputs
@@ -154,7 +154,7 @@ class FusionSite:
 
 
 def _call_of(part: tuple[int, ...], calls: list[Call]) -> Call:
-    """Return a task's arguments. A group takes its members' calls, or one that is for all."""
+    """Return a task's arguments: a branch's call, or a group's calls (one if all share it)."""
     members = tuple(map(calls.__getitem__, part))
     if len(members) == 1:
         return members[0]

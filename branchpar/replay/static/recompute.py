@@ -19,7 +19,7 @@ _REMEDY = "Use static=False for branches that are differentiated twice."
 
 
 class Recomputation:
-    """Repeats the latest forward, from the buffers, random state and modes that it started with."""
+    """Reruns a replayed forward eagerly from its starting state, for ``create_graph=True``."""
 
     def __init__(
         self, function: Callable[..., Any], guards: Guards, trace: Trace, device: torch.device
@@ -37,13 +37,13 @@ class Recomputation:
         self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     def save_state(self, inputs: Sequence[Tensor]) -> None:
-        """Copy what the forward is about to overwrite. This becomes part of its graph."""
+        """Back up the tensors that the forward will overwrite. The copies join its graph."""
         self._known.update(map(address_of, inputs))
         self._before = [torch.empty_like(memory) for memory in self._written]
         copy_into(self._before, self._written)
 
     def save_also(self, written: Sequence[Tensor]) -> None:
-        """Copy tensors that only the capture is about to write to, and no eager call did."""
+        """Also back up tensors that the capture is about to write to, but no eager call did."""
         for tensor in written:
             if address_of(tensor) not in self._known:
                 self._known.add(address_of(tensor))
@@ -61,7 +61,7 @@ class Recomputation:
         random_state: TorchGenerators | None,
         replayed: list[Tensor],
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the outputs with a history, and what stands in it for inputs and parameters.
+        """Rerun the forward. Return its outputs, and the input and parameter stand-ins it used.
 
         All state is left as it was.
         """

@@ -110,7 +110,7 @@ class RecordedForward:
         if self._pool.graphs and any("mm" in op.name for op in expected.operations):
             workspace.prepare_streams()
         self._written_inputs = sorted(expected.written_inputs)
-        self._recomputed = 0  # Three up when a backward repeats the forward, and else one down.
+        self._recomputed = 0  # Up 3 for a backward with create_graph=True, down 1 for others.
         parameters = [t for t in guards.tensors if t.requires_grad and differentiable]
         # Parameters have autograd nodes that are tied to the streams of earlier calls.
         aliases = [nn.Parameter(parameter.detach()) for parameter in parameters]
@@ -167,7 +167,7 @@ class RecordedForward:
         known_leaves: list[Tensor],
         outputs: list[Tensor],
     ) -> None:
-        """Raise if the capture wrote to other inputs, or used a leaf that gets no gradient here."""
+        """Raise if the capture wrote to unexpected inputs, or used an unknown autograd leaf."""
         self.trace.raise_if_refused()
         if not self.trace.written_inputs <= expected.written_inputs:
             raise Unreplayable(Cause.WRITES_ARGUMENT(" on some calls only"))
@@ -216,7 +216,7 @@ class RecordedForward:
         return self._result.fill(outputs[:count])
 
     def random_state(self) -> TorchGenerators | None:
-        """Return where the generators stood when this call began, which its capture has moved."""
+        """Return the generators' state at the start of this call, before any capture moved them."""
         first, self._first_draws = self._first_draws, None
         return first or self._recomputation.random_state()
 
@@ -225,7 +225,7 @@ class RecordedForward:
         return tuple(self.recording.replay(inputs))
 
     def begin_use(self, ctx: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Save what backward needs, and keep the pool busy while autograd may come back."""
+        """Save what backward needs in ``ctx``, and reserve the pool while a backward may come."""
         sentinel = torch.empty(0, device="cpu")
         ctx.save_for_backward(sentinel, *inputs)
         ctx.pending = self._pool.pending = weakref.ref(sentinel)
@@ -292,6 +292,6 @@ _apply_replay = internals.direct_apply(_Replay)
 
 
 def _leaves_of(outputs: list[Tensor]) -> dict[int, Tensor]:
-    """Return by their ids the tensors that a backward from these would give a gradient."""
+    """Return, by id, the leaf tensors that a backward from the outputs would give a gradient."""
     variables = [n.variable for n in blame.nodes_between(outputs) if hasattr(n, "variable")]
     return {id(t): t for t in (*variables, *outputs) if t.is_leaf and t.requires_grad}

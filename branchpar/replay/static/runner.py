@@ -72,7 +72,7 @@ class StaticRunner(Runner):
 
     @property
     def fuses_on_cpu(self) -> bool:  # type: ignore[override]
-        """Whether the latest call on the CPU was fused, or was found to have no like branches."""
+        """Whether the latest call on the CPU was fused, or had no branches that can be fused."""
         is_blocked = any(reason.cause is Cause.ALONE for reason in self._on_cpu.fallback_reasons)
         return self._on_cpu.replaying or is_blocked
 

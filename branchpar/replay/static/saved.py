@@ -18,7 +18,7 @@ from ..trace.signature import Trace
 class SavedTensors:
     """Collects what autograd saves during a capture, through saved-tensor hooks.
 
-    Those also turn off autograd's check for later writes, which each replay would fail.
+    Such hooks also turn off autograd's check for later writes, which each replay would fail.
     """
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class SavedTensors:
 
 
 def release(graph: CapturedGraph, activations: list[Tensor]) -> None:
-    """Let the recordings of other shapes use the same memory. Only one runs at a time."""
+    """Return the activations' memory to the graph's pool, for other shapes. One runs at a time."""
     device = graph.workspace.device
     for tensor in activations:
         if tensor.device == device and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):

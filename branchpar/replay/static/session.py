@@ -1,6 +1,6 @@
-"""What one kind of call has learnt about the like branches inside it.
+"""Keep track of which branches are fused inside one kind of call.
 
-Whoever holds the guards of that call keeps one, and makes it current.
+The replayer that guards the call keeps a ``FusionSession``, and activates it during the call.
 """
 
 from collections import Counter
@@ -21,7 +21,7 @@ from .like_branches import FusionSite, may_fuse_here
 
 
 class FusionSession:
-    """Runs the branches inside a call: taped until ``settle``, and from then on fused.
+    """Runs the branch modules inside one kind of call: taped until ``settle``, then fused.
 
     Attributes:
         is_fusing: Whether anything is fused. None until settled.
@@ -51,7 +51,7 @@ class FusionSession:
         calls: list[Call],
         common: Common,
     ) -> Any:
-        """Make a call of some branches, with the like ones taped or fused."""
+        """Run one module's branches, taping or fusing those that do the same work."""
         for name in graph.parts if self.is_fusing is not None else ():
             graph.fusion.pop(name, None)
         site = self._site_of(graph, layout, calls)

@@ -1,4 +1,4 @@
-"""Split static tasks into recordings, and run those as the tasks of a plan."""
+"""Divide a static module's tasks among recordings, and run each recording as one task."""
 
 import threading
 from collections.abc import Hashable, Iterator
@@ -31,7 +31,7 @@ _SWITCHED = "branchpar: made before a switch of streams"
 
 
 class _RecordedTasks(NamedTuple):
-    """Names the tasks that one recording is for. A group returns all their outputs."""
+    """The indices of the tasks in one recording. A group's recording returns all their outputs."""
 
     members: tuple[int, ...]
     is_group: bool
@@ -157,11 +157,11 @@ class TaskReplayers:
         return graph.result_of([outputs[index] for index in range(len(outputs))])
 
     def is_one_replay(self) -> bool:
-        """Tell whether the latest call was just one recording, as the next is likely to be."""
+        """Tell whether the latest call replayed a single recording, as the next likely will."""
         return self._only is not None and self._only.replaying and not keys.must_run_eagerly()
 
     def is_all_replay(self) -> bool:
-        """Tell whether every task was last replayed, so that guards see what planning would."""
+        """Tell whether every task was replayed last time, so that guards can replace planning."""
         replaying = [replayer.replaying for replayer in self.replayers.values()]
         is_all = len(replaying) == len(self._parts) and all(replaying)
         return is_all and not self._may_be_tied and not keys.must_run_eagerly()
@@ -236,7 +236,7 @@ class TaskReplayers:
         return StreamUse.of_all(uses)
 
     def state_of(self, index: int) -> tuple[str, FallbackReason | None, Task]:
-        """Return how a task runs, the reason if that is eagerly, and what stands for it."""
+        """Return a task's status for reports, any fallback reason, and the ``Task`` running it."""
         position = next(i for i, part in enumerate(self._parts) if index in part.members)
         replayer, task = self.replayers.get(self._parts[position]), self.plan.tasks[position]
         if replayer is None:

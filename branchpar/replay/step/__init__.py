@@ -1,1 +1,1 @@
-"""``CapturedStep``: a whole step, with its optimizers."""
+"""``CapturedStep``: replay a whole training step, optimizers included, as a CUDA graph."""

@@ -34,9 +34,9 @@ class CapturedStep:
     >>> step(torch.randn(8, 4), torch.randn(8, 1)).shape
     torch.Size([])
 
-    Only tensor work is replayed. A change to the Python state that the step reads counts at once.
+    Only tensor work is replayed. A change to Python state that the step reads takes effect at once.
     A step that writes such state, as a scheduler or a meter does, runs eagerly, with one warning.
-    What it returns is the caller's. Without a GPU, it calls ``step``.
+    No later call overwrites the tensors that it returns. Without a GPU, it just calls ``step``.
 
     Args:
         step: A function of tensors and constants, in any containers.

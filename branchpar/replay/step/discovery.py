@@ -19,11 +19,11 @@ _ZERO_GRAD = {inspect.unwrap(owner.zero_grad).__code__ for owner in (Optimizer, 
 
 
 class StepUse:
-    """What one call of a step has used.
+    """Collects the modules and optimizers that a step's call uses, and the gradients it clears.
 
     Attributes:
         objects: The modules that it has called and the optimizers that it has stepped.
-        cleared: The parameters whose gradients it set to None before it looked at any gradient.
+        cleared: The parameters whose gradients ``zero_grad`` set to None before any was read.
         has_looked: Whether any of its code may have read a gradient, or added to one.
     """
 
@@ -63,7 +63,7 @@ def _words_of(code: CodeType) -> Iterator[str]:
 
 
 def scheduler_states(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Return the attributes of each learning-rate scheduler of the optimizer."""
+    """Return the ``__dict__`` of each learning-rate scheduler attached to the optimizer."""
     if not any("initial_lr" in group for group in optimizer.param_groups):
         return []
     # An optimizer does not know its schedulers, and a scheduler's step may change no setting.

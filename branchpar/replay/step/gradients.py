@@ -1,4 +1,4 @@
-"""Capture a step's work on gradients, and guard the leaves that get them."""
+"""Handle ``.grad`` while a step is captured, and guard the leaf tensors that get gradients."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,12 +19,12 @@ Homes = dict[Tensor, Home | None]
 
 
 class GradientCapture:
-    """Has a capture read gradients from their homes in its pool, and leave the new ones there.
+    """Redirects the leaves' ``.grad`` to fixed buffers (``Home``) while a step is captured.
 
-    All graphs of a pool use the same homes, so that many shapes need the memory of one.
+    All graphs of a memory pool use the same buffers, so many shapes need the memory of one.
 
     Args:
-        read: Those of the leaves whose present gradients the capture will use.
+        read: The leaves whose present gradients the capture will use.
 
     Attributes:
         before: The gradients that the capture starts with.
@@ -52,7 +52,7 @@ class GradientCapture:
         self.before: Gradients = [(leaf, leaf.grad) for leaf in leaves]
 
     def _home_of(self, leaf: Tensor) -> Home | None:
-        """Return the leaf's home, if it has a gradient which fits there."""
+        """Return the leaf's gradient buffer, if the leaf has a gradient of the same layout."""
         home, gradient = self._homes.get(id(leaf)), leaf.grad
         if home is None or gradient is None:
             return None
@@ -69,12 +69,12 @@ class GradientCapture:
         self._homes.update(zip(map(id, homeless), map(Home, homeless, memory), strict=True))
 
     def changed(self) -> Gradients:
-        """Return the leaves whose gradients have been replaced so far, with the old ones."""
+        """Return (leaf, old gradient) for each ``.grad`` that the capture has replaced so far."""
         return [(leaf, old) for leaf, old in self.before if leaf.grad is not old]
 
     @torch.no_grad()
     def _move_home(self, leaves: list[Tensor]) -> None:
-        """Put new gradients where no other graph of the pool overwrites them."""
+        """Copy new gradients to their buffers, where no other graph of the pool overwrites them."""
         new = [leaf for leaf in leaves if leaf.grad is not None]
         self._add_homes(new, outside=not self._graph.keeps_its_memory)
         away = [leaf for leaf in new if not self._is_at_home(leaf)]
@@ -91,7 +91,7 @@ class GradientCapture:
             set_gradients(list(zip(here, memory, strict=True)))
 
     def so_far(self, leaves: Sequence[Tensor]) -> RecordedGradients:
-        """Return these leaves' gradients at this point, for work on the host between graphs."""
+        """Return the leaves' gradients so far, for an optimizer that steps between two graphs."""
         changed = {leaf for leaf, _ in self.changed()}
         # The rest of the step may still need the old gradient that is in a home.
         self._move_home([p for p in leaves if p in changed and p not in self._incoming])
@@ -110,11 +110,11 @@ class GradientCapture:
     def finish(
         self, written: Iterable[Tensor], cleared: Iterable[Tensor] = ()
     ) -> RecordedGradients:
-        """End the capture's work on gradients.
+        """Move the final gradients to their buffers, and return what sets ``.grad`` on replays.
 
         Args:
             written: The leaves whose incoming gradients it has written to in place.
-            cleared: Those whose gradients it has set anew, even if they had none before or after.
+            cleared: The leaves whose gradients it has reset, even if None before and after.
         """
         new = dict.fromkeys([*(leaf for leaf, _ in self.changed()), *cleared])
         results = {
@@ -136,7 +136,7 @@ def _form_of(gradient: Tensor) -> tuple[object, ...]:
 
 
 def guard_leaves(guards: Guards) -> list[Tensor]:
-    """Return the tensors that may get a gradient, and watch their hooks."""
+    """Return the guarded tensors that may get a gradient, and add their hooks to the guards."""
     leaves = guards.leaves = [
         t for t in guards.tensors if t.is_leaf and (t.requires_grad or isinstance(t, nn.Parameter))
     ]
@@ -149,7 +149,7 @@ def guard_leaves(guards: Guards) -> list[Tensor]:
 
 @contextmanager
 def set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
-    """Take the leaves' gradients away for a while, and then add them to the new ones."""
+    """Set each ``.grad`` to None in the context, and add the old gradients back afterwards."""
     before: Gradients = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
     set_gradients([(leaf, None) for leaf, _ in before])
     try:
@@ -163,7 +163,7 @@ def set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
 
 @torch.inference_mode(False)
 def forget_streams(leaves: Sequence[Tensor]) -> None:
-    """Give the leaves new nodes to accumulate their gradients.
+    """Reset the leaves' ``AccumulateGrad`` nodes, so that they are tied to no stream.
 
     Such a node keeps the stream of its first use for as long as any old loss refers to it, and
     that stream would break a capture. Torch drops the node when a leaf's dtype changes.

@@ -1,4 +1,4 @@
-"""Give the leaves the gradients that a recording computes, as the plain loop would.
+"""Set ``.grad`` to the gradients that a replay computes, as an eager backward would.
 
 A recording always writes a gradient to the same memory, its *home*, where the loop makes a new
 tensor. So ``.grad`` is an alias of the home only for as long as the user keeps no gradient.
@@ -32,7 +32,7 @@ def set_gradients(gradients: Gradients) -> None:
 
 
 class Home:
-    """The memory in which recordings leave one leaf's gradient.
+    """The fixed buffer to which recordings write one leaf tensor's gradient.
 
     Attributes:
         alias: What ``.grad`` is set to, or None if it gets a copy. Only this object may refer to
@@ -60,7 +60,7 @@ class Home:
 
 
 class LentHomes:
-    """Finds out, with loops in C, whether the user has kept the alias of any of some homes."""
+    """Detects from reference counts whether the user kept a ``.grad`` that aliases a ``Home``."""
 
     def __init__(self, homes: Sequence[Home]) -> None:
         self._homes = [home for home in homes if home.alias is not None]
@@ -72,7 +72,7 @@ class LentHomes:
         return sum(home.leaf.grad is home.alias for home in self._homes)
 
     def are_free(self, attached: int) -> bool:
-        """Tell whether they may be overwritten. If not, their leaves' next homes lend nothing."""
+        """Tell whether the buffers may be overwritten. If not, later ``.grad``s are copies."""
         aliases = list(map(_alias_of, self._homes))  # `grad.data = ...` changes an address.
         if self._count(aliases) == self._references + attached and self._are_in_place(aliases):
             return True
@@ -103,10 +103,10 @@ def _is_gradient_kept(leaf: Tensor) -> bool:
 
 
 class GradientWatch:
-    """Notices, with a loop in C, when any of many leaves has another gradient.
+    """Detects cheaply when the ``.grad`` of any of many leaf tensors has been replaced.
 
     Attributes:
-        pattern: Which leaves had none at the latest ``read``. It is a new object after any change.
+        pattern: Which leaves had no gradient at the last ``read``. New if a gradient's id changed.
     """
 
     def __init__(self, leaves: list[Tensor]) -> None:
@@ -121,7 +121,7 @@ class GradientWatch:
 
 
 class RecordedGradients:
-    """Moves gradients into a recording's homes and out of them, as its ``HostState``.
+    """Copies ``.grad`` into a recording's buffers before a replay, and sets ``.grad`` after it.
 
     Args:
         incoming: The leaves whose gradients it reads, each with its home. None means no gradient.
@@ -143,7 +143,7 @@ class RecordedGradients:
         self._has_looked = False
 
     def _look(self, pattern: object = None) -> None:
-        """Work out what has to move, unless the leaves have the same gradients as last time."""
+        """Work out which gradients to copy in and to set, unless no ``.grad`` has changed."""
         if (seen := pattern or self._watch.read()) is self._seen:
             return
         incoming, self._attached = self._incoming.items(), self._lent.count_attached()
@@ -157,16 +157,16 @@ class RecordedGradients:
         self._seen = seen
 
     def is_current(self, pattern: object = None) -> bool:
-        """Tell whether the same leaves have a gradient as at the capture, and none is kept.
+        """Tell whether the same leaves have gradients as at the capture, and the user keeps none.
 
-        ``pattern`` spares a look at them, if a watch that covers them has just been read.
+        ``pattern``, fresh from a ``GradientWatch`` over these leaves, saves reading them again.
         """
         self._look(pattern)
         self._has_looked = self._fits and self._lent.are_free(self._attached)
         return self._has_looked
 
     def prepare(self) -> None:
-        """Copy the gradients that other work has left into their homes."""
+        """Before a replay, copy gradients that other code has set into the recording's buffers."""
         if not self._has_looked:
             self._look()
         if self._foreign:
@@ -188,7 +188,7 @@ class RecordedGradients:
             leaf.grad = None if new is None else new.hand_out()
 
     def call_between_graphs(self, function: Callable[[], object]) -> Gradients:
-        """Call a function with these gradients in place, and return the copies that it keeps."""
+        """Call a function with ``.grad`` set as recorded. Return the gradient copies it keeps."""
         before: Gradients = [(leaf, leaf.grad) for leaf in self._leaves]
         self.conclude()
         function()

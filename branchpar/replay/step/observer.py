@@ -1,4 +1,4 @@
-"""Observe a whole training step, with its optimizers' steps taken out and handled apart."""
+"""Trace a whole training step, and intercept each ``optimizer.step`` to handle it separately."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -31,7 +31,7 @@ class OptimizerStep(NamedTuple):
 
 
 class StepCapture(NamedTuple):
-    """A capture of a step, what an eager call did, and what replaces the optimizers' steps."""
+    """What capturing a step needs: the graph, an eager trace, and the optimizer steps' stand-in."""
 
     graph: Capture
     expected: Trace
@@ -43,7 +43,7 @@ def optimizer_steps(trace: Trace) -> list[OptimizerStep]:
 
 
 def with_gradients(leaves: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Return the leaves that have a gradient, with it. Gradients are inputs of a step too."""
+    """Return (leaf, gradient) for each leaf that has one. Gradients are inputs of a step too."""
     return [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None and is_plain(leaf.grad)]
 
 
@@ -55,7 +55,7 @@ def observe_step(
     use: StepUse,
     capture: StepCapture | None = None,
 ) -> tuple[Any, Trace]:
-    """Run the step under an observer. Tensors that it puts in its arguments go to the trace."""
+    """Run the step, and return its result and trace. That includes tensors put in its arguments."""
     graph, expected, instead = capture or (None, None, None)
     watch, slots = _OptimizerWatch(optimizers, instead), trees.Slots(call)
     with ExitStack() as stack:
@@ -82,7 +82,7 @@ def observe_step(
 
 
 def _awaits_backward(outputs: list[Tensor], trace: Trace) -> bool:
-    """Tell whether a result leads to a leaf along a path that the step's backward did not take."""
+    """Tell whether an output has autograd history that the step's own backward did not cover."""
     seen: set[Any] = {None}
     pending: list[Any] = [output.grad_fn for output in outputs]
     while pending:
@@ -138,7 +138,7 @@ class _OptimizerWatch:
         ]
 
     def _object(self, reason: FallbackReason) -> None:
-        """Rule out replay, but let a capture finish, or the step would make its change twice."""
+        """Rule out replay. A capture still finishes, or the step would make its change twice."""
         (self.observer.refuse if self._instead is None else self.observer.note_escape)(reason)
 
     def notice_settings(self) -> None:

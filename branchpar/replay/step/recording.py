@@ -26,12 +26,12 @@ from .observer import OptimizerStep, StepCapture, observe_step, optimizer_steps,
 
 
 class RecordedStep:
-    """Captures a step with ``Update`` in place of its optimizers' steps, and replays it.
+    """Captures and replays a whole step, with a recordable ``Update`` for each ``optimizer.step``.
 
     An optimizer that cannot be recorded cuts the graph, and steps eagerly between the parts.
 
     Args:
-        incoming: Those of the watch's leaves whose present gradients the step may use.
+        incoming: The leaves of ``watch`` whose present gradients the step may use.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class RecordedStep:
         set_gradients([(leaf, leaf.grad.clone()) for leaf in made if leaf.grad is not None])
 
     def _scheduled_update(self, step: OptimizerStep) -> None:
-        with self._recording.scheduling():  # It left with the observer, which is not to see this.
+        with self._recording.scheduling():  # Leaving the observer turned this off too.
             self._capture_update(step)
 
     def _capture_update(self, step: OptimizerStep) -> None:
@@ -181,7 +181,7 @@ def _detached(results: list[Tensor], replaced: Gradients) -> list[Tensor]:
 
 
 def _prepared(step: OptimizerStep) -> Update:
-    """Make an update and send its settings at once, since the capture itself may run it."""
+    """Build an ``Update`` and upload its settings at once, since the capture itself may run it."""
     update = Update(*step)
     update.is_current()
     update.prepare()

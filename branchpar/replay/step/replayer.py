@@ -1,4 +1,4 @@
-"""Replay a whole step: find what it uses, guard that, and capture it."""
+"""Replay a whole step: find the modules and optimizers that it uses, guard them, and capture."""
 
 import gc
 import math
@@ -64,13 +64,13 @@ class StepReplayer(Replayer):
         # The ids of the leaves whose gradients every watched call has cleared before any use.
         self._cleared: set[int] | None = None
         self._ignored = 0  # The same, as a mask over the watch's pattern.
-        self._largest = 0  # The most leaves and optimizer states that it has had.
-        self._placed: list[Any] = []  # The modules that set their devices' generators apart.
+        self._largest = 0  # The highest count of leaves and optimizer states so far.
+        self._placed: list[Any] = []  # The modules that give each device's generator its own seed.
         self._may_have_lost_module = False
         self._learn([*used, *named_by(step, (nn.Module, GradScaler))])
 
     def _learn(self, used: Iterable[Any]) -> None:
-        """Guard these too. A module is kept only if no known one contains it."""
+        """Add modules, optimizers, scalers or tensors to guard. Known submodules are skipped."""
         known = {id(part) for module in self.modules.values() for part in module.modules()}
         known.update(map(id, (*self._optimizers, *self._scalers, *self._leaves)))
         for item in used:
@@ -107,7 +107,7 @@ class StepReplayer(Replayer):
             self._cleared = cleared
 
     def _incoming(self) -> list[Tensor]:
-        """Return the leaves whose gradients from before a call may matter to it."""
+        """Return the leaves whose existing gradients a step may use, as it does not clear them."""
         return [leaf for leaf in self._leaves if id(leaf) not in (self._cleared or ())]
 
     def build_guards(self) -> Guards:
@@ -133,7 +133,7 @@ class StepReplayer(Replayer):
             guards.watch_value(partial(form_of, optimizer))
             if why_eager(optimizer) is None:
                 guards.watch_state(optimizer)
-        # Each new head of a model starts the warm-up again, which is no sign of restless code.
+        # Each new head of a model restarts the warm-up, which must not use up the budget.
         size = len(self._leaves) + sum(len(optimizer.state) for optimizer in self._optimizers)
         if size > self._largest:
             self._largest = size

@@ -1,1 +1,1 @@
-"""Watch real calls: the one tracer, the table of operations, and a call's signature."""
+"""Trace eager calls and captures, to find whether they repeat and can be replayed."""

@@ -1,4 +1,4 @@
-"""Index with a mask's positions in place of the mask.
+"""Rewrite indexing by a boolean mask as indexing by the mask's ``nonzero`` positions.
 
 Then only the search for those positions waits for the GPU: once for each mask, and not in backward.
 """

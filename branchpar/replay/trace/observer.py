@@ -40,7 +40,7 @@ _HALVES = torch.float16, torch.bfloat16
 
 
 class Capture(Protocol):
-    """What an observer asks of the capture that is under way."""
+    """The interface through which an ``Observer`` controls a CUDA graph capture in progress."""
 
     def protect(self, tensors: Sequence[Tensor]) -> None:
         """Note tensors that outlast the call and are about to be written, to undo that later."""
@@ -48,23 +48,23 @@ class Capture(Protocol):
     def note_draw(self) -> None: ...
 
     def note_checkpointed_draw(self) -> bool:
-        """Note a draw that a checkpoint may repeat. Tell whether all are in the present graph."""
+        """Note a random op that checkpointing may repeat. Tell whether all are in this graph."""
 
     def paused(self, where: str) -> AbstractContextManager[None]:
-        """Return a context in which all that was captured has run, and work runs at once."""
+        """Return a context that runs what was captured so far, and then lets work run eagerly."""
 
     def run_between_graphs(self, op: Op, read: int, where: str) -> Any:
-        """Run an operation now, and at this point of each replay, as the read with that number."""
+        """Run an op that reads from the GPU, now and at this point of each replay, as ``read``."""
 
     def run_on_host(self, op: Op, varying: Sequence[Tensor], read: int | None) -> Any:
-        """Run an operation of the CPU now, and before every replay."""
+        """Run a CPU operation now, and again before every replay."""
 
     def upload(self, op: Op, tensor: Tensor, *, varies: bool) -> Tensor:
-        """Return a copy of an argument on the GPU. One that varies is renewed for every replay."""
+        """Return a GPU copy of an op's CPU argument. With ``varies``, each replay refreshes it."""
 
 
 def outcome_of(result: Any) -> Any:
-    """Return all that Python can learn from a result without a further read."""
+    """Return what Python can branch on in an op's result: tensors' shapes, and other values."""
     if isinstance(result, list | tuple):
         return tuple(map(outcome_of, result))
     return result.shape if isinstance(result, Tensor) else repr(result)
@@ -79,7 +79,7 @@ class Observer:
         expected: What an eager call of the captured code did.
         has_backward: Whether any backward of the call is part of it, so that the hooks which it
             registers fire inside it, and its checkpoints are repeated there.
-        is_whole_step: The same, and it may use several GPUs: in a capture, those expected.
+        is_whole_step: Implies ``has_backward``. It allows several GPUs: in a capture, as expected.
         forward: For a backward that is observed on its own, what its forward did.
     """
 
@@ -357,7 +357,7 @@ class Observer:
         return op.with_tensors(lambda tensor: uploads.get(id(tensor), tensor)) if uploads else op
 
     def _sign_op(self, op: Op, details: Any) -> Any:
-        """Add the operation to the signature, and return the origin of its results."""
+        """Add the operation to the trace, and return a label that identifies its results."""
         if internals.in_backward():
             # Backward follows from forward, except for numbers that a custom Function brings in.
             # Its sums depend on the streams in use, so only those numbers are compared.

@@ -16,7 +16,7 @@ _SMALL = 2**16
 
 
 def digest_of(constant: Tensor) -> bytes:
-    """Return what stands for a CPU tensor's values in a signature."""
+    """Return a hash of a CPU tensor's values, or no bytes if it is empty or on another device."""
     if not constant.is_cpu or not constant.numel():
         return b""
     dense = constant.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
@@ -24,7 +24,7 @@ def digest_of(constant: Tensor) -> bytes:
 
 
 class _SmallExternal:
-    """Stands in a signature for a small CPU tensor that no observed operation has made.
+    """Identifies in a trace a small CPU tensor that no observed operation has made.
 
     Two are equal by their address, as a tensor from outside the call keeps it, or by their values,
     as one does that C++ or NumPy makes anew on each call.
@@ -41,7 +41,7 @@ class _SmallExternal:
 
 
 class Origins:
-    """Notes in a trace which inputs and externals the call uses and writes."""
+    """Tracks where a call's tensors come from, and which inputs and outside tensors it writes."""
 
     def __init__(self, trace: Trace, inputs: Sequence[Tensor]) -> None:
         self._trace = trace
@@ -54,7 +54,7 @@ class Origins:
         self.made: set[int] = set()  # Views of external tensors share their address.
 
     def describe(self, value: Any) -> Any:
-        """Return the value as it stands in a signature, where a tensor is known by its origin."""
+        """Return a comparable form of an op's argument, with each tensor named by its origin."""
         if isinstance(value, Tensor):
             return self.of(value), value.shape, value.dtype
         if isinstance(value, torch.UntypedStorage):  # As recurrent layers use it under autocast.
@@ -95,7 +95,7 @@ class Origins:
             self._trace.made_on_cpu.add(address_of(tensor))
 
     def note_writes(self, op: Op) -> list[Tensor]:
-        """Return the inputs and externals that the operation is about to write to."""
+        """Record and return the inputs and outside tensors that the op is about to write to."""
         trace, lasting = self._trace, []
         for name, tensor in op.written:
             address = address_of(tensor)

@@ -16,7 +16,7 @@ from .tape import Operation, Tape
 
 
 class Read(NamedTuple):
-    """A place where the host reads a tensor's values, and what it found there."""
+    """One read of a tensor's values by the host, such as an ``if`` on it, and the outcome."""
 
     position: int  # On the tape.
     outcome: Hashable
@@ -27,7 +27,7 @@ class Read(NamedTuple):
 
 @dataclass
 class Trace(Tape[Operation]):
-    """What one call did. Tensors are *external* if they existed before it and are no inputs.
+    """The record of one observed call. *External* tensors existed before it and are no inputs.
 
     Attributes:
         reads: The same outcomes lead to the same operations. They are guards of a recording.
@@ -62,7 +62,7 @@ class Trace(Tape[Operation]):
     draws_on_cpu: bool = False
     differentiates_twice: bool = False
     uses_host: bool = False  # Whether it reads values on the host, or has varying ones there.
-    has_varying_data: bool = False  # Whether the latter.
+    has_varying_data: bool = False  # Whether it has varying values on the host.
     backward_nodes: set[int] = field(default_factory=set)  # The numbers of those that ran.
     result_objects: list[weakref.ref[Any]] = field(default_factory=list)
     replaced: dict[int, Tensor] = field(default_factory=dict)
@@ -74,19 +74,19 @@ class Trace(Tape[Operation]):
         return bool(self.backward_nodes)
 
     def sign(self, name: str, details: Any) -> None:
-        """Add something to the signature that belongs to no branch and no line."""
+        """Append an entry that calls are compared by, but that has no branch or source line."""
         self.operations.append(Operation(name, details))
 
     def spans(self) -> FallbackReason:
         return Cause.SPANS(" and ".join(sorted(map(str, self.devices))))
 
     def raise_if_refused(self) -> None:
-        """After a capture, raise again what the user's code may have caught."""
+        """Raise the first fallback reason again, as the user's code may have caught the error."""
         if self.fallback_reasons:
             raise Unreplayable(self.fallback_reasons[0])
 
     def departures_from(self, other: "Trace") -> Iterator[Read]:
-        """Yield the reads that had another outcome at the same step of the other call."""
+        """Yield the reads whose outcome differs from the other call's at the same operation."""
         pairs = zip(self.reads, other.reads, strict=False)
         return (a for a, b in pairs if a.position == b.position and a.outcome != b.outcome)
 
@@ -97,7 +97,7 @@ class Trace(Tape[Operation]):
         return self.operations == other.operations and self.departure_from(other) is None
 
     def has_operations_of(self, other: "Trace") -> bool:
-        """Tell whether both ran the same operations, whatever their arguments."""
+        """Tell whether both calls ran the same operations, whatever their arguments."""
         return [op.name for op in self.operations] == [op.name for op in other.operations]
 
     def difference_from(self, earlier: "Trace", end: int | None = None) -> FallbackReason | None:

@@ -1,4 +1,4 @@
-"""The one form of a recorded program: a call's operations in order, as data."""
+"""The tape: a call's operations in order, as data that replay and fusion both build on."""
 
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 @dataclass
 class Operation:
-    """One entry of a tape. Those that do the same work have equal names and ``details``."""
+    """One operation on a tape. Two that do the same work have equal names and ``details``."""
 
     name: str
     details: Any
@@ -48,7 +48,7 @@ class Tape(Generic[_Operation]):
 def last_uses(
     uses: Iterable[Collection[_Key]], kept: Collection[Hashable] = ()
 ) -> list[list[_Key]]:
-    """Given the values that each operation touches, return those that nothing needs after it.
+    """Given the values that each operation touches, list for each the values that it uses last.
 
     >>> last_uses(["ab", "bc", "cd"], kept="d")
     [['a'], ['b'], ['c']]
