@@ -1,1 +1,1 @@
-"""Whole training steps."""
+"""``ParallelTrainer``, which trains many models at once, with its ``fit`` and checkpoints."""

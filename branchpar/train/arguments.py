@@ -1,4 +1,4 @@
-"""Check a trainer's models, optimizers and losses, and only then place them."""
+"""Validate a trainer's models, optimizers and losses, and then move them to their devices."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -100,7 +100,7 @@ def enlist(
     ranks: Ranks,
     may_repeat: bool,
 ) -> tuple[Shard, Callable[[], tuple[list[Learner], Criteria]]]:
-    """Check the arguments, and return the ranks' shares and a function that places the models."""
+    """Validate a trainer's arguments. Return its ``Shard``, and a function to place the models."""
     names = list(models)
     losses = one_each(loss, names, "loss") if isinstance(loss, Each) else [loss] * len(names)
     for name, function in zip(names, losses, strict=True):
@@ -195,7 +195,7 @@ def _refuse_repeats(models: dict[str, nn.Module], optimizers: list[Optimizer]) -
 
 
 def indices_of(chosen: Iterable[Any], names: Sequence[str]) -> list[int]:
-    """Return the places of models that are given by name or index, or in collections of those."""
+    """Return the indices of models that are given by name or index, or in collections of those."""
     places, indices = {name: index for index, name in enumerate(names)}, []
     for choice in chosen:
         choice = choice.tolist() if hasattr(choice, "tolist") else choice
@@ -219,7 +219,7 @@ def indices_of(chosen: Iterable[Any], names: Sequence[str]) -> list[int]:
 def _place(
     models: dict[str, nn.Module], optimizers: list[Optimizer], devices: dict[str, torch.device]
 ) -> None:
-    """Move the models, and have their optimizers follow."""
+    """Move the models to their devices, along with their optimizers' parameters and state."""
     before = {name: dict(model.named_parameters()) for name, model in models.items()}
     origins = {id(p): p.device for weights in before.values() for p in weights.values()}
     move(models, devices)

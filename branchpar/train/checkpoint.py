@@ -56,7 +56,7 @@ def state_of(learner: Learner) -> dict[str, Any]:
 
 
 def window_of(learner: Learner) -> dict[str, Any]:
-    """Return what a model carries from one call to the next, outside its optimizer."""
+    """Return a model's state between steps: accumulated gradients, scaler and argument count."""
     parameters = parameters_of(learner.optimizer) if learner.pending else []
     window = {
         "pending": learner.pending,
@@ -113,7 +113,7 @@ def check_format(state: Any) -> None:
 
 
 def checked(learners: Sequence[Learner], state: Mapping[str, Any]) -> list[tuple[Any, bool]]:
-    """Return each model's part of the state and whether it is active, or raise."""
+    """Validate a trainer's state dict, and return each model's part and whether it is active."""
     check_format(state)
     try:
         return _matched(learners, state)
@@ -127,7 +127,7 @@ def load(
     saved: list[tuple[Any, bool]],
     together: AbstractContextManager[Any],
 ) -> None:
-    """Load each model's part, and put all back as it was if one fails.
+    """Load each model's saved state, and roll all models back if one fails.
 
     ``together`` raises if another rank has failed, so that this one goes back too.
     """
@@ -234,7 +234,7 @@ def _lacking(optimizer: Optimizer, saved: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _kind_of(setting: Any) -> Any:
-    """Keep of a number only whether it is zero, so that the models of a sweep need one trial."""
+    """Reduce a float setting to zero or 0.5, so that a sweep's models share one trial step."""
     if isinstance(setting, list | tuple):
         return tuple(map(_kind_of, setting))
     return 0.5 * bool(setting) if isinstance(setting, float | Tensor) else setting
@@ -242,7 +242,7 @@ def _kind_of(setting: Any) -> Any:
 
 @lru_cache(maxsize=64)
 def _missing_key(kind: type[Optimizer], rank: int, ranks: Any, settings: Any) -> Any:
-    """Return a key that a step lacks, by trying one on a tiny parameter with a state like this."""
+    """Return a key missing from an optimizer's state, found by a trial step on a tiny parameter."""
 
     def ones(axes: int | None) -> Any:
         return 1 if axes is None else torch.ones([1] * axes, device="cpu")

@@ -1,4 +1,4 @@
-"""Keep a criterion's copies on further devices equal to the user's own."""
+"""Copy a loss module to each device that needs it, and keep the copies equal to the original."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -49,7 +49,7 @@ class Criteria:
                     self.placed[index] = shared.callers[device]
 
     def refresh(self) -> None:
-        """Before a step, pass on whatever the user has changed."""
+        """Before a step, update each criterion's copies with the user's changes to the original."""
         for shared in self._shared:
             if not shared.is_stateful:
                 shared.refresh()
@@ -140,7 +140,7 @@ class _CriterionCaller(nn.Module):
 
 
 def original_of(loss: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the user's own loss, given what a model calls."""
+    """Return the loss as the user gave it, without the wrapper that picks a device's copy."""
     return loss._shared.original if isinstance(loss, _CriterionCaller) else loss
 
 
@@ -149,12 +149,12 @@ def _leaves_of(criterion: nn.Module) -> list[Any]:
 
 
 def _marks_of(leaves: list[Any]) -> list[Any]:
-    """Return something that changes if one of the leaves is replaced or written to."""
+    """Return a fingerprint that changes if one of the leaves is replaced or written to."""
     return [(id(leaf), isinstance(leaf, Tensor) and objects.writes_to(leaf)) for leaf in leaves]
 
 
 def _parts_of(criterion: nn.Module) -> dict[tuple[str, str], list[Any]]:
-    """Return the leaves of each layer's attributes. A plain number or word has none."""
+    """Return the leaves of each submodule's attributes. A plain number or string has none."""
     return {
         (path, name): [] if isinstance(value, _NUMBERS_AND_WORDS) else trees.leaves(value)
         for path, layer in criterion.named_modules()
@@ -163,7 +163,7 @@ def _parts_of(criterion: nn.Module) -> dict[tuple[str, str], list[Any]]:
 
 
 def _form_of(parts: dict[tuple[str, str], list[Any]]) -> list[Any]:
-    """Return something that changes with any edit that a copy cannot follow in place."""
+    """Return a fingerprint that changes with any edit that a copy cannot follow in place."""
     return [
         (place, [(id(x), isinstance(x, Tensor) and (x.shape, x.dtype)) for x in leaves])
         for place, leaves in parts.items()
@@ -187,7 +187,7 @@ def _is_data(value: Any, depth: int = _DEEPEST) -> bool:
 
 
 def _copy_of(criterion: nn.Module) -> nn.Module:
-    """Copy it deeply, but share its data and its plain tensors, so that edits to those are seen."""
+    """Deep-copy a criterion, but share its data and non-weight tensors, so that edits show."""
     weights, shared = set(map(id, weights_of(criterion))), list[Any]()
     for layer in criterion.modules():
         for name, value in vars(layer).items():

@@ -29,7 +29,7 @@ Work = Mapping[int, Callable[[Call], Outcome]]
 
 
 class EagerTrainer:
-    """Runs models in order. No step waits for its device, so devices overlap without streams."""
+    """Runs the models eagerly, in order. No step synchronizes, so GPUs overlap without streams."""
 
     def __init__(self, learners: Sequence[Learner], is_own: Iterable[bool]) -> None:
         """Take all models, and the mask of those that this rank runs."""
@@ -44,7 +44,7 @@ class EagerTrainer:
         self.locate()
 
     def locate(self) -> None:
-        """Find the models, which the user may have moved or changed."""
+        """Look up each model's device again, since the user may have moved or changed it."""
         if not self.module_index.is_of(self._models):
             self.module_index = ModuleIndex(self._models)
         self.module_index.refresh()
@@ -58,7 +58,7 @@ class EagerTrainer:
         self.home = next(filter(is_accelerator, devices), devices[0])
 
     def _may_have_moved(self) -> bool:
-        """Tell whether ``locate`` is due. Under ``shard``, it checks only this rank's models."""
+        """Tell whether ``locate`` must run: always, or under ``shard`` if local models changed."""
         if self._share_index is None:
             return True
         if self._share_index.is_of(self._share):
@@ -67,7 +67,7 @@ class EagerTrainer:
         return True
 
     def split(self, call: Call, indices: Sequence[int]) -> tuple[dict[int, Call], set[int]]:
-        """Return some models' own arguments, and the ids of the tensors that were given to all."""
+        """Split a call's arguments by model. Also return the ids of the tensors that all share."""
         args, kwargs = call
         # Splitting for all models is quicker unless few of them run.
         are_most = 2 * len(indices) > len(self.names)
@@ -87,7 +87,7 @@ class EagerTrainer:
     def run_plainly(
         self, job: Job, call: Call, chosen: Iterable[int], instead: Work | None = None
     ) -> dict[int, Outcome]:
-        """Do the job for the chosen models. For those in ``instead``, call that function."""
+        """Train, evaluate or predict with the chosen models, or call their entry in ``instead``."""
         if self._may_have_moved():
             self.locate()
             generators.separate(self.accelerators)
@@ -97,7 +97,7 @@ class EagerTrainer:
     def run(
         self, work: Work, call: Call, kind: Hashable, *, may_thread: bool = False
     ) -> dict[int, Outcome]:
-        """Do each model's work in order. ``kind`` tells apart work that may draw differently."""
+        """Call each model's function in order. ``kind`` separates work whose draws may differ."""
         learners = [self._learners[index] for index in sorted(work)]
         if len(devices := {learner.device for learner in learners}) == 1:
             call = _with_stacks_on(learners[0].device, call)

@@ -15,14 +15,14 @@ from .sweep.feed import Feed
 
 
 class TrainerHandle(NamedTuple):
-    """A trainer's models, and the functions that run them.
+    """A trainer's internals for ``fit`` and ``profile``: its models, and functions to run them.
 
     Attributes:
         active: The trainer's own mask, which may be written to.
         run: Runs those of this rank's models that a mask has: on a call, or on a feed's steps.
         compute: Runs one model's own code on its part of a call, with no update.
         evaluating: Returns a context in which the models are in eval mode, without gradients.
-        fitting: Returns one in which results do not depend on how far the warm-up has come.
+        fitting: Returns a context in which results do not depend on the progress of the warm-up.
     """
 
     learners: Sequence[Learner]

@@ -55,7 +55,7 @@ def is_criterion(loss: Any) -> bool:
 
 
 def metrics_in(extra: Any) -> dict[str, Any]:
-    """Return the named real scalars among what a loss returns beside itself."""
+    """Return the metrics in a loss's extra value: the real scalars with string keys in a dict."""
     return {
         name: value
         for name, value in (extra.items() if isinstance(extra, Mapping) else ())
@@ -114,7 +114,7 @@ class Learner:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The floating-point dtype of its weights, and so of the data that it takes."""
+        """The floating-point dtype of the model's weights, and so of the data that it takes."""
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 if (dtype := parameter.dtype).is_floating_point:
@@ -132,7 +132,7 @@ class Learner:
     def run(
         self, job: Job, call: Call, compute: Callable[[Job, Call], Outcome] | None = None
     ) -> Outcome:
-        """Train, evaluate or predict. A warm-up passes a watched ``compute`` for the method."""
+        """Train, evaluate or predict on one batch. A warm-up passes a traced ``compute``."""
         compute = compute or self.compute
         if job is not Job.TRAIN:
             return compute(job, call)
@@ -163,7 +163,7 @@ class Learner:
         return outcome
 
     def finish(self) -> None:
-        """Count a call whose backward has run, and update if it ends an accumulation."""
+        """After a backward, count the call, and step the optimizer if the accumulation is full."""
         if self.count_call():
             self.update()
 

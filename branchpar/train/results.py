@@ -29,7 +29,7 @@ class Results:
         self.steps = 1
 
     def add_scalars(self, name: str | None, indices: tuple[int, ...], values: Tensor) -> None:
-        """Add a metric, or without a name the losses. The tensor becomes the caller's."""
+        """Add some models' metric, or losses if ``name`` is None. The user gets it uncopied."""
         if name is None:
             self._parts.append((indices, values))
         else:
@@ -39,7 +39,7 @@ class Results:
         self._extras[index] = extra
 
     def add_group(self, indices: tuple[int, ...], template: Any, rows: list[Tensor]) -> None:
-        """Add fused models' extras, as one model's tree and each tensor in it stacked for all."""
+        """Add fused models' extra outputs, as one model's structure and the stacked tensors."""
         self._groups.append((indices, template, rows))
 
     def add(self, outcomes: Mapping[int, Outcome]) -> None:
@@ -59,7 +59,7 @@ class Results:
         return extras
 
     def scalars(self) -> Iterator[Scalars]:
-        """Yield the losses and metrics, without any work for each fused model."""
+        """Yield (name, model indices, values) for losses and metrics. Fused groups stay stacked."""
         yield from ((None, *part) for part in self._parts)
         yield from self._metrics
         for indices, template, rows in self._groups:

@@ -49,7 +49,7 @@ class Shard:
 
     @contextmanager
     def own_draws(self, devices: Iterable[torch.device | None]) -> Iterator[None]:
-        """Seed the generators apart for a while, or like-seeded ranks would share their dropout."""
+        """Seed this rank's generators differently in the context, or ranks could share dropout."""
         self.calls += 1
         state = torch.get_rng_state().numpy().tobytes()
         seed = zlib.crc32(f"{self.ranks.rank} {self.calls}".encode() + state)
@@ -69,15 +69,15 @@ class Shard:
         return device if self.own.any() or not any(on_accelerators) else usable_devices()[0]
 
     def merged(self, values: list[Any]) -> list[Any]:
-        """Given each rank's values by model, return each model's from its own rank."""
+        """Given each rank's values by model, return each model's from the rank that trains it."""
         return [values[rank][index] for index, rank in enumerate(self.owners)]
 
     def merged_rows(self, rows: Sequence[np.ndarray]) -> np.ndarray:
-        """Given an array from each rank, return each model's row from its own rank."""
+        """Given an array from each rank, return each model's row from the rank that trains it."""
         return rows[0] if len(rows) == 1 else np.stack(rows)[self.owners, range(len(self.owners))]
 
     def share_weights(self, learners: Sequence[Learner]) -> None:
-        """Give every rank's copy of each model the weights and buffers that its own rank has."""
+        """Send each model's weights and buffers from the rank that trains it to all others."""
         if self.ranks.size == 1:
             return
         # A criterion without trained weights may serve the models of several ranks.
@@ -95,7 +95,7 @@ class Shard:
     ) -> tuple[Tensor, bool | None]:
         """Compute this rank's losses, and return those of all ranks.
 
-        With the losses goes whether there were extras, or None if no model ran.
+        Also return whether the losses came with extra values, or None if no model ran.
         """
         with self.ranks.together(name) as collective:
             losses, has_extras = compute()
@@ -114,7 +114,7 @@ class Shard:
     def outputs(
         self, compute: Callable[[], dict[int, Any]], home: torch.device
     ) -> tuple[dict[int, Any], torch.device]:
-        """Compute this rank's outputs. Return all ranks', and the device of the others'."""
+        """Compute this rank's predictions. Return all ranks', and the device for the others'."""
         with self.ranks.together("predict") as collective:
             local = compute()
             collective.result = gather(local, CPU), is_accelerator(home)

@@ -245,7 +245,7 @@ class ParallelTrainer:
     ) -> tuple[Tensor, bool | None]:
         """Run a call, fill in this rank's extras, and return the losses of all ranks.
 
-        With them goes whether there are extras, or None if no model ran.
+        Also return whether the losses came with extra values, or None if no model ran.
         """
 
         def compute() -> tuple[Tensor, bool | None]:
@@ -257,7 +257,7 @@ class ParallelTrainer:
         return self._shard.losses(name, compute) if self._ranks.is_group else compute()
 
     def _run(self, job: Job, source: Call | Feed, mask: np.ndarray) -> list[Results]:
-        """Run those of this rank's models that the mask has."""
+        """Run the job on the models that are in the mask and belong to this rank."""
         if job is Job.TRAIN:
             width = source.width if isinstance(source, Feed) else passes.width_of(source[0])
             if width != self._learners[0].width:
@@ -409,7 +409,7 @@ class ParallelTrainer:
         return checkpoint.joined(self._shard.merged(collective.results), self._learners[0].recipe)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume a run, under any placement. A state that does not fit changes nothing."""
+        """Load a ``state_dict``, on any devices. A state that does not fit changes nothing."""
         with self._lock:
             with self._ranks.together("load_state_dict"):
                 saved = checkpoint.checked(self._learners, state)

@@ -1,1 +1,1 @@
-"""Save a sweep, and resume only the same one."""
+"""Save checkpoints of ``fit``, and resume from one only if the run's settings match."""

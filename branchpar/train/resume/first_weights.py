@@ -1,4 +1,4 @@
-"""Tell whether two runs began with weights from the same initialisation, though by other seeds."""
+"""Tell whether two runs initialised their weights in the same way, even with different seeds."""
 
 import math
 import zlib
@@ -43,7 +43,7 @@ def generator_mark() -> int:
 
 
 def other_weights(before: Moments, now: Moments, *, is_seeded_alike: bool) -> Iterator[str]:
-    """Yield the names of the weights that the same code cannot have made in both runs."""
+    """Yield the weights whose initial statistics differ too much to come from the same code."""
     pairs = {name: (before[name], now[name]) for name in now if name in before}
     pairs = {name: pair for name, pair in pairs.items() if pair[0][0] == pair[1][0]}
     # If one seed has drawn the same numbers again, chance explains no difference at all.
@@ -54,7 +54,7 @@ def other_weights(before: Moments, now: Moments, *, is_seeded_alike: bool) -> It
 
 
 def _are_close(first: list[float], second: list[float], errors: int) -> bool:
-    """Tell whether both means agree to within rounding and so many standard errors."""
+    """Tell whether two weights' means and mean squares agree within ``errors`` standard errors."""
     return all(
         abs(first[at] - second[at])
         <= errors * math.sqrt((first[at + 1] + second[at + 1]) / first[0])

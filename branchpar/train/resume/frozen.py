@@ -1,4 +1,4 @@
-"""The parameters that a run leaves as they are, and so has to copy or to save only once."""
+"""Track frozen parameters, which a run has to copy or to save only once."""
 
 from collections.abc import Iterable
 
@@ -40,7 +40,7 @@ def _mark_of(tensor: Tensor) -> tuple[int, int]:
 
 
 def sum_of_bits(tensor: Tensor) -> int:
-    """Return a sum that changes with the last bit of any value, worked out on the device."""
+    """Return a checksum of a tensor's raw bits, computed on its device."""
     data = arrays.bytes_of(tensor)
     are_words = len(data) % 4 == 0 and data.storage_offset() % 4 == 0
     words = data.view(torch.int32) if are_words else data

@@ -1,4 +1,4 @@
-"""Work out how much a run's code can read of each object, from the names that lead to it."""
+"""Work out which parts of each object a run's code can read, to know what counts as a setting."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ _CODE = FunctionType, MethodType, partial
 
 
 class Reach:
-    """Collects a walk's functions and the links between its objects, and combines the two."""
+    """Infers how much of each object a run's code can read, from its functions and references."""
 
     def __init__(self) -> None:
         self._by_name = {"__self__": Use.NAMED}
@@ -40,7 +40,7 @@ class Reach:
         self._classes.append(kind)
 
     def note_function(self, function: FunctionType) -> None:
-        """Take in what one of the user's functions does with each name."""
+        """Record how one of the user's functions uses each name in it."""
         uses = uses_of(function, self._uses)
         assert uses is not None
         self._opens_modules |= uses.has_unknown_reflection
@@ -51,11 +51,11 @@ class Reach:
         self._links += [(None, *pair) for pair in (function.__kwdefaults__ or {}).items()]
 
     def note_call_with_module(self, function: Any) -> None:
-        """Take in a loss or a hook, whose first argument is a module."""
+        """Record whether a loss or a hook may read all of the module that is its first argument."""
         self._opens_modules |= use_of_first_argument(function, self._uses) is Use.ALL
 
     def uses(self) -> dict[int, Use]:
-        """Return, by an object's id, how much of it can be read."""
+        """Return, by each object's id, how much of the object the run's code can read."""
         uses: dict[int, Use] = {}
         for holder, key, part in self._links:
             use = self._by_name.get(key) if type(key) is str else None
@@ -79,7 +79,7 @@ class Reach:
         return uses
 
     def _hands_on_self(self, kind: type) -> bool:
-        """Tell whether a method that can run may read any attribute of its object."""
+        """Tell whether a reachable method of the class may read any attribute of ``self``."""
         methods = [x.fget if type(x) is property else x for x in vars(kind).values()]
         methods += [x.__func__ for x in methods if type(x) is classmethod]
         for method in methods:
@@ -91,7 +91,7 @@ class Reach:
         return False
 
     def _hand_down(self, uses: dict[int, Use]) -> bool:
-        """Pass the use of each object on to its parts, and tell whether that has changed any."""
+        """Propagate each object's ``Use`` to its parts, and tell whether any has changed."""
         has_changed = False
         for holder, key, part in self._links:
             use = uses.get(id(holder), Use.NOTHING)
@@ -107,7 +107,7 @@ class Reach:
 
 
 def _is_item(part: Any, holder: Any) -> bool:
-    """Tell whether it is in a container, or is the dict behind a configuration's attributes."""
+    """Tell whether ``part`` is a container's item, or the dict behind a config's attributes."""
     is_store = isinstance(part, dict) and hasattr(type(holder), "__getattr__")
     return isinstance(holder, _CONTAINERS) or (is_store and not isinstance(holder, nn.Module))
 

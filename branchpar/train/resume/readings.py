@@ -1,4 +1,4 @@
-"""Read the data and the settings that a run depends on, in a form that outlives the process.
+"""Describe the data and settings that a run depends on, as text that a checkpoint can store.
 
 The walk starts at the models, losses, schedulers and loaders. Of an object it first takes the
 attributes that the code on its way names, so that ``args.epochs`` or a run's id is no part of a
@@ -71,10 +71,10 @@ class Reading:
 
     Args:
         weights: The memory of the tensors that the trainer's own state holds.
-        checksums: Those of data that need not be read again, unless torch has written to it.
+        checksums: Earlier checksums of data, which is read again only if torch has written to it.
 
     Attributes:
-        texts: For each path, words that are equal for equal values.
+        texts: For each path, a description that is equal for equal values.
         data: For what a file can hold: its holder's path, its key there, and the value.
         objects: For the other paths, the value.
         complete: The paths of containers and of the user's objects, in which a new or a missing
@@ -141,7 +141,7 @@ class Reading:
                 self._held_back[path] = mapping, others
 
     def _widen(self) -> bool:
-        """Queue what the code can read without naming it, and tell whether there is any."""
+        """Queue the parts that code can read without naming them, and tell if there are any."""
         uses = self._reach.uses()
         self._due += self._late
         self._late = []
@@ -230,7 +230,7 @@ class Reading:
         return is_lazy or not tensor.is_leaf or memory_of(tensor) in self._weights
 
     def _text_of(self, value: Any, depth: int) -> str:
-        """Describe numbers, words, tensors and arrays in plain containers. Raise for all else."""
+        """Describe numbers, strings, tensors and arrays in plain containers, or raise."""
         kind = type(value)
         if kind is torch.device or (kind is str and _DEVICE.fullmatch(value)):
             raise _NotData  # A run may resume on other devices.
@@ -273,7 +273,7 @@ class Reading:
         return text
 
     def _kind_of(self, value: Any) -> str:
-        """Describe what is not data, without its parts."""
+        """Describe a value that is not plain data by its type or name, without its parts."""
         if isinstance(value, torch.device | str) and not isinstance(value, enum.Enum):
             return "a device" if _DEVICE.fullmatch(str(value)) else repr(value)
         if isinstance(value, enum.Enum | range | slice | PurePath):
@@ -330,7 +330,7 @@ class Reading:
             self._open_object(path, value)
 
     def _open_optimizer(self, path: str, optimizer: Optimizer) -> None:
-        """Queue its hooks, and a user's code and numbers. The trainer saves and checks the rest."""
+        """Queue an optimizer's hooks, and any user code and numbers. The trainer has the rest."""
         self._add_hooks(path, "hook", internals.optimizer_hooks(optimizer))
         if is_users(type(optimizer).__module__):
             self.setters[path] = partial(setattr, optimizer)
@@ -445,7 +445,7 @@ def _has_library_methods(value: Any) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    """Tell whether NumPy can read it, as it can a frame or an image."""
+    """Tell whether NumPy can convert the value to an array, as with a data frame or an image."""
     is_image = hasattr(type(value), "__array_interface__")
     return is_image or (arrays.is_array(value) and not isinstance(value, Mapping))
 
@@ -463,7 +463,7 @@ def _set_variable(cells: dict[str, Any], namespace: dict[str, Any], name: str, v
 
 @lru_cache(maxsize=1024)
 def _read_code(code: CodeType) -> tuple[list[str], list[str], int]:
-    """Return the names and words in some code, the globals that it reads, and a checksum."""
+    """Return the names and strings in some code, the globals that it reads, and a checksum."""
     names, global_names, checksum = list[str](), list[str](), 0
     for instruction in dis.get_instructions(code):
         argument = instruction.argval

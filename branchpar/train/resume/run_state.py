@@ -1,4 +1,4 @@
-"""All that a run of ``fit`` carries from one epoch to the next, as plain data."""
+"""Collect, check and restore the state that ``fit`` carries from one epoch to the next."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -27,7 +27,7 @@ _OPTIONS = "monitor", "mode", "restore_best", "interval"
 
 
 class Tables:
-    """Stores the training and validation means of each epoch. ``done`` counts the epochs."""
+    """Stores each epoch's mean training and validation losses and metrics. ``done`` counts rows."""
 
     def __init__(self, count: int) -> None:
         self._count, self.done = count, 0
@@ -142,7 +142,7 @@ class FitState:
         return {path: helper for path, helper in helpers.items() if id(helper) not in known}
 
     def watch(self, group_options: Mapping[str, Any]) -> None:
-        """Record the first settings, with the optimizers' options from before any scheduler."""
+        """Snapshot the run's initial settings. ``group_options`` predate any scheduler."""
         self.settings.remember(self.data())
         self._helpers = self._helpers_of(self._options["on_epoch"])
         self.settings.begin({**self.roots(), **group_options})
@@ -175,7 +175,7 @@ class FitState:
                     yield f"the {name} of model {learner.name!r} began with other values"
 
     def common_part(self) -> dict[str, Any]:
-        """Return what is the same on all ranks."""
+        """Return the checkpoint part that all ranks share: options, history and early stopping."""
         return {
             "settings": {name: self._options[name] for name in _OPTIONS},
             "history": self.tables.tensors(),

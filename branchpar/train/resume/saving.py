@@ -95,7 +95,7 @@ class Checkpoint:
 
     @contextmanager
     def comparing(self) -> Iterator[None]:
-        """Reword errors from comparing a run with the file, as another sweep or as damage."""
+        """Reword errors in the context to say that the file is from another run, or damaged."""
         try:
             yield
         except ValueError as error:
@@ -169,7 +169,7 @@ class Checkpoint:
         return self._marks[id(tensor)]
 
     def start(self, state: FitState, saved: Mapping[str, Any] | None) -> None:
-        """Check that the run can be saved, and load ``saved`` into it if there is one."""
+        """Check that the run can be saved, and resume from the checkpoint ``saved`` if given."""
         trainer = self._trainer
         if saved is not None:
             self._fill_in_frozen(saved)

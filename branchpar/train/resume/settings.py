@@ -68,7 +68,7 @@ class Settings:
         return {"start": self.start, "changed": changed, "replaced": replaced, "is_wide": True}
 
     def start_of(self, saved: Mapping[str, Any]) -> dict[str, str]:
-        """Return a saved run's first settings. What an older file lacks is taken to be as now."""
+        """Return a saved run's initial settings. What an older file lacks comes from this run."""
         lacking = () if saved.get("is_wide") else self._first.widened
         return {path: self._first.texts[path] for path in lacking} | dict(saved["start"])
 
@@ -129,7 +129,7 @@ def _state_of(generator: Any) -> Any:
 
 
 def _filled(live: Any, saved: Any) -> Any:
-    """Fill the live object, which others may share, with saved contents. Else return ``saved``."""
+    """Load saved contents in place and return the shared ``live``, or else return ``saved``."""
     if isinstance(live, np.random.Generator):
         live.bit_generator.state = saved
     elif isinstance(live, random.Random):

@@ -55,7 +55,7 @@ def variables_of(function: FunctionType) -> dict[str, Any]:
 
 
 class Uses:
-    """Follows each value that a function loads, through its variables and the user's helpers.
+    """Analyses a function's source for how much it can read of each object that it names.
 
     Without the function's source, it takes every use to be ``Use.ALL``.
 
@@ -92,7 +92,7 @@ class Uses:
             self.by_name[name] = max(self.by_name.get(name, Use.NOTHING), self._use(node, set()))
 
     def of_parameter(self, which: int | str | None) -> Use:
-        """Return the use of a parameter, given by its position or its name."""
+        """Return how much the function can read of a parameter, given by position or name."""
         name = dict(enumerate(self._positional)).get(which) if isinstance(which, int) else which
         is_known = self._parents and name in self._parameters
         return self._of_variable(str(name), set()) if is_known else Use.ALL
@@ -121,7 +121,7 @@ class Uses:
         return max((self._use(node, seen) for node in loads), default=Use.NOTHING)
 
     def _use(self, node: ast.AST, seen: set[str]) -> Use:
-        """Return what the code around an expression can read of its value."""
+        """Return how much of an expression's value the code around it can read."""
         match parent := self._parents[node]:
             case ast.Attribute():
                 return self._use_by_attribute(parent, seen)

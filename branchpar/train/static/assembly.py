@@ -1,4 +1,4 @@
-"""Build a step's plan: group the models into units, and record each device's units."""
+"""Build a ``StepPlan``: divide the models into fused and unfused units, and capture each GPU's."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -33,7 +33,7 @@ def build_step_plan(
     before_moving: Callable[[], None],
     feed: Feed | None,
 ) -> StepPlan | None:
-    """Plan a step for models that have their modes. Given a call's tensors, also record graphs.
+    """Build a ``StepPlan`` from the models' ``ExecMode``s. Given ``tensors``, capture its graphs.
 
     If a capture fails, the models to blame are marked, and None is returned. ``before_moving`` is
     called before any weights move into a store.
@@ -77,7 +77,7 @@ def build_step_plan(
 
 
 def _can_be_fed(model: ModelCall, feed: Feed) -> bool:
-    """Tell whether the host needs neither the model's batches nor its results on each step."""
+    """Tell whether a model's graph can gather its batches and sum its metrics without the host."""
     device = model.learner.device
     if model.exec_mode not in _FAST or not can_capture(device):
         return False
@@ -91,7 +91,7 @@ def _stores_for(
     replayers: Sequence[ModelReplayer],
     before_moving: Callable[[], None],
 ) -> list[ParamStore]:
-    """Return each group's store, after moving weights where a group has none."""
+    """Return each fusion group's ``ParamStore``, moving weights into a new one where needed."""
     wishes: list[Any] = [([m.learner for m in g], g[0].flat_layout) for g in groups]
     while True:  # A move may take tensors from a store that another group had found.
         stores = [find_store(*wish) for wish in wishes]
@@ -104,7 +104,7 @@ def _stores_for(
 
 
 def _record(step: DeviceStep, models: list[ModelCall], source: Sequence[Tensor] | Feed) -> bool:
-    """Record a device's step, and tell whether it may be replayed. If not, note the cause."""
+    """Capture a device's step, and tell whether it may be replayed. On failure, mark the models."""
     generators, workspace = AllGenerators(()), models[0].replayer.workspaces[(step.device,)]
     reason = None
     try:

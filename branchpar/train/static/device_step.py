@@ -1,4 +1,4 @@
-"""Run one device's units on a call: kernel by kernel, or as one CUDA graph."""
+"""Run the models of one device on a call: kernel by kernel, or as one CUDA graph."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from .unit import Issued, Unit
 
 
 class DeviceStep:
-    """Launches one device's units.
+    """Runs or replays one device's share of a step, as units: fused groups and unfused models.
 
     It starts without a graph, which is how fused groups run on the CPU, and at first on a GPU.
 
@@ -37,7 +37,7 @@ class DeviceStep:
         self.stream_use: StreamUse | None = None
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Return the tensors that this device needs, on it."""
+        """Return the call's tensors that this device's models read, moved to the device."""
         device = self.device
         needed = map(tensors.__getitem__, self._positions)
         return [tensor if tensor.device == device else _moved(tensor, device) for tensor in needed]
@@ -99,7 +99,7 @@ class DeviceStep:
         recording.outputs, self._summed = [sums], list(zip(names, indices, strict=True))
 
     def launch(self, fetched: list[Tensor], results: Results) -> list[tuple[Unit, Failed]]:
-        """Run the units, add what they give to the results, and return the groups that raised."""
+        """Run the units, add their outputs to ``results``, and return fused ones that failed."""
         if self.recording is None:
             return self._launch_eagerly(dict(zip(self._positions, fetched, strict=True)), results)
         inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in fetched]
@@ -135,7 +135,7 @@ class DeviceStep:
 
     @contextmanager
     def feeding(self, feed: Feed, results: Results) -> Iterator[None]:
-        """Begin a run of a feed's steps. At its end, add the sums of their results."""
+        """Open a context for ``next_step`` calls. On exit, add their summed losses and metrics."""
         assert self.recording is not None
         with self.recording.workspace.turn():
             feed.seek(self.device)
@@ -149,7 +149,7 @@ class DeviceStep:
                 results.add_scalars(name, indices, values)
 
     def next_step(self) -> None:
-        """Inside ``feeding``, make the feed's next step."""
+        """Replay the graph on the feed's next batch. Call it inside ``feeding``."""
         assert self.recording is not None
         with streams.on_device(self.device):
             self.recording.run((), self._states)

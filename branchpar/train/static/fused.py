@@ -1,4 +1,4 @@
-"""Run like models as one: their tape on batched kernels, and one update for all optimizers."""
+"""Run a fusion group of models: its tape on batched kernels, and one update for all optimizers."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -28,11 +28,11 @@ from .unit import Issued, Unit
 
 
 class Failed(Exception):
-    """A group's batched work raised before it changed anything, so the models can run eagerly."""
+    """Raised if a fused group fails before changing anything, so its models can run eagerly."""
 
 
 class FusedUnit(Unit):
-    """Runs a group of like models as one batched program.
+    """Runs a fusion group of models as one batched program.
 
     Trained weights are rows of a ``ParamStore``. All other tensors are gathered on each call.
     """
@@ -116,7 +116,7 @@ def _gathered(members: Sequence[Tensor], view: View, count: int, *, is_written: 
 
 
 class _InputRows:
-    """Stacks the models' values of one input, from wherever the call has them."""
+    """Stacks one input of all fused models, from the call's shared, sliced or separate tensors."""
 
     def __init__(self, sources: Sequence[Source], device: torch.device) -> None:
         self._sources, self._slices = sources, None
@@ -135,7 +135,7 @@ class _InputRows:
 
 
 class _Training:
-    """Puts a group's gradients into its store, clips them, and updates the weights."""
+    """Writes a fused group's gradients to its ``ParamStore``, clips them and steps the weights."""
 
     def __init__(self, models: Sequence[ModelCall], store: ParamStore) -> None:
         learners, first = [model.learner for model in models], models[0]
@@ -208,7 +208,7 @@ class _Training:
             copy_into(self.unmoved, self._places)
 
     def _clip(self, sums: list[Tensor]) -> None:
-        """Do for each row what ``clip_grad_norm_`` does."""
+        """Clip each model's row of gradients by its norm, as ``clip_grad_norm_`` does."""
         if self._most is None:
             return
         norms = [torch.linalg.vector_norm(total, dim=1, keepdim=True) for total in sums]

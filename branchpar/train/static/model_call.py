@@ -1,4 +1,4 @@
-"""Split a trainer's call by model, and find what is known about each model's part."""
+"""Split a trainer's call into a ``ModelCall`` for each model."""
 
 import enum
 from collections.abc import Hashable, Iterator, Sequence
@@ -24,7 +24,7 @@ from .param_store import FlatLayout, flat_layout
 
 
 class ExecMode(enum.Enum):
-    """How a model runs on one call. All but the last two run its own code eagerly."""
+    """How a model runs on one call. All modes but ``SOLO`` and ``FUSED`` run its code eagerly."""
 
     EAGER = enum.auto()
     WAITING = enum.auto()
@@ -37,7 +37,7 @@ class ExecMode(enum.Enum):
 
 
 class Source(NamedTuple):
-    """Where a model's input is found: in one of a call's tensors, or with ``dim`` in a slice."""
+    """Locates a model's input: one of the call's tensors, or with ``dim`` a slice of one."""
 
     position: int
     dim: int | None = None
@@ -50,7 +50,7 @@ class Source(NamedTuple):
 
 @dataclass(eq=False)
 class ModelCall:
-    """One model's part of a call: its arguments, what is known of it, and how it runs.
+    """One model's part of a trainer's call: its arguments, its ``ModelRecord`` and its mode.
 
     Attributes:
         team: The lowest index among the models that have to run in order with this one.
@@ -101,7 +101,7 @@ class ModelCall:
         return next(iter(reasons), group.broken if group else None)
 
     def run(self, call: Call) -> Outcome:
-        """Make one real step eagerly, and count it if nothing stands against recording it."""
+        """Run the model's step eagerly, and count consecutive steps without a fallback reason."""
         with self._surroundings():
             outcome = self.learner.run(self.job, call, self._compute)
         is_clean = self.known is not None and self.known.is_steady and not self.fallback_reason
@@ -110,7 +110,7 @@ class ModelCall:
         return outcome
 
     def rehearse(self, backup: Backup, call: Call) -> None:
-        """Watch a step as ``run`` does, and then undo it."""
+        """Trace the forward and backward as ``run`` does, and then undo their effects."""
         with undone(self.learner) as writes, backup.watching(), self._surroundings():
             self._compute(self.job, call)
         self.has_written = bool(writes)
@@ -147,7 +147,7 @@ def model_calls_of(
     chosen: Sequence[int],
     modes: Hashable,
 ) -> list[ModelCall]:
-    """Return the chosen models' parts of a call, of which ``tensors`` are all tensors."""
+    """Split a call into a ``ModelCall`` for each chosen model. ``tensors`` are all its tensors."""
     eager.locate()
     sources = {id(tensor): Source(position) for position, tensor in enumerate(tensors)}
 

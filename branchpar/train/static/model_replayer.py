@@ -1,4 +1,4 @@
-"""Take one model of a trainer through the life cycle, with its calls taped for fusion."""
+"""Guard, tape for fusion, observe and capture one model of a static trainer."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,14 +40,14 @@ _MOST_RECORDS = 32
 
 @dataclass
 class ModelRecord(Entry[Paths]):
-    """What is known about one job of one model, in one state and on one form of arguments.
+    """The cache entry for one model and one kind of call, with what fusing the model needs.
 
     Attributes:
         is_steady: Whether its latest eager call has left the guards holding.
-        externals: The model's own tensors for the externals of its group's tape.
-        written: Those of them that the call writes to.
+        externals: The weights and other outside tensors that this model gives its group's tape.
+        written: The externals that the call writes to.
         graded: The ids of the parameters that get a gradient.
-        numbers: Its own values for the numbers in which the models of a group may differ.
+        numbers: This model's values of the scalars that may differ in a group, as dropout rates.
     """
 
     is_steady: bool = False
@@ -60,7 +60,7 @@ class ModelRecord(Entry[Paths]):
 
 @dataclass
 class _CapturedPart:
-    """A model's part of a graph that its trainer launches. Calling it hands over its outputs."""
+    """One model's trace and outputs from the trainer's shared graph. A call returns the outputs."""
 
     trace: Trace
     outcomes: list[Outcome]
@@ -69,7 +69,7 @@ class _CapturedPart:
         return False
 
     def check_against(self, held: "_CapturedPart") -> None:
-        """Do nothing, since its trace includes its backward."""
+        """Do nothing, since the model's trace already includes its backward."""
 
     def __call__(self, call: Call, tensors: list[Tensor]) -> Outcome:
         return self.outcomes.pop()
@@ -78,11 +78,11 @@ class _CapturedPart:
 class ModelReplayer(Replayer):
     """Guards, observes and captures one model's forward and backward.
 
-    The trainer says which of these is due, since its models share a graph. Call ``select`` first.
+    The trainer decides which to do, since its models share a graph. Call ``select`` first.
 
     Attributes:
         may_record: Whether CUDA graphs are switched on.
-        separate: The jobs that have recordings of their own.
+        separate: By job, a replayer outside the shared graph, for calls that need the host.
         reads: The parameters that its training was seen to use.
     """
 
@@ -116,7 +116,7 @@ class ModelReplayer(Replayer):
         return guards
 
     def select(self, job: Job, kind: Hashable) -> ModelRecord | None:
-        """Begin a call of this kind, and return its record, unless the model is not guarded."""
+        """Select the job and kind of the next call. Return its record, or None if unguarded."""
         self._job, parameters = job, parameters_of(self.learner.optimizer)
         if job in self.separate or self.is_stopped:
             return None
@@ -151,17 +151,17 @@ class ModelReplayer(Replayer):
             self.guards.extend()
 
     def refuse(self, reason: FallbackReason) -> None:
-        """Run the selected kind of call plainly from now on, or all if the reason is lasting."""
+        """Run the selected kind of call eagerly from now on, or all if the reason is lasting."""
         self.block(self._key, [reason])
 
     def set_apart(self) -> None:
-        """Give the selected job recordings of its own from now on."""
+        """Take the selected job out of the shared graph, and replay it with a ``SeparateStep``."""
         step = partial(SeparateStep, self.learner, self._job, self.guards.modules, self.workspaces)
         self.separate[self._job] = self.separate.get(self._job) or step()
 
     @contextmanager
     def moving(self) -> Iterator[None]:
-        """Keep what is known while the weights are moved to other memory."""
+        """Keep guards and fusion groups valid while the weights move. Traces are dropped."""
         self.guards_cache.drop_obsolete()
         for record in self._records.values():  # A trace has the weights' addresses in it.
             record.trace, record.recording, record.observations = None, None, 0
@@ -177,7 +177,7 @@ class ModelReplayer(Replayer):
             reasons = [*reasons, Cause.WRITES_ARGUMENT()]
         has_passed = super().passes(request, reasons)
         known.is_steady = self.guards.holds()
-        if len(self.guards.modules) > modules:  # A teacher's layers decide how a call is taped.
+        if len(self.guards.modules) > modules:  # Newly found modules may change the tape.
             known.fusion_group = None
         known.is_proven &= known.fusion_group is not None
         return has_passed
@@ -188,7 +188,7 @@ class ModelReplayer(Replayer):
         return outcome
 
     def trace_reads(self, call: Call) -> Outcome:
-        """Make the call, and note which parameters it reads."""
+        """Run the call eagerly, and store in ``reads`` the parameters that it uses."""
         recorder = Recorder(self.learner.device or CPU, [], [])
         with traced_by(recorder.on_op):
             outcome = self.run_plainly(call)
@@ -196,7 +196,7 @@ class ModelReplayer(Replayer):
         return outcome
 
     def tape(self, call: Call) -> Outcome:
-        """Make the call, and put the model into a fusion group, or verify the one that it has."""
+        """Tape an eager call, to put the model into a fusion group or to verify its group."""
         known, device, earlier = self.known, self.learner.device, None
         assert device is not None
         if (group := known.fusion_group) is not None:
@@ -259,7 +259,7 @@ class ModelReplayer(Replayer):
         known.graded = frozenset(id(p) for p, gradient in pairs if gradient is not None)
 
     def observe_for_capture(self, call: Call) -> Outcome:
-        """Make the call, and watch whether it could be part of the trainer's graph."""
+        """Run the call eagerly, and check whether it could be part of the trainer's graph."""
         outcome, trace = self.observe(self._request(call)), self.known.trace
         is_usable = trace is not None and not self.known.fallback_reasons and not self.is_stopped
         if trace and is_usable and (_needs_host(trace) or self.guards.has_cpu_tensors):
@@ -278,9 +278,9 @@ class ModelReplayer(Replayer):
     # Capturing
 
     def capture_into(self, shared: Recording, call: Call) -> tuple[Outcome, bool]:
-        """Add the call to a capture that is under way, and tell whether that may be launched.
+        """Capture the call into ``shared``. Return its outputs, and whether the graph may run.
 
-        It may not if only a second capture can show that the code always does the same under one.
+        It may not if a second capture must first confirm that the code repeats under capture.
         """
         self._shared, request = shared, self._request(call)
         try:
@@ -289,7 +289,7 @@ class ModelReplayer(Replayer):
             self._shared = None
         paths = self.known.recording
         is_confirmed = paths and any(part.trace.repeats(x.trace) for x in paths.recordings)
-        # No later call uses the capture then, but it is still what this call does.
+        # After a fallback no later call uses the capture, but it is right for this call.
         has_fallen_back = self.is_stopped or self.guards_cache.restless
         return part(call, request.tensors), bool(is_confirmed or has_fallen_back)
 
@@ -309,6 +309,6 @@ def trained_by(learner: Learner) -> list[Tensor]:
 
 
 def _needs_host(trace: Trace) -> bool:
-    """Tell whether the call needs the CPU. An ``if`` on a tensor may be skipped in a capture."""
+    """Tell whether a call needs host work beyond ``if``s on tensors, which a capture may skip."""
     are_truths = bool(trace.reads) and all(read.wait is HostWait.TRUTH for read in trace.reads)
     return trace.uses_host and (trace.has_varying_data or bool(trace.escapes) or not are_truths)

@@ -1,4 +1,4 @@
-"""Keep like models' weights, gradients and optimizer state in flat buffers that they still use."""
+"""Move fused models' weights, gradients and optimizer state into shared flat buffers."""
 
 import weakref
 from collections.abc import Collection, Hashable, Sequence
@@ -41,11 +41,11 @@ def why_stepped_eagerly(learner: Learner, stepped: Collection[int]) -> FallbackR
 
 
 class FlatLayout(NamedTuple):
-    """What models need to have in common to share a store.
+    """The layout of a model's parameters and optimizer state. A ``ParamStore`` has only one.
 
     Attributes:
         groups: For each trained parameter, the index of its group.
-        states: For each, the names of its state in the store. All empty if there is no rule.
+        states: For each, the names of its stored state. Empty if the optimizer steps eagerly.
         counts: The dtype and device of Adam's step counts.
     """
 
@@ -81,7 +81,7 @@ def flat_layout(learner: Learner) -> FlatLayout | None:
 
 
 class ParamStore:
-    """Moves like models' tensors into flat buffers, where they stay the same Python objects."""
+    """Holds fused models' weights, gradients and state in flat buffers. Tensors keep their ids."""
 
     def __init__(
         self, replayers: Sequence[ModelReplayer], form: FlatLayout, rivals: Collection["ParamStore"]
@@ -133,7 +133,7 @@ class ParamStore:
         return self.flat.is_intact and (self.counts is None or self.counts.is_intact)
 
     def contains(self, learner: Learner) -> bool:
-        """Tell whether a model of this form still has its tensors here."""
+        """Tell whether a model with this layout still has its tensors in this store."""
         row = self.rows.get(learner.optimizer)
         return row is not None and self._places[row] == _places_of(self._tensors_of(learner))
 
@@ -163,9 +163,9 @@ def find_store(learners: Sequence[Learner], form: FlatLayout) -> ParamStore | No
 def build_store(
     learners: Sequence[Learner], form: FlatLayout, replayers: Sequence[ModelReplayer]
 ) -> None:
-    """Move a group's tensors into a new store.
+    """Move a fusion group's weights and optimizer state into a new ``ParamStore``.
 
-    Like models from its old stores move too, so that groups which overlap stop moving.
+    Matching models from its old stores move too, so that groups which overlap stop moving.
     """
     movers = set(learners)
     taken = {id(parameter) for learner in learners for parameter in trained_by(learner)}

@@ -65,7 +65,7 @@ def assign_modes(
 
 
 def may_be_rehearsed(model: ModelCall) -> bool:
-    """Tell whether a model is on its way to being fused, and its code may run an extra time."""
+    """Tell whether a model's warm-up for fusion may use extra calls whose effects are undone."""
     if model.fallback_reason or model.is_separate or model.reason:
         return False
     record = model.record
@@ -115,7 +115,7 @@ def _assign_solo(model: ModelCall, job: Job) -> None:
 
 
 def _is_ready(model: ModelCall, job: Job) -> bool:
-    """Tell whether recorded work has what it needs: guards, gradients and optimizer state."""
+    """Tell whether a model has the guards, gradients and optimizer state that recording needs."""
     learner, graded = model.learner, model.record.graded
     if job is not Job.TRAIN or not model.record.is_proven:
         return model.record.is_proven
@@ -127,7 +127,7 @@ def _is_ready(model: ModelCall, job: Job) -> bool:
 
 
 def _keep_in_order(team: list[ModelCall], job: Job) -> None:
-    """Have models that share state run all in a graph, updates included, or all outside it."""
+    """Keep models that share state in order: all in a graph, updates included, or all outside."""
     if len(team) == 1:
         return
     optimizers = [model.learner.optimizer for model in team if job is Job.TRAIN]
@@ -148,7 +148,7 @@ def _keep_in_order(team: list[ModelCall], job: Job) -> None:
 
 
 def _teams(models: Sequence[ModelCall], job: Job) -> list[list[ModelCall]]:
-    """Group the models of which one writes what another uses."""
+    """Group the models that must run in order, since one writes a tensor that another uses."""
     writers: dict[Hashable, int] = {}
     written = [_memory(_written_by(model, job)) for model in models]
     for position, places in enumerate(written):

@@ -33,7 +33,7 @@ from .step_plan import StepPlan
 # A fused call saves nearly all of a plain one, so a call that keeps coming pays for a warm-up soon.
 _EARNED, _OFTEN = 0.4, 16
 _MOST_REHEARSALS = 8
-_RETRY_FACTOR = 4  # Restless models get another try once the calls have grown so many times.
+_RETRY_FACTOR = 4  # Models that keep changing are retried when the calls have grown this much.
 _FEW_MODELS = 4  # Their warm-up is short, and lets describe name how they differ.
 _SETTLED = (ExecMode.EAGER, ExecMode.SOLO, ExecMode.FUSED)
 
@@ -43,7 +43,7 @@ class TrainerCall(NamedTuple):
 
     Attributes:
         mask: The same choice of models as ``chosen``, in a form that is quick to hash.
-        is_of_fit: Whether its results have to be those of a run that is resumed here.
+        is_of_fit: Whether ``fit`` makes it, so that a resumed run must get the same results.
     """
 
     job: Job
@@ -65,7 +65,7 @@ _Request = Request[TrainerCall, StepPlan]
 
 
 class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
-    """Takes a trainer's calls through the life cycle, with a ``StepPlan`` as their recording.
+    """Warms up, records and replays a static trainer's calls. Each recording is a ``StepPlan``.
 
     Each model has a ``ModelReplayer`` of its own, so that one may change or stop alone.
     """
@@ -157,7 +157,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         return run_plainly(recording.eager) if recording.eager else results
 
     def warm_up(self, request: _Request) -> Results:
-        """Run a call whose graphs are not due yet, with a plan that has none if there is one."""
+        """Run a call before its graphs are captured, through a graphless plan if there is one."""
         plan = request.entry.recording
         request.entry.observations += request.action is Action.OBSERVE
         if plan is not None:
@@ -198,12 +198,12 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         return model_calls_of(self._replayers, self._eager, *arguments, _modes())
 
     def _is_repeatable(self, call: TrainerCall) -> bool:
-        """Tell whether the call has to give what it would in a run that is resumed here."""
+        """Tell whether the results must equal those of a run resumed from a checkpoint here."""
         # To rehearse ever new shapes would take several times as long as the plain loop.
         return call.is_of_fit and (call.feed is not None or not self.cache.sees_many_kinds)
 
     def _rehearse(self, request: _Request, models: list[ModelCall]) -> list[ModelCall]:
-        """Warm up without any effect, so that the step itself is fused.
+        """Warm the models up on extra calls that are undone, so that the real step is fused.
 
         Fused models round and draw in their own way. A resumed run, which warms up anew, would
         otherwise depart from an unbroken one.
@@ -280,7 +280,7 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
 
 
 def _outline_of(learner: Learner) -> tuple[Any, ...]:
-    """Return what models that can be fused have in common: their weights' shapes and layers."""
+    """Return a model's weight shapes and activation types, which must match for fusion."""
     weights = (p for p in learner.model.parameters() if not torch.nn.parameter.is_lazy(p))
     kinds = (type(module) for module in learner.model.modules())
     activations = (kind for kind in kinds if kind.__module__ == torch.nn.ReLU.__module__)

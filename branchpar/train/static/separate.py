@@ -1,4 +1,4 @@
-"""Replay each model whose calls need the host from recordings of its own.
+"""Replay a model outside the trainer's shared graph, if its calls need work on the host.
 
 A guard that misses must undo that model alone, so these cannot share a graph with the others.
 """
@@ -16,7 +16,7 @@ from ..learner import Job, Learner, Outcome, Phase
 
 
 class SeparateStep:
-    """Replays one job of one model, as a ``CapturedStep`` would."""
+    """Replays one model's training, evaluation or prediction alone, as a ``CapturedStep`` would."""
 
     def __init__(
         self, learner: Learner, job: Job, modules: Iterable[nn.Module], workspaces: Workspaces
@@ -36,7 +36,7 @@ class SeparateStep:
 
 
 def _work(learner: Learner, loss: Any, job: Job, phase: Phase | None, *call: Any) -> Outcome:
-    """Do one job. The loss is among the arguments so that the guards reach it."""
+    """Train, evaluate or predict once. ``loss`` is an argument only so that guards reach it."""
     if phase and phase.is_first:
         learner.optimizer.zero_grad()
     outcome = learner.compute(job, call)

@@ -21,7 +21,7 @@ from .unit import Issued, Unit
 
 
 class SoloUnit(Unit):
-    """Captures one model, or in order several that share state. It is issued only once."""
+    """Captures an unfused model, or in order several that share state. Call ``issue`` once."""
 
     def __init__(self, job: Job, models: Sequence[ModelCall]) -> None:
         super().__init__(job, models)

@@ -25,7 +25,7 @@ class RunStatus(NamedTuple):
         group: The number of its fused group, or of its stream.
         reason: Why it is not fused.
         eager_step: Why its optimizer's step is not part of the recorded work.
-        stream_use: That of the graph which it is part of.
+        stream_use: How the model's CUDA graph uses streams.
         unbatched: The operations that each member of its group runs on its own.
     """
 
@@ -38,7 +38,7 @@ class RunStatus(NamedTuple):
 
 
 def statuses_of(steps: Sequence[DeviceStep], models: Sequence[ModelCall]) -> dict[int, RunStatus]:
-    """Return by their indices how the models run, of which these steps have some."""
+    """Return each model's ``RunStatus`` by its index. Those in ``steps`` are fused or replayed."""
     statuses, groups = {}, count(1)
     for step in steps:
         for stream, unit in enumerate(step.units):

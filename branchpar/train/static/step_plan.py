@@ -31,7 +31,7 @@ class StepPlan:
         is_spoilt: Whether a fused group has turned out not to work.
         is_fed: Whether its graphs gather their own batches.
         restless: The models that have changed too often to be guarded.
-        made_at: How many calls the trainer had made then.
+        made_at: How many calls the trainer had made when the plan was built.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class StepPlan:
         self._guards.seal()
 
     def holds(self) -> bool:
-        """Tell whether it can serve the next call, and take over new settings of optimizers."""
+        """Tell whether the plan is valid for the next call, and adopt new optimizer settings."""
         if self.is_spoilt or not self._guards.holds():
             return False
         if not self._settings.is_unchanged():
@@ -87,7 +87,7 @@ class StepPlan:
         return all([state.is_current() for state in self._states])
 
     def launch_fed(self, feed: Feed, results: Results) -> None:
-        """Make as many of the feed's steps as can follow one another with no other code between."""
+        """Replay the feed's steps back to back, until they end or one needs work on the host."""
         may_repeat = all(unit.is_self_contained for unit in self.units)
         # Between these steps nobody can take a gradient.
         updates = [state for state in self._states if not isinstance(state, RecordedGradients)]

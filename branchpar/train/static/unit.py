@@ -23,7 +23,7 @@ class Issued(NamedTuple):
 
 
 class Unit(abc.ABC):
-    """Some models' work on one call, which is launched or captured as a whole.
+    """The step of a fused group or of unfused models, launched or captured on one stream.
 
     Attributes:
         positions: Which of the call's tensors it reads.
@@ -45,14 +45,14 @@ class Unit(abc.ABC):
 
     @abc.abstractmethod
     def issue(self, tensors: Mapping[int, Tensor], recording: Recording | None) -> Issued:
-        """Launch the work, or add it to the recording's capture. The host's state stays alone."""
+        """Launch the models' work, or add it to the recording. State on the host is not updated."""
 
     @abc.abstractmethod
     def report(self, tensors: list[Tensor], results: Results) -> None:
-        """Hand on the models' results other than their losses."""
+        """Add the models' outputs other than their losses to ``results``."""
 
     def note_new_settings(self) -> None:  # noqa: B027
-        """Have the next update send its settings again, since an optimizer's have changed."""
+        """Have the next update upload the optimizers' settings again, since some have changed."""
 
     def add_guards(self, guards: Guards) -> None:
         for learner in self.updated:
@@ -64,7 +64,7 @@ class Unit(abc.ABC):
 
     @property
     def is_self_contained(self) -> bool:
-        """Whether it leaves nothing for ``finish`` to do."""
+        """Whether a step needs no ``finish``: no eager optimizer step and no accumulation."""
         is_updated = len(self.updated) == len(self.learners)
         return self.job is not Job.TRAIN or (is_updated and self.learners[0].recipe.accumulate == 1)
 

@@ -1,4 +1,4 @@
-"""``Batches``: data in memory, with rows and an order for each model."""
+"""``Batches``: batches of in-memory data, where each model may have its own rows and order."""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ FORMAT = 1
 
 @public
 class Batches:
-    """Batches of data that fits in memory, for ``fit`` or for a loop of your own.
+    """Splits data that fits in memory into batches, for ``fit`` or for a loop of your own.
 
     >>> x, y = torch.randn(10, 4), torch.randn(10, 1)
     >>> folds = Batches(x, y, batch_size=4, rows=Each([range(7), range(3, 10)]), shuffle="each")
@@ -33,7 +33,7 @@ class Batches:
 
     Args:
         tensors: Tensors, arrays or data frames with samples on the first axis, or ``Each`` of them.
-            A tensor keeps its dtype. Other floats take that of the models.
+            A tensor keeps its dtype. Other floats take the models', or in your loop the default.
         rows: The samples to use, as an index, or ``Each`` of indices of any lengths.
         shuffle: ``True`` for a new order on each epoch, and ``"each"`` for one for each model.
         drop_last: Whether to leave out a short last batch.
@@ -69,7 +69,7 @@ class Batches:
         refuse_mispaired(columns, rows, self._count or 1)
 
     def _rows_of(self, columns: list[Column], rows: Any, fewest: int) -> list[np.ndarray]:
-        """Return one index if that serves all models, and otherwise one for each."""
+        """Return the row indices: one array if that serves all models, or else one for each."""
         count = self._count or 1
         whose = [f" of model {name!r}" for name in self._names or range(count)]
         whose = whose if self._count else [""]
@@ -196,7 +196,7 @@ def is_state_of(batches: Batches, state: Any) -> bool:
 
 
 def positions_in(batches: Batches, names: Sequence[str], what: str) -> list[int]:
-    """Return each model's place among those that the batches are for, or raise."""
+    """Return each named model's position in the batches' ``Each``, or raise if they do not fit."""
     if batches._count is not None:
         models = dict.fromkeys(batches._names) if batches._names else range(batches._count)
         check_fit(Each(models), names, "model", what)
@@ -207,7 +207,7 @@ def positions_in(batches: Batches, names: Sequence[str], what: str) -> list[int]
 def epoch_of(
     batches: Batches, seats: Sequence[Seat | None], mask: np.ndarray, *, is_in_order: bool
 ) -> Iterator[Feed]:
-    """Yield one epoch's feeds for the models of the mask. ``is_in_order`` takes rows as given."""
+    """Yield an epoch's ``Feed``s for the masked models. ``is_in_order`` takes rows as given."""
     placement = batches._placement
     if placement is None or placement.seats != seats:
         batches._schedules.clear()

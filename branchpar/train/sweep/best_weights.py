@@ -1,4 +1,4 @@
-"""Each model's state at its best epoch. Frozen parameters are copied once, to the CPU."""
+"""Keep each model's state at its best epoch. Frozen parameters are copied once, to the CPU."""
 
 import copy
 from collections import Counter

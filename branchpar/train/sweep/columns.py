@@ -17,7 +17,7 @@ _SAMPLED_ROWS, _SAMPLED_VALUES = 64, 256
 
 
 class Column:
-    """One argument of the step, for all models or for each. Samples are on the first axis.
+    """One data argument of ``Batches``, shared or for each model. Samples are on the first axis.
 
     Attributes:
         data: What the user gave.
@@ -181,7 +181,7 @@ def common_length(columns: Sequence[Column], model: int, whose: str) -> int:
 
 
 def rows_for(index: Any, length: int, whose: str) -> np.ndarray:
-    """Return positions from an index of any kind: a slice, a mask, or numbers."""
+    """Return row numbers from an index of any kind: None, a slice, a mask, or integers."""
     if index is None or isinstance(index, slice):
         return np.arange(length)[slice(None) if index is None else index]
     index = index.detach().cpu() if isinstance(index, Tensor) else index

@@ -24,13 +24,13 @@ class Samples(NamedTuple):
     drop_last: bool
 
     def lengths(self) -> np.ndarray:
-        """Return how many samples an epoch has, for each index."""
+        """Return the number of samples in an epoch, for each array in ``rows``."""
         lengths = np.array(list(map(len, self.rows)))
         return lengths - lengths % self.batch_size if self.drop_last else lengths
 
 
 class Seat(NamedTuple):
-    """A model's position among those of the batches, its device, and the dtype of its weights."""
+    """Where a model needs its data: its position in the ``Batches``, its device and its dtype."""
 
     position: int
     device: torch.device
@@ -38,7 +38,7 @@ class Seat(NamedTuple):
 
 
 class _Source:
-    """Keeps like tensors of a column on a device, joined along their first axis."""
+    """Holds one column's tensors of equal sample shape on a device, concatenated by rows."""
 
     def __init__(self, parts: list[Tensor], device: torch.device, dtype: torch.dtype) -> None:
         self._parts = parts
@@ -54,7 +54,7 @@ class _Source:
             self.data = torch.empty(shape, dtype=dtype, device=device)
 
     def refresh(self) -> None:
-        """Follow writes to the user's tensors."""
+        """Copy the user's tensors to the device again if they have been written to."""
         if self._is_live:
             return
         versions = [0 if part.is_inference() else internals.version(part) for part in self._parts]
@@ -67,7 +67,7 @@ class _Source:
 
 
 def _as_one(parts: list[Tensor]) -> Tensor | None:
-    """Return tensors as one, if they already follow one another in memory."""
+    """Return the tensors' concatenation as a view if they are adjacent in memory, or else None."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -80,11 +80,11 @@ def _as_one(parts: list[Tensor]) -> Tensor | None:
 
 
 class Placement:
-    """Puts one copy of the data on each device that needs it.
+    """Puts one copy of the data of ``Batches`` on each device that needs it.
 
     Attributes:
-        seats: For each model, or None for one of another rank.
-        sources: For each of the others, and each column, a source and where its samples start.
+        seats: A ``Seat`` for each model, or None for a model of another rank.
+        sources: By local model and column, the data on its device and the row where it starts.
     """
 
     @torch.inference_mode(False)
@@ -149,7 +149,7 @@ class _Block:
             self._columns.append((sources[0][0].data, offsets))
 
     def gather(self, start: int | None) -> list[Tensor | tuple[Tensor]]:
-        """Return each column: stacked by model, or in a tuple if one tensor serves them all.
+        """Gather a batch of each column: stacked by model, or in a tuple if all models share it.
 
         Without a start, the device's cursor says which step it is.
         """
@@ -167,7 +167,7 @@ class _Block:
         return columns
 
     def stand_ins(self) -> list[Tensor | tuple[Tensor]]:
-        """Return as many tensors as ``gather`` does, without any memory."""
+        """Return meta tensors in the structure that ``gather`` returns, as placeholders."""
         made = (torch.empty(len(self.models), device="meta") for _ in self._columns)
         pairs = zip(made, self._columns, strict=True)
         return [(empty,) if self._is_common and at is None else empty for empty, (_, at) in pairs]
@@ -219,7 +219,7 @@ class Feed:
         return self._gathered
 
     def _argument(self, parts: Sequence[Tensor | tuple[Tensor]]) -> Any:
-        """Join one column of all blocks."""
+        """Join all blocks' batches of one column into a step's argument: a tensor or ``Each``."""
         if len(parts) == 1 and isinstance(parts[0], tuple):
             return parts[0][0]
         if self._is_whole:
@@ -232,7 +232,7 @@ class Feed:
         return Each(values)
 
     def in_graph(self, device: torch.device) -> dict[int, Tensor]:
-        """Gather a step at the device's cursor, and advance that. Keys are places in a call."""
+        """In a capture, gather the next batch and advance the cursor. Keys are tensor positions."""
         gathered = [
             block.gather(None) if block.device == device else block.stand_ins()
             for block in self._blocks
@@ -247,7 +247,7 @@ class Feed:
 
 
 class EpochSchedule:
-    """Splits an epoch into feeds, for the models of a mask."""
+    """Splits an epoch into ``Feed``s, runs of steps with equal shapes, for the masked models."""
 
     @torch.inference_mode(False)
     def __init__(

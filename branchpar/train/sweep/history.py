@@ -53,7 +53,7 @@ class History(Report):
 
     @property
     def monitored(self) -> Tensor:
-        """The values that decide what is best: those of the validation, if there was one."""
+        """The monitored loss or metric by epoch and model: from validation, or else training."""
         if self.monitor is None:
             return self.validation if self._is_validated else self.train
         metrics = self.validation_metrics if self._is_validated else self.train_metrics

@@ -23,7 +23,7 @@ _MOST_STEPS = 64  # In one turn, between two looks at the guards and the progres
 
 
 class Turn(NamedTuple):
-    """One step, or a run of like steps, with the models that take part and their batch sizes."""
+    """The inputs of one step or of several with equal shapes, with their models and batch sizes."""
 
     inputs: Call | Feed
     mask: np.ndarray
@@ -35,13 +35,13 @@ class Turn(NamedTuple):
 
 
 class Loaders:
-    """The training, validation or prediction data of all models, as the turns of an epoch.
+    """Wraps the training, validation or prediction data of all models, and yields ``Turn``s.
 
     With ``is_stepwise``, each turn is one step. Predictions take all rows, in their order.
 
     Attributes:
         is_stale: Whether the user's code may have written to the data since it was read.
-        workers: By a loader's id, what goes through it in its place.
+        workers: By a loader's id, the ``PersistentWorkers`` that iterates over it.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ class Loaders:
             return None
 
     def epoch(self, active: np.ndarray, here: np.ndarray) -> Iterator[Turn]:
-        """Return the turns of one epoch.
+        """Return an iterator over one epoch's steps, as ``Turn``s.
 
         ``here`` marks the models of this rank. ``active`` is read anew for each turn.
         """
@@ -167,7 +167,7 @@ class Loaders:
             counter.refuse_other_axis()
 
     def _iterator(self, index: int) -> Iterator[tuple[tuple[Any, ...], Any]]:
-        """Go through a model's own loader."""
+        """Yield the arguments and the sample count of each batch in one model's loader."""
         loader = self._loaders[index]
         if not isinstance(loader, Batches):
             yield from self._batches_of(loader)

@@ -1,4 +1,4 @@
-"""Each model's mean loss and metrics over some batches, with few waits for the GPU."""
+"""Average each model's loss and metrics over batches, with few waits for the GPU."""
 
 from collections import defaultdict
 

@@ -18,7 +18,7 @@ class Ragged(Each):
 
 
 class ForAnyModels:
-    """Stands for an ``Each`` where the batches do not know how many models there are."""
+    """A lazy ``Each`` of one batch's column, for ``Batches`` that do not know the model count."""
 
     def __init__(self, feeds: Callable[[range], list[Feed]], step: int, column: int) -> None:
         self._feeds, self._step, self._column = feeds, step, column

@@ -31,7 +31,7 @@ Progress = Callable[[int, np.ndarray], None]  # Told how many steps some models 
 
 
 def averaged(trainer: TrainerHandle, job: Job, turns: Iterator[Turn], after: Progress) -> Means:
-    """Run all turns, and return each model's mean loss and metrics."""
+    """Train or evaluate on all of an epoch's steps. Return each model's mean loss and metrics."""
     averager = Averager(len(trainer.learners))
     for turn in turns:
         for results in trainer.run(job, turn.inputs, turn.mask):
@@ -43,7 +43,7 @@ def averaged(trainer: TrainerHandle, job: Job, turns: Iterator[Turn], after: Pro
 def with_monitor_checked(
     trainer: TrainerHandle, turns: Iterator[Turn], monitor: str, validation: Loaders | None
 ) -> Iterator[Turn]:
-    """Return the turns, or raise if a loss does not give the monitored metric.
+    """Check that each loss returns the monitored metric, and return the epoch's steps intact.
 
     Each loss is called once on the first batch, and its effects are undone.
     """
@@ -211,7 +211,7 @@ def predict_all(trainer: TrainerHandle, batches: Any) -> dict[int, Any]:
 
 
 def _spliced(args: tuple[Any, ...]) -> list[Args]:
-    """Return the models' own arguments, if each has a loader."""
+    """Return each model's ``Args`` if the models have separate loaders, or else an empty list."""
     values = args[0].values if len(args) == 1 and type(args[0]) is Each else None
     return [value for value in values if isinstance(value, Args)] if type(values) is list else []
 

@@ -1,4 +1,4 @@
-"""The order of each model's rows in an epoch, which follows from one seed on any device."""
+"""Shuffle each model's rows for an epoch, in an order that one seed gives on any device."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)
 
 
 def _hashed(keys: Tensor) -> Tensor:
-    """Turn the generator's states into random keys. Torch's generators differ between devices."""
+    """Hash integers into random sort keys, since torch's generators differ between devices."""
     for shift, factor in _ROUNDS:
         keys = keys.bitwise_xor_(keys >> shift).mul_(factor)
     return keys
@@ -23,13 +23,13 @@ class RowOrder:
     """Holds and shuffles the row indices of some models, on one device.
 
     Attributes:
-        table: A line for each, padded at the end. Shuffling keeps its memory.
+        table: A line of row indices for each model, padded at the end. It is shuffled in place.
     """
 
     def __init__(
         self, rows: Sequence[np.ndarray], streams: Sequence[int], device: torch.device
     ) -> None:
-        """Take each model's rows. Those with one random stream and as many rows shuffle alike."""
+        """Take each model's rows. Equal ``streams`` numbers and lengths give the same shuffle."""
         lengths, most = list(map(len, rows)), max(int(line_rows.max()) for line_rows in rows)
         distinct = rows[:1] if all(index is rows[0] for index in rows) else rows
         padded = np.zeros((len(distinct), max(lengths)), np.int32 if most < 2**31 else np.int64)

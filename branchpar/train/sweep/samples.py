@@ -29,7 +29,7 @@ class SampleCounter:
         self._seen: dict[int, list[list[Shape]]] = {}
 
     def count(self, args: tuple[Any, ...]) -> Any:
-        """Return the next batch's samples: one number, or one for each model."""
+        """Return the next batch's sample count: one number, or one for each model."""
         due = min(self._left, self._batch_size)
         self._left -= due
         marks = [leaf for leaf in trees.leaves(args, (Each,)) if isinstance(leaf, Each)]
@@ -73,7 +73,7 @@ def _seem_time_major(batches: list[list[Shape]]) -> bool:
     firsts, seconds = zip(*(shapes[0] for shapes in batches), strict=True)
 
     def has_labels(axis: int) -> bool:
-        """Tell whether some tensor has the size of this axis alone."""
+        """Tell whether some tensor, such as labels, has this axis's size but not the other's."""
         return any(
             shapes[0][axis] in shape and shapes[0][1 - axis] not in shape
             for shapes in batches

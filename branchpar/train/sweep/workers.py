@@ -1,4 +1,4 @@
-"""Bring the persistent workers of a ``DataLoader`` to where an interrupted run had them."""
+"""Restore the random state of a ``DataLoader``'s persistent workers when a run is resumed."""
 
 from collections import deque
 from collections.abc import Iterator
