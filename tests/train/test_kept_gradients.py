@@ -185,6 +185,14 @@ def test_a_trainer(device, keep, kind, accumulate):
     assert set(runs_as(both[0])) == {"fused" if kind == "fused" else unfused}
 
 
+def test_a_gradient_that_is_kept_during_an_accumulation_gets_the_rest_of_it(device):
+    results = []
+    for trainer in trainers(device, "fused", accumulate=4):
+        weight = next(trainer.models[1].parameters())
+        results.append(run(trainer.step, device, lambda call, w=weight: w.grad))
+    assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_trainer_copies_no_gradient_that_nobody_keeps(device, accumulate):
     trainer = trainers(device, "fused", accumulate)[0]

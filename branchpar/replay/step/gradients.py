@@ -158,7 +158,9 @@ def set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
         with torch.no_grad():
             for leaf, old in before:
                 assert old is not None
-                leaf.grad = old if leaf.grad is None else old + leaf.grad
+                if (new := leaf.grad) is not None:  # In place where autograd would add in place.
+                    old = new + old if old.is_sparse else old.add_(new)
+                leaf.grad = old
 
 
 @torch.inference_mode(False)

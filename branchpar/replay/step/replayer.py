@@ -112,6 +112,7 @@ class StepReplayer(Replayer):
 
     def build_guards(self) -> Guards:
         self._learn(named_by(self.function))
+        self.eager_optimizers = {}
         if self._may_have_lost_module:  # If it is part of a cycle, new guards would keep it alive.
             gc.collect()
             self._may_have_lost_module = False
@@ -192,5 +193,5 @@ class StepReplayer(Replayer):
                 internals.forget_scaler_step(scaler)
             raise
         self._learn_from(recording.trace, use)  # It may have taken a path that is new.
-        self.eager_optimizers = recording.eager_optimizers
+        self.eager_optimizers |= recording.eager_optimizers
         return recording

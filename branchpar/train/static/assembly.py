@@ -62,6 +62,8 @@ def build_step_plan(
         awaits_graphs = replayers[0].may_record and any(map(can_capture, units))
         return StepPlan(job, steps, models, is_complete=not teams and not awaits_graphs)
 
+    if any(model.record.trace is None for team in teams.values() for model in team):
+        return None  # Its weights have moved along with a group's, so it has to be observed anew.
     for team in teams.values():
         units.setdefault(team[0].learner.device, []).append(SoloUnit(job, team))
     if feed is not None and not (is_on("feed") and all(_can_be_fed(m, feed) for m in models)):
