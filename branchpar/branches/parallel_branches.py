@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ..core import trees
+from ..core import internals, trees
 from ..core.each import Call, Each, call_for
 from ..core.per_thread import PerThread
 from ..core.pickles import public
@@ -32,8 +32,9 @@ from .options import Options, parse_home
 from .placed import Placed
 from .task_graph import TaskGraph
 
-_NONE_CHOSEN: tuple[Any, tuple[str, ...]] = None, ()
-_chosen = PerThread(_NONE_CHOSEN)  # The module that `only` is calling, and the names.
+# The module that `only` is calling, the names, and how many checkpoints are around that call.
+_NONE_CHOSEN: tuple[Any, tuple[str, ...], int] = None, (), 0
+_chosen = PerThread(_NONE_CHOSEN)
 
 
 @public
@@ -85,16 +86,22 @@ class ParallelBranches(Placed):
     # Running
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._run(args, kwargs)
-        if (chosen := _chosen.value)[0] is self:
+        owner, names, checkpoints = _chosen.value
+        if owner is self and torch.compiler.is_compiling():
+            return self._loop_over(names, *self._narrowed(names, (args, kwargs)))
+        if owner is self:
+            if _count_checkpoints() > checkpoints:
+                raise RuntimeError(
+                    "forward checkpoints the branches that only() has chosen, but its backward "
+                    "would repeat all of them.\nPut the checkpoint around only(...) instead."
+                )
             with _chosen.set_to(_NONE_CHOSEN):
-                subset, call = self._subset(chosen[1]), self._narrowed(chosen[1], (args, kwargs))
-                result = subset._run(*call, owner=self)
+                result = self._subset(names)._run(*self._narrowed(names, (args, kwargs)), self)
         else:
             result = self._run(args, kwargs)
-        # With ``only``, a branch may have run on another stream in an earlier call.
-        return quietly(result) if self._scratch.subsets and not current_observer() else result
+        if torch.compiler.is_compiling() or not self._scratch.subsets or current_observer():
+            return result
+        return quietly(result)  # A branch may have had another stream among other branches.
 
     def only(self, *keys: int | str) -> Callable[..., Any]:
         """Return a function that runs and merges just these branches, in this order.
@@ -111,10 +118,9 @@ class ParallelBranches(Placed):
         return partial(self._call_only, names)
 
     def _call_only(self, names: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._loop_over(names, *self._narrowed(names, (args, kwargs)))
-        with _chosen.set_to((self, names)):  # So that hooks and a subclass's forward run as ever.
-            return self(*args, **kwargs)
+        checkpoints = 0 if torch.compiler.is_compiling() else _count_checkpoints()
+        with _chosen.set_to((self, names, checkpoints)):
+            return self(*args, **kwargs)  # So that hooks and a subclass's forward run as ever.
 
     def _subset(self, names: tuple[str, ...]) -> Placed:
         """Return a cached module of just the named branches, with its own plans and recordings."""
@@ -249,10 +255,14 @@ class ParallelBranches(Placed):
         self._options = replace(options, **places)
         self._modules.clear()
         self._modules.update(branches)
-        self.reset()
+        self._scratch.forget()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._modules if self._named else self._modules.values())
+
+
+def _count_checkpoints() -> int:
+    return len(internals.running_checkpoints()) if internals.may_be_checkpointed() else 0
 
 
 def _by_name(branches: Any, named: bool) -> list[tuple[Any, Any]]:

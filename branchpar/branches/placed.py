@@ -47,6 +47,10 @@ class _Scratch:
         self.subsets: BoundedCache[Placed] = BoundedCache(_MOST_SUBSETS)  # By their names.
         self.assigning = self.is_closed = False
 
+    def forget(self) -> None:
+        self.runner = None
+        self.subsets.clear()
+
 
 class Placed(nn.Module):
     """The base of ``ParallelBranches`` and ``BranchGraph``: placement, saving and printing."""
@@ -151,8 +155,8 @@ class Placed(nn.Module):
 
     def reset(self) -> None:
         """Free the recordings, and forget what was learnt about the branches."""
-        self._scratch.runner, self._scratch.is_closed = None, False
-        self._scratch.subsets.clear()
+        self._scratch.forget()
+        self._scratch.is_closed = False
 
     def stop_recording(self) -> None:
         """Keep the recordings, and until ``reset`` run all other kinds of call eagerly."""
@@ -178,14 +182,14 @@ class Placed(nn.Module):
         given = zip(branches, lanes, strict=True)
         pinned = {name: streams.generic(s) for name, s in given if s and is_accelerator(s.device)}
         self._options = replace(self._options, devices=assigned, streams=pinned, parked=None)
-        self.reset()
+        self._scratch.forget()
         return self
 
     def _park(self, device: torch.device | None) -> None:
         """Record that the branches were moved to the CPU or meta, or with None, moved back."""
         if device != self._options.parked:
             self._options = replace(self._options, parked=device)
-            self.reset()
+            self._scratch.forget()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         options = self._options
@@ -195,7 +199,7 @@ class Placed(nn.Module):
             target = fn(torch.empty(0, device=options.parked or anchor)).device
             self._park(None if is_accelerator(target) else target)
         if recurse and convert(self._branches(), options.devices, fn):
-            self.reset()  # Recordings would keep the old weights' memory.
+            self._scratch.forget()  # Recordings would keep the old weights' memory.
         return super()._apply(fn, recurse=False)
 
     def _load_from_state_dict(
@@ -246,4 +250,4 @@ def _restore_placement(module: Placed, incompatible_keys: Any) -> None:
             module._park(None)
         places = {name: module._options.device_of(name) for name in module._branches()}
         move(module._branches(), {name: d for name, d in places.items() if d is not None})
-        module.reset()
+        module._scratch.forget()

@@ -24,7 +24,8 @@ class Cause(enum.Enum):
 
     # The modules, and the arguments and results of a call
     GLOBAL_HOOK = "all modules have a hook, which is taken to need every call"
-    ACCUMULATION_HOOK = "a parameter has a hook that runs once its gradient is accumulated"
+    ACCUMULATION_HOOK = "a parameter has a hook on the accumulation of its gradient"
+    PARAMETER_HOOK = "a parameter has a hook, which only CapturedStep and static branches replay"
     REGISTERS_HOOK = "it registers a hook as it runs, which only a whole step's replay can fire"
     DATA_PARALLEL = "DistributedDataParallel works through hooks"
     TORCHSCRIPT = "{what} is TorchScript, whose modes and attributes cannot be guarded"

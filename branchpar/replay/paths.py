@@ -111,6 +111,6 @@ class Paths:
 
 
 def _leaves_path(trace: Trace, path: tuple[Hashable, ...]) -> bool:
-    """Tell whether a recording would fail at the same read as ``path``, and can be skipped."""
+    """Tell whether a recording contradicts ``path``, the values that this call has read so far."""
     recorded = _outcomes(trace, len(path))
     return recorded[:-1] == path[:-1] and recorded != path

@@ -409,9 +409,10 @@ def test_one_shape_that_does_not_pay_leaves_the_others_their_replay(device):
 
 @pytest.mark.accelerators(1)
 def test_many_hooks_give_one_warning_about_replay(device):
-    model = Net().to(device)
+    model, fired = parallelize(Net().to(device), static=True), []
     for layer in (model.a, model.b, model.c):
-        layer.register_forward_hook(lambda *_: None)
+        layer.register_forward_hook(lambda *_: fired.append(1))
     with pytest.warns(FallbackWarning) as caught:
-        parallelize(model, static=True)(torch.ones(2, 4, device=device))
+        for x in torch.ones(8, 2, 4, device=device):
+            model(x)
     assert sum("not replayed" in str(warning.message) for warning in caught) == 1

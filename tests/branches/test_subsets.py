@@ -7,12 +7,13 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import branchpar
 from branchpar import CapturedStep, Each, ParallelBranches
 from branchpar.core.placement import visible_accelerators
 from tests.front_ends import ADAM
-from tests.loop import Unseen, assert_close, mlp, on_cpu, seed, state_of
+from tests.loop import Unseen, assert_close, mlp, on_cpu, runs_as, seed, state_of
 
 NAMES = "a", "b", "c"
 
@@ -73,6 +74,42 @@ def test_only_can_be_compiled_and_profiled():
     assert_close(compiled(x), plain["c"](x) + plain["a"](x))
     report = branchpar.profile(CapturedStep(lambda x: model.only("c", "a")(x)), x)
     assert {branch.name for branch in report.branches} == {"a", "c"}
+
+
+@pytest.mark.real_devices
+def test_only_holds_in_a_compiled_module_and_fires_its_hooks():
+    (model, plain), x = heads(merge="sum"), torch.randn(5, 4)
+    model.register_forward_hook(lambda _, arguments, output: 2 * output)
+    outer = torch.compile(lambda x: model.only("b")(x), backend="eager")
+    assert_close(outer(x), 2 * plain["b"](x))
+    model.compile(backend="eager")
+    for names in (NAMES, "a", "c", NAMES):
+        call = model if names is NAMES else model.only(names)
+        assert_close(call(x), 2 * sum(plain[name](x) for name in names))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_goes_around_only(is_reentrant):
+    class Checkpointing(ParallelBranches):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=is_reentrant)
+
+    (model, plain), x = heads(merge="sum"), torch.randn(5, 4, requires_grad=True)
+    checkpoint(model.only("b"), x, use_reentrant=is_reentrant).sum().backward()
+    plain["b"](x).sum().backward()
+    assert_close(state_of(model), state_of(plain))
+    with pytest.raises(RuntimeError, match="Put the checkpoint around only"):
+        Checkpointing(plain).only("b")(x)
+
+
+@pytest.mark.accelerators(1)
+def test_a_change_of_the_branches_does_not_lift_stop_recording(device):
+    model, _ = heads(device, merge="sum", static=True)
+    model.stop_recording()
+    del model["a"]
+    for x in torch.randn(6, 5, 4, device=device):
+        model(x)
+    assert runs_as(model) == ["eager"] * 2
 
 
 @pytest.mark.accelerators(1)

@@ -250,8 +250,9 @@ def test_a_model_that_reads_too_much_is_not_replayed_and_says_so(device, front_e
 def test_a_second_parameter_hook_counts_at_once(device):
     both = Both(nets(3), device)
     both.change(lambda side: side.models[0][0].weight.register_hook(torch.clone))
-    both.run(8)
-    both.change(lambda side: side.models[1][0].weight.register_hook(torch.zeros_like)).run(2)
+    with pytest.warns(FallbackWarning, match="a parameter has a hook"):
+        both.run(8)
+        both.change(lambda side: side.models[1][0].weight.register_hook(torch.zeros_like)).run(2)
 
 
 @pytest.mark.parametrize("changed", range(3))

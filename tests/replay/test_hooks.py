@@ -1,6 +1,8 @@
 """Hooks and checkpoints are replayed on the same terms as any other code."""
 
 from contextvars import ContextVar
+from functools import partial
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
@@ -97,7 +99,7 @@ class Reversing(Layers):
         return super().forward(hidden)
 
 
-@pytest.mark.parametrize("front_end", WHOLE_STEPS)
+@pytest.mark.parametrize("front_end", WHOLE_STEPS[:2])
 def test_hooks_on_gradients_replay_in_a_whole_step(device, front_end):
     twins, limit = Twins(Reversing, front_end, device), [0.1]
     on_both(twins, lambda m: m.first.weight.register_hook(lambda g: g.clamp(-limit[0], limit[0])))
@@ -106,6 +108,45 @@ def test_hooks_on_gradients_replay_in_a_whole_step(device, front_end):
         limit[0] = value
         twins.run(WARM)
         assert not twins.run(2)
+
+
+def on_several_gradients(layers):
+    total = torch.zeros_like(layers.first.weight)
+    weights = layers.first.weight, layers.second.weight
+    torch.autograd.graph.register_multi_grad_hook(weights, lambda g: total.add_(g[0]) is None)
+    return total.clone
+
+
+def on_a_node(layers):
+    node = torch.autograd.graph.get_gradient_edge(layers.first.weight).node
+    node.register_prehook(lambda gradients: (gradients[0] * 0,))
+    return lambda: len(node.next_functions)
+
+
+def into_a_queue(layers):
+    queue = SimpleQueue()
+    layers.first.register_forward_hook(lambda _, x, y: queue.put(y.detach()))
+    return queue.qsize
+
+
+def by_setattr(layers):
+    layers.first.weight.register_hook(partial(setattr, holder := SimpleNamespace(), "gradient"))
+    return lambda: holder.gradient.clone()
+
+
+@pytest.mark.filterwarnings("ignore:.*AccumulateGrad node's stream")  # A hook keeps an old one.
+@pytest.mark.parametrize("front_end", WHOLE_STEPS[1:])
+@pytest.mark.parametrize("register", [on_several_gradients, on_a_node, into_a_queue, by_setattr])
+@pytest.mark.parametrize("calls_before", [0, WARM])
+def test_hooks_that_a_replay_would_miss_fire(device, front_end, register, calls_before):
+    twins = Twins(Layers, front_end, device)
+    if calls_before:
+        twins.run(calls_before)
+    readers = on_both(twins, register)
+    with pytest.warns(FallbackWarning):
+        for _ in range(7):
+            twins.run(1)
+            assert_close(readers[0](), readers[1](), **twins.tolerances)
 
 
 class Checkpointed(Layers):

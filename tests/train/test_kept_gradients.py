@@ -58,6 +58,12 @@ def halving(model, optimizer, x):
     optimizer.step()
 
 
+def clears_last(model, optimizer, x):
+    loss_of(model, x).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def twice(model, optimizer, x):
     first(model, optimizer, x)
     first(model, optimizer, -x)
@@ -136,7 +142,7 @@ class Lagging(torch.optim.SGD):
 
 
 @pytest.mark.accelerators(1)
-@pytest.mark.parametrize("body", [first, in_place, halving, twice])
+@pytest.mark.parametrize("body", [first, in_place, halving, twice, clears_last])
 def test_an_optimizer_that_keeps_gradients_in_a_captured_step(device, body):
     results = []
     for model, step, ran in captured_and_plain(device, body, Lagging):
@@ -144,6 +150,21 @@ def test_an_optimizer_that_keeps_gradients_in_a_captured_step(device, body):
         results.append((state_of(model), len(ran)))
     assert_close(results[0][0], results[1][0], rtol=1e-4, atol=1e-5)
     assert results[0][1] < CALLS - 8
+
+
+@pytest.mark.accelerators(1)
+def test_a_kind_of_call_that_ends_without_gradients_spares_a_kept_one(device):
+    model, x = mlp().to(device), torch.randn(6, 4, device=device)
+    optimizer = torch.optim.RMSprop(model.parameters())
+    step = CapturedStep(lambda body: body(model, optimizer, x), optimizer)
+    for _ in range(8):
+        model.zero_grad()
+        step(clears_last)
+        step(adding)
+    kept, value = model[0].weight.grad, model[0].weight.grad.clone()
+    model.zero_grad()
+    step(clears_last)
+    assert_close(kept, value)
 
 
 class Clearing(torch.optim.SGD):

@@ -235,3 +235,15 @@ def test_dropping_a_trainer_frees_it_and_another_takes_over(device):
     assert runs_as(both.run().trainer) == ["fused"] * 3
     both.trainer.reset()
     assert both.run(1).runs_as == ["warm-up"] * 3
+
+
+@pytest.mark.real_devices
+def test_one_model_of_a_group_that_reads_values_on_the_cpu_runs_eagerly():
+    def hook(module, arguments, output):
+        return output * 0 if max(output.flatten().tolist()) > 20 else None
+
+    both = Both(nets(4), "cpu")
+    both.change(lambda side: side.models[2][0].register_forward_hook(hook))
+    with pytest.warns(FallbackWarning, match="model '2' runs eagerly: Tensor.tolist"):
+        both.run(8)
+    assert both.runs_as == ["fused", "fused", "eager", "fused"]

@@ -38,7 +38,7 @@ def execute(
     execution = Execution(plan, calls, history or CallHistory(is_new=False), home, common)
     if not execution.schedule.streams:
         return execution.go_through_schedule()
-    from .side_streams import side_streams  # Branches on a GPU each need none of that.
+    from .side_streams import side_streams  # Loaded late, since most calls have none.
 
     with side_streams(plan, execution.schedule) as execution.sides:
         return execution.go_through_schedule()

@@ -1,7 +1,7 @@
 """Call a task whose arguments hold objects with tensors on another device, such as a cache.
 
 A copy stands in for each such object, and what the task does to that copy is then done to the
-original. A call with only tensors and numbers as arguments does not come here.
+original. A call with only tensors and numbers as arguments needs no stand-ins.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

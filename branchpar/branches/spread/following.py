@@ -67,7 +67,7 @@ class SpreadModel:
 
 
 class _TensorMover:
-    """Intercepts calls of torch's Python API, and moves each call's tensors to one device.
+    """The callback of a function mode, which moves the tensors of each call to one device.
 
     That is the device where the operation writes, or else that of the weight last used.
 
@@ -75,7 +75,8 @@ class _TensorMover:
         weights: The ids of the model's parameters and buffers.
         accelerators: The model's GPUs, whose random draws a checkpoint has to repeat.
         early: Copies of the call's inputs that were made beforehand.
-        sees_checkpoints: False under a compiler or a transform, which have no such repeats.
+        sees_checkpoints: Whether to hook into activation checkpoints, so that their repeats move
+            tensors in the same way. Not under a compiler or a transform.
     """
 
     def __init__(

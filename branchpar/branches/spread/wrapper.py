@@ -54,11 +54,11 @@ class _RunState:
     """
 
     def __init__(self, model: nn.Module, options: Options) -> None:
-        self.options, self.pool = options, list[torch.device]()
+        self.options, self.pool, self.is_closed = options, list[torch.device](), False
         self.reset(model)
 
     def reset(self, model: nn.Module) -> None:
-        options, self.was_captured, self.is_closed = self.options, False, False
+        options, self.was_captured = self.options, False
         self.accelerators: list[torch.device] | None = None
         self.static: StaticModel | None = None
         self.spread: SpreadModel | None = None
@@ -166,6 +166,7 @@ class Parallelized(nn.Module):
     def reset(self) -> None:
         """Free the recordings, and forget what earlier calls have shown."""
         self._scratch.reset(self._model)
+        self._scratch.is_closed = False
 
     def stop_recording(self) -> None:
         """Keep the recordings, and until ``reset`` run all other kinds of call eagerly."""
@@ -214,7 +215,7 @@ class Parallelized(nn.Module):
             self._model._apply(placed)
             for module in self._model.modules() if devices else ():
                 announce(module, location_of(weights_of(module)))
-        self.reset()
+        self._scratch.reset(self._model)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._convert(fn, always=False)

@@ -18,15 +18,17 @@ from torch.utils.hooks import RemovableHandle
 from ..per_thread import PerThread
 from .compiler import hidden_from_compiler
 from .fail_safe import optional, required
+from .surroundings import without_dispatch_modes
 
 _gradient_hooks = attrgetter("_backward_hooks")
 _accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
 _watching = PerThread(False)
+_probes = [0]  # How many hooks were registered only to get at a node's table.
 
 
 def hooks_registered() -> int:
     """Return a number that grows whenever any hook is registered."""
-    return RemovableHandle.next_id
+    return RemovableHandle.next_id - _probes[0]
 
 
 @required
@@ -148,6 +150,23 @@ def accumulation_hooks(tensors: list[Tensor]) -> Iterator[Any]:
 
 def node_hooks(node: Any) -> dict[int, Any]:
     """Return the dict that holds an autograd node's post-hooks, and not a copy of it."""
-    handle = node.register_hook(lambda *_: None)
+    return _table_behind(node.register_hook)
+
+
+def _table_behind(register: Callable[..., Any]) -> dict[int, Any]:
+    handle = register(lambda *_: None)
+    _probes[0] += 1
     handle.remove()
     return handle.hooks_dict_ref()
+
+
+def accumulator_hooks(leaves: list[Tensor]) -> list[dict[int, Any]]:
+    """Return the tables of the hooks that depend on the leaves' ``AccumulateGrad`` nodes."""
+    tables: list[dict[int, Any]] = []
+    with torch.inference_mode(False), without_dispatch_modes():
+        for leaf in (leaf for leaf in leaves if leaf.requires_grad):
+            node, own = torch.autograd.graph.get_gradient_edge(leaf).node, tensor_hooks(leaf) or {}
+            tables += map(_table_behind, (node.register_hook, node.register_prehook))
+            names = (getattr(hook, "__qualname__", "") for hook in own.values())
+            tables += [own] * any(name.startswith("register_multi_grad_hook") for name in names)
+    return tables

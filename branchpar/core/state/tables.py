@@ -14,6 +14,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from operator import attrgetter, call, methodcaller
+from queue import SimpleQueue
 from types import (
     BuiltinMethodType,
     CellType,
@@ -218,6 +219,8 @@ def contents_of(value: Any) -> Table | None:
         return Probe(value, call)
     if kind is ContextVar:
         return Probe(value, _context_value, put=ContextVar.set)
+    if issubclass(kind, SimpleQueue):
+        return Probe(value, SimpleQueue.qsize, is_copy=True)
     if _is_small_cache(value):
         return Cached(value)
     if kind is CellType:

@@ -233,6 +233,8 @@ class Walk:
         self._pending += [(p, place, None) for p in fixed_parts(value) if type(p) not in ATOMS]
         if isinstance(value, operator.attrgetter | operator.methodcaller):
             self._reads.loose_names.update(re.findall(r"\w+", repr(value)))
+        elif isinstance(value, partial) and value.func in (getattr, setattr):
+            self._reads.loose_names.update(name for name in value.args[1:2] if type(name) is str)
         elif is_iterator(value):
             self.iterators.append(place)
 

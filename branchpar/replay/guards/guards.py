@@ -211,7 +211,8 @@ class Guards:
         return not self._weights.holds() or any(self._moved()) or not self._check_addresses()
 
     def _find_hooks(self) -> list[dict[int, Any]]:
-        return list(filter(None, chain(self._hook_tables, internals.gradient_hooks(self.leaves))))
+        of_leaves = internals.gradient_hooks(self.leaves), internals.accumulator_hooks(self.leaves)
+        return list(filter(None, chain(self._hook_tables, *of_leaves)))
 
     def hooks(self) -> list[tuple[dict[int, Any], int]]:
         """Return each watched module or gradient hook, as its dict and its key there."""

@@ -124,7 +124,8 @@ class GradientCapture:
         }
         self._move_home(list(new))
         outgoing = {leaf: self._home_of(leaf) for leaf in new}
-        return RecordedGradients(self._incoming, outgoing, results)
+        between = [home for _, handed in self._handed_out for home in handed.values() if home]
+        return RecordedGradients(self._incoming, outgoing, results, between)
 
     def restore(self) -> None:
         """Give the leaves the gradients that they had before the capture."""
@@ -140,7 +141,7 @@ def guard_leaves(guards: Guards) -> list[Tensor]:
     leaves = guards.leaves = [
         t for t in guards.tensors if t.is_leaf and (t.requires_grad or isinstance(t, nn.Parameter))
     ]
-    if any(internals.accumulation_hooks(leaves)):
+    if any(internals.accumulation_hooks(leaves)) or any(internals.accumulator_hooks(leaves)):
         guards.fallback_reasons.append(Cause.ACCUMULATION_HOOK())
     if any(isinstance(module, DistributedDataParallel) for module in guards.modules):
         guards.fallback_reasons.append(Cause.DATA_PARALLEL())

@@ -127,6 +127,7 @@ class RecordedGradients:
         incoming: The leaves whose gradients it reads, each with its home. None means no gradient.
         outgoing: The leaves that it leaves with a new gradient, or with none.
         written: For each incoming gradient that it writes to in place, where the result is.
+        between: The homes that it also writes, for an optimizer that steps between its graphs.
     """
 
     def __init__(
@@ -134,10 +135,11 @@ class RecordedGradients:
         incoming: Mapping[Tensor, Home | None],
         outgoing: Mapping[Tensor, Home | None],
         written: Mapping[Tensor, Tensor],
+        between: Sequence[Home] = (),
     ) -> None:
         self._incoming, self._outgoing, self._written = incoming, outgoing, written
         self._leaves = list({**incoming, **outgoing})
-        homes = filter(None, (*incoming.values(), *outgoing.values()))
+        homes = filter(None, (*incoming.values(), *outgoing.values(), *between))
         self._lent = LentHomes(list(dict.fromkeys(homes)))
         self._watch, self._seen = GradientWatch(self._leaves), object()
         self._has_looked = False

@@ -95,16 +95,20 @@ class StepReplayer(Replayer):
             else:
                 self._loose[id(item)] = item
 
-    def _learn_from(self, trace: Trace, use: StepUse) -> None:
+    def _learn_from(self, trace: Trace, use: StepUse, arguments: int = 0) -> None:
         trained = [tensor for tensor in trace.trainable.values() if tensor.is_leaf]
         self._learn([*use.objects, *trained, *trace.scalers])
         if use.cleared or use.has_looked:
-            cleared = set(
-                use.cleared if self._cleared is None else self._cleared & use.cleared.keys()
-            )
-            if cleared != (self._cleared or set()):
-                self.forget_guards()  # The kinds of call are told apart in another way now.
-            self._cleared = cleared
+            known = self._cleared
+            self._cleared = set(use.cleared) if known is None else known & use.cleared.keys()
+            self._mask_cleared()
+            # A trace knows a gradient by its place among the inputs, after the arguments.
+            is_placed = known is not None or max(trace.used_inputs, default=-1) >= arguments
+            if self._cleared != (known or set()) and is_placed:
+                self.forget_guards()
+
+    def _mask_cleared(self) -> None:
+        self._ignored = int.from_bytes(id(leaf) in (self._cleared or ()) for leaf in self._leaves)
 
     def _incoming(self) -> list[Tensor]:
         """Return the leaves whose existing gradients a step may use, as it does not clear them."""
@@ -129,7 +133,7 @@ class StepReplayer(Replayer):
         self._leaves = guard_leaves(guards)
         if list(map(id, self._leaves)) != list(map(id, self._gradients.leaves)):
             self._gradients.leaves = self._leaves
-        self._ignored = int.from_bytes(id(leaf) in (self._cleared or ()) for leaf in self._leaves)
+        self._mask_cleared()
         for optimizer in self._optimizers:
             guards.watch_value(partial(form_of, optimizer))
             if why_eager(optimizer) is None:
@@ -157,7 +161,7 @@ class StepReplayer(Replayer):
 
     def other_state(self) -> Hashable:
         # Backward adds to a gradient that is there, and creates one that is not.
-        return int.from_bytes(self._gradients.read()[0]) | self._ignored
+        return int.from_bytes(self._gradients.read()[0]) & ~self._ignored
 
     def run_with_new_state(self, call: Call) -> Any:
         use = StepUse(_modules_among(call))
@@ -172,7 +176,7 @@ class StepReplayer(Replayer):
         gradients = [gradient for _, gradient in with_gradients(self._incoming())]
         tensors = inputs + gradients
         result, trace = observe_step(self.function, call, tensors, self._optimizers, use)
-        self._learn_from(trace, use)
+        self._learn_from(trace, use, len(inputs))
         if not any(map(can_capture, trace.devices)):
             trace.fallback_reasons = [Cause.NO_GPU_WORK()]
         return result, trace
@@ -192,6 +196,6 @@ class StepReplayer(Replayer):
             for scaler in at_rest:  # The step is about to begin again.
                 internals.forget_scaler_step(scaler)
             raise
-        self._learn_from(recording.trace, use)  # It may have taken a path that is new.
+        self._learn_from(recording.trace, use, len(inputs))  # It may have taken a path that is new.
         self.eager_optimizers |= recording.eager_optimizers
         return recording

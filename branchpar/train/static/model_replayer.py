@@ -36,6 +36,7 @@ from ..learner import Job, Learner, Outcome
 from .separate import SeparateStep
 
 _MOST_RECORDS = 32
+_ATTENTION = nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
 
 
 @dataclass
@@ -112,7 +113,8 @@ class ModelReplayer(Replayer):
         guards = Guards([(None, root) for root in self.roots], self.guards_cache.reads)
         for parameter in self._parameters:
             guards.watch_tensor(parameter)
-        guard_leaves(guards)
+        if any(internals.gradient_hooks(guard_leaves(guards))):  # Taping hides `.grad` from it.
+            guards.fallback_reasons.append(Cause.PARAMETER_HOOK())
         return guards
 
     def select(self, job: Job, kind: Hashable) -> ModelRecord | None:
@@ -204,6 +206,10 @@ class ModelReplayer(Replayer):
             earlier = TapedCall(group, tape, known.externals)
         trained = trained_by(self.learner) if self._job is Job.TRAIN else []
         is_on_cpu = device.type == "cpu"  # A GPU's observer knows better what is read back.
+        # Under the function mode that sees reads, these layers would give other results.
+        has_fast_path = any(
+            isinstance(m, _ATTENTION) and not m.training for m in self.guards.modules
+        )
         taping: Any = None
         gradients: list[Tensor | None] = []
 
@@ -213,7 +219,7 @@ class ModelReplayer(Replayer):
             versions = [0 if x.is_inference() else internals.version(x) for x in inputs]
             watching = taping.watching(
                 taping.on_op,
-                sees_reads=is_on_cpu and earlier is not None,
+                sees_reads=is_on_cpu and (earlier is not None or not has_fast_path),
                 unrolls=has_recurrent_layers(self.guards.modules),
                 sees_compiled_code=True,
             )
