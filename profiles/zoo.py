@@ -240,7 +240,9 @@ def main():
     features = "checkpointing", "hidden-states"
     parser.add_argument("--switch-on", nargs="+", default=(), choices=features)
     options, device = parser.parse_args(), torch.device("cuda:0")
-    names = options.names or [*LISTED, *OTHERS]
+    everything = LISTED | OTHERS
+    have_features = [name for name in everything if "hugging" in repr(everything[name])]
+    names = options.names or (have_features if options.switch_on else list(everything))
     print_heading("zoo", "Public architectures", device, 1 + options.pairs)
     work = list(zip(names[::2], [*names[1::2], names[0]], strict=False)) if options.pairs else names
     workers = SimpleQueue()

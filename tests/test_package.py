@@ -95,7 +95,7 @@ def test_an_eager_call_loads_nothing_of_replay():
 def test_an_eager_call_in_line_loads_neither_tracer_nor_walker_nor_reports():
     code = (
         "import sys, torch; from branchpar import ParallelBranches; "
-        "model = ParallelBranches([torch.nn.Linear(2, 2) for _ in range(2)], 'auto', merge='sum'); "
+        "model = ParallelBranches([torch.nn.Linear(2, 2) for _ in range(2)], 'cpu', merge='sum'); "
         "[model(torch.ones(1, 2)).sum().backward() for _ in range(3)]; "
         "print(*(name for name, own in sys.modules.items() if '__file__' in dir(own)))"
     )

@@ -440,9 +440,11 @@ def test_branches_whose_own_graphs_share_a_pool(device, how, options):
 
 
 def test_a_capture_that_fails_frees_its_pool(device):
+    is_capturing = torch.cuda.is_current_stream_capturing  # By that name, it would not be tried.
+
     def step(x):
         large = torch.empty(2**26, device=device)
-        if torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             torch.cuda.synchronize()
         return x + large.zero_()[0]
 

@@ -397,7 +397,7 @@ def resume_all(folder, epochs):
 def test_an_unchanged_sweep_resumes_in_a_new_process(tmp_path):
     resume_all(tmp_path, 1)
     code = f"from {__name__} import resume_all; resume_all({str(tmp_path)!r}, 2)"
-    run(sys.executable, "-c", code, CUDA_VISIBLE_DEVICES="")
+    run(sys.executable, "-c", code)
 
 
 def test_a_file_that_knows_only_the_named_settings_resumes(tmp_path):
