@@ -101,6 +101,10 @@ class Cause(enum.Enum):
         "{what}{where} draws under activation checkpointing, which rewinds the generator; "
         "a CapturedStep replays that"
     )
+    CHECKPOINTED_CHANGE = (
+        "{what}{where} works in another way under a capture, and a checkpoint has to repeat it; "
+        "a CapturedStep replays that"
+    )
     REWINDS_TOO_FAR = "a checkpoint repeats {what}{where} across a wait, or on another device"
 
     # Gradients and optimizers

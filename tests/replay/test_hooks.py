@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from branchpar import CapturedStep, FallbackWarning, ParallelBranches
-from tests.front_ends import FRONT_ENDS, WARM, Twins
+from tests.front_ends import FRONT_ENDS, WARM, Twins, is_capturing
 from tests.loop import assert_close, seed
 
 pytestmark = pytest.mark.accelerators(1)
@@ -170,6 +170,27 @@ def test_a_checkpoint_repeats_its_dropout_in_a_whole_step(device, front_end, is_
     on_both(twins, lambda module: setattr(module, "is_reentrant", is_reentrant))
     twins.run(WARM)
     assert not twins.run(3)
+
+
+class Attending(Layers):
+    def block(self, x):
+        heads = self.second(x).repeat(1, 8).view(1, 2, 6, 16)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads).sum(1)[0, :, :4]
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False)
+
+
+class Noticing(Attending):
+    def block(self, x):
+        hidden = self.second(x).tanh()
+        return hidden.square() if is_capturing() else hidden * hidden
+
+
+@pytest.mark.parametrize("kind", [pytest.param(Attending, marks=pytest.mark.gpus(1)), Noticing])
+def test_a_static_checkpoint_that_a_backward_could_not_repeat_runs_eagerly(device, kind):
+    with pytest.warns(FallbackWarning, match="a checkpoint has to repeat it"):
+        Twins(kind, "static", device).run(WARM)
 
 
 class WaitsAfterCheckpoint(Checkpointed):

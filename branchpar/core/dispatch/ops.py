@@ -210,11 +210,16 @@ class Op:
             return bool(named.get("dropout_p"))
         return named.get("train") is not False and named.get("dropout") != 0
 
+    @property
+    def saves_seed(self) -> bool:
+        """Whether it saves a seed for backward: on the GPU in a capture, and else on the CPU."""
+        return self.name in _SEEDS
+
     def seeds_in(self, result: Any) -> Sequence[Tensor]:
         return self.seed_slots_in(result) if self.draws else ()
 
     def seed_slots_in(self, result: Any) -> Sequence[Tensor]:
-        return result[_SEEDS[self.name]] if self.name in _SEEDS else ()
+        return result[_SEEDS[self.name]] if self.saves_seed else ()
 
     @property
     def has_own_generator(self) -> bool:

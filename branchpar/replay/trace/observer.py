@@ -216,6 +216,8 @@ class Observer:
             self.note_devices(op.devices)
         if op.info.is_seeded and op.draws:
             self._note_draw(op)
+        if not self._has_backward and internals.saved_tensor_hooks() != self._saved_tensor_hooks:
+            self._note_checkpointed(op)
         if op.name == _UNSCALE:
             self._overflow_flags[address_of(op.args[1])] = op.args[1]
             self.trace.scalers += internals.running_scalers()
@@ -234,6 +236,16 @@ class Observer:
             positions = self._on_op(search)
             self.trace.masks[key] = mask.data, positions
         return self.trace.masks[key][1]
+
+    def _note_checkpointed(self, op: Op) -> None:
+        """Refuse what an eager backward could not repeat as the captured forward has done it."""
+        if self._forward is not None:
+            return
+        names, expected = self.trace.checkpointed, self._expected
+        at = len(names)
+        if op.saves_seed or (expected and expected.checkpointed[at : at + 1] != [op.name]):
+            self.refuse(Cause.CHECKPOINTED_CHANGE(op.label))
+        names.append(op.name)
 
     def _note_draw(self, op: Op) -> None:
         self.trace.draws = True

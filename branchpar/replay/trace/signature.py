@@ -66,6 +66,7 @@ class Trace(Tape[Operation]):
     backward_nodes: set[int] = field(default_factory=set)  # The numbers of those that ran.
     result_objects: list[weakref.ref[Any]] = field(default_factory=list)
     replaced: dict[int, Tensor] = field(default_factory=dict)
+    checkpointed: list[str] = field(default_factory=list)  # The operations inside checkpoints.
     sizes: list[int] = field(default_factory=list)
     scalers: list[torch.amp.GradScaler] = field(default_factory=list)
 
