@@ -97,7 +97,7 @@ def distillation(name):
     student, text = bert(num_hidden_layers=6), tokens(32, 128)
 
     def build(with_hidden_states):
-        models = ParallelBranches([copy.deepcopy(student), *teachers])
+        models = ParallelBranches(copy.deepcopy([student, *teachers]))
 
         def loss_of(text):
             ours, *theirs = models(**text, output_hidden_states=with_hidden_states)
