@@ -411,3 +411,21 @@ def test_a_file_that_knows_only_the_named_settings_resumes(tmp_path):
     assert torch.equal(losses(by_key(1.0), 2, **saving), losses(by_key(1.0), 2))
     with pytest.raises(ValueError, match=r"weight_a was 1\.0, not 2\.0"):
         losses(by_key(2.0), 3, **saving)
+
+
+def test_a_module_that_the_loss_imports_counts(tmp_path, monkeypatch):
+    def loss(model, x, y):
+        from sweep_settings import WEIGHT
+
+        return WEIGHT * squared_error(model, x, y)
+
+    def run_with(weight, epochs):
+        (tmp_path / "sweep_settings.py").write_text(f"WEIGHT = {weight}")
+        sys.modules.pop("sweep_settings", None)
+        return losses({"loss": loss}, epochs, checkpoint=tmp_path / "a.pt", resume=True)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    run_with(1.0, 1)
+    assert torch.equal(run_with(1.0, 2), losses({"loss": loss}, 2))
+    with pytest.raises(ValueError, match=r"WEIGHT was 1\.0, not 2\.25"):
+        run_with(2.25, 2)

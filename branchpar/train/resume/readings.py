@@ -15,13 +15,15 @@ import sys
 import zlib
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import date, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache, partial
+from importlib import import_module
+from importlib.util import find_spec, resolve_name
 from math import prod
 from numbers import Number
 from operator import attrgetter, itemgetter, methodcaller
@@ -40,6 +42,7 @@ from ...branches.placed import Placed
 from ...core import arrays, internals, objects
 from ...core.each import Each
 from ...core.placement import is_plain, memory_of
+from ...core.state.bytecode import nested_codes
 from ...core.state.tables import is_generator
 from .reach import CALLED, Reach
 from .uses import Use, is_basic, is_users, variables_of
@@ -426,8 +429,23 @@ class Reading:
         self._add(path, variables | variables_of(function) | {"__defaults__": defaults})
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         self.setters[path] = partial(_set_variable, cells, scope)
+        self._late += [(path, f"import {m.__name__}", m) for m in _imported_by(function)]
         if "globals" in global_names or "eval" in global_names:
             self._held_back[path] = function, {k: v for k, v in scope.items() if k[0] != "_"}
+
+
+def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
+    """Yield the modules of the user's program that a function imports as it runs."""
+    package = function.__globals__.get("__package__")
+    for code in nested_codes(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, _, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                with suppress(ImportError, ValueError):  # It may be optional.
+                    name = resolve_name("." * level.argval + step.argval, package)
+                    top = find_spec(name.partition(".")[0])
+                    if top and "-packages" not in str(top.origin) and not is_basic(name):
+                        yield import_module(name)
 
 
 def _is_private(owner: Any, name: Any) -> bool:
