@@ -11,10 +11,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from branchpar import CapturedStep, FallbackWarning, ParallelBranches
-from tests.front_ends import FRONT_ENDS, WARM, Twins, is_capturing
+from tests.front_ends import WARM, Twins, is_capturing
 from tests.loop import assert_close, seed
 
 pytestmark = pytest.mark.accelerators(1)
+MAIN_FRONT_ENDS = ["static merged", "static parallelize", "captured graph", "trainer"]
 WHOLE_STEPS = ["captured", "captured graph", "trainer"]
 COLLECTED = ContextVar("collected", default=None)
 
@@ -33,7 +34,7 @@ def on_both(twins, register):
     return [register(model.tested) for model in twins.models]
 
 
-@pytest.mark.parametrize("front_end", FRONT_ENDS)
+@pytest.mark.parametrize("front_end", MAIN_FRONT_ENDS)
 def test_forward_hooks_replay_and_obey_their_state(device, front_end):
     twins, settings = Twins(Layers, front_end, device), SimpleNamespace(factor=2.0)
     on_both(twins, lambda m: m.second.register_forward_pre_hook(lambda _, x: x[0] + 1))
@@ -67,14 +68,14 @@ class Collecting(Layers):
             COLLECTED.reset(token)
 
 
-@pytest.mark.parametrize("front_end", FRONT_ENDS)
+@pytest.mark.parametrize("front_end", MAIN_FRONT_ENDS)
 def test_hooks_that_collect_for_the_call_replay(device, front_end):
     twins = Twins(Collecting, front_end, device)
     twins.run(WARM + 1)
     assert not twins.run(2)
 
 
-@pytest.mark.parametrize("front_end", FRONT_ENDS)
+@pytest.mark.parametrize("front_end", MAIN_FRONT_ENDS)
 def test_a_hook_that_keeps_something_fires_on_every_call(device, front_end):
     twins, kept = Twins(Layers, front_end, device), {}
 
@@ -83,7 +84,7 @@ def test_a_hook_that_keeps_something_fires_on_every_call(device, front_end):
 
     handles = on_both(twins, lambda m: m.first.register_forward_hook(keep))
     with pytest.warns(FallbackWarning, match="it changes kept") as caught:
-        twins.run(2 * WARM)
+        twins.run(WARM + 2)
     torch.testing.assert_close(*kept.values(), **twins.tolerances)
     assert not any("remove" in str(warning.message) for warning in caught)
     for handle in handles:

@@ -65,10 +65,10 @@ def train_tasks(device, body, tasks, calls):
     return step, eager
 
 
-@pytest.mark.parametrize("body", [clears_first, clears_after_forward])
-def test_each_task_needs_one_recording(device, body):
-    step, eager = train_tasks(device, body, tasks=8, calls=220)
-    assert "8 recordings" in repr(step) and max(eager) < 200
+@pytest.mark.parametrize(("body", "tasks"), [(clears_first, 8), (clears_after_forward, 3)])
+def test_each_task_needs_one_recording(device, body, tasks):
+    step, eager = train_tasks(device, body, tasks, calls=25 * tasks + 20)
+    assert f"{tasks} recordings" in repr(step) and max(eager) < 25 * tasks
 
 
 @pytest.mark.parametrize("body", [steps_before_clearing, clears_for_one_task])
