@@ -262,11 +262,30 @@ class Config:
 
 def closure(weight):
     return lambda: weight
+
+class Decay:
+    def __init__(self, weight):
+        self.weight = weight
+
+    def update(self, model):
+        next(model.parameters()).data /= self.weight
 """,
     LIBRARY,
 )
 
+
+def decayed(value):
+    decay = LIBRARY["Decay"](value)
+
+    def loss(model, x, y):
+        decay.update(model)
+        return squared_error(model, x, y)
+
+    return {"loss": loss}
+
+
 CHANGES = {
+    "a library's object that changes the model": decayed,
     **{
         f"getattr of {k}": lambda v, k=k: READERS["getattr"](HOLDERS[k](weight_a=v))
         for k in HOLDERS

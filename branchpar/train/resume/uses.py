@@ -19,7 +19,11 @@ _REFLECTION = {
 }
 # What these return holds the items of their argument, or of their object.
 _PASSING_ON = {"enumerate", "zip", "reversed", "list", "tuple", "items", "values", "get", "copy"}
-_LOGGING = re.compile(r"(log|add|set)_\w+|log|debug|info|warning|error|write|flush|update|track")
+# Methods that only put something out. One such as `update` may change what it is given.
+_LOGGING = re.compile(
+    r"log(_\w+)?|debug|info|warning|error|write|flush|set_(postfix|description)"
+    r"|add_(scalars?|histogram|images?|figure|text)"
+)
 
 
 class Use(enum.IntEnum):
