@@ -1,4 +1,4 @@
-"""Describe the data and settings that a run depends on, as text that a checkpoint can store.
+"""Find the data and settings that a run depends on, each under a path that a checkpoint stores.
 
 The walk starts at the models, losses, schedulers and loaders. Of an object it first takes the
 attributes that the code on its way names, so that ``args.epochs`` or a run's id is no part of a
@@ -6,7 +6,6 @@ sweep. It then widens, to whatever else that code could read. An object goes by 
 reaches it, and checkpoints hold those paths, so the order of the first part must not change.
 """
 
-import dis
 import enum
 import inspect
 import os
@@ -15,20 +14,16 @@ import sys
 import zlib
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import date, timedelta
 from decimal import Decimal
 from fractions import Fraction
-from functools import lru_cache, partial
-from importlib import import_module
-from importlib.util import find_spec, resolve_name
-from math import prod
+from functools import partial
 from numbers import Number
 from operator import attrgetter, itemgetter, methodcaller
-from pathlib import PurePath
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -39,12 +34,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
 
 from ...branches.placed import Placed
-from ...core import arrays, internals, objects
+from ...core import internals, objects
 from ...core.each import Each
-from ...core.placement import is_plain, memory_of
-from ...core.state.bytecode import nested_codes
 from ...core.state.tables import is_generator
+from .function_code import imported_by, read_code
 from .reach import CALLED, Reach
+from .texts import Describer, NotData, is_array
 from .uses import Use, is_basic, is_users, variables_of
 
 _ENTRY_POINTS = "forward __call__ __getitem__ __getitems__ __iter__ __len__ step training".split()  # noqa: SIM905
@@ -56,25 +51,16 @@ _KNOWN_BY_REPR = (
 )
 _BOOKKEEPING = {*vars(nn.Module()), "_last_lr"} - {"training"}
 _OF_OPTIMIZERS = "_opt_called", "_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"
-_DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
-_LONGEST_TEXT, _FEWEST_REMEMBERED = 80, 2**18
 _PYTHON = "{}.{}".format(*sys.version_info)
 
 Setter = Callable[[Any, Any], Any]
-# By id: the data, its count of writes, and its text.
-Checksums = dict[int, tuple[Any, int | None, str]]
-
-
-class _NotData(Exception):
-    pass
 
 
 class Reading:
     """A snapshot of all settings that a run can reach, each under a path like ``models['a'].2.p``.
 
     Args:
-        weights: The memory of the tensors that the trainer's own state holds.
-        checksums: Earlier checksums of data, which is read again only if torch has written to it.
+        describer: Gives the text of each value that the walk reaches.
 
     Attributes:
         texts: For each path, a description that is equal for equal values.
@@ -84,26 +70,19 @@ class Reading:
             key is a change too. A library's attributes come and go with its versions.
         widened: The paths that only the second part of the walk has reached.
         private: Those of them that are inside a library's private attributes.
-        checksums: Those of all large data that it has read.
         setters: By a holder's path, what gives one of its keys a value.
     """
 
     def __init__(
-        self,
-        roots: Mapping[str, Any],
-        weights: Collection[Hashable],
-        checksums: Checksums,
-        *,
-        widens: bool = True,
+        self, roots: Mapping[str, Any], describer: Describer, *, widens: bool = True
     ) -> None:
         self.texts: dict[str, str] = {}
         self.data: dict[str, tuple[str, Any, Any]] = {}
         self.complete: set[str] = set()
         self.private: set[str] = set()
         self.objects: dict[str, Any] = {}
-        self.checksums: Checksums = {}
         self.setters: dict[str, Setter] = {"": lambda key, value: None}
-        self._weights, self._earlier = weights, checksums
+        self.describer = describer
         self._names, self._users_names = set(_ENTRY_POINTS), set[str]()
         self._unnamed: dict[str, list[tuple[str, Any, Any]]] = {}
         # What only the second part of the walk starts from.
@@ -113,7 +92,6 @@ class Reading:
         )
         self._undecided = deque[tuple[str, Mapping[Any, Any]]]()
         self._opened: dict[int, Any] = {}
-        self._known: dict[int, tuple[Any, str]] = {}
         self._reach, self._classes = Reach(), dict[str, type]()
         # By path, an object and its parts that have not counted so far.
         self._held_back: dict[str, tuple[Any, dict[Any, Any]]] = {}
@@ -176,12 +154,7 @@ class Reading:
         if is_users(home) or isinstance(owner, _NAMESPACES) or home == "types":
             return use is Use.ALL or (use is Use.ITEMS and _has_library_methods(owner))
         # A library's helper functions are not followed, so all its plain data counts.
-        return (use is Use.ALL or not is_basic(home)) and self._is_data(value)
-
-    def _is_data(self, value: Any) -> bool:
-        with suppress(_NotData):
-            return bool(self._text_of(value, 0))
-        return False
+        return (use is Use.ALL or not is_basic(home)) and self.describer.is_data(value)
 
     def _entries_that_count(self, mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """Return a mapping without the options that the code never names. Data always stays.
@@ -193,7 +166,7 @@ class Reading:
         return {
             key: value
             for key, value in mapping.items()
-            if key in self._users_names or isinstance(value, Tensor | list) or _is_array(value)
+            if key in self._users_names or isinstance(value, Tensor | list) or is_array(value)
         }
 
     def _add(self, holder: str, parts: Mapping[Any, Any]) -> None:
@@ -210,84 +183,22 @@ class Reading:
             self.private.add(path)
         if path in self.texts:
             self._shadowed.append((path, self.texts[path]))
-        if isinstance(value, Tensor) and self._is_state(value):
+        if isinstance(value, Tensor) and self.describer.is_state(value):
             return
-        with suppress(_NotData):
-            self.texts[path] = self._text_of(value, 0)
+        with suppress(NotData):
+            self.texts[path] = self.describer.text_of(value)
             if holder in self.setters or isinstance(value, Tensor | np.ndarray | list):
                 self.data[path] = holder, key, value
             # A dict may be a configuration, of which the code reads only a part.
             if type(value) is not dict or (value and all(type(k) is int for k in value)):
                 return
-        self.texts[path], self.objects[path] = self._kind_of(value), value
+        self.texts[path], self.objects[path] = self.describer.kind_of(value), value
         self._reach.note_part(self.objects.get(holder, self._classes.get(holder)), key, value)
         if is_generator(value):
             self.data[path] = holder, key, value
-        elif id(value) not in self._opened and not _is_array(value):
+        elif id(value) not in self._opened and not is_array(value):
             self._opened[id(value)] = value
             self._open(path, value)
-
-    def _is_state(self, tensor: Tensor) -> bool:
-        """Tell whether a tensor is saved with the trainer, or computed anew on each step."""
-        is_lazy = nn.parameter.is_lazy(tensor)
-        return is_lazy or not tensor.is_leaf or memory_of(tensor) in self._weights
-
-    def _text_of(self, value: Any, depth: int) -> str:
-        """Describe numbers, strings, tensors and arrays in plain containers, or raise."""
-        kind = type(value)
-        if kind is torch.device or (kind is str and _DEVICE.fullmatch(value)):
-            raise _NotData  # A run may resume on other devices.
-        if kind is deque and depth:
-            raise _NotData  # It is saved as a list, and so needs a path of its own.
-        if value is None or kind in (bool, int, float, complex, str, bytes, torch.dtype):
-            return repr(value)
-        if isinstance(value, np.number | np.bool_):
-            return repr(value.item())
-        if id(value) in self._known:
-            return self._known[id(value)][1]
-        if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and is_plain(value)):
-            text = self._text_of_array(value)
-        elif kind in (list, tuple, torch.Size, set, deque, dict) and depth < 20:
-            parts = [
-                self._text_of(x, depth + 1) for x in (value.items() if kind is dict else value)
-            ]
-            text = ", ".join(sorted(parts) if kind is set else parts)
-            text = f"[{text}]" if kind is list else f"({text},)" if kind is tuple else f"<{text}>"
-            if len(text) > _LONGEST_TEXT:
-                text = f"{len(value)} items with the checksum {zlib.crc32(text.encode()):08x}"
-        else:
-            raise _NotData
-        self._known[id(value)] = value, text
-        return text
-
-    def _text_of_array(self, value: Any) -> str:
-        if isinstance(value, Tensor) and (value.is_meta or self._is_state(value)):
-            raise _NotData
-        writes = objects.writes_to(value) if isinstance(value, Tensor) else None
-        if (known := self._earlier.get(id(value))) and known[1] == writes:
-            return known[2]
-        # What can be read in slices may be larger than the memory.
-        is_sliced = isinstance(value, Tensor) or (hasattr(value, "dtype") and value.shape)
-        data = value if is_sliced else np.asarray(value)
-        text = f"{str(data.dtype).removeprefix('torch.')} data of shape {tuple(data.shape)}"
-        text += f" with the checksum {arrays.checksum(data):08x}"
-        if prod(data.shape) >= _FEWEST_REMEMBERED:
-            self.checksums[id(value)] = value, writes, text
-        return text
-
-    def _kind_of(self, value: Any) -> str:
-        """Describe a value that is not plain data by its type or name, without its parts."""
-        if isinstance(value, torch.device | str) and not isinstance(value, enum.Enum):
-            return "a device" if _DEVICE.fullmatch(str(value)) else repr(value)
-        if isinstance(value, enum.Enum | range | slice | PurePath):
-            return repr(value)
-        if _is_array(value):
-            return self._text_of_array(value)
-        if inspect.isroutine(value) or isinstance(value, type | ModuleType):
-            return f"the {type(value).__name__} {getattr(value, '__name__', '')}"
-        kind = getattr(type(value), "cls_to_become", None) or type(value)
-        layers = value._modules.items() if isinstance(value, nn.Module) else ()
-        return f"a {kind.__name__}" + f" of {', '.join(name for name, _ in layers)}" * bool(layers)
 
     def _open(self, path: str, value: Any) -> None:
         """Queue the parts of a value that is not plain data."""
@@ -342,8 +253,7 @@ class Reading:
             self._late.append((path, "__class__", type(optimizer)))
 
     def _add_hooks(self, path: str, kind: str, tables: Iterable[Mapping[int, Any] | None]) -> None:
-        hooks = [hook for table in tables if table for hook in table.values()]
-        hooks = [hook for hook in hooks if is_users(getattr(hook, "__module__", None))]
+        hooks = _users_hooks(tables)
         self._late += [(path, f"{kind} {number}", hook) for number, hook in enumerate(hooks)]
 
     def _open_namespace(self, path: str, value: Any) -> None:
@@ -395,8 +305,7 @@ class Reading:
         if isinstance(value, nn.Module):
             for table in (value._modules, value._parameters, value._buffers):
                 self._add(path, dict(table.items()))
-            hooks = *value._forward_pre_hooks.values(), *value._forward_hooks.values()
-            hooks = tuple(hook for hook in hooks if is_users(getattr(hook, "__module__", None)))
+            hooks = _users_hooks([value._forward_pre_hooks, value._forward_hooks])
             self._add(path, {f"hook {number}": hook for number, hook in enumerate(hooks)})
             for hook in hooks:
                 self._reach.note_call_with_module(hook)
@@ -412,7 +321,7 @@ class Reading:
             self._due.extend(self._unnamed.pop(name, ()))
 
     def _open_function(self, path: str, function: FunctionType) -> None:
-        names, global_names, checksum = _read_code(function.__code__)
+        names, global_names, checksum = read_code(function.__code__)
         home, scope = function.__globals__.get("__name__"), function.__globals__
         self._note_names(names)
         if hasattr(function, "__wrapped__"):
@@ -429,23 +338,14 @@ class Reading:
         self._add(path, variables | variables_of(function) | {"__defaults__": defaults})
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         self.setters[path] = partial(_set_variable, cells, scope)
-        self._late += [(path, f"import {m.__name__}", m) for m in _imported_by(function)]
+        self._late += [(path, f"import {m.__name__}", m) for m in imported_by(function)]
         if "globals" in global_names or "eval" in global_names:
             self._held_back[path] = function, {k: v for k, v in scope.items() if k[0] != "_"}
 
 
-def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
-    """Yield the modules of the user's program that a function imports as it runs."""
-    package = function.__globals__.get("__package__")
-    for code in nested_codes(function.__code__):
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for level, _, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                with suppress(ImportError, ValueError):  # It may be optional.
-                    name = resolve_name("." * level.argval + step.argval, package)
-                    top = find_spec(name.partition(".")[0])
-                    if top and "-packages" not in str(top.origin) and not is_basic(name):
-                        yield import_module(name)
+def _users_hooks(tables: Iterable[Mapping[int, Any] | None]) -> list[Any]:
+    hooks = (hook for table in tables if table for hook in table.values())
+    return [hook for hook in hooks if is_users(getattr(hook, "__module__", None))]
 
 
 def _is_private(owner: Any, name: Any) -> bool:
@@ -462,12 +362,6 @@ def _has_library_methods(value: Any) -> bool:
     return not isinstance(value, CALLED) and not all(is_users(x) or is_basic(x) for x in homes)
 
 
-def _is_array(value: Any) -> bool:
-    """Tell whether NumPy can convert the value to an array, as with a data frame or an image."""
-    is_image = hasattr(type(value), "__array_interface__")
-    return is_image or (arrays.is_array(value) and not isinstance(value, Mapping))
-
-
 def _set_attribute(holder: Any, name: str, value: Any) -> None:
     (setattr if isinstance(holder, nn.Module) else object.__setattr__)(holder, name, value)
 
@@ -477,22 +371,3 @@ def _set_variable(cells: dict[str, Any], namespace: dict[str, Any], name: str, v
         cells[name].cell_contents = value
     else:
         namespace[name] = value
-
-
-@lru_cache(maxsize=1024)
-def _read_code(code: CodeType) -> tuple[list[str], list[str], int]:
-    """Return the names and strings in some code, the globals that it reads, and a checksum."""
-    names, global_names, checksum = list[str](), list[str](), 0
-    for instruction in dis.get_instructions(code):
-        argument = instruction.argval
-        if isinstance(argument, CodeType):
-            inner_names, inner_globals, argument = _read_code(argument)
-            names, global_names = names + inner_names, global_names + inner_globals
-        elif instruction.opname == "LOAD_GLOBAL":
-            global_names.append(argument)
-        elif isinstance(argument, frozenset):  # Its order differs between processes.
-            argument = sorted(map(repr, argument))
-        elif isinstance(argument, str) and instruction.opcode in (*dis.hasname, *dis.hasconst):
-            names.append(argument)
-        checksum = zlib.crc32(f"{instruction.opname} {argument!r}".encode(), checksum)
-    return names, global_names, checksum

@@ -16,7 +16,8 @@ from ...core.placement import memory_of
 from ...core.state.tables import is_generator
 from ...replay.optim.update import parameters_of
 from ..learner import Learner
-from .readings import Checksums, Reading
+from .readings import Reading
+from .texts import Checksums, Describer
 
 
 class Settings:
@@ -32,12 +33,12 @@ class Settings:
             tensors += parameters_of(learner.optimizer)
             tensors += trees.tensors_in(learner.model.state_dict(keep_vars=True))
         weights = {memory_of(t) for t in tensors if not torch.nn.parameter.is_lazy(t)}
-        return Reading(roots, weights, self._checksums, widens=widens)
+        return Reading(roots, Describer(weights, self._checksums), widens=widens)
 
     def remember(self, data: Mapping[str, Any]) -> None:
         """Checksum some data now, so that each checkpoint need not read it again."""
         self._checksums = {}
-        self._checksums = self.read(data).checksums
+        self._checksums = self.read(data).describer.checksums
 
     def begin(self, roots: Mapping[str, Any]) -> None:
         self._first = self.read(roots)
