@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core import internals, trees
+from ..core import objects, trees
 from ..core.dispatch.memory import address_of
 from ..core.dispatch.ops import HostWait
 from ..core.dispatch.tracer import on_this_thread
@@ -345,8 +345,8 @@ def _why_not_repeatable(trace: Trace, earlier: Trace, *, is_eager: bool) -> Fall
     return why_draws_differ(earlier.generators, trace.generators, draws=draws)
 
 
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [0 if tensor.is_inference() else internals.version(tensor) for tensor in tensors]
+def _versions(tensors: list[Tensor]) -> list[int | None]:
+    return list(map(objects.writes_to, tensors))
 
 
 def _overlap(tensors: list[Tensor], guards: Guards) -> bool:

@@ -23,12 +23,12 @@ from .surroundings import without_dispatch_modes
 _gradient_hooks = attrgetter("_backward_hooks")
 _accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
 _watching = PerThread(False)
-_probes = [0]  # How many hooks were registered only to get at a node's table.
+_probing_hooks = [0]  # How many were registered only to get at a node's table.
 
 
 def hooks_registered() -> int:
     """Return a number that grows whenever any hook is registered."""
-    return RemovableHandle.next_id - _probes[0]
+    return RemovableHandle.next_id - _probing_hooks[0]
 
 
 @required
@@ -155,7 +155,7 @@ def node_hooks(node: Any) -> dict[int, Any]:
 
 def _table_behind(register: Callable[..., Any]) -> dict[int, Any]:
     handle = register(lambda *_: None)
-    _probes[0] += 1
+    _probing_hooks[0] += 1
     handle.remove()
     return handle.hooks_dict_ref()
 
@@ -165,8 +165,9 @@ def accumulator_hooks(leaves: list[Tensor]) -> list[dict[int, Any]]:
     tables: list[dict[int, Any]] = []
     with torch.inference_mode(False), without_dispatch_modes():
         for leaf in (leaf for leaf in leaves if leaf.requires_grad):
-            node, own = torch.autograd.graph.get_gradient_edge(leaf).node, tensor_hooks(leaf) or {}
+            node, of_leaf = torch.autograd.graph.get_gradient_edge(leaf).node, tensor_hooks(leaf)
             tables += map(_table_behind, (node.register_hook, node.register_prehook))
-            names = (getattr(hook, "__qualname__", "") for hook in own.values())
-            tables += [own] * any(name.startswith("register_multi_grad_hook") for name in names)
+            names = (getattr(hook, "__qualname__", "") for hook in (of_leaf or {}).values())
+            if of_leaf and any(name.startswith("register_multi_grad_hook") for name in names):
+                tables.append(of_leaf)
     return tables

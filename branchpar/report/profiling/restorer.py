@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...core import internals
+from ...core import internals, objects
 from ...core.placement import is_plain, memory_of, visible_accelerators, weights_of
 from ...core.runtime.generators import generators_kept
 from ...core.state.backup import Backup
@@ -134,7 +134,7 @@ def _cannot_be_rewound(kind: Any) -> bool:
 
 def _restorer(tensor: Tensor) -> Callable[[], Any]:
     if not is_plain(tensor) or tensor.is_quantized:
-        version = None if tensor.is_inference() else internals.version(tensor)
+        version = objects.writes_to(tensor)
         return partial(_restore_if_written, tensor, tensor.detach().clone(), version)
     saved = tensor.detach().to("cpu", copy=True)
 

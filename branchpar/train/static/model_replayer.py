@@ -3,12 +3,11 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ...core import internals, trees
+from ...core import internals, objects, trees
 from ...core.cache import BoundedCache
 from ...core.dispatch.ops import HostWait
 from ...core.dispatch.tracer import traced_by
@@ -158,8 +157,9 @@ class ModelReplayer(Replayer):
 
     def set_apart(self) -> None:
         """Take the selected job out of the shared graph, and replay it with a ``SeparateStep``."""
-        step = partial(SeparateStep, self.learner, self._job, self.guards.modules, self.workspaces)
-        self.separate[self._job] = self.separate.get(self._job) or step()
+        if (job := self._job) not in self.separate:
+            modules = self.guards.modules
+            self.separate[job] = SeparateStep(self.learner, job, modules, self.workspaces)
 
     @contextmanager
     def moving(self) -> Iterator[None]:
@@ -216,7 +216,7 @@ class ModelReplayer(Replayer):
         def watch(call: Call, inputs: list[Tensor]) -> tuple[Outcome, Trace]:
             nonlocal taping
             taping = Taping(device, inputs, self.guards.tensors, earlier)
-            versions = [0 if x.is_inference() else internals.version(x) for x in inputs]
+            versions = list(map(objects.writes_to, inputs))
             watching = taping.watching(
                 taping.on_op,
                 sees_reads=is_on_cpu and (earlier is not None or not has_fast_path),
@@ -230,8 +230,7 @@ class ModelReplayer(Replayer):
             written = {
                 index
                 for index, (x, view) in enumerate(zip(inputs, taping.tape.inputs, strict=True))
-                if view.buffer in taping.tape.written
-                or (not x.is_inference() and internals.version(x) != versions[index])
+                if view.buffer in taping.tape.written or objects.writes_to(x) != versions[index]
             }
             return outcome, Trace(written_inputs=written)
 
@@ -267,7 +266,7 @@ class ModelReplayer(Replayer):
     def observe_for_capture(self, call: Call) -> Outcome:
         """Run the call eagerly, and check whether it could be part of the trainer's graph."""
         outcome, trace = self.observe(self._request(call)), self.known.trace
-        is_usable = trace is not None and not self.known.fallback_reasons and not self.is_stopped
+        is_usable = not self.known.fallback_reasons and not self.is_stopped
         if trace and is_usable and (_needs_host(trace) or self.guards.has_cpu_tensors):
             self.set_apart()
         return outcome

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core import arrays, internals, trees
+from ...core import arrays, objects, trees
 from ...core.each import Call, Each
 from .columns import Column
 from .row_order import RowOrder
@@ -44,7 +44,7 @@ class _Source:
         self._parts = parts
         self._starts = [0, *accumulate(map(len, parts))]
         self.starts = dict(zip(map(id, parts), self._starts, strict=False))
-        self.versions: list[int] | None = None  # None if the copy is due in any case.
+        self.versions: list[int | None] | None = None  # None if the copy is due in any case.
         whole = _as_one(parts)
         self._is_live = whole is not None and (whole.device, whole.dtype) == (device, dtype)
         if whole is not None and self._is_live:
@@ -57,7 +57,7 @@ class _Source:
         """Copy the user's tensors to the device again if they have been written to."""
         if self._is_live:
             return
-        versions = [0 if part.is_inference() else internals.version(part) for part in self._parts]
+        versions = list(map(objects.writes_to, self._parts))
         if versions != self.versions:
             for part, (start, stop) in zip(self._parts, pairwise(self._starts), strict=True):
                 # A copy from the CPU's ordinary memory is safe without a wait.
