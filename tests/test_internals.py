@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from branchpar.core import internals
-from branchpar.core.dispatch.tracer import FunctionTracer, Tracer
+from branchpar.core.dispatch.modes import FunctionTracer, Tracer
 from tests.loop import Apply
 
 

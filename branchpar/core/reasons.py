@@ -93,6 +93,15 @@ class Cause(enum.Enum):
     OTHER_OPERATION = "it ran {what} where it used to run {where}; pass what changes as a tensor"
     OTHER_TENSORS = "it uses or returns other tensors than before"
 
+    # torch.compile
+    COMPILED_UNREAD = "it has compiled code, and torch does not tell what that depends on"
+    COMPILED_GRAPHS = (
+        "its compiled code{where} has CUDA graphs of its own; compile it without "
+        'mode="reduce-overhead", or with "max-autotune-no-cudagraphs"'
+    )
+    COMPILED_HOST = "its compiled code{where} needs the CPU, for {what}; move that out of it"
+    RECOMPILES = "torch.compile would compile its code{where} again, which a capture cannot hold"
+
     # Random numbers
     OWN_GENERATOR = "{what}{where} draws from a generator of its own; use torch's default one"
     DRAWS_OUTSIDE_TORCH = "it draws from Python's or NumPy's random generator; use torch's instead"

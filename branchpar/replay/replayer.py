@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core import objects, trees
+from ..core.dispatch.compiled import pretending_to_capture
 from ..core.dispatch.memory import address_of
 from ..core.dispatch.ops import HostWait
 from ..core.dispatch.tracer import on_this_thread
@@ -232,6 +233,12 @@ class Replayer(LifeCycle[Call, Paths]):
             recording = self.capture_and_check(request)
         except Unreplayable as error:
             reason = error.fallback_reason
+        if recording is None and reason.cause is Cause.RECOMPILES and not entry.is_precompiled:
+            entry.is_precompiled = True
+            generators.restore()
+            with pretending_to_capture():
+                return self.run_on_copies(request, self.trace)[0]
+        entry.is_precompiled = False
         if recording is None:
             if not is_new_path:  # Or else the other paths still hold.
                 is_lasting = reason.lasting or entry.recording is not None

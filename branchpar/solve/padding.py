@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..core import arrays, trees
-from ..core.dispatch.tracer import FunctionTracer
+from ..core.dispatch.modes import FunctionTracer
 from ..core.each import Each
 from ..core.placement import CPU
 from .data.arrays import Data, is_number, number_as_data

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from . import graphs
+from branchpar.core.internals import hidden_from_compiler
+
 from .device import generator_of, is_simulated
 from .library import backend
 from .ordering import current_lane, launch, record_stream
@@ -104,6 +106,7 @@ def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) 
     return destination
 
 
+@hidden_from_compiler
 def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Run any operator's CPU kernel on aliases of its arguments, and log the launch."""
     tensors = _tensors_in((*args, *kwargs.values()))

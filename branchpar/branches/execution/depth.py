@@ -39,7 +39,7 @@ class Workload:
         self._settings = _process_wide_settings()
         with (
             observation.is_counting.set_to(True),
-            traced_by(self._count, sees_compiled_code=False),
+            traced_by(self._count, compiled="inside"),
             self.reads.watching(),
         ):
             result = work()

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ...core import trees
-from ...core.dispatch.tracer import FunctionTracer
+from ...core.dispatch.modes import FunctionTracer
 from ...core.fallback import users_line
 
 

@@ -177,7 +177,7 @@ def _watch_copy(
     # A closure in the copy still leads to the model's own layers.
     buffers = [(b, b.clone()) for b in model.buffers() if not nn.parameter.is_lazy(b)]
     try:
-        with generators_kept([device]), traced_by(flow.on_op), backup.watching():
+        with generators_kept([device]), traced_by(flow.on_op, compiled="off"), backup.watching():
             twin.forward(*args, **kwargs)
     finally:
         backup.restore()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ...core import internals, trees
+from ...core.dispatch.modes import FunctionTracer
 from ...core.dispatch.ops import is_in_place, tensors_among
-from ...core.dispatch.tracer import FunctionTracer
 from ...core.each import Call
 from ...core.objects import writes_to
 from ...core.placement import is_accelerator, weights_of

@@ -83,7 +83,7 @@ class OpInfo(NamedTuple):
     is_view: bool = False
     is_opaque: bool = False  # Nothing is known of its effects.
     has_unknown_effects: bool = True  # It may touch memory that is none of its arguments.
-    uses_blas: bool = False  # It needs the workspace that cuBLAS has for its stream.
+    products: int = 0  # Of matrices. They need the workspace that cuBLAS has for their stream.
 
 
 @cache
@@ -108,7 +108,7 @@ def info_of(operator: Any) -> OpInfo:
         operator.is_view or name in _RESHAPES_IN_PLACE or name in _UNDECLARED_VIEWS,
         is_collective,
         operator.namespace not in ("aten", OWN_NAMESPACE) or bool(_KEEPS_STATE.search(name)),
-        bool(_PRODUCTS.search(name)),
+        int(bool(_PRODUCTS.search(name))),
     )
 
 

@@ -1,74 +1,39 @@
-"""Intercept the torch operations of the user's code, with a dispatch mode or a function mode."""
+"""Intercept the torch operations of the user's code."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from .. import internals
 from ..per_thread import Shared
-from ..state.reads import is_watched
+from .compiled import following_compiled_code, users_autocast_cache
+from .modes import Tracer
 from .ops import Op
 
 _eager_stance = Shared(partial(torch.compiler.set_stance, "force_eager"))
 
 
-class Tracer(internals.DispatchMode):
-    """The dispatch mode that passes each operation to a listener. Enter it with ``traced_by``."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, listener: Callable[[Op], Any]) -> None:
-        super().__init__()
-        self._listener = listener
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Or ``torch.compile`` would give up for good on the code that it meets here.
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if types or getattr(func, "namespace", None) != "aten" or not is_watched():
-            return self._dispatch(func, types, args, kwargs)
-        # Pause the profiler hook: no user code runs here, and to watch ours would take most of a
-        # warm-up. Any quick C callable will do. None would have Python instrument all code anew.
-        watch = sys.getprofile()
-        try:
-            sys.setprofile(slice)
-            return self._dispatch(func, types, args, kwargs)
-        finally:
-            sys.setprofile(watch)
-
-    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
-        with internals.without_function_modes():  # They are not to see the listener's own calls.
-            op = Op(func, args, kwargs)
-            if op.info.composite is not None and not types:
-                # Inference mode does not decompose these, which would hide a sync inside them.
-                with internals.pushed(self):
-                    return op.info.composite(*args, **op.kwargs)
-            if getattr(func, "namespace", None) == "profiler":
-                return op.run()
-            return self._listener(op)
-
-
 @contextmanager
-def traced_by(listener: Callable[[Op], Any], *, sees_compiled_code: bool = True) -> Iterator[None]:
+def traced_by(
+    listener: Callable[[Op], Any], *, compiled: Literal["whole", "inside", "off"] = "whole"
+) -> Iterator[None]:
     """Call ``listener(op)`` in place of each torch operation in the block, and use its result.
 
-    With ``sees_compiled_code``, ``torch.compile``d code runs eagerly. Torch has only one switch for
-    that, which holds for all threads.
+    Args:
+        compiled: What it sees of ``torch.compile``d code: each graph as a ``CompiledOp``, or only
+            the operations inside that are left to torch. "off" runs that code as it is written, on
+            all threads and with other draws, so it is only for a call whose results are dropped.
     """
     internals.check_tracing()
     with ExitStack() as stack:
-        if sees_compiled_code:
+        if compiled == "off":
             with suppress(RuntimeError):  # Inside compiled code, the stance is fixed.
                 stack.enter_context(_eager_stance.held())
-        with internals.pushed(Tracer(listener)):
+        tracer = Tracer(listener, sees_inside=compiled == "inside")
+        with internals.pushed(tracer), following_compiled_code():
             yield
 
 
@@ -82,24 +47,10 @@ def on_this_thread() -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with torch.autograd.set_multithreading_enabled(False):
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            users_autocast_cache.set_to(cached or users_autocast_cache.value),
+        ):
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
-
-
-class FunctionTracer(TorchFunctionMode):
-    """A function mode that runs ``listener(function, args, kwargs)`` for each torch API call.
-
-    Some calls read values without any operation. But torch's transformer layers leave their fast
-    path under any function mode, so it is used only where such a read is possible.
-    """
-
-    def __init__(self, listener: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
-        super().__init__()
-        self._listener = listener
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return self._listener(func, args, kwargs or {})

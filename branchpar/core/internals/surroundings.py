@@ -3,9 +3,9 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -98,6 +98,51 @@ def pushed(mode: DispatchMode) -> Iterator[None]:
     finally:
         while torch._C._len_torch_dispatch_stack() > depth:
             pop(None)
+
+
+@required
+def dispatch_modes() -> list[Any]:
+    """Return this thread's dispatch modes, from the outermost to the innermost."""
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+@required
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+@contextmanager
+def without_modes(modes: Sequence[Any]) -> Iterator[None]:
+    """Take some dispatch modes, or some function modes, off their stack, and leave the others."""
+    if not modes:
+        yield
+        return
+    read, push, pop = _stack_of(modes[0])
+    places = [(place, mode) for place, mode in enumerate(read()) if mode in modes]
+
+    def rebuild(stack: list[Any]) -> None:
+        for _ in read()[places[0][0] :]:
+            pop()
+        for mode in stack[places[0][0] :]:
+            push(mode)
+
+    try:
+        rebuild([mode for mode in read() if mode not in modes])
+        yield
+    finally:
+        stack = [mode for mode in read() if mode not in modes]
+        for place, mode in places:
+            stack.insert(place, mode)
+        rebuild(stack)
+
+
+@required
+def _stack_of(mode: Any) -> tuple[Callable[..., Any], ...]:
+    core = torch._C
+    if isinstance(mode, DispatchMode):
+        pop = partial(core._pop_torch_dispatch_stack, None)
+        return dispatch_modes, core._push_on_torch_dispatch_stack, pop
+    return function_modes, core._push_on_torch_function_stack, core._pop_torch_function_stack
 
 
 def under_function_mode() -> bool:

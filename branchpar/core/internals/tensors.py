@@ -101,9 +101,13 @@ def next_node_number() -> int:
 node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
 def running_node_number() -> int:
     """Return the sequence number of the autograd node that is running, or -1 outside backward."""
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return -1 if node is None else node._sequence_nr()
 
 

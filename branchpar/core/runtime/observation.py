@@ -14,6 +14,8 @@ class CallObserver(Protocol):
 
     def switch_to(self, branch: str | None) -> None: ...
 
+    def compiling(self) -> AbstractContextManager[None]: ...
+
 
 observer: PerThread[CallObserver | None] = PerThread(None)
 is_counting = PerThread(False)  # Whether a forward is traced, but its backward will not be.

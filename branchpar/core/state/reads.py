@@ -18,6 +18,7 @@ from torch import nn
 from .. import internals
 from ..per_thread import PerThread
 from .bytecode import INDIRECT, Accesses, Path, accesses_of, nested_codes
+from .compiled_reads import calls_compiled_graph, reads_of_compiled
 from .kinds import (
     MISSING,
     PACKAGE,
@@ -40,6 +41,13 @@ UNWATCHED = [
         for name in ("core.state", "replay.guards.guards", "replay.graphs.cuda", "codegen")
     ),
 ]
+# The compiler's runtime has state that is none of the program's, but it may call the user's code.
+_RUNTIMES = (
+    "torch._inductor",
+    "torch._functorch._aot_autograd",
+    "torch._functorch.aot_autograd",
+    "triton",
+)
 _is_watched = PerThread(False)
 
 
@@ -61,7 +69,7 @@ def _role_of(module: str) -> _Role:
         return _Role.UNWATCHED
     if module == nn.Module.__module__:
         return _Role.MODULE
-    if module.partition(".")[0] == PACKAGE:
+    if any(f"{module}.".startswith(f"{name}.") for name in (PACKAGE, *_RUNTIMES)):
         return _Role.OURS
     return _Role.USERS if is_users_module(module) else _Role.LIBRARY
 
@@ -95,6 +103,7 @@ class Reads:
         loose_methods: The methods that may be called on any object.
         optional: The attributes that the user's code asks for with ``getattr`` or ``hasattr``.
         missed_calls: How many calls could not be watched, as at a debugger's prompt.
+        has_unread_code: Whether compiled code has run, of which it is not known what it reads.
         touched: The modules that were asked for a weight or a submodule by its name.
         settings: The keys that the user's code may use of an optimizer's groups. None is any.
     """
@@ -115,7 +124,8 @@ class Reads:
         self._by_owner: WeakKeyDictionary[Any, set[str | None]] = WeakKeyDictionary()
         self._keys: dict[str, set[str] | None] = {}
         self._included: set[Accesses] = set()
-        self._reads_anything = False
+        self._compiled: dict[int, CodeType] = {}
+        self._reads_anything = self.has_unread_code = False
         self.missed_calls = 0
 
     @property
@@ -123,7 +133,8 @@ class Reads:
         """Counts of all that has been recorded, which change whenever anything is added."""
         tables = self.codes, self.users_code, self.modules, self.touched, self.arguments
         names = len(self.loose_names) + sum(map(len, self._by_owner.values()))
-        return *map(len, (*tables, self.unkeyed, self._included)), names, self._reads_anything
+        flags = self._reads_anything, self.has_unread_code
+        return *map(len, (*tables, self.unkeyed, self._included)), names, *flags
 
     @property
     def owners(self) -> list[Any]:
@@ -182,6 +193,7 @@ class Reads:
         self.missed_calls += other.missed_calls
         self.loose_names |= other.loose_names
         self._reads_anything |= other._reads_anything
+        self.has_unread_code |= other.has_unread_code
         for owner, names in other._by_owner.items():
             self._by_owner.setdefault(owner, set()).update(names)
         for accesses in other._included:
@@ -222,6 +234,25 @@ class Reads:
                 self._follow(path, scopes)
             for opened in accesses.opened:
                 self._open(self._follow(opened, scopes), is_users=is_users)
+
+    def note_compiled(self, frame: FrameType) -> CodeType | None:
+        """Record what a frame of ``torch.compile`` depends on, the first time that it starts.
+
+        Return code that reads the same global variables, if there is anything new.
+        """
+        if id(frame.f_code) in self._compiled:
+            return None
+        self._compiled[id(frame.f_code)] = frame.f_code
+        if (compiled := reads_of_compiled(frame)) is None:
+            self.has_unread_code = True
+            return None
+        self.codes |= compiled.functions
+        self.loose_names |= compiled.names
+        self.optional |= compiled.names
+        self._keys |= dict.fromkeys(compiled.names)
+        for path in accesses_of(compiled.stand_in).paths:
+            self._follow(path, ({}, frame.f_globals))
+        return compiled.stand_in
 
     def note_indirect(self, frame: FrameType, *, is_users: bool) -> None:
         """Record what a ``getattr`` or similar call with a computed name reads in this frame."""
@@ -308,7 +339,7 @@ class _Watch:
         self._counted: dict[FrameType, _Role] = {}  # Those that are running, from the outside in.
         self._unwatched: FrameType | None = None
         self._is_collecting = False
-        self._thread = threading.get_ident()
+        self._thread, self._compiled_codes = threading.get_ident(), internals.compiled_codes()
 
     def end(self) -> bool:
         """Finish, and tell whether the hook was still installed, and so saw this method's frame.
@@ -349,14 +380,14 @@ class _Watch:
                 reads.latest.add(logger := frame.f_locals["self"])
                 reads.arguments.add(logger)
             return
+        is_new = code not in reads.codes
+        if id(code) in self._compiled_codes or (is_new and calls_compiled_graph(code)):
+            role = _Role.USERS
+            if stand_in := reads.note_compiled(frame):
+                self._note_users(stand_in, frame)
         reads.codes.add(code)
-        if role is _Role.USERS and (key := (code, id(frame.f_globals))) not in reads.users_code:
-            outer = (f for f, role in self._counted.items() if role is _Role.USERS)
-            first = next(outer, frame)
-            is_far = first.f_globals is not frame.f_globals
-            caller = _place(first.f_code, first.f_lineno) if is_far else ""
-            reads.users_code[key] = UsersCode(code, frame.f_globals, self._branch(), caller)
-            self._before_first_run(reads.users_code[key])
+        if role is _Role.USERS:
+            self._note_users(code, frame)
         is_module_call = role is _Role.MODULE and "call_impl" in code.co_name
         if role is _Role.USERS or is_module_call or frame.f_back in self._counted:
             self._counted[frame] = role
@@ -366,6 +397,15 @@ class _Watch:
             elif isinstance(module, nn.Module):
                 reads.modules.add(module)
                 reads.latest.add(module)
+
+    def _note_users(self, code: CodeType, frame: FrameType) -> None:
+        if (key := (code, id(frame.f_globals))) not in (known := self._reads.users_code):
+            outer = (f for f, role in self._counted.items() if role is _Role.USERS)
+            first = next(outer, frame)
+            is_far = first.f_globals is not frame.f_globals
+            caller = _place(first.f_code, first.f_lineno) if is_far else ""
+            known[key] = UsersCode(code, frame.f_globals, self._branch(), caller)
+            self._before_first_run(known[key])
 
 
 def _place(code: CodeType, line: int) -> str:

@@ -92,6 +92,9 @@ class Recorder:
     def on_op(self, op: Op) -> Any:
         if op.info.is_opaque:
             self.refuse(Cause.NO_BATCHED_FORM(op.name))
+            # Its weights and writes still decide which models have to run in order.
+            views = {id(tensor): self._locate(tensor) for tensor in op.tensors}
+            self.tape.written.update(views[id(tensor)].buffer for _, tensor in op.written)
             result = op.run()
             self._create_all(result)
             return result

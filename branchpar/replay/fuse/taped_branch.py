@@ -100,7 +100,7 @@ def tape_branch(
         return taping.on_op(op)
 
     first_node = internals.next_node_number()
-    watching = taping.watching(on_op, sees_reads=True, unrolls=True, sees_compiled_code=False)
+    watching = taping.watching(on_op, sees_reads=True, unrolls=True)
     with on_this_thread(), watching, reads.watching():
         arguments = trees.Substitution(call, dict(zip(map(id, tensors), inputs, strict=True)))
         result = branch(*arguments.tree[0], **arguments.tree[1])
@@ -184,7 +184,7 @@ def _tape_backwards(
         with (
             on_this_thread(),
             torch.autocast(tape.device.type, enabled=False),
-            traced_by(taping.on_op, sees_compiled_code=False),
+            traced_by(taping.on_op),
         ):
             options: Any = {"retain_graph": True, "allow_unused": True}
             gradients += torch.autograd.grad(outputs[index], leaves, incoming, **options)

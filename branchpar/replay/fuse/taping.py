@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ...core import internals
+from ...core.dispatch.modes import WarmUpTracer
 from ...core.dispatch.ops import Op
-from ...core.dispatch.tracer import FunctionTracer, traced_by
+from ...core.dispatch.tracer import traced_by
 from ...core.reasons import Cause, FallbackReason, first_line
 from ...core.runtime.generators import OUTSIDE_TORCH, TorchGenerators, advanced, generator_states
 from ...core.switches import is_on, logger
@@ -114,7 +115,6 @@ class Taping(Recorder):
         *,
         sees_reads: bool,
         unrolls: bool,
-        sees_compiled_code: bool,
     ) -> Iterator[None]:
         """Tape the operations run in the context. ``sees_reads`` also detects a CPU ``tolist``.
 
@@ -123,10 +123,10 @@ class Taping(Recorder):
         hooks = internals.hooks_registered()
         with ExitStack() as tracers:
             if sees_reads:
-                tracers.enter_context(FunctionTracer(self.on_function))
+                tracers.enter_context(WarmUpTracer(self.on_function))
             if unrolls and self.refusal is None:
-                tracers.enter_context(FunctionTracer(unrolled))
-            tracers.enter_context(traced_by(on_op, sees_compiled_code=sees_compiled_code))
+                tracers.enter_context(WarmUpTracer(unrolled))
+            tracers.enter_context(traced_by(on_op))
             yield
         if hooks != internals.hooks_registered():
             self.refuse(Cause.USES("a hook that it registers as it runs", ""))

@@ -174,7 +174,7 @@ class CudaGraph:
         for generator in self._generators:
             generator.before_replay()
         if self._others:
-            with traced_by(self._fill_seed, sees_compiled_code=False):
+            with traced_by(self._fill_seed):
                 self._graph.replay()
         else:
             self._graph.replay()

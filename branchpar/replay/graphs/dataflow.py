@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...core import internals
+from ...core.dispatch.compiled import CompiledOp
 from ...core.dispatch.memory import span_of
 from ...core.dispatch.ops import FILLS, Op, tensors_among
 from ...core.placement import is_plain
@@ -145,7 +146,9 @@ class DataFlow:
         needs = sorted({id(node): node for node in needs}.values(), key=lambda node: -node.end)
         sizes = [tensor.nbytes for tensor in tensors]
         choices = list(map(self._workspace.copy_streams, currents)) if devices[1:] else []
-        is_large = self._workspace.is_narrow or max(sizes, default=0) >= _LARGE
+        # One large argument says nothing about the many kernels of compiled code.
+        largest = 0 if isinstance(op, CompiledOp) else max(sizes, default=0)
+        is_large = self._workspace.is_narrow or largest >= _LARGE
         choices = choices or [self._candidates(currents[0], op, is_large=is_large)]
         lanes = [self._choose(candidates, needs) for candidates in choices]
         for lane in lanes:
@@ -193,8 +196,8 @@ class DataFlow:
             candidates = self._workspace.prepared_streams(current)
         else:
             # A batch of products comes nearer to filling the GPU, and so counts half.
-            self._products[current] += op.info.uses_blas / (2 if "bmm" in op.name else 1)
-            how = {"for_products": op.info.uses_blas}
+            self._products[current] += op.info.products / (2 if "bmm" in op.name else 1)
+            how = {"for_products": op.info.products > 0}
             candidates = self._workspace.side_streams(current, self._products[current], **how)
         return candidates[-1:] if is_large else candidates
 

@@ -97,7 +97,7 @@ class CapturedGraph:
         """Return a context that spreads operations over streams by their data dependencies."""
         if self._is_short_lived:
             return nullcontext()
-        return traced_by(self.flow.on_op, sees_compiled_code=False)
+        return traced_by(self.flow.on_op)
 
     def outside(self, work: Callable[[], _Result]) -> _Result:
         """During a capture, run work at once, on the callers' streams and outside the pool.

@@ -71,6 +71,8 @@ class Guards:
         for value, place in walk.objects.values():
             if isinstance(value, Tensor):
                 self.watch_tensor(value, place)
+        if self.reads.has_unread_code and Cause.COMPILED_UNREAD() not in self.fallback_reasons:
+            self.fallback_reasons.append(Cause.COMPILED_UNREAD())
         if walk.excess is not None:
             self._refuse(Cause.TOO_MUCH_STATE, walk.excess)
         for place in walk.iterators:

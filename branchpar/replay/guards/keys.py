@@ -59,6 +59,7 @@ def current_modes() -> Hashable:
         torch.get_default_device() if internals.under_function_mode() else CPU,
         internals.kernel_choices(),
         internals.cublas_clearings(),
+        internals.compiler_stance(),
     )
 
 

@@ -5,6 +5,7 @@ saved. So a backward can always run eagerly through it. The first one does, unde
 the next forward captures it. Unused outputs thus never stand in as zeros.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from ...core import internals
 from ...core.dispatch.tracer import on_this_thread
 from ...core.reasons import Cause, FallbackReason, Unreplayable
-from ...core.runtime import streams
+from ...core.runtime import blame, streams
 from ...core.runtime.generators import TorchGenerators
 from ...core.state.reads import Reads
 from ..graphs.graph import copy_into
@@ -51,6 +52,13 @@ class Backward:
         self._leaves = leaves
         self._captured: dict[Pattern, tuple[Recording, _Packed]] = {}
         self._next: Pattern | None = None
+        # By output, the compiled backwards on its way that overwrite their saved tensors.
+        below = (blame.nodes_between([output]) for output in self._outputs)
+        is_any = any(map(internals.overwrites_saved_tensors, blame.nodes_between(self._outputs)))
+        self._overwriting = [
+            set(filter(internals.overwrites_saved_tensors, x)) for x in below if is_any
+        ]
+        self._overwritten: tuple[int, set[Any]] = -1, set()  # By replays, since that forward.
         self._forwards_draws = TorchGenerators([self._workspace.device])
         self.checks = _BackwardChecks()
 
@@ -59,15 +67,29 @@ class Backward:
         if not pattern:
             return [None] * len(self._leaves)
         is_wrapped = internals.under_transform() or any(map(internals.is_batched, incoming))
+        overwriting = self._overwriting and self._check_unspent(pattern)
         with self._workspace.turn():
-            if is_wrapped or self._is_outdated():
+            if is_wrapped or self._is_outdated() or (overwriting and internals.keeps_graph()):
                 return self._run_eagerly(pattern, incoming)
             captured = self._captured.get(pattern)
             if captured is None:
                 return self._observe(pattern, incoming)
             recording, packed = captured
             recording.run(incoming)
+            self._overwritten[1].update(overwriting)
             return packed.copy_out()
+
+    def _check_unspent(self, pattern: Pattern) -> set[Any]:
+        """Return this backward's overwriting nodes. Raise, as the loop does, if one has run."""
+        if self._overwritten[0] != self._forward_pool.generation:
+            self._overwritten = self._forward_pool.generation, set()
+        nodes = set().union(*(self._overwriting[index] for index in pattern))
+        if not nodes.isdisjoint(self._overwritten[1]):
+            raise RuntimeError(
+                "Trying to backward through compiled code of a static branch a second time.\n"
+                "Pass retain_graph=True to the earlier backward."
+            )
+        return nodes
 
     def _is_outdated(self) -> bool:
         """Tell whether cuBLAS's memory, or state that a custom backward reads, has changed."""
@@ -78,7 +100,11 @@ class Backward:
         with on_this_thread(), torch.autocast(self._workspace.device.type, enabled=False):
             outputs = [self._outputs[index] for index in pattern]
             try:
-                with internals.no_stream_mismatch_warning():  # An output may be one of the leaves.
+                retaining = (
+                    internals.retaining_compiled_graphs if self._overwriting else nullcontext
+                )
+                # An output may be one of the leaves.
+                with internals.no_stream_mismatch_warning(), retaining():
                     return gradients_of(outputs, self._leaves, incoming, create_graph=False)
             except BaseException:
                 # A backward that raises joins no streams, and the next replay would overtake them.
@@ -107,7 +133,9 @@ class Backward:
             if did_hold and not guards.holds():
                 trace.fallback_reasons.append(guards.change())
             is_unproven = not guards.holds() or guards.extend()
-        first = checks.traces.setdefault(pattern, Trace(operations=trace.operations))
+        first = checks.traces.setdefault(
+            pattern, Trace(operations=trace.operations, compilations=trace.compilations)
+        )
         if problems := trace.fallback_reasons or trace.escapes:
             checks.fallback_reason = Cause.IN_BACKWARD(problems[0])
         elif trace.reads:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -95,11 +96,19 @@ def _awaits_backward(outputs: list[Tensor], trace: Trace) -> bool:
     return False
 
 
+@cache
+def _call_uncompiled() -> Callable[..., Any]:
+    """Return a ``call`` at which ``torch.compile`` stops, in case it compiles the whole step."""
+    return torch.compiler.disable(lambda function, /, *args, **kwargs: function(*args, **kwargs))
+
+
 @contextmanager
 def _intercepted(optimizer: Optimizer, replacement: Callable[..., Any]) -> Iterator[None]:
     attributes = vars(optimizer)
     patched = attributes.get("step")  # A scheduler puts a wrapper here.
-    attributes["step"] = wrapper = partial(replacement, optimizer, optimizer.step)
+    attributes["step"] = wrapper = partial(
+        _call_uncompiled(), replacement, optimizer, optimizer.step
+    )
     vars(wrapper).update(getattr(patched, "__dict__", {}))
     try:
         yield

@@ -13,6 +13,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ...core import internals, trees
+from ...core.dispatch.compiled import following_compiled_code
 from ...core.each import Call
 from ...core.reasons import Cause, FallbackReason, Unreplayable
 from ...core.runtime.streams import can_capture
@@ -166,7 +167,8 @@ class StepReplayer(Replayer):
     def run_with_new_state(self, call: Call) -> Any:
         use = StepUse(_modules_among(call))
         # Autograd's own thread would keep a second workspace of cuBLAS, for this call alone.
-        with use.watching(), torch.autograd.set_multithreading_enabled(False):
+        one_thread = partial(torch.autograd.set_multithreading_enabled, False)
+        with use.watching(), following_compiled_code(), one_thread():
             result = self._run_unrecorded(call)
         self._learn_from(Trace(), use)
         return result

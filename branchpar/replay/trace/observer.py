@@ -13,17 +13,20 @@ import torch
 from torch import Tensor
 
 from ...core import internals
+from ...core.dispatch.compiled import CompiledOp
 from ...core.dispatch.memory import Address, address_of, layout_of
+from ...core.dispatch.modes import WarmUpTracer
 from ...core.dispatch.ops import (
     MASKING,
     PRINTS,
     SCALAR_READS,
     HostWait,
     Op,
+    OpInfo,
     tensors_among,
     untraced_read,
 )
-from ...core.dispatch.tracer import FunctionTracer, traced_by
+from ...core.dispatch.tracer import traced_by
 from ...core.fallback import users_line
 from ...core.placement import is_accelerator, is_plain
 from ...core.reasons import Cause, FallbackReason, Unreplayable, first_line
@@ -63,6 +66,10 @@ class Capture(Protocol):
         """Return a GPU copy of an op's CPU argument. With ``varies``, each replay refreshes it."""
 
 
+class _WouldCompile(BaseException):
+    """Ends a capture from inside ``torch.compile``, which would blame the code for an Exception."""
+
+
 def outcome_of(result: Any) -> Any:
     """Return what Python can branch on in an op's result: tensors' shapes, and other values."""
     if isinstance(result, list | tuple):
@@ -94,6 +101,7 @@ class Observer:
         is_whole_step: bool = False,
     ) -> None:
         self.trace = Trace(masks=dict(forward.masks) if forward else {})
+        self.trace.compilations = len(internals.compiled_codes())
         if not all(is_accelerator(tensor.device) for tensor in inputs):
             self._note_varying_data()
         self.branch: str | None = None
@@ -112,11 +120,26 @@ class Observer:
 
     @contextmanager
     def watching(self) -> Iterator["Observer"]:
-        functions = FunctionTracer(self._on_function) if self._traces_functions else nullcontext()
+        functions = WarmUpTracer(self._on_function) if self._traces_functions else nullcontext()
         current = observation.observer.set_to(self)
-        with current, internals.constants_made_on_cpu(), functions, traced_by(self._on_op):
-            yield self
+        try:
+            with current, internals.constants_made_on_cpu(), functions, traced_by(self._on_op):
+                yield self
+        except _WouldCompile as error:
+            self.refuse(Cause.RECOMPILES(where=error.args[0]))
         self._notice_hooks()
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Leave a compilation out of the trace. A capture ends before it begins."""
+        if self._capture is not None:
+            raise _WouldCompile(users_line())
+        self.trace.compilations = -id(self.trace)  # No other call is like this one.
+        self._notice_hooks()
+        try:
+            yield
+        finally:
+            self._hooks_registered = internals.hooks_registered()
 
     def switch_to(self, branch: str | None) -> None:
         """Attribute the operations that follow to this branch."""
@@ -192,7 +215,7 @@ class Observer:
     # Operations
 
     def _on_op(self, op: Op) -> Any:
-        if op.info.is_opaque:
+        if op.info.is_opaque and not isinstance(op, CompiledOp):
             self.refuse(Cause.OPAQUE(op.name))
             return op.run()
         if op.name in _BOOKKEEPING:
@@ -224,7 +247,10 @@ class Observer:
         lasting = self._origins.note_writes(op) if op.info.written else []
         # Before it runs, since it may give an empty ``out=`` tensor its memory.
         origin, known = self._sign_op(op, details), set(map(address_of, op.tensors))
-        result = self._run_on_gpu(op, lasting) if accelerators else self._run_on_cpu(op, lasting)
+        if isinstance(op, CompiledOp):
+            result = self._run_compiled(op, lasting)
+        else:
+            result = (self._run_on_gpu if accelerators else self._run_on_cpu)(op, lasting)
         self._note_results(op, origin, tensors_among([result]), known)
         self.trace.seeds.update({address_of(seed): seed.data for seed in op.seeds_in(result)})
         return result
@@ -262,6 +288,45 @@ class Observer:
             is_in_reach &= self._capture.note_checkpointed_draw()
         if is_repeat and not is_in_reach:
             self.refuse(Cause.REWINDS_TOO_FAR(op.label))
+
+    def _run_compiled(self, op: CompiledOp, lasting: list[Tensor]) -> Any:
+        """Run a compiled graph, and check the operations inside that it leaves to torch."""
+        capture, inside = self._capture, list[OpInfo]()
+        if op.replays_graphs:
+            self.refuse(Cause.COMPILED_GRAPHS())
+            return op.run()
+        if any(tensor.is_cpu and tensor.numel() and self._varies(tensor) for tensor in op.tensors):
+            self.refuse(Cause.COMPILED_HOST("an argument"))
+        if capture is not None and lasting:
+            capture.protect(lasting)
+
+        def on_op(inner: Op) -> Any:
+            inside.append(inner.info)
+            if inner.info.is_opaque:
+                self.refuse(Cause.OPAQUE(inner.name))
+                return inner.run()
+            is_on_gpu = bool(inner.accelerators)
+            uploads = is_on_gpu and inner.is_copy and any(x.is_cpu for x in inner.tensors)
+            if (inner.wait or inner.downloads or uploads) if is_on_gpu else inner.draws:
+                self.refuse(Cause.COMPILED_HOST(inner.label))
+            if inner.draws:
+                self._note_draw(inner)
+                if capture is not None:
+                    capture.note_draw()
+            if is_on_gpu and not inner.info.is_view:
+                reads = set(inner.tensors).difference(tensor for _, tensor in inner.written)
+                self.trace.sizes.append(sum(tensor.nbytes for tensor in reads))
+                if not internals.in_backward():
+                    self.sign(inner.name, None)
+            result = inner.run()
+            self.trace.seeds.update({address_of(x): x.data for x in inner.seeds_in(result)})
+            return result
+
+        with traced_by(on_op, compiled="inside"):
+            result = op.run()
+        op.learn(inside)
+        self.note_devices(tensor.device for tensor in tensors_among([result]))
+        return result
 
     def _run_on_cpu(self, op: Op, lasting: list[Tensor]) -> Any:
         varying = [tensor for tensor in op.tensors if tensor.numel() and self._varies(tensor)]
@@ -376,7 +441,7 @@ class Observer:
             self.trace.differentiates_twice |= torch.is_grad_enabled()
             self.trace.backward_nodes.add(internals.running_node_number())
             numbers = [repr(value) for value in op.named.values() if type(value) in (int, float)]
-            if numbers and not op.operator.is_view:
+            if numbers and not op.operator.is_view:  # A compiled graph has its numbers in a list.
                 self.sign(op.name, numbers)
             return "backward"
         if self.own_copy:

@@ -52,7 +52,7 @@ class Inspection:
 
     def run(self, step: Callable[[], Any]) -> "Inspection":
         self._caller = users_line()
-        with traced_by(self._on_op), self._noting_synchronize():
+        with traced_by(self._on_op, compiled="off"), self._noting_synchronize():
             self.watch.run(step)
         return self
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...core import internals
+from ...core.dispatch.modes import FunctionTracer
 from ...core.dispatch.ops import SCALAR_READS, is_in_place, tensors_among, untraced_read
-from ...core.dispatch.tracer import FunctionTracer
 from ...core.fallback import users_line
 from ..data.arrays import is_number, widened
 from .sinc import sinc

@@ -35,7 +35,7 @@ class _GraphWriter:
         for index, tensor in enumerate(inputs):
             self._note(tensor, self._graph.placeholder(f"input_{index}"))
         self._varying.update(map(address_of, inputs))
-        with traced_by(self._on_op, sees_compiled_code=False):
+        with traced_by(self._on_op):
             result = function(*inputs)
         self._graph.output(self._with_nodes(result))
         return fx.GraphModule(self._root, self._graph)

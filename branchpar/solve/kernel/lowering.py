@@ -59,7 +59,7 @@ class Lowering:
         self._held = self._operations = 0
 
     def trace(self, function: Callable[[], Any]) -> Any:
-        with traced_by(self._on_op, sees_compiled_code=False):
+        with traced_by(self._on_op):
             return function()
 
     def bind(self, tensor: Tensor, memory: int) -> None:

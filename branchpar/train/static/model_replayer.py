@@ -221,7 +221,6 @@ class ModelReplayer(Replayer):
                 taping.on_op,
                 sees_reads=is_on_cpu and (earlier is not None or not has_fast_path),
                 unrolls=has_recurrent_layers(self.guards.modules),
-                sees_compiled_code=True,
             )
             with set_aside(trained):
                 with watching:
@@ -299,7 +298,12 @@ class ModelReplayer(Replayer):
         return part(call, request.tensors), bool(is_confirmed or has_fallen_back)
 
     def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Any:
-        outcome, captured = self.trace(call, inputs)
+        try:
+            outcome, captured = self.trace(call, inputs)
+        except Unreplayable as error:
+            if error.fallback_reason.cause is Cause.RECOMPILES:  # Alone, it gets another try.
+                raise NeedsHost("code that notices a capture") from None
+            raise
         captured.raise_if_refused()
         if captured.uses_host and not captured.repeats(trace):
             raise NeedsHost("code that notices a capture")

@@ -1,0 +1,74 @@
+"""The dispatch mode and the function mode that pass torch's operations to a listener."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from .. import internals
+from ..state.reads import is_watched
+from .ops import Op
+
+
+class Tracer(internals.DispatchMode):
+    """The dispatch mode that passes each operation to a listener. Enter it with ``traced_by``.
+
+    With ``sees_inside``, it gets the operations that compiled code leaves to torch, not that code.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, listener: Callable[[Op], Any], *, sees_inside: bool = False) -> None:
+        super().__init__()
+        self.listener, self.sees_inside = listener, sees_inside
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or ``torch.compile`` would give up for good on the code that it meets here.
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if types or getattr(func, "namespace", None) != "aten" or not is_watched():
+            return self._dispatch(func, types, args, kwargs)
+        # Pause the profiler hook: no user code runs here, and to watch ours would take most of a
+        # warm-up. Any quick C callable will do. None would have Python instrument all code anew.
+        watch = sys.getprofile()
+        try:
+            sys.setprofile(slice)
+            return self._dispatch(func, types, args, kwargs)
+        finally:
+            sys.setprofile(watch)
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
+        with internals.without_function_modes():  # They are not to see the listener's own calls.
+            op = Op(func, args, kwargs)
+            if op.info.composite is not None and not types:
+                # Inference mode does not decompose these, which would hide a sync inside them.
+                with internals.pushed(self):
+                    return op.info.composite(*args, **op.kwargs)
+            if getattr(func, "namespace", None) == "profiler":
+                return op.run()
+            return self.listener(op)
+
+
+class FunctionTracer(TorchFunctionMode):
+    """A function mode that runs ``listener(function, args, kwargs)`` for each torch API call.
+
+    Some calls read values without any operation. But torch's transformer layers leave their fast
+    path under any function mode, so it is used only where such a read is possible.
+    """
+
+    def __init__(self, listener: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self.listener = listener
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self.listener(func, args, kwargs or {})
+
+
+class WarmUpTracer(FunctionTracer):
+    """A function mode that only the traced calls have, and that compiled code must not notice."""

@@ -1,0 +1,299 @@
+"""Code under torch.compile keeps its kernels in a replay, and gives the compiled loop's results."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from branchpar import CapturedStep, FallbackWarning, ParallelBranches, ParallelTrainer
+from branchpar.core.placement import visible_accelerators
+from branchpar.core.runtime import streams
+from tests.compiling import backend_for, compilations
+from tests.front_ends import ADAM, FRONT_ENDS, WARM, Twins, is_capturing, loss_of, train
+from tests.loop import Apply, Unseen, assert_close, mlp, seed, state_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(TensorFloat32|torch.jit.script_method)")
+replays = pytest.mark.accelerators(1)
+MAIN = ["static", "captured", "trainer"]
+SCALE = 1.0
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled(monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", _on_simulator)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=64):
+        yield
+
+
+def _on_simulator():
+    return "tests.simulator.graphs" in sys.modules and is_capturing()
+
+
+_on_simulator.__name__ = "_cuda_isCurrentStreamCapturing"
+
+
+def twins_of(inner, front_end, device, call=lambda inner, x: inner(x), **options):
+    """Return twins whose module makes a note, and then calls ``inner``, which is compiled."""
+
+    def make(note):
+        return Apply(lambda self, x: note() or call(self.inner, self.linear(x)), inner=inner)
+
+    twins = Twins(make, front_end, device)
+    for model in twins.models:
+        model.tested.inner.compile(backend=backend_for(device), **options)
+    return twins
+
+
+def assert_replays(twins):
+    twins.run(WARM)
+    assert twins.run(3) == []
+
+
+class Busy(nn.Module):
+    """It draws, writes to its input and its buffers, and saves what its backward may overwrite."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp(nn.BatchNorm1d(4), nn.Dropout(0.5), nn.GELU(), nn.Linear(4, 4))
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        self.total.add_(x.detach().mean(0))
+        return self.layers(x.mul_(0.5)) + 0.1 * self.total
+
+
+@replays
+@pytest.mark.parametrize("front_end", [name for name in FRONT_ENDS if "graph" not in name])
+def test_draws_and_writes_are_the_loops_and_nothing_is_compiled_twice(front_end, device):
+    twins = twins_of(Busy(), front_end, device)
+    twins.run(1)
+    before = compilations()
+    assert_replays(twins)
+    assert compilations() == before
+
+
+@pytest.mark.real_devices
+def test_a_trainer_draws_inductors_masks(device):
+    models = [mlp(nn.Dropout(0.5)).to(device) for _ in range(2)]
+    twins, x = copy.deepcopy(models), torch.randn(6, 4, device=device)
+    for model in (*models, *twins):
+        model.compile()
+    trainer, optimizers = (
+        ParallelTrainer(models, ADAM, loss_of, static=True),
+        [ADAM(twin.parameters()) for twin in twins],
+    )
+    for number in range(WARM):
+        seed(number)
+        losses = trainer.step(x)
+        seed(number)
+        expected = [train(*pair, x) for pair in zip(twins, optimizers, strict=True)]
+        assert_close(losses, torch.stack(expected), rtol=1e-4, atol=1e-5)
+
+
+def scaled(x, factor=1.0):
+    return x * SCALE * factor
+
+
+class Settings:
+    shared = 1.0
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.settings, self.table, self.closed = Settings(), {"rate": 1.0}, [1.0]
+        cell = self.closed
+        self.helper = lambda x: x * cell[0]
+        self.cell = lambda: cell
+        self.dropout = nn.Dropout(0.5)
+
+    def forward(self, x):
+        x = self.helper(scaled(x)) * self.settings.shared * self.table["rate"]
+        return self.dropout(x * getattr(self, "extra", 1.0))
+
+
+@replays
+@pytest.mark.parametrize("front_end", MAIN)
+def test_state_that_only_inlined_code_reads_is_guarded(front_end, device, monkeypatch):
+    twins = twins_of(Reader(), front_end, device)
+    inners = [model.tested.inner for model in twins.models]
+    changes = [
+        lambda inner: monkeypatch.setattr(sys.modules[__name__], "SCALE", 0.5),
+        lambda inner: monkeypatch.setattr(scaled, "__defaults__", (1.5,)),
+        lambda inner: monkeypatch.setattr(Settings, "shared", 0.7),
+        lambda inner: inner.cell().__setitem__(0, 1.3),
+        lambda inner: inner.table.update(rate=0.8),
+        lambda inner: inner.table.update(rate=0.9),  # By now it is an input of the graph.
+        lambda inner: setattr(inner, "extra", 1.2),
+        lambda inner: inner.dropout.eval(),
+    ]
+    assert_replays(twins)
+    for change in changes[MAIN.index(front_end) :: 1 if device.type == "cuda" else 3]:
+        for inner in inners:
+            change(inner)
+        assert_replays(twins)
+
+
+@replays
+def test_a_write_to_python_state_runs_eagerly(device):
+    def forward(self, x):
+        self.log.latest = x.detach().sum()
+        return self.linear(x)
+
+    twins = twins_of(Apply(forward, log=Settings()), "captured", device)
+    with pytest.warns(FallbackWarning, match="changes .*latest"):
+        twins.run(WARM)
+    assert_close(*(model.tested.inner.log.latest for model in twins.models))
+
+
+@replays
+@pytest.mark.parametrize("front_end", MAIN)
+def test_a_layer_that_gets_other_arguments_under_a_capture_is_compiled_outside(front_end, device):
+    def call(inner, x):
+        return inner(x, torch.ones_like(x) if torch.cuda.is_current_stream_capturing() else None)
+
+    inner = Apply(lambda self, x, mask: self.linear(x if mask is None else x * mask).tanh())
+    twins = twins_of(inner, front_end, device, call)
+    twins.run(WARM)
+    assert_replays(twins)
+
+
+@replays
+def test_code_that_would_be_compiled_in_every_capture_runs_eagerly(device):
+    def call(inner, x):
+        return inner(x, streams.is_capturing())  # It does not ask torch.
+
+    inner = Apply(lambda self, x, flag: self.linear(x + 0.0 if flag else x))
+    twins = twins_of(inner, "captured", device, call)
+    twins.run(1)
+    before = compilations()
+    with pytest.warns(FallbackWarning, match="would compile its code"):
+        twins.run(WARM)
+    assert compilations() == before
+
+
+def step_pair(device, loss):
+    """Return a captured step and a plain one, with their models and a list of the former's runs."""
+    ran, first = Unseen(), mlp(nn.Dropout(0.5)).to(device)
+    models, steps = [first, copy.deepcopy(first)], []
+    for model in models:
+        optimizer = ADAM(model.parameters())
+
+        def step(x, model=model, optimizer=optimizer):
+            ran.append(1)
+            return loss(model, optimizer, x)
+
+        steps.append(step if steps else CapturedStep(step, optimizer))
+    return steps, models, ran
+
+
+def compare_steps(steps, models, ran, batches):
+    """Return how often the captured step's code has run on the last batch."""
+    for number, batch in enumerate(batches):
+        results = []
+        for step in reversed(steps):
+            seed(number)
+            ran.clear()
+            results.append(step(batch))
+        assert_close(*results, rtol=1e-3, atol=1e-4)
+    assert_close(*map(state_of, models), rtol=1e-3, atol=1e-4)
+    return len(ran)
+
+
+@replays
+def test_autocast_and_a_batch_on_the_cpu_cost_no_second_compilation(device):
+    forward = torch.compile(lambda model, x: model(x), backend=backend_for(device))
+
+    def loss(model, optimizer, x):
+        with torch.autocast(device.type, torch.bfloat16):
+            return train(lambda x: forward(model, x).float(), optimizer, x.to(device))
+
+    pair = step_pair(device, loss)
+    compare_steps(*pair, torch.randn(1, 6, 4))
+    before = compilations()
+    assert compare_steps(*pair, torch.randn(WARM, 6, 4)) == 0
+    assert compilations() == before
+
+
+@replays
+def test_a_read_of_the_cpu_between_two_graphs_is_not_frozen(device):
+    def read(model, x, on_cpu):
+        torch._dynamo.skip_frame()
+        return model(x) * on_cpu.tolist()[0]
+
+    compiled = torch.compile(read, backend=backend_for(device))
+
+    def loss(model, optimizer, x):
+        return train(lambda moved: compiled(model, moved, x[0]), optimizer, x.to(device))
+
+    batches = torch.randn(WARM + 2, 6, 4)
+    batches[:WARM, 0] = 1.0
+    with pytest.warns(FallbackWarning, match="tolist"):
+        compare_steps(*step_pair(device, loss), batches)
+
+
+@replays
+def test_a_whole_compiled_step_and_shapes_that_become_dynamic(device):
+    pair = step_pair(device, torch.compile(train, backend=backend_for(device)))
+    batches = [torch.randn(size, 4, device=device) for size in (6, 6, 5, 6, 5) + (6, 5) * 7]
+    assert compare_steps(*pair, batches) == 0
+
+
+@replays
+def test_a_retained_graph_and_a_second_backward_are_as_in_the_loop(device):
+    branch = Apply(lambda self, x: ((h := self.inner(x).tanh().sin()), h.detach() * self.inner(x)))
+    branch.inner = mlp(nn.GELU(), nn.Linear(4, 4))
+    twin = copy.deepcopy(branch).to(device)
+    model = ParallelBranches([branch], device, static=True)
+    for module in (branch, twin):
+        module.compile(backend=backend_for(device))
+    for x in torch.randn(WARM, 6, 4, device=device):
+        outputs = model(x)[0]
+        outputs[0].sum().backward()
+        twin(x)[0].sum().backward()
+    assert_close(state_of(branch), state_of(twin), rtol=1e-4, atol=1e-5)
+    with pytest.raises(RuntimeError, match="a second time"):
+        outputs[1].sum().backward()
+
+    branch.zero_grad(), twin.zero_grad()
+    loss = model(x)[0][0].sum()
+    loss.backward(retain_graph=True), loss.backward()
+    (2 * twin(x)[0].sum()).backward()
+    assert_close(state_of(branch), state_of(twin), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.accelerators(2)
+@pytest.mark.parametrize("is_captured", [False, True], ids=["static", "captured"])
+def test_compiled_branches_on_two_devices(is_captured):
+    devices, ran = visible_accelerators()[:2], Unseen()
+    branches = [Busy().to(device) for device in devices]
+    twins = nn.ModuleList(copy.deepcopy(branches))
+    for module in (*branches, *twins):
+        module.compile(backend=backend_for(devices[0]))
+    noted = [Apply(lambda self, x: ran.append(1) or self.inner(x), inner=x) for x in branches]
+    model = ParallelBranches(noted, devices, merge="sum", static=not is_captured)
+    optimizers = [ADAM(module.parameters()) for module in (nn.ModuleList(branches), twins)]
+
+    def loop(x):
+        return sum(b(x.to(d, copy=True)).to(x.device) for b, d in zip(twins, devices, strict=True))
+
+    steps = [lambda x: train(model, optimizers[0], x), lambda x: train(loop, optimizers[1], x)]
+    steps[0] = CapturedStep(steps[0], optimizers[0]) if is_captured else steps[0]
+    batches = torch.randn(WARM, 6, 4, device=devices[0])
+    # In torch 2.13, two compiled backwards at once raise, in the plain loop too.
+    with torch.autograd.set_multithreading_enabled(torch.__version__ < "2.12"):
+        assert compare_steps(steps, [nn.ModuleList(branches), twins], ran, batches) == 0
+
+
+@pytest.mark.gpus(1)
+def test_compiled_code_with_cuda_graphs_of_its_own_runs_as_it_is(device):
+    twins = twins_of(mlp(), "captured", device, mode="reduce-overhead")
+    for index, step in enumerate(twins.steps):
+        twins.steps[index] = lambda x, s=step: torch.compiler.cudagraph_mark_step_begin() or s(x)
+    with pytest.warns(FallbackWarning, match="CUDA graphs of its own"):
+        for _ in range(WARM):
+            assert_close(*(step(torch.ones(6, 4, device=device)) for step in twins.steps))
