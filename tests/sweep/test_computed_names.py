@@ -419,19 +419,6 @@ def test_an_unchanged_sweep_resumes_in_a_new_process(tmp_path):
     run(sys.executable, "-c", code)
 
 
-def test_a_file_that_knows_only_the_named_settings_resumes(tmp_path):
-    """Earlier versions wrote no more than those."""
-    saving = {"checkpoint": tmp_path / "a.pt", "resume": True}
-    losses(by_key(1.0), 1, **saving)
-    settings = (saved := torch.load(tmp_path / "a.pt"))["ranks"][0]["settings"]
-    (path,) = [path for path in settings["start"] if path.endswith(NAME)]
-    del settings["is_wide"], settings["start"][path]
-    torch.save(saved, tmp_path / "a.pt")
-    assert torch.equal(losses(by_key(1.0), 2, **saving), losses(by_key(1.0), 2))
-    with pytest.raises(ValueError, match=r"weight_a was 1\.0, not 2\.0"):
-        losses(by_key(2.0), 3, **saving)
-
-
 def test_a_module_that_the_loss_imports_counts(tmp_path, monkeypatch):
     def loss(model, x, y):
         from sweep_settings import WEIGHT

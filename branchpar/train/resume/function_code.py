@@ -35,12 +35,18 @@ def read_code(code: CodeType) -> tuple[list[str], list[str], int]:
 def imported_by(function: FunctionType) -> Iterator[ModuleType]:
     """Yield the modules of the user's program that a function imports as it runs."""
     package = function.__globals__.get("__package__")
-    for code in nested_codes(function.__code__):
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for level, _, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                with suppress(ImportError, ValueError):  # It may be optional.
-                    name = resolve_name("." * level.argval + step.argval, package)
-                    top = find_spec(name.partition(".")[0])
-                    if top and "-packages" not in str(top.origin) and not is_basic(name):
-                        yield import_module(name)
+    for relative_name in _imports_in(function.__code__):
+        with suppress(ImportError, ValueError):  # It may be optional.
+            name = resolve_name(relative_name, package)
+            top = find_spec(name.partition(".")[0])
+            if top and "-packages" not in str(top.origin) and not is_basic(name):
+                yield import_module(name)
+
+
+@lru_cache(maxsize=1024)
+def _imports_in(code: CodeType) -> list[str]:
+    """Return the names of the modules that some code imports, with their leading dots."""
+    codes = map(dis.get_instructions, nested_codes(code))
+    steps = [step for part in codes for step in part if step.opname != "EXTENDED_ARG"]
+    pairs = zip(steps, steps[2:], strict=False)
+    return ["." * level.argval + to.argval for level, to in pairs if to.opname == "IMPORT_NAME"]

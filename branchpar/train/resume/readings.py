@@ -68,8 +68,7 @@ class Reading:
         objects: For the other paths, the value.
         complete: The paths of containers and of the user's objects, in which a new or a missing
             key is a change too. A library's attributes come and go with its versions.
-        widened: The paths that only the second part of the walk has reached.
-        private: Those of them that are inside a library's private attributes.
+        private: The paths that are inside a library's private attributes.
         setters: By a holder's path, what gives one of its keys a value.
     """
 
@@ -98,7 +97,6 @@ class Reading:
         self._closed: dict[str, Any] = {}  # The objects of libraries that may be mere outputs.
         self._shadowed: list[tuple[str, str]] = []  # Classes from one factory have one path.
         self._walk()
-        named = set(self.texts)
         self.texts |= {f"{at} (namesake {n})": text for n, (at, text) in enumerate(self._shadowed)}
         for name, root in roots.items():
             if name.startswith("loss[") and not isinstance(root, nn.Module):
@@ -109,7 +107,6 @@ class Reading:
         if not self._users_names.isdisjoint(("environ", "getenv")):
             variables = [(k, v) for k, v in sorted(os.environ.items()) if k in self._users_names]
             self.texts["the environment"] = f"{zlib.crc32(repr(variables).encode()):08x}"
-        self.widened = self.texts.keys() - named
 
     def _walk(self) -> None:
         while self._due or self._undecided:

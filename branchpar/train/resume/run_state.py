@@ -281,8 +281,7 @@ class FitState:
                 workers.repeat(passes)
             parts = [part["settings"]["changed"] for part in (*saved["ranks"], rank_part)]
             changed = {path: value for part in parts for path, value in part.items()}
-            start = self.settings.start_of(rank_part["settings"])
-            self.settings.load(start, changed, trainer.home())
+            self.settings.load(rank_part["settings"]["start"], changed, trainer.home())
             if changed:
                 self.settings.remember(self.data())
         for what, loaders in self.loaders.items():

@@ -66,12 +66,7 @@ class Settings:
             # An object in the place of None is a step's leftover, such as its latest distribution.
             elif path in self.start and (path not in first.data or callable(now.objects[path])):
                 replaced[path] = text
-        return {"start": self.start, "changed": changed, "replaced": replaced, "is_wide": True}
-
-    def start_of(self, saved: Mapping[str, Any]) -> dict[str, str]:
-        """Return a saved run's initial settings. What an older file lacks comes from this run."""
-        lacking = () if saved.get("is_wide") else self._first.widened
-        return {path: self._first.texts[path] for path in lacking} | dict(saved["start"])
+        return {"start": self.start, "changed": changed, "replaced": replaced}
 
     def differences(self, saved: Mapping[str, Any], left: Mapping[str, str]) -> Iterator[str]:
         """Yield a sentence for each setting in which this run differs from the saved one.
@@ -79,7 +74,7 @@ class Settings:
         ``left`` has the settings at the end of an earlier run in this process, whose objects this
         one may be using again.
         """
-        start, texts, replaced = self.start_of(saved), self._first.texts, saved["replaced"]
+        start, texts, replaced = saved["start"], self._first.texts, saved["replaced"]
         for path, text in replaced.items():
             if texts.get(path, text) != text:
                 yield f"{path} became {text} in that run. No file can hold that, so set it first"
