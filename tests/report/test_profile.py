@@ -447,9 +447,100 @@ def test_an_iterator_loses_no_item(kind, place):
         "unused": (Apply(lambda self, x: self.linear(x), held=source), X),
     }[place]
     is_refused = kind != "class" and place != "unused"
-    with pytest.raises(ValueError, match="uses the iterator") if is_refused else nullcontext():
+    with pytest.raises(ValueError, match="can use the iterator") if is_refused else nullcontext():
         profile(obj, tuple(args), steps=1)
     assert [next(source) for _ in range(3)] == [0, 1, 2]
+
+
+LATE_PROGRAM = """
+import collections, functools, torch
+numbers, count, log, options = iter(range(99)), 0, [], {"first": 0, "late": 0}
+total, generator, table = torch.zeros(2), torch.Generator(), collections.UserDict(a=0)
+norm = torch.nn.BatchNorm1d(4)
+optimizer = torch.optim.SGD(norm.parameters(), 0.1)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+def helper():
+    global count
+    TAKE
+    count += 1
+    log.append(1), total.add_(torch.rand(2, generator=generator)), table.update(a=1)
+    options["late"] += 1
+    norm(torch.randn(3, 4)).sum().backward(), optimizer.step(), scheduler.step()
+
+def closing_over(function):
+    return lambda: function()
+
+class Made:
+    def __init__(self):
+        helper()
+
+class Tools:
+    value = property(lambda self: helper())
+    def __getitem__(self, key):
+        helper()
+    def phase_late(self):
+        helper()
+    def never_called(self):
+        next(numbers)
+
+tools, closure, by_key = Tools(), closing_over(helper), {"late": functools.partial(helper)}
+decorated, phase = torch.enable_grad()(helper), "late"
+
+class Model(torch.nn.Module):
+    calls = 0
+    def forward(self, x):
+        self.calls += 1 + options["first"]
+        torch.rand(1, generator=generator)
+        if self.calls == 3:
+            CALL
+        return x
+"""
+LATE_CALLS = [
+    *("helper()", "closure()", "decorated()", "by_key[phase]()", "Made()", "tools.value"),
+    *("tools[0]", "tools.phase_late()", "getattr(tools, f'phase_{phase}')()"),
+    *("[helper() for _ in 'a']", "alias = tools; alias.phase_late()"),
+]
+
+
+@real
+@pytest.mark.parametrize("takes_an_item", [False, True])
+@pytest.mark.parametrize("call", LATE_CALLS)
+def test_what_only_a_later_step_reaches_is_restored_or_refused(call, takes_an_item):
+    def state():
+        plain = [program[name] for name in ("count", "log", "options", "total")]
+        rate = program["optimizer"].param_groups[0]["lr"], program["scheduler"].last_epoch
+        drawn = program["generator"].get_state()
+        return plain, dict(program["table"]), state_of(program["norm"]), rate, drawn
+
+    source = LATE_PROGRAM.replace("CALL", call)
+    source = source.replace("TAKE", "next(numbers)" if takes_an_item else "pass")
+    exec(source, program := {"__name__": "program"})
+    model, before = program["Model"](), copy.deepcopy(state())
+    with pytest.raises(ValueError, match="iterator numbers") if takes_an_item else nullcontext():
+        profile(model, X, steps=1)
+    assert_close(state(), before, rtol=0, atol=0)
+    assert (model.calls, next(program["numbers"])) == (0, 0)
+
+
+@real
+def test_an_iterator_that_only_the_loop_around_the_step_uses_is_no_obstacle():
+    class Loop:
+        def __init__(self):
+            self.batches, self.model = iter([X]), mlp()
+            self.optimizer = torch.optim.SGD(self.model.parameters())
+
+        def train(self):
+            return self.update(next(self.batches))
+
+        step = train
+
+        def update(self, x):
+            self.model.train()(x).sum().backward()
+            self.optimizer.step()
+
+    profile(CapturedStep((loop := Loop()).update), X, steps=1)
+    assert next(loop.batches) is X
 
 
 def test_a_pending_backward_and_the_placement_report_survive(device):

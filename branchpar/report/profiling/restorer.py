@@ -1,7 +1,7 @@
 """Save all state that a profiled step may change, and restore it afterwards."""
 
 import io
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType
@@ -19,8 +19,19 @@ from ...core.state.kinds import is_users
 from ...core.state.reads import Reads, UsersCode
 from ...core.state.walker import MOST_ITEMS_ONCE, Place, Walk
 from ...replay.step.discovery import scheduler_states
+from .reachable import Reachable
 
 KINDS = nn.Module, Optimizer, torch.amp.GradScaler, torch.Generator
+
+
+class _StepBackup(Backup):
+    """A backup that also covers code which will run while nothing watches."""
+
+    def assume(self, reads: Reads, reached: list[Any]) -> None:
+        """Save these objects and the globals of these functions, and count them all as used."""
+        self._copy([], reads)
+        self._reads.update(reads)
+        self.add(reached)
 
 
 class StateRestorer:
@@ -36,7 +47,8 @@ class StateRestorer:
         self.modules: list[nn.Module] = []
         self._roots: list[tuple[Any, Place]] = []
         self._seen: dict[int, Any] = {}
-        self._backup = Backup(KINDS)
+        self._backup = _StepBackup(KINDS)
+        self._refusal: ValueError | None = None
         self._places: set[Hashable] = set()
         self._undo = ExitStack()  # It runs backwards, so the oldest copy of some memory wins.
 
@@ -53,38 +65,55 @@ class StateRestorer:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Save each module, optimizer and global just before the enclosed code first uses it."""
+        """Save what the enclosed step uses just before it does, and then what later steps could."""
+        reads, names = Reachable(), set[str]()
 
         def note(used: Any) -> None:
             if id(used) not in self._seen:
                 with internals.without_dispatch_modes(), internals.without_function_modes():
                     self.keep(used)
 
-        with internals.watching_calls(note), self._backup.watching(), self._refusing_iterators():
-            yield
-
-    @contextmanager
-    def _refusing_iterators(self) -> Iterator[None]:
-        """Raise before running a function that uses an iterator, which could not be rewound."""
-        reads, refusals = Reads(), list[ValueError]()
-
         def check(function: UsersCode) -> None:
-            reads.loose_names.update(function.code.co_names)
-            for value, place in Walk(self._roots, reads, MOST_ITEMS_ONCE).objects.values():
-                if _cannot_be_rewound(type(value)):
-                    refusals.append(
-                        ValueError(
-                            f"the step uses the iterator {place.path or type(value).__name__}, "
-                            "whose items profiling would use up.\nTake one item from it first, and "
-                            "pass that to the step as an argument."
-                        )
-                    )
-                    raise refusals[0]
+            names.update(function.code.co_names)  # Their owners are known only when it returns.
+            (ahead := Reads()).update(reads)
+            ahead.loose_names |= names
+            reached = Walk(self._roots, ahead, MOST_ITEMS_ONCE).objects.values()
+            self._refuse_iterators(reached, reads)
+            for value, _ in reached:
+                if issubclass(type(value), torch.Generator):
+                    note(value)
 
-        with reads.watching(before_first_run=check):
+        with (
+            internals.watching_calls(note),
+            self._backup.watching(),
+            reads.watching(before_first_run=check),
+        ):
             yield
-        for refusal in refusals:  # The step has caught it.
-            raise refusal
+        if self._refusal is not None:  # The step has caught it.
+            raise self._refusal
+        self._keep_reachable(reads)
+
+    def _keep_reachable(self, reads: Reachable) -> None:
+        """Save all that a later step could use, since nothing watches those."""
+        count = None
+        while count != len(self._roots):  # A module that is kept leads to its layers and hooks.
+            count, reached = len(self._roots), reads.objects(self._roots)
+            self._refuse_iterators(reached, reads)
+            for value, _ in reached:
+                if issubclass(type(value), (*KINDS, Tensor)):
+                    self.keep(value)
+        self._backup.assume(reads, [value for value, _ in reached])
+
+    def _refuse_iterators(self, reached: Iterable[tuple[Any, Place]], reads: Reads) -> None:
+        for value, place in reached:
+            if _cannot_be_rewound(type(value)):
+                self._refusal = ValueError(
+                    f"the step can use the iterator {place.path or type(value).__name__}"
+                    f"{reads.line_of(place.name, is_write=False)}, whose items profiling would "
+                    "use up.\nTake one item from it first, and profile a step that gets the item "
+                    "as an argument and cannot reach the iterator."
+                )
+                raise self._refusal
 
     def keep(self, root: Any) -> None:
         """Save an object's Python state, and the tensors and generators that it holds."""
