@@ -13,14 +13,15 @@ from torch.nn.functional import cross_entropy, mse_loss, normalize
 from branchpar import Args, CapturedStep, Each, FallbackWarning, ParallelBranches
 
 from .by_hand import made_on
-from .harness import Bar, Contender, begin, markdown, measure, print_sections, table, timed
+from .harness import Bar, Contender, begin, graphed, markdown, measure, print_sections, table, timed
 from .zoo import Counted
 
 GPU = torch.device("cuda:0")
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+BY_HAND = "by hand"
 # Adam magnifies the rounding of bfloat16.
-TIMING = {"warm_up": 10, "rounds": 7, "round_seconds": 0.1, "rtol": 0.1, "start_once": True}
+TIMING = {"warm_up": 18, "rounds": 5, "round_seconds": 0.4, "rtol": 0.1, "start_once": True}
 
 
 def bert(**settings):
@@ -35,8 +36,10 @@ def tokens(batch, length):
     return {"input_ids": ids.to(GPU), "attention_mask": mask.long().to(GPU)}
 
 
-def training(weights, loss_of, wrap):
-    optimizer = torch.optim.AdamW(weights := list(weights), 1e-5, fused=True)
+def training(weights, loss_of, wrap, *inputs):
+    optimizer = torch.optim.AdamW(
+        weights := list(weights), 1e-5, fused=True, capturable=wrap == BY_HAND
+    )
 
     def step(*inputs):
         optimizer.zero_grad()
@@ -47,7 +50,9 @@ def training(weights, loss_of, wrap):
         optimizer.step()
         return loss.detach()
 
-    return CapturedStep(step, optimizer) if wrap == "CapturedStep" else step
+    if wrap == BY_HAND:
+        return graphed(partial(step, *inputs))
+    return partial(CapturedStep(step, optimizer) if wrap == "CapturedStep" else step, *inputs)
 
 
 @cache
@@ -59,22 +64,46 @@ def vit_and_bert(dropout):
     return nn.ModuleDict({"image": vit, "text": bert(**rates)})
 
 
+def layers_of(tower):
+    return next(module for module in tower.modules() if isinstance(module, nn.ModuleList))
+
+
 def towers_step(way, inputs, dropout=0.0, *, checkpoints=False):
     torch.manual_seed(0)
     towers = copy.deepcopy(vit_and_bert(dropout))
+    way, is_compiled, parts = way.partition(", compiled")
+    for tower in towers.values() if is_compiled or way == BY_HAND else ():
+        for part in layers_of(tower) if parts == " layers" else [tower]:
+            part.compile()
     for tower in towers.values() if checkpoints else ():
         tower.gradient_checkpointing_enable()
-    branches = way != "loop" and ParallelBranches(towers, static=way == "static=True")
+    is_ours = way not in ("loop", BY_HAND)
+    branches = is_ours and ParallelBranches(towers, static=way == "static=True")
+    streams = [torch.cuda.Stream() for _ in towers]
+
+    def on_streams(pixels, text):
+        caller, outputs = torch.cuda.current_stream(), []
+        for stream in streams:
+            stream.wait_stream(caller)
+        calls = partial(towers["image"], pixels), partial(towers["text"], **text)
+        for stream, call in zip(streams, calls, strict=True):
+            with torch.cuda.stream(stream):
+                outputs.append(call())
+        for stream in streams:
+            caller.wait_stream(stream)
+        return outputs
 
     def loss_of(pixels, text):
         if branches:
             outputs = branches(Each({"image": pixels, "text": Args(**text)})).values()
+        elif way == BY_HAND:
+            outputs = on_streams(pixels, text)
         else:
             outputs = towers["image"](pixels), towers["text"](**text)
         images, texts = (normalize(output.pooler_output) for output in outputs)
         return cross_entropy(10 * images @ texts.T, torch.arange(len(images), device=GPU))
 
-    return partial(training(towers.parameters(), loss_of, way), *inputs)
+    return training(towers.parameters(), loss_of, way, *inputs)
 
 
 def compare(name, ways, batch, least, **options):
@@ -83,12 +112,19 @@ def compare(name, ways, batch, least, **options):
     contenders = [Contender(way, partial(towers_step, way, inputs, **options)) for way in ways]
     results = measure(contenders, GPU, **TIMING)
     loop, bars = results["loop"], []
-    for way in ways[1:]:
+    by_hand = results.get(BY_HAND)
+    for way in filter(results.get, ("static=True", "CapturedStep")):
         bars.append(Bar(f"{name}: {way}, speed", loop.median / results[way].median, least))
-        memory = results[way].reserved / loop.reserved
-        bars.append(Bar(f"{name}: {way}, memory against the loop", memory, 1.5, at_most=True))
-    steps = results["CapturedStep"].warm_up / loop.median
-    bars.append(Bar(f"{name}: its first 10 steps, in the loop's", steps, 92, True, unit=""))
+        against, base, most = (
+            ("that by hand", by_hand, 1.2) if by_hand else ("the loop's", loop, 1.5)
+        )
+        memory = results[way].reserved / base.reserved
+        bars.append(Bar(f"{name}: {way}, memory against {against}", memory, most, at_most=True))
+    if by_hand:
+        time = results["CapturedStep, compiled"].median / by_hand.median
+        bars.append(Bar(f"{name}: compiled, time against that by hand", time, 1.03, at_most=True))
+        steps = results["CapturedStep"].warm_up / loop.median
+        bars.append(Bar(f"{name}: the first 18 steps, in the loop's", steps, 100, True, unit=""))
     return table(results), bars
 
 
@@ -104,7 +140,7 @@ def distillation(name):
             hidden = ours.hidden_states[-1] if with_hidden_states else ours.last_hidden_state
             return sum(mse_loss(hidden, x.last_hidden_state[..., :768]) for x in theirs)
 
-        return partial(training(models[0].parameters(), loss_of, "CapturedStep"), text)
+        return training(models[0].parameters(), loss_of, "CapturedStep", text)
 
     ways = {"without hidden states": False, "with hidden states": True}
     results = measure([Contender(way, partial(build, ways[way])) for way in ways], GPU, **TIMING)
@@ -145,9 +181,11 @@ def serving(name):
     ]
 
 
-ALL_WAYS, WHOLE_STEP = ["loop", "static=True", "CapturedStep"], ["loop", "CapturedStep"]
+WHOLE_STEP = ["loop", "CapturedStep"]
+ALL_WAYS = [*WHOLE_STEP, "static=True", "loop, compiled", BY_HAND, "CapturedStep, compiled"]
+MORE_WAYS = ["static=True, compiled", "CapturedStep, compiled layers"]
 WORKLOADS = {
-    "batch-32": partial(compare, ways=ALL_WAYS, batch=32, least=0.97),
+    "batch-32": partial(compare, ways=ALL_WAYS + MORE_WAYS, batch=32, least=0.97),
     "batch-128": partial(compare, ways=ALL_WAYS, batch=128, least=0.97),
     "checkpointing": partial(compare, ways=WHOLE_STEP, batch=32, least=2, checkpoints=True),
     "checkpointing-dropout": partial(

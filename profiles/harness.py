@@ -84,6 +84,8 @@ def measure(
     for contender in contenders:
         if not steps:
             _clean(device)
+        elif device.type == "cuda":
+            torch.cuda.empty_cache()  # Or it would get, uncounted, what the others have cached.
         step, outputs, results[contender.name] = _start(contender, device, warm_up)
         if start_once:
             steps[contender.name] = step
@@ -102,6 +104,8 @@ def measure(
         for contender in contenders:
             steps[contender.name] = contender.build()
             timed(steps[contender.name], device, warm_up)
+    for step in steps.values() if start_once else ():
+        timed(step, device, 8)  # A later one's compiler may have set off a new warm-up.
     _time_in_turns(steps, results, device, rounds, round_seconds)
     return results
 

@@ -118,12 +118,14 @@ def placed(value, device, dtype):
 
 
 def switch_on(features, model):
-    """Turn on some features of a model from transformers, where it has them."""
+    """Compile a model, or turn on some features of transformers where it has them."""
     for module in model.modules() if "hidden-states" in features else ():
         if hasattr(getattr(module, "config", None), "output_hidden_states"):
             module.config.output_hidden_states = True
     if "checkpointing" in features and getattr(model, "supports_gradient_checkpointing", False):
         model.gradient_checkpointing_enable()
+    if "compiling" in features:
+        model.compile()
     return model
 
 
@@ -141,6 +143,7 @@ def examine_in(dtype, name, device, features):
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    torch.compiler.reset()
     make = (LISTED | OTHERS)[name]
     (first, draw), (second, _) = make(), make()
     originals = [first.train().to(dtype), second.train().to(dtype)]
@@ -237,12 +240,13 @@ def main():
     parser.add_argument("names", nargs="*", help="architectures; by default all")
     parser.add_argument("--jobs", type=int, default=4, help="processes that share the GPU")
     parser.add_argument("--pairs", action="store_true", help="two at a time, on two devices")
-    features = "checkpointing", "hidden-states"
+    features = "checkpointing", "hidden-states", "compiling"
     parser.add_argument("--switch-on", nargs="+", default=(), choices=features)
     options, device = parser.parse_args(), torch.device("cuda:0")
     everything = LISTED | OTHERS
     have_features = [name for name in everything if "hugging" in repr(everything[name])]
-    names = options.names or (have_features if options.switch_on else list(everything))
+    is_general = set(options.switch_on) <= {"compiling"}
+    names = options.names or (list(everything) if is_general else have_features)
     print_heading("zoo", "Public architectures", device, 1 + options.pairs)
     work = list(zip(names[::2], [*names[1::2], names[0]], strict=False)) if options.pairs else names
     workers = SimpleQueue()

@@ -215,10 +215,10 @@ def _advice(graph: TaskGraph, info: RunInfo, rows: Sequence[BranchSummary]) -> I
         if not used and layout.strategy == "auto" and len(layout.teams) > 1 and not graph.edges:
             yield 'If branches wait for something else, strategy="threads" overlaps them.'
     elif not options.static:
-        yield "Faster, if shapes repeat: static=True, or CapturedStep around the whole step."
+        yield graph.pace.advice("static=True or CapturedStep")
     elif "replay" in modes:
         could_group = not graph.edges and len(layout.teams) > len(used)
         if could_group and info.static and not info.static.grouped:
             yield "Faster: with shared inputs and a built-in merge, each device gets one graph."
         if modes == {"replay"}:
-            yield "Faster: CapturedStep around the whole step."
+            yield "Faster, if batches are small: CapturedStep around the whole step."

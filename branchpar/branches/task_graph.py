@@ -16,7 +16,7 @@ from ..core.each import Common as Common
 from ..core.runtime import generators, streams
 from .execution import executor_hook
 from .execution.executor import execute
-from .execution.history import CallHistory, HistoryByMode, mode_of
+from .execution.history import CallHistory, HistoryByMode, Pace, mode_of
 from .execution.plan import Plan
 from .layout import BranchPlacement, Layout
 from .module_index import ModuleIndex
@@ -71,10 +71,14 @@ class Runner:
             return self.run(self.locate(calls), calls, common, None)
         key = mode_of(calls), self.graph.module_index.sample(), common == "all"
         if (known := self.shortcuts.get(key)) is None or not known[0].is_valid():
-            return self.run(self.locate(calls), calls, common, key)
-        shortcut, self.latest = known
-        generators.separate(self.latest.accelerators)
-        return shortcut.run(calls, common)
+            result = self.run(info := self.locate(calls), calls, common, key)
+        else:
+            shortcut, self.latest = shortcut, info = known
+            generators.separate(info.accelerators)
+            result = shortcut.run(calls, common)
+        if not self.graph.options.static:
+            self.graph.pace.after_call(info.accelerators)
+        return result
 
     def stop_recording(self) -> None:
         """Make no further recordings. An eager runner makes none in any case."""
@@ -127,7 +131,7 @@ class TaskGraph(abc.ABC):
     def __init__(self, parts: dict[str, nn.Module], options: Options) -> None:
         self.parts, self.options = parts, options
         self.module_index = ModuleIndex(parts)
-        self.histories = HistoryByMode()
+        self.histories, self.pace = HistoryByMode(), Pace()
         self.fusion: dict[str, FusionStatus] = {}  # By name, on the latest call that could fuse.
         self._placements: tuple[BranchPlacement, ...] = ()
         self._plans: BoundedCache[Plan] = BoundedCache()

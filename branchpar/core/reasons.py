@@ -26,7 +26,8 @@ class Cause(enum.Enum):
     GLOBAL_HOOK = "all modules have a hook, which is taken to need every call"
     ACCUMULATION_HOOK = "a parameter has a hook on the accumulation of its gradient"
     PARAMETER_HOOK = "a parameter has a hook, which only CapturedStep and static branches replay"
-    REGISTERS_HOOK = "it registers a hook as it runs, which only a whole step's replay can fire"
+    REGISTERS_HOOK = "it registers a hook on a weight or an argument as it runs"
+    HOOK_CHANGES = "a hook that it registers as it runs removes or changes itself"
     DATA_PARALLEL = "DistributedDataParallel works through hooks"
     TORCHSCRIPT = "{what} is TorchScript, whose modes and attributes cannot be guarded"
     CHANGES_ITSELF = (
@@ -106,10 +107,6 @@ class Cause(enum.Enum):
     OWN_GENERATOR = "{what}{where} draws from a generator of its own; use torch's default one"
     DRAWS_OUTSIDE_TORCH = "it draws from Python's or NumPy's random generator; use torch's instead"
     SEEDS = "it seeds or rewinds the random generator"
-    CHECKPOINTED_DRAW = (
-        "{what}{where} draws under activation checkpointing, which rewinds the generator; "
-        "a CapturedStep replays that"
-    )
     CHECKPOINTED_CHANGE = (
         "{what}{where} works in another way under a capture, and a checkpoint has to repeat it; "
         "a CapturedStep replays that"
@@ -124,7 +121,6 @@ class Cause(enum.Enum):
     BACKWARD_IN_FORWARD = "it calls backward or autograd.grad in its forward"
     BACKWARD_LATER = "its result needs a backward later; detach it, or use torch.no_grad()"
     BACKWARD_OUTSIDE = "its backward reaches a tensor from outside the step"
-    REENTRANT = "it uses reentrant checkpointing; pass use_reentrant=False"
     DIFFERENTIATED_TWICE = (
         "backward mostly has create_graph=True, which repeats the forward eagerly; "
         "put the whole step in a CapturedStep instead"

@@ -67,7 +67,7 @@ class Entry(Generic[_Recording]):
 
     Attributes:
         is_proven: Whether a call has been seen to leave all state that its code uses unchanged.
-        is_precompiled: Whether a call since the last capture has compiled what a capture needs.
+        has_pretended: Whether an eager call since the last capture has taken a capture's path.
         threads: Some of the threads that have made such a call eagerly.
     """
 
@@ -76,7 +76,7 @@ class Entry(Generic[_Recording]):
     last_call: int = 0
     observations: int = 0
     is_proven: bool = False
-    is_precompiled: bool = False
+    has_pretended: bool = False
     writes_inputs: bool = False
     trace: Trace | None = None
     recording: _Recording | None = None

@@ -1,15 +1,18 @@
 """Take each kind of call through its life cycle: warm up, observe, record, replay, or give up."""
 
 import abc
-from collections.abc import Hashable, Sequence
+import gc
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..core import internals
 from ..core.reasons import Cause, FallbackReason, Unreplayable
 from ..core.switches import logger
 from .cache import Action, Entry, RecordingCache
+from .graphs.workspace import pools_are_in_the_way
 from .guards.cache import MOST_MISSES, GuardsCache
 from .guards.guards import Guards
 
@@ -44,10 +47,19 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         self.cache, self.guards_cache = cache, GuardsCache(cache.forget, retry=MOST_MISSES**2)
         self.fallback_reasons: Sequence[FallbackReason] = ()
         self.replaying = self.is_stopped = False
-        self._calls_without_replay = 0
+        self._calls_without_replay = self._largest_call = 0
 
     def run(self, call: _Call) -> Any:
         """Run the call eagerly, observe it, record it or replay it, as the cache decides."""
+        try:
+            return self._run(call)
+        except torch.OutOfMemoryError as error:
+            # The call has done a part of its work, so only the caller can decide to make it again.
+            if self.release_recordings():
+                error.add_note("branchpar has now freed its recordings, so the call may fit.")
+            raise
+
+    def _run(self, call: _Call) -> Any:
         if self.is_stopped:
             return self.run_plainly(call)
         self.fallback_reasons, self.replaying = (), False
@@ -103,7 +115,28 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         self, call: _Call, kind: Hashable, tensors: list[Tensor], guards: Guards = _NO_GUARDS
     ) -> Request[_Call, _Recording]:
         key = guards, kind
-        return Request(call, tensors, guards, key, *self.cache.decide(key))
+        request = Request(call, tensors, guards, key, *self.cache.decide(key))
+        if request.entry.calls == 1:
+            self._make_room_for(sum(tensor.nbytes for tensor in tensors))
+        return request
+
+    def _make_room_for(self, size: int) -> None:
+        """Free the recordings if a call with larger arguments than ever may not fit beside them."""
+        largest, self._largest_call = self._largest_call, max(size, self._largest_call)
+        if size > largest > 0 and pools_are_in_the_way(size / largest):
+            self.release_recordings()
+
+    def release_recordings(self) -> bool:
+        """Free all recordings, and tell whether there were any. Later ones have to find room."""
+        caches = [cache for cache in self.all_caches() if cache.recorded]
+        for cache in caches:
+            logger.debug("%s frees its recordings, as memory is short", type(self).__name__)
+            cache.forget(cache.recorded.__contains__)
+            gc.collect()  # Their pools lie in reference cycles.
+        return bool(caches)
+
+    def all_caches(self) -> Iterable[RecordingCache[_Recording]]:
+        return [self.cache]
 
     def find_guards(self) -> Guards | None:
         """Return the guards that hold, unless the modules cannot be replayed as they are."""

@@ -27,6 +27,8 @@ from .trace.signature import Read, Trace
 _MOST_CHANGED_SIZES = 2
 # With arguments of this many bytes on average, a kernel takes longer than the host's launch of it.
 _LARGE_OPERATION = 24 * 2**20
+# A capture that fails for these may work once an eager call has taken the same path.
+_NEED_THE_PATH = Cause.RECOMPILES, Cause.CHECKPOINTED_CHANGE
 _Request = Request[Call, Paths]
 
 
@@ -233,12 +235,15 @@ class Replayer(LifeCycle[Call, Paths]):
             recording = self.capture_and_check(request)
         except Unreplayable as error:
             reason = error.fallback_reason
-        if recording is None and reason.cause is Cause.RECOMPILES and not entry.is_precompiled:
-            entry.is_precompiled = True
+        if recording is None and reason.cause in _NEED_THE_PATH and not entry.has_pretended:
+            entry.has_pretended = True
             generators.restore()
             with pretending_to_capture():
-                return self.run_on_copies(request, self.trace)[0]
-        entry.is_precompiled = False
+                result, trace = self.run_on_copies(request, self.trace)
+            if entry.trace is not None:
+                entry.trace.checkpointed = trace.checkpointed
+            return result
+        entry.has_pretended = False
         if recording is None:
             if not is_new_path:  # Or else the other paths still hold.
                 is_lasting = reason.lasting or entry.recording is not None

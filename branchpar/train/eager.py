@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..branches.execution import executor_hook
 from ..branches.execution.executor import execute
-from ..branches.execution.history import Depth, HistoryByMode
+from ..branches.execution.history import Depth, HistoryByMode, Pace
 from ..branches.execution.plan import Plan, Task
 from ..branches.execution.stand_ins import ArgumentMover
 from ..branches.module_index import ModuleIndex
@@ -39,7 +39,7 @@ class EagerTrainer:
         self._share_index = ModuleIndex(self._share) if len(self._share) < len(learners) else None
         self.names = tuple(self._models)
         self.module_index = ModuleIndex(self._models)
-        self._histories = HistoryByMode()
+        self._histories, self.pace = HistoryByMode(), Pace()
         self._loss_traits: dict[int, Traits] = {}
         self.locate()
 
@@ -92,7 +92,9 @@ class EagerTrainer:
             self.locate()
             generators.separate(self.accelerators)
         work = {index: partial(self._learners[index].run, job) for index in chosen}
-        return self.run({**work, **(instead or {})}, call, job, may_thread=not instead)
+        outcomes = self.run({**work, **(instead or {})}, call, job, may_thread=not instead)
+        self.pace.after_call(self.accelerators)
+        return outcomes
 
     def run(
         self, work: Work, call: Call, kind: Hashable, *, may_thread: bool = False

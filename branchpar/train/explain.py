@@ -5,7 +5,7 @@ from itertools import chain
 
 import torch
 
-from ..branches.execution.history import Depth
+from ..branches.execution.history import Depth, Pace
 from ..core.placement import spread_of, weights_of, words_for
 from ..core.runtime.streams import can_capture
 from ..core.summary import (
@@ -36,6 +36,7 @@ def summarize(
     latest: Mapping[Job, Mapping[int, RunStatus]] | None,
     shard: Shard,
     depth: Depth | None,
+    pace: Pace,
 ) -> Summary:
     """Describe the latest step. ``latest`` is None without ``static``."""
     known = next((latest[job] for job in Job if job in latest), {}) if latest else {}
@@ -70,7 +71,7 @@ def summarize(
         *([depth.note("model")] if depth else []),
         *_groups(learners, statuses),
         *_reasons(learners, statuses),
-        *_advice(local, devices, is_static=latest is not None),
+        *_advice(local, devices, pace, is_static=latest is not None),
     ]
     places = words_for(devices if local else [home])
     return Summary(
@@ -123,9 +124,10 @@ def _reasons(learners: Sequence[Learner], statuses: Sequence[RunStatus]) -> Iter
 def _advice(
     learners: Sequence[Learner],
     devices: list[torch.device],
+    pace: Pace,
     *,
     is_static: bool,
 ) -> Iterator[str]:
     yield from unused_gpus(devices, len(learners), {x.name: x.model for x in learners}, "model")
     if not is_static and (len(learners) > 1 or any(map(can_capture, devices))):
-        yield "Faster, if shapes repeat: static=True."
+        yield pace.advice("static=True")

@@ -422,7 +422,7 @@ class ParallelTrainer:
         self._eager.locate()
         latest = self._replayer.status.latest if self._replayer else None
         eager, active = self._eager, self._mask.tolist()
-        state = eager.home, active, latest, self._shard, eager.depth
+        state = eager.home, active, latest, self._shard, eager.depth, eager.pace
         return summarize(self._learners, *state)
 
     def __branchpar_inventory__(self) -> Inventory:

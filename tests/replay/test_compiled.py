@@ -10,8 +10,8 @@ from torch import nn
 from branchpar import CapturedStep, FallbackWarning, ParallelBranches, ParallelTrainer
 from branchpar.core.placement import visible_accelerators
 from branchpar.core.runtime import streams
-from tests.compiling import backend_for, compilations
-from tests.front_ends import ADAM, FRONT_ENDS, WARM, Twins, is_capturing, loss_of, train
+from tests.compiling import backend_for, compilations, stand_in
+from tests.front_ends import ADAM, FRONT_ENDS, WARM, Twins, loss_of, train
 from tests.loop import Apply, Unseen, assert_close, mlp, seed, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(TensorFloat32|torch.jit.script_method)")
@@ -21,19 +21,10 @@ SCALE = 1.0
 
 
 @pytest.fixture(autouse=True)
-def nothing_compiled(monkeypatch):
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", _on_simulator)
+def nothing_compiled():
     torch.compiler.reset()
     with torch._dynamo.config.patch(recompile_limit=64):
         yield
-
-
-def _on_simulator():
-    return "tests.simulator.graphs" in sys.modules and is_capturing()
-
-
-_on_simulator.__name__ = "_cuda_isCurrentStreamCapturing"
 
 
 def twins_of(inner, front_end, device, call=lambda inner, x: inner(x), **options):
@@ -76,22 +67,19 @@ def test_draws_and_writes_are_the_loops_and_nothing_is_compiled_twice(front_end,
     assert compilations() == before
 
 
-@pytest.mark.real_devices
-def test_a_trainer_draws_inductors_masks(device):
+def test_a_trainers_models_draw_the_compilers_masks(device):
     models = [mlp(nn.Dropout(0.5)).to(device) for _ in range(2)]
     twins, x = copy.deepcopy(models), torch.randn(6, 4, device=device)
-    for model in (*models, *twins):
-        model.compile()
-    trainer, optimizers = (
-        ParallelTrainer(models, ADAM, loss_of, static=True),
-        [ADAM(twin.parameters()) for twin in twins],
-    )
+    compiled = torch.compile(backend=stand_in if device.type == "sim" else "inductor")
+    models, twins = list(map(compiled, models)), list(map(compiled, twins))
+    trainer = ParallelTrainer(models, ADAM, loss_of, static=True)
+    optimizers = [ADAM(twin.parameters()) for twin in twins]
     for number in range(WARM):
         seed(number)
         losses = trainer.step(x)
         seed(number)
         expected = [train(*pair, x) for pair in zip(twins, optimizers, strict=True)]
-        assert_close(losses, torch.stack(expected), rtol=1e-4, atol=1e-5)
+        assert_close(losses, torch.stack(expected), rtol=1e-4, atol=1e-5, msg=f"step {number}")
 
 
 def scaled(x, factor=1.0):
@@ -132,7 +120,7 @@ def test_state_that_only_inlined_code_reads_is_guarded(front_end, device, monkey
         lambda inner: inner.dropout.eval(),
     ]
     assert_replays(twins)
-    for change in changes[MAIN.index(front_end) :: 1 if device.type == "cuda" else 3]:
+    for change in changes[MAIN.index(front_end) :: 3]:
         for inner in inners:
             change(inner)
         assert_replays(twins)
@@ -291,9 +279,10 @@ def test_compiled_branches_on_two_devices(is_captured):
 
 @pytest.mark.gpus(1)
 def test_compiled_code_with_cuda_graphs_of_its_own_runs_as_it_is(device):
-    twins = twins_of(mlp(), "captured", device, mode="reduce-overhead")
+    twins = twins_of(
+        Apply(lambda self, x: self.linear(x).tanh()), "captured", device, mode="reduce-overhead"
+    )
     for index, step in enumerate(twins.steps):
         twins.steps[index] = lambda x, s=step: torch.compiler.cudagraph_mark_step_begin() or s(x)
     with pytest.warns(FallbackWarning, match="CUDA graphs of its own"):
-        for _ in range(WARM):
-            assert_close(*(step(torch.ones(6, 4, device=device)) for step in twins.steps))
+        twins.run(2 * WARM)

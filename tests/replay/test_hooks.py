@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from branchpar import CapturedStep, FallbackWarning, ParallelBranches
-from tests.front_ends import WARM, Twins, is_capturing
+from branchpar.core.runtime import streams
+from tests.front_ends import WARM, Twins
 from tests.loop import assert_close, seed
 
 pytestmark = pytest.mark.accelerators(1)
@@ -100,8 +101,8 @@ class Reversing(Layers):
         return super().forward(hidden)
 
 
-@pytest.mark.parametrize("front_end", WHOLE_STEPS[:2])
-def test_hooks_on_gradients_replay_in_a_whole_step(device, front_end):
+@pytest.mark.parametrize("front_end", [*WHOLE_STEPS[:2], "static", "static parallelize"])
+def test_hooks_on_gradients_replay(device, front_end):
     twins, limit = Twins(Reversing, front_end, device), [0.1]
     on_both(twins, lambda m: m.first.weight.register_hook(lambda g: g.clamp(-limit[0], limit[0])))
     on_both(twins, lambda m: m.second.register_full_backward_hook(lambda _, g, __: (g[0] * 3,)))
@@ -164,9 +165,9 @@ class Checkpointed(Layers):
         return nn.functional.dropout(x)
 
 
-@pytest.mark.parametrize("front_end", WHOLE_STEPS)
+@pytest.mark.parametrize("front_end", [*WHOLE_STEPS, "static", "static merged"])
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_a_checkpoint_repeats_its_dropout_in_a_whole_step(device, front_end, is_reentrant):
+def test_a_checkpoint_repeats_its_dropout(device, front_end, is_reentrant):
     twins = Twins(Checkpointed, front_end, device)
     on_both(twins, lambda module: setattr(module, "is_reentrant", is_reentrant))
     twins.run(WARM)
@@ -176,22 +177,38 @@ def test_a_checkpoint_repeats_its_dropout_in_a_whole_step(device, front_end, is_
 class Attending(Layers):
     def block(self, x):
         heads = self.second(x).repeat(1, 8).view(1, 2, 6, 16)
-        return nn.functional.scaled_dot_product_attention(heads, heads, heads).sum(1)[0, :, :4]
+        attended = nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.3)
+        return attended.sum(1)[0, :, :4]
 
     def forward(self, x):
+        self.note()
         return checkpoint(self.block, x, use_reentrant=False)
 
 
-class Noticing(Attending):
+class Asking(Attending):
+    def is_captured(self):
+        return torch.cuda.is_current_stream_capturing()
+
     def block(self, x):
         hidden = self.second(x).tanh()
-        return hidden.square() if is_capturing() else hidden * hidden
+        return hidden.square() if self.is_captured() else hidden * hidden
 
 
-@pytest.mark.parametrize("kind", [pytest.param(Attending, marks=pytest.mark.gpus(1)), Noticing])
-def test_a_static_checkpoint_that_a_backward_could_not_repeat_runs_eagerly(device, kind):
+class Noticing(Asking):
+    def is_captured(self):
+        return streams.is_capturing()  # An eager call cannot pretend to it.
+
+
+@pytest.mark.parametrize("kind", [pytest.param(Attending, marks=pytest.mark.gpus(1)), Asking])
+def test_a_static_checkpoint_repeats_what_differs_under_a_capture(device, kind):
+    twins = Twins(kind, "static", device)
+    twins.run(WARM)
+    assert not twins.run(3)
+
+
+def test_a_static_checkpoint_that_a_backward_could_not_repeat_runs_eagerly(device):
     with pytest.warns(FallbackWarning, match="a checkpoint has to repeat it"):
-        Twins(kind, "static", device).run(WARM)
+        Twins(Noticing, "static", device).run(WARM)
 
 
 class WaitsAfterCheckpoint(Checkpointed):
@@ -200,9 +217,10 @@ class WaitsAfterCheckpoint(Checkpointed):
         return x if x.isfinite().all() else x.nan_to_num()
 
 
+@pytest.mark.parametrize("front_end", ["captured graph", "static"])
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_a_checkpoints_draws_are_not_repeated_across_a_wait(device, is_reentrant):
-    twins = Twins(WaitsAfterCheckpoint, "captured graph", device)
+def test_a_checkpoints_draws_are_not_repeated_across_a_wait(device, front_end, is_reentrant):
+    twins = Twins(WaitsAfterCheckpoint, front_end, device)
     on_both(twins, lambda module: setattr(module, "is_reentrant", is_reentrant))
     with pytest.warns(FallbackWarning, match="a checkpoint repeats .* across a wait"):
         twins.run(WARM)

@@ -1,5 +1,6 @@
 """Where replay cannot pay, the library stops trying, and calls take the shortest eager path."""
 
+import itertools
 import random
 from contextlib import nullcontext
 from functools import partial
@@ -9,9 +10,24 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import BranchGraph, CapturedStep, Each, FallbackWarning, Node, ParallelBranches
+from branchpar import (
+    BranchGraph,
+    CapturedStep,
+    Each,
+    FallbackWarning,
+    Node,
+    ParallelBranches,
+    ParallelTrainer,
+    describe,
+    parallelize,
+)
+from branchpar.branches.execution import history
 from branchpar.branches.task_graph import Runner
 from branchpar.replay import replayer
+from branchpar.replay.graphs.cuda import Memory
+from branchpar.replay.graphs.workspace import BACKENDS
+from tests import front_ends
+from tests.front_ends import ADAM, WARM, Twins
 from tests.loop import (
     Apply,
     Unseen,
@@ -168,3 +184,56 @@ def test_large_work_that_notices_a_capture_runs_eagerly(device, monkeypatch, ask
         for x in torch.randn(6, 512, device=device):
             assert_close(step(x), x)
     assert ("2 recordings" in repr(step)) != asks
+
+
+@pytest.fixture
+def counted_memory(monkeypatch, device):
+    """Each look finds 1 GiB more reserved, of 64. The peak has 1 GiB of activations."""
+    looks = itertools.count(2)
+    memory = lambda _: Memory(2**30, next(looks) * 2**30, 2**31, 2**36)  # noqa: E731
+    monkeypatch.setattr(BACKENDS[device.type], "memory", memory)
+
+
+@pytest.mark.usefixtures("counted_memory")
+@pytest.mark.parametrize("front_end", ["static merged", "captured", "trainer"])
+def test_recordings_make_room_for_a_much_larger_call(device, front_end):
+    twins = Twins(lambda note: Apply(lambda self, x: note() or self.linear(x)), front_end, device)
+    twins.run(WARM)
+    twins.run(1, lambda _: torch.randn(12, 4))
+    assert twins.run(1) == []
+    twins.run(1, lambda _: torch.randn(64 * 12, 4))
+    assert twins.run(1) != []
+    twins.run(WARM)
+    assert twins.run(1) == []
+
+
+def test_a_call_that_runs_out_of_memory_frees_the_recordings(device):
+    def double(x):
+        if len(x) == 3:
+            raise torch.OutOfMemoryError("out of memory")
+        return 2 * x
+
+    step = CapturedStep(double)
+    for _ in range(WARM):
+        step(torch.ones(4, device=device))
+    assert "1 recording" in repr(step)
+    with pytest.raises(torch.OutOfMemoryError, match="freed its recordings"):
+        step(torch.ones(3, device=device))
+    assert "warming up" in repr(step)
+    assert step(torch.ones(4, device=device)).tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("lags", [False, True])
+@pytest.mark.parametrize("kind", ["branches", "parallelize", "trainer"])
+def test_replay_is_advised_only_where_the_host_sets_the_pace(device, monkeypatch, kind, lags):
+    monkeypatch.setattr(history, "is_behind", lambda _: lags)
+    models = [mlp().to(device) for _ in range(2)]
+    subject = {
+        "branches": lambda: ParallelBranches(models),
+        "parallelize": lambda: parallelize(models[0]),
+        "trainer": lambda: ParallelTrainer(models, ADAM, front_ends.loss_of),
+    }[kind]()
+    for _ in range(4):
+        (subject.step if kind == "trainer" else subject)(torch.ones(2, 4, device=device))
+    report = str(describe(subject))
+    assert ("would gain little" in report, "if shapes repeat:" in report) == (lags, not lags)

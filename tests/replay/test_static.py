@@ -328,8 +328,19 @@ def replaces_a_buffer(self, x):
 
 
 def registers_a_hook(self, x):
+    self.linear.weight.register_hook(lambda gradient: 0.9 * gradient)
+    return self.linear(x)
+
+
+def has_a_hook_that_counts(self, x):
+    y, factors = self.linear(x), [2, 3]
+    y.register_hook(lambda gradient: factors.pop() * gradient)
+    return y
+
+
+def has_a_hook_that_goes(self, x):
     y = self.linear(x)
-    y.register_hook(lambda gradient: 2 * gradient)
+    handle = y.register_hook(lambda gradient: handle.remove() or 2 * gradient)
     return y
 
 
@@ -350,12 +361,15 @@ OBSTACLES = {
     "tolist": (lambda self, x: x * x.tolist()[0][0], "between the CPU and the GPU"),
     "seed": (lambda self, x: torch.manual_seed(9) and x * torch.rand_like(x), "seeds"),
     "buffer": (replaces_a_buffer, "changes Apply.total"),
-    "hook": (registers_a_hook, "registers a hook"),
+    "hook": (registers_a_hook, "changes .*weight.hooks"),
     "backward": (lambda self, x: Waits.apply(x), here(r"in its backward, Tensor.item")),
-    "reentrant": (lambda self, x: checkpoint(self.linear, x, use_reentrant=True), "reentrant"),
-    "checkpointed dropout": (
-        lambda self, x: checkpoint(nn.functional.dropout, x, use_reentrant=False),
-        "under activation checkpointing",
+    "hook that counts": (has_a_hook_that_counts, "changes itself"),
+    "hook that goes": (has_a_hook_that_goes, "removes or changes itself"),
+    "other masks in backward": (
+        lambda self, x: checkpoint(
+            nn.functional.dropout, x, use_reentrant=False, preserve_rng_state=False
+        ),
+        "its backward draws",
     ),
 }
 
@@ -370,6 +384,12 @@ def test_a_branch_that_cannot_be_replayed_runs_eagerly_alone(make, device, kind)
         assert_acts_alike(model, loop, training(device), calls=12)
     assert [warning.category for warning in caught].count(FallbackWarning) == 1
     assert runs_as(model) == ["replay", "eager", "replay"]
+
+
+def test_a_hook_on_an_argument_runs_eagerly(device):
+    branch = Apply(lambda self, x: x.register_hook(torch.neg) and self.linear(x))
+    with pytest.warns(FallbackWarning, match="a hook on a weight or an argument"):
+        assert_acts_alike(*pair([branch], device, static=True), training(device))
 
 
 def test_a_sync_is_found_in_inference_mode(make, device):

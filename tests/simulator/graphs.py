@@ -12,7 +12,8 @@ A graph may span devices. As on GPUs, its replay is ordered on the first device'
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from branchpar.replay.graphs.cuda import Memory
 
-from .device import own_stream
+from .device import from_capture, generator_of, own_stream
 from .library import backend
 from .ordering import Log, Operation, accesses_of, current_lane, launch, launch_with
 
@@ -41,6 +42,14 @@ def capturing(device: torch.device | None = None) -> "Graph | None":
             graph.forbid()
         _by_lane[current_lane(device)] = graph
     return _by_lane.get(current_lane(device))
+
+
+def _cuda_isCurrentStreamCapturing() -> bool:
+    return capturing() is not None
+
+
+# Libraries ask this about a capture, whatever the device.
+torch.cuda.graphs._cuda_isCurrentStreamCapturing = _cuda_isCurrentStreamCapturing
 
 
 def _host(tensor: Tensor) -> Tensor:
@@ -107,6 +116,15 @@ class Graph:
     @staticmethod
     def memory(device: torch.device) -> Memory:
         return Memory(1, 1, 1, 2**40)
+
+    @staticmethod
+    @contextmanager
+    def as_in_replay(device: torch.device, rewind: Callable[[], None]) -> Iterator[bool]:
+        replayed = from_capture.get(generator := generator_of(device))
+        if replayed:
+            generator.set_state(replayed["state"])
+        yield replayed is not None
+        from_capture[generator] = None if replayed is None else {}  # The next draw goes on.
 
     def launches(self) -> int:
         return len(self.kernels)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from . import graphs
 from branchpar.core.internals import hidden_from_compiler
 
+from . import graphs
 from .device import generator_of, is_simulated
 from .library import backend
 from .ordering import current_lane, launch, record_stream

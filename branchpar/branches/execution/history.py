@@ -5,7 +5,7 @@ A few calls look for a device that lags. Only if one does is ``reordering.py`` n
 """
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ from . import executor_hook
 _MOST_MODES = 64
 # The calls that look for a lag. A first one may set things up, and tasks may grow later.
 _LOOKS = frozenset({1, 2, 64, 1024, 16384})
+_PACE_LOOKS = frozenset({4, 65, 1025, 16385})
 _LAG = 1e-3  # Seconds. A full queue takes longer than this to drain.
 
 
@@ -128,6 +129,28 @@ def is_behind(stream: torch.Stream) -> bool:
         if time.perf_counter() > deadline:
             return True
     return False
+
+
+class Pace:
+    """Looks on a few eager calls whether the GPUs or the host set the pace, for advice."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._is_gpus: bool | None = None
+
+    def after_call(self, devices: Iterable[torch.device]) -> None:
+        self._calls += 1
+        if self._calls in _PACE_LOOKS and (gpus := list(filter(streams.can_capture, devices))):
+            current = (torch.accelerator.current_stream(device.index) for device in gpus)
+            self._is_gpus = (
+                self._is_gpus if streams.is_capturing() else all(map(is_behind, current))
+            )
+
+    def advice(self, remedy: str) -> str:
+        if self._is_gpus:
+            return "The GPU lags behind the host, so replay would gain little."
+        condition = " and batches are small" if self._is_gpus is None else ""
+        return f"Faster, if shapes repeat{condition}: {remedy}."
 
 
 def can_reorder() -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ...core.placement import location_of, own_weights, weights_of, words_for
 from ...core.runtime.streams import can_capture
 from ...core.summary import BranchSummary, Summary, device_totals, plural, size_of
+from ..execution.history import Pace
 from ..options import Options
 
 _BY_HAND = (
@@ -17,7 +18,12 @@ _BY_HAND = (
 
 
 def summarize(
-    model: nn.Module, options: Options, state: tuple[str, Sequence[str]] | None, *, is_placed: bool
+    model: nn.Module,
+    options: Options,
+    state: tuple[str, Sequence[str]] | None,
+    pace: Pace,
+    *,
+    is_placed: bool,
 ) -> Summary:
     """Summarise a parallelized model. ``state`` is its latest run mode and notes, if static."""
     name, weights = type(model).__name__, weights_of(model)
@@ -37,7 +43,7 @@ def summarize(
     elif runs_as != "replay":
         notes.append("Its tensors follow its layers." if options.devices else _BY_HAND)
     if runs_as == "eager" and has_gpu and not options.static:
-        notes.append("Faster, if shapes repeat: static=True, or CapturedStep around the step.")
+        notes.append(pace.advice("static=True or CapturedStep"))
     headline = f"{plural(len(rows), 'part')} on {words_for(devices)}"
     return Summary(name, headline, tuple(rows), device_totals(weights), tuple(notes), "part")
 

@@ -28,6 +28,7 @@ from ...core.summary import Inventory, Summary
 from ...core.switches import logger
 from ..checkpoints import same_draws
 from ..execution import executor_hook
+from ..execution.history import Pace
 from ..execution.stand_ins import call_with_objects_on
 from ..execution.transfer import anchor, gather
 from ..layout import Strategy
@@ -61,6 +62,7 @@ class _RunState:
         options, self.was_captured = self.options, False
         self.accelerators: list[torch.device] | None = None
         self.static: StaticModel | None = None
+        self.pace = Pace()
         self.spread: SpreadModel | None = None
         if len(set(options.devices.values())) > 1:
             self.spread = SpreadModel(model, copies_early=options.strategy != "sequential")
@@ -119,7 +121,10 @@ class Parallelized(nn.Module):
             place_for(self, (args, kwargs))
         if executor_hook.is_how_it_usually_runs():
             scratch.was_captured = streams.is_capturing()
-        return self._run(self._run_forward, (args, kwargs))
+        result = self._run(self._run_forward, (args, kwargs))
+        if not scratch.options.static:
+            scratch.pace.after_call(scratch.accelerators or ())
+        return result
 
     def _run_forward(self, call: Call) -> Any:
         scratch, model = self._scratch, self._model
@@ -258,7 +263,9 @@ class Parallelized(nn.Module):
         scratch = self._scratch
         state = scratch.static.state() if scratch.static else None
         state = ("replay", ()) if scratch.was_captured else state
-        return summarize(self._model, scratch.options, state, is_placed=not scratch.pool)
+        return summarize(
+            self._model, scratch.options, state, scratch.pace, is_placed=not scratch.pool
+        )
 
     def __branchpar_inventory__(self) -> Inventory:
         options, modules = self._scratch.options, self._model.named_modules(remove_duplicate=False)

@@ -6,7 +6,7 @@ operation. Dynamo's guards would notice the tracing and compile again, so it is 
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
@@ -111,10 +111,10 @@ def _named(name: str) -> Callable[..., None]:
 @contextmanager
 def _compiling(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
     """Keep a compilation out of a capture, and its fake tensors and trials from the tracers."""
-    observer = current_observer()
+    if (observer := current_observer()) is not None:
+        observer.before_compiling()
     tracers = [mode for mode in internals.dispatch_modes() if isinstance(mode, Tracer)]
     with (
-        nullcontext() if observer is None else observer.compiling(),
         _is_compiling.set_to(True),
         internals.without_modes(tracers),
         _without_profiler_hook(),
@@ -176,6 +176,6 @@ def following_compiled_code() -> Iterator[None]:
 
 @contextmanager
 def pretending_to_capture() -> Iterator[None]:
-    """Tell the user's code that it is being captured, so that it compiles what a capture needs."""
+    """Tell the user's code that it is being captured, so that it takes the path of a capture."""
     with _queries.held(), _pretends.set_to(True):
         yield

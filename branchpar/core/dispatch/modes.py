@@ -1,14 +1,13 @@
 """The dispatch mode and the function mode that pass torch's operations to a listener."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
 from .. import internals
-from ..state.reads import is_watched
-from .ops import Op
+from ..state.reads import is_watched, without_hooks
+from .ops import Op, info_of
 
 
 class Tracer(internals.DispatchMode):
@@ -30,16 +29,10 @@ class Tracer(internals.DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if types or getattr(func, "namespace", None) != "aten" or not is_watched():
+        if types or not is_watched.value or not info_of(func).is_aten:
             return self._dispatch(func, types, args, kwargs)
-        # Pause the profiler hook: no user code runs here, and to watch ours would take most of a
-        # warm-up. Any quick C callable will do. None would have Python instrument all code anew.
-        watch = sys.getprofile()
-        try:
-            sys.setprofile(slice)
-            return self._dispatch(func, types, args, kwargs)
-        finally:
-            sys.setprofile(watch)
+        # No user code runs here, and to watch ours would take most of a warm-up.
+        return without_hooks(self._dispatch, func, types, args, kwargs)
 
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
         with internals.without_function_modes():  # They are not to see the listener's own calls.

@@ -84,6 +84,7 @@ class OpInfo(NamedTuple):
     is_opaque: bool = False  # Nothing is known of its effects.
     has_unknown_effects: bool = True  # It may touch memory that is none of its arguments.
     products: int = 0  # Of matrices. They need the workspace that cuBLAS has for their stream.
+    is_aten: bool = False
 
 
 @cache
@@ -109,6 +110,7 @@ def info_of(operator: Any) -> OpInfo:
         is_collective,
         operator.namespace not in ("aten", OWN_NAMESPACE) or bool(_KEEPS_STATE.search(name)),
         int(bool(_PRODUCTS.search(name))),
+        operator.namespace == "aten",
     )
 
 
@@ -216,10 +218,13 @@ class Op:
         return self.name in _SEEDS
 
     def seeds_in(self, result: Any) -> Sequence[Tensor]:
-        return self.seed_slots_in(result) if self.draws else ()
-
-    def seed_slots_in(self, result: Any) -> Sequence[Tensor]:
         return result[_SEEDS[self.name]] if self.saves_seed else ()
+
+    @property
+    def seeds_taken(self) -> list[Tensor]:
+        """The arguments of a backward that are such a saved seed."""
+        is_its_backward = self.name.endswith("efficient_attention_backward")
+        return [self.named["philox_seed"], self.named["philox_offset"]] if is_its_backward else []
 
     @property
     def has_own_generator(self) -> bool:

@@ -88,9 +88,9 @@ def watching_calls(
         if event != "call":
             return
         on_frame(frame)
-        if frame.f_code is call:
+        if (code := frame.f_code) is call:
             listener(frame.f_locals["self"])
-        elif frame.f_code is step:
+        elif code is step:
             listener(frame.f_locals["args"][0])
 
     with _watching.set_to(True), profiling(on_call):

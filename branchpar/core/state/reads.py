@@ -1,16 +1,18 @@
 """Watch real calls, to learn which variables and attributes their code can read and write."""
 
 import builtins
+import ctypes
 import gc
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
@@ -41,14 +43,20 @@ UNWATCHED = [
         for name in ("core.state", "replay.guards.guards", "replay.graphs.cuda", "codegen")
     ),
 ]
-# The compiler's runtime has state that is none of the program's, but it may call the user's code.
+# These have state that is none of the program's, but they may call the user's code.
 _RUNTIMES = (
     "torch._inductor",
     "torch._functorch._aot_autograd",
     "torch._functorch.aot_autograd",
+    "torch._library.simple_registry",
     "triton",
 )
-_is_watched = PerThread(False)
+is_watched = PerThread(False)
+_Result = TypeVar("_Result")
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_suspend_hooks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(
+    ("PyThreadState_EnterTracing", ctypes.pythonapi)
+)
 
 
 class _Role(Enum):
@@ -214,7 +222,7 @@ class Reads:
         try:
             gc.callbacks.insert(0, first)
             gc.callbacks.append(last)
-            with _is_watched.set_to(True), internals.profiling(watch.on_event):
+            with is_watched.set_to(True), internals.profiling(watch.on_event):
                 yield
         finally:
             for callback in filter(gc.callbacks.__contains__, (first, last)):
@@ -319,11 +327,19 @@ def _may_use_any_setting(code: CodeType) -> bool:
 
 def unwatched() -> AbstractContextManager[None]:
     """Pause ``Reads.watching`` on this thread for the block."""
-    return _is_watched.set_to(False)
+    return is_watched.set_to(False)
 
 
-def is_watched() -> bool:
-    return _is_watched.value
+def without_hooks(function: Callable[..., _Result], /, *args: Any) -> _Result:
+    """Call a function with the watch suspended, so that its calls cost the hook nothing."""
+    if sys.gettrace() is not None:  # A debugger would be suspended too.
+        return function(*args)
+    return sys.call_tracing(_suspending, (function, args))  # It undoes the suspension.
+
+
+def _suspending(function: Callable[..., _Result], args: tuple[Any, ...]) -> _Result:
+    _suspend_hooks(_thread_state())
+    return function(*args)
 
 
 class _Watch:
@@ -364,7 +380,7 @@ class _Watch:
         elif event == "call":
             if self._unwatched is None:
                 role = _role_of(frame.f_globals.get("__name__", ""))
-                if role is not _Role.OURS and not self._is_collecting and _is_watched.value:
+                if role is not _Role.OURS and not self._is_collecting and is_watched.value:
                     self._enter(frame, role)
         elif event == "return":
             if frame is self._unwatched:

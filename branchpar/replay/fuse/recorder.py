@@ -115,7 +115,7 @@ class Recorder:
         if rule_for(op.operator, self.tape.device) is for_each:
             self._inspect_unknown(op, values)
         # Attention leaves its seed on the CPU unless it is being captured.
-        self._seeds.update(map(address_of, op.seed_slots_in(result)))
+        self._seeds.update(map(address_of, op.seeds_in(result)))
         results = tuple(
             self._create_all(value) if all(value is not old for old in named.values()) else None
             for value in values

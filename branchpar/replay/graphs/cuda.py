@@ -1,6 +1,7 @@
 """Capture and launch one CUDA graph. This is the only place where replay uses ``torch.cuda``."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,9 @@ from ...core.runtime.streams import generic, on_device, on_streams
 # Destroying a graph would break a capture, and the garbage collector may do so at any time.
 _capturing: list[torch.device] = []
 _dead: list[Any] = []
+# The seed during every capture. It marks a random state that a checkpoint has saved there, whose
+# offset counts from the graph's start.
+_CAPTURE_SEED = 0x6272616E63687061
 
 
 class _GraphGenerator:
@@ -25,7 +29,7 @@ class _GraphGenerator:
 
     def __init__(self, device: torch.device) -> None:
         self.default = torch.cuda.default_generators[device.index]
-        self.state = self.default.clone_state()
+        self.state = self.default.clone_state().manual_seed(_CAPTURE_SEED)
         self.users_state = self.default.graphsafe_get_state()
 
     def before_replay(self) -> None:
@@ -104,6 +108,27 @@ class CudaGraph:
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         limit = min(allowed, free + reserved["current"])
         return Memory(allocated["current"], reserved["current"], allocated["peak"], limit)
+
+    @staticmethod
+    @contextmanager
+    def as_in_replay(device: torch.device, rewind: Callable[[], None]) -> Iterator[bool]:
+        """Yield whether the generator has a state from a capture, and if so draw as a replay did.
+
+        ``rewind`` sets the generator to where that replay began.
+        """
+        generator = torch.cuda.default_generators[device.index].graphsafe_get_state()
+        if generator.initial_seed() != _CAPTURE_SEED:
+            yield False
+            return
+        place = generator.get_offset()
+        rewind()
+        start = generator.get_offset()
+        try:
+            generator.set_offset(start + place)
+            yield True
+        finally:
+            place = generator.get_offset() - start
+            generator.manual_seed(_CAPTURE_SEED).set_offset(place)
 
     def launches(self) -> int:
         """Return how many kernels have been captured, or -1 if the driver cannot tell."""

@@ -95,7 +95,7 @@ class CapturedGraph:
 
     def scheduling(self) -> AbstractContextManager[None]:
         """Return a context that spreads operations over streams by their data dependencies."""
-        if self._is_short_lived:
+        if self._is_short_lived or self.workspace.why_plain:
             return nullcontext()
         return traced_by(self.flow.on_op)
 

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from ...core.reasons import Cause
 from ...core.runtime import streams
 from ...core.summary import StreamUse
 from ...core.switches import is_on, logger
+from ..trace.signature import Trace
 from .cuda import CudaGraph, Memory
 
 # By device type, the class that can capture there.
@@ -79,10 +80,24 @@ class Pool:
         self.latest: Callable[[], Any] = lambda: None
         self.gradients: dict[int, Any] = {}
         self.backward: Pool | None = None
+        _all_pools.setdefault(device, weakref.WeakSet()).add(self)
 
     @property
     def is_busy(self) -> bool:
         return self.pending() is not None
+
+
+_all_pools: dict[torch.device, weakref.WeakSet[Pool]] = {}
+
+
+def pools_are_in_the_way(growth: float) -> bool:
+    """Tell whether eager work of ``growth`` times the largest so far may not fit beside them."""
+    for device, pools in list(_all_pools.items()):
+        if held := sum(pool.bytes for pool in list(pools)):
+            memory = BACKENDS[device.type].memory(device)
+            if memory.allocated + growth * (memory.peak - memory.allocated) + held > memory.limit:
+                return True
+    return False
 
 
 class Workspace:
@@ -100,6 +115,7 @@ class Workspace:
         self._done = [_events.setdefault(s, torch.Event(s.device)) for s in self.streams]
         self._pools: list[weakref.ref[Pool]] = []
         self.serves_many_shapes = False  # Each would leave blocks of its sizes on every stream.
+        self.is_filled = False  # Whether its branches fill the GPU without side streams.
         self.is_narrow = False  # Whether the next capture takes side streams only for copies.
         self.why_plain: str | None = None  # Why the next capture takes no side streams.
         self._for_products: dict[torch.Stream, int] = {}  # The most that each stream has had.
@@ -115,6 +131,8 @@ class Workspace:
         """Decide from free memory and settings whether the next capture may use side streams."""
         is_short = any(_ROOM * memory.peak > memory.limit for memory in memories)
         self.why_plain = "Memory is short" if is_short else None
+        if self.is_filled:
+            self.why_plain = "Its branches fill the GPU"
         if self.serves_many_shapes:
             self.why_plain = "Many shapes share its memory"
         if not is_on("dataflow"):
@@ -122,12 +140,16 @@ class Workspace:
         if self.why_plain:
             logger.debug("A capture takes no side streams. %s", self.why_plain)
 
-    def measure_work(self, sizes: Sequence[int]) -> None:
-        """Limit a multi-GPU capture's side streams if its ops are big enough to fill a GPU.
+    def measure_work(self, trace: Trace, *, has_neighbours: bool = False) -> None:
+        """Limit a capture's side streams if its operations are big enough to fill a GPU.
 
         Across devices, the driver handles a wide graph of such operations worse than a narrow one.
+        Where branches overlap anyway, side streams would only cost memory, as each caches its own.
         """
-        self.is_narrow = len(self.devices) > 1 and sum(sizes) > _FILLING * len(sizes)
+        are_large = sum(trace.sizes) > _FILLING * len(trace.sizes)
+        branches = {operation.branch for operation in trace.operations} - {None}
+        self.is_narrow = are_large and len(self.devices) > 1
+        self.is_filled = are_large and not self.is_narrow and (has_neighbours or len(branches) > 1)
 
     def side_streams(
         self, current: torch.Stream, products: float, *, for_products: bool

@@ -5,7 +5,8 @@ saved. So a backward can always run eagerly through it. The first one does, unde
 the next forward captures it. Unused outputs thus never stand in as zeros.
 """
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from ...core import internals
 from ...core.dispatch.tracer import on_this_thread
 from ...core.reasons import Cause, FallbackReason, Unreplayable
-from ...core.runtime import blame, streams
+from ...core.runtime import streams
 from ...core.runtime.generators import TorchGenerators
 from ...core.state.reads import Reads
 from ..graphs.graph import copy_into
@@ -24,6 +25,9 @@ from ..graphs.workspace import BACKENDS, Pool
 from ..guards.guards import Guards
 from ..trace.observer import Observer
 from ..trace.signature import Trace
+from .as_captured import AsCaptured
+from .hook_state import HookWatch
+from .saved import Donations
 
 Pattern = tuple[int, ...]  # The outputs that have a gradient.
 
@@ -40,56 +44,61 @@ class _BackwardChecks:
 
 
 class Backward:
-    """Computes the gradients of a recorded forward's leaves, by replay once that is possible."""
+    """Computes the gradients of a recorded forward's leaves, by replay once that is possible.
+
+    Args:
+        swap: For a reentrant checkpoint, a context in which the modules hold those leaves.
+    """
 
     def __init__(
-        self, forward: Recording, guards: Guards, trace: Trace, leaves: list[Tensor]
+        self,
+        forward: Recording,
+        guards: Guards,
+        trace: Trace,
+        leaves: list[Tensor],
+        swap: Callable[[], AbstractContextManager[None]] | None,
     ) -> None:
         self._workspace, self._forward_pool, self._forward = forward.workspace, forward.pool, trace
-        self._guards = guards
+        self._guards, self._swap = guards, swap
         self._runs_users_code, self._clearings = False, internals.cublas_clearings()
         self._outputs = forward.outputs
         self._leaves = leaves
         self._captured: dict[Pattern, tuple[Recording, _Packed]] = {}
         self._next: Pattern | None = None
-        # By output, the compiled backwards on its way that overwrite their saved tensors.
-        below = (blame.nodes_between([output]) for output in self._outputs)
-        is_any = any(map(internals.overwrites_saved_tensors, blame.nodes_between(self._outputs)))
-        self._overwriting = [
-            set(filter(internals.overwrites_saved_tensors, x)) for x in below if is_any
-        ]
-        self._overwritten: tuple[int, set[Any]] = -1, set()  # By replays, since that forward.
-        self._forwards_draws = TorchGenerators([self._workspace.device])
+        self._donations = Donations(self._outputs)
+        self._needs_adjusting = bool(
+            trace.checkpointed or swap or trace.saves_seeds or trace.rewinds
+        )
+        self._start: TorchGenerators | None = None  # As the latest forward found them.
         self.checks = _BackwardChecks()
 
-    def __call__(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
+    def __call__(
+        self, pattern: Pattern, incoming: list[Tensor], start: TorchGenerators | None
+    ) -> list[Tensor | None]:
         """Return the leaves' gradients, in memory that the caller owns."""
         if not pattern:
             return [None] * len(self._leaves)
+        self._start = start
         is_wrapped = internals.under_transform() or any(map(internals.is_batched, incoming))
-        overwriting = self._overwriting and self._check_unspent(pattern)
+        must_keep = self._donations.begin(pattern, self._forward_pool.generation)
         with self._workspace.turn():
-            if is_wrapped or self._is_outdated() or (overwriting and internals.keeps_graph()):
-                return self._run_eagerly(pattern, incoming)
+            if is_wrapped or must_keep or self._is_outdated():
+                return self._run_eagerly(pattern, incoming)[0]
             captured = self._captured.get(pattern)
             if captured is None:
                 return self._observe(pattern, incoming)
             recording, packed = captured
-            recording.run(incoming)
-            self._overwritten[1].update(overwriting)
+            self._donations.spend(pattern)
+            if start is None or not self._forward.rewinds:
+                recording.run(incoming)
+                return packed.copy_out()
+            present = TorchGenerators([self._workspace.device])
+            try:
+                start.restore_devices()  # Its checkpoints count from where the forward began.
+                recording.run(incoming)
+            finally:
+                present.restore_devices()
             return packed.copy_out()
-
-    def _check_unspent(self, pattern: Pattern) -> set[Any]:
-        """Return this backward's overwriting nodes. Raise, as the loop does, if one has run."""
-        if self._overwritten[0] != self._forward_pool.generation:
-            self._overwritten = self._forward_pool.generation, set()
-        nodes = set().union(*(self._overwriting[index] for index in pattern))
-        if not nodes.isdisjoint(self._overwritten[1]):
-            raise RuntimeError(
-                "Trying to backward through compiled code of a static branch a second time.\n"
-                "Pass retain_graph=True to the earlier backward."
-            )
-        return nodes
 
     def _is_outdated(self) -> bool:
         """Tell whether cuBLAS's memory, or state that a custom backward reads, has changed."""
@@ -100,12 +109,12 @@ class Backward:
         with on_this_thread(), torch.autocast(self._workspace.device.type, enabled=False):
             outputs = [self._outputs[index] for index in pattern]
             try:
-                retaining = (
-                    internals.retaining_compiled_graphs if self._overwriting else nullcontext
-                )
                 # An output may be one of the leaves.
-                with internals.no_stream_mismatch_warning(), retaining():
-                    return gradients_of(outputs, self._leaves, incoming, create_graph=False)
+                with internals.no_stream_mismatch_warning(), self._donations.retaining():
+                    if self._swap is None:
+                        return gradients_of(outputs, self._leaves, incoming, create_graph=False)
+                    with self._swap():
+                        return _accumulated(outputs, self._leaves, incoming)
             except BaseException:
                 # A backward that raises joins no streams, and the next replay would overtake them.
                 caller = torch.accelerator.current_stream(self._workspace.device)
@@ -114,18 +123,28 @@ class Backward:
                     caller.wait_stream(stream)
                 raise
 
-    def _run_eagerly(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
-        gradients = self._differentiate(pattern, incoming)
+    def _run_eagerly(
+        self, pattern: Pattern, incoming: list[Tensor]
+    ) -> tuple[list[Tensor | None], bool]:
+        """Return the gradients, and whether all draws were repeats of the forward's."""
+        adjusted = AsCaptured(self._workspace.device, self._start)
+        with adjusted.running() if self._needs_adjusting else nullcontext():
+            gradients = self._differentiate(pattern, incoming)
         # They are allocated on the capture streams, but copied on this one.
         streams.record_use(gradients, torch.accelerator.current_stream(self._workspace.device))
-        return [g if g is None else g.clone() for g in gradients]
+        only_repeats = self._forward.rewinds and not adjusted.draws_anew
+        return [g if g is None else g.clone() for g in gradients], only_repeats
 
     def _observe(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         strided = [gradient for gradient in incoming if gradient.layout is torch.strided]
-        guards, reads = self._guards, Reads()
+        guards, reads, hooks = self._guards, Reads(), HookWatch()
         did_hold = guards.holds()
-        with reads.watching(), Observer(strided, forward=self._forward).watching() as observer:
-            gradients = self._run_eagerly(pattern, incoming)
+        with (
+            reads.watching(),
+            hooks.watching() if self._forward.registers_hooks else nullcontext(),
+            Observer(strided, forward=self._forward).watching() as observer,
+        ):
+            gradients, only_repeats = self._run_eagerly(pattern, incoming)
         trace, checks, is_unproven = observer.trace, self.checks, False
         if reads.users_code:
             self._runs_users_code = True
@@ -133,14 +152,15 @@ class Backward:
             if did_hold and not guards.holds():
                 trace.fallback_reasons.append(guards.change())
             is_unproven = not guards.holds() or guards.extend()
-        first = checks.traces.setdefault(
-            pattern, Trace(operations=trace.operations, compilations=trace.compilations)
-        )
+        summary = Trace(operations=trace.operations, compilations=trace.compilations)
+        first = checks.traces.setdefault(pattern, summary)
         if problems := trace.fallback_reasons or trace.escapes:
             checks.fallback_reason = Cause.IN_BACKWARD(problems[0])
+        elif hooks.has_changed:
+            checks.fallback_reason = Cause.HOOK_CHANGES()
         elif trace.reads:
             checks.fallback_reason = Cause.BACKWARD_READS(trace.reads[0].where)
-        elif trace.draws or trace.written or trace.statistics:
+        elif (trace.draws and not only_repeats) or trace.written or trace.statistics:
             checks.fallback_reason = Cause.BACKWARD_WRITES()
         elif difference := trace.difference_from(first):
             checks.fallback_reason = difference
@@ -163,21 +183,18 @@ class Backward:
             shared.backward = Pool(self._workspace.device)
         with self._workspace.turn():
             # A warm-up on this thread, whose cuDNN plans and cuBLAS handle the capture will use.
-            self._differentiate(pattern, [torch.zeros_like(output) for output in outputs])
+            self._run_eagerly(pattern, [torch.zeros_like(output) for output in outputs])
         recording = Recording(self._workspace, pool=shared.backward)
-        # A checkpoint sets the seed that its forward had, and a capture refuses any but its own.
-        present_draws = TorchGenerators([self._workspace.device])
-        self._forwards_draws.restore_devices()
         try:
             with recording.capturing(outputs) as incoming:
                 with Observer(incoming, recording, forward=self._forward).watching():
                     gradients = self._differentiate(pattern, incoming)
+                    if self._forward.rewinds:  # Torch would not seed a graph that ends rewound.
+                        torch.rand(1, device=self._workspace.device)
                 packed = _Packed(gradients)
         except Unreplayable as error:
             self.checks.fallback_reason = error.fallback_reason
             return
-        finally:
-            present_draws.restore_devices()
         recording.forget_call()
         packed.release(shared.backward, self._workspace.device)
         self._captured[pattern] = recording, packed
@@ -191,6 +208,18 @@ def gradients_of(
     options: Any = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
     gradients = iter(torch.autograd.grad(outputs, wanted, incoming, **options))
     return [next(gradients) if leaf.requires_grad else None for leaf in leaves]
+
+
+def _accumulated(
+    outputs: list[Tensor], leaves: list[Tensor], incoming: list[Tensor]
+) -> list[Tensor | None]:
+    """Return the same as ``gradients_of``, through ``.grad``, as a reentrant checkpoint needs."""
+    try:
+        torch.autograd.backward(outputs, incoming, retain_graph=True)
+        return [leaf.grad for leaf in leaves]
+    finally:
+        for leaf in leaves:
+            leaf.grad = None
 
 
 class _Packed:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,11 +41,13 @@ class ModuleReplayer(Replayer):
         modules: Mapping[str, nn.Module],
         device: torch.device,
         first_stream: int = 0,
+        *,
+        has_neighbours: bool = False,
     ) -> None:
         super().__init__(function)
         self.modules = modules
         self.device = device
-        self._first_stream = first_stream
+        self._first_stream, self._has_neighbours = first_stream, has_neighbours
         self.workspace: Workspace | None = None
 
     def build_guards(self) -> Guards:
@@ -59,6 +62,7 @@ class ModuleReplayer(Replayer):
     def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Replayable:
         self.workspace = self.workspace or Workspace(self.device, first_stream=self._first_stream)
         self.workspace.serves_many_shapes |= self.cache.has_varied_shapes
+        self.workspace.measure_work(trace, has_neighbours=self._has_neighbours)
         return RecordedForward(self.function, call, inputs, guards, trace, self.workspace)
 
 
@@ -77,8 +81,6 @@ def _observe(
     if observer.trace.ran_backward:
         observer.refuse(Cause.BACKWARD_IN_FORWARD())
     for node in filter(internals.is_python_node, blame.nodes_between(outputs, inputs, first_node)):
-        if node.name() == "CheckpointFunctionBackward":
-            observer.refuse(Cause.REENTRANT())
         # Numbers that a custom Function keeps for backward, such as an annealed weight.
         numbers = {k: repr(v) for k, v in vars(node).items() if isinstance(v, int | float)}
         if numbers:
@@ -138,6 +140,9 @@ class RecordedForward:
             # What the function wrote to its inputs leaves as further outputs.
             outputs = self._result.tensors + [fed[index] for index in self._written_inputs]
             reached = _leaves_of(outputs)
+            if is_reentrant := _has_inner_backward(outputs, self.trace.in_functions, reached):
+                reached |= self.trace.in_functions
+                self.trace.rewinds = self.trace.draws
             self._refuse_surprises(expected, observer, reached, [*inputs, *aliases], outputs)
             self._feeding = blame.feeding_others(self._result.tensors)
             outputs = [internals.view_without_base(output) for output in outputs]
@@ -152,7 +157,9 @@ class RecordedForward:
         self._unused_inputs = [i for i, leaf in enumerate(inputs) if id(leaf) not in reached]
         self._differentiable = bool(reached)
         leaves = inputs + [aliases[index] for index in used]
-        self._backward = Backward(recording, guards, self.trace, leaves)
+        # An inner backward repeats the forward, and gives gradients to the modules' parameters.
+        swap = partial(swapped, guards.modules, parameters, aliases) if is_reentrant else None
+        self._backward = Backward(recording, guards, self.trace, leaves, swap)
         addresses = set(map(address_of, saved.tensors))
         self._saved = [tensor for tensor in guards.tensors if address_of(tensor) in addresses]
         held = *saved.tensors, *outputs
@@ -171,6 +178,13 @@ class RecordedForward:
         self.trace.raise_if_refused()
         if not self.trace.written_inputs <= expected.written_inputs:
             raise Unreplayable(Cause.WRITES_ARGUMENT(" on some calls only"))
+        trace = self.trace
+        is_in_reach = len(self.recording.segments) == 1 and not trace.draws_on_cpu
+        if trace.rewinds and reached and not (is_in_reach and observer.can_rewind):
+            raise Unreplayable(Cause.REWINDS_TOO_FAR("a draw", ""))
+        hooks = internals.gradient_hooks, internals.accumulation_hooks, internals.accumulator_hooks
+        if trace.registers_hooks and any(any(of(known_leaves)) for of in hooks):
+            raise Unreplayable(Cause.REGISTERS_HOOK())
         strangers = reached.keys() - map(id, known_leaves)
         # Nobody can ask for the gradient of a leaf that the call makes and keeps to itself.
         private = {key for key in strangers if observer.has_made(reached[key])}
@@ -259,7 +273,7 @@ class RecordedForward:
         present = [gradient for gradient in gradients if gradient is not None]
         self._recomputed = max(0, self._recomputed + (3 if torch.is_grad_enabled() else -1))
         if not torch.is_grad_enabled():
-            return self._backward(pattern, present)
+            return self._backward(pattern, present, ctx.random_state)
 
         # With create_graph=True, gradients need a history that leads to the real tensors.
         inputs = list(ctx.saved_tensors[1:])
@@ -289,6 +303,15 @@ class _Replay(torch.autograd.Function):
 
 
 _apply_replay = internals.direct_apply(_Replay)
+
+
+def _has_inner_backward(
+    outputs: list[Tensor], used: dict[int, Tensor], reached: dict[int, Tensor]
+) -> bool:
+    """Tell whether a reentrant checkpoint, of torch or of another library, leads to the outputs."""
+    names = {node.name() for node in filter(internals.is_python_node, blame.nodes_between(outputs))}
+    hides_weights = not reached.keys() >= used.keys()
+    return any("Checkpoint" in name for name in names) or (bool(names) and hides_weights)
 
 
 def _leaves_of(outputs: list[Tensor]) -> dict[int, Tensor]:

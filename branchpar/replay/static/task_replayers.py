@@ -132,7 +132,9 @@ class TaskReplayers:
                 graph.fusion = self._graph.fusion
             layout = self.layout.only(part.members)
             function = partial(_run_group, graph, [layout, replace(layout, capturing=True)])
-        replayer = ModuleReplayer(function, modules, device, first_stream)
+        here = sum(place.device == device for place in self.layout.placements)
+        beside = here > len(names) and not self._graph.edges
+        replayer = ModuleReplayer(function, modules, device, first_stream, has_neighbours=beside)
         replayer.cache.is_closed = self._fallbacks.is_closed
         if not part.is_group and (broken := self._fallbacks.broken.get(names[0])):
             replayer.stop([broken])

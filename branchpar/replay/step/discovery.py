@@ -5,7 +5,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
@@ -54,12 +54,14 @@ class StepUse:
             owner = frame.f_locals["self"]
             leaves = parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters()
             self.cleared.update({id(leaf): leaf for leaf in leaves})
-        elif code.co_name == "backward" or not {"grad", "_grad"}.isdisjoint(_words_of(code)):
+        elif _may_use_gradients(code):
             self.has_looked = True
 
 
-def _words_of(code: CodeType) -> Iterator[str]:
-    return chain(code.co_names, (value for value in code.co_consts if type(value) is str))
+@lru_cache(maxsize=4096)
+def _may_use_gradients(code: CodeType) -> bool:
+    words = *code.co_names, *(value for value in code.co_consts if type(value) is str)
+    return code.co_name == "backward" or not {"grad", "_grad"}.isdisjoint(words)
 
 
 def scheduler_states(optimizer: Optimizer) -> list[dict[str, Any]]:

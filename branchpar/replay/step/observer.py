@@ -14,7 +14,7 @@ from ...core.each import Call
 from ...core.placement import is_plain
 from ...core.reasons import Cause, FallbackReason
 from ...core.runtime.observation import current_observer
-from ...core.state.reads import unwatched
+from ...core.state.reads import unwatched, without_hooks
 from ..optim.update import parameters_of, why_eager
 from ..results import sign_result, without_arguments
 from ..trace.observer import Capture, Observer
@@ -194,7 +194,7 @@ class _OptimizerWatch:
                         observer.refuse(Cause.REPLACES_GRADIENTS(type(optimizer).__name__))
                     return result
                 with internals.without_function_modes():
-                    return None if is_skipped else self._instead(taken)
+                    return None if is_skipped else without_hooks(self._instead, taken)
         finally:
             self._stepping = False
             self._settings = self._read_settings()

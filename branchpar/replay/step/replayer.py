@@ -189,7 +189,7 @@ class StepReplayer(Replayer):
         workspace = self.workspaces[devices]
         at_rest = [scaler for scaler in self._scalers if not internals.is_scaler_mid_step(scaler)]
         use = StepUse([])
-        workspace.measure_work(trace.sizes)
+        workspace.measure_work(trace)
         workspace.serves_many_shapes |= self.cache.has_varied_shapes
         known = self._gradients, self._optimizers, use, self._incoming(), trace, workspace
         try:

@@ -84,8 +84,7 @@ class Observer:
 
     Args:
         expected: What an eager call of the captured code did.
-        has_backward: Whether any backward of the call is part of it, so that the hooks which it
-            registers fire inside it, and its checkpoints are repeated there.
+        has_backward: Whether any backward of the call is part of it, and repeats its checkpoints.
         is_whole_step: Implies ``has_backward``. It allows several GPUs: in a capture, as expected.
         forward: For a backward that is observed on its own, what its forward did.
     """
@@ -116,10 +115,10 @@ class Observer:
         self._overflow_flags: dict[Address, Tensor] = {}
         self._is_inside_torch = False
         self._saved_tensor_hooks = internals.saved_tensor_hooks()
-        self._hooks_registered = internals.hooks_registered()
 
     @contextmanager
     def watching(self) -> Iterator["Observer"]:
+        hooks = internals.hooks_registered()
         functions = WarmUpTracer(self._on_function) if self._traces_functions else nullcontext()
         current = observation.observer.set_to(self)
         try:
@@ -127,23 +126,16 @@ class Observer:
                 yield self
         except _WouldCompile as error:
             self.refuse(Cause.RECOMPILES(where=error.args[0]))
-        self._notice_hooks()
+        self.trace.registers_hooks = hooks != internals.hooks_registered()
 
-    @contextmanager
-    def compiling(self) -> Iterator[None]:
-        """Leave a compilation out of the trace. A capture ends before it begins."""
+    def before_compiling(self) -> None:
+        """End a capture, which cannot hold a compilation."""
         if self._capture is not None:
             raise _WouldCompile(users_line())
         self.trace.compilations = -id(self.trace)  # No other call is like this one.
-        self._notice_hooks()
-        try:
-            yield
-        finally:
-            self._hooks_registered = internals.hooks_registered()
 
     def switch_to(self, branch: str | None) -> None:
         """Attribute the operations that follow to this branch."""
-        self._notice_hooks()
         self.branch = branch
 
     def sign(self, name: str, details: Any) -> None:
@@ -172,11 +164,6 @@ class Observer:
         self.trace.uses_host = True
         if all(known.branch != self.branch for known in self.trace.escapes):
             self.trace.escapes.append(reason._replace(branch=self.branch))
-
-    def _notice_hooks(self) -> None:
-        before, self._hooks_registered = self._hooks_registered, internals.hooks_registered()
-        if before != self._hooks_registered and not self._has_backward:
-            self.refuse(Cause.REGISTERS_HOOK())
 
     def _note_varying_data(self) -> None:
         self.trace.uses_host = self.trace.has_varying_data = True
@@ -234,7 +221,10 @@ class Observer:
         if op.has_mask and is_accelerator(op.args[0].device) and masks.fits_its_masks(op):
             return masks.run_without_masks(op, self._on_op, self._positions_in)
 
-        details = self.describe(tuple(op.named.items()))
+        # A backward's arguments are not compared, but it matters which outside tensors it uses.
+        details = self.describe(
+            op.tensors if internals.in_backward() else [*op.named, *op.named.values()]
+        )
         if not accelerators <= self.trace.devices:
             self.note_devices(op.devices)
         if op.info.is_seeded and op.draws:
@@ -252,7 +242,6 @@ class Observer:
         else:
             result = (self._run_on_gpu if accelerators else self._run_on_cpu)(op, lasting)
         self._note_results(op, origin, tensors_among([result]), known)
-        self.trace.seeds.update({address_of(seed): seed.data for seed in op.seeds_in(result)})
         return result
 
     def _positions_in(self, mask: Tensor) -> Tensor:
@@ -269,19 +258,20 @@ class Observer:
             return
         names, expected = self.trace.checkpointed, self._expected
         at = len(names)
-        if op.saves_seed or (expected and expected.checkpointed[at : at + 1] != [op.name]):
+        if expected and expected.checkpointed[at : at + 1] != [op.name]:
             self.refuse(Cause.CHECKPOINTED_CHANGE(op.label))
         names.append(op.name)
 
-    def _note_draw(self, op: Op) -> None:
+    def _note_draw(self, op: Op, *, is_compiled: bool = False) -> None:
         self.trace.draws = True
+        self.trace.saves_seeds |= op.saves_seed
         self.trace.draws_on_cpu |= not op.accelerators
         if op.has_own_generator:
             self.refuse(Cause.OWN_GENERATOR(op.label))
         is_repeat = internals.in_backward()
         is_checkpointed = is_repeat or internals.saved_tensor_hooks() != self._saved_tensor_hooks
-        if is_checkpointed and not self._has_backward:
-            self.refuse(Cause.CHECKPOINTED_DRAW(op.label))
+        is_checkpointed |= internals.in_custom_function() and not is_compiled
+        self.trace.rewinds |= is_checkpointed
         # In a capture, torch saves and restores a GPU's generator by its place in the one graph.
         is_in_reach = bool(op.accelerators) and self.can_rewind
         if self._capture is not None and (is_checkpointed or internals.in_custom_function()):
@@ -296,7 +286,9 @@ class Observer:
             self.refuse(Cause.COMPILED_GRAPHS())
             return op.run()
         if any(tensor.is_cpu and tensor.numel() and self._varies(tensor) for tensor in op.tensors):
-            self.refuse(Cause.COMPILED_HOST("an argument"))
+            self._note_varying_data()
+            if capture is not None:  # In an eager backward, it may only be attention's seed.
+                self.refuse(Cause.COMPILED_HOST("an argument"))
         if capture is not None and lasting:
             capture.protect(lasting)
 
@@ -310,7 +302,7 @@ class Observer:
             if (inner.wait or inner.downloads or uploads) if is_on_gpu else inner.draws:
                 self.refuse(Cause.COMPILED_HOST(inner.label))
             if inner.draws:
-                self._note_draw(inner)
+                self._note_draw(inner, is_compiled=True)
                 if capture is not None:
                     capture.note_draw()
             if is_on_gpu and not inner.info.is_view:
@@ -318,9 +310,7 @@ class Observer:
                 self.trace.sizes.append(sum(tensor.nbytes for tensor in reads))
                 if not internals.in_backward():
                     self.sign(inner.name, None)
-            result = inner.run()
-            self.trace.seeds.update({address_of(x): x.data for x in inner.seeds_in(result)})
-            return result
+            return inner.run()
 
         with traced_by(on_op, compiled="inside"):
             result = op.run()

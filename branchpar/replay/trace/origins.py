@@ -13,6 +13,7 @@ from ...core.dispatch.ops import Op, is_statistic
 from .signature import Trace
 
 _SMALL = 2**16
+_AS_THEY_ARE = frozenset({int, bool, str, type(None), torch.dtype})
 
 
 def digest_of(constant: Tensor) -> bytes:
@@ -55,6 +56,8 @@ class Origins:
 
     def describe(self, value: Any) -> Any:
         """Return a comparable form of an op's argument, with each tensor named by its origin."""
+        if type(value) in _AS_THEY_ARE:
+            return value
         if isinstance(value, Tensor):
             return self.of(value), value.shape, value.dtype
         if isinstance(value, torch.UntypedStorage):  # As recurrent layers use it under autocast.
@@ -76,6 +79,8 @@ class Origins:
         trace.external.setdefault(address, tensor)
         if tensor.requires_grad and id(tensor) not in self.made and not internals.in_backward():
             trace.trainable[id(tensor)] = tensor
+            if internals.in_custom_function():
+                trace.in_functions[id(tensor)] = tensor
         if tensor.is_cpu and tensor.numel() <= _SMALL:
             return _SmallExternal(tensor)
         return "external", address, tensor.storage_offset()

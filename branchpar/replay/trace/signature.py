@@ -35,7 +35,7 @@ class Trace(Tape[Operation]):
             capture, since code may avoid them there.
         varying: The tensors on the CPU that it makes, and that may differ on another call.
         masks: For each mask that it indexes with, the mask and its indices.
-        seeds: What its draws have saved for backward, and an eager backward expects on the CPU.
+        rewinds: Whether it draws where a checkpoint may repeat that in a later backward.
         result_objects: Weak references to the objects, other than containers, that it returns.
         replaced: By their slots, the tensors that it put in the containers of its arguments.
         sizes: For each operation on a GPU that is no view, the bytes of its arguments.
@@ -50,17 +50,20 @@ class Trace(Tape[Operation]):
     # Holding these keeps their addresses from being given to other tensors.
     external: dict[Address, Tensor] = field(default_factory=dict)
     trainable: dict[int, Tensor] = field(default_factory=dict)
+    in_functions: dict[int, Tensor] = field(default_factory=dict)  # Those in a custom Function.
     written: dict[Address, Tensor] = field(default_factory=dict)
     statistics: dict[Address, Tensor] = field(default_factory=dict)  # Written, but not counted.
     varying: dict[Address, Tensor] = field(default_factory=dict)
     masks: dict[Hashable, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    seeds: dict[Address, Tensor] = field(default_factory=dict)
     used_inputs: set[int] = field(default_factory=set)
     written_inputs: set[int] = field(default_factory=set)
     made_on_cpu: set[Address] = field(default_factory=set)
     generators: tuple[States, States] = {}, {}  # Before and after the call.
     draws: bool = False
     draws_on_cpu: bool = False
+    rewinds: bool = False
+    saves_seeds: bool = False
+    registers_hooks: bool = False
     differentiates_twice: bool = False
     uses_host: bool = False  # Whether it reads values on the host, or has varying ones there.
     has_varying_data: bool = False  # Whether it has varying values on the host.

@@ -104,6 +104,9 @@ class TrainerReplayer(LifeCycle[TrainerCall, StepPlan]):
         for cache in self._caches.values():
             cache.is_closed = True
 
+    def all_caches(self) -> Iterable[RecordingCache[StepPlan]]:
+        return self._caches.values()
+
     def look_up(self, call: TrainerCall) -> _Request:
         refuse_global_hooks()
         # A plan must not keep a feed's data alive.
