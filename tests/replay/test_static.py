@@ -386,6 +386,17 @@ def test_a_branch_that_cannot_be_replayed_runs_eagerly_alone(make, device, kind)
     assert runs_as(model) == ["replay", "eager", "replay"]
 
 
+def test_large_and_small_gradients_outlast_the_next_replay(device):
+    branch = nn.Sequential(nn.Linear(4, 2**15), nn.Linear(2**15, 1, bias=False))
+    model, loop = pair([branch], device, static=True)
+    gradients = [[], []]
+    for x in torch.randn(CALLS + 2, 3, 4, device=device):
+        for module, kept in zip((model, loop), gradients, strict=True):
+            kept.append(torch.autograd.grad(module(x)[0].sum(), list(module.parameters())))
+    assert_close(*gradients)
+    assert runs_as(model) == ["replay"]
+
+
 def test_a_hook_on_an_argument_runs_eagerly(device):
     branch = Apply(lambda self, x: x.register_hook(torch.neg) and self.linear(x))
     with pytest.warns(FallbackWarning, match="a hook on a weight or an argument"):

@@ -12,7 +12,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import internals
@@ -33,21 +33,26 @@ _is_compiling, _pretends = PerThread(False), PerThread(False)
 class CompiledOp(Op):
     """One call of a graph that Inductor has compiled, forward or backward."""
 
-    __slots__ = ("_original", "_written", "replays_graphs")
+    __slots__ = ("_inputs", "_original", "_written", "replays_graphs")
 
-    def __init__(self, original: Callable[..., Any], graph: Any, inputs: Sequence[Any]) -> None:
-        self._original, self.operator, self.args, self.kwargs = original, graph, tuple(inputs), {}
-        self._written, self.replays_graphs = internals.compiled_graph_effects(graph)
+    def __init__(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> None:
+        """Take the caller's own list of inputs, which the graph empties to free them."""
+        self._original, self.operator, self._inputs = original, graph, inputs
+        written, self.replays_graphs = internals.compiled_graph_effects(graph)
+        self._written = [inputs[index] for index in written]
+        if self.replays_graphs:  # It raises if an activation outlives its call.
+            inputs = [*self._written, *(x for x in inputs if isinstance(x, nn.Parameter))]
+        self.args, self.kwargs = tuple(inputs), {}
         self.info = _infos.get(graph, _UNSEEN)
         self.name = self.label = self.info.name
         self.named, self.tensors = {"inputs": self.args}, tensors_among(inputs)
 
     def run(self) -> Any:
-        return _run_graph(self._original, self.operator, list(self.args))
+        return _run_graph(self._original, self.operator, self._inputs)
 
     @property
     def written(self) -> list[tuple[str, Tensor]]:
-        return [("inputs", self.args[index]) for index in self._written]
+        return [("inputs", tensor) for tensor in self._written]
 
     def learn(self, inside: Sequence[OpInfo]) -> None:
         """Remember the operations that the graph has left to torch, for its later calls."""
@@ -62,10 +67,8 @@ def _run_graph(original: Callable[..., Any], graph: Any, inputs: list[Any]) -> A
     tracers = [mode for mode in modes if isinstance(mode, Tracer) and not mode.sees_inside]
     if not tracers:
         return original(graph, inputs)
-    op = CompiledOp(original, graph, inputs)
-    inputs.clear()  # The caller counts on that, to free its activations.
     with internals.without_modes(tracers[-1:]), internals.without_function_modes():
-        return tracers[-1].listener(op)
+        return tracers[-1].listener(CompiledOp(original, graph, inputs))
 
 
 def _switch_dynamo(original: Callable[[Any], Any], callback: Any) -> Any:

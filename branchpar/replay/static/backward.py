@@ -19,20 +19,19 @@ from ...core.reasons import Cause, FallbackReason, Unreplayable
 from ...core.runtime import streams
 from ...core.runtime.generators import TorchGenerators
 from ...core.state.reads import Reads
-from ..graphs.graph import copy_into
 from ..graphs.recording import Recording
-from ..graphs.workspace import BACKENDS, Pool
+from ..graphs.workspace import Pool
 from ..guards.guards import Guards
 from ..trace.observer import Observer
 from ..trace.signature import Trace
 from .as_captured import AsCaptured
 from .hook_state import HookWatch
+from .outlet import GradientOutlet
 from .saved import Donations
 
 Pattern = tuple[int, ...]  # The outputs that have a gradient.
 
 _MOST_PATTERNS = 4
-_ALIGNMENT = 16  # In elements. Optimizers' kernels are slower on memory that is not aligned.
 
 
 @dataclass
@@ -63,7 +62,7 @@ class Backward:
         self._runs_users_code, self._clearings = False, internals.cublas_clearings()
         self._outputs = forward.outputs
         self._leaves = leaves
-        self._captured: dict[Pattern, tuple[Recording, _Packed]] = {}
+        self._captured: dict[Pattern, tuple[Recording, GradientOutlet]] = {}
         self._next: Pattern | None = None
         self._donations = Donations(self._outputs)
         self._needs_adjusting = bool(
@@ -83,22 +82,22 @@ class Backward:
         must_keep = self._donations.begin(pattern, self._forward_pool.generation)
         with self._workspace.turn():
             if is_wrapped or must_keep or self._is_outdated():
-                return self._run_eagerly(pattern, incoming)[0]
+                return self._copied(self._run_eagerly(pattern, incoming)[0])
             captured = self._captured.get(pattern)
             if captured is None:
                 return self._observe(pattern, incoming)
-            recording, packed = captured
+            recording, outlet = captured
             self._donations.spend(pattern)
             if start is None or not self._forward.rewinds:
                 recording.run(incoming)
-                return packed.copy_out()
+                return outlet.copy_out()
             present = TorchGenerators([self._workspace.device])
             try:
                 start.restore_devices()  # Its checkpoints count from where the forward began.
                 recording.run(incoming)
             finally:
                 present.restore_devices()
-            return packed.copy_out()
+            return outlet.copy_out()
 
     def _is_outdated(self) -> bool:
         """Tell whether cuBLAS's memory, or state that a custom backward reads, has changed."""
@@ -130,10 +129,12 @@ class Backward:
         adjusted = AsCaptured(self._workspace.device, self._start)
         with adjusted.running() if self._needs_adjusting else nullcontext():
             gradients = self._differentiate(pattern, incoming)
+        return gradients, self._forward.rewinds and not adjusted.draws_anew
+
+    def _copied(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
         # They are allocated on the capture streams, but copied on this one.
         streams.record_use(gradients, torch.accelerator.current_stream(self._workspace.device))
-        only_repeats = self._forward.rewinds and not adjusted.draws_anew
-        return [g if g is None else g.clone() for g in gradients], only_repeats
+        return [g if g is None else g.clone() for g in gradients]
 
     def _observe(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         strided = [gradient for gradient in incoming if gradient.layout is torch.strided]
@@ -166,7 +167,7 @@ class Backward:
             checks.fallback_reason = difference
         elif not is_unproven and len(self._captured) < _MOST_PATTERNS:
             self._next = pattern
-        return gradients
+        return self._copied(gradients)
 
     @property
     def awaits_capture(self) -> bool:
@@ -191,13 +192,13 @@ class Backward:
                     gradients = self._differentiate(pattern, incoming)
                     if self._forward.rewinds:  # Torch would not seed a graph that ends rewound.
                         torch.rand(1, device=self._workspace.device)
-                packed = _Packed(gradients)
+                outlet = GradientOutlet(gradients)
         except Unreplayable as error:
             self.checks.fallback_reason = error.fallback_reason
             return
         recording.forget_call()
-        packed.release(shared.backward, self._workspace.device)
-        self._captured[pattern] = recording, packed
+        outlet.release(shared.backward, self._workspace.device)
+        self._captured[pattern] = recording, outlet
 
 
 def gradients_of(
@@ -220,29 +221,3 @@ def _accumulated(
     finally:
         for leaf in leaves:
             leaf.grad = None
-
-
-class _Packed:
-    """Packs gradients into one flat buffer for each dtype, so that one clone copies them out."""
-
-    def __init__(self, gradients: list[Tensor | None]) -> None:
-        present = [gradient for gradient in gradients if gradient is not None]
-        self._is_present = [gradient is not None for gradient in gradients]
-        self._places, ends = [], dict.fromkeys((gradient.dtype for gradient in present), 0)
-        for gradient in present:
-            strides = torch.empty_like(gradient, device="meta").stride()
-            self._places.append((gradient.dtype, (gradient.shape, strides, ends[gradient.dtype])))
-            ends[gradient.dtype] += -(-gradient.numel() // _ALIGNMENT) * _ALIGNMENT
-        self._buffers = {kind: present[0].new_empty(end, dtype=kind) for kind, end in ends.items()}
-        copy_into([self._buffers[dtype].as_strided(*at) for dtype, at in self._places], present)
-
-    def release(self, pool: Pool, device: torch.device) -> None:
-        """Let other graphs of the pool use the buffers' memory, since it is copied out at once."""
-        borrow = BACKENDS[device.type].borrow
-        self._buffers = {dtype: borrow(pool.handle, old) for dtype, old in self._buffers.items()}
-
-    def copy_out(self) -> list[Tensor | None]:
-        buffers = {dtype: buffer.clone() for dtype, buffer in self._buffers.items()}
-        with internals.without_view_tracking():
-            views = iter([buffers[dtype].as_strided(*at) for dtype, at in self._places])
-        return [next(views) if is_present else None for is_present in self._is_present]

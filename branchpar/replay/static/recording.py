@@ -107,6 +107,10 @@ class RecordedForward:
         self.recording = recording = Recording(workspace, awaits_backward=differentiable)
         self._pool = recording.pool
         self._is_check = False
+        self._expected, previous = expected, self._pool.latest()
+        if previous is not None and previous._expected is expected:
+            # This one's eager backward would need its memory beside that of the other's graph.
+            self._pool.latest = lambda: None
         self._finish_previous()
         self._pool.generation += 1  # The capture may run, and overwrite activations.
         if self._pool.graphs and any("mm" in op.name for op in expected.operations):
