@@ -67,4 +67,6 @@ def _first_users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 def _is_users(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
-    return not path.startswith(_LIBRARIES) and not path.endswith("contextlib.py")
+    return not path.startswith((*_LIBRARIES, "<eval_with_key>")) and not path.endswith(
+        "contextlib.py"
+    )

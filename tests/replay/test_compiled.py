@@ -254,6 +254,16 @@ def test_a_retained_graph_and_a_second_backward_are_as_in_the_loop(device):
     assert_close(state_of(branch), state_of(twin), rtol=1e-4, atol=1e-5)
 
 
+@replays
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+@pytest.mark.parametrize("front_end", MAIN[:2])
+def test_a_backward_through_torchs_cond(front_end, device):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: self.linear(x), lambda x: -self.linear(x), [x])
+
+    Twins(lambda _: Apply(forward), front_end, device).run(6)
+
+
 @pytest.mark.accelerators(2)
 @pytest.mark.parametrize("is_captured", [False, True], ids=["static", "captured"])
 def test_compiled_branches_on_two_devices(is_captured):
