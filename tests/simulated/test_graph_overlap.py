@@ -76,7 +76,8 @@ def launches(monkeypatch):
             found[kind].append(simulator.mark(kind, writes[0].device))
 
     monkeypatch.setattr(kernels, "launch", noting)
-    return found
+    with kernels.all_in_python():
+        yield found
 
 
 def test_a_value_goes_to_each_device_once(launches):

@@ -35,7 +35,8 @@ def limited(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     monkeypatch.delitem(OWN_STREAMS, "sim")
     has_float64.cache_clear()
-    yield
+    with kernels.all_in_python():
+        yield
     has_float64.cache_clear()
     simulator.reset()  # Such a device has one stream, so its memory needs no record_stream.
 

@@ -6,9 +6,11 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty_like_ops.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -23,6 +25,9 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <string>
+#include <tuple>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -49,7 +54,7 @@ constexpr size_t kAlignment = 64;
 // State
 
 using Lane = int;
-using Tick = int64_t;
+using Tick = int32_t;
 using Clock = std::array<Tick, kLaneCount>;
 
 struct Block {
@@ -57,6 +62,22 @@ struct Block {
   std::map<Lane, Tick> last_use;
   std::set<Lane> recorded;  // Lanes that record_stream has made safe.
 };
+
+struct Operation {
+  const char* name;
+  Lane lane;
+  Tick tick;
+};
+
+// The bytes that an operation reads or writes of one storage.
+struct Access {
+  Operation by;
+  bool is_write;
+  int64_t start, stop;
+};
+
+// By storage address. The latest of like accesses is enough, since it follows the others.
+using Log = std::unordered_map<void*, std::vector<Access>>;
 
 struct State {
   std::mutex mutex;  // Guards all the rest: autograd runs a thread per device.
@@ -70,6 +91,10 @@ struct State {
   // By owner: uses of its freed blocks on other lanes, which its next allocation could overwrite.
   std::array<std::vector<std::pair<Lane, Tick>>, kLaneCount> unprotected_uses;
   int reuse_hazards = 0;
+  std::map<int64_t, Log> logs;  // 0 is that of real work. Each capture has one of its own.
+  std::vector<std::array<Operation, 2>> races;
+  std::set<std::string, std::less<>> names;  // Those of operations, which point into it.
+  std::set<int64_t> listeners;  // While there are any, every kernel goes through Python.
 };
 
 // Never destroyed, since tensors may be freed after static destructors have run.
@@ -115,6 +140,68 @@ Lane current_lane(int device) {
 void wait_for(Clock& waiter, const Clock& awaited) {
   for (Lane lane = 0; lane < kLaneCount; ++lane) {
     waiter[lane] = std::max(waiter[lane], awaited[lane]);
+  }
+}
+
+// Races
+
+// By storage, start and stop, whether those bytes are written. Gaps between strides count.
+using Spans = std::map<std::tuple<void*, int64_t, int64_t>, bool>;
+
+Spans spans_of(c10::TensorImpl* const* tensors, int reads, int count) {
+  Spans spans;
+  for (int index = 0; index < count; ++index) {
+    const c10::TensorImpl& tensor = *tensors[index];
+    if (tensor.device_type() == kDeviceType && tensor.numel() > 0) {
+      const int64_t first = tensor.storage_offset(), size = tensor.itemsize();
+      int64_t last = first;
+      for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+        last += (tensor.size(axis) - 1) * tensor.stride(axis);
+      }
+      void* address = const_cast<void*>(tensor.storage().data());
+      spans[{address, first * size, (last + 1) * size}] = index >= reads;
+    }
+  }
+  return spans;
+}
+
+void check_and_log(std::vector<Access>& log, const Access& access, const Clock& clock) {
+  bool is_logged = false;
+  for (Access& earlier : log) {
+    const bool overlaps = access.start < earlier.stop && earlier.start < access.stop;
+    const bool may_be_running = clock[earlier.by.lane] < earlier.by.tick;
+    if (overlaps && (access.is_write || earlier.is_write) && may_be_running) {
+      state.races.push_back({earlier.by, access.by});
+    }
+    if (earlier.by.lane == access.by.lane && earlier.is_write == access.is_write &&
+        earlier.start == access.start && earlier.stop == access.stop) {
+      earlier.by = access.by;
+      is_logged = true;
+    }
+  }
+  if (!is_logged) {
+    log.push_back(access);
+  }
+}
+
+// Counts one more operation on the lane, and checks it against the earlier ones of its log.
+void launch(const char* name, Lane lane, int64_t log, const Spans& spans, Tick* clock_out) {
+  std::lock_guard lock(state.mutex);
+  Clock& clock = state.lane_clocks[lane];
+  wait_for(clock, state.host_clock);  // What the host has seen finish precedes any new launch.
+  ++clock[lane];
+  queue_clock[lane] = std::max(queue_clock[lane], clock[lane] - kQueueDepth);
+  wait_for(clock, queue_clock);
+  if (clock_out != nullptr) {
+    std::ranges::copy(clock, clock_out);
+  }
+  const Operation operation{state.names.emplace(name).first->c_str(), lane, clock[lane]};
+  for (const auto& [span, is_write] : spans) {
+    const auto& [address, start, stop] = span;
+    check_and_log(state.logs[log][address], {operation, is_write, start, stop}, clock);
+    if (log == 0 && state.blocks.contains(address)) {
+      state.blocks[address].last_use[lane] = clock[lane];
+    }
   }
 }
 
@@ -377,6 +464,98 @@ at::Tensor host_alias(const at::Tensor& tensor) {
   return alias;
 }
 
+// A CPU kernel's result as a tensor of a device, with the same strides if those are dense.
+at::Tensor on_device(const at::Tensor& result, Device device) {
+  at::Tensor tensor = at::_ops::empty_like::call(
+      result, std::nullopt, std::nullopt, device, std::nullopt, std::nullopt);
+  host_alias(tensor).copy_(result);
+  return tensor;
+}
+
+// Kernels
+
+// Returns the value with each tensor in it replaced.
+template <typename Function>
+c10::IValue mapped(const c10::IValue& value, const Function& function) {
+  if (value.isTensor()) {
+    return value.toTensor().defined() ? c10::IValue(function(value.toTensor())) : value;
+  }
+  if (!value.isList()) {
+    return value;
+  }
+  c10::impl::GenericList list = value.toList().copy();
+  for (size_t index = 0; index < list.size(); ++index) {
+    list.set(index, mapped(list.get(index), function));
+  }
+  return list;
+}
+
+bool has_listeners() {
+  std::lock_guard lock(state.mutex);
+  return !state.listeners.empty();
+}
+
+// Runs the CPU's kernel on aliases of the arguments, and logs the launch. Whatever needs more than
+// that, such as a capture, a draw, a wait or an error, goes on to kernels.py.
+void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const size_t first = stack->size() - schema.arguments().size();
+  bool is_ordinary = !has_listeners() && !op.hasTag(at::Tag::nondeterministic_seeded) &&
+      !op.hasTag(at::Tag::data_dependent_output) && !op.hasTag(at::Tag::dynamic_output_shape);
+  std::optional<Device> device;
+  std::vector<at::Tensor> reads, writes;
+  std::map<c10::TensorImpl*, at::Tensor> aliases, originals;
+  torch::jit::Stack on_cpu;
+  for (size_t index = 0; is_ordinary && index < schema.arguments().size(); ++index) {
+    const c10::AliasInfo* alias_info = schema.arguments()[index].alias_info();
+    const bool is_written = alias_info != nullptr && alias_info->isWrite();
+    is_ordinary = !(*stack)[first + index].isDevice();
+    on_cpu.push_back(mapped((*stack)[first + index], [&](const at::Tensor& tensor) {
+      if (!tensor.is_privateuseone()) {
+        is_ordinary &= tensor.dim() == 0;
+        return tensor;
+      }
+      is_ordinary &= tensor.device() == device.value_or(tensor.device()) && tensor.numel() > 0;
+      device = tensor.device();
+      (is_written ? writes : reads).push_back(tensor);
+      at::Tensor& alias = aliases[tensor.unsafeGetTensorImpl()];
+      alias = alias.defined() ? alias : host_alias(tensor);
+      if (is_written) {
+        originals[alias.unsafeGetTensorImpl()] = tensor;
+      }
+      return alias;
+    }));
+  }
+  if (!is_ordinary || !device) {
+    return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse2), stack);
+  }
+
+  op.callBoxed(on_cpu);
+  const std::string name = schema.name().substr(schema.name().rfind(':') + 1);
+  for (const at::Tensor& tensor : writes) {
+    if (name.starts_with("_foreach") && !tensor.is_inference()) {  // They count on the aliases.
+      tensor.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+  stack->resize(first);
+  for (const c10::IValue& result : on_cpu) {
+    stack->push_back(mapped(result, [&](const at::Tensor& tensor) {
+      const auto original = originals.find(tensor.unsafeGetTensorImpl());
+      return original != originals.end() ? original->second
+                                         : writes.emplace_back(on_device(tensor, *device));
+    }));
+  }
+  std::vector<c10::TensorImpl*> tensors;
+  for (const auto* group : {&reads, &writes}) {
+    for (const at::Tensor& tensor : *group) {
+      tensors.push_back(tensor.unsafeGetTensorImpl());
+    }
+  }
+  const Spans spans = spans_of(tensors.data(), reads.size(), tensors.size());
+  const std::string overload = schema.overload_name().empty() ? "default" : schema.overload_name();
+  launch((name + "." + overload).c_str(), current_lane(device->index()), 0, spans, nullptr);
+}
+
 }  // namespace
 
 // Registration, which happens as the library is loaded.
@@ -395,11 +574,17 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("unfold", at::native::unfold);
 }
 
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<run_kernel>());
+}
+
 TORCH_LIBRARY(simulator, library) {
   c10::SetAllocator(kDeviceType, &allocator);
   at::RegisterPrivateUse1HooksInterface(new SimHooks);
   library.def("host_alias(Tensor tensor) -> Tensor");
   library.impl("host_alias", torch::dispatch(c10::DispatchKey::PrivateUse1, host_alias));
+  library.def("on_device(Tensor result, Device device) -> Tensor");
+  library.impl("on_device", torch::dispatch(c10::DispatchKey::CPU, on_device));
 }
 
 // The interface for ctypes, which needs no Python headers. library.py repeats the signatures.
@@ -436,15 +621,30 @@ int sim_take_contexts() {
   return state.contexts.exchange(0);
 }
 
-// Counts one more operation on the lane, and writes out that operation's clock.
-void sim_launch(Lane lane, Tick* clock_out) {
+// The tensors that the operation reads come before those that it writes.
+void sim_launch(
+    const char* name, Lane lane, int64_t log, c10::TensorImpl* const* tensors, int reads, int count,
+    Tick* clock_out) {
+  launch(name, lane, log, spans_of(tensors, reads, count), clock_out);
+}
+
+// Returns the name of one side of a race and writes out its lane, or returns null past the last.
+const char* sim_race(int index, int side, Lane* lane_out) {
   std::lock_guard lock(state.mutex);
-  Clock& clock = state.lane_clocks[lane];
-  wait_for(clock, state.host_clock);  // What the host has seen finish precedes any new launch.
-  ++clock[lane];
-  queue_clock[lane] = std::max(queue_clock[lane], clock[lane] - kQueueDepth);
-  wait_for(clock, queue_clock);
-  std::ranges::copy(clock, clock_out);
+  if (index >= std::ssize(state.races)) {
+    return nullptr;
+  }
+  *lane_out = state.races[index][side].lane;
+  return state.races[index][side].name;
+}
+
+void sim_listen(int64_t listener, bool is_listening) {
+  std::lock_guard lock(state.mutex);
+  if (is_listening) {
+    state.listeners.insert(listener);
+  } else {
+    state.listeners.erase(listener);
+  }
 }
 
 void sim_lane_wait(Lane waiter, Lane awaited) {
@@ -457,15 +657,10 @@ void sim_host_wait(Lane awaited) {
   wait_for(state.host_clock, state.lane_clocks[awaited]);
 }
 
-void sim_note_use(void* address, Lane lane, Tick tick) {
-  std::lock_guard lock(state.mutex);
-  if (state.blocks.contains(address)) {
-    state.blocks[address].last_use[lane] = tick;
+void sim_record_stream(c10::TensorImpl* const* tensors, int count, Lane lane) {
+  for (int index = 0; index < count; ++index) {
+    record_block(const_cast<void*>(tensors[index]->storage().data()), lane);
   }
-}
-
-void sim_record_stream(void* address, Lane lane) {
-  record_block(address, lane);
 }
 
 int sim_reuse_hazards() {
@@ -473,8 +668,10 @@ int sim_reuse_hazards() {
   return state.reuse_hazards;
 }
 
-void sim_clear_reuse_hazards() {
+void sim_clear_findings() {
   std::lock_guard lock(state.mutex);
+  state.logs.clear();
+  state.races.clear();
   state.reuse_hazards = 0;
 }
 

@@ -11,9 +11,9 @@ A graph may span devices. As on GPUs, its replay is ordered on the first device'
 
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
@@ -22,10 +22,10 @@ from torch import Tensor
 from branchpar.replay.graphs.cuda import Memory
 
 from .device import from_capture, generator_of, own_stream
-from .library import backend
-from .ordering import Log, Operation, accesses_of, current_lane, launch, launch_with
+from .library import backend, host_alias
+from .ordering import Operation, current_lane, launch, record_stream
 
-_local = threading.local()
+_local, _logs = threading.local(), count(1)
 _by_lane: dict[int, "Graph"] = {}  # The streams that take part in a capture.
 
 
@@ -52,14 +52,10 @@ def _cuda_isCurrentStreamCapturing() -> bool:
 torch.cuda.graphs._cuda_isCurrentStreamCapturing = _cuda_isCurrentStreamCapturing
 
 
-def _host(tensor: Tensor) -> Tensor:
-    return torch.ops.simulator.host_alias(tensor)
-
-
 def _spoil(tensors: list[Tensor]) -> None:
     for tensor in filter(Tensor.is_floating_point, tensors):
         if (host := vars(tensor).get("host")) is None:
-            host = vars(tensor)["host"] = _host(tensor)
+            host = vars(tensor)["host"] = host_alias(tensor)
         host.fill_(torch.nan)
 
 
@@ -82,8 +78,7 @@ class Graph:
         self._writes: list[Tensor] = []
         self._created: list[Tensor] = []
         self._broken = False
-        self._accesses: Any = None
-        self._log: Log = defaultdict(dict)
+        self._log = next(_logs)
         self.kernels: list[Operation] = []
 
     @staticmethod
@@ -130,6 +125,7 @@ class Graph:
         return len(self.kernels)
 
     def begin(self) -> None:
+        backend.sim_listen(self._log, True)
         _local.graph = _by_lane[current_lane(self._device)] = self
         self.start = launch("begin", current_lane(self._device))
 
@@ -138,7 +134,7 @@ class Graph:
         raise RuntimeError("operation not permitted when stream is capturing")
 
     def protect(self, tensors: list[Tensor]) -> None:
-        self._undo += [(host, host.clone()) for host in map(_host, tensors)]
+        self._undo += [(host, host.clone()) for host in map(host_alias, tensors)]
 
     def add(
         self,
@@ -169,6 +165,7 @@ class Graph:
         _local.graph = None
         for lane in [lane for lane, graph in _by_lane.items() if graph is self]:
             del _by_lane[lane]
+        backend.sim_listen(self._log, False)
         with torch.inference_mode():
             for host, value in reversed(self._undo):
                 if not torch.equal(host, value):
@@ -183,11 +180,6 @@ class Graph:
             _spoil(self._lent + [tensor for graph in later for tensor in graph._created])
             for kernel in self._tape:
                 kernel()
-        if self._accesses is None:  # Most tensors are used by several kernels.
-            self._accesses = accesses_of(self._reads, self._writes + self._created)
-        lane = current_lane(self._device)
-        for address in {address for address, *_ in self._accesses}:
-            backend.sim_record_stream(
-                address, lane
-            )  # A pool is not reused while it may be running.
-        launch_with("graph", lane, self._accesses)
+        lane, writes = current_lane(self._device), self._writes + self._created
+        record_stream(self._reads + writes, lane)  # A pool is not reused while it may be running.
+        launch("graph", lane, self._reads, writes)

@@ -1,7 +1,12 @@
-"""The kernels: each runs at once on the CPU, and logs what it would do on a real stream."""
+"""The kernels: each runs at once on the CPU, and logs what it would do on a real stream.
 
-from collections.abc import Callable
+``backend.cpp`` runs the ordinary ones by itself, much faster, unless a graph is being captured.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,11 +17,11 @@ from branchpar.core.internals import hidden_from_compiler
 
 from . import graphs
 from .device import generator_of, is_simulated
-from .library import backend
-from .ordering import current_lane, launch, record_stream
+from .library import backend, host_alias, on_device
+from .ordering import current_lane, lane_of, launch, record_stream
 
 aten = torch.ops.aten
-_host_alias = torch.ops.simulator.host_alias.default
+_CPU, _device_of = torch.device("cpu"), attrgetter("device")
 
 # Their results decide what the host does next, so the host waits for them.
 _BLOCKS_HOST = (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default)
@@ -38,10 +43,20 @@ _fallback_library = torch.library.Library("_", "IMPL")
 LACKS: set[Any] = set()  # A test may put torch.float64 or "record_stream" here, as Apple's GPUs do.
 
 
+@contextmanager
+def all_in_python() -> Iterator[None]:
+    """Send every kernel through this module, for a test that patches ``LACKS`` or ``launch``."""
+    backend.sim_listen(0, True)
+    try:
+        yield
+    finally:
+        backend.sim_listen(0, False)
+
+
 def _record_stream(tensor: Tensor, stream: torch.Stream) -> None:
     if "record_stream" in LACKS:
         raise NotImplementedError("record_stream is not implemented for this device")
-    record_stream(tensor, stream)
+    record_stream([tensor], lane_of(stream))
 
 
 def _check_dtypes(tensors: list[Tensor]) -> None:
@@ -50,7 +65,8 @@ def _check_dtypes(tensors: list[Tensor]) -> None:
 
 
 def register() -> None:
-    _fallback_library.fallback(_run_on_cpu, "PrivateUse1")
+    # No tensor has this key. It is how backend.cpp hands over the kernels that it does not run.
+    _fallback_library.fallback(_run_on_cpu, "PrivateUse2")
     # Autocast can be entered, but casts nothing.
     _fallback_library.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for operator in _BYPASSES_FALLBACK:
@@ -64,7 +80,7 @@ def register() -> None:
 
 def _on_host(tensor: Tensor) -> Tensor:
     """Return a CPU tensor over the same bytes. Work done through it is not logged."""
-    return _host_alias(tensor) if is_simulated(tensor) else tensor
+    return host_alias(tensor) if is_simulated(tensor) else tensor
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -75,18 +91,35 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+    tensors = []
+    for item in value if isinstance(value, (list, tuple)) else (value,):
+        if isinstance(item, (list, tuple)):
+            tensors += _tensors_in(item)
+        elif isinstance(item, Tensor):
+            tensors.append(item)
+    return tensors
+
+
+def _for_cpu(values: Iterable[Any], stand_ins: dict[int, Tensor]) -> list[Any]:
+    """Return arguments with stand-ins for their tensors, by id, and the CPU for their devices."""
+    arguments = []
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            arguments.append(_for_cpu(value, stand_ins))
+        else:
+            arguments.append(
+                _CPU if type(value) is torch.device else stand_ins.get(id(value), value)
+            )
+    return arguments
 
 
 def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
     _check_dtypes([source, destination])
     if not destination.numel():
         return destination
-    on_devices = is_simulated(source) and is_simulated(destination)
+    devices = list(map(_device_of, filter(is_simulated, (source, destination))))
+    on_devices = len(devices) == 2
     # As between GPUs: the copy runs at the source, and is a barrier for both streams.
-    devices = [tensor.device for tensor in (source, destination) if is_simulated(tensor)]
     lane, far_lane = current_lane(devices[0]), current_lane(devices[-1])
     name = "copy" if lane == far_lane else "peer_copy"
     graph = graphs.capturing(devices[0])
@@ -110,42 +143,35 @@ def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) 
 def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Run any operator's CPU kernel on aliases of its arguments, and log the launch."""
     tensors = _tensors_in((*args, *kwargs.values()))
+    simulated = list(filter(is_simulated, tensors))
     device = _device_of_call(operator, tensors, kwargs.get("device"))
     mutated, unsized = _mutated_arguments(operator, args, kwargs)
 
     # An alias cannot grow, so an empty out= tensor is stood in for by one that can.
-    stand_ins = {id(tensor): _on_host(tensor) for tensor in tensors}
+    stand_ins = dict(zip(map(id, simulated), map(host_alias, simulated), strict=True))
     for tensor in unsized:
         stand_ins[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device="cpu")
     originals = {id(stand_ins[id(tensor)]): tensor for tensor in mutated}
     created: list[Tensor] = []
-
-    def to_cpu(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return stand_ins[id(value)]
-        return torch.device("cpu") if isinstance(value, torch.device) else value
 
     def to_device(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         if id(value) in originals:
             return originals[id(value)]
-        output = torch.empty_like(value, device=device)
-        _on_host(output).copy_(value)
-        created.append(output)
-        return output
+        created.append(on_device(value, device))
+        return created[-1]
 
-    simulated = list(filter(is_simulated, tensors))
     if graph := graphs.capturing(device):
         if operator in _BLOCKS_HOST or _has_mask(operator, args):
             graph.forbid()
         graph.protect(simulated)
         random_state = generator_of(device).get_state()
-    cpu_args = _mapped(to_cpu, args)
-    cpu_kwargs = {name: _mapped(to_cpu, value) for name, value in kwargs.items()}
+    cpu_args = _for_cpu(args, stand_ins)
+    cpu_kwargs = dict(zip(kwargs, _for_cpu(kwargs.values(), stand_ins), strict=True))
     if operator is aten.remainder.Tensor_out:  # A number arrives unwrapped, which it does not take.
         cpu_args = cpu_args[0], torch.as_tensor(cpu_args[1])
-    run = _drawing_from(generator_of(device), operator, cpu_kwargs)
+    run = _drawing_from(device, operator, cpu_kwargs)
     cpu_result = run(*cpu_args, **cpu_kwargs)
     for tensor in unsized:
         filled = stand_ins[id(tensor)]
@@ -170,15 +196,21 @@ def _run_on_cpu(operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _drawing_from(generator: torch.Generator, operator: OpOverload, kwargs: dict[str, Any]) -> Any:
+def _drawing_from(device: torch.device, operator: OpOverload, kwargs: dict[str, Any]) -> Any:
     """Return the operator's CPU kernel, with the device's generator in place of the CPU's."""
-    if torch.Tag.nondeterministic_seeded not in operator.tags or kwargs.get("generator"):
-        return operator
+    if not _is_random(operator) or kwargs.get("generator"):
+        return operator._op
+    generator = generator_of(device)
     if operator is aten.native_dropout.default:
         return partial(_dropout, generator)
     kwargs.pop("generator", None)
     takes_one = any(argument.name == "generator" for argument in operator._schema.arguments)
     return partial(operator, generator=generator) if takes_one else operator
+
+
+@cache
+def _is_random(operator: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def _dropout(generator: torch.Generator, x: Tensor, p: float, train: bool | None) -> Any:
@@ -202,7 +234,9 @@ def _device_of_call(
     operator: OpOverload, tensors: list[Tensor], requested: torch.device | None
 ) -> torch.device:
     """Return the device to run on, refusing the mixtures that a GPU refuses."""
-    devices = {tensor.device for tensor in tensors if not _may_stay_on_cpu(operator, tensor)}
+    devices = set(map(_device_of, tensors))
+    if len(devices) > 1 or _CPU in devices:
+        devices = {tensor.device for tensor in tensors if not _may_stay_on_cpu(operator, tensor)}
     if len(devices) > 1:
         names = ", ".join(sorted(map(str, devices)))
         raise RuntimeError(

@@ -337,3 +337,20 @@ def test_an_event_opens_a_context_on_the_current_device() -> None:
     assert simulator.take_contexts() == {1}
     stream.record_event()
     assert simulator.take_contexts() == {0, 1}
+
+
+def test_kernels_in_python_and_in_the_backend_give_the_same_values_and_races():
+    def findings():
+        simulator.reset()
+        x = torch.arange(6.0).view(2, 3).to("sim:0")
+        y = x.t().exp()
+        with stream:
+            torch._foreach_add_([x, y], 1)
+            values, places = torch.cat([x, y.t()]).max(0)
+        races = sorted(map(repr, simulator.races()))
+        return values.tolist(), places.tolist(), y.stride(), y._version, races
+
+    stream = torch.Stream("sim:0")
+    with simulator.kernels.all_in_python():
+        expected = findings()
+    assert findings() == expected and expected[-1]
