@@ -15,7 +15,7 @@ from branchpar.core.distributed import ranks
 from branchpar.train.resume import saving
 from tests.ensemble import ADAM, STEPS, PlainTrainer, net, nets, squared_error
 from tests.loop import Apply, assert_close, on_cpu
-from tests.sweep.program import build, outcome
+from tests.sweep.program import build, outcome, start_process
 from tests.sweep.test_resume import assert_equal
 
 close = partial(
@@ -137,7 +137,7 @@ def test_after_fit_every_rank_has_all_weights(fails, world):
 
 def test_a_checkpoint_has_each_ranks_own_frozen_weights(world, rank, tmp_path, monkeypatch):
     def fit(epochs, seed, **options):
-        torch.manual_seed(10 * seed + rank)
+        start_process(10 * seed + rank)
         bases = [nn.Linear(4, 300).requires_grad_(False) for _ in range(3)]
         models = [nn.Sequential(base, nn.Linear(300, 1)) for base in bases]
         trainer = ParallelTrainer(models, ADAM, squared_error, shard=world)

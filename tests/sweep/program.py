@@ -23,12 +23,17 @@ def loss(model, x, y):
     }
 
 
+def start_process(number):
+    """Seed torch with 0, or else as it seeds itself in a program that sets no seed."""
+    torch.manual_seed(number << 32 | number)
+
+
 def build(static, device="cpu", seed=0, rate=0.05, **options):
     """Return a trainer and the arguments of ``fit``. A resume replaces all that the seed gives."""
     data = torch.Generator().manual_seed(0)
     x = torch.randn(41, 4, generator=data)
     y, ids = (x[:, 0] * x[:, 1] > 0).long(), torch.arange(41)
-    torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+    start_process(seed), random.seed(seed), np.random.seed(seed)
     models = {
         f"m{k}": nn.Sequential(
             nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.1 + k / 20), nn.Linear(8, 2)

@@ -17,7 +17,7 @@ from branchpar.train.resume import saving
 from tests.commands import ROOT, run
 from tests.ensemble import ADAM, net, nets, squared_error
 from tests.loop import Apply, assert_close, section
-from tests.sweep.program import build, outcome
+from tests.sweep.program import build, outcome, start_process
 from tests.test_stored import assert_same
 
 EPOCHS = 7
@@ -81,9 +81,10 @@ def test_killed_at_random_moments(static, tmp_path):
 
 
 @pytest.mark.parametrize("static", [False, True])
+@pytest.mark.real_devices
 def test_loaders_accumulation_and_plateaus(static, tmp_path):
     def fit(epochs, seed, **options):
-        torch.manual_seed(seed)
+        start_process(seed)
         trainer = ParallelTrainer(
             nets(3, partial(nn.Dropout, 0.2)), ADAM, squared_error, static=static, accumulate=2
         )
@@ -178,6 +179,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
+@pytest.mark.real_devices
 def test_a_checkpoint_that_does_not_fit(message, tmp_path):
     arguments = {
         "batches": Batches(X, Y, batch_size=4),
@@ -225,7 +227,7 @@ def test_a_scheduler_that_cannot_be_saved_is_refused_at_once(tmp_path):
 @pytest.mark.real_devices
 def test_a_large_frozen_base_is_written_once(tmp_path, monkeypatch):
     def fit(epochs, seed=0, change=lambda weight: None, **options):
-        torch.manual_seed(seed)
+        start_process(seed)
         base = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 300)).requires_grad_(False)
         change(base[1].weight)
         models = [nn.Sequential(base, nn.Linear(300, 1)) for _ in "ab"]

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from branchpar import Batches, Each, ParallelBranches, ParallelTrainer
 from tests.commands import ROOT
 from tests.ensemble import ADAM, net, squared_error
-from tests.sweep.program import outcome
+from tests.sweep.program import outcome, start_process
 from tests.sweep.test_resume import X, Y, assert_equal, released
 
 pytestmark = pytest.mark.real_devices  # Those on accelerators are in test_resume.py.
@@ -334,7 +334,7 @@ RUNS = {
 
 
 def fit_anew(build, epochs, seed=0, **more):
-    torch.manual_seed(seed), random.seed(seed)
+    start_process(seed), random.seed(seed)
     trainer, options = build()
     state, *rest = outcome(trainer, trainer.fit(epochs=epochs, **options, **more))
     return [(part["model"], part["optimizer"]["state"]) for part in state["models"][:2]], rest
@@ -397,7 +397,7 @@ def test_the_release_s_file_with_an_array_resumes(tmp_path):
 
 
 def initialised(seed, change=lambda model: None):
-    torch.manual_seed(seed)
+    start_process(seed)
     models = [nn.Sequential(nn.Linear(4, 300), nn.PReLU(), nn.Linear(300, 1)) for _ in range(3)]
     with torch.no_grad():
         change(models[2])
@@ -423,4 +423,19 @@ def test_another_initialisation_is_another_sweep(seed, change, tmp_path):
         initialised(seed, change).fit([(X, Y)], **saving)
     trainer = initialised(seed, change)
     trainer.load_state_dict(torch.load(tmp_path / "a.pt")["trainer"])
+    assert len(trainer.fit([(X, Y)], 3, **saving).train) == 3
+
+
+def test_another_seed_is_another_sweep(tmp_path):
+    def fit(seed, epochs):
+        torch.manual_seed(seed)
+        trainer, options = sweep()
+        return trainer, trainer.fit(epochs=epochs, **options, **saving)
+
+    saving = {"checkpoint": tmp_path / "a.pt", "resume": True}
+    fit(1, 1)
+    with pytest.raises(ValueError, match="torch's seed was 1, not 2"):
+        fit(2, 2)
+    trainer, _ = fit(1, 2)
+    torch.manual_seed(2)  # As another cell of a notebook may.
     assert len(trainer.fit([(X, Y)], 3, **saving).train) == 3

@@ -42,6 +42,11 @@ def generator_mark() -> int:
     return zlib.crc32(torch.get_rng_state().numpy().tobytes())
 
 
+def chosen_seed() -> int | None:
+    """Return torch's seed if the program has set it. Left alone, torch draws one of 64 bits."""
+    return seed if (seed := torch.initial_seed()) < 2**32 else None
+
+
 def other_weights(before: Moments, now: Moments, *, is_seeded_alike: bool) -> Iterator[str]:
     """Yield the weights whose initial statistics differ too much to come from the same code."""
     pairs = {name: (before[name], now[name]) for name in now if name in before}

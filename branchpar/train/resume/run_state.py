@@ -20,7 +20,7 @@ from ..sweep.means import Means
 from ..sweep.schedulers import Schedulers
 from ..sweep.stopping import Stopping
 from ..sweep.workers import PersistentWorkers
-from .first_weights import Moments, generator_mark, moments_of, other_weights
+from .first_weights import Moments, chosen_seed, generator_mark, moments_of, other_weights
 from .settings import Settings
 
 _OPTIONS = "monitor", "mode", "restore_best", "interval"
@@ -147,6 +147,7 @@ class FitState:
         self._helpers = self._helpers_of(self._options["on_epoch"])
         self.settings.begin({**self.roots(), **group_options})
         self._first_weights: dict[str, Any] = {
+            "seed": chosen_seed(),
             "generator": generator_mark(),
             "moments": self.moments(),
         }
@@ -165,13 +166,21 @@ class FitState:
         It may also have the file's weights, or those that an earlier run in this process ``left``.
         """
         before, now = self._part_of_this_rank(saved).get("first_weights", {}), self._first_weights
+        seeds = before.get("seed"), now["seed"]
+        is_new_rank = self._trainer.shard.ranks.rank >= len(saved["ranks"])
+        is_reseeded = None not in seeds and seeds[0] != seeds[1] and not is_new_rank
         for learner in self._trainer.learners if before else ():
             at, is_seeded = learner.index, before["generator"] == now["generator"]
             compare = partial(other_weights, now=now["moments"][at], is_seeded_alike=is_seeded)
-            if name := next(compare(before["moments"][at]), None):
+            name = next(compare(before["moments"][at]), None)
+            if name or is_reseeded:
                 state = saved["trainer"]["models"][at]["model"]
                 stored = moments_of({k: state.get(k) for k, _ in learner.model.named_parameters()})
-                if now["moments"][at] not in (stored, *left[at : at + 1]):
+                if now["moments"][at] in (stored, *left[at : at + 1]):
+                    continue
+                if is_reseeded:
+                    yield "torch's seed was {}, not {}".format(*seeds)
+                else:
                     yield f"the {name} of model {learner.name!r} began with other values"
 
     def common_part(self) -> dict[str, Any]:
