@@ -26,7 +26,7 @@ class Cause(enum.Enum):
     GLOBAL_HOOK = "all modules have a hook, which is taken to need every call"
     ACCUMULATION_HOOK = "a parameter has a hook on the accumulation of its gradient"
     PARAMETER_HOOK = "a parameter has a hook, which only CapturedStep and static branches replay"
-    REGISTERS_HOOK = "it registers a hook on a weight or an argument as it runs"
+    REGISTERS_HOOK = "it registers a hook on a weight, an argument or a result as it runs"
     HOOK_CHANGES = "a hook that it registers as it runs removes or changes itself"
     DATA_PARALLEL = "DistributedDataParallel works through hooks"
     TORCHSCRIPT = "{what} is TorchScript, whose modes and attributes cannot be guarded"
@@ -95,7 +95,9 @@ class Cause(enum.Enum):
     OTHER_TENSORS = "it uses or returns other tensors than before"
 
     # torch.compile
-    COMPILED_UNREAD = "it has compiled code, and torch does not tell what that depends on"
+    COMPILED_UNREAD = (
+        "it has compiled code whose settings cannot be guarded, such as an optimizer's step"
+    )
     COMPILED_GRAPHS = (
         "its compiled code{where} has CUDA graphs of its own; compile it without "
         'mode="reduce-overhead", or with "max-autotune-no-cudagraphs"'
@@ -121,6 +123,8 @@ class Cause(enum.Enum):
     BACKWARD_IN_FORWARD = "it calls backward or autograd.grad in its forward"
     BACKWARD_LATER = "its result needs a backward later; detach it, or use torch.no_grad()"
     BACKWARD_OUTSIDE = "its backward reaches a tensor from outside the step"
+    SELECTIVE = "a selective checkpoint serves only one backward; a CapturedStep replays that"
+    REENTRANT_HOOK = "a weight has a hook, which a reentrant checkpoint may fire several times"
     DIFFERENTIATED_TWICE = (
         "backward mostly has create_graph=True, which repeats the forward eagerly; "
         "put the whole step in a CapturedStep instead"

@@ -132,6 +132,7 @@ class LifeCycle(abc.ABC, Generic[_Call, _Recording]):
         for cache in caches:
             logger.debug("%s frees its recordings, as memory is short", type(self).__name__)
             cache.forget(cache.recorded.__contains__)
+        if caches:
             gc.collect()  # Their pools lie in reference cycles.
         return bool(caches)
 

@@ -2,17 +2,20 @@
 
 import copy
 import sys
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from branchpar import CapturedStep, FallbackWarning, ParallelBranches, ParallelTrainer
+from branchpar import CapturedStep, Each, FallbackWarning, ParallelBranches, ParallelTrainer
 from branchpar.core.placement import visible_accelerators
 from branchpar.core.runtime import streams
 from tests.compiling import backend_for, compilations, stand_in
 from tests.front_ends import ADAM, FRONT_ENDS, WARM, Twins, loss_of, train
-from tests.loop import Apply, Unseen, assert_close, mlp, seed, state_of
+from tests.loop import Apply, Unseen, assert_close, mlp, runs_as, seed, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(TensorFloat32|torch.jit.script_method)")
 replays = pytest.mark.accelerators(1)
@@ -164,19 +167,19 @@ def test_code_that_would_be_compiled_in_every_capture_runs_eagerly(device):
     assert compilations() == before
 
 
-def step_pair(device, loss):
-    """Return a captured step and a plain one, with their models and a list of the former's runs."""
+def step_pair(device, loss, make=ADAM):
+    """Return a captured step and a plain one, their models, a list of runs, and optimizers."""
     ran, first = Unseen(), mlp(nn.Dropout(0.5)).to(device)
     models, steps = [first, copy.deepcopy(first)], []
-    for model in models:
-        optimizer = ADAM(model.parameters())
+    optimizers = [make(model.parameters()) for model in models]
+    for model, optimizer in zip(models, optimizers, strict=True):
 
         def step(x, model=model, optimizer=optimizer):
             ran.append(1)
             return loss(model, optimizer, x)
 
         steps.append(step if steps else CapturedStep(step, optimizer))
-    return steps, models, ran
+    return steps, models, ran, optimizers
 
 
 def compare_steps(steps, models, ran, batches):
@@ -200,7 +203,7 @@ def test_autocast_and_a_batch_on_the_cpu_cost_no_second_compilation(device):
         with torch.autocast(device.type, torch.bfloat16):
             return train(lambda x: forward(model, x).float(), optimizer, x.to(device))
 
-    pair = step_pair(device, loss)
+    *pair, _ = step_pair(device, loss)
     compare_steps(*pair, torch.randn(1, 6, 4))
     before = compilations()
     assert compare_steps(*pair, torch.randn(WARM, 6, 4)) == 0
@@ -221,12 +224,56 @@ def test_a_read_of_the_cpu_between_two_graphs_is_not_frozen(device):
     batches = torch.randn(WARM + 2, 6, 4)
     batches[:WARM, 0] = 1.0
     with pytest.warns(FallbackWarning, match="tolist"):
-        compare_steps(*step_pair(device, loss), batches)
+        compare_steps(*step_pair(device, loss)[:3], batches)
+
+
+@replays
+@pytest.mark.parametrize("is_captured", [False, True], ids=["static", "captured"])
+def test_a_write_to_an_argument_reaches_the_caller(device, is_captured):
+    add = torch.compile(
+        lambda total, x: total.add_(x) * 2, backend=backend_for(device), dynamic=True
+    )
+    branches = ParallelBranches([Apply(lambda _, *args: add(*args))], device, static=True)
+    step = CapturedStep(add) if is_captured else lambda total, x: branches(Each([total]), x)
+    total = torch.zeros(4, device=device)
+    for _ in range(WARM):
+        step(total, torch.ones(4, device=device))
+    assert total.tolist() == [WARM] * 4
+    assert "replay, 1" in repr(step) if is_captured else runs_as(branches) == ["replay"]
+
+
+@replays
+def test_a_missed_guard_undoes_the_writes_of_compiled_code(device):
+    twins = twins_of(Busy(), "captured", device, lambda f, x: f(x * 1) * (2 if x.max() < 50 else 1))
+    assert_replays(twins)
+    twins.run(1, lambda _: 1000 * torch.randn(6, 4))
+
+
+@replays
+@pytest.mark.parametrize("is_step", [False, True], ids=["loss", "optimizer"])
+def test_compiled_code_follows_the_learning_rate(device, is_step):
+    compiled, updates = torch.compile(backend=backend_for(device)), {}
+    scale = compiled(lambda y, optimizer: y * 100 * optimizer.param_groups[0]["lr"])
+
+    def loss(model, optimizer, x):
+        optimizer.zero_grad()
+        (result := model(x).sum() if is_step else scale(model(x), optimizer).sum()).backward()
+        updates[optimizer]()
+        return result.detach()
+
+    *pair, optimizers = step_pair(device, loss, partial(torch.optim.SGD, lr=0.01))
+    for optimizer in optimizers:
+        updates[optimizer] = compiled(optimizer.step) if is_step else lambda x=optimizer: x.step()
+    with pytest.warns(FallbackWarning, match="optimizer") if is_step else nullcontext():
+        for rate in (0.01, 0.002):
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = rate
+            compare_steps(*pair, torch.randn(WARM, 6, 4, device=device))
 
 
 @replays
 def test_a_whole_compiled_step_and_shapes_that_become_dynamic(device):
-    pair = step_pair(device, torch.compile(train, backend=backend_for(device)))
+    *pair, _ = step_pair(device, torch.compile(train, backend=backend_for(device)))
     batches = [torch.randn(size, 4, device=device) for size in (6, 6, 5, 6, 5) + (6, 5) * 7]
     assert compare_steps(*pair, batches) == 0
 
@@ -285,6 +332,15 @@ def test_compiled_branches_on_two_devices(is_captured):
     # In torch 2.13, two compiled backwards at once raise, in the plain loop too.
     with torch.autograd.set_multithreading_enabled(torch.__version__ < "2.12"):
         assert compare_steps(steps, [nn.ModuleList(branches), twins], ran, batches) == 0
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.filterwarnings("ignore::branchpar.FallbackWarning")
+@pytest.mark.parametrize("front_end", MAIN[:2])
+def test_a_checkpoint_with_dropout_inside_compiled_code(front_end, device):
+    inner = Apply(lambda self, x: checkpoint(self.block, x, use_reentrant=False))
+    inner.block = mlp(nn.Dropout(0.5))
+    twins_of(inner, front_end, device).run(WARM)
 
 
 @pytest.mark.gpus(1)

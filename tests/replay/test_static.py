@@ -3,12 +3,13 @@
 import random
 import threading
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from branchpar import Each, FallbackWarning, ParallelBranches
 from branchpar.replay.cache import MOST_RECORDINGS
@@ -335,13 +336,13 @@ def registers_a_hook(self, x):
 def has_a_hook_that_counts(self, x):
     y, factors = self.linear(x), [2, 3]
     y.register_hook(lambda gradient: factors.pop() * gradient)
-    return y
+    return y.tanh()
 
 
 def has_a_hook_that_goes(self, x):
     y = self.linear(x)
     handle = y.register_hook(lambda gradient: handle.remove() or 2 * gradient)
-    return y
+    return y.tanh()
 
 
 class Waits(torch.autograd.Function):
@@ -397,10 +398,44 @@ def test_large_and_small_gradients_outlast_the_next_replay(device):
     assert runs_as(model) == ["replay"]
 
 
-def test_a_hook_on_an_argument_runs_eagerly(device):
-    branch = Apply(lambda self, x: x.register_hook(torch.neg) and self.linear(x))
-    with pytest.warns(FallbackWarning, match="a hook on a weight or an argument"):
-        assert_acts_alike(*pair([branch], device, static=True), training(device))
+def hooked(tensor, hook):
+    tensor.register_hook(hook)
+    return tensor
+
+
+def twice_reentrant(self, x):
+    return checkpoint(
+        self.linear, checkpoint(self.linear, x, use_reentrant=True), use_reentrant=True
+    )
+
+
+SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+BACKWARD_OBSTACLES = {
+    "an argument": lambda self, x: self.linear(hooked(x, torch.neg)),
+    "or a result": lambda self, x: hooked(self.linear(x), torch.neg),
+    "changes .*kept": lambda self, x: hooked(self.linear(x), self.kept.append).tanh(),
+    "NumPy": lambda self, x: hooked(x * 1, lambda g: g * (np.random.rand() < 2)).tanh(),
+    "selective": lambda self, x: checkpoint(
+        self.linear, x, use_reentrant=False, context_fn=SELECTIVE
+    ),
+    "several times": twice_reentrant,
+}
+
+
+@pytest.mark.parametrize("message", BACKWARD_OBSTACLES)
+def test_a_backward_that_a_replay_would_change_runs_eagerly(device, message):
+    model, loop = pair([Apply(BACKWARD_OBSTACLES[message], kept=[])], device, static=True)
+    for module in (model, loop):
+        module[0].linear.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+
+    def step(module):
+        module.zero_grad(), module[0].kept.clear()
+        x = torch.randn(3, 4).to(device).requires_grad_()
+        hooked(module(x * 1)[0], torch.relu).square().sum().backward()
+        return x.grad, module[0].kept[:]
+
+    with pytest.warns(FallbackWarning, match=message):
+        assert_acts_alike(model, loop, step)
 
 
 def test_a_sync_is_found_in_inference_mode(make, device):

@@ -22,7 +22,7 @@ from ..state.kinds import is_users_module
 from .modes import Tracer, WarmUpTracer
 from .ops import UNTRACED_READS, Op, OpInfo, tensors_among
 
-_UNSEEN = OpInfo("compiled code", is_opaque=True)
+_UNSEEN = OpInfo("compiled code", written=["inputs"], is_opaque=True)
 _infos = WeakIdKeyDictionary()  # By graph, what ``CompiledOp.learn`` has found.
 _hidden: PerThread[ExitStack | None] = PerThread(None)
 # Whether the user has autocast's cache on, while a traced call runs without it.

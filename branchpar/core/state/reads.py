@@ -257,6 +257,8 @@ class Reads:
         self.codes |= compiled.functions
         self.loose_names |= compiled.names
         self.optional |= compiled.names
+        if "param_groups" in compiled.names:
+            self.settings |= compiled.names
         self._keys |= dict.fromkeys(compiled.names)
         for path in accesses_of(compiled.stand_in).paths:
             self._follow(path, ({}, frame.f_globals))
@@ -382,6 +384,8 @@ class _Watch:
                 role = _role_of(frame.f_globals.get("__name__", ""))
                 if role is not _Role.OURS and not self._is_collecting and is_watched.value:
                     self._enter(frame, role)
+            if self._unwatched and id(frame.f_code) in self._compiled_codes and is_watched.value:
+                self._reads.has_unread_code = True  # Such as an optimizer's step.
         elif event == "return":
             if frame is self._unwatched:
                 self._unwatched = None

@@ -90,7 +90,9 @@ def _describe(
             raise Unreplayable(Cause.ODD_TENSOR(role, general=True))
         index = tensors.setdefault(id(value), (len(tensors), value))[0]
         form = value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-        return index, *form, *value.__dict__
+        if not (names := value.__dict__):
+            return index, *form
+        return index, *form, *(name for name in names if not name.startswith("_dynamo"))
     if type(value) is Each:  # The same as below, but quicker.
         return Each, value.dim, _describe(value.values, tensors, by_identity, role, depth + 1)
     if (opened := trees.unpack(value)) is not None:

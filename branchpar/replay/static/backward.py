@@ -17,7 +17,7 @@ from ...core import internals
 from ...core.dispatch.tracer import on_this_thread
 from ...core.reasons import Cause, FallbackReason, Unreplayable
 from ...core.runtime import streams
-from ...core.runtime.generators import TorchGenerators
+from ...core.runtime.generators import OUTSIDE_TORCH, TorchGenerators, advanced, generator_states
 from ...core.state.reads import Reads
 from ..graphs.recording import Recording
 from ..graphs.workspace import Pool
@@ -139,7 +139,7 @@ class Backward:
     def _observe(self, pattern: Pattern, incoming: list[Tensor]) -> list[Tensor | None]:
         strided = [gradient for gradient in incoming if gradient.layout is torch.strided]
         guards, reads, hooks = self._guards, Reads(), HookWatch()
-        did_hold = guards.holds()
+        did_hold, generators = guards.holds(), generator_states(())
         with (
             reads.watching(),
             hooks.watching() if self._forward.registers_hooks else nullcontext(),
@@ -147,8 +147,10 @@ class Backward:
         ):
             gradients, only_repeats = self._run_eagerly(pattern, incoming)
         trace, checks, is_unproven = observer.trace, self.checks, False
-        if reads.users_code:
+        if reads.users_code or self._forward.registers_hooks:  # A hook may be a C function.
             self._runs_users_code = True
+            if advanced(generators, generator_states(())) & OUTSIDE_TORCH:
+                trace.fallback_reasons.append(Cause.DRAWS_OUTSIDE_TORCH())
             guards.reads.update(reads)
             if did_hold and not guards.holds():
                 trace.fallback_reasons.append(guards.change())

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from ...core import internals
 from ...core.dispatch.memory import address_of
@@ -60,6 +61,8 @@ class ModuleReplayer(Replayer):
         return len(trace.operations) >= _FEWEST_STEPS
 
     def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Replayable:
+        if create_selective_checkpoint_contexts.__code__ in guards.reads.codes:
+            raise Unreplayable(Cause.SELECTIVE())
         self.workspace = self.workspace or Workspace(self.device, first_stream=self._first_stream)
         self.workspace.serves_many_shapes |= self.cache.has_varied_shapes
         self.workspace.measure_work(trace, has_neighbours=self._has_neighbours)
@@ -144,7 +147,10 @@ class RecordedForward:
             # What the function wrote to its inputs leaves as further outputs.
             outputs = self._result.tensors + [fed[index] for index in self._written_inputs]
             reached = _leaves_of(outputs)
-            if is_reentrant := _has_inner_backward(outputs, self.trace.in_functions, reached):
+            is_reentrant = _has_inner_backward(outputs, self.trace.in_functions, reached)
+            self._reentered = parameters if is_reentrant else []
+            self._refuse_hooks_of_reentered()
+            if is_reentrant:
                 reached |= self.trace.in_functions
                 self.trace.rewinds = self.trace.draws
             self._refuse_surprises(expected, observer, reached, [*inputs, *aliases], outputs)
@@ -187,7 +193,9 @@ class RecordedForward:
         if trace.rewinds and reached and not (is_in_reach and observer.can_rewind):
             raise Unreplayable(Cause.REWINDS_TOO_FAR("a draw", ""))
         hooks = internals.gradient_hooks, internals.accumulation_hooks, internals.accumulator_hooks
-        if trace.registers_hooks and any(any(of(known_leaves)) for of in hooks):
+        # Those would fire inside the replay's node, and so after the caller's own.
+        on_results = any(map(internals.tensor_hooks, outputs))
+        if trace.registers_hooks and (on_results or any(any(of(known_leaves)) for of in hooks)):
             raise Unreplayable(Cause.REGISTERS_HOOK())
         strangers = reached.keys() - map(id, known_leaves)
         # Nobody can ask for the gradient of a leaf that the call makes and keeps to itself.
@@ -196,7 +204,14 @@ class RecordedForward:
         if strangers - private or (private and len(private) == len(reached)):
             raise Unreplayable(Cause.FOREIGN_LEAF())
 
+    def _refuse_hooks_of_reentered(self) -> None:
+        weights = self._reentered
+        if any(internals.gradient_hooks(weights)) or any(internals.accumulation_hooks(weights)):
+            raise Unreplayable(Cause.REENTRANT_HOOK())
+
     def is_ready(self) -> bool:
+        if self._reentered:
+            self._refuse_hooks_of_reentered()
         if is_free := not self._pool.is_busy:
             self._finish_previous()
         if self._backward.checks.fallback_reason is not None:

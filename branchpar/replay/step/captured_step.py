@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from ...core import fallback
@@ -71,6 +72,8 @@ class CapturedStep:
         self._replayer.cache.is_closed = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.step(*args, **kwargs)
         if self._has_gpu is None:
             self._has_gpu = any(map(can_capture, visible_accelerators()))
         if not self._has_gpu or keys.must_run_eagerly():

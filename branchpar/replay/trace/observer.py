@@ -132,7 +132,7 @@ class Observer:
         """End a capture, which cannot hold a compilation."""
         if self._capture is not None:
             raise _WouldCompile(users_line())
-        self.trace.compilations = -id(self.trace)  # No other call is like this one.
+        self.trace.compilations = None
 
     def switch_to(self, branch: str | None) -> None:
         """Attribute the operations that follow to this branch."""

@@ -40,7 +40,8 @@ class Trace(Tape[Operation]):
         replaced: By their slots, the tensors that it put in the containers of its arguments.
         sizes: For each operation on a GPU that is no view, the bytes of its arguments.
         scalers: The ``GradScaler`` objects that it used.
-        compilations: How much code ``torch.compile`` had written in the process, as it began.
+        compilations: How much code ``torch.compile`` had written in the process. None if it
+            wrote more during the call.
     """
 
     fallback_reasons: list[FallbackReason] = field(default_factory=list)
@@ -73,7 +74,7 @@ class Trace(Tape[Operation]):
     checkpointed: list[str] = field(default_factory=list)  # The operations inside checkpoints.
     sizes: list[int] = field(default_factory=list)
     scalers: list[torch.amp.GradScaler] = field(default_factory=list)
-    compilations: int = 0
+    compilations: int | None = 0
 
     @property
     def ran_backward(self) -> bool:
@@ -108,7 +109,7 @@ class Trace(Tape[Operation]):
 
     def difference_from(self, earlier: "Trace", end: int | None = None) -> FallbackReason | None:
         """Name the first operation that differs, unless a read before it had another outcome."""
-        if self.compilations != earlier.compilations:  # The same code may have other graphs now.
-            return None
+        if self.compilations is None or self.compilations != earlier.compilations:
+            return None  # The same code may have other graphs now.
         read = self.departure_from(earlier)
         return super().difference_from(earlier, end if read is None else read.position + 1)
