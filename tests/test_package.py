@@ -122,13 +122,14 @@ def test_an_install_runs_outside_the_checkout(source, tmp_path):
         for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
             run("git", *command, cwd=checkout)
         package = f"git+{checkout.as_uri()}"
-    run(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
+    run(*pip, "install", *offline, "--no-compile", "--target", site, package, cwd=tmp_path)
     shutil.rmtree(checkout)
     files = [
-        sorted(p.relative_to(own) for p in own.glob("branchpar/**/*.py")) for own in (site, ROOT)
+        {p.relative_to(own): p.read_bytes() for p in own.glob("branchpar/**/*.py")}
+        for own in (site, ROOT)
     ]
     assert files[0] == files[1] and (site / "branchpar/py.typed").exists()
-
-    printed = run(sys.executable, "-m", "branchpar", cwd=tmp_path, PYTHONPATH=str(site))
-    assert "8 branches on" in printed
-    assert "Critical path" in printed.partition("All results match the plain loop.\n")[2]
+    if source == "wheel":  # The other install has the same bytes.
+        printed = run(sys.executable, "-m", "branchpar", cwd=tmp_path, PYTHONPATH=str(site))
+        assert "8 branches on" in printed
+        assert "Critical path" in printed.partition("All results match the plain loop.\n")[2]

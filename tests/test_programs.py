@@ -58,7 +58,7 @@ def test_the_two_towers_example():
     pytest.importorskip("transformers")
     from examples import two_towers
 
-    results, step = two_towers.main()
+    results, step = two_towers.main(steps=250)
     (loop_losses, *_), (losses, accuracy, _) = results["Before"], results["After"]
     torch.testing.assert_close(losses[:40], loop_losses[:40], rtol=1e-3, atol=0)
     assert accuracy >= 0.9

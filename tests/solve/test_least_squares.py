@@ -1,5 +1,7 @@
 """Levenberg-Marquardt against SciPy and NIST's certified values."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -9,6 +11,7 @@ from branchpar import Each, Status, least_squares
 from branchpar.solve.methods import triangular
 from profiles import nist
 from tests.curves import START, T, agrees, close, curves, decay, scipys
+from tests.solve.kernels import in_a_kernel
 
 pytestmark = pytest.mark.real_devices
 INF = torch.inf
@@ -33,7 +36,9 @@ def test_nist(name):
     is_right = nist.digits(default.x, problem.certified) >= 4
     # From its far start, MGH10 creeps along a valley for thousands of steps.
     assert default.success.tolist() == is_right.tolist() == [name != "MGH10", True]
-    tight = least_squares(*call, xtol=1e-15, ftol=1e-15, gtol=1e-15, max_steps=10_000)
+    # So many steps take half a minute on the tensor path.
+    solve = partial(in_a_kernel, least_squares) if name == "MGH10" else least_squares
+    tight = solve(*call, xtol=1e-15, ftol=1e-15, gtol=1e-15, max_steps=10_000)
     assert tight.success.all() and nist.digits(tight.x, problem.certified).min() >= 6.5
     # Lanczos1's residuals are 1e-13, so rounding leaves few digits of their size.
     least = 2 if name == "Lanczos1" else 6

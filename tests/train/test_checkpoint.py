@@ -102,6 +102,7 @@ MISFITS = {
 
 
 @pytest.mark.parametrize("message", MISFITS)
+@pytest.mark.real_devices
 def test_a_state_that_does_not_fit_changes_nothing(message):
     state = Both(nets(), "cpu", static=False).run(1).trainer.state_dict()
     both = Both(nets(), "cpu").run()

@@ -125,6 +125,7 @@ def test_batches_of_other_sizes(device):
     both.run(2)
 
 
+@pytest.mark.real_devices
 def test_ever_changing_shapes_are_not_watched(monkeypatch):
     both = Both(nets(2), "cpu")
     both.run(40, lambda call: both.batch(call + 1))

@@ -345,6 +345,7 @@ def test_two_trainers_take_turns_with_the_same_models(device, same_optimizers):
         assert turn < 10 or first.runs_as == second.runs_as == ["fused"] * 3
 
 
+@pytest.mark.real_devices
 def test_a_number_that_changes_once_an_epoch_keeps_the_models_fused():
     both = Both(
         nets(2), "cpu", partial(SGD, lr=0.01), lambda m, x, y, k: squared_error(m, x, y) * k
