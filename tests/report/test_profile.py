@@ -13,6 +13,7 @@ import weakref
 from collections import Counter, deque
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from queue import SimpleQueue
 from xml.etree import ElementTree
 
 import numpy as np
@@ -450,6 +451,18 @@ def test_an_iterator_loses_no_item(kind, place):
     with pytest.raises(ValueError, match="can use the iterator") if is_refused else nullcontext():
         profile(obj, tuple(args), steps=1)
     assert [next(source) for _ in range(3)] == [0, 1, 2]
+
+
+@real
+def test_a_file_and_a_queue_lose_no_item(tmp_path):
+    (path := tmp_path / "numbers").write_bytes(bytes(range(200)))
+    with path.open("rb") as file:
+        profile(Apply(lambda self, x: self.linear(x) * file.read(1)[0]), X, steps=1)
+        assert file.read(1) == b"\0"
+    (queue := SimpleQueue()).put(1)
+    with pytest.raises(ValueError, match="profiling would use up"):
+        profile(Apply(lambda self, x: x * queue.get_nowait()), X, steps=1)
+    assert queue.qsize() == 1
 
 
 LATE_PROGRAM = """

@@ -35,6 +35,12 @@ class Backup:
         self._roots += (placed := [(root, _NOWHERE) for root in roots])
         self._copy(placed, Reads((object,)))
 
+    def assume(self, reads: Reads, reached: list[Any]) -> None:
+        """Save these objects and these functions' globals, for code that will run unwatched."""
+        self._copy([], reads)
+        self._reads.update(reads)
+        self.add(reached)
+
     def watching(self) -> AbstractContextManager[None]:
         """Record what the block's code uses, and save each function's globals before it runs."""
         return self._reads.watching(before_first_run=self._copy_globals)

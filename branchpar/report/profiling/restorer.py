@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from queue import SimpleQueue
 from types import FunctionType
 from typing import Any
 
@@ -24,16 +25,6 @@ from .reachable import Reachable
 KINDS = nn.Module, Optimizer, torch.amp.GradScaler, torch.Generator
 
 
-class _StepBackup(Backup):
-    """A backup that also covers code which will run while nothing watches."""
-
-    def assume(self, reads: Reads, reached: list[Any]) -> None:
-        """Save these objects and the globals of these functions, and count them all as used."""
-        self._copy([], reads)
-        self._reads.update(reads)
-        self.add(reached)
-
-
 class StateRestorer:
     """Saves the state that a step may change, and puts it back at the end of a ``with``.
 
@@ -47,7 +38,7 @@ class StateRestorer:
         self.modules: list[nn.Module] = []
         self._roots: list[tuple[Any, Place]] = []
         self._seen: dict[int, Any] = {}
-        self._backup = _StepBackup(KINDS)
+        self._backup = Backup(KINDS)
         self._refusal: ValueError | None = None
         self._places: set[Hashable] = set()
         self._undo = ExitStack()  # It runs backwards, so the oldest copy of some memory wins.
@@ -80,7 +71,7 @@ class StateRestorer:
             reached = Walk(self._roots, ahead, MOST_ITEMS_ONCE).objects.values()
             self._refuse_iterators(reached, reads)
             for value, _ in reached:
-                if issubclass(type(value), torch.Generator):
+                if issubclass(type(value), torch.Generator | io.IOBase):
                     note(value)
 
         with (
@@ -100,13 +91,13 @@ class StateRestorer:
             count, reached = len(self._roots), reads.objects(self._roots)
             self._refuse_iterators(reached, reads)
             for value, _ in reached:
-                if issubclass(type(value), (*KINDS, Tensor)):
+                if issubclass(type(value), (*KINDS, Tensor, io.IOBase)):
                     self.keep(value)
         self._backup.assume(reads, [value for value, _ in reached])
 
     def _refuse_iterators(self, reached: Iterable[tuple[Any, Place]], reads: Reads) -> None:
         for value, place in reached:
-            if _cannot_be_rewound(type(value)):
+            if _cannot_be_rewound(value):
                 self._refusal = ValueError(
                     f"the step can use the iterator {place.path or type(value).__name__}"
                     f"{reads.line_of(place.name, is_write=False)}, whose items profiling would "
@@ -129,6 +120,8 @@ class StateRestorer:
                 self._keep_tensor(value)
             elif isinstance(value, torch.Generator):
                 self._undo.callback(value.set_state, value.get_state())
+            elif _is_input_file(value) and not _cannot_be_rewound(value):
+                self._undo.callback(value.seek, value.tell())
             elif isinstance(value, Optimizer):
                 self.keep(scheduler_states(value))
             elif isinstance(value, torch.jit.ScriptModule):  # Its weights are no attributes.
@@ -155,8 +148,21 @@ class StateRestorer:
             self._undo.callback(_restorer(tensor))
 
 
-def _cannot_be_rewound(kind: Any) -> bool:
-    """Tell whether a type is an iterator that restoring its attributes would not rewind."""
+def _is_input_file(value: Any) -> bool:
+    is_open = issubclass(type(value), io.IOBase) and not value.closed
+    return is_open and value.seekable() and not value.writable()
+
+
+def _cannot_be_rewound(value: Any) -> bool:
+    """Tell whether a value hands out items that restoring its attributes would not put back."""
+    kind: Any = type(value)
+    try:
+        if _is_input_file(value):
+            value.tell()
+    except OSError:  # A text file loses its position once it is iterated.
+        return True
+    if issubclass(kind, SimpleQueue):
+        return True
     is_iterator = hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)
     return is_iterator and not (type(kind.__next__) is FunctionType and is_users(kind.__next__))
 
