@@ -194,6 +194,7 @@ def counted_memory(monkeypatch, device):
     monkeypatch.setattr(BACKENDS[device.type], "memory", memory)
 
 
+@pytest.mark.accelerators(1)
 @pytest.mark.usefixtures("counted_memory")
 @pytest.mark.parametrize("front_end", ["static merged", "captured", "trainer"])
 def test_recordings_make_room_for_a_much_larger_call(device, front_end):
@@ -207,6 +208,7 @@ def test_recordings_make_room_for_a_much_larger_call(device, front_end):
     assert twins.run(1) == []
 
 
+@pytest.mark.accelerators(1)
 def test_a_call_that_runs_out_of_memory_frees_the_recordings(device):
     def double(x):
         if len(x) == 3:
@@ -223,6 +225,7 @@ def test_a_call_that_runs_out_of_memory_frees_the_recordings(device):
     assert step(torch.ones(4, device=device)).tolist() == [2] * 4
 
 
+@pytest.mark.accelerators(1)
 @pytest.mark.parametrize("lags", [False, True])
 @pytest.mark.parametrize("kind", ["branches", "parallelize", "trainer"])
 def test_replay_is_advised_only_where_the_host_sets_the_pace(device, monkeypatch, kind, lags):
