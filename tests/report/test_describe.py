@@ -136,7 +136,7 @@ def test_it_follows_a_static_module_through_its_life(device):
 def test_a_captured_step_shows_its_branches_also_after_a_check(device):
     model = ParallelBranches([mlp(), mlp()], device, merge="cat")
     model(torch.ones(1, 4, device=device))
-    assert "static=True, or CapturedStep" in section(model)["notes"][-1]
+    assert "static=True or CapturedStep" in section(model)["notes"][-1]
     step = CapturedStep(model)
     with torch.no_grad():
         for _ in range(18):
