@@ -67,6 +67,5 @@ def _first_users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 def _is_users(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
-    return not path.startswith((*_LIBRARIES, "<eval_with_key>")) and not path.endswith(
-        "contextlib.py"
-    )
+    is_generated = path.startswith("<eval_with_key>") or "torchinductor" in path
+    return not (is_generated or path.startswith(_LIBRARIES) or path.endswith("contextlib.py"))

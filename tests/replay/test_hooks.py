@@ -1,5 +1,6 @@
 """Hooks and checkpoints are replayed on the same terms as any other code."""
 
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
@@ -172,6 +173,27 @@ def test_a_checkpoint_repeats_its_dropout(device, front_end, is_reentrant):
     on_both(twins, lambda module: setattr(module, "is_reentrant", is_reentrant))
     twins.run(WARM)
     assert not twins.run(3)
+
+
+class DrawsOnTheCpu(Checkpointed):
+    is_inside = False
+
+    def block(self, x):
+        return super().block(x * torch.rand(4).to(x.device) if self.is_inside else x)
+
+    def forward(self, x):
+        return super().forward(x) if torch.rand([]) < 1 else x
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_static_checkpoint_replays_unless_it_draws_on_the_cpu(device, is_inside):
+    twins = Twins(DrawsOnTheCpu, "static", device)
+    on_both(twins, lambda module: setattr(module, "is_inside", is_inside))
+    with (
+        pytest.warns(FallbackWarning, match="a checkpoint repeats") if is_inside else nullcontext()
+    ):
+        twins.run(WARM)
+    assert bool(twins.run(2)) == is_inside
 
 
 class Attending(Layers):

@@ -189,8 +189,8 @@ class RecordedForward:
         if not self.trace.written_inputs <= expected.written_inputs:
             raise Unreplayable(Cause.WRITES_ARGUMENT(" on some calls only"))
         trace = self.trace
-        is_in_reach = len(self.recording.segments) == 1 and not trace.draws_on_cpu
-        if trace.rewinds and reached and not (is_in_reach and observer.can_rewind):
+        is_in_reach = len(self.recording.segments) == 1 and observer.can_rewind
+        if trace.rewinds and reached and not is_in_reach:
             raise Unreplayable(Cause.REWINDS_TOO_FAR("a draw", ""))
         hooks = internals.gradient_hooks, internals.accumulation_hooks, internals.accumulator_hooks
         # Those would fire inside the replay's node, and so after the caller's own.

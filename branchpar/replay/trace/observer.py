@@ -272,6 +272,8 @@ class Observer:
         is_checkpointed = is_repeat or internals.saved_tensor_hooks() != self._saved_tensor_hooks
         is_checkpointed |= internals.in_custom_function() and not is_compiled
         self.trace.rewinds |= is_checkpointed
+        if is_checkpointed and not op.accelerators and not self._has_backward:
+            self.can_rewind = False  # The CPU's state that the checkpoint keeps is the capture's.
         # In a capture, torch saves and restores a GPU's generator by its place in the one graph.
         is_in_reach = bool(op.accelerators) and self.can_rewind
         if self._capture is not None and (is_checkpointed or internals.in_custom_function()):
