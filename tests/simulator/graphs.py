@@ -68,7 +68,10 @@ class Pool:
 class Graph:
     """Has the interface of ``branchpar.replay.graphs.cuda.CudaGraph``."""
 
-    def __init__(self, devices: list[torch.device], pool: Any, *, draws: bool) -> None:
+    def __init__(
+        self, devices: list[torch.device], pool: Any, *, draws: bool, marks_states: bool = False
+    ) -> None:
+        self.marks_states = marks_states
         self.devices, self._device, self._pool, self.draws = devices, devices[0], pool, draws
         self._position, self._lent = len(pool.graphs), pool.lent[:]
         pool.graphs.append(weakref.ref(self))

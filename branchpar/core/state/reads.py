@@ -365,7 +365,8 @@ class _Watch:
         Drop that frame, since it refers back to this object and to all of its callers' objects.
         """
         frame, self._unwatched = self._unwatched, None
-        return frame is not None
+        # Inside another hook, it sees only the frames for which ``without_hooks`` lifts the pause.
+        return frame is not None and frame.f_code is not _suspending.__code__
 
     def on_collection(self, awaited: str, phase: str, _: Any) -> None:
         """Pause the watch while the garbage collector runs code that is no part of the call."""

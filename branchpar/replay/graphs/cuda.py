@@ -15,8 +15,8 @@ from ...core.runtime.streams import generic, on_device, on_streams
 # Destroying a graph would break a capture, and the garbage collector may do so at any time.
 _capturing: list[torch.device] = []
 _dead: list[Any] = []
-# The seed during every capture. It marks a random state that a checkpoint has saved there, whose
-# offset counts from the graph's start.
+# The seed in a capture whose checkpoints a later backward repeats. It marks a random state that was
+# saved there, whose offset counts from the graph's start.
 _CAPTURE_SEED = 0x6272616E63687061
 
 
@@ -27,9 +27,11 @@ class _GraphGenerator:
     streams, and a failed capture leaves its state unusable.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, is_marked: bool) -> None:
         self.default = torch.cuda.default_generators[device.index]
-        self.state = self.default.clone_state().manual_seed(_CAPTURE_SEED)
+        self.state = self.default.clone_state()
+        if is_marked:
+            self.state.manual_seed(_CAPTURE_SEED)
         self.users_state = self.default.graphsafe_get_state()
 
     def before_replay(self) -> None:
@@ -59,12 +61,14 @@ class CudaGraph:
     first device, so the others' memory pools and generators are attached here.
     """
 
-    def __init__(self, devices: Sequence[torch.device], pool: Any, *, draws: bool) -> None:
+    def __init__(
+        self, devices: Sequence[torch.device], pool: Any, *, draws: bool, marks_states: bool = False
+    ) -> None:
         self.devices, (self._device, *self._others) = devices, devices
         self._pool = pool
         self.draws = draws  # It may be set until the capture ends.
         self._graph, self._is_empty = torch.cuda.CUDAGraph(), False
-        self._generators = list(map(_GraphGenerator, devices))
+        self._generators = [_GraphGenerator(device, is_marked=marks_states) for device in devices]
         self._holds: list[internals.PoolHold] = []
 
     def __del__(self) -> None:

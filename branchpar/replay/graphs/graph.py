@@ -29,6 +29,7 @@ class CapturedGraph:
     Args:
         draws: Whether it draws random numbers that no observer will report.
         awaits_backward: Whether a later graph reads what it leaves in the pool.
+        marks_states: Whether its checkpoints' random states are used outside this graph.
         is_short_lived: Whether it is freed before other code needs its memory, and too soon to
             repay the search for side streams.
     """
@@ -40,12 +41,13 @@ class CapturedGraph:
         draws: bool = False,
         pool: Pool | None = None,
         awaits_backward: bool = False,
+        marks_states: bool = False,
         is_short_lived: bool = False,
     ) -> None:
         self.segments: list[Any] = []
         self.workspace, self.pool = workspace, pool or workspace.free_pool()
         self._awaits_backward = awaits_backward
-        self._draws, self._is_short_lived = draws, is_short_lived
+        self._draws, self.marks_states, self._is_short_lived = draws, marks_states, is_short_lived
         # Or cuBLAS might keep memory in which another shape's activations wait for backward.
         self.flow = DataFlow(workspace, keeps_to_prepared=awaits_backward and self.pool.graphs > 0)
         self._open = False
@@ -118,7 +120,12 @@ class CapturedGraph:
         workspace, backend = self.workspace, BACKENDS[self.workspace.device.type]
         # Outside inference mode, since every replay writes to tensors that torch makes here.
         with on_each_device(self._origins), torch.inference_mode(False):
-            segment = backend(workspace.devices, self.pool.handle, draws=self._draws)
+            segment = backend(
+                workspace.devices,
+                self.pool.handle,
+                draws=self._draws,
+                marks_states=self.marks_states,
+            )
             self.segments.append(segment)
             self._open = True  # First, so that an interrupt cannot leave it open unseen.
             segment.begin()

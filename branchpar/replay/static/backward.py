@@ -59,6 +59,7 @@ class Backward:
     ) -> None:
         self._workspace, self._forward_pool, self._forward = forward.workspace, forward.pool, trace
         self._guards, self._swap = guards, swap
+        self._marks_states = forward.marks_states  # A capture refuses any seed but its own.
         self._runs_users_code, self._clearings = False, internals.cublas_clearings()
         self._outputs = forward.outputs
         self._leaves = leaves
@@ -187,7 +188,9 @@ class Backward:
         with self._workspace.turn():
             # A warm-up on this thread, whose cuDNN plans and cuBLAS handle the capture will use.
             self._run_eagerly(pattern, [torch.zeros_like(output) for output in outputs])
-        recording = Recording(self._workspace, pool=shared.backward)
+        recording = Recording(
+            self._workspace, pool=shared.backward, marks_states=self._marks_states
+        )
         try:
             with recording.capturing(outputs) as incoming:
                 with Observer(incoming, recording, forward=self._forward).watching():

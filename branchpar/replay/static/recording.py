@@ -84,6 +84,8 @@ def _observe(
     if observer.trace.ran_backward:
         observer.refuse(Cause.BACKWARD_IN_FORWARD())
     for node in filter(internals.is_python_node, blame.nodes_between(outputs, inputs, first_node)):
+        if "Checkpoint" in node.name():  # Other libraries name theirs so too.
+            observer.trace.is_reentrant, observer.trace.rewinds = True, observer.trace.draws
         # Numbers that a custom Function keeps for backward, such as an annealed weight.
         numbers = {k: repr(v) for k, v in vars(node).items() if isinstance(v, int | float)}
         if numbers:
@@ -107,7 +109,9 @@ class RecordedForward:
         workspace: Workspace,
     ) -> None:
         differentiable = torch.is_grad_enabled()
-        self.recording = recording = Recording(workspace, awaits_backward=differentiable)
+        self.recording = recording = Recording(
+            workspace, awaits_backward=differentiable, marks_states=expected.has_checkpoints
+        )
         self._pool = recording.pool
         self._is_check = False
         self._expected, previous = expected, self._pool.latest()
@@ -147,12 +151,13 @@ class RecordedForward:
             # What the function wrote to its inputs leaves as further outputs.
             outputs = self._result.tensors + [fed[index] for index in self._written_inputs]
             reached = _leaves_of(outputs)
-            is_reentrant = _has_inner_backward(outputs, self.trace.in_functions, reached)
+            # A custom Function that uses weights which autograd does not see has its own backward.
+            hides_weights = bool(reached) and not reached.keys() >= self.trace.in_functions.keys()
+            is_reentrant = self.trace.is_reentrant or hides_weights
             self._reentered = parameters if is_reentrant else []
             self._refuse_hooks_of_reentered()
             if is_reentrant:
                 reached |= self.trace.in_functions
-                self.trace.rewinds = self.trace.draws
             self._refuse_surprises(expected, observer, reached, [*inputs, *aliases], outputs)
             self._feeding = blame.feeding_others(self._result.tensors)
             outputs = [internals.view_without_base(output) for output in outputs]
@@ -190,6 +195,7 @@ class RecordedForward:
             raise Unreplayable(Cause.WRITES_ARGUMENT(" on some calls only"))
         trace = self.trace
         is_in_reach = len(self.recording.segments) == 1 and observer.can_rewind
+        is_in_reach &= expected.has_checkpoints
         if trace.rewinds and reached and not is_in_reach:
             raise Unreplayable(Cause.REWINDS_TOO_FAR("a draw", ""))
         hooks = internals.gradient_hooks, internals.accumulation_hooks, internals.accumulator_hooks
@@ -322,15 +328,6 @@ class _Replay(torch.autograd.Function):
 
 
 _apply_replay = internals.direct_apply(_Replay)
-
-
-def _has_inner_backward(
-    outputs: list[Tensor], used: dict[int, Tensor], reached: dict[int, Tensor]
-) -> bool:
-    """Tell whether a reentrant checkpoint, of torch or of another library, leads to the outputs."""
-    names = {node.name() for node in filter(internals.is_python_node, blame.nodes_between(outputs))}
-    hides_weights = not reached.keys() >= used.keys()
-    return any("Checkpoint" in name for name in names) or (bool(names) and hides_weights)
 
 
 def _leaves_of(outputs: list[Tensor]) -> dict[int, Tensor]:

@@ -63,6 +63,7 @@ class Trace(Tape[Operation]):
     draws: bool = False
     draws_on_cpu: bool = False
     rewinds: bool = False
+    is_reentrant: bool = False  # Whether it has a reentrant checkpoint.
     saves_seeds: bool = False
     registers_hooks: bool = False
     differentiates_twice: bool = False
@@ -79,6 +80,10 @@ class Trace(Tape[Operation]):
     @property
     def ran_backward(self) -> bool:
         return bool(self.backward_nodes)
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return bool(self.checkpointed) or self.is_reentrant or self.rewinds
 
     def sign(self, name: str, details: Any) -> None:
         """Append an entry that calls are compared by, but that has no branch or source line."""
