@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import CapturedStep, FallbackWarning, ParallelTrainer
+from branchpar import Batches, CapturedStep, FallbackWarning, ParallelTrainer
+from branchpar.replay.step.homes import GradientWatch
 from tests.front_ends import ADAM, loss_of
 from tests.loop import Unseen, assert_close, mlp, runs_as, seed, state_of
 
@@ -223,3 +224,20 @@ def test_a_trainer_copies_no_gradient_that_nobody_keeps(device, accumulate):
         weight.grad.is_marked = True
     run(trainer.step, device)
     assert all(weight.grad.is_marked for weight in weights)
+
+
+@pytest.mark.accelerators(1)
+def test_an_epoch_looks_at_the_gradients_once_and_leaves_the_last_ones(device, monkeypatch):
+    models, x = [mlp().to(device) for _ in range(2)], torch.randn(60, 4, device=device)
+    trainers = [
+        ParallelTrainer(copy.deepcopy(models), ADAM, loss_of, static=static)
+        for static in (True, False)
+    ]
+    batches, looks, read = Batches(x, batch_size=2, shuffle=False), [], GradientWatch.read
+    for trainer in trainers:
+        trainer.fit(batches, 2, progress=False)
+    monkeypatch.setattr(GradientWatch, "read", lambda self: looks.append(1) or read(self))
+    for trainer in trainers:
+        trainer.fit(batches, progress=False)
+    assert 1 <= len(looks) <= 3
+    assert_close(*([state_of(m) for m in t.models] for t in trainers), rtol=1e-3, atol=1e-4)

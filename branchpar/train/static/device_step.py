@@ -14,6 +14,7 @@ from ...core.runtime import streams
 from ...core.summary import StreamUse
 from ...replay.graphs.recording import Recording
 from ...replay.graphs.workspace import Workspace
+from ...replay.step.homes import RecordedGradients
 from ..results import Results
 from ..sweep.feed import Feed
 from .fused import Failed, FusedUnit
@@ -63,6 +64,8 @@ class DeviceStep:
             recording.outputs += [tensor for part in issued for tensor in part.tensors]
         recording.written = [tensor for unit in self.units for tensor in unit.written]
         self._states = [state for unit in self.units for state in unit.states]
+        self._gradients = [x for x in self._states if isinstance(x, RecordedGradients)]
+        self.updates = [x for x in self._states if not isinstance(x, RecordedGradients)]
         self.recording, self.stream_use = recording, workspace.stream_use
 
     def _fork(self, recording: Recording, tensors: Mapping[int, Tensor]) -> list[Issued]:
@@ -135,14 +138,21 @@ class DeviceStep:
 
     @contextmanager
     def feeding(self, feed: Feed, results: Results) -> Iterator[None]:
-        """Open a context for ``next_step`` calls. On exit, add their summed losses and metrics."""
+        """Open a context for ``next_step`` calls. On exit, add their summed losses and metrics.
+
+        Nobody can see a gradient between those steps, so ``.grad`` is read and set only once.
+        """
         assert self.recording is not None
         with self.recording.workspace.turn():
             feed.seek(self.device)
             self.recording.outputs[0].zero_()
+            for gradients in self._gradients:
+                gradients.prepare()
             try:
                 yield
             finally:
+                for gradients in self._gradients:
+                    gradients.conclude()
                 (sums,) = self.recording.collect()
             parts = sums.split([len(indices) for _, indices in self._summed])
             for (name, indices), values in zip(self._summed, parts, strict=True):
@@ -152,7 +162,7 @@ class DeviceStep:
         """Replay the graph on the feed's next batch. Call it inside ``feeding``."""
         assert self.recording is not None
         with streams.on_device(self.device):
-            self.recording.run((), self._states)
+            self.recording.run((), self.updates)
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:

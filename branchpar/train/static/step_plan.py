@@ -11,7 +11,6 @@ from ...core import internals
 from ...core.reasons import Cause
 from ...replay.guards.guards import Guards
 from ...replay.optim.settings import SettingsWatch
-from ...replay.step.homes import RecordedGradients
 from ..learner import Job
 from ..results import Results
 from ..sweep.feed import Feed
@@ -89,8 +88,7 @@ class StepPlan:
     def launch_fed(self, feed: Feed, results: Results) -> None:
         """Replay the feed's steps back to back, until they end or one needs work on the host."""
         may_repeat = all(unit.is_self_contained for unit in self.units)
-        # Between these steps nobody can take a gradient.
-        updates = [state for state in self._states if not isinstance(state, RecordedGradients)]
+        updates = [state for step in self.device_steps for state in step.updates]
         results.steps = 0
         with ExitStack() as stack:
             for step in self.device_steps:
