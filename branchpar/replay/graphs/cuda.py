@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core import internals
+from ...core.dispatch.modes import Tracer
 from ...core.dispatch.ops import Op
-from ...core.dispatch.tracer import traced_by
 from ...core.runtime import driver
 from ...core.runtime.streams import generic, on_device, on_streams
 
@@ -203,7 +203,8 @@ class CudaGraph:
         for generator in self._generators:
             generator.before_replay()
         if self._others:
-            with traced_by(self._fill_seed):
+            # Not `traced_by`, which would wrap the compiler's functions on every replay.
+            with internals.pushed(Tracer(self._fill_seed)):
                 self._graph.replay()
         else:
             self._graph.replay()
