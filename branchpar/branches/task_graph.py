@@ -73,7 +73,8 @@ class Runner:
         if (known := self.shortcuts.get(key)) is None or not known[0].is_valid():
             result = self.run(info := self.locate(calls), calls, common, key)
         else:
-            shortcut, self.latest = shortcut, info = known
+            shortcut, info = known
+            self.latest = info
             generators.separate(info.accelerators)
             result = shortcut.run(calls, common)
         if not self.graph.options.static:

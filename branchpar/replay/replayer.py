@@ -325,7 +325,7 @@ def _would_only_lose(trace: Trace, guards: Guards) -> bool:
 
     Such code gives up its looks at the data there, and with them the shortcuts that they allow.
     """
-    size = sum(trace.sizes) / max(1, len(trace.sizes))
+    size = trace.mean_size
     logger.debug("observed %d operations, of %.1f MiB on average", len(trace.sizes), size / 2**20)
     if size <= _LARGE_OPERATION:
         return False

@@ -175,9 +175,9 @@ class Execution:
         delivered = self.inputs.delivered(index)
         work = task.run, call, self.inputs.take(index), self.plan.destinations[index]
         if observer is not None and observer.branch is None and task.name is not None:
-            observer.switch_to(task.name)
+            observer.branch = task.name
             result = self.mover.call(*work)
-            observer.switch_to(None)
+            observer.branch = None
         elif self.follower is not None:
             result = self.follower(index, partial(self.mover.call, *work), delivered)
         else:

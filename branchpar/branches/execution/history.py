@@ -136,20 +136,20 @@ class Pace:
 
     def __init__(self) -> None:
         self._calls = 0
-        self._is_gpus: bool | None = None
+        self._gpus_lag: bool | None = None
 
     def after_call(self, devices: Iterable[torch.device]) -> None:
         self._calls += 1
-        if self._calls in _PACE_LOOKS and (gpus := list(filter(streams.can_capture, devices))):
+        if self._calls not in _PACE_LOOKS or streams.is_capturing():
+            return
+        if gpus := list(filter(streams.can_capture, devices)):
             current = (torch.accelerator.current_stream(device.index) for device in gpus)
-            self._is_gpus = (
-                self._is_gpus if streams.is_capturing() else all(map(is_behind, current))
-            )
+            self._gpus_lag = all(map(is_behind, current))
 
     def advice(self, remedy: str) -> str:
-        if self._is_gpus:
+        if self._gpus_lag:
             return "The GPU lags behind the host, so replay would gain little."
-        condition = " and batches are small" if self._is_gpus is None else ""
+        condition = " and batches are small" if self._gpus_lag is None else ""
         return f"Faster, if shapes repeat{condition}: {remedy}."
 
 

@@ -74,8 +74,8 @@ def _run_graph(original: Callable[..., Any], graph: Any, inputs: list[Any]) -> A
 def _switch_dynamo(original: Callable[[Any], Any], callback: Any) -> Any:
     """Hide the tracing while Dynamo is on for this thread, which a callback of None ends."""
     if _is_compiling.value:  # Dynamo checks that its settings stay as they were when it began.
-        pass
-    elif callback is None:
+        return original(callback)
+    if callback is None:
         _stop_hiding()
     elif _hidden.value is None:
         _hidden.value = stack = ExitStack()
@@ -168,7 +168,10 @@ _queries = Shared(partial(_wrapped, internals.capture_queries, [_is_capturing]))
 
 @contextmanager
 def following_compiled_code() -> Iterator[None]:
-    """Have tracers meet compiled code as this module describes. Enter it inside their modes."""
+    """Wrap the compiler's functions for the block, so that tracers see its graphs as operations.
+
+    Enter it inside the tracers' modes.
+    """
     _stop_hiding()
     try:
         with _compiler.held():

@@ -6,7 +6,8 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from .. import internals
-from ..state.reads import is_watched, without_hooks
+from ..state.reads import is_watched
+from ..state.suspension import without_hooks
 from .ops import Op, info_of
 
 

@@ -1,6 +1,7 @@
 """Wrappers for all uses of torch's private API, except attributes of modules and optimizers.
 
-tests/test_internals.py exercises each one, so that a change in torch fails there first.
+tests/test_internals.py exercises them, and tests/replay/test_compiled.py those for compiled code,
+so that a change in torch fails there first.
 
 A name is looked up when it is used. If torch has changed it, an ``optional`` function falls back,
 and a ``required`` one raises. Those that every call or every traced operation needs have no such

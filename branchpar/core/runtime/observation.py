@@ -8,11 +8,9 @@ from ..per_thread import PerThread
 
 
 class CallObserver(Protocol):
-    branch: str | None
+    branch: str | None  # The one to which the operations that follow belong.
     own_copy: bool  # Whether the running operation is one of the library's copies.
     can_rewind: bool  # Whether a checkpoint knows the devices of all draws inside it.
-
-    def switch_to(self, branch: str | None) -> None: ...
 
     def before_compiling(self) -> None: ...
 

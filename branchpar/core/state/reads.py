@@ -1,18 +1,16 @@
 """Watch real calls, to learn which variables and attributes their code can read and write."""
 
 import builtins
-import ctypes
 import gc
 import logging
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from functools import lru_cache, partial
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
@@ -30,6 +28,7 @@ from .kinds import (
     stored_attribute,
     target_of,
 )
+from .suspension import SUSPENDING
 
 Names = frozenset[str] | None  # None stands for all.
 
@@ -52,11 +51,6 @@ _RUNTIMES = (
     "triton",
 )
 is_watched = PerThread(False)
-_Result = TypeVar("_Result")
-_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-_suspend_hooks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(
-    ("PyThreadState_EnterTracing", ctypes.pythonapi)
-)
 
 
 class _Role(Enum):
@@ -332,18 +326,6 @@ def unwatched() -> AbstractContextManager[None]:
     return is_watched.set_to(False)
 
 
-def without_hooks(function: Callable[..., _Result], /, *args: Any) -> _Result:
-    """Call a function with the watch suspended, so that its calls cost the hook nothing."""
-    if sys.gettrace() is not None:  # A debugger would be suspended too.
-        return function(*args)
-    return sys.call_tracing(_suspending, (function, args))  # It undoes the suspension.
-
-
-def _suspending(function: Callable[..., _Result], args: tuple[Any, ...]) -> _Result:
-    _suspend_hooks(_thread_state())
-    return function(*args)
-
-
 class _Watch:
     """The ``sys.setprofile`` hook behind ``Reads.watching``, which passes on relevant frames."""
 
@@ -366,7 +348,7 @@ class _Watch:
         """
         frame, self._unwatched = self._unwatched, None
         # Inside another hook, it sees only the frames for which ``without_hooks`` lifts the pause.
-        return frame is not None and frame.f_code is not _suspending.__code__
+        return frame is not None and frame.f_code is not SUSPENDING
 
     def on_collection(self, awaited: str, phase: str, _: Any) -> None:
         """Pause the watch while the garbage collector runs code that is no part of the call."""

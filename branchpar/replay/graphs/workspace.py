@@ -91,7 +91,7 @@ _all_pools: dict[torch.device, weakref.WeakSet[Pool]] = {}
 
 
 def pools_are_in_the_way(growth: float) -> bool:
-    """Tell whether eager work of ``growth`` times the largest so far may not fit beside them."""
+    """Tell whether the graphs' pools may leave no room for ``growth`` times the peak work."""
     for device, pools in list(_all_pools.items()):
         if held := sum(pool.bytes for pool in list(pools)):
             memory = BACKENDS[device.type].memory(device)
@@ -146,7 +146,7 @@ class Workspace:
         Across devices, the driver handles a wide graph of such operations worse than a narrow one.
         Where branches overlap anyway, side streams would only cost memory, as each caches its own.
         """
-        are_large = sum(trace.sizes) > _FILLING * len(trace.sizes)
+        are_large = trace.mean_size > _FILLING
         branches = {operation.branch for operation in trace.operations} - {None}
         self.is_narrow = are_large and len(self.devices) > 1
         self.is_filled = are_large and not self.is_narrow and (has_neighbours or len(branches) > 1)

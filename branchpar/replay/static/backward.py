@@ -66,9 +66,7 @@ class Backward:
         self._captured: dict[Pattern, tuple[Recording, GradientOutlet]] = {}
         self._next: Pattern | None = None
         self._donations = Donations(self._outputs)
-        self._needs_adjusting = bool(
-            trace.checkpointed or swap or trace.saves_seeds or trace.rewinds
-        )
+        self._needs_adjusting = trace.has_checkpoints or trace.saves_seeds or swap is not None
         self._start: TorchGenerators | None = None  # As the latest forward found them.
         self.checks = _BackwardChecks()
 
@@ -219,7 +217,7 @@ def gradients_of(
 def _accumulated(
     outputs: list[Tensor], leaves: list[Tensor], incoming: list[Tensor]
 ) -> list[Tensor | None]:
-    """Return the same as ``gradients_of``, through ``.grad``, as a reentrant checkpoint needs."""
+    """Return the leaves' gradients by way of ``.grad``, as a reentrant checkpoint needs."""
     try:
         torch.autograd.backward(outputs, incoming, retain_graph=True)
         return [leaf.grad for leaf in leaves]

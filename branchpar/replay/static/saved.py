@@ -64,7 +64,7 @@ class Donations:
         self._generation, self._spent = -1, set[Any]()
 
     def _on_the_way(self, pattern: Sequence[int]) -> set[Any]:
-        return set().union(*(self._by_output[index] for index in pattern if self._by_output))
+        return set().union(*(self._by_output[index] for index in pattern))
 
     def begin(self, pattern: Sequence[int], generation: int) -> bool:
         """Tell whether a backward from these outputs has to be eager. Raise if it is too late."""

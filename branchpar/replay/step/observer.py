@@ -14,7 +14,8 @@ from ...core.each import Call
 from ...core.placement import is_plain
 from ...core.reasons import Cause, FallbackReason
 from ...core.runtime.observation import current_observer
-from ...core.state.reads import unwatched, without_hooks
+from ...core.state.reads import unwatched
+from ...core.state.suspension import without_hooks
 from ..optim.update import parameters_of, why_eager
 from ..results import sign_result, without_arguments
 from ..trace.observer import Capture, Observer

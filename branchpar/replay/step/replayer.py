@@ -167,8 +167,11 @@ class StepReplayer(Replayer):
     def run_with_new_state(self, call: Call) -> Any:
         use = StepUse(_modules_among(call))
         # Autograd's own thread would keep a second workspace of cuBLAS, for this call alone.
-        one_thread = partial(torch.autograd.set_multithreading_enabled, False)
-        with use.watching(), following_compiled_code(), one_thread():
+        with (
+            use.watching(),
+            following_compiled_code(),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             result = self._run_unrecorded(call)
         self._learn_from(Trace(), use)
         return result

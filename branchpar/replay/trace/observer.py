@@ -134,10 +134,6 @@ class Observer:
             raise _WouldCompile(users_line())
         self.trace.compilations = None
 
-    def switch_to(self, branch: str | None) -> None:
-        """Attribute the operations that follow to this branch."""
-        self.branch = branch
-
     def sign(self, name: str, details: Any) -> None:
         operation = Operation(name, details, branch=self.branch, line=users_line())
         self.trace.operations.append(operation)

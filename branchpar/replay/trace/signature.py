@@ -82,6 +82,11 @@ class Trace(Tape[Operation]):
         return bool(self.backward_nodes)
 
     @property
+    def mean_size(self) -> float:
+        """The bytes that an average operation on a GPU has as arguments."""
+        return sum(self.sizes) / max(1, len(self.sizes))
+
+    @property
     def has_checkpoints(self) -> bool:
         return bool(self.checkpointed) or self.is_reentrant or self.rewinds
 
