@@ -22,9 +22,10 @@ WARM = 10  # Calls after which every entry point replays.
 
 
 def is_capturing():
+    """Ask in a way that the library neither notices nor answers."""
     if graphs := sys.modules.get("tests.simulator.graphs"):
         return graphs.capturing() is not None
-    return torch.cuda.is_current_stream_capturing()
+    return torch._C._cuda_isCurrentStreamCapturing()
 
 
 class Pair(nn.Module):

@@ -68,6 +68,7 @@ class Entry(Generic[_Recording]):
     Attributes:
         is_proven: Whether a call has been seen to leave all state that its code uses unchanged.
         has_pretended: Whether an eager call since the last capture has taken a capture's path.
+        shows_capture: Whether a capture has failed that was hidden from the code.
         threads: Some of the threads that have made such a call eagerly.
     """
 
@@ -77,6 +78,7 @@ class Entry(Generic[_Recording]):
     observations: int = 0
     is_proven: bool = False
     has_pretended: bool = False
+    shows_capture: bool = False
     writes_inputs: bool = False
     trace: Trace | None = None
     recording: _Recording | None = None

@@ -2,12 +2,14 @@
 
 import abc
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core import objects, trees
-from ..core.dispatch.compiled import pretending_to_capture
+from ..core.dispatch.compiled import saying_captured
 from ..core.dispatch.memory import address_of
 from ..core.dispatch.ops import HostWait
 from ..core.dispatch.tracer import on_this_thread
@@ -25,8 +27,8 @@ from .paths import NoPath, Outdated, Paths, Replayable
 from .trace.signature import Read, Trace
 
 _MOST_CHANGED_SIZES = 2
-# With arguments of this many bytes on average, a kernel takes longer than the host's launch of it.
-_LARGE_OPERATION = 24 * 2**20
+# With this many bytes of arguments for each multiprocessor, a kernel takes longer than its launch.
+_LARGE_OPERATION = 186 * 2**10
 # A capture that fails for these may work once an eager call has taken the same path.
 _NEED_THE_PATH = Cause.RECOMPILES, Cause.CHECKPOINTED_CHANGE
 _Request = Request[Call, Paths]
@@ -179,7 +181,7 @@ class Replayer(LifeCycle[Call, Paths]):
         if not self.passes(request, trace.fallback_reasons):
             return result
         trace.uses_host |= request.guards.has_cpu_tensors
-        if _would_only_lose(trace, request.guards):
+        if _would_only_lose(trace, request):
             self.block(request.key, [Cause.FILLS_GPU(general=True)])
         elif entry.trace is not None and (difference := trace.difference_from(entry.trace)):
             self.stop([difference])
@@ -231,6 +233,7 @@ class Replayer(LifeCycle[Call, Paths]):
         """Capture and run the call, to get a first recording, add a path or confirm a capture."""
         call, tensors, _, key, entry, _ = request
         recording, generators = None, AllGenerators(())
+        is_hidden = hides_capture(entry.trace, request)
         try:
             recording = self.capture_and_check(request)
         except Unreplayable as error:
@@ -238,14 +241,16 @@ class Replayer(LifeCycle[Call, Paths]):
         if recording is None and reason.cause in _NEED_THE_PATH and not entry.has_pretended:
             entry.has_pretended = True
             generators.restore()
-            with pretending_to_capture():
+            with saying_captured(True):
                 result, trace = self.run_on_copies(request, self.trace)
             if entry.trace is not None:
                 entry.trace.checkpointed = trace.checkpointed
             return result
         entry.has_pretended = False
         if recording is None:
-            if not is_new_path:  # Or else the other paths still hold.
+            if is_hidden:
+                entry.shows_capture = True  # The code may then avoid what has failed.
+            elif not is_new_path:  # Or else the other paths still hold.
                 is_lasting = reason.lasting or entry.recording is not None
                 self.block(key, [reason._replace(lasting=is_lasting)])
             free_failed_capture(reason)
@@ -261,8 +266,11 @@ class Replayer(LifeCycle[Call, Paths]):
         call, tensors, guards, key, entry, _ = request
         assert entry.trace is not None
         start = generator_states(())
-        with entry.fusion.active(), guards.watching():
+        is_hidden = hides_capture(entry.trace, request)
+        hiding = saying_captured(False) if is_hidden else nullcontext()
+        with hiding, entry.fusion.active(), guards.watching():
             recording = self.capture(call, tensors, guards, entry.trace)
+        recording.trace.hides_capture = is_hidden
         entry.writes_inputs |= any(i < len(tensors) for i in recording.trace.written_inputs)
         entry.trace.uses_host |= recording.trace.uses_host  # The next capture looks more closely.
         recording.trace.generators = start, generator_states(())
@@ -320,17 +328,33 @@ class Replayer(LifeCycle[Call, Paths]):
                 fresh.check_against(twin)
 
 
-def _would_only_lose(trace: Trace, guards: Guards) -> bool:
+def asks_about_capture(guards: Guards) -> bool:
+    codes = (function.code for function in guards.reads.users_code.values())
+    return any("is_current_stream_capturing" in code.co_names for code in codes)
+
+
+def hides_capture(eager: Trace | None, request: _Request) -> bool:
+    """Tell whether code that asks about a capture is told that there is none.
+
+    It then keeps the loop's shortcuts. That is safe where all its eager work is plain torch.
+    """
+    guards = request.guards
+    if eager is None or eager.uses_host or guards.reads.leaves_torch:
+        return False
+    return not request.entry.shows_capture and asks_about_capture(guards)
+
+
+def _would_only_lose(trace: Trace, request: _Request) -> bool:
     """Tell whether the GPU sets the pace, and the code may do other work under a capture.
 
     Such code gives up its looks at the data there, and with them the shortcuts that they allow.
     """
     size = trace.mean_size
     logger.debug("observed %d operations, of %.1f MiB on average", len(trace.sizes), size / 2**20)
-    if size <= _LARGE_OPERATION:
+    if hides_capture(trace, request) or not asks_about_capture(request.guards):
         return False
-    codes = (function.code for function in guards.reads.users_code.values())
-    return any("is_current_stream_capturing" in code.co_names for code in codes)
+    gpus = [torch.cuda.get_device_properties(d) for d in trace.devices if d.type == "cuda"]
+    return size > _LARGE_OPERATION * min((gpu.multi_processor_count for gpu in gpus), default=1)
 
 
 def _unsteady(read: Read) -> FallbackReason:

@@ -145,7 +145,8 @@ def test_a_write_to_python_state_runs_eagerly(device):
 @pytest.mark.parametrize("front_end", MAIN)
 def test_a_layer_that_gets_other_arguments_under_a_capture_is_compiled_outside(front_end, device):
     def call(inner, x):
-        return inner(x, torch.ones_like(x) if torch.cuda.is_current_stream_capturing() else None)
+        is_masked = torch.cuda.is_current_stream_capturing() or x.isnan().any()
+        return inner(x, torch.ones_like(x) if is_masked else None)
 
     inner = Apply(lambda self, x, mask: self.linear(x if mask is None else x * mask).tanh())
     twins = twins_of(inner, front_end, device, call)

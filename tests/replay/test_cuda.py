@@ -27,7 +27,7 @@ from branchpar.replay.graphs.graph import CapturedGraph
 from branchpar.replay.graphs.workspace import Workspace
 from branchpar.replay.step.gradients import GradientCapture
 from branchpar.replay.step.homes import Home
-from tests.front_ends import WARM, Twins
+from tests.front_ends import WARM, Twins, is_capturing
 from tests.loop import (
     CALLS,
     Apply,
@@ -324,7 +324,7 @@ def test_autograd_does_not_add_into_a_gradient_that_another_stream_reads(kind):
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_running_out_of_memory_while_recording(kind, phase, device):
     def exhaust(now):
-        if now == phase and torch.cuda.is_current_stream_capturing():
+        if now == phase and is_capturing():
             attempts.append(now)
             torch.empty(2**45, device=device)
 
@@ -440,8 +440,6 @@ def test_branches_whose_own_graphs_share_a_pool(device, how, options):
 
 
 def test_a_capture_that_fails_frees_its_pool(device):
-    is_capturing = torch.cuda.is_current_stream_capturing  # By that name, it would not be tried.
-
     def step(x):
         large = torch.empty(2**26, device=device)
         if is_capturing():

@@ -216,12 +216,20 @@ class Asking(Attending):
         return hidden.square() if self.is_captured() else hidden * hidden
 
 
+class Looking(Asking):
+    def forward(self, x):
+        assert self.is_captured() or x.isfinite().all()  # So it is told of the capture.
+        return super().forward(x)
+
+
 class Noticing(Asking):
     def is_captured(self):
         return streams.is_capturing()  # An eager call cannot pretend to it.
 
 
-@pytest.mark.parametrize("kind", [pytest.param(Attending, marks=pytest.mark.gpus(1)), Asking])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(Attending, marks=pytest.mark.gpus(1)), Asking, Looking]
+)
 def test_a_static_checkpoint_repeats_what_differs_under_a_capture(device, kind):
     twins = Twins(kind, "static", device)
     twins.run(WARM)

@@ -128,6 +128,28 @@ def test_the_code_runs_once_a_call_and_a_second_capture_confirms_the_first(devic
     assert twins_of(skips_a_mask, "captured", device).run(18) == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.parametrize("eager_work", ["plain", "a read", "an address", "a failure"])
+def test_code_is_told_of_a_capture_only_if_its_eager_path_needs_that(
+    eager_work, main_front_end, device
+):
+    def forward(self, x):
+        if torch.cuda.is_current_stream_capturing():
+            told.append(True)
+        elif eager_work == "a read":
+            assert x.isfinite().all()
+        elif eager_work == "an address":
+            x.data_ptr()
+        elif eager_work == "a failure" and is_capturing():
+            raise RuntimeError("this is not permitted in a capture")
+        return self.linear(x)
+
+    told = Unseen([])
+    twins = twins_of(forward, main_front_end, device)
+    twins.run(WARM + 4)
+    assert twins.run(1) == []
+    assert bool(told) == (eager_work != "plain")
+
+
 @pytest.mark.filterwarnings("ignore:.*its work changes")  # To eager calls, it is unseen.
 def test_state_that_code_uses_only_under_a_capture(main_front_end, device):
     scale = [1.0]

@@ -4,7 +4,6 @@ import itertools
 import random
 from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -174,14 +173,17 @@ def test_each_on_one_device_takes_the_shortcut_and_still_isolates_a_late_write(d
 @pytest.mark.accelerators(1)
 @pytest.mark.parametrize("asks", [False, True])
 def test_large_work_that_notices_a_capture_runs_eagerly(device, monkeypatch, asks):
+    def looks_unless_captured(x):
+        assert torch.cuda.is_current_stream_capturing() or x.isfinite().all()
+        return x.clone()
+
     monkeypatch.setattr(replayer, "_LARGE_OPERATION", 1024)
-    gpu = SimpleNamespace(is_current_stream_capturing=bool)
-    step = CapturedStep((lambda x: x + gpu.is_current_stream_capturing()) if asks else torch.clone)
+    step = CapturedStep(looks_unless_captured if asks else torch.clone)
     for x in torch.randn(6, 8, device=device):
         assert_close(step(x), x)
     assert "replay" in repr(step)
     with pytest.warns(FallbackWarning, match="fill the GPU") if asks else nullcontext():
-        for x in torch.randn(6, 512, device=device):
+        for x in torch.randn(6, 2**19, device=device):
             assert_close(step(x), x)
     assert ("2 recordings" in repr(step)) != asks
 

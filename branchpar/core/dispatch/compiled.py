@@ -27,7 +27,8 @@ _infos = WeakIdKeyDictionary()  # By graph, what ``CompiledOp.learn`` has found.
 _hidden: PerThread[ExitStack | None] = PerThread(None)
 # Whether the user has autocast's cache on, while a traced call runs without it.
 users_autocast_cache = PerThread(False)
-_is_compiling, _pretends = PerThread(False), PerThread(False)
+_is_compiling = PerThread(False)
+_is_said_to_capture: PerThread[bool | None] = PerThread(None)
 
 
 class CompiledOp(Op):
@@ -141,7 +142,8 @@ def _without_profiler_hook() -> Iterator[None]:
 
 def _is_capturing(original: Callable[[], bool]) -> bool:
     asker = sys._getframe(3).f_globals.get("__name__")  # It has called torch's public function.
-    return (_pretends.value and is_users_module(asker)) or original()
+    answer = _is_said_to_capture.value
+    return answer if answer is not None and is_users_module(asker) else original()
 
 
 @contextmanager
@@ -181,7 +183,7 @@ def following_compiled_code() -> Iterator[None]:
 
 
 @contextmanager
-def pretending_to_capture() -> Iterator[None]:
-    """Tell the user's code that it is being captured, so that it takes the path of a capture."""
-    with _queries.held(), _pretends.set_to(True):
+def saying_captured(answer: bool) -> Iterator[None]:
+    """Give this answer when the user's code asks whether it is being captured, to set its path."""
+    with _queries.held(), _is_said_to_capture.set_to(answer):
         yield

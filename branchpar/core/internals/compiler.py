@@ -127,7 +127,7 @@ def retaining_compiled_graphs() -> AbstractContextManager[Any]:
     return torch._functorch.config.patch(donated_buffer=False)
 
 
-@optional("compiled layers that get other arguments under a capture run eagerly", list)
+@optional("code that asks about a capture may replay slower, or run eagerly", list)
 def capture_queries() -> list[tuple[Any, str]]:
     """Return (owner, name) of the function behind ``torch.cuda.is_current_stream_capturing``."""
     return [(torch.cuda.graphs, torch.cuda.graphs._cuda_isCurrentStreamCapturing.__name__)]

@@ -62,6 +62,7 @@ class _Role(Enum):
 
 
 _READERS = _Role.USERS, _Role.LIBRARY
+_EXPORTS = "data_ptr", "_to_dlpack"
 _INDIRECT = {id(getattr(builtins, name)) for name in INDIRECT}
 
 
@@ -106,6 +107,7 @@ class Reads:
         optional: The attributes that the user's code asks for with ``getattr`` or ``hasattr``.
         missed_calls: How many calls could not be watched, as at a debugger's prompt.
         has_unread_code: Whether compiled code has run, of which it is not known what it reads.
+        leaves_torch: Whether the code has called an extension, or taken a tensor's address.
         touched: The modules that were asked for a weight or a submodule by its name.
         settings: The keys that the user's code may use of an optimizer's groups. None is any.
     """
@@ -127,7 +129,7 @@ class Reads:
         self._keys: dict[str, set[str] | None] = {}
         self._included: set[Accesses] = set()
         self._compiled: dict[int, CodeType] = {}
-        self._reads_anything = self.has_unread_code = False
+        self._reads_anything = self.has_unread_code = self.leaves_torch = False
         self.missed_calls = 0
 
     @property
@@ -196,6 +198,7 @@ class Reads:
         self.loose_names |= other.loose_names
         self._reads_anything |= other._reads_anything
         self.has_unread_code |= other.has_unread_code
+        self.leaves_torch |= other.leaves_torch
         for owner, names in other._by_owner.items():
             self._by_owner.setdefault(owner, set()).update(names)
         for accesses in other._included:
@@ -272,7 +275,7 @@ class Reads:
 
     def note_extension(self, frame: FrameType) -> None:
         """Count all attributes of the frame's ``self`` as read, since it calls a C extension."""
-        owner = frame.f_locals.get("self")
+        owner, self.leaves_torch = frame.f_locals.get("self"), True
         if owner is not None and not isinstance(owner, nn.Module):
             self._note([None], owner)
 
@@ -362,6 +365,8 @@ class _Watch:
                     self._reads.note_indirect(frame, is_users=caller is _Role.USERS)
                 elif caller is _Role.USERS and is_extension_method(function):
                     self._reads.note_extension(frame)
+                elif function.__name__ in _EXPORTS or is_users_module(function.__module__ or "sys"):
+                    self._reads.leaves_torch = True
         elif event == "call":
             if self._unwatched is None:
                 role = _role_of(frame.f_globals.get("__name__", ""))

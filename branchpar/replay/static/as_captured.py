@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...core import internals
-from ...core.dispatch.compiled import pretending_to_capture
+from ...core.dispatch.compiled import saying_captured
 from ...core.dispatch.ops import Op
 from ...core.dispatch.tracer import traced_by
 from ...core.runtime.generators import TorchGenerators
@@ -33,8 +33,8 @@ class AsCaptured:
         self.draws_anew = False
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        with pretending_to_capture(), traced_by(self._on_op, compiled="inside"):
+    def running(self, *, hides_capture: bool) -> Iterator[None]:
+        with saying_captured(not hides_capture), traced_by(self._on_op, compiled="inside"):
             yield
 
     def _on_op(self, op: Op) -> Any:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...core import internals
+from ...core.dispatch.compiled import saying_captured
 from ...core.dispatch.tracer import on_this_thread
 from ...core.reasons import Cause, FallbackReason, Unreplayable
 from ...core.runtime import streams
@@ -126,7 +127,8 @@ class Backward:
     ) -> tuple[list[Tensor | None], bool]:
         """Return the gradients, and whether all draws were repeats of the forward's."""
         adjusted = AsCaptured(self._workspace.device, self._start)
-        with adjusted.running() if self._needs_adjusting else nullcontext():
+        running = adjusted.running(hides_capture=self._forward.hides_capture)
+        with running if self._needs_adjusting else nullcontext():
             gradients = self._differentiate(pattern, incoming)
         return gradients, self._forward.rewinds and not adjusted.draws_anew
 
@@ -190,7 +192,10 @@ class Backward:
             self._workspace, pool=shared.backward, marks_states=self._marks_states
         )
         try:
-            with recording.capturing(outputs) as incoming:
+            with (
+                saying_captured(False) if self._forward.hides_capture else nullcontext(),
+                recording.capturing(outputs) as incoming,
+            ):
                 with Observer(incoming, recording, forward=self._forward).watching():
                     gradients = self._differentiate(pattern, incoming)
                     if self._forward.rewinds:  # Torch would not seed a graph that ends rewound.

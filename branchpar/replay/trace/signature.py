@@ -64,6 +64,7 @@ class Trace(Tape[Operation]):
     draws_on_cpu: bool = False
     rewinds: bool = False
     is_reentrant: bool = False  # Whether it has a reentrant checkpoint.
+    hides_capture: bool = False  # Whether it is a capture whose code was told that it is none.
     saves_seeds: bool = False
     registers_hooks: bool = False
     differentiates_twice: bool = False

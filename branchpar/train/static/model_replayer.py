@@ -26,7 +26,7 @@ from ...replay.guards.guards import Guards
 from ...replay.life_cycle import Request
 from ...replay.optim.update import parameters_of
 from ...replay.paths import Paths
-from ...replay.replayer import Replayer
+from ...replay.replayer import Replayer, asks_about_capture
 from ...replay.results import sign_result
 from ...replay.step.gradients import guard_leaves, set_aside
 from ...replay.trace.observer import Observer
@@ -300,8 +300,9 @@ class ModelReplayer(Replayer):
     def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Any:
         try:
             outcome, captured = self.trace(call, inputs)
-        except Unreplayable as error:
-            if error.fallback_reason.cause is Cause.RECOMPILES:  # Alone, it gets another try.
+        except Exception as error:
+            cause = error.fallback_reason.cause if isinstance(error, Unreplayable) else None
+            if cause is Cause.RECOMPILES or asks_about_capture(guards):  # Alone, it is tried again.
                 raise NeedsHost("code that notices a capture") from None
             raise
         captured.raise_if_refused()
