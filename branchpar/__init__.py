@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .branches.parallel_branches import ParallelBranches
-from .core.each import Args, Each
+from .core.each import Args, Each, NoChunk
 from .core.fallback import FallbackWarning
 from .core.pickles import register_moved_modules
 
@@ -41,6 +41,7 @@ __all__ = [
     "Edge",
     "FallbackWarning",
     "History",
+    "NoChunk",
     "Node",
     "ParallelBranches",
     "ParallelTrainer",

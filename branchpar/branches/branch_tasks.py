@@ -51,9 +51,11 @@ class BranchTasks(TaskGraph):
         return layout, sources
 
     def can_group(self, layout: Layout, calls: Sequence[Call], common: Common) -> bool:
-        return self.options.merge.is_built_in and common == "all"
+        return self.options.merge.is_built_in and common == "all" and self.chunks is None
 
     def like_tasks(self, layout: Layout) -> list[int]:
+        if self.chunks is not None:
+            return []
         return self._like.get_or_make(layout, lambda: _like(self.module_index.branches, layout))
 
 

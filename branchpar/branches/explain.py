@@ -16,7 +16,6 @@ from ..core.summary import (
     Edge,
     Inventory,
     Summary,
-    device_totals,
     group_note,
     listed,
     named,
@@ -28,6 +27,7 @@ from .execution.plan import Task
 from .graph.functions import title_of
 from .layout import Layout
 from .replay_seam import FusionStatus
+from .spread.notes import layers_note, pipeline_notes, planned, totals
 from .task_graph import RunInfo, Runner, TaskGraph
 
 _MOST_LISTED = 4
@@ -45,7 +45,7 @@ def settings_and_notes(runner: Runner, devices: Any) -> str:
     """Return the first lines of a module's ``repr``."""
     options = runner.graph.options
     names = list(devices.values() if isinstance(devices, dict) else devices)
-    is_folded = len(names) > _MOST_LISTED and len(set(names)) == 1
+    is_folded = len(names) > _MOST_LISTED and names.count(names[0]) == len(names)
     settings = f"devices={names[0] if is_folded else devices!r}, strategy={options.strategy!r}"
     if options.home is not None:
         settings += f", home={str(options.home)!r}"
@@ -53,6 +53,8 @@ def settings_and_notes(runner: Runner, devices: Any) -> str:
         settings += f", merge={getattr(options.merge.how, '__name__', options.merge.how)!r}"
     if options.static:
         settings += ", static=True"
+    if options.chunks > 1:
+        settings += f", chunks={options.chunks}"
     notes = [line for note in _summarize(runner, "").notes for line in textwrap.wrap(note, 72)]
     return "\n".join([*textwrap.wrap(settings, 74), *(f"# {note}" for note in notes)])
 
@@ -77,7 +79,8 @@ def _summarize(runner: Runner, name: str) -> Summary:
     is_one = bool(graph.edges and info.static and info.static.is_whole)
     for index, (runs_as, why, task) in enumerate(_states(graph, info)):
         task_name, part = graph.module_index.names[index], graph.module_index.branches[index]
-        place = str(task.device) if task.device else None, _lane(task, graph, layout, index)
+        device = str(task.device) if task.device and not task.stages else None
+        place = device, _lane(task, graph, layout, index)
         rows.append(
             BranchSummary(task_name, title_of(part), *place, runs_as, *size_of(weights_of(part)))
         )
@@ -96,7 +99,13 @@ def _summarize(runner: Runner, name: str) -> Summary:
         else row
         for row in rows
     ]
-    notes = *_copies(graph, info), *_schedule(graph, layout, rows), *_fusion(statuses), *reasons
+    notes = (
+        *_spreading(graph, layout),
+        *_copies(graph, info),
+        *_schedule(graph, layout, rows),
+        *_fusion(statuses),
+        *reasons,
+    )
     notes += tuple(info.static.stream_use().notes() if info.static else ())
     notes += tuple(_advice(graph, info, rows))
     headline = f"{plural(len(rows), graph.noun)} on {words_for(layout.all_devices)}"
@@ -108,8 +117,12 @@ def _summarize(runner: Runner, name: str) -> Summary:
         BranchSummary(input_name, "input", str(device) if device else None, "", "input", 0, 0)
         for input_name, device in zip(graph.inputs, info.sources, strict=False)
     ]
-    totals = device_totals([t for part in graph.parts.values() for t in weights_of(part)])
-    return Summary(name, headline, (*inputs, *rows), totals, notes, graph.noun, tuple(edges))
+    options, weights = graph.options, []
+    for key, part in graph.parts.items():
+        weights += planned(part, options.cuts.get(key) or {"": options.devices.get(key)})  # type: ignore[dict-item]
+    return Summary(
+        name, headline, (*inputs, *rows), totals(weights, options), notes, graph.noun, tuple(edges)
+    )
 
 
 def _states(graph: TaskGraph, info: RunInfo) -> Iterator[tuple[str, FallbackReason | None, Task]]:
@@ -150,9 +163,19 @@ def _fusion(statuses: dict[str, FusionStatus]) -> Iterator[str]:
         yield f"{named(unfused)} {'is' if len(unfused) == 1 else 'are'} not fused: {reason}."
 
 
+def _spreading(graph: TaskGraph, layout: Layout) -> Iterator[str]:
+    options, tasks = graph.options, graph.plan_one_chunk(layout).tasks
+    for place in layout.placements:
+        if place.stages or (options.cuts.get(place.name) and str(place.device) == "meta"):
+            yield layers_note(place.name, graph.parts[place.name], options.cuts[place.name])
+        elif place.spread:
+            yield f"{place.name} is spread over {listed(place.spread)}, and moves its own inputs."
+    if options.static and not layout.capturing and any(task.stages for task in tasks):
+        yield f"A spread {graph.noun} runs eagerly: only a CapturedStep replays several devices."
+    yield from pipeline_notes(options.chunks, tasks, graph.noun)
+
+
 def _copies(graph: TaskGraph, info: RunInfo) -> Iterator[str]:
-    for place in (place for place in info.layout.placements if place.spread):
-        yield f"{place.name} is spread over {listed(place.spread)}, and moves its own inputs."
     moving = [
         branch for branch in info.layout.placements if branch.moves_inputs and not graph.edges
     ]

@@ -21,6 +21,7 @@ class BranchPlacement(NamedTuple):
 
     Attributes:
         spread: The devices of its weights, if there are several. It then has no ``device``.
+        stages: If its tensors are to follow its layers, the devices of those in order.
     """
 
     name: str
@@ -29,6 +30,7 @@ class BranchPlacement(NamedTuple):
     stream: torch.Stream | None
     traits: Traits = NO_TRAITS
     spread: tuple[torch.device, ...] = ()
+    stages: tuple[torch.device, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,11 @@ class Layout:
 
         Without ``needs``, the tasks are independent.
         """
-        devices, needs = [branch.device for branch in self.placements], needs or [()] * len(runs)
+        stages = [
+            branch.stages * all(map(is_accelerator, branch.stages)) for branch in self.placements
+        ]
+        devices = [s[0] if s else b.device for s, b in zip(stages, self.placements, strict=True)]
+        needs = needs or [()] * len(runs)
         numbers = assign_lanes(needs, devices, self.teams)
         follows = {member: team[0] for team in self.teams for member in team[1:]}
         fixed: dict[int, torch.Stream | None] = {}
@@ -130,13 +136,29 @@ class Layout:
                 fixed.update(dict.fromkeys(team, stream))  # The default stream cannot be captured.
         tasks, firsts, forks = [], dict[Hashable, int](), self.forks
         for index, (branch, number) in enumerate(zip(self.placements, numbers, strict=True)):
-            lane = fixed.get(index, number if forks and is_accelerator(branch.device) else None)
-            first = firsts.setdefault((branch.device, number), index)
+            lane = fixed.get(index, number if forks and is_accelerator(devices[index]) else None)
+            first = firsts.setdefault((devices[index], number), index)
             shares_thread = first != index and self.host == "threads"
             leader = follows.get(index, first if shares_thread else None)
-            place = branch.device, branch.moves_inputs, lane, needs[index], leader
+            place = (
+                devices[index],
+                branch.moves_inputs or bool(stages[index]),
+                lane,
+                needs[index],
+                leader,
+            )
             how: Any = {"traits": branch.traits, "may_share": partial(only_reads, runs[index])}
-            tasks.append(Task(runs[index], branch.name or None, *place, noun=noun, **how))
+            run = following(runs[index], stages[index]) if branch.stages else runs[index]
+            tasks.append(
+                Task(run, branch.name or None, *place, noun=noun, stages=stages[index], **how)
+            )
         if self.strategy == "sequential" and len({(t.device, t.lane) for t in tasks}) > 1:
             tasks = in_turn(tasks)
         return Plan(tuple(tasks), tuple(range(len(tasks))), self.host, may_thread=self.may_thread)
+
+
+def following(branch: Any, stages: Sequence[torch.device] = ()) -> Callable[..., Any]:
+    """Return a function that calls a spread branch, with its tensors following its layers."""
+    from .spread.following import SpreadModel  # Loaded late, since it brings a function mode.
+
+    return SpreadModel(branch, ends_on=stages[-1] if stages else None)

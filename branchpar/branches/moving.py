@@ -9,34 +9,77 @@ import torch
 from torch import Tensor, nn
 
 from ..core import trees
-from ..core.placement import is_accelerator, location_of, memory_of, weights_of
+from ..core.placement import (
+    device_at,
+    is_accelerator,
+    location_of,
+    memory_of,
+    named_weights,
+    weights_of,
+)
 from .execution.stand_ins import call_with_objects_on
 from .execution.transfer import gather
 
 Branches = Mapping[str, nn.Module]
 
 
-def move(branches: Branches, devices: Mapping[str, torch.device]) -> None:
-    """Move each branch that is named in ``devices`` to its device. On failure, move all back."""
-    origins = {name: location_of(weights_of(branches[name])) for name in devices}
+def move(branches: Branches, places: Mapping[str, Any]) -> None:
+    """Move the named branches to their devices or their cuts. On failure, move all back."""
+    origins = {name: _place_of(branches[name]) for name in places}
     with keeping_ties(branches):
         try:
-            for name, device in devices.items():
-                _move(branches[name], origins[name], device)
+            for name, place in places.items():
+                _move(branches[name], place)
         except BaseException:
             for name, origin in origins.items():
-                if origin is not None:
-                    _move(branches[name], location_of(weights_of(branches[name])), origin)
+                _move(branches[name], origin)
             raise
 
 
-def _move(branch: nn.Module, origin: torch.device | None, device: torch.device) -> None:
-    if any(weight.is_meta for weight in weights_of(branch)):
-        branch._apply(partial(_to, device))
-    elif origin != device:
-        branch.to(device)  # Its class may do more in there, such as keep a note of its device.
+def _place_of(branch: nn.Module) -> Any:
+    owners = {name.rpartition(".")[0]: weight.device for name, weight in named_weights(branch)}
+    return location_of(weights_of(branch)) or owners
+
+
+def _move(branch: nn.Module, place: Any) -> None:
+    if isinstance(place, Mapping):
+        convert_by_weight(branch, _by_weight(branch, place), lambda tensor: tensor, always=True)
+    elif any(weight.is_meta for weight in weights_of(branch)):
+        branch._apply(partial(_to, place))
+    elif location_of(weights_of(branch)) != place:
+        branch.to(place)  # Its class may do more in there, such as keep a note of its device.
     else:
-        announce(branch, device)
+        announce(branch, place)
+
+
+def _by_weight(branch: nn.Module, cuts: Mapping[str, torch.device]) -> dict[str, Any]:
+    return {name: device_at(cuts, name) for name, _ in named_weights(branch)}
+
+
+def convert_by_weight(
+    model: nn.Module,
+    devices: Mapping[str, torch.device],
+    function: Callable[[Tensor], Tensor],
+    *,
+    always: bool,
+) -> None:
+    """Apply a ``Module._apply`` function, and move each weight to the device under its name.
+
+    Without ``always``, weights that the function leaves on the CPU stay there.
+    """
+    places: dict[int, torch.device | None] = {}
+    for name, tensor in named_weights(model):
+        places |= {id(t): devices.get(name) for t in (tensor, tensor.grad) if t is not None}
+
+    def placed(tensor: Tensor) -> Tensor:
+        result, device = function(tensor), places.get(id(tensor))
+        is_due = is_accelerator(result.device) or (always and not result.is_meta)
+        return result.to(device) if device is not None and is_due else result
+
+    with keeping_ties({"": model}):
+        model._apply(placed)
+        for module in model.modules() if devices else ():
+            announce(module, location_of(weights_of(module)))
 
 
 def announce(module: nn.Module, device: torch.device | None) -> None:
@@ -49,13 +92,16 @@ def announce(module: nn.Module, device: torch.device | None) -> None:
 
 
 def convert(
-    branches: Branches, devices: Mapping[str, torch.device], function: Callable[[Tensor], Tensor]
+    branches: Branches, devices: Mapping[str, Any], function: Callable[[Tensor], Tensor]
 ) -> bool:
     """Apply a ``Module._apply`` function, keeping each branch's device. Tell if memory changed."""
     before = _memory(branches)
     with keeping_ties(branches):
         for name, branch in branches.items():
-            branch._apply(partial(_then_place, function, devices.get(name)))
+            if isinstance(place := devices.get(name), Mapping):
+                convert_by_weight(branch, _by_weight(branch, place), function, always=False)
+                continue
+            branch._apply(partial(_then_place, function, place))
             if name in devices:
                 announce(branch, location_of(weights_of(branch)))
     return _memory(branches) != before

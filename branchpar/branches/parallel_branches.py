@@ -10,19 +10,20 @@ import torch
 from torch import nn
 
 from ..core import internals, trees
-from ..core.each import Call, Each, call_for
+from ..core.each import Call, Each, call_for, unchunked
 from ..core.per_thread import PerThread
 from ..core.pickles import public
 from ..core.placement import (
     DeviceLike,
     Devices,
+    distinct,
     find_ties,
-    plan_placement,
     size_in_bytes,
     weights_of,
 )
 from ..core.runtime.generators import separate_even_if_compiled
 from ..core.runtime.observation import current_observer
+from .assigning import assigned, late
 from .branch_tasks import BranchTasks
 from .execution.transfer import quietly
 from .layout import Strategy
@@ -52,13 +53,15 @@ class ParallelBranches(Placed):
     Args:
         branches: A sequence or a mapping of modules.
         devices: None leaves each branch where it is. ``"auto"`` spreads them over the visible
-            accelerators. Otherwise one device, or a device or ``torch.Stream`` for each branch.
+            accelerators. Otherwise one device, or for each branch a device, a ``torch.Stream``, or
+            a list of devices to spread its layers over.
         home: Where outputs are gathered. By default, the device of the first tensor argument.
         merge: ``"cat"``, ``"stack"``, ``"sum"``, ``"mean"``, or a function of the tuple or dict.
         dim: The axis for ``"cat"`` (1 by default) or ``"stack"`` (0).
         strategy: ``"auto"``, ``"sequential"``, ``"streams"``, or ``"threads"`` for branches that
             block the host.
         static: Whether to replay the branches as CUDA graphs, where that gives the same results.
+        chunks: How many pieces to split a batch into, to pipeline them through spread branches.
     """
 
     def __init__(
@@ -71,10 +74,11 @@ class ParallelBranches(Placed):
         dim: int | None = None,
         strategy: Strategy = "auto",
         static: bool = False,
+        chunks: int = 1,
     ) -> None:
         named = isinstance(branches, Mapping | nn.ModuleDict) or getattr(branches, "_named", False)
         how = Merge.checked(merge, dim)
-        super().__init__(Options(strategy, static, parse_home(home), named, how))
+        super().__init__(Options(strategy, static, parse_home(home), named, how, chunks=chunks))
         for name, branch in _by_name(branches, named):
             self._add(name, branch)
         if not self._modules:
@@ -88,7 +92,7 @@ class ParallelBranches(Placed):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         owner, names, checkpoints = _chosen.value
         if owner is self and torch.compiler.is_compiling():
-            return self._loop_over(names, *self._narrowed(names, (args, kwargs)))
+            return self._loop_over(names, *unchunked(self._narrowed(names, (args, kwargs))))
         if owner is self:
             if _count_checkpoints() > checkpoints:
                 raise RuntimeError(
@@ -167,8 +171,13 @@ class ParallelBranches(Placed):
         home = home or next((device for device in devices if device is not None), None)
         separate_even_if_compiled((home, *devices))
         outputs = [
-            call_on(devices[index], home, branch, call_for(args, kwargs, names, index, torch.clone))
-            for index, branch in enumerate(branches.values())
+            call_on(
+                devices[i],
+                home,
+                self._callable(name),
+                call_for(args, kwargs, names, i, torch.clone),
+            )
+            for i, name in enumerate(names)
         ]
         return options.merge(brought_to(home, outputs, devices), names, named=options.named)
 
@@ -199,11 +208,15 @@ class ParallelBranches(Placed):
         return self._branches()[self._name_of(key)]
 
     def __setitem__(self, key: int | str, branch: nn.Module) -> None:
-        """Replace a branch, or add one under a new name. It moves to the old one's device."""
+        """Replace a branch, or add one under a new name. It moves to the old one's devices."""
         if self._named and key not in self._modules:
             return self._add_new(key, branch)
         name = self._name_of(key)
-        self._put(name, branch, self._options.devices.get(name))
+        self._check(name, branch)
+        entry: Any = self._options.devices.get(name)
+        if cuts := self._options.cuts.get(name):
+            entry = late("spread.layers").balanced_cuts(branch, list(dict.fromkeys(cuts.values())))
+        self._put(name, branch, entry)
 
     def append(self, branch: nn.Module) -> Self:
         """Add a branch at the end. This raises if the branches have names."""
@@ -215,30 +228,30 @@ class ParallelBranches(Placed):
     def _add_new(self, name: Any, branch: nn.Module) -> None:
         """Add a branch on the least loaded assigned device, or where weights tied to it are."""
         self._check(name, branch)
-        assigned, others = self._options.devices, self._branches()
-        loads = dict.fromkeys(assigned.values(), 0)
-        for other, device in assigned.items():
-            loads[device] += size_in_bytes(weights_of(others[other]))
+        devices, others = self._options.devices, self._branches()
+        loads = dict.fromkeys(devices.values(), 0)
+        for other, device in devices.items():
+            for weight in distinct(weights_of(others[other])):
+                place = weight.device if other in self._options.cuts else device
+                loads[place] = loads.get(place, 0) + size_in_bytes([weight])
         names, ties = list(others), find_ties([*others.values(), branch])
         tied = [
-            assigned.get(names[tie.first]) for tie in ties if tie.first < tie.second == len(names)
+            devices.get(names[tie.first]) for tie in ties if tie.first < tie.second == len(names)
         ]
         self._put(
             name, branch, tied[0] if tied else min(loads, key=loads.__getitem__, default=None)
         )
 
-    def _put(self, name: str, branch: nn.Module, device: torch.device | None) -> None:
-        self._check(name, branch)
-        options, branches = self._options, self._branches() | {name: branch}
-        if device is not None:
-            options = replace(options, devices=options.devices | {name: device})
-        places = {other: options.device_of(other) for other in branches}
-        plan_placement(places, branches)  # It raises if tied weights would part.
-        if (place := places[name]) is not None:
+    def _put(self, name: str, branch: nn.Module, entry: Any) -> None:
+        before, branches = self._options, self._branches() | {name: branch}
+        entries = {other: before.cuts.get(other, before.devices.get(other)) for other in branches}
+        options = assigned(before, branches, entries | {name: entry}, self._NOUN)
+        options = replace(options, streams=before.streams, parked=before.parked)
+        if (place := options.place_of(name)) is not None:
             move({name: branch}, {name: place})
         self._options = options
         self.add_module(name, branch)
-        self._scratch.subsets.clear()  # They would keep the old branch alive.
+        self._scratch.forget()
 
     def __delitem__(self, key: int | str | slice) -> None:
         """Remove branches. Later unnamed ones move up, as in ``nn.ModuleList``."""
@@ -251,7 +264,7 @@ class ParallelBranches(Placed):
             return {new: table[old] for old, new in renamed.items() if old in table}
 
         options, branches = self._options, remaining(self._modules)
-        places: Any = {"devices": remaining(options.devices), "streams": remaining(options.streams)}
+        places: Any = {n: remaining(getattr(options, n)) for n in ("devices", "streams", "cuts")}
         self._options = replace(options, **places)
         self._modules.clear()
         self._modules.update(branches)

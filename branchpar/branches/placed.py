@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib import import_module
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,17 +14,22 @@ from torch import Tensor, nn
 
 from ..core import internals
 from ..core.cache import BoundedCache
+from ..core.each import unchunked
 from ..core.placement import (
     CPU,
     Devices,
     is_accelerator,
     location_of,
-    plan_placement,
+    one_device_each,
+    spread_of,
+    tied_groups,
     weights_of,
 )
-from ..core.runtime import generators, streams
+from ..core.runtime import generators
+from .assigning import assigned, late
 from .checkpoints import same_draws
 from .execution import executor_hook
+from .layout import following
 from .moving import convert, move
 from .options import Options
 from .replay_seam import static_runner
@@ -77,14 +81,17 @@ class Placed(nn.Module):
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], owner: Any = None) -> Any:
         """Run the branches. A profile attributes the call to ``owner``, if that is given."""
         if internals.needs_plain_loop():
-            return self._plain_loop(args, kwargs)
+            return self._plain_loop(*unchunked((args, kwargs)))
+        if self._options.chunks == 1 or executor_hook.way() == "loop":
+            args, kwargs = unchunked((args, kwargs))
         profile, is_checkpointed = executor_hook.current(), internals.may_be_checkpointed()
         if profile is None and not is_checkpointed:
             return self._runner()(args, kwargs)
         with ExitStack() as stack:
             if is_checkpointed:
-                assigned = self._options.devices.values()
-                stack.enter_context(same_draws(self, (args, kwargs), assigned))
+                stack.enter_context(
+                    same_draws(self, (args, kwargs), self._options.devices.values())
+                )
             if profile is not None:
                 stack.enter_context(profile.inside(owner or self))
             run = self._plain_loop if executor_hook.way() == "loop" else self._runner()
@@ -103,7 +110,17 @@ class Placed(nn.Module):
     def _devices_of(self, parts: dict[str, nn.Module]) -> list[torch.device | None]:
         """Return each part's device, in code that ``torch.compile`` can trace."""
         weights = {name: weights_of(part) for name, part in parts.items()}
-        return [location_of(w) if w else self._options.device_of(n) for n, w in weights.items()]
+        given = {name: self._options.device_of(name) for name in parts}
+        return [
+            location_of(held) or (given[name] if not held or name in self._options.cuts else None)
+            for name, held in weights.items()
+        ]
+
+    def _callable(self, name: str) -> Callable[..., Any]:
+        """Return the branch for a plain loop: if it is spread, with its tensors following."""
+        branch = self._branches()[name]
+        is_spread = name in self._options.cuts and spread_of(weights_of(branch))
+        return following(branch) if is_spread else branch
 
     def _separate_generators(self) -> None:
         """Give the branches' devices different seeds, for a replay that skips ``forward``."""
@@ -111,6 +128,11 @@ class Placed(nn.Module):
             generators.separate(runner.latest.accelerators)
         for subset in self._scratch.subsets.values():
             subset._separate_generators()
+
+    def _groups(self) -> list[list[str]]:
+        """Return the branches' names, in groups that "auto" keeps on one device if it can."""
+        names, branches = zip(*self._branches().items(), strict=True)
+        return [[names[index] for index in team] for team in tied_groups(branches)]
 
     def _resolve(self, devices: Devices) -> Devices:
         return devices
@@ -167,21 +189,40 @@ class Placed(nn.Module):
             subset.stop_recording()
 
     @property
-    def devices(self) -> list[str | None] | dict[str, str | None]:
-        """Each branch's current device, as ``place`` takes it. None if it has no single device."""
-        places = {branch.name: branch.device for branch in self._runner().graph.placements()}
-        by_name = {name: str(places[name]) if places[name] else None for name in self._branches()}
+    def chunks(self) -> int:
+        """How many chunks a batch is split into. It can be set, as to 1 for single samples."""
+        return self._options.chunks
+
+    @chunks.setter
+    def chunks(self, count: int) -> None:
+        self._options = replace(self._options, chunks=count)
+        self._scratch.forget()
+
+    @property
+    def devices(self) -> list[Any] | dict[str, Any]:
+        """Each branch's current device or devices, as ``place`` takes them, or else None."""
+        branches = self._branches()
+        by_name: dict[str, Any] = dict.fromkeys(branches)
+        for name, device, *_, stages in self._runner().graph.placements():
+            by_name[name] = device and str(device)
+            if stages:
+                by_name[name] = late("spread.entries").entry_of(
+                    branches[name], self._options.cuts[name]
+                )
         return by_name if self._named else list(by_name.values())
 
     def place(self, devices: Devices) -> Self:
         """Move the branches to new devices. Like ``.to()``, this does not move optimizer state."""
-        branches = self._branches()
-        chosen, lanes = plan_placement(self._resolve(devices), branches, self._NOUN)
-        assigned = {name: d for name, d in zip(branches, chosen, strict=True) if d is not None}
-        move(branches, assigned)
-        given = zip(branches, lanes, strict=True)
-        pinned = {name: streams.generic(s) for name, s in given if s and is_accelerator(s.device)}
-        self._options = replace(self._options, devices=assigned, streams=pinned, parked=None)
+        branches, options, noun = self._branches(), replace(self._options, rooms={}), self._NOUN
+        if isinstance(devices, str) and devices == "auto":
+            groups = [{name: branches[name] for name in group} for group in self._groups()]
+            devices, rooms = late("spread.auto").choose_devices(groups, options, noun)
+            options = replace(options, rooms=rooms)
+        given = one_device_each(self._resolve(devices), list(branches), noun)
+        entries = dict(zip(branches, given, strict=True))
+        options = assigned(options, branches, entries, noun)
+        move(branches, {n: options.place_of(n) for n in branches if entries[n] is not None})
+        self._options = options
         self._scratch.forget()
         return self
 
@@ -198,7 +239,7 @@ class Placed(nn.Module):
             # Only what fn does to a tensor tells a move to the CPU from a change of dtype.
             target = fn(torch.empty(0, device=options.parked or anchor)).device
             self._park(None if is_accelerator(target) else target)
-        if recurse and convert(self._branches(), options.devices, fn):
+        if recurse and convert(self._branches(), options.devices | options.cuts, fn):
             self._scratch.forget()  # Recordings would keep the old weights' memory.
         return super()._apply(fn, recurse=False)
 
@@ -226,20 +267,18 @@ class Placed(nn.Module):
             self._park(CPU)
 
     def __branchpar_inventory__(self) -> "Inventory":
-        return _explain().inventory(self._runner(), self._TITLE, self.devices)
+        return late("explain").inventory(self._runner(), self._TITLE, self.devices)
 
     def extra_repr(self) -> str:
-        return _explain().settings_and_notes(self._runner(), self.devices)
+        return late("explain").settings_and_notes(self._runner(), self.devices)
 
     def __repr__(self) -> str:
-        lines = *self.extra_repr().splitlines(), *_explain().folded(self._modules, self._named)
+        lines = (
+            *self.extra_repr().splitlines(),
+            *late("explain").folded(self._modules, self._named),
+        )
         body = textwrap.indent("\n".join(lines), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
-
-
-def _explain() -> Any:
-    """Import the ``explain`` module lazily, since only reports and ``repr`` need it."""
-    return import_module(".explain", __package__)
 
 
 def _restore_placement(module: Placed, incompatible_keys: Any) -> None:
@@ -248,6 +287,6 @@ def _restore_placement(module: Placed, incompatible_keys: Any) -> None:
         options = module._options
         if options.parked is not None and options.parked.type == "meta":
             module._park(None)
-        places = {name: module._options.device_of(name) for name in module._branches()}
+        places = {name: module._options.place_of(name) for name in module._branches()}
         move(module._branches(), {name: d for name, d in places.items() if d is not None})
         module._scratch.forget()

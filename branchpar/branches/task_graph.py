@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from ..core import internals, switches
 from ..core.cache import BoundedCache
 from ..core.each import Call
 from ..core.each import Common as Common
+from ..core.placement import stages_of
 from ..core.runtime import generators, streams
 from .execution import executor_hook
 from .execution.executor import execute
@@ -22,6 +23,9 @@ from .layout import BranchPlacement, Layout
 from .module_index import ModuleIndex
 from .options import Options
 from .replay_seam import FusionStatus, Recordings, fusion_session
+
+if TYPE_CHECKING:
+    from .chunks import Chunks
 
 # The devices that a call's arguments are on.
 Sources = tuple[torch.device | None, ...]
@@ -135,6 +139,12 @@ class TaskGraph(abc.ABC):
         self.histories, self.pace = HistoryByMode(), Pace()
         self.fusion: dict[str, FusionStatus] = {}  # By name, on the latest call that could fuse.
         self._placements: tuple[BranchPlacement, ...] = ()
+        self.chunks: Chunks | None = None
+        if options.chunks > 1:
+            from . import chunks  # Loaded late, since most modules have none.
+
+            titles = {f"{self.noun} {name!r}": part for name, part in parts.items()}
+            self.chunks = chunks.Chunks(options.chunks, titles)
         self._plans: BoundedCache[Plan] = BoundedCache()
 
     @abc.abstractmethod
@@ -164,8 +174,12 @@ class TaskGraph(abc.ABC):
         """Return the call's result, given the plan's outputs."""
         return outputs[0]
 
-    def plan(self, layout: Layout) -> Plan:
+    def plan_one_chunk(self, layout: Layout) -> Plan:
         return layout.plan(self.module_index.branches)
+
+    def plan(self, layout: Layout) -> Plan:
+        plan = self.plan_one_chunk(layout)
+        return plan if self.chunks is None else self.chunks.pipeline(plan)
 
     def placements(self) -> tuple[BranchPlacement, ...]:
         """Return each task's placement, read from its weights, which the user may have moved."""
@@ -179,7 +193,8 @@ class TaskGraph(abc.ABC):
         device = self.options.device_of(name) if known.weightless[index] else known.locations[index]
         stream = self.options.streams.get(name)
         stream = stream if stream is not None and stream.device == device else None
-        how = known.traits[index], known.spreads[index]
+        stages = stages_of(known.branches[index]) if name in self.options.cuts else ()
+        how = known.traits[index], known.spreads[index], stages
         return BranchPlacement(name, device, device is not None, stream, *how)
 
     def prepare(self, layout: Layout, calls: Sequence[Call]) -> tuple[Plan, CallHistory]:
@@ -196,7 +211,19 @@ class TaskGraph(abc.ABC):
         calls: list[Call],
         common: Common,
     ) -> Any:
-        return self.result_of(execute(plan, self.wire(calls), history, home=home, common=common))
+        return self.result_of(self.outputs_of(plan, history, home, calls, common))
+
+    def outputs_of(
+        self,
+        plan: Plan,
+        history: CallHistory,
+        home: torch.device | None,
+        calls: list[Call],
+        common: Common,
+    ) -> list[Any]:
+        if self.chunks is not None:
+            return self.chunks.run(plan, history, home, calls, self.wire)
+        return execute(plan, self.wire(calls), history, home=home, common=common)
 
     def run(
         self, layout: Layout, home: torch.device | None, calls: list[Call], common: Common

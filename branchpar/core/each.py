@@ -1,4 +1,4 @@
-"""``Each`` and ``Args``: the arguments that differ between branches or models."""
+"""``Each``, ``Args`` and ``NoChunk``: marks on arguments, which say who gets what."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -123,6 +123,27 @@ class Each:
 
     def __repr__(self) -> str:
         return f"Each({self.values!r}{f', dim={self.dim}' if self.dim else ''})"
+
+
+@public
+@dataclass(eq=False)
+class NoChunk:
+    """An argument that every chunk of a batch gets whole, such as a mask that all samples share."""
+
+    value: Any
+
+    is_used = False  # Until one is made, no call has to be searched for it.
+
+    def __new__(cls, *_: Any, **__: Any) -> "NoChunk":
+        NoChunk.is_used = True
+        return super().__new__(cls)
+
+
+def unchunked(call: Call) -> Call:
+    """Return the call with each ``NoChunk`` replaced by its value."""
+    if not NoChunk.is_used or trees.is_flat(call):
+        return call
+    return trees.map_leaves(lambda x: x.value if isinstance(x, NoChunk) else x, call, (NoChunk,))
 
 
 def _groups_of(groupby: Any) -> tuple[dict[Any, Any], Any]:

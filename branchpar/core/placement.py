@@ -1,7 +1,8 @@
 """Decide which device each branch gets. Nothing here moves a tensor."""
 
+import math
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -138,6 +139,46 @@ def plan_placement(
     return chosen, streams
 
 
+def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield all parameters and buffers, tied ones under each of their names."""
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
+
+
+def by_name(model: nn.Module, devices: Mapping[str, torch.device]) -> dict[str, torch.device]:
+    """Return a device for each weight, given those of submodules. The innermost name counts."""
+    submodules = dict(model.named_modules(remove_duplicate=False))
+    if unknown := [name for name in devices if name not in submodules]:
+        raise ValueError(
+            f"devices names {unknown}, but the model has no such submodule.\n"
+            f"Its children are {[name for name, _ in model.named_children()]}."
+        )
+    assigned: dict[str, torch.device] = {}
+    first_names: dict[int, str] = {}
+    for name, weight in named_weights(model):
+        assigned[name] = device_at(devices, name) or weight.device
+        if assigned[first := first_names.setdefault(id(weight), name)] != assigned[name]:
+            raise ValueError(
+                f"{first!r} and {name!r} are one tensor, but are assigned to {assigned[first]} and "
+                f"{assigned[name]}.\nGive them the same device."
+            )
+    return assigned
+
+
+def device_at(devices: Mapping[str, Slot], path: str) -> Slot | None:
+    """Return the device of the innermost submodule that is named, on the way to ``path``."""
+    while path and path not in devices:
+        path = path.rpartition(".")[0]
+    return devices.get(path)
+
+
+def bundle(modules: Mapping[str, nn.Module]) -> nn.Module:
+    """Return a module with these as its children, whatever their names."""
+    whole = nn.Module()
+    whole._modules.update(modules)
+    return whole
+
+
 def one_device_each(devices: Devices, names: list[str], noun: str) -> Sequence[Any]:
     if isinstance(devices, Mapping):
         if devices.keys() != set(names):
@@ -196,8 +237,30 @@ def usable_devices() -> list[torch.device]:
     return visible or [CPU]
 
 
-def balance(sizes: Sequence[int], slots: Sequence[Slot]) -> list[Slot]:
-    """Give each item a slot: the largest item first, always to the emptiest slot.
+def free_memory(device: torch.device, *, may_open: bool = False) -> float:
+    """Return the bytes that this process can still allocate on a device.
+
+    To ask a GPU opens a context there. Without ``may_open``, one that has none counts as empty.
+    """
+    if device.type != "cuda":
+        return math.inf
+    if not may_open and not internals.has_context(device):
+        return torch.cuda.get_device_properties(device).total_memory
+    try:
+        free, total = torch.cuda.mem_get_info(device)
+    except RuntimeError:  # Another process has filled it, or has it to itself.
+        return 0
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    limit = min(allowed, free + torch.cuda.memory_reserved(device))
+    return limit - torch.cuda.memory_allocated(device)
+
+
+def balance(
+    sizes: Sequence[int], slots: Sequence[Slot], rooms: Mapping[Slot, float] | None = None
+) -> list[Slot]:
+    """Give each item a slot: the largest item first, always to the emptiest slot with room for it.
+
+    If one fits nowhere, the result is empty.
 
     >>> balance([3, 5, 2], ["a", "b"])
     ['b', 'a', 'b']
@@ -205,7 +268,11 @@ def balance(sizes: Sequence[int], slots: Sequence[Slot]) -> list[Slot]:
     loads = [(0, 0)] * len(slots)  # The count spreads items of size zero too.
     chosen = {}
     for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
-        slot = loads.index(min(loads))
+        roomy = (
+            n for n, s in enumerate(slots) if not rooms or loads[n][0] + sizes[item] <= rooms[s]
+        )
+        if (slot := min(roomy, key=loads.__getitem__, default=None)) is None:
+            return []
         loads[slot] = (loads[slot][0] + sizes[item], loads[slot][1] + 1)
         chosen[item] = slots[slot]
     return [chosen[item] for item in range(len(sizes))]
@@ -298,8 +365,21 @@ def spread_of(weights: Iterable[Tensor]) -> tuple[torch.device, ...]:
     return devices if len(devices) > 1 else ()
 
 
+def stages_of(module: nn.Module) -> tuple[torch.device, ...]:
+    """Return a spread module's devices in the order of its layers. The last may repeat."""
+    layers = [weight for _, weight in module.named_parameters(remove_duplicate=False)]
+    devices = spread_of([*layers, *module.buffers()])
+    last = (layers or weights_of(module))[-1].device if devices else None
+    return (*devices, last) if last in devices[:-1] else devices
+
+
 def size_in_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in distinct(tensors))
+
+
+def training_bytes(weights: Iterable[Tensor]) -> int:
+    """Return the bytes of the weights, with a gradient and two moments for each trained one."""
+    return sum(t.numel() * t.element_size() * (1 + 3 * t.requires_grad) for t in distinct(weights))
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -31,11 +31,18 @@ class BranchSummary:
 @public
 @dataclass(frozen=True)
 class DeviceSummary:
-    """The parameter count and the bytes of weights on one device. Tied weights count once."""
+    """The parameter count and the bytes of weights on one device. Tied weights count once.
+
+    Attributes:
+        need: If "auto" has placed them on a GPU, the bytes that it has planned for their training.
+        room: The bytes that it has found free there.
+    """
 
     device: str
     parameters: int
     bytes: int
+    need: int | None = None
+    room: int | None = None
 
 
 @public

@@ -36,7 +36,8 @@ class PlacementReport(Report):
                 draw = _graph if section.edges else _table
                 lines = draw(section, min(options.max_width, WIDTH))
                 yield from (Text(line, no_wrap=True) for line in ("", *lines, ""))
-            yield from (Text(printable(note)) for note in (*_crossings(section), *section.notes))
+            notes = *_memory(section), *_crossings(section), *section.notes
+            yield from (Text(printable(note)) for note in notes)
 
 
 def _table(section: Summary, width: int) -> Iterator[str]:
@@ -69,6 +70,13 @@ def _graph(section: Summary, width: int) -> Iterator[str]:
         ["", "", "", total.device, "", "", in_units(total.parameters)] for total in section.devices
     ]
     return table([[titles], rows, totals], width, names=(1, 2), first_number=6)
+
+
+def _memory(section: Summary) -> Iterator[str]:
+    for total in section.devices:
+        if total.need is not None and total.room is not None:
+            need, room = in_bytes(total.need), in_bytes(total.room)
+            yield f"{total.device} needs {need} of its {room} for training, without activations."
 
 
 def _crossings(section: Summary) -> Iterator[str]:

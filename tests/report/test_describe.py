@@ -75,7 +75,9 @@ def test_it_finds_all_branches_counts_ties_once_and_runs_nothing(capsys):
     assert json.loads(json.dumps(data)) == data
     assert [found["name"] for found in data["sections"]] == ["outer", "outer.inner"]
     assert [row["parameters"] for row in data["sections"][1]["branches"]] == [20, 20, 0]
-    assert data["sections"][1]["devices"] == [{"device": "cpu", "parameters": 20, "bytes": 80}]
+    assert data["sections"][1]["devices"] == [
+        {"device": "cpu", "parameters": 20, "bytes": 80, "need": None, "room": None}
+    ]
     assert "0 and 1 share state, so they share a lane." in data["sections"][1]["notes"]
     assert capsys.readouterr().out == ""
 

@@ -120,7 +120,9 @@ class Execution:
                 # An input that is saved for backward is read on this stream long after the join.
                 streams.record_use(self.tensors_read_by(index), self.sides.named[name])
             if action.stream is not None:
-                with streams.on_streams(self.sides.named[action.stream]):
+                with streams.on_streams(
+                    *map(self.sides.named.get, (*action.stages, action.stream))
+                ):
                     self.results[index] = self.call(index)
             elif task.device and task.device in self.other_devices:
                 with streams.on_device(task.device):

@@ -25,7 +25,7 @@ class Task:
 
     Attributes:
         name: The task's name in errors. None if ``run`` names its own parts.
-        device: Where it runs. None if it spans devices.
+        device: Where it runs, or starts. None if it spans devices and moves its own tensors.
         moves_inputs: Whether its tensor arguments are copied to that device.
         lane: A stream, or the number of a side stream. None runs on the caller's stream.
         needs: The earlier tasks that must finish first, such as those whose results it takes.
@@ -33,6 +33,7 @@ class Task:
         leads: Whether it only launches a graph, and so runs before any thread starts.
         takes_turn: Whether the last of its needs is there only to keep tasks from overlapping.
         reaches: The user's objects that it runs or is given, if ``run`` does not lead to them.
+        stages: If its layers are spread over GPUs, those in order. It has a stream on each.
         may_share: Tells, on each call, whether it can take shared tensors without a copy.
     """
 
@@ -48,6 +49,7 @@ class Task:
     takes_turn: bool = False
     traits: Traits = NO_TRAITS
     reaches: tuple[Any, ...] = ()
+    stages: tuple[torch.device, ...] = ()
     may_share: Callable[[], bool] = lambda: False
 
     @property
@@ -55,8 +57,13 @@ class Task:
         return self.device if self.moves_inputs else None
 
     @property
+    def last_device(self) -> torch.device | None:
+        """The device on which it leaves its result."""
+        return self.stages[-1] if self.stages else self.device
+
+    @property
     def note(self) -> str:
-        return note_for(self.noun, self.name, self.device)
+        return note_for(self.noun, self.name, None if self.stages else self.device)
 
 
 def in_turn(tasks: Sequence[Task]) -> list[Task]:
@@ -115,7 +122,7 @@ class Plan:
 
     @cached_property
     def devices(self) -> list[torch.device | None]:
-        return list(dict.fromkeys(task.device for task in self.tasks))
+        return list(dict.fromkeys(d for task in self.tasks for d in task.stages or [task.device]))
 
     @cached_property
     def accelerators(self) -> list[torch.device]:

@@ -29,12 +29,13 @@ class StreamName(NamedTuple):
 
     Attributes:
         role: ``caller`` is the device's current stream, and ``given`` one that the user chose.
-            Tasks run on ``side`` streams. ``inputs`` and ``results`` only receive copies.
-        number: Tells streams of one role apart. For ``given``, the first task with the stream.
+            Tasks run on ``side`` streams, and a spread one goes on to ``stage`` streams.
+            ``inputs`` and ``results`` only receive copies.
+        number: Tells streams of one role apart. For ``given`` and ``stage``, its first task.
     """
 
     device: torch.device
-    role: Literal["caller", "given", "side", "inputs", "results"] = "caller"
+    role: Literal["caller", "given", "side", "stage", "inputs", "results"] = "caller"
     number: int = 0
 
 
@@ -67,11 +68,13 @@ class Run:
 
     Attributes:
         readers: The streams that read its inputs, if another stream may have allocated those.
+        stages: Its side streams on further devices.
     """
 
     task: int
     stream: StreamName | None = None
     readers: tuple[StreamName, ...] = ()
+    stages: tuple[StreamName, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +139,11 @@ class _Scheduler:
         self.plan = plan
         self.callers = [StreamName(device) for device in plan.accelerators]
         self.streams = [self.stream_of(task, forks) for task in plan.tasks]
+        self.stages = list(map(self.stages_of, plan.tasks, self.streams))
+        self.ends = [  # The streams that make the tasks' results.
+            stages.get(task.last_device, stream)
+            for task, stream, stages in zip(plan.tasks, self.streams, self.stages, strict=True)
+        ]
         # By the sending stream and the receiving device. On the stream of the task that needs it, a
         # copy would hold up whatever runs there before that task.
         self.receivers: dict[tuple[StreamName | None, torch.device], StreamName] = {}
@@ -143,10 +151,11 @@ class _Scheduler:
             if stream is None or stream.role == "caller" or not task.moves_inputs:
                 continue
             for need in task.needs:
-                if plan.tasks[need].device not in (None, stream.device):
+                if plan.tasks[need].last_device not in (None, stream.device):
                     receiver = StreamName(stream.device, "results", len(self.receivers))
-                    self.receivers.setdefault((self.streams[need], stream.device), receiver)
-        sides = [stream for stream in self.streams if stream and stream.role != "caller"]
+                    self.receivers.setdefault((self.ends[need], stream.device), receiver)
+        used = *self.streams, *(stream for stages in self.stages for stream in stages.values())
+        sides = [stream for stream in used if stream and stream.role != "caller"]
         self.forked = list(dict.fromkeys([*sides, *self.receivers.values()]))
         # On the callers' streams, the inputs would wait for the last stage of the previous call.
         pipelined = plan.accelerators if self.receivers and not is_captured else []
@@ -164,16 +173,23 @@ class _Scheduler:
             return StreamName(task.device)
         return StreamName(task.device, "side", task.lane)
 
+    def stages_of(self, task: Task, first: StreamName | None) -> dict[object, StreamName]:
+        """Return a spread task's streams on its further devices. Tasks of a lane share those."""
+        later = [device for device in task.stages if device != task.device]
+        if not later or first is None or first.role == "caller":
+            return {device: StreamName(device) for device in later}
+        return {device: StreamName(device, "stage", self.streams.index(first)) for device in later}
+
     def schedule(self) -> Schedule:
         start = CopyInputs(tuple(self.arrivals)), *self.fork()
         by_task = tuple(tuple(self.issue(index)) for index in range(len(self.streams)))
-        gather = tuple(Gather(index, self.side_of(index)) for index in self.plan.outputs)
+        gather = tuple(Gather(index, self.side(self.ends[index])) for index in self.plan.outputs)
         has_streams = self.forked or any(self.waits)
         streams = (*self.callers, *self.forked, *self.arrivals) if has_streams else ()
         return Schedule(start, by_task, tuple(self.join()), gather, streams, tuple(self.streams))
 
-    def side_of(self, index: int) -> StreamName | None:
-        return self.streams[index] if self.streams[index] in self.forked else None
+    def side(self, stream: StreamName | None) -> StreamName | None:
+        return stream if stream in self.forked else None
 
     def fork(self) -> Iterator[Action]:
         """Make side streams wait for the callers', or they could read an unfinished input."""
@@ -192,17 +208,18 @@ class _Scheduler:
             yield Wait(StreamName(stream.device), ("join", stream))
 
     def issue(self, index: int) -> Iterator[Action]:
-        task, stream, side = self.plan.tasks[index], self.streams[index], self.side_of(index)
+        task, stream = self.plan.tasks[index], self.streams[index]
+        side, stages = self.side(stream), tuple(filter(self.side, self.stages[index].values()))
         yield from self.waits[index]
         may_cross = side or self.arrivals or (task.needs and self.forked)
         readers = ([stream] if stream else self.callers) if may_cross else []
-        yield Run(index, side, tuple(readers))
+        yield Run(index, side, tuple(readers), stages)
         if self.plan.dependents[index]:
             yield from self.send(index)
 
     def send(self, index: int) -> Iterator[Action]:
         """Yield the actions that send a task's result and make its readers wait for it."""
-        tasks, source = self.plan.tasks, self.streams[index]
+        tasks, source = self.plan.tasks, self.ends[index]
         origins = [source] if source else self.callers if tasks[index].device is None else []
         ends = {stream.device: stream for stream in origins}
         records: dict[StreamName, Record] = {}

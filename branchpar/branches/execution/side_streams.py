@@ -61,7 +61,7 @@ class SideStreams:
         """
         ends, tensors = [self.named[name] for name in names], objects.all_tensors(result)
         strays = {tensor.device for tensor in tensors}.intersection(self.plan.accelerators)
-        for device in strays.difference([self.plan.tasks[index].device]):
+        for device in strays.difference([self.plan.tasks[index].last_device]):
             for stream in ends:
                 # Or a task could read one unfinished, or after its memory has been used again.
                 stream.wait_stream(self.callers(device))

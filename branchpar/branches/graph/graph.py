@@ -15,7 +15,7 @@ from ..options import Options, parse_home
 from ..placed import Placed
 from ..task_graph import TaskGraph
 from .functions import FunctionNode
-from .tasks import NodeTasks, spread
+from .tasks import NodeTasks, chains_of
 from .wiring import Node, Wire, Wires, Wiring
 
 
@@ -55,7 +55,7 @@ class BranchGraph(Placed):
         devices: As for ``ParallelBranches``. ``"auto"`` gives nodes that can overlap different
             devices. A node without weights or a device goes where its first input is.
 
-    ``home``, ``strategy`` and ``static`` are those of ``ParallelBranches``.
+    ``home``, ``strategy``, ``static`` and ``chunks`` are those of ``ParallelBranches``.
     """
 
     _NOUN, _TITLE = "node", "BranchGraph"
@@ -70,8 +70,9 @@ class BranchGraph(Placed):
         home: DeviceLike | None = None,
         strategy: Strategy = "auto",
         static: bool = False,
+        chunks: int = 1,
     ) -> None:
-        super().__init__(Options(strategy, static, parse_home(home)))
+        super().__init__(Options(strategy, static, parse_home(home), chunks=chunks))
         if not isinstance(nodes, Mapping) or not nodes:
             raise ValueError("nodes must be a dict with at least one Node, by name.")
         self._wires: dict[str, Wires] = {}
@@ -124,7 +125,9 @@ class BranchGraph(Placed):
             args, kwargs = wiring.calls[index]
             call = tuple(map(copy_of, args)), {key: copy_of(wire) for key, wire in kwargs.items()}
             device = devices[index] or (None if weights_of(part) else first_device(call))
-            by_name[name] = call_on(device, home if is_at_home else None, part, call)
+            by_name[name] = call_on(
+                device, home if is_at_home else None, self._callable(name), call
+            )
         outputs = [wire.select(by_name[wire.source]) for wire in wiring.outputs]
         return brought_to(home, outputs, devices)
 
@@ -135,10 +138,11 @@ class BranchGraph(Placed):
         parts = {n: functions[n] if n in functions else self._modules[n] for n in self._wires}
         return parts  # type: ignore[return-value]
 
+    def _groups(self) -> list[list[str]]:
+        names, parts = zip(*self._in_order().items(), strict=True)
+        return [[names[i] for i in chain] for chain in chains_of(self._derived.wiring, parts)]
+
     def _resolve(self, devices: Devices) -> Devices:
-        if isinstance(devices, str) and devices == "auto":
-            parts = self._in_order()
-            return dict(zip(parts, spread(self._derived.wiring, list(parts.values())), strict=True))
         if isinstance(devices, Mapping):  # Functions may be left out.
             return {**dict.fromkeys(self._functions), **devices}
         return devices

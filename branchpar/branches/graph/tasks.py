@@ -12,12 +12,8 @@ from ...core import trees
 from ...core.cache import BoundedCache
 from ...core.each import Call, Common
 from ...core.placement import (
-    balance,
     connected,
-    placed_by_hand,
-    size_in_bytes,
     tied_groups,
-    usable_devices,
     weights_of,
 )
 from ..execution.lanes import assign_lanes
@@ -38,19 +34,13 @@ def _ordered_needs(wiring: Wiring, teams: Sequence[Sequence[int]]) -> list[tuple
     return needs
 
 
-def spread(wiring: Wiring, parts: Sequence[nn.Module]) -> list[torch.device | None]:
-    """Return a device for each node: parallel nodes get different ones, and a chain shares one."""
-    teams = tied_groups(parts)
+def chains_of(wiring: Wiring, parts: Sequence[nn.Module]) -> list[list[int]]:
+    """Return the nodes in groups whose members cannot overlap, and so may share a device."""
+    teams, chains = tied_groups(parts), dict[int, list[int]]()
     lanes = assign_lanes(_ordered_needs(wiring, teams), [None] * len(parts), teams)
-    sizes = [0] * (max(lanes) + 1)
-    for lane, part in zip(lanes, parts, strict=True):
-        sizes[lane] += size_in_bytes(part.parameters()) + (not isinstance(part, FunctionNode))
-    devices = usable_devices()
-    slots = balance(sizes, devices)
-    # The devices are taken in the order of the nodes, so that a graph starts on the first.
-    renamed = dict(zip(dict.fromkeys(slots), devices, strict=False))
-    kept = placed_by_hand(parts)
-    return [None if index in kept else renamed[slots[lane]] for index, lane in enumerate(lanes)]
+    for index, lane in enumerate(lanes):
+        chains.setdefault(lane, []).append(index)
+    return list(chains.values())
 
 
 class NodeTasks(TaskGraph):
@@ -96,7 +86,7 @@ class NodeTasks(TaskGraph):
             if node.device is None and self.module_index.weightless[index]:
                 device = next(filter(None, map(places.get, self.edges[index])), None)
                 placements[index] = node._replace(device=device, moves_inputs=device is not None)
-            places[node.name] = placements[index].device
+            places[node.name] = node.stages[-1] if node.stages else placements[index].device
         pairs = [(team[0], member) for team in self.module_index.teams for member in team[1:]]
         teams = connected(len(placements), pairs + self._shared_weights)
         layout = Layout(tuple(placements), tuple(map(tuple, teams)), self.options.strategy)
@@ -110,9 +100,10 @@ class NodeTasks(TaskGraph):
         histories = sum(tensor.grad_fn is not None for tensor in trees.tensors_in(calls))
         ends = len({wire.source for wire in self._wiring.outputs})
         places = {(placement.device, placement.stream) for placement in layout.placements}
-        return places == {(layout.accelerators[0], None)} and (histories < 2 or ends < 2)
+        is_one = places == {(layout.accelerators[0], None)} and self.chunks is None
+        return is_one and (histories < 2 or ends < 2)
 
-    def plan(self, layout: Layout) -> Plan:
+    def plan_one_chunk(self, layout: Layout) -> Plan:
         """Return a task for each node, and a last one that collects the outputs."""
         needs = _ordered_needs(self._wiring, layout.teams)
         plan = layout.plan(self.module_index.branches, needs, noun=self.noun)

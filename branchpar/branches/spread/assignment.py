@@ -1,7 +1,7 @@
-"""Choose a device for each weight of a model: by name, or by finding its independent parts."""
+"""Choose a device for each weight of a model, by finding its independent parts."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -14,7 +14,14 @@ from ...core import trees
 from ...core.dispatch.ops import Op, tensors_among
 from ...core.dispatch.tracer import traced_by
 from ...core.each import Call
-from ...core.placement import balance, is_plain, own_weights, size_in_bytes, weights_of
+from ...core.placement import (
+    balance,
+    is_plain,
+    named_weights,
+    own_weights,
+    size_in_bytes,
+    weights_of,
+)
 from ...core.runtime.generators import generators_kept
 from ...core.state.backup import Backup
 from ...core.state.kinds import attributes_of
@@ -22,33 +29,6 @@ from ..execution.lanes import assign_lanes
 
 _INPUTS = 1  # In a set of sources, the bit of the call's arguments. Each weight has a higher one.
 _NEGLIGIBLE = 0.02  # A module of this share of another's size is too small to be its peer.
-
-
-def named_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield all parameters and buffers, tied ones under each of their names."""
-    yield from model.named_parameters(remove_duplicate=False)
-    yield from model.named_buffers(remove_duplicate=False)
-
-
-def by_name(model: nn.Module, devices: Mapping[str, torch.device]) -> dict[str, torch.device]:
-    """Return a device for each weight, given those of submodules. The innermost name counts."""
-    submodules = dict(model.named_modules(remove_duplicate=False))
-    if unknown := [name for name in devices if name not in submodules]:
-        raise ValueError(
-            f"devices names {unknown}, but the model has no such submodule.\n"
-            f"Its children are {[name for name, _ in model.named_children()]}."
-        )
-    assigned: dict[str, torch.device] = {}
-    first_names: dict[int, str] = {}
-    for name, weight in named_weights(model):
-        owners = [prefix for prefix in devices if not prefix or name.startswith(f"{prefix}.")]
-        assigned[name] = devices[max(owners, key=len)] if owners else weight.device
-        if assigned[first := first_names.setdefault(id(weight), name)] != assigned[name]:
-            raise ValueError(
-                f"{first!r} and {name!r} are one tensor, but are assigned to {assigned[first]} and "
-                f"{assigned[name]}.\nGive them the same device."
-            )
-    return assigned
 
 
 def by_data_flow(

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
-from ...core.placement import location_of, own_weights, weights_of, words_for
+from ...core.placement import location_of, own_weights, stages_of, weights_of, words_for
 from ...core.runtime.streams import can_capture
-from ...core.summary import BranchSummary, Summary, device_totals, plural, size_of
+from ...core.summary import BranchSummary, Summary, plural, size_of
 from ..execution.history import Pace
+from ..execution.plan import Task
 from ..options import Options
+from .notes import pipeline_notes, planned, totals
 
 _BY_HAND = (
     "Each .to() in its forward runs where it is written, and waits for all earlier work on both "
@@ -44,8 +46,22 @@ def summarize(
         notes.append("Its tensors follow its layers." if options.devices else _BY_HAND)
     if runs_as == "eager" and has_gpu and not options.static:
         notes.append(pace.advice("static=True or CapturedStep"))
+    if options.chunks > 1:
+        stages = stages_of(model) if options.devices else ()
+        notes += pipeline_notes(
+            options.chunks,
+            [Task(model, name, devices[0] if devices else None, stages=stages)],
+            "model",
+        )
     headline = f"{plural(len(rows), 'part')} on {words_for(devices)}"
-    return Summary(name, headline, tuple(rows), device_totals(weights), tuple(notes), "part")
+    return Summary(
+        name,
+        headline,
+        tuple(rows),
+        totals(planned(model, options.devices), options),
+        tuple(notes),
+        "part",
+    )
 
 
 def _parts(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, list[Tensor]]]:

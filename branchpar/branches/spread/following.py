@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from ...core import internals, trees
 from ...core.dispatch.modes import FunctionTracer
-from ...core.dispatch.ops import is_in_place, tensors_among
+from ...core.dispatch.ops import tensors_among, written_by
 from ...core.each import Call
-from ...core.objects import writes_to
-from ...core.placement import is_accelerator, weights_of
+from ...core.objects import all_tensors, substitute, writes_to
+from ...core.placement import CPU, is_accelerator, weights_of
 from ...core.runtime import streams
 from ...core.runtime.observation import current_observer, note_draws_out_of_reach
 from ..checkpoints import moved_since, rewound_to, states_of
+from .crossing import cross
 from .early_copies import EarlyCopies, Route, counted_copy
 
 # Their arguments stay put: they only give a shape or dtype, or are meant to be on other devices.
@@ -35,10 +36,17 @@ _repeat_lock = threading.RLock()
 
 
 class SpreadModel:
-    """Calls the methods of a model whose weights are on several devices."""
+    """Calls the methods of a model whose weights are on several devices.
 
-    def __init__(self, model: nn.Module, *, copies_early: bool) -> None:
-        self._model, self._copies_early = model, copies_early
+    Args:
+        ends_on: For a stage of a plan, the device that gets the results. Its copies then wait only
+            for the sender.
+    """
+
+    def __init__(
+        self, model: nn.Module, *, copies_early: bool = False, ends_on: torch.device | None = None
+    ) -> None:
+        self._model, self._copies_early, self._ends_on = model, copies_early, ends_on
         self._routes: dict[str, dict[Route, None]] = {}  # Those of each method's latest call.
         self.__name__ = type(model).__name__  # For warnings.
 
@@ -52,15 +60,23 @@ class SpreadModel:
             mover = _TensorMover(set(map(id, weights)), (), sees_checkpoints=False)
         else:
             # In a CUDA graph, a copy waits only for its own tensor anyway.
-            if self._copies_early and current_observer() is None and not streams.is_capturing():
+            is_eager = current_observer() is None and not streams.is_capturing()
+            if self._copies_early and is_eager:
                 early = EarlyCopies(trees.tensors_in(call), self._routes.get(name, ()))
             accelerators = list(filter(is_accelerator, {weight.device for weight in weights}))
             mover = _TensorMover(set(map(id, weights)), accelerators, early)
+            if self._ends_on is not None:
+                mover.lanes = [torch.accelerator.current_stream(d.index) for d in accelerators]
+                mover.copy = cross if is_eager else counted_copy
         with FunctionTracer(mover):
             result = getattr(self._model, name)(*call[0], **call[1])
         if early is not None:
             self._routes[name] = early.routes
-        return result
+        if self._ends_on is None:
+            return result
+        strays = [t for t in all_tensors(result) if t.device not in (self._ends_on, CPU)]
+        copies = {id(tensor): mover.copy(tensor, self._ends_on) for tensor in strays}
+        return substitute(result, copies) if copies else result
 
     def _users_state(self) -> tuple[Any, ...]:
         return (self._model,)
@@ -77,6 +93,10 @@ class _TensorMover:
         early: Copies of the call's inputs that were made beforehand.
         sees_checkpoints: Whether to hook into activation checkpoints, so that their repeats move
             tensors in the same way. Not under a compiler or a transform.
+
+    Attributes:
+        lanes: The streams that a plan has given the model, on which a repeat has to run too.
+        copy: Copies a tensor to a device.
     """
 
     def __init__(
@@ -90,6 +110,8 @@ class _TensorMover:
         self.weights, self.accelerators, self._early = weights, accelerators, early
         self.device: torch.device | None = None
         self.weights_used: list[int] = []
+        self.lanes: list[torch.Stream] = []
+        self.copy = counted_copy
         self._sees_checkpoints = sees_checkpoints
         if sees_checkpoints:  # A checkpoint around the whole call reruns the wrapper itself.
             self._outer_hooks = internals.saved_tensor_hooks()
@@ -99,7 +121,7 @@ class _TensorMover:
         if self._sees_checkpoints and internals.may_be_checkpointed():
             self._join_checkpoints()
         name = getattr(function, "__name__", "")
-        written = _written_by(name, args, kwargs)
+        written = written_by(name, args, kwargs)
         if self._early is not None:
             self._early.drop_if_exposed(function, args, written)
         if name in _CROSSING:
@@ -122,7 +144,7 @@ class _TensorMover:
 
     def _copy(self, tensor: Tensor, device: torch.device) -> Tensor:
         copy = None if self._early is None else self._early.take(tensor, device)
-        return counted_copy(tensor, device) if copy is None else copy
+        return self.copy(tensor, device) if copy is None else copy
 
     def _join_checkpoints(self) -> None:
         """Hook into running checkpoints, so that their recomputation also moves its tensors."""
@@ -149,6 +171,7 @@ class _Repeat:
     def __init__(self, mover: _TensorMover, function: Callable[..., Any]) -> None:
         self._function, self._device = function, mover.device
         self._weights, self._accelerators = mover.weights, mover.accelerators
+        self._lanes, self._copy = mover.lanes, mover.copy
         self._weights_used, self._position = mover.weights_used, len(mover.weights_used)
         if streams.is_capturing():
             note_draws_out_of_reach()
@@ -157,6 +180,7 @@ class _Repeat:
     def __call__(self, *args: Any) -> Any:
         mover = _TensorMover(self._weights, self._accelerators)
         mover.device, is_rewound = self._device, False
+        mover.lanes, mover.copy = self._lanes, self._copy
 
         def listen(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             nonlocal is_rewound
@@ -164,12 +188,35 @@ class _Repeat:
             if not is_rewound and (torch.is_grad_enabled() or internals.in_custom_function()):
                 is_rewound = True
                 undo.enter_context(self._first_runs_draws(mover))
+                undo.enter_context(self._first_runs_streams(mover))
             return mover(function, args, kwargs)
 
         # A backward inside stays on this thread, since another may be waiting for the lock.
         one_thread = partial(torch.autograd.set_multithreading_enabled, False)
         with _repeat_lock, ExitStack() as undo, one_thread(), FunctionTracer(listen):
             return self._function(*args)
+
+    @contextmanager
+    def _first_runs_streams(self, mover: _TensorMover) -> Iterator[None]:
+        """Make the lanes current. Autograd has done that only on its node's device."""
+        present = [torch.accelerator.current_stream(lane.device_index) for lane in self._lanes]
+        used: set[torch.device] = set()
+
+        def copy(tensor: Tensor, device: torch.device) -> Tensor:
+            used.update((tensor.device, device))
+            return self._copy(tensor, device)
+
+        mover.copy = copy
+        try:
+            # A reentrant checkpoint makes leaves of its inputs, which may be on another lane.
+            quiet = internals.no_stream_mismatch_warning() if self._lanes else nullcontext()
+            with streams.on_streams(*self._lanes), quiet:
+                yield
+        finally:
+            # Autograd takes all that a node returns to be ready once its own stream is.
+            for own in set(present).intersection(self._lanes):
+                for lane in (lane for lane in self._lanes if lane.device in used and lane != own):
+                    own.wait_stream(lane)
 
     @contextmanager
     def _first_runs_draws(self, mover: _TensorMover) -> Iterator[None]:
@@ -190,16 +237,6 @@ def _backward_of(node: weakref.ref[Any], *gradients: Any) -> Any:
 
 def _running_functions() -> list[tuple[Any, int | None]]:
     return internals.running_checkpoints() if internals.in_custom_function() else []
-
-
-def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """Return the tensors that a function of torch writes to, as far as its name tells."""
-    if is_in_place(name) or kwargs.get("inplace"):
-        return tensors_among(args[:1])
-    if "batch_norm" in name or "instance_norm" in name:
-        others = tensors_among([*args[1:], *kwargs.values()])
-        return [tensor for tensor in others if tensor.dim() == 1 and not tensor.requires_grad]
-    return tensors_among([kwargs["out"]]) if "out" in kwargs else []
 
 
 def _call_with_copies(

@@ -10,16 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from ...core import internals
-from ...core.each import Call
+from ...core.each import Call, unchunked
 from ...core.fallback import warn
 from ...core.pickles import public
 from ...core.placement import (
     DeviceLike,
-    is_accelerator,
-    location_of,
+    by_name,
+    free_memory,
+    named_weights,
     own_weights,
     parse_device,
+    size_in_bytes,
     spread_of,
+    training_bytes,
     usable_devices,
     weights_of,
 )
@@ -32,12 +35,15 @@ from ..execution.history import Pace
 from ..execution.stand_ins import call_with_objects_on
 from ..execution.transfer import anchor, gather
 from ..layout import Strategy
-from ..moving import announce, first_device, keeping_ties, moved_to
+from ..moving import convert_by_weight, first_device, moved_to
 from ..options import Options, parse_home
 from ..replay_seam import StaticModel, static_model
 from . import assignment
+from .auto import choose_devices
+from .entries import cuts_for
 from .explain import summarize
 from .following import SpreadModel
+from .in_chunks import ModelInChunks
 
 _SHARED = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 _SHARED += ("_load_state_dict_post_hooks",)  # type: ignore[assignment]
@@ -51,6 +57,7 @@ class _RunState:
         pool: The devices to spread over, once a call has shown the independent parts.
         accelerators: The GPUs that hold weights. None until the first call.
         spread: Calls the model, if its weights are assigned to several devices.
+        forward: Calls the model, in chunks if the user has asked for them.
         was_captured: Whether the latest call was part of a CUDA graph around it.
     """
 
@@ -66,10 +73,13 @@ class _RunState:
         self.spread: SpreadModel | None = None
         if len(set(options.devices.values())) > 1:
             self.spread = SpreadModel(model, copies_early=options.strategy != "sequential")
+        self.forward: Any = (
+            ModelInChunks(model, options) if options.chunks > 1 else self.spread or model
+        )
 
     def static_model(self, model: nn.Module) -> StaticModel:
         if self.static is None:
-            self.static = static_model(model, self.spread or model)
+            self.static = static_model(model, self.forward)
             if self.is_closed:
                 self.static.stop_recording()
         return self.static
@@ -114,6 +124,8 @@ class Parallelized(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         scratch = self._scratch
+        if scratch.options.chunks == 1 or internals.needs_plain_loop():
+            args, kwargs = unchunked((args, kwargs))
         if internals.needs_plain_loop():
             generators.separate_even_if_compiled(tuple(scratch.options.devices.values()))
             return (scratch.spread or self._model)(*args, **kwargs)
@@ -128,12 +140,10 @@ class Parallelized(nn.Module):
 
     def _run_forward(self, call: Call) -> Any:
         scratch, model = self._scratch, self._model
-        forward: Any = scratch.spread or model
-        if scratch.options.static:
-            forward = scratch.static_model(model)
+        forward = scratch.static_model(model) if scratch.options.static else scratch.forward
         if not scratch.options.devices:
             return forward(*call[0], **call[1])
-        device = next(assignment.named_weights(model))[1].device
+        device = next(named_weights(model))[1].device
         # In a spread model an object's tensors follow the layers, as those of a cache have to.
         objects_device = None if scratch.spread else device
         return call_with_objects_on(objects_device, forward, moved_to(call, device))
@@ -184,7 +194,7 @@ class Parallelized(nn.Module):
         model, parse = self._model, partial(parse_device, subject="devices names")
         if devices is None or isinstance(devices, Mapping):
             chosen = {name: parse(device) for name, device in (devices or {}).items()}
-            self._assign(assignment.by_name(model, chosen) if chosen else {})
+            self._assign(by_name(model, chosen) if chosen else {})
             return self
         if isinstance(devices, str) and devices == "auto":
             pool = usable_devices()
@@ -193,33 +203,28 @@ class Parallelized(nn.Module):
             pool = list(dict.fromkeys(map(parse, devices if is_list else [devices])))
         if not pool:
             raise ValueError('devices is empty.\nName some, or pass "auto".')
-        self._assign(assignment.by_name(model, {"": pool[0]}))
-        self._scratch.pool = pool if len(pool) > 1 else []
+        options, name = self._scratch.options, type(model).__name__
+        cuts, rooms = {"": pool[0]}, dict[torch.device, float]()
+        if isinstance(devices, str) and devices == "auto":
+            # However it is spread now, it is planned anew.
+            free = replace(options, cuts={name: {}})
+            entries, rooms = choose_devices([{name: model}], free, "model")
+            cuts = entries[name] if isinstance(entries[name], dict) else {"": entries[name]}
+        elif len(pool) > 1 and (options.chunks > 1 or _outgrows(model, pool[0])):
+            cuts = cuts_for(model, pool, name, was_spread=True)
+        self._assign(by_name(model, cuts), rooms)
+        if len(pool) > 1 and len(cuts) == 1 and options.chunks == 1:
+            self._scratch.pool = sorted(pool, key=lambda device: device != cuts[""])
         return self
 
-    def _assign(self, devices: dict[str, torch.device]) -> None:
+    def _assign(self, devices: dict[str, torch.device], rooms: Any = None) -> None:
         scratch = self._scratch
-        scratch.options, scratch.pool = replace(scratch.options, devices=devices, parked=None), []
+        scratch.options = replace(scratch.options, devices=devices, parked=None, rooms=rooms or {})
+        scratch.pool = []
         self._convert(lambda tensor: tensor, always=True)
 
     def _convert(self, function: Callable[[Tensor], Tensor], *, always: bool) -> None:
-        """Apply the function to the weights, and move them to their devices.
-
-        Without ``always``, weights that the function leaves on the CPU stay there.
-        """
-        devices, places = self._scratch.options.devices, dict[int, torch.device | None]()
-        for name, tensor in assignment.named_weights(self._model):
-            places |= {id(t): devices.get(name) for t in (tensor, tensor.grad) if t is not None}
-
-        def placed(tensor: Tensor) -> Tensor:
-            result, device = function(tensor), places.get(id(tensor))
-            is_due = is_accelerator(result.device) or (always and not result.is_meta)
-            return result.to(device) if device is not None and is_due else result
-
-        with keeping_ties({"": self._model}):
-            self._model._apply(placed)
-            for module in self._model.modules() if devices else ():
-                announce(module, location_of(weights_of(module)))
+        convert_by_weight(self._model, self._scratch.options.devices, function, always=always)
         self._scratch.reset(self._model)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -284,6 +289,13 @@ class Parallelized(nn.Module):
         return "\n".join(f"# {line}" for line in lines)
 
 
+def _outgrows(model: nn.Module, device: torch.device) -> bool:
+    """Tell whether the model could not train on one device, where its parts would be looked for."""
+    weights = weights_of(model)
+    held = size_in_bytes(weight for weight in weights if weight.device == device)
+    return training_bytes(weights) > free_memory(device, may_open=True) + held
+
+
 def awaits_placement(module: nn.Module) -> bool:
     """Tell whether this is a parallelized model whose weights will move on its first call."""
     return isinstance(module, Parallelized) and bool(module._scratch.pool)
@@ -297,7 +309,7 @@ def place_for(module: Parallelized, call: Call) -> None:
     logger.debug("parallelize puts the independent parts of %s on %s", name, used)
     if len(used) < 2:
         warn(f"parallelize: {name} stays on {pool[0]}: it has no independent branches.")
-    module._assign(devices)
+    module._assign(devices, module._scratch.options.rooms)
 
 
 @public
@@ -310,6 +322,7 @@ def parallelize(
     home: DeviceLike | None = None,
     strategy: Strategy = "auto",
     static: bool = False,
+    chunks: int = 1,
 ) -> nn.Module:
     """Run the independent branches of an unmodified model at the same time.
 
@@ -330,16 +343,18 @@ def parallelize(
         args: An example, with ``kwargs``, so that ``"auto"`` or a list places the model at once,
             and not on the first call. It is run once, on a copy of the model.
         devices: None keeps the model's placement, with any ``.to()`` in its forward. ``"auto"`` or
-            a list puts independent submodules on different devices. Or one device, or devices by
-            the name of a submodule.
+            a list puts independent submodules on different devices, or runs of layers if there are
+            ``chunks`` or the model is too large for one. Or one device, or devices by the name of a
+            submodule.
         home: Where the outputs go. By default that is the first input's device, and without
             ``devices`` wherever the model puts them.
         strategy: With ``"sequential"``, inputs are not copied ahead. The others are all alike.
+        chunks: How many pieces to split a batch into, to pipeline them through the devices.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"parallelize takes a module, not {type(model).__name__}.")
     model = model._model if isinstance(model, Parallelized) else model
-    wrapper = Parallelized(model, Options(strategy, static, parse_home(home)))
+    wrapper = Parallelized(model, Options(strategy, static, parse_home(home), chunks=chunks))
     if devices is not None:
         wrapper.place(devices)
     args = args if isinstance(args, tuple) else (args,)

@@ -177,7 +177,14 @@ class Workspace:
 
     def held_bytes(self) -> int:
         pools = [pool for reference in self._pools if (pool := reference())]
-        return sum(pool.bytes + (pool.backward.bytes if pool.backward else 0) for pool in pools)
+        return sum(pool.bytes for pool in {*pools, *(pool.backward for pool in pools)} if pool)
+
+    def backward_pool(self) -> Pool:
+        """Return the pool for backward graphs, which take turns and leave nothing in it."""
+        pools = (pool.backward for reference in self._pools if (pool := reference()))
+        return next((pool for pool in pools if pool and not pool.is_broken), None) or Pool(
+            self.device
+        )
 
     def free_pool(self) -> Pool:
         """Return a memory pool that no pending backward needs, creating one if necessary."""

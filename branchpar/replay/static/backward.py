@@ -21,7 +21,6 @@ from ...core.runtime import streams
 from ...core.runtime.generators import OUTSIDE_TORCH, TorchGenerators, advanced, generator_states
 from ...core.state.reads import Reads
 from ..graphs.recording import Recording
-from ..graphs.workspace import Pool
 from ..guards.guards import Guards
 from ..trace.observer import Observer
 from ..trace.signature import Trace
@@ -184,7 +183,7 @@ class Backward:
         outputs, shared = [self._outputs[index] for index in pattern], self._forward_pool
         # The forward's pool counts the activations as free, so a backward needs another.
         if shared.backward is None or shared.backward.is_broken:
-            shared.backward = Pool(self._workspace.device)
+            shared.backward = self._workspace.backward_pool()
         with self._workspace.turn():
             # A warm-up on this thread, whose cuDNN plans and cuBLAS handle the capture will use.
             self._run_eagerly(pattern, [torch.zeros_like(output) for output in outputs])

@@ -51,6 +51,13 @@ class ModuleReplayer(Replayer):
         self._first_stream, self._has_neighbours = first_stream, has_neighbours
         self.workspace: Workspace | None = None
 
+    def share_workspace(self, other: "ModuleReplayer") -> None:
+        """Use the other's streams and pools, so that both backwards need the memory of one."""
+        self.workspace = other.workspace = other._workspace()
+
+    def _workspace(self) -> Workspace:
+        return self.workspace or Workspace(self.device, first_stream=self._first_stream)
+
     def build_guards(self) -> Guards:
         return Guards(self.modules.items(), self.guards_cache.reads)
 
@@ -63,7 +70,7 @@ class ModuleReplayer(Replayer):
     def capture(self, call: Call, inputs: list[Tensor], guards: Guards, trace: Trace) -> Replayable:
         if create_selective_checkpoint_contexts.__code__ in guards.reads.codes:
             raise Unreplayable(Cause.SELECTIVE())
-        self.workspace = self.workspace or Workspace(self.device, first_stream=self._first_stream)
+        self.workspace = self._workspace()
         self.workspace.serves_many_shapes |= self.cache.has_varied_shapes
         self.workspace.measure_work(trace, has_neighbours=self._has_neighbours)
         return RecordedForward(self.function, call, inputs, guards, trace, self.workspace)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,7 @@ class _RecordedTasks(NamedTuple):
 
     members: tuple[int, ...]
     is_group: bool
+    chunk: int = 0  # Each has its own recording, since all wait for their backwards at once.
 
 
 def _run_group(graph: TaskGraph, layouts: list[Layout], /, *args: Any, **kwargs: Any) -> Any:
@@ -98,11 +99,16 @@ class TaskReplayers:
             plan = graph.plan(layout)
         tasks, previous, self.replayers = list(plan.tasks), self.replayers, {}
         lanes = list(dict.fromkeys((task.device, task.lane) for task in tasks[: len(parts)]))
-        for position, part in enumerate(parts):
+        chunks = range(graph.options.chunks)
+        for chunk, (index, first_chunk) in product(chunks, enumerate(parts)):
+            position, part = (
+                chunk * len(tasks) // len(chunks) + index,
+                first_chunk._replace(chunk=chunk),
+            )
             task = tasks[position]
             # A function is a few operations, which cost less than a replay's copies.
             is_function = isinstance(task.run, FunctionNode) and not part.is_group
-            if is_function or task.device is None or not can_capture(task.device):
+            if is_function or task.stages or task.device is None or not can_capture(task.device):
                 continue
             first = lanes.index((task.device, task.lane)) * max(1, streams.RING_SIZE // len(lanes))
             self.replayers[part] = previous.get(part) or self._replayer(part, task.device, first)
@@ -136,6 +142,8 @@ class TaskReplayers:
         beside = here > len(names) and not self._graph.edges
         replayer = ModuleReplayer(function, modules, device, first_stream, has_neighbours=beside)
         replayer.cache.is_closed = self._fallbacks.is_closed
+        if part.chunk:
+            replayer.share_workspace(self.replayers[part._replace(chunk=0)])
         if not part.is_group and (broken := self._fallbacks.broken.get(names[0])):
             replayer.stop([broken])
         return replayer
@@ -148,8 +156,11 @@ class TaskReplayers:
             has_groups = any(part.is_group for part in parts)
             switches = None if self.plan.host == "listed" else graph.module_index.switches()
             history = self._histories.of(calls, switches)
-            calls = [calls[part.members[0]] for part in parts] if has_groups else graph.wire(calls)
-            results = execute(self.plan, calls, history, home=self._home, common=common)
+            if has_groups:
+                calls = [calls[part.members[0]] for part in parts]
+                results = execute(self.plan, calls, history, home=self._home, common=common)
+            else:
+                results = graph.outputs_of(self.plan, history, self._home, calls, common)
             self._handle_fallbacks()
         if is_whole or not has_groups:
             return results[0] if is_whole else graph.result_of(results)
@@ -234,7 +245,8 @@ class TaskReplayers:
 
     def stream_use(self) -> StreamUse:
         replayers = (replayer for replayer in self.replayers.values() if replayer.replaying)
-        uses = [replayer.workspace.stream_use for replayer in replayers if replayer.workspace]
+        workspaces = dict.fromkeys(replayer.workspace for replayer in replayers)
+        uses = [workspace.stream_use for workspace in workspaces if workspace]
         return StreamUse.of_all(uses)
 
     def state_of(self, index: int) -> tuple[str, FallbackReason | None, Task]:

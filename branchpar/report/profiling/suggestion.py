@@ -8,8 +8,14 @@ from typing import Any
 
 import torch
 
-from ...core import internals
-from ...core.placement import connected, distinct, is_accelerator, size_in_bytes, usable_devices
+from ...core.placement import (
+    connected,
+    distinct,
+    free_memory,
+    is_accelerator,
+    size_in_bytes,
+    usable_devices,
+)
 from ..planner import Piece, Planner
 from .sections import Section
 from .stopwatch import Branch, Key
@@ -112,23 +118,11 @@ def problem_of(
 
 def _free_memory(problems: Sequence[Problem]) -> dict[str, float]:
     """Return the bytes that each device would have free if it held none of the branches."""
-    free = {str(device): _free_on(device) for device in usable_devices()}
+    free = {str(device): free_memory(device) for device in usable_devices()}
     for problem in problems:
         for size, name in zip(problem.kept, problem.present, strict=True):
-            free[name] = (free[name] if name in free else _free_on(torch.device(name))) + size
+            free[name] = (free[name] if name in free else free_memory(torch.device(name))) + size
     return free
-
-
-def _free_on(device: torch.device) -> float:
-    if device.type != "cuda":
-        return math.inf
-    if not internals.has_context(device):  # To ask what is free would open one.
-        return torch.cuda.get_device_properties(device).total_memory
-    try:
-        free, _ = torch.cuda.mem_get_info(device)
-    except RuntimeError:  # Another process has filled it, or has it to itself.
-        return 0
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def suggest(

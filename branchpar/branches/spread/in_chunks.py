@@ -1,0 +1,41 @@
+"""Call a whole model on the chunks of a batch, for ``parallelize(chunks=...)``."""
+
+from typing import Any
+
+from torch import nn
+
+from ...core.placement import stages_of
+from ..chunks import Chunks
+from ..execution.history import HistoryByMode
+from ..layout import BranchPlacement, Layout
+from ..module_index import ModuleIndex
+from ..options import Options
+
+
+class ModelInChunks:
+    """Runs a model as a pipeline with a single task, which is spread if the model is."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self._parts, self._options = {"": model}, options
+        self.__name__ = type(model).__name__  # For warnings.
+        self._index: ModuleIndex | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._index is None or not self._index.is_of(self._parts) or self._index.refresh():
+            self._prepare()
+        calls = [(args, kwargs)]
+        history = self._histories.of(calls, self._index and self._index.switches())
+        return self._chunks.run(self._plan, history, None, calls)[0]
+
+    def _prepare(self) -> None:
+        model, options = self._parts[""], self._options
+        self._index = known = ModuleIndex(self._parts)
+        stages = stages_of(model) if options.devices else ()
+        place = BranchPlacement("", None, False, None, known.traits[0], known.spreads[0], stages)
+        strategy: Any = "sequential" if options.strategy == "sequential" else "streams"
+        self._chunks = Chunks(options.chunks, {self.__name__: model})
+        self._plan = self._chunks.pipeline(Layout((place,), ((0,),), strategy).plan([model]))
+        self._histories = HistoryByMode()
+
+    def _users_state(self) -> tuple[Any, ...]:
+        return tuple(self._parts.values())

@@ -1,0 +1,331 @@
+"""``chunks`` pipelines a batch, with the whole batch's results or an error that says why not."""
+
+import copy
+import pickle
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.checkpoint import checkpoint
+
+from branchpar import (
+    Args,
+    BranchGraph,
+    CapturedStep,
+    Each,
+    NoChunk,
+    Node,
+    ParallelBranches,
+    describe,
+    parallelize,
+)
+from branchpar.core.placement import visible_accelerators
+from tests.loop import CALLS, Apply, Unseen, assert_close, mlp, pair, runs_as, training
+from tests.spreading import Decoder, assert_same_values, gpus, moved, stack, whole_loop
+
+two = pytest.mark.accelerators(2)
+PLACES = [str(device) for device in visible_accelerators()[:4]] or ["cpu"]
+
+
+class Joining(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Decoder(3)
+
+    def forward(self, *parts):
+        return self.inner(sum(parts).relu_())
+
+
+def test_branches(placement, options, device):
+    model, loop = pair([mlp(), stack(2), mlp()], placement, "cat", chunks=3, **options)
+    assert_same_values(model, loop, training(device, (7, 4)), CALLS)
+
+
+@st.composite
+def graphs(draw):
+    """For each node, its sources and its devices."""
+    devices = st.lists(st.sampled_from(PLACES), min_size=1, max_size=3, unique=True)
+    return [
+        (draw(st.lists(st.integers(0, index), min_size=1, max_size=2)), draw(devices))
+        for index in range(draw(st.integers(1, 4)))
+    ]
+
+
+@given(graphs(), st.integers(1, 4), st.integers(4, 7), st.sampled_from(["auto", "threads"]))
+def test_random_graphs(device, wiring, chunks, rows, strategy):
+    modules = nn.ModuleList([Joining() for _ in wiring])
+    oracle = copy.deepcopy(modules).to(device)
+
+    def whole(x):
+        values = [x]
+        for module, (sources, _) in zip(oracle, wiring, strict=True):
+            values.append(module(*(values[source] for source in sources)))
+        return tuple(values[1:])
+
+    oracle.forward = whole
+    nodes = {
+        f"n{index + 1}": Node(module, *(f"n{source}" for source in sources))
+        for index, (module, (sources, _)) in enumerate(zip(modules, wiring, strict=True))
+    }
+    options = {"devices": [devices for _, devices in wiring], "strategy": strategy}
+    graph = BranchGraph(nodes, inputs=["n0"], outputs=list(nodes), chunks=chunks, **options)
+    assert_same_values(graph, oracle, training(device, (rows, 4)), 2)
+
+
+def pipeline(kind, device, branch=None, **options):
+    """Return a model with three chunks on two devices, and its oracle."""
+    oracle = nn.Sequential(mlp(), branch or Decoder(), mlp())
+    first, middle, last = whole = copy.deepcopy(oracle)
+    options["chunks"], both = 3, gpus(0, 1)
+    if kind == "branches":
+        model = ParallelBranches([whole], [both], merge="sum", **options)
+    elif kind == "parallelize":
+        model = parallelize(whole, devices=both, **options)
+    else:
+        nodes = {"a": Node(first, "x"), "b": Node(middle, "a"), "f": Node(torch.clone, "b")}
+        devices = {"a": device, "b": both if kind == "spread node" else both[1], "c": device}
+        nodes["c"] = Node(last, "f")
+        model = BranchGraph(nodes, inputs=["x"], outputs="c", devices=devices, **options)
+    return model, moved(oracle, device)
+
+
+kinds = pytest.mark.parametrize("kind", ["branches", "graph", "spread node", "parallelize"])
+
+
+@two
+@kinds
+@pytest.mark.parametrize("strategy", ["auto", "sequential"])
+def test_eagerly(kind, strategy, device):
+    model, oracle = pipeline(kind, device, Decoder(is_tied=True), strategy=strategy)
+    assert_same_values(model, oracle, training(device, (7, 4)))
+    with torch.inference_mode():
+        assert_same_values(model, oracle, lambda m: m(torch.randn(4, 4).to(device)))
+    assert "3 chunks, which flow through" in " ".join(str(describe(model)).split())
+
+
+@two
+@pytest.mark.parametrize("kind", ["graph", "spread node"])
+def test_static_nodes_replay_each_chunk(kind, device):
+    calls = Unseen()
+    model, oracle = pipeline(kind, device, static=True)
+    model["a"].register_forward_hook(lambda *_: calls.append(1))
+    assert_same_values(model, oracle, training(device, (7, 4)), 8)
+    before = len(calls)
+    assert_same_values(model, oracle, training(device, (7, 4)))
+    assert len(calls) == before and runs_as(model)[1] == runs_as(model)[-1] == "replay"
+
+
+@pytest.mark.accelerators(1)
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=two)])
+def test_a_static_model_replays_all_chunks(count, device):
+    oracle = Decoder()
+    model = parallelize(copy.deepcopy(oracle), devices=gpus(*range(count)), chunks=3, static=True)
+    with torch.set_grad_enabled(count == 1):
+        step = training(device, (7, 4)) if count == 1 else lambda m: m(torch.randn(7, 4).to(device))
+        assert_same_values(model, oracle.to(device), step, 8)
+    assert set(runs_as(model)) == {"replay"}
+
+
+def steps_of(model, oracle):
+    def step_of(module, wrap):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+
+        def train(x):
+            optimizer.zero_grad()
+            outputs = module(x)
+            (loss := (outputs @ outputs.T).logsumexp(1).mean()).backward()  # It mixes all samples.
+            optimizer.step()
+            return loss.detach()
+
+        return wrap(train, optimizer)
+
+    return {model: step_of(model, CapturedStep), oracle: step_of(oracle, lambda step, _: step)}
+
+
+@two
+@kinds
+@pytest.mark.parametrize("is_reentrant", [None, False])
+def test_in_a_captured_step(kind, is_reentrant, device):
+    model, oracle = pipeline(kind, device, Decoder(2, is_reentrant=is_reentrant))
+    steps = steps_of(model, oracle)
+    assert_same_values(model, oracle, lambda m: steps[m](torch.randn(7, 4).to(device)), 7)
+    assert "replay" in repr(steps[model])
+
+
+@pytest.mark.accelerators(1)
+def test_a_captured_step_notices_a_new_count(device):
+    sizes = Unseen()
+    branch = Apply(lambda self, x: sizes.append(len(x)) or self.linear(x))
+    model, oracle = pair([branch], device, "cat", chunks=2)
+    steps = steps_of(model, oracle)
+    for model.chunks in (2, 3):
+        assert_same_values(model, oracle, lambda m: steps[m](torch.randn(6, 4).to(device)), 7)
+    assert {2, 3} <= set(sizes)
+
+
+@two
+@kinds
+@pytest.mark.parametrize("where", ["inside", "inside reentrant", "around", "around reentrant"])
+def test_checkpoints_repeat_the_draws(kind, where, device):
+    is_reentrant, plain = "reentrant" in where, Decoder(3, dropout=0.5)
+    inside = copy.deepcopy(plain)
+    inside.is_reentrant = is_reentrant if "inside" in where else None
+    model, oracle = (torch.manual_seed(0) and pipeline(kind, device, b)[0] for b in (inside, plain))
+    if "around" in where:
+        model = nn.ModuleList([inner := model])
+        model.forward = lambda x: checkpoint(inner, x, use_reentrant=is_reentrant)
+    assert_same_values(model, oracle, training(device, (7, 4)), 2)
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.gpus(2))])
+def test_autocast(count, device):
+    if device.type == "sim":
+        pytest.skip("the simulator has no autocast")
+    oracle = whole_loop(branches := [stack(4)], device)
+    model = ParallelBranches(branches, [PLACES[:count]], merge="cat", chunks=3)
+    for module in (model, oracle):
+        module.forward = torch.autocast(device.type, torch.bfloat16)(module.forward)
+    assert model(torch.ones(3, 4).to(device)).dtype == torch.bfloat16
+    assert_same_values(model, oracle, training(device, (7, 4)), rtol=0.03, atol=0.01)
+
+
+def test_draws_and_hooks_are_those_of_a_loop_over_the_chunks(placement, device):
+    model, loop = pair([mlp(nn.Dropout()) for _ in placement], placement, "cat", chunks=3)
+    whole, sizes = loop.forward, []
+    loop.forward = lambda x: torch.cat([whole(chunk) for chunk in x.tensor_split(3)])
+    model[0].register_forward_hook(lambda _, args, __: sizes.append(len(args[0])))
+    assert_same_values(model, loop, training(device, (8, 4)))
+    assert sizes == [3, 3, 2] * 3
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_arguments_and_outputs_in_containers(chunks, device):
+    def forward(self, batch, mask, *, scale):
+        y = self.linear(batch["x"].mul_(scale)) @ mask
+        return {"y": y, "more": (y.sum(1), None, "text")}
+
+    model = ParallelBranches([Apply(forward), Apply(forward)], device, chunks=chunks)
+    x, mask = torch.randn(2, 5, 4).to(device), torch.randn(4, 4).to(device).requires_grad_()
+    expected = [b({"x": x[i].clone()}, mask, scale=i + 2) for i, b in enumerate(model)]
+    calls = [Args({"x": x[i].clone()}, NoChunk(mask), scale=i + 2) for i in range(2)]
+    results = []
+    for outputs in (model(Each(calls)), expected):
+        assert [output.pop("more")[1:] for output in outputs] == [(None, "text")] * 2
+        results.append((list(outputs), torch.autograd.grad(outputs[1]["y"].sum(), mask)))
+    assert_close(*results)
+
+
+def test_no_chunk_in_every_front_end(device):
+    x, mask = torch.randn(5, 4).to(device), torch.randn(4, 4).to(device)
+    for chunks in (1, 2):
+        module, nodes = Apply(lambda _, x, mask: x @ mask), {"y": Node(torch.matmul, "x", "mask")}
+        for model in (
+            BranchGraph(nodes, inputs=["x", "mask"], outputs="y", chunks=chunks),
+            parallelize(module, chunks=chunks),
+            ParallelBranches([module], device, merge="sum", chunks=chunks).only(0),
+        ):
+            assert_close(model(x, mask=NoChunk(mask)), x @ mask)
+            assert_close(torch.func.vjp(lambda x, m=model: m(x, NoChunk(mask)), x)[0], x @ mask)
+
+
+def test_a_pickle_keeps_the_count():
+    for model in (ParallelBranches([mlp()], chunks=3), parallelize(mlp(), chunks=3)):
+        with pytest.raises(ValueError, match="chunks=3 is more than the batch's 2 samples"):
+            pickle.loads(pickle.dumps(model))(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("chunks", [0, 2.0, True, None])
+def test_a_bad_count(chunks):
+    with pytest.raises(ValueError, match="chunks must be a positive integer"):
+        ParallelBranches([mlp()], chunks=chunks)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (torch.ones(4, 4), r"shapes are \(6, 4\), \(4, 4\)"),
+        (torch.ones(()), r"shapes are \(6, 4\), \(\)"),
+        (np.ones(6), "is a ndarray"),
+        ([1] * 6, "is a list of 6 values"),
+        (SimpleNamespace(x=torch.ones(6)), "is a SimpleNamespace that holds tensors"),
+        (pack_sequence([torch.ones(6)]), "is a PackedSequence"),
+    ],
+)
+def test_arguments_that_cannot_be_split(other, message):
+    seen = []
+    model = ParallelBranches([Apply(lambda _, x, other: seen.append(other) or x)], chunks=2)
+    with pytest.raises((ValueError, TypeError), match=f"(?s){message}.*NoChunk"):
+        model(torch.ones(6, 4), other)
+    assert not seen
+    model(torch.ones(6, 4), NoChunk(other))
+    assert list(map(type, seen)) == [type(other)] * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.sum(), r"shapes \[\(\), \(\)\]"),
+        (lambda x: x.T, r"shapes \[\(4, 3\), \(4, 2\)\]"),
+        (lambda x: x @ x.T, r"shapes \[\(3, 3\), \(2, 2\)\]"),
+        (lambda x: (x, len(x)), "is 3 for one chunk only"),
+        (list, "has another form"),
+        (lambda x: SimpleNamespace(x=x), "is a SimpleNamespace"),
+    ],
+)
+def test_outputs_that_cannot_be_joined(function, message):
+    model = ParallelBranches({"a": Apply(lambda _, x: function(x))}, chunks=2)
+    with pytest.raises(ValueError, match=f"one of branch 'a' .*{message}"):
+        model(torch.ones(5, 4))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.BatchNorm1d(5), "'1' in branch '0' normalises with the statistics"),
+        (
+            lambda: Apply(
+                lambda s, x: (
+                    functional.batch_norm(x, None, None, training=s.training) if s.training else x
+                )
+            ),
+            "batch_norm at test_chunks.py",
+        ),
+        (lambda: nn.InstanceNorm1d(5, track_running_stats=True), "buffer 'running_mean' of '1'"),
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), "buffer '_u'"),
+    ],
+)
+def test_work_that_depends_on_the_whole_batch(make, message):
+    branch, x = nn.Sequential(nn.Linear(4, 4), make()), torch.randn(6, 5, 4)
+    model, before = ParallelBranches([branch], chunks=2), copy.deepcopy(branch.state_dict())
+    for _ in range(2):
+        with pytest.raises(ValueError, match=message):
+            model(x)
+    assert_close(branch.state_dict(), before)
+    assert_close(model.eval()(x)[0], branch(x))
+
+
+def test_a_norm_that_begins_to_train_later():
+    model = ParallelBranches([mlp(nn.BatchNorm1d(4))], chunks=2).eval()
+    for _ in range(3):
+        model(torch.randn(6, 4))
+    model[0][1].train()
+    with pytest.raises(ValueError, match="statistics of the batch"):
+        model(torch.randn(6, 4))
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.TransformerEncoderLayer])
+def test_sequences_with_time_first(kind):
+    def model(batch_first):
+        layer = kind(4, 2, batch_first=batch_first).eval()
+        return Apply(lambda s, x: s.layer(x)[0] if kind is nn.GRU else s.layer(x), layer=layer)
+
+    x = torch.randn(6, 5, 4)
+    with pytest.raises(ValueError, match="along its time axis"):
+        parallelize(model(False), chunks=2)(x)
+    assert_close(parallelize(right := model(True), chunks=2)(x), right(x))
