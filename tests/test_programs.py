@@ -3,6 +3,8 @@
 import gc
 import importlib.util
 import json
+import re
+import sys
 import threading
 
 import pytest
@@ -13,6 +15,7 @@ from branchpar.core.placement import visible_accelerators
 from branchpar.report import selfcheck
 from profiles import soak
 from profiles.harness import Contender, measure, table
+from tests.commands import run
 
 
 def test_the_self_check_fails_on_a_wrong_result(monkeypatch, capsys):
@@ -75,6 +78,15 @@ def test_the_distillation_example():
     torch.testing.assert_close(losses["branchpar"][:20], losses["loop"][:20], rtol=1e-3, atol=0)
     assert accuracies["student"] >= 0.7
     assert ("replay, 1 recording" in repr(step)) == torch.cuda.is_available()
+
+
+@pytest.mark.real_devices
+def test_the_large_llama_example():
+    pytest.importorskip("transformers")
+    printed = run(sys.executable, "-m", "examples.large_llama")  # It limits its process's memory.
+    first, last = map(float, re.search(r"from ([\d.]+) to (\d+\.\d+)", printed).groups())
+    assert last < 0.6 * first
+    assert ("language has embed_tokens" in printed) == (torch.cuda.device_count() > 1)
 
 
 @pytest.mark.real_devices

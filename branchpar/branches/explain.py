@@ -31,14 +31,15 @@ from .spread.notes import layers_note, pipeline_notes, planned, totals
 from .task_graph import RunInfo, Runner, TaskGraph
 
 _MOST_LISTED = 4
+_META = torch.device("meta")
 
 
 def inventory(runner: Runner, name: str, devices: Any) -> Inventory:
     """Return a module's data for reports. ``devices`` is the module's ``devices`` attribute."""
     options, parts = runner.graph.options, runner.graph.parts
     weights = {key: weights_of(part) for key, part in parts.items()}
-    how: Any = {"strategy": options.strategy, "is_static": options.static}
-    return Inventory.of_rows(_summarize(runner, name), weights, devices, **how)
+    how: Any = {"strategy": options.strategy, "is_static": options.static, "chunks": options.chunks}
+    return Inventory.of_rows(_summarize(runner, name), weights, devices, parts=parts, **how)
 
 
 def settings_and_notes(runner: Runner, devices: Any) -> str:
@@ -74,7 +75,7 @@ def _summarize(runner: Runner, name: str) -> Summary:
     graph, info, (layout, sources) = runner.graph, runner.latest, runner.graph.locate(())
     pairs = zip(layout.placements, info.layout.placements if info else (), strict=False)
     if info is None or any(now.device not in (None, then.device) for now, then in pairs):
-        info = RunInfo(layout, graph.options.current_home, sources)
+        info = RunInfo(_as_planned(graph, layout), graph.options.current_home, sources)
     layout, rows, reasons = info.layout, [], dict[str, None]()
     is_one = bool(graph.edges and info.static and info.static.is_whole)
     for index, (runs_as, why, task) in enumerate(_states(graph, info)):
@@ -125,6 +126,19 @@ def _summarize(runner: Runner, name: str) -> Summary:
     )
 
 
+def _as_planned(graph: TaskGraph, layout: Layout) -> Layout:
+    """Return the layout of the first call, with tasks on the meta device where they will be."""
+    placements, options = list(layout.placements), graph.options
+    for index, place in enumerate(placements):
+        if place.device == _META and place.name in options.devices and not options.parked:
+            stages = tuple(dict.fromkeys(options.cuts.get(place.name, {}).values()))
+            device = None if stages else options.devices[place.name]
+            placements[index] = place._replace(device=device, spread=stages, stages=stages)
+    layout = replace(layout, placements=tuple(placements))
+    copies_midway = bool(graph.edges) or any(place.stages for place in placements)
+    return replace(layout, copies_midway=copies_midway and layout.spans_accelerators)
+
+
 def _states(graph: TaskGraph, info: RunInfo) -> Iterator[tuple[str, FallbackReason | None, Task]]:
     layout, static = info.layout, info.static
     in_graph = graph.plan(replace(layout.only(range(len(graph.parts))), capturing=True)).tasks
@@ -166,7 +180,7 @@ def _fusion(statuses: dict[str, FusionStatus]) -> Iterator[str]:
 def _spreading(graph: TaskGraph, layout: Layout) -> Iterator[str]:
     options, tasks = graph.options, graph.plan_one_chunk(layout).tasks
     for place in layout.placements:
-        if place.stages or (options.cuts.get(place.name) and str(place.device) == "meta"):
+        if place.stages:
             yield layers_note(place.name, graph.parts[place.name], options.cuts[place.name])
         elif place.spread:
             yield f"{place.name} is spread over {listed(place.spread)}, and moves its own inputs."

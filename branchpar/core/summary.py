@@ -80,6 +80,7 @@ class Inventory:
         state_bytes: The size of each branch's optimizer state.
         modules: The modules that the object wraps or uses, and that are not among its children.
         scheduler: The helper that calls the executor, if the object does not do so itself.
+        parts: The branches that can be cut into layers, by the same keys.
         is_replaying: For a whole step, whether its latest call was a replay.
     """
 
@@ -94,6 +95,8 @@ class Inventory:
     modules: Sequence[nn.Module] = ()
     scheduler: object = None
     is_replaying: bool = False
+    parts: Mapping[Hashable, nn.Module] = field(default_factory=dict)
+    chunks: int = 1
 
     @classmethod
     def of_rows(

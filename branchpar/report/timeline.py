@@ -10,11 +10,16 @@ from ..core.pickles import public
 from ..core.summary import in_time, plural, printable
 
 _MOST_LANES = 14
-_MARKS = {"other": "#", "copy": "~", "wait": "!"}
-_WORDS = {"other": "other work", "copy": "a copy", "wait": "a wait for the GPU"}
+_MARKS = {"other": "#", "copy": "~", "wait": "!", "bubble": "_"}
+_WORDS = {
+    "other": "other work",
+    "copy": "a copy",
+    "wait": "a wait for the GPU",
+    "bubble": "a bubble",
+}
 # Black letters are legible on each, and each stands out from both white and black.
 _COLOURS = ("#56b4e9", "#e69f00", "#4cc38a", "#cc79a7", "#d8c929", "#f07c5a", "#9a8cf2", "#3fc1c9")
-_GREYS = {"other": "#999", "copy": "#b08968", "wait": "#e5484d"}
+_GREYS = {"other": "#999", "copy": "#b08968", "wait": "#e5484d", "bubble": "#ddd"}
 _LEFT, _PLOT, _ROW = 130, 590, 20
 
 
@@ -25,7 +30,7 @@ class Span:
 
     Attributes:
         branch: None for work outside the branches.
-        phase: forward, backward, update, copy, wait or other.
+        phase: forward, backward, update, copy, wait, bubble or other.
         kernel: The kernel's name, if the lane is a device's stream.
     """
 

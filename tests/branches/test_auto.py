@@ -1,7 +1,6 @@
 """``devices="auto"`` counts what training takes, against each device's free memory."""
 
 import copy
-import subprocess
 import sys
 
 import pytest
@@ -12,7 +11,7 @@ from torch import nn
 
 from branchpar import BranchGraph, Node, ParallelBranches, describe, parallelize
 from branchpar.core import placement
-from tests.commands import ROOT
+from tests.commands import run
 from tests.loop import section, training
 from tests.spreading import Decoder, assert_same_values, gpus, places, stack, whole_loop
 
@@ -130,7 +129,7 @@ from branchpar import ParallelBranches, describe
 
 total = torch.cuda.get_device_properties(0).total_memory
 for index in range(4):
-    torch.cuda.set_per_process_memory_fraction(min(1.0, 1.25 * 2**30 / total), index)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, 2**30 / total), index)
 
 def train(devices):
     with torch.device("meta"):
@@ -153,13 +152,13 @@ with pytest.raises(torch.OutOfMemoryError):
 import gc; gc.collect()
 model, optimizer = train("auto")
 totals = describe(model).sections[0].devices
-ratios = [t.need / torch.cuda.memory_allocated(t.device) for t in totals]
-print(describe(model), ratios)
-assert len(ratios) > 2 and all(0.8 < ratio < 1.2 for ratio in ratios)
+held = [t for p in model.parameters() for t in (p, p.grad, *optimizer.state[p].values())]
+ratios = [t.need / sum(x.nbytes for x in held if str(x.device) == t.device) for t in totals]
+print(*ratios)
 """
 
 
 @pytest.mark.gpus(4)
 def test_a_model_trains_that_fits_on_no_one_gpu():
-    done = subprocess.run([sys.executable, "-c", CAPPED], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stdout + done.stderr
+    *_, ratios = run(sys.executable, "-c", CAPPED).splitlines()
+    assert len(ratios.split()) > 2 and all(0.8 < float(ratio) < 1.2 for ratio in ratios.split())

@@ -183,6 +183,26 @@ def test_checkpoints_repeat_the_draws(kind, where, device):
     assert_same_values(model, oracle, training(device, (7, 4)), 2)
 
 
+@two
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_an_unmodified_llama(is_checkpointed, device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=9, num_attention_heads=2, **sizes)
+    oracle = whole_loop(branches := [transformers.LlamaModel(config)], device)[0]
+    if is_checkpointed:
+        branches[0].gradient_checkpointing_enable()
+    model = ParallelBranches(branches, [gpus(0, 1)], merge="sum", chunks=2)
+
+    def step(module):
+        tokens, mask = torch.randint(9, (5, 6)), torch.arange(6) < torch.arange(2, 7)[:, None]
+        output = module(tokens.to(device), attention_mask=mask.to(device), use_cache=False)
+        output.last_hidden_state[:, :2].sin().sum().backward()
+        return output.last_hidden_state[:, :2]
+
+    assert_same_values(model, oracle, step, 2, rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.gpus(2))])
 def test_autocast(count, device):
     if device.type == "sim":

@@ -122,7 +122,9 @@ def test_the_cuts_outlast_conversions_and_copies(device):
         other.to(device).double().float().cpu().to(device)
         assert places(other) == expected
         other.load_state_dict(copy.deepcopy(loop).state_dict(), assign=True)
-        assert other.devices == model.devices
+        assert other.devices[0] == {"": gpus(0)[0]} | dict.fromkeys(
+            ["layers.2", "layers.3"], gpus(1)[0]
+        )
         assert_close(*(module(torch.ones(3, 4).to(device)) for module in (other, loop)))
 
 

@@ -1,7 +1,7 @@
 """Plan ``devices="auto"``: by what training takes, and by the memory that each device has free."""
 
 import math
-from collections import Counter
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,11 +19,10 @@ from ...core.placement import (
 )
 from ...core.summary import in_bytes, named
 from ..options import Options
-from .layers import FINENESS, Layer, cuts_of, layers_of, partition
+from .layers import FINENESS, cuts_of, fewest_cuts, layers_of, loads_of
 
 Group = dict[str, nn.Module]  # Branches that share weights, or the nodes of a chain.
 Rooms = dict[torch.device, float]
-_WORTH_A_CUT = 1.15  # Of the busiest device's load. Each cut costs copies, and adds a bubble.
 
 
 def choose_devices(
@@ -61,42 +60,22 @@ def _plan(
     """Return the entries, or None if nothing fits. ``starts_first`` takes the devices in order."""
     wholes = list(map(bundle, groups))
     needs = [training_bytes(weights_of(whole)) for whole in wholes]
-    best, least, even = None, math.inf, sum(needs) / len(rooms)
-    slots: Any = balance(needs, list(rooms), rooms)
+    entries, least, slots = None, math.inf, balance(needs, list(rooms), rooms)
     if len(slots) == len(groups):
-        renamed = dict(zip(dict.fromkeys(slots), rooms, strict=False))
-        loads = _loads(needs, slots)
+        loads = loads_of(needs, slots)
+        renamed = dict(zip(loads, rooms, strict=False))
         if starts_first and all(load <= rooms[renamed[slot]] for slot, load in loads.items()):
             slots = [renamed[slot] for slot in slots]
-        best = {name: slot for group, slot in zip(groups, slots, strict=True) for name in group}
+        entries = {name: slot for group, slot in zip(groups, slots, strict=True) for name in group}
         least = max(loads.values(), default=0)
-    # First only what is too large is cut, and then anything.
-    for largest_whole in (even if is_pipeline else max(rooms.values()), 0):
-        if best is not None and (not is_pipeline or least <= _WORTH_A_CUT * even):
-            break
-        by_group = [
-            layers_of(whole, even / FINENESS)
-            if need > largest_whole
-            else [Layer([""], weights_of(whole))]
-            for whole, need in zip(wholes, needs, strict=True)
-        ]
-        sizes = [training_bytes(layer.weights) for layers in by_group for layer in layers]
-        slots = partition(sizes, sizes, rooms)
-        if (
-            slots is not None
-            and (most := max(_loads(sizes, slots).values())) * _WORTH_A_CUT < least
-        ):
-            best, least, rest = {}, most, iter(slots)
-            for group, layers in zip(groups, by_group, strict=True):
-                best |= _by_member(group, cuts_of(layers, [next(rest) for _ in layers]))
-    return best
-
-
-def _loads(sizes: Sequence[int], slots: Sequence[torch.device]) -> Counter[torch.device]:
-    loads = Counter[torch.device]()
-    for size, slot in zip(sizes, slots, strict=True):
-        loads[slot] += size
-    return loads
+        if not is_pipeline or not groups:
+            return entries
+    layers = [layers_of(whole, sum(needs) / len(rooms) / FINENESS) for whole in wholes]
+    sizes = [[(size := training_bytes(x.weights), size) for x in of_group] for of_group in layers]
+    if (devices := fewest_cuts(sizes, rooms, least, is_pipeline=is_pipeline)) is None:
+        return entries
+    cuts = map(cuts_of, ([layer.paths for layer in of_group] for of_group in layers), devices)
+    return dict(ChainMap(*map(_by_member, groups, cuts)))
 
 
 def _by_member(group: Group, cuts: dict[str, torch.device]) -> dict[str, Any]:

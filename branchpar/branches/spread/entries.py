@@ -16,7 +16,7 @@ from ...core.placement import (
     stages_of,
     weights_of,
 )
-from .layers import Layer, balanced_cuts, cuts_of, layers_of
+from .layers import balanced_cuts, cuts_of, layers_of
 
 Cuts = dict[str, torch.device]
 
@@ -74,7 +74,7 @@ def _cuts_at(module: nn.Module, prefix: str, devices: Mapping[str, torch.device]
             f'some of {prefix[:-1]!r} would have no device.\nGive one for all, under "".'
         )
     owners = {"": next(iter(owners.values()))} | owners
-    return cuts_of([Layer([path], []) for path in owners], list(owners.values()))
+    return cuts_of([[path] for path in owners], list(owners.values()))
 
 
 def entry_of(module: nn.Module, cuts: Cuts) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ...core.placement import Slot, connected, device_at, own_weights, training_bytes, weights_of
 
 _STACKS = nn.Sequential, nn.ModuleList
+_WORTH_A_CUT = 1.15  # Of the busiest device's load. Each cut costs copies, and adds a bubble.
 FINENESS = 4  # A part of more than this fraction of a device's share is cut, if it can be.
 
 
@@ -102,9 +104,46 @@ def partition(
     return filled(high * (1 + 1e-9))
 
 
-def cuts_of(layers: Sequence[Layer], devices: Sequence[Slot]) -> dict[str, Slot]:
-    """Return the layers' devices by submodule name, without those that their parents' imply."""
-    named = {path: d for layer, d in zip(layers, devices, strict=True) for path in layer.paths}
+def fewest_cuts(
+    branches: Sequence[Sequence[tuple[float, float]]],
+    rooms: Mapping[Slot, float],
+    uncut: float,
+    *,
+    is_pipeline: bool,
+) -> list[list[Slot]] | None:
+    """Return a slot for each layer of each branch, or None if no cuts are needed or none fit.
+
+    Args:
+        branches: For each, the load and the size of each layer.
+        uncut: The busiest slot's load without cuts. Infinite if the branches do not fit whole.
+        is_pipeline: Whether a branch is also cut to even out the loads.
+    """
+    wholes = [(sum(load for load, _ in b), sum(size for _, size in b)) for b in branches]
+    even, best, least = sum(load for load, _ in wholes) / len(rooms), None, uncut
+    too_large = [s > max(rooms.values()) or (is_pipeline and n > even) for n, s in wholes]
+    for may_cut in (too_large, [True] * len(branches)):
+        if least < math.inf and (not is_pipeline or least <= _WORTH_A_CUT * even):
+            break
+        parts = [b if cut else [w] for b, w, cut in zip(branches, wholes, may_cut, strict=True)]
+        loads, sizes = zip(*chain(*parts), strict=True)
+        slots = partition(loads, sizes, rooms)
+        if slots and (most := max(loads_of(loads, slots).values())) * _WORTH_A_CUT < least:
+            rest, least = iter(slots), most
+            pairs = zip(branches, may_cut, strict=True)
+            best = [[next(rest) for _ in b] if cut else [next(rest)] * len(b) for b, cut in pairs]
+    return best
+
+
+def loads_of(loads: Sequence[float], slots: Sequence[Slot]) -> dict[Slot, float]:
+    totals = dict.fromkeys(slots, 0.0)
+    for load, slot in zip(loads, slots, strict=True):
+        totals[slot] += load
+    return totals
+
+
+def cuts_of(layers: Sequence[Sequence[str]], devices: Sequence[Slot]) -> dict[str, Slot]:
+    """Return the device under each of the layers' names, unless its parent's implies it."""
+    named = {path: d for paths, d in zip(layers, devices, strict=True) for path in paths}
     return {
         path: device
         for path, device in named.items()
@@ -118,4 +157,4 @@ def balanced_cuts(module: nn.Module, devices: Sequence[torch.device]) -> dict[st
     sizes = [training_bytes(layer.weights) + 1 for layer in layers]  # A lazy one has no size yet.
     chosen = partition(sizes, sizes, dict.fromkeys(devices[: len(layers)], math.inf), uses_all=True)
     assert chosen is not None
-    return cuts_of(layers, chosen)
+    return cuts_of([layer.paths for layer in layers], chosen)

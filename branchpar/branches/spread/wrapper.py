@@ -281,6 +281,7 @@ class Parallelized(nn.Module):
             strategy=options.strategy,
             is_static=options.static,
             modules=[self._model],
+            chunks=options.chunks,
         )
 
     def extra_repr(self) -> str:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from statistics import median
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..timeline import Span
 from . import suggestion
 from .inspection import Inspection
 from .kernels import ProfiledStep
-from .lanes import covered, spans_of
+from .lanes import bubbles_of, covered, spans_of
 from .launch_queue import longest_delay
 from .matching import name_kernels
 from .sections import names_of, sections_of
@@ -110,6 +110,9 @@ class Analysis:
             self._rest = kernels[None, "other"] + measured.inspection.on_cpu[None]
         self._work = self._rest + inside
         self._run = sorted(measured.usual, key=_length)[(len(measured.usual) - 1) // 2]
+        is_staged = any(branch.stages > 1 for branch in self._branches.values())
+        is_staged |= any(section.inventory.chunks > 1 for section in self._sections.values())
+        self._bubbles = tuple(bubbles_of(self._run)) if is_staged else ()
 
     def _is_shown(self, branch: Branch) -> bool:
         section = self._sections.get(branch.key.owner)
@@ -130,8 +133,10 @@ class Analysis:
             for branches in self._rounds:
                 ends: dict[Key, float] = {}
                 for branch in branches:
-                    start = max((ends.get(need, 0.0) for need in branch.needs), default=0.0)
                     seconds = sum(self._times[branch.key][phases]) / calls[branch.key]
+                    if branch.key in ends:  # Its first stage is free for the next chunk earlier.
+                        ends[branch.key] -= seconds * (1 - 1 / branch.stages)
+                    start = max((ends.get(need, 0.0) for need in branch.needs), default=0.0)
                     ends[branch.key] = start + seconds
                 total += max(ends.values(), default=0.0)
         return total
@@ -160,8 +165,8 @@ class Analysis:
 
     def _fill(self) -> float:
         """Return the branches' utilisation of their common device, or 0 if they have none."""
-        places = {(branch.device, branch.is_pinned) for branch in self._branches.values()}
-        if len(places) > 1 or any(is_pinned for _, is_pinned in places):
+        places = {branch.device for branch in self._branches.values()}
+        if len(places) > 1 or any(b.is_pinned or b.stages > 1 for b in self._branches.values()):
             return 0.0
         if not self._measured.devices:
             cores = min(torch.get_num_threads(), os.cpu_count() or 1)
@@ -218,7 +223,7 @@ class Analysis:
         return {
             key: BranchProfile(
                 self._names[key],
-                str(branch.device) if branch.device else None,
+                str(branch.device) if branch.device and branch.stages == 1 else None,
                 self._rows[key].runs_as,
                 **dict(zip(_PHASES, self._times[key], strict=True)),
                 host=sum(self._host[key, phase] for phase in _PHASES),
@@ -244,6 +249,9 @@ class Analysis:
     def _notes(self) -> Iterator[str]:
         if self._measured.devices and not self._is_traced:
             yield "The profiler shows no kernels for these devices, so times are the host's."
+        for lane, bubbles in groupby(self._bubbles, lambda span: span.lane):
+            seconds = in_time(sum(span.end - span.start for span in bubbles))
+            yield f"{lane.split()[0]} idles for {seconds} of the timeline, in bubbles."
         if self._measured.inspection.watch.is_checkpointed:
             yield "Under checkpointing, backward times are not told apart rightly by branch."
 
@@ -252,7 +260,7 @@ class Analysis:
         unseen = {k for k, row in self._rows.items() if k not in seen and row.runs_as != "fused"}
         if unseen:
             name_kernels(self._run.kernels, self._measured.alone[-1].kernels, unseen)
-        return spans_of(self._run, self._names, Thread.current())
+        return spans_of(self._run, self._names, Thread.current()) + self._bubbles
 
     def report(self) -> ProfileReport:
         measured, notes, sections = self._measured, list(self._notes()), self._sections.values()
@@ -261,10 +269,8 @@ class Analysis:
         copied, copying = sum(k.copied for k in copies), covered((k.start, k.end) for k in copies)
         bandwidth = copied / copying if copied >= _MEASURABLE_BYTES else _USUAL_BANDWIDTH
         seconds = {key: sum(times) for key, times in self._times.items()}
-        peaks = measured.inspection.peaks
-        problems = [
-            suggestion.problem_of(section, self._rounds, seconds, peaks) for section in sections
-        ]
+        known = self._rounds, seconds, measured.inspection
+        problems = [suggestion.problem_of(section, *known) for section in sections]
         try:
             suggested, moves = suggestion.suggest(problems, bandwidth, None)
         except NoRoom as error:
@@ -296,6 +302,8 @@ class Analysis:
         verdict = judge(facts)
         notes += [f"{wait} waits for the GPU." for wait in waits[verdict.kind == "host sync" :][:3]]
         devices = dict.fromkeys(b.device for b in self._branches.values() if b.device is not None)
+        if any(branch.stages > 1 for branch in self._branches.values()):
+            devices = dict.fromkeys(measured.devices)
         places = words_for(list(devices or sorted(measured.inspection.devices, key=str)))
         return ProfileReport(
             name=self._subject.name,

@@ -8,18 +8,20 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.flop_counter import flop_registry
 
 from ...core import internals, trees
 from ...core.dispatch.ops import Op
 from ...core.dispatch.tracer import traced_by
 from ...core.fallback import users_line
-from ...core.placement import is_accelerator, is_plain, memory_of
+from ...core.placement import is_accelerator, is_plain, memory_of, size_in_bytes
 from . import stopwatch
 from .restorer import StateRestorer
 from .stopwatch import Key, Stopwatch
 
 _LONG_ON_CPU = 1e-4  # A shorter operation is mostly its launch.
+_FLOPS_A_BYTE = 50  # About what a GPU computes in the time in which it reads a byte.
 _COPY = "a copy between the CPU and the GPU"
 _SYNCHRONIZE = ("synchronize", "_cuda_synchronize", "_accelerator_synchronizeDevice")
 
@@ -37,6 +39,8 @@ class Inspection:
     Attributes:
         peaks: By branch, the peak bytes of the tensors that it created.
         on_cpu: By branch, the seconds in long operations of the CPU.
+        work: By branch and by the id of a parameter, an estimate of the forward's work from its use
+            to the next one's. ``activations`` has the bytes that this work has made.
         elements: The size of each operation's largest tensor, summed over all ``operations``.
     """
 
@@ -47,6 +51,9 @@ class Inspection:
         self.peaks: Counter[Key | None] = Counter()
         self.on_cpu: dict[Key | None, float] = defaultdict(float)
         self.operations = self.elements = 0
+        self.work: dict[Key | None, Counter[int]] = defaultdict(Counter)
+        self.activations: dict[Key | None, Counter[int]] = defaultdict(Counter)
+        self._weight: dict[Key | None, int] = {}  # The latest that each branch has used.
         self._held: Counter[Key | None] = Counter()
         self._made: dict[Hashable, Any] = {}
 
@@ -82,6 +89,8 @@ class Inspection:
             self.elements += max(
                 (tensor.numel() for tensor in (*tensors, *results) if is_plain(tensor)), default=0
             )
+        if key is not None and not internals.in_backward():
+            self._note_layer(op, key, result)
         if any(map(is_accelerator, devices)):
             if what := self._why_it_waits(op, key, devices):
                 self._note_wait(key, what)
@@ -92,6 +101,19 @@ class Inspection:
             if memory_of(tensor) not in operands and memory_of(tensor) not in self._made:
                 self._count(tensor, key)
         return result
+
+    def _note_layer(self, op: Op, key: Key, result: Any) -> None:
+        for tensor in op.tensors:
+            if isinstance(tensor, nn.Parameter):
+                self._weight[key] = id(tensor)
+        if op.info.is_view or key not in self._weight or not all(map(is_plain, op.tensors)):
+            return
+        made = size_in_bytes(trees.tensors_in(result))
+        formula = flop_registry.get(getattr(op.operator, "overloadpacket", None))
+        flops = formula(*op.args, **op.kwargs, out_val=result) if formula else 0
+        moved = made + size_in_bytes(op.tensors)
+        self.work[key][self._weight[key]] += max(moved, flops // _FLOPS_A_BYTE)
+        self.activations[key][self._weight[key]] += made
 
     def _note_wait(self, key: Key | None, what: str) -> None:
         """Record a host sync with the user's source line, unless it is a copy by branchpar."""

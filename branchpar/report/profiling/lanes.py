@@ -6,6 +6,8 @@ from ..timeline import Span
 from .kernels import ProfiledStep, TracedKernel
 from .stopwatch import Key, Thread
 
+_SHORTEST_BUBBLE = 0.005  # Of a step. A shorter gap is that between any two kernels.
+
 
 def covered(intervals: Iterable[tuple[float, float]]) -> float:
     """Return the length of the union of some intervals.
@@ -41,6 +43,18 @@ def spans_of(run: ProfiledStep, names: Mapping[Key, str], main_thread: Thread) -
             phase = "copy" if kernel.copied else kernel.phase if name is not None else "other"
             rows.append((lane, name, phase, kernel.start, kernel.end, kernel.name))
     return tuple(Span(*row[:3], row[3] - origin, row[4] - origin, row[5]) for row in rows)
+
+
+def bubbles_of(run: ProfiledStep) -> Iterator[Span]:
+    """Yield the spans in which a device runs nothing, from the step's first kernel to its last."""
+    for device in sorted({kernel.device for kernel in run.kernels}, key=lambda d: d.index):
+        reach, last = min(k.start for k in run.kernels), max(k.end for k in run.kernels)
+        busy = sorted((k.start, k.end) for k in run.kernels if k.device == device)
+        shortest, origin = _SHORTEST_BUBBLE * (last - reach), run.watch.start
+        for start, end in (*busy, (last, last)):
+            if start - reach > shortest:
+                yield Span(f"{device} idle", None, "bubble", reach - origin, start - origin)
+            reach = max(reach, end)
 
 
 def _streams(kernels: list[TracedKernel]) -> Iterator[tuple[str, list[TracedKernel]]]:

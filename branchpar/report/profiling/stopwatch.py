@@ -67,6 +67,7 @@ class Branch:
     Attributes:
         traffic: The bytes of its inputs and outputs with their gradients, by the branch on the
             other side, if any, and that side's device.
+        stages: How many devices it is spread over.
         copied: The bytes that cross devices. A copy that serves several branches counts once.
     """
 
@@ -75,6 +76,7 @@ class Branch:
     needs: list[Key]
     follows: Key | None
     is_pinned: bool
+    stages: int = 1
     traffic: Counter[tuple[Key | None, torch.device | None]] = field(default_factory=Counter)
     copied: int = 0
 
@@ -219,7 +221,12 @@ class _Chart:
                 needs = [*needs, latest.get(first)]
                 is_pinned = isinstance(task.lane, torch.Stream)
                 self.branches[index] = Branch(
-                    key, task.device, list(filter(None, needs)), latest.get(first), is_pinned
+                    key,
+                    task.device,
+                    list(filter(None, needs)),
+                    latest.get(first),
+                    is_pinned,
+                    len(set(task.stages)) or 1,
                 )
                 latest[first] = key
                 self._take(index, None, calls[index])

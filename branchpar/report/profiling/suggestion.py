@@ -3,20 +3,26 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import torch
+from torch import nn
 
+from ...branches.spread.layers import cuts_of, fewest_cuts, layers_of, loads_of
 from ...core.placement import (
     connected,
     distinct,
     free_memory,
     is_accelerator,
     size_in_bytes,
+    spread_of,
+    training_bytes,
     usable_devices,
 )
-from ..planner import Piece, Planner
+from ..planner import NoRoom, Piece, Planner
+from .inspection import Inspection
 from .sections import Section
 from .stopwatch import Branch, Key
 
@@ -29,6 +35,8 @@ class Problem:
         pieces: The branches. A piece whose ``choices`` are set already cannot move.
         kept: The bytes that each piece holds between steps.
         form: The present placement, as a list or a dict.
+        layers: For each piece, the names, seconds and bytes of its layers. Empty to cut none.
+        spread: By device, the bytes of spread branches, which ``kept`` leaves out.
         slots: For each entry of ``form`` that may move, the index of its piece.
     """
 
@@ -38,8 +46,11 @@ class Problem:
     kept: list[int]
     form: Any
     slots: dict[Any, int]
+    layers: Sequence[Sequence[tuple[list[str], float, float]]] = ()
+    spread: Mapping[str, int] = field(default_factory=dict)
+    is_pipeline: bool = False
 
-    def placement(self, devices: Sequence[str]) -> Any:
+    def placement(self, devices: Sequence[Any]) -> Any:
         form = self.form.copy()
         for entry, index in self.slots.items():
             form[entry] = devices[index]
@@ -85,7 +96,7 @@ def problem_of(
     section: Section,
     rounds: Sequence[Sequence[Branch]],
     seconds: Mapping[Key, float],
-    peaks: Mapping[Any, int],
+    inspection: Inspection,
 ) -> Problem:
     """Turn a section's measurements into the planner's input."""
     network, form = _Network(section.owner, rounds), section.inventory.placement
@@ -105,7 +116,7 @@ def problem_of(
         Piece(
             f"{section.noun} {section.rows[key.part].name!r}",
             seconds[key],
-            kept[index] + peaks[key],
+            kept[index] + inspection.peaks[key],
             () if fixed.isdisjoint(teams[index]) else [network.present[index]],
             network.needs[index],
             network.ties[index],
@@ -113,14 +124,48 @@ def problem_of(
         )
         for key, index in network.places.items()
     ]
-    return Problem(section.path, pieces, network.present, kept, form, slots)
+    spread = Counter[str]()
+    for key, index in network.places.items():
+        if spread_of(weights := distinct(section.inventory.weights[key.part])):
+            for weight in weights:
+                spread[str(weight.device)] += size_in_bytes([weight])
+            # It may be spread for the sake of its optimizer.
+            memory, kept[index] = training_bytes(weights) + inspection.peaks[key], 0
+            pieces[index] = replace(pieces[index], memory=memory)
+    may_cut = section.inventory.parts and all(len(team) == 1 for team in teams.values())
+    keys = network.places if may_cut and not fixed else ()
+    layers = [_layers(section.inventory.parts[k.part], seconds[k], k, inspection) for k in keys]
+    how = layers, dict(spread), section.inventory.chunks > 1
+    return Problem(section.path, pieces, network.present, kept, form, slots, *how)
+
+
+def _layers(
+    module: nn.Module, seconds: float, key: Key, inspection: Inspection
+) -> list[tuple[list[str], float, float]]:
+    """Divide a branch's measured time and peak memory among its layers, by what each has done."""
+    layers = layers_of(module, 0)
+
+    def shares(counts: Counter[int]) -> list[float]:
+        sums = [1 + sum(counts[i] for i in set(map(id, layer.weights))) for layer in layers]
+        return [part / total for total in [sum(sums)] for part in sums]
+
+    rows = zip(
+        layers, shares(inspection.work[key]), shares(inspection.activations[key]), strict=True
+    )
+    return [
+        (layer.paths, work * seconds, training_bytes(layer.weights) + made * inspection.peaks[key])
+        for layer, work, made in rows
+    ]
 
 
 def _free_memory(problems: Sequence[Problem]) -> dict[str, float]:
     """Return the bytes that each device would have free if it held none of the branches."""
     free = {str(device): free_memory(device) for device in usable_devices()}
     for problem in problems:
-        for size, name in zip(problem.kept, problem.present, strict=True):
+        for name, size in (
+            *zip(problem.present, problem.kept, strict=True),
+            *problem.spread.items(),
+        ):
             free[name] = (free[name] if name in free else free_memory(torch.device(name))) + size
     return free
 
@@ -145,12 +190,42 @@ def suggest(
             choices = [*accelerators, *[device] * (is_mixed and device == "cpu")] or list(free)
             pieces.append(replace(piece, choices=piece.choices or choices))
             room |= {name: math.inf for name in piece.choices if name not in free}
-        best = Planner(pieces, dict(room), bandwidth).best(problem.present)
-        moves |= best != problem.present and len(free) + len(accelerators) > 1
-        for piece, device in zip(pieces, best, strict=True):
-            room[device] -= piece.memory
+        best = _best(problem, pieces, room, accelerators, bandwidth)
+        moves |= (
+            best != problem.present and not problem.spread and len(free) + len(accelerators) > 1
+        )
         placements[problem.path] = problem.placement(best)
     return _unwrapped(placements), moves
+
+
+def _best(
+    problem: Problem,
+    pieces: list[Piece],
+    room: dict[str, float],
+    accelerators: list[str],
+    bandwidth: float,
+) -> list[Any]:
+    """Return each piece's device or cuts, and take the memory for them from ``room``."""
+    whole, error, uncut = list[str](), None, math.inf
+    try:
+        whole = Planner(pieces, dict(room), bandwidth).best(problem.present)
+        uncut = max(loads_of([piece.seconds for piece in pieces], whole).values(), default=0)
+    except NoRoom as no_room:
+        error = no_room
+    costs, cut = [[layer[1:] for layer in layers] for layers in problem.layers], None
+    if costs and accelerators and "cpu" not in whole:
+        rooms = {name: room[name] for name in accelerators}
+        cut = fewest_cuts(costs, rooms, uncut, is_pipeline=problem.is_pipeline)
+    if cut is None:
+        if error is not None:
+            raise error
+        for piece, device in zip(pieces, whole, strict=True):
+            room[device] -= piece.memory
+        return whole
+    for (_, size), device in zip(chain(*costs), chain(*cut), strict=True):
+        room[device] -= size
+    entries = map(cuts_of, ([layer[0] for layer in layers] for layers in problem.layers), cut)
+    return [cuts if len(cuts) > 1 else cuts[""] for cuts in entries]
 
 
 def to_state(problems: Sequence[Problem], bandwidth: float) -> dict[str, Any]:
