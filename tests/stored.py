@@ -84,7 +84,10 @@ def behaviour(name, value):
     if name.endswith("state"):
         return value
     if name.endswith("placement"):
-        return value.to_dict()
+        report = value.to_dict()
+        for total in (total for section in report["sections"] for total in section["devices"]):
+            assert total.pop("need", None) is total.pop("room", None) is None  # Added later.
+        return report
     if isinstance(value, nn.Module):
         return value(X), dict(value.state_dict()), getattr(value, "devices", None)
     if isinstance(value, bp.ParallelTrainer):

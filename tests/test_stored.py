@@ -78,7 +78,8 @@ def test_a_moved_class_opens_before_the_package_is_imported(name):
 
 def test_a_pickle_names_only_public_paths():
     named = set()
-    for _, value in stored.everything():
+    later = branchpar.NoChunk(1), branchpar.ParallelBranches([torch.nn.ReLU()], chunks=2)
+    for _, value in [*stored.everything(), (None, later)]:
         archive = zipfile.ZipFile(saved(value))
         (data,) = (archive.read(own) for own in archive.namelist() if own.endswith("data.pkl"))
         named |= {what for code, what, _ in pickletools.genops(data) if code.name == "GLOBAL"}

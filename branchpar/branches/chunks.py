@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.rnn import PackedSequence
 
 from ..core import arrays, objects, trees
@@ -23,6 +22,7 @@ from .execution.pipeline import pipelined, shifted
 from .execution.plan import Plan
 
 _WHOLE = "Wrap it in NoChunk, if every chunk is to get all of it"
+_NORMS: Any = tuple(kind for name, kind in vars(nn).items() if "BatchNorm" in name)
 _RECURRENT = "lstm", "gru", "rnn_tanh", "rnn_relu"
 
 
@@ -40,7 +40,7 @@ class Chunks:
             for title, module in modules.items()
             for path, inner in module.named_modules()
         ]
-        self._norms = [pair for pair in self._inside if isinstance(pair[1], _BatchNorm)]
+        self._norms = [pair for pair in self._inside if isinstance(pair[1], _NORMS)]
 
     def pipeline(self, plan: Plan) -> Plan:
         return pipelined(plan, self.count)

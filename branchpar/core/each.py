@@ -132,16 +132,18 @@ class NoChunk:
 
     value: Any
 
-    is_used = False  # Until one is made, no call has to be searched for it.
+    _is_used = False  # Until one is made, no call has to be searched for it.
 
-    def __new__(cls, *_: Any, **__: Any) -> "NoChunk":
-        NoChunk.is_used = True
-        return super().__new__(cls)
+    def __post_init__(self) -> None:
+        NoChunk._is_used = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoChunk, (self.value,)  # One from a loader's worker has to count too.
 
 
 def unchunked(call: Call) -> Call:
     """Return the call with each ``NoChunk`` replaced by its value."""
-    if not NoChunk.is_used or trees.is_flat(call):
+    if not NoChunk._is_used or trees.is_flat(call):
         return call
     return trees.map_leaves(lambda x: x.value if isinstance(x, NoChunk) else x, call, (NoChunk,))
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -47,7 +47,7 @@ class Problem:
     form: Any
     slots: dict[Any, int]
     layers: Sequence[Sequence[tuple[list[str], float, float]]] = ()
-    spread: Mapping[str, int] = field(default_factory=dict)
+    spread: Sequence[tuple[str, int]] = ()
     is_pipeline: bool = False
 
     def placement(self, devices: Sequence[Any]) -> Any:
@@ -135,7 +135,7 @@ def problem_of(
     may_cut = section.inventory.parts and all(len(team) == 1 for team in teams.values())
     keys = network.places if may_cut and not fixed else ()
     layers = [_layers(section.inventory.parts[k.part], seconds[k], k, inspection) for k in keys]
-    how = layers, dict(spread), section.inventory.chunks > 1
+    how = layers, list(spread.items()), section.inventory.chunks > 1
     return Problem(section.path, pieces, network.present, kept, form, slots, *how)
 
 
@@ -164,7 +164,7 @@ def _free_memory(problems: Sequence[Problem]) -> dict[str, float]:
     for problem in problems:
         for name, size in (
             *zip(problem.present, problem.kept, strict=True),
-            *problem.spread.items(),
+            *problem.spread,
         ):
             free[name] = (free[name] if name in free else free_memory(torch.device(name))) + size
     return free
