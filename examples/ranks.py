@@ -3,18 +3,34 @@
 Run `torchrun --nproc-per-node=2 -m examples.ranks`. Every rank runs all of this file.
 """
 
+import copy
 import os
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from branchpar import Each, ParallelBranches, ParallelTrainer, least_squares
+from branchpar import CapturedStep, Each, ParallelBranches, ParallelTrainer, least_squares
 
 
 def tower():
     return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+
+
+def train(model, x, *, replays):
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+
+    def step(x):
+        optimizer.zero_grad()
+        (loss := (model(x) - x[:, :1]).square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    run = CapturedStep(step, optimizer) if replays else step
+    return [run(x) for _ in range(50)][-1].item()
 
 
 def main():
@@ -29,14 +45,15 @@ def main():
     x = torch.randn(60, 8).to(device)
 
     # One model, and a part of the batch for each rank.
-    branches = ParallelBranches([tower(), tower()], device, merge="sum", static=True)
-    model, own = DistributedDataParallel(branches), x[rank::size]
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
-    for _ in range(50):
-        optimizer.zero_grad()
-        (loss := (model(own) - own[:, :1]).square().mean()).backward()
-        optimizer.step()
-    say(f"Data parallel: a loss of {loss.item():.3f}")
+    branches, own = ParallelBranches([tower(), tower()], device, merge="sum"), x[rank::size]
+    loss = train(DistributedDataParallel(copy.deepcopy(branches)), own, replays=True)
+    say(f"Data parallel: a loss of {loss:.3f}")
+
+    # The same, with a part of the weights for each rank too.
+    mesh = init_device_mesh(device.type, (size,))
+    for module in (*branches, branches):
+        fully_shard(module, mesh=mesh)
+    say(f"Fully sharded: a loss of {train(branches, own, replays=False):.3f}")
 
     # Twelve models, and some of them for each rank.
     models, targets = [tower() for _ in range(12)], Each(x @ torch.randn(12, 8, 1).to(device) / 3)

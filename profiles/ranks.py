@@ -1,21 +1,37 @@
-"""How shard= scales on single-threaded ranks of one machine. Run `python -m profiles.ranks`."""
+"""How shard= scales on single-threaded ranks of one machine. Run `python -m profiles.ranks`.
+
+With `towers`, it times a CapturedStep on one GPU under DistributedDataParallel instead.
+"""
 
 import argparse
 import os
 import subprocess
 import sys
 import time
+import warnings
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from branchpar import Each, ParallelTrainer, least_squares
+from branchpar import (
+    CapturedStep,
+    Each,
+    FallbackWarning,
+    ParallelBranches,
+    ParallelTrainer,
+    least_squares,
+)
 
-from .harness import Bar, machine, markdown, print_bars
+from . import harness
+from .by_hand import copy_of, made_on
+from .harness import Bar, Contender, machine, markdown, print_bars
 from .inverse_problems import START, curve, curves
 from .networks import mlp
+from .real_models import minimise
+from .real_workloads import towers
 
 CPU, SECONDS = torch.device("cpu"), 20
 APART = "no messages"  # Each rank has a trainer of its own, which shows what the machine allows.
@@ -81,6 +97,40 @@ def measure(name, make, trial, unit, ways, groups):
     return bars
 
 
+def replicated_towers():
+    """With one rank nothing is sent, so this shows what a replay adds around its collectives."""
+    torch.cuda.set_device(device := torch.device("cuda:0"))
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+    warnings.simplefilter("error", FallbackWarning)
+    work = made_on(device, towers)
+
+    def build(wrap_model, wrap_step):
+        head = made_on(device, partial(nn.Linear, work.width, 1))
+        branches = ParallelBranches(copy_of(work.branches), merge="cat")
+        model = wrap_model(nn.Sequential(branches, head))
+        optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
+
+        def step(x):
+            return minimise(optimizer, (model(x) - 1).pow(2).mean())
+
+        return partial(wrap_step(step, optimizer), *work.inputs)
+
+    ways = {
+        "eager, under DDP": (DistributedDataParallel, lambda step, _: step),
+        "CapturedStep": (lambda model: model, CapturedStep),
+        "CapturedStep, under DDP": (DistributedDataParallel, CapturedStep),
+    }
+    results = harness.measure(
+        [Contender(n, partial(build, *way)) for n, way in ways.items()], device
+    )
+    harness.print_heading("ranks", "DistributedDataParallel with NCCL and one rank", device)
+    print(f"\n## towers\n\n{harness.table(results)}")
+    ratio = results["CapturedStep, under DDP"].median / results["CapturedStep"].median
+    print_bars([Bar("towers: CapturedStep under DDP, time against without", ratio, 1.5, True)])
+    dist.destroy_process_group()
+
+
 WORKLOADS = {
     "solver": ("least_squares", solver, 8, ",000 curves", ()),
     "trainer": ("ParallelTrainer", trainer, 6, " steps of 64 models", ("fit", APART)),
@@ -89,8 +139,10 @@ WORKLOADS = {
 
 def main():
     parser = argparse.ArgumentParser(description="Benchmarks: ranks.")
-    parser.add_argument("workload", nargs="?", choices=WORKLOADS, help="only this one")
+    parser.add_argument("workload", nargs="?", choices=[*WORKLOADS, "towers"], help="only this one")
     chosen = parser.parse_args().workload
+    if chosen == "towers":
+        return replicated_towers()
     if "RANK" not in os.environ:
         count = max(size for size in (1, 2, 4, 8) if size <= os.cpu_count())
         torchrun = (

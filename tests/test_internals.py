@@ -85,6 +85,61 @@ def test_data_parallel_is_seen(alone):
     )
 
 
+@pytest.mark.real_devices
+def test_buckets_are_laid_out_as_the_reducers(alone):
+    def keep(_, bucket):
+        sent.append(bucket.buffer().clone())
+        (future := torch.futures.Future()).set_result(bucket.buffer())
+        return future
+
+    layers = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last), nn.BatchNorm2d(3)
+    model, sent = nn.parallel.DistributedDataParallel(nn.Sequential(*layers)), []
+    assert not internals.hook_takes_mean(model) and not internals.unusual_option(model, True)
+    model.register_comm_hook(None, keep)
+    assert internals.hook_takes_mean(model) and internals.unusual_option(model, True)
+    for is_settled in (False, True):
+        model(torch.randn(2, 2, 3, 3)).pow(3).sum().backward()
+        assert internals.is_reducer_at_rest(model) == is_settled
+    (bucket,) = internals.new_buckets(model)
+    for view, parameter in zip(bucket.views, bucket.parameters, strict=True):
+        view.copy_(parameter.grad)
+    internals.bucket_reducer(model)(bucket.handle)
+    assert len(sent) == 3 and torch.equal(sent[1], sent[2])
+    assert [len(group) for group in internals.buffer_groups(model)] == [2, 1]
+    output = model(torch.randn(2, 2, 3, 3))
+    assert not internals.is_reducer_at_rest(model)
+    output.sum().backward()
+    assert internals.is_reducer_at_rest(model) and len(sent) == 4
+
+
+def test_autograd_restores_the_modes_that_a_hook_or_a_callback_leaves():
+    def leave(_):
+        seen.append(internals.under_dispatch_mode())
+        internals.leave_dispatch_modes()
+        internals.after_backward(internals.leave_dispatch_modes)
+        seen.append(internals.under_dispatch_mode())
+
+    leaves, seen = [torch.ones(1, requires_grad=True) for _ in "ab"], []
+    for leaf in leaves:
+        leaf.register_post_accumulate_grad_hook(leave)
+    with internals.pushed(Tracer(lambda op: op.run())):
+        (leaves[0] * leaves[1]).backward()
+        assert seen == [True, False] * 2 and internals.under_dispatch_mode()
+
+
+def test_a_leaf_keeps_all_but_its_node_in_a_swap():
+    leaf, seen = nn.Parameter(torch.ones(1)), []
+    node, alias = torch.autograd.graph.get_gradient_edge(leaf).node, leaf.detach()
+    node.register_hook(lambda *_: seen.append("node"))
+    leaf.register_hook(lambda _: seen.append("leaf"))
+    for _ in range(2):
+        internals.swap_nodes(leaf, alias)
+        (leaf * 2).backward()
+    assert seen == ["leaf", "leaf", "node"] and leaf.grad == 4
+    leaf.data, leaf.grad = leaf.data.double(), None
+    assert leaf.grad_dtype is torch.float64
+
+
 def test_the_stream_warning_is_off_for_one_backward():
     def switch_off():
         if internals.in_backward():

@@ -23,6 +23,7 @@ from .layout import BranchPlacement, Layout
 from .module_index import ModuleIndex
 from .options import Options
 from .replay_seam import FusionStatus, Recordings, fusion_session
+from .sharded import for_fsdp
 
 if TYPE_CHECKING:
     from .chunks import Chunks
@@ -91,7 +92,10 @@ class Runner:
     def locate(self, calls: list[Call]) -> RunInfo:
         """Find each task's device and the home device, and give those different seeds."""
         layout, sources = self.graph.locate(calls)
-        home = self.graph.options.current_home or next(filter(None, sources), None)
+        home = self.graph.options.current_home
+        if any(traits.is_sharded for traits in self.graph.module_index.traits):
+            layout, home = for_fsdp(layout, self.graph.options), self.graph.options.home
+        home = home or next(filter(None, sources), None)
         if streams.is_capturing():
             layout = replace(layout, capturing=True)
         info = RunInfo(layout, home or layout.placements[0].device, sources)

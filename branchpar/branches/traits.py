@@ -22,12 +22,14 @@ class Traits(NamedTuple):
         is_compiled: It is compiled or static, and may stop to compile or record on any call.
         has_hooks: Its modules have hooks, which fire in the loop's order.
         has_rnn_dropout: It draws from the one state that cuDNN keeps for a GPU's recurrent layers.
+        is_sharded: FSDP gathers its weights for each call.
     """
 
     replays_graphs: bool = False
     is_compiled: bool = False
     has_hooks: bool = False
     has_rnn_dropout: bool = False
+    is_sharded: bool = False
 
 
 def traits_of(modules: Iterable[nn.Module], *functions: Callable[..., Any]) -> Traits:
@@ -38,6 +40,7 @@ def traits_of(modules: Iterable[nn.Module], *functions: Callable[..., Any]) -> T
         bool(replays) or any(getattr(module, "_is_static", False) is True for module in modules),
         any(any(internals.module_hooks(module)) for module in modules),
         any(map(has_rnn_dropout, modules)),
+        any(internals.SHARDED in vars(module) for module in modules),
     )
 
 
@@ -53,6 +56,7 @@ class TraitsWatch:
         return (
             list(map(dict.get, self._attributes, repeat("forward"))),
             list(map(dict.get, self._attributes, repeat("_compiled_call_impl"))),
+            list(map(dict.get, self._attributes, repeat(internals.SHARDED))),
             list(map(id, filter(None, self._hooks))),
             list(map(has_rnn_dropout, self._rnns)),
         )

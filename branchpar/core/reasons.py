@@ -28,7 +28,10 @@ class Cause(enum.Enum):
     PARAMETER_HOOK = "a parameter has a hook, which only CapturedStep and static branches replay"
     REGISTERS_HOOK = "it registers a hook on a weight, an argument or a result as it runs"
     HOOK_CHANGES = "a hook that it registers as it runs removes or changes itself"
-    DATA_PARALLEL = "DistributedDataParallel works through hooks"
+    DATA_PARALLEL = "its DistributedDataParallel {what}"
+    BUSY_REDUCER = "DistributedDataParallel has yet to settle its buckets, or awaits a backward"
+    REPLICA_INSIDE = "{what} is a DistributedDataParallel, which only a CapturedStep replays"
+    SHARDED = "FSDP gathers and frees its weights on every call"
     TORCHSCRIPT = "{what} is TorchScript, whose modes and attributes cannot be guarded"
     CHANGES_ITSELF = (
         "it changes {what} as it runs{where}, and a replay would not; "

@@ -162,7 +162,7 @@ class Replayer(LifeCycle[Call, Paths]):
 
     def _run_unrecorded(self, call: Call) -> Any:
         with keys.eagerly():  # Static modules inside would see nothing but the odd calls.
-            return self.function(*call[0], **call[1])
+            return self.run_plainly(call)
 
     def observe(self, request: _Request) -> Any:
         entry = request.entry
@@ -255,7 +255,7 @@ class Replayer(LifeCycle[Call, Paths]):
                 self.block(key, [reason._replace(lasting=is_lasting)])
             free_failed_capture(reason)
             generators.restore()  # The call is about to be made again.
-            return self.function(*call[0], **call[1])
+            return self.run_plainly(call)
         if not self.fallback_reasons:
             self.count_replay()
         # Whatever the recording differs in, it is what the function did on this call.

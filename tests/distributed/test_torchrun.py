@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -28,8 +29,8 @@ def torchrun(count, *arguments, **variables):
     return run(*command, *arguments, **ON_LOOPBACK, **variables)
 
 
-def on_ranks(count, checkpoint, backend="gloo", tests=""):
-    options = "-x", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", tests
+def on_ranks(count, checkpoint, backend="gloo", tests="", *more):
+    options = *more, "-x", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", tests
     variables = {"BRANCHPAR_BACKEND": backend, "BRANCHPAR_CHECKPOINT": str(checkpoint)}
     printed = torchrun(count, "-m", "pytest", "tests/ranks", *options, **variables)
     assert printed.count(" passed") == count
@@ -37,8 +38,16 @@ def on_ranks(count, checkpoint, backend="gloo", tests=""):
 
 @pytest.mark.real_devices
 def test_three_ranks_and_then_two(tmp_path):
-    on_ranks(3, tmp_path / "run.pt")
-    on_ranks(2, tmp_path / "run.pt", tests="checkpoint or every_rank or branches")
+    on_ranks(3, tmp_path / "run.pt", tests="not replayed_replicas")
+    again = "checkpoint or every_rank or branches"
+    on_ranks(2, tmp_path / "run.pt", tests=f"({again}) and not replayed_replicas and not fsdp")
+
+
+@pytest.mark.accelerators(1)
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.gpus(1))])
+def test_ranks_replay_their_steps(count, pytestconfig):
+    more = ["--simulator"] if pytestconfig.getoption("--simulator") else []
+    on_ranks(count, "", "gloo", "replayed_replicas", *more)
 
 
 @pytest.mark.separate_gpus("NCCL")
@@ -51,15 +60,17 @@ def test_nccl(count):
 @pytest.mark.separate_gpus("NCCL")
 def test_the_torchrun_example():
     printed = torchrun(2, "-m", "examples.ranks")
+    losses = re.findall(r"(?:Data parallel|Fully sharded): a loss of (.*)", printed)
+    assert len(losses) == 2 and losses[0] == losses[1] and float(losses[0]) < 0.1
     assert "12 of 12 models have learnt" in printed and "1000 of 1000 problems solved" in printed
 
 
-@pytest.mark.real_devices
-def test_a_rank_that_stalls_or_is_killed_ends_the_others(tmp_path):
+def start_three(tmp_path, *arguments):
+    """Return the exit codes of tests/ranks/abandoned.py, and what its ranks print."""
     command = sys.executable, "-m", "tests.ranks.abandoned", str(tmp_path / "store")
     options = {"cwd": ROOT, "env": os.environ | ON_LOOPBACK, "text": True}
     ranks = [
-        subprocess.Popen([*command, str(rank), "3"], stdout=subprocess.PIPE, **options)
+        subprocess.Popen([*command, str(rank), "3", *arguments], stdout=subprocess.PIPE, **options)
         for rank in range(3)
     ]
     try:
@@ -67,7 +78,20 @@ def test_a_rank_that_stalls_or_is_killed_ends_the_others(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0, -signal.SIGKILL]
+    return [rank.returncode for rank in ranks], printed
+
+
+@pytest.mark.gpus(1)
+def test_a_rank_that_raises_for_good_ends_the_replays_of_the_others(tmp_path):
+    codes, printed = start_three(tmp_path, "replayed")
+    assert codes == [0, 0, 0]
+    assert printed == [*["call 10 RuntimeError replay\n"] * 2, "call 10 ArithmeticError replay\n"]
+
+
+@pytest.mark.real_devices
+def test_a_rank_that_stalls_or_is_killed_ends_the_others(tmp_path):
+    codes, printed = start_three(tmp_path)
+    assert codes == [0, 0, -signal.SIGKILL]
     for own in printed[:2]:
         assert "solve Raised in minimize, as another rank has ended or does not answer" in own
         assert "step Raised in step, as another rank" in own

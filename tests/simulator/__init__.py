@@ -6,7 +6,7 @@ first ``backward()``, because the autograd engine counts devices only once.
 
 from branchpar.core.state.reads import UNWATCHED
 
-from . import device, kernels
+from . import collectives, device, kernels
 from .device import own_stream, take_contexts
 from .graphs import Graph
 from .ordering import Operation, Race, mark, ordered, races, reset, reuse_hazards
@@ -16,4 +16,5 @@ __all__ += ["own_stream", "take_contexts"]
 
 device.register()
 kernels.register()
+collectives.register()
 UNWATCHED.append(__name__)  # It stands for code in C++.

@@ -13,6 +13,7 @@ wrapper: ``check_scheduling`` and ``check_tracing`` try them once, before the wo
 from .checkpoints import *
 from .compiler import *
 from .cuda import *
+from .distributed import *
 from .fail_safe import UnsupportedTorch as UnsupportedTorch
 from .features import *
 from .guards import *

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from operator import attrgetter
 from types import CodeType, FrameType
@@ -145,7 +145,15 @@ def gradient_hooks(tensors: list[Tensor]) -> Iterator[Any]:
 
 
 def accumulation_hooks(tensors: list[Tensor]) -> Iterator[Any]:
-    return map(_accumulation_hooks, tensors)
+    return filter(_has_users_hook, filter(None, map(_accumulation_hooks, tensors)))
+
+
+class OwnHook(partial[None]):
+    """A post-accumulate hook of the library's, which is no reason to leave a fast path."""
+
+
+def _has_users_hook(table: dict[int, Any]) -> bool:
+    return any(type(hook) is not OwnHook for hook in table.values())
 
 
 def node_hooks(node: Any) -> dict[int, Any]:

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from types import CodeType, EllipsisType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
@@ -93,6 +93,7 @@ class Walk:
         most: How many items may be reached, beside an allowance for each module.
         others: The modules and arguments to start from too. By default, all that were ever used.
         skipped: The ids of objects that an earlier walk has gone through.
+        left_out: By class, the attributes that do not count, even if the code reads them.
 
     Attributes:
         state: The tables of all mutable state, except for ``weights``.
@@ -110,8 +111,9 @@ class Walk:
         most: int = MOST_ITEMS,
         skipped: Container[int] = (),
         others: Iterable[Any] | None = None,
+        left_out: Mapping[Any, frozenset[str]] | None = None,
     ) -> None:
-        self._skipped = skipped
+        self._skipped, self._left_out = skipped, left_out or {}
         self.state: list[Found] = []
         self.weights: list[Found] = []
         self.modules: list[tuple[nn.Module, Place]] = []
@@ -246,6 +248,9 @@ class Walk:
         if names is not None and (attributes := dict_of(value)):
             called = self._reads.only_called(kind).intersection(attributes)
             own_names = names - {name for name in called if not callable(attributes[name])}
+        for base in filter(self._left_out.__contains__, kind.__mro__):
+            own_names = frozenset(vars(value) if own_names is None else own_names)
+            own_names -= self._left_out[base]
         for table in attribute_tables(value, own_names):
             self._add(table, place, ends=_WATCHED_APART if isinstance(value, nn.Module) else _FIXED)
             if isinstance(table, Entries):

@@ -128,12 +128,15 @@ class Recording(CapturedGraph):
         """Set the outputs. Those that overlap in memory also overlap in each replay's copies."""
         self.outputs, self._sharing = outputs, overlapping(outputs)
 
-    def add_action(self, action: Callable[[], Any], what: str) -> None:
-        """Split the graph here, and call ``action`` between the parts. It cannot be undone."""
+    def add_action(self, action: Callable[[], Any], what: str | None = None) -> None:
+        """Split the graph here, and call ``action`` between the parts.
+
+        ``what`` names an action that cannot be undone, and so rules out any later guard.
+        """
         self._end()
         self._begin()
         self._steps.append(action)
-        self._last_action = what
+        self._last_action = what or self._last_action
 
     def _end(self) -> None:
         super()._end()

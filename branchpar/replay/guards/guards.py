@@ -1,7 +1,7 @@
 """Guards tell, in microseconds, whether all that a recording depends on is still as it was."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from copy import copy
 from functools import partial
@@ -32,6 +32,7 @@ class Guards:
     Args:
         roots: The modules and functions that are called, each with the name of its branch.
         reads: What that code has been seen to use. The guards of one function share it.
+        unguarded: By class of module, the attributes that the owner follows by itself.
 
     Attributes:
         modules: The modules that are used as a whole.
@@ -42,9 +43,10 @@ class Guards:
         self,
         roots: Iterable[tuple[str | None, Any]] = (),
         reads: Reads | None = None,
+        unguarded: Mapping[Any, frozenset[str]] | None = None,
     ) -> None:
         self._roots = [(root, Place(branch, name_of(root))) for branch, root in roots]
-        self.reads = reads or Reads()
+        self.reads, self._unguarded = reads or Reads(), unguarded or {}
         self.fallback_reasons: list[FallbackReason] = []
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
@@ -62,7 +64,7 @@ class Guards:
 
     def _walk(self) -> None:
         self._walked_with = self.reads.size
-        walk = Walk(self._roots, self.reads, others=self._others)
+        walk = Walk(self._roots, self.reads, others=self._others, left_out=self._unguarded)
         self._reached = set(walk.objects)
         self._state_tables, self._weight_tables = walk.state, walk.weights
         for module, place in walk.modules:
@@ -86,15 +88,21 @@ class Guards:
         self._places.setdefault(id(value), place)
         return is_new
 
-    def _refuse(self, cause: Cause, place: Place) -> None:
+    def _refuse(self, cause: Cause, place: Place, *, lasting: bool = False) -> None:
         where = self._line_of(place, is_write=False)
-        if (reason := cause(place.path, where, branch=place.branch)) not in self.fallback_reasons:
+        reason = cause(place.path, where, branch=place.branch, lasting=lasting)
+        if reason not in self.fallback_reasons:
             self.fallback_reasons.append(reason)
 
     def _watch_module(self, module: nn.Module, place: Place) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             self._refuse(Cause.TORCHSCRIPT, place)
             return
+        if internals.SHARDED in vars(module):
+            self._refuse(Cause.SHARDED, Place(place.branch, ""), lasting=True)
+        is_replica = isinstance(module, nn.parallel.DistributedDataParallel)
+        if is_replica and not isinstance(module, tuple(self._unguarded)):
+            self._refuse(Cause.REPLICA_INSIDE, place)
         self.modules.append(module)
         self.watch_hooks(internals.module_hooks(module))
 

@@ -17,6 +17,8 @@ from ...core.summary import Inventory, Summary, in_one_line, plural
 from ..guards import keys
 from .replayer import StepReplayer
 
+_QUIET = Cause.NO_GPU_WORK, Cause.BUSY_REDUCER  # These are no cause for a warning.
+
 
 @public
 class CapturedStep:
@@ -81,7 +83,7 @@ class CapturedStep:
         with self._lock:
             result = self._replayer(*args, **kwargs)
             for reason in self._replayer.fallback_reasons[:1]:
-                if reason.cause is not Cause.NO_GPU_WORK:  # That is no cause for a warning.
+                if reason.cause not in _QUIET:
                     message = f"CapturedStep({self._name}) runs eagerly: {_explain(reason)}."
                     self._warn(message, str(reason))
         return result

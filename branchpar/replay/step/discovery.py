@@ -1,14 +1,15 @@
-"""Find the modules, optimizers and schedulers that a step uses as it runs."""
+"""Find the modules, optimizers and schedulers that a step uses, and intercept their methods."""
 
 import gc
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,6 +17,7 @@ from ...core import internals
 from ..optim.update import parameters_of
 
 _ZERO_GRAD = {inspect.unwrap(owner.zero_grad).__code__ for owner in (Optimizer, nn.Module)}
+_REPLICA_FORWARD = nn.parallel.DistributedDataParallel.forward.__code__
 
 
 class StepUse:
@@ -33,7 +35,11 @@ class StepUse:
         self.has_looked = False
 
     @contextmanager
-    def watching(self, before_step: Callable[[Optimizer], Any] = id) -> Iterator[None]:
+    def watching(
+        self,
+        before_step: Callable[[Optimizer], Any] = id,
+        before_replica: Callable[[Any], Any] = id,
+    ) -> Iterator[None]:
         references: dict[int, Any] = {}
 
         def note(used: nn.Module | Optimizer) -> None:
@@ -41,7 +47,13 @@ class StepUse:
             if isinstance(used, Optimizer):
                 before_step(used)
 
-        with internals.watching_calls(note, self._on_frame):
+        def on_frame(frame: FrameType) -> None:
+            if frame.f_code is _REPLICA_FORWARD:  # However it was called.
+                note(replica := frame.f_locals["self"])
+                before_replica(replica)
+            self._on_frame(frame)
+
+        with internals.watching_calls(note, on_frame):
             yield
         # A loss module that is made anew on each call is gone by now.
         self.objects += [used for ref in references.values() if (used := ref()) is not None]
@@ -62,6 +74,28 @@ class StepUse:
 def _may_use_gradients(code: CodeType) -> bool:
     words = *code.co_names, *(value for value in code.co_consts if type(value) is str)
     return code.co_name == "backward" or not {"grad", "_grad"}.isdisjoint(words)
+
+
+@cache
+def _call_uncompiled() -> Callable[..., Any]:
+    """Return a ``call`` at which ``torch.compile`` stops, in case it compiles the whole step."""
+    return torch.compiler.disable(lambda function, /, *args, **kwargs: function(*args, **kwargs))
+
+
+@contextmanager
+def intercepted(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """In the block, a call of this method runs ``replacement(owner, method, *arguments)``."""
+    attributes = vars(owner)
+    patched = attributes.get(name)  # A scheduler puts a wrapper around its optimizer's step.
+    wrapper = partial(_call_uncompiled(), replacement, owner, getattr(owner, name))
+    vars(wrapper).update(getattr(patched, "__dict__", {}))
+    attributes[name] = wrapper
+    try:
+        yield
+    finally:
+        del attributes[name]
+        if patched is not None:
+            attributes[name] = patched
 
 
 def scheduler_states(optimizer: Optimizer) -> list[dict[str, Any]]:

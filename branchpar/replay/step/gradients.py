@@ -1,15 +1,14 @@
 """Handle ``.grad`` while a step is captured, and guard the leaf tensors that get gradients."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import product
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ...core import internals
-from ...core.reasons import Cause
+from ...core.reasons import Cause, Unreplayable, first_line
 from ...core.runtime import streams
 from ..graphs.graph import CapturedGraph, copy_into
 from ..guards.guards import Guards
@@ -143,8 +142,6 @@ def guard_leaves(guards: Guards) -> list[Tensor]:
     ]
     if any(internals.accumulation_hooks(leaves)) or any(internals.accumulator_hooks(leaves)):
         guards.fallback_reasons.append(Cause.ACCUMULATION_HOOK())
-    if any(isinstance(module, DistributedDataParallel) for module in guards.modules):
-        guards.fallback_reasons.append(Cause.DATA_PARALLEL())
     return leaves
 
 
@@ -164,13 +161,30 @@ def set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
                 leaf.grad = old
 
 
-@torch.inference_mode(False)
-def forget_streams(leaves: Sequence[Tensor]) -> None:
-    """Reset the leaves' ``AccumulateGrad`` nodes, so that they are tied to no stream.
+@contextmanager
+def new_nodes(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Give the leaves ``AccumulateGrad`` nodes for the block alone, which are tied to no stream.
 
     Such a node keeps the stream of its first use for as long as any old loss refers to it, and
-    that stream would break a capture. Torch drops the node when a leaf's dtype changes.
+    that stream would break a capture.
     """
+    with ExitStack() as stack:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            for leaf in leaves:  # The old nodes come back, since a reducer has its hooks on them.
+                try:
+                    internals.swap_nodes(leaf, alias := leaf.detach())
+                except RuntimeError as error:
+                    raise Unreplayable(Cause.RECORDING_FAILED(first_line(error), "")) from None
+                stack.callback(internals.swap_nodes, leaf, alias)
+        else:
+            _drop_nodes(trained := [leaf for leaf in leaves if leaf.requires_grad])
+            stack.callback(_drop_nodes, trained)
+        yield
+
+
+@torch.inference_mode(False)
+def _drop_nodes(leaves: Sequence[Tensor]) -> None:
+    """Have torch drop the leaves' nodes, which it does when a leaf's dtype changes."""
     for leaf in leaves:
         data = leaf.data
         other = torch.float64 if data.dtype is torch.float32 else torch.float32

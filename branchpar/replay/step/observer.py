@@ -1,11 +1,9 @@
 """Trace a whole training step, and intercept each ``optimizer.step`` to handle it separately."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -20,7 +18,8 @@ from ..optim.update import parameters_of, why_eager
 from ..results import sign_result, without_arguments
 from ..trace.observer import Capture, Observer
 from ..trace.signature import Trace
-from .discovery import StepUse, scheduler_states
+from .data_parallel import ReplicaWatch
+from .discovery import StepUse, intercepted, scheduler_states
 
 _STEP = "an optimizer's step"
 
@@ -54,6 +53,7 @@ def observe_step(
     call: Call,
     inputs: list[Tensor],
     optimizers: Sequence[Optimizer],
+    replicas: ReplicaWatch,
     use: StepUse,
     capture: StepCapture | None = None,
 ) -> tuple[Any, Trace]:
@@ -62,13 +62,13 @@ def observe_step(
     watch, slots = _OptimizerWatch(optimizers, instead), trees.Slots(call)
     with ExitStack() as stack:
         for optimizer in optimizers:
-            stack.enter_context(_intercepted(optimizer, watch.step))
-        stack.enter_context(use.watching(watch.notice_bypass))
+            stack.enter_context(intercepted(optimizer, "step", watch.step))
+        stack.enter_context(use.watching(watch.notice_bypass, replicas.notice_use))
         # A weight may be used inside a branch and outside, on streams that the user never chose.
         stack.enter_context(internals.no_stream_mismatch_warning())
         observer = watch.observer = Observer(inputs, graph, expected=expected, is_whole_step=True)
         observer.note_devices(tensor.device for tensor in inputs)
-        with observer.watching():
+        with replicas.active(observer), observer.watching():
             result = step(*call[0], **call[1])
     watch.notice_settings()
     watch.notice_schedulers()
@@ -95,28 +95,6 @@ def _awaits_backward(outputs: list[Tensor], trace: Trace) -> bool:
             if internals.node_number(node) not in trace.backward_nodes:
                 pending += [earlier for earlier, _ in node.next_functions]
     return False
-
-
-@cache
-def _call_uncompiled() -> Callable[..., Any]:
-    """Return a ``call`` at which ``torch.compile`` stops, in case it compiles the whole step."""
-    return torch.compiler.disable(lambda function, /, *args, **kwargs: function(*args, **kwargs))
-
-
-@contextmanager
-def _intercepted(optimizer: Optimizer, replacement: Callable[..., Any]) -> Iterator[None]:
-    attributes = vars(optimizer)
-    patched = attributes.get("step")  # A scheduler puts a wrapper here.
-    attributes["step"] = wrapper = partial(
-        _call_uncompiled(), replacement, optimizer, optimizer.step
-    )
-    vars(wrapper).update(getattr(patched, "__dict__", {}))
-    try:
-        yield
-    finally:
-        del attributes["step"]
-        if patched is not None:
-            attributes["step"] = patched
 
 
 def _gradient_places(optimizer: Optimizer) -> list[tuple[int, int]]:

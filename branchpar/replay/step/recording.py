@@ -19,8 +19,9 @@ from ..optim.update import Update, fits, parameters_of, sharing_tensors, why_eag
 from ..paths import Outdated
 from ..results import Template, with_arguments, with_tensors, without_arguments
 from ..trace.signature import Trace
+from .data_parallel import Replicas, ReplicaWatch, set_flags
 from .discovery import StepUse
-from .gradients import GradientCapture, forget_streams
+from .gradients import GradientCapture, new_nodes
 from .homes import Gradients, GradientWatch, RecordedGradients, gradient_of, set_gradients
 from .observer import OptimizerStep, StepCapture, observe_step, optimizer_steps, with_gradients
 
@@ -41,6 +42,7 @@ class RecordedStep:
         tensors: list[Tensor],
         watch: GradientWatch,
         optimizers: Sequence[Optimizer],
+        replicas: Replicas,
         use: StepUse,
         incoming: list[Tensor],
         expected: Trace,
@@ -61,16 +63,16 @@ class RecordedStep:
         read = [leaf for i, leaf in enumerate(graded, count) if i in expected.used_inputs]
         self._capture = gradients = GradientCapture(recording, leaves, read)
         may_train = expected.ran_backward or bool(expected.reads)
-        trained = [leaf for leaf in leaves if leaf.requires_grad and may_train]
-        forget_streams(trained)
+        replicated, self._flags = ReplicaWatch(replicas, recording), replicas.flags()
         try:
-            with recording.capturing(tensors) as inputs:
+            with new_nodes(leaves if may_train else ()), recording.capturing(tensors) as inputs:
                 captured = with_tensors(call, tensors, inputs)
                 result, self.trace = observe_step(
                     step,
                     captured,
                     inputs + [gradient for _, gradient in with_gradients(graded)],
                     optimizers,
+                    replicated,
                     use,
                     StepCapture(recording, expected, self._scheduled_update),
                 )
@@ -92,10 +94,10 @@ class RecordedStep:
         except BaseException as error:
             self._settle_after(error)
             raise
-        finally:
-            forget_streams(trained)
 
-        gradients.restore()  # The call has not ended yet.
+        flags = replicas.flags()
+        self._restore()  # The call has not ended yet.
+        self._flags, replicated.may_be_undone[0] = flags, bool(self.trace.reads)
         del self._capture  # It refers to the user's gradients.
         recording.written_inputs = [index for index in self.trace.written_inputs if index < count]
         recording.written = list(self.trace.written.values())
@@ -104,10 +106,14 @@ class RecordedStep:
         recording.host.note_use(self._result.tensors)
         self.trace.replaced = {}
 
+    def _restore(self) -> None:
+        self._capture.restore()
+        set_flags(self._flags)
+
     def _settle_after(self, error: BaseException) -> None:
         """After an error, restore the old gradients, or keep the new ones if the graph has run."""
         if isinstance(error, Unreplayable) or not isinstance(error, Exception):
-            self._capture.restore()
+            self._restore()
             return
         for update in self._updates.values():
             update.conclude()
@@ -168,6 +174,7 @@ class RecordedStep:
                 leaf, copy = self._optimizers_copies.pop()
                 if leaf in self._left_as_stepped:
                     leaf.grad = cast(Tensor, copy).copy_(gradient_of(leaf))
+        set_flags(self._flags)
         result, replaced = self._result.fill(outputs)
         if replaced:
             trees.Slots(call).assign(replaced)

@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -26,6 +27,7 @@ from ..optim.update import form_of, why_eager
 from ..paths import Replayable
 from ..replayer import Replayer
 from ..trace.signature import Trace
+from .data_parallel import UNGUARDED, Replicas, ReplicaWatch
 from .discovery import StepUse
 from .gradients import guard_leaves
 from .homes import GradientWatch
@@ -59,6 +61,7 @@ class StepReplayer(Replayer):
         self.workspaces = Workspaces() if workspaces is None else workspaces
         self._optimizers: list[Optimizer] = []
         self._scalers: list[GradScaler] = []
+        self._replicas = Replicas()
         self._loose: dict[int, Tensor] = {}  # Trained tensors outside any module.
         self._leaves: list[Tensor] = []
         self._gradients = GradientWatch(self._leaves)
@@ -117,12 +120,13 @@ class StepReplayer(Replayer):
 
     def build_guards(self) -> Guards:
         self._learn(named_by(self.function))
-        self.eager_optimizers = {}
+        self.eager_optimizers, self._replicas.modules = {}, []
         if self._may_have_lost_module:  # If it is part of a cycle, new guards would keep it alive.
             gc.collect()
             self._may_have_lost_module = False
         roots = [(None, root) for root in (*self.modules.values(), self.function)]
-        guards = Guards(roots, self.guards_cache.reads)
+        guards = Guards(roots, self.guards_cache.reads, UNGUARDED)
+        self._replicas.find_among(guards.modules)
         for tensor in self._loose.values():
             guards.watch_tensor(tensor)
         for optimizer in self._optimizers:
@@ -162,7 +166,18 @@ class StepReplayer(Replayer):
 
     def other_state(self) -> Hashable:
         # Backward adds to a gradient that is there, and creates one that is not.
-        return int.from_bytes(self._gradients.read()[0]) & ~self._ignored
+        pattern = int.from_bytes(self._gradients.read()[0]) & ~self._ignored
+        return (pattern, self._replicas.state()) if self._replicas.modules else pattern
+
+    def run(self, call: Call) -> Any:
+        try:
+            return super().run(call)
+        finally:
+            self._replicas.done.clear()
+
+    def run_plainly(self, call: Call) -> Any:
+        with ReplicaWatch(self._replicas).active() if self._replicas.done else nullcontext():
+            return super().run_plainly(call)
 
     def run_with_new_state(self, call: Call) -> Any:
         use = StepUse(_modules_among(call))
@@ -179,8 +194,8 @@ class StepReplayer(Replayer):
     def trace(self, call: Call, inputs: list[Tensor]) -> tuple[Any, Trace]:
         use = StepUse(_modules_among(call))
         gradients = [gradient for _, gradient in with_gradients(self._incoming())]
-        tensors = inputs + gradients
-        result, trace = observe_step(self.function, call, tensors, self._optimizers, use)
+        known = self._optimizers, ReplicaWatch(self._replicas), use
+        result, trace = observe_step(self.function, call, inputs + gradients, *known)
         self._learn_from(trace, use, len(inputs))
         if not any(map(can_capture, trace.devices)):
             trace.fallback_reasons = [Cause.NO_GPU_WORK()]
@@ -194,9 +209,9 @@ class StepReplayer(Replayer):
         use = StepUse([])
         workspace.measure_work(trace)
         workspace.serves_many_shapes |= self.cache.has_varied_shapes
-        known = self._gradients, self._optimizers, use, self._incoming(), trace, workspace
+        known = self._gradients, self._optimizers, self._replicas, use, self._incoming()
         try:
-            recording = RecordedStep(self.function, call, inputs, *known)
+            recording = RecordedStep(self.function, call, inputs, *known, trace, workspace)
         except Unreplayable:
             for scaler in at_rest:  # The step is about to begin again.
                 internals.forget_scaler_step(scaler)

@@ -11,7 +11,7 @@ from ...replay.fuse.program import laid_out
 from ...replay.graphs.recording import Recording
 from ...replay.optim.update import Update, parameters_of
 from ...replay.results import with_tensors
-from ...replay.step.gradients import GradientCapture, forget_streams
+from ...replay.step.gradients import GradientCapture, new_nodes
 from ...replay.step.homes import set_gradients
 from ..learner import Job, Outcome
 from ..results import Results
@@ -43,14 +43,12 @@ class SoloUnit(Unit):
         adding = [p for x in trains if not x.phase.is_first for p in parameters_of(x.optimizer)]
         cleared = [p for x in trains if x.phase.is_first for p in parameters_of(x.optimizer)]
         capture = GradientCapture(recording, leaves, adding)
-        trained = [leaf for leaf in leaves if leaf.requires_grad]
-        forget_streams(trained)
         try:
-            outcomes = [self._capture(model, tensors, recording) for model in models]
+            with new_nodes(leaves):
+                outcomes = [self._capture(model, tensors, recording) for model in models]
             gradients = capture.finish(adding, cleared)
         finally:
             capture.restore()  # Nothing has run yet.
-            forget_streams(trained)
         self.states = [gradients, *self._updates.values()]
 
         for index, (_, *extra) in zip(self.indices, outcomes, strict=True):
