@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from branchpar import CapturedStep, FallbackWarning
-from tests.loop import Apply, Unseen, assert_close, mlp, pair, seed, state_of
+from tests.loop import Apply, Unseen, assert_close, mlp, on_cpu, pair, seed, state_of
 
 
 def loss_of(run, x):
@@ -116,6 +116,7 @@ class Case:
     wrap: Any = lambda model: model
     optimizer: Any = lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.5)
     between: Any = lambda run, call, x: None
+    strategy: str = "auto"
     names_device: bool = False
     accumulates: int = 0
     eager: str | None = None
@@ -127,6 +128,7 @@ CASES = {
     "usual": Case(),
     "device_ids": Case(names_device=True),
     "small buckets": Case(branches=channels_last, options=SMALL),
+    "streams": Case(options=SMALL, strategy="streams"),
     "buffers": Case(branches=normalised),
     "no_sync inside": Case(no_sync_inside, normalised),
     "no_sync around": Case(only_backward, normalised, accumulates=3, calls=21),
@@ -196,7 +198,7 @@ def models(case, devices):
     branches = case.branches()
     devices = [devices[index % len(devices)] for index in range(len(branches))]
     trunk = nn.Linear(4, 4).to(devices[0])
-    middles = pair(branches, devices, "cat")
+    middles = pair(branches, devices, "cat", strategy=case.strategy)
     return [case.wrap(nn.Sequential(copy.deepcopy(trunk), middle)) for middle in middles]
 
 
@@ -228,7 +230,7 @@ def assert_acts_as_the_loop(case, devices, *, is_captured=True):
             results[-1].append(run(len(data) - 1, data[-1]))
     tolerances = {"rtol": 1e-2, "atol": 1e-3} if case.hook else {"rtol": 1e-4, "atol": 1e-5}
     assert_close(*results, **tolerances)
-    assert_close(state_of(ours), state_of(loop), **tolerances)
+    assert_close(*on_cpu([state_of(ours), state_of(loop)]), **tolerances)
     reasons = [str(own.message) for own in caught if own.category is FallbackWarning]
     if is_captured and case.eager:
         assert reasons and all(case.eager in reason for reason in reasons), reasons

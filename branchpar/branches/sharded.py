@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..core.placement import is_accelerator
-from .layout import Layout
+from .layout import BranchPlacement, Layout
 from .options import Options
 
 
@@ -15,7 +15,8 @@ def for_fsdp(layout: Layout, options: Options) -> Layout:
     """
     # Weights on the CPU say nothing, since FSDP may keep them there between calls.
     found = filter(is_accelerator, layout.all_devices)
-    devices = dict.fromkeys([*options.devices.values(), *found])
+    cuts = (device for cuts in options.cuts.values() for device in cuts.values())
+    devices = dict.fromkeys([*options.devices.values(), *cuts, *found])
     if len(devices) > 1:
         raise ValueError(
             f"FSDP keeps a rank's weights on one device, but these are assigned to or found on "
@@ -23,6 +24,8 @@ def for_fsdp(layout: Layout, options: Options) -> Layout:
             "Give all of them the rank's device, or use DistributedDataParallel."
         )
     device = next(iter(devices), None)
-    how = {"device": device, "moves_inputs": device is not None, "stream": None, "spread": ()}
-    placements = tuple(branch._replace(**how) for branch in layout.placements)  # type: ignore[arg-type]
+    placements = tuple(
+        BranchPlacement(branch.name, device, device is not None, None, branch.traits)
+        for branch in layout.placements
+    )
     return replace(layout, placements=placements, strategy="sequential")

@@ -7,13 +7,13 @@ import signal
 import socket
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from branchpar import ParallelBranches, ParallelTrainer, minimize
+from branchpar.core.placement import visible_accelerators
 from branchpar.train.eager import EagerTrainer
 from tests.commands import ROOT, run
 from tests.loop import CALLS, Apply, Loop, assert_close, mlp
@@ -134,24 +134,26 @@ class Lagging(torch.autograd.Function):
 
 @pytest.mark.accelerators(1)
 @pytest.mark.parametrize("has_old_output", [False, True])
-@pytest.mark.parametrize("options", [{"strategy": "streams"}, {"static": True}], ids=str)
-def test_buckets_wait_for_the_branches_streams(alone, device, options, has_old_output):
+@pytest.mark.parametrize(
+    "way", ["streams", "static", pytest.param("spread", marks=pytest.mark.accelerators(2))]
+)
+def test_buckets_wait_for_the_branches_streams(alone, device, way, has_old_output):
     def send(_, bucket):
         """Like a collective, it reads the bucket after the current stream's work."""
         (future := torch.futures.Future()).set_result(bucket.buffer().clone())
         return future
 
-    branches = [mlp(), Apply(lambda self, x: Lagging.apply(self.linear(x)))]
+    branches = [mlp(), mlp(Apply(lambda self, x: Lagging.apply(self.linear(x))))]
+    options = {"static": True} if way == "static" else {"strategy": "streams"}
+    devices = [visible_accelerators()[:2]] * 2 if way == "spread" else device
     plain = Loop(copy.deepcopy(branches), [device] * 2)
-    model, x = ParallelBranches(branches, device, **options), torch.ones(3, 4, device=device)
+    model, x = ParallelBranches(branches, devices, **options), torch.ones(3, 4, device=device)
     kept = model(x) if has_old_output else None
     wrapped = nn.parallel.DistributedDataParallel(model, init_sync=False)
     wrapped.register_comm_hook(None, send)
-    # Rebuilding the buckets is a collective, which simulated devices lack.
-    wrapped.reducer = mock.Mock(wraps=wrapped.reducer, _rebuild_buckets=lambda: False)
     del kept
     for call in range(CALLS):
         for own in (wrapped, plain):
             own.zero_grad()
             sum(own(x * call)).square().sum().backward()
-        assert_close(*([p.grad for p in own.parameters()] for own in (model, plain)))
+        assert_close(*([p.grad.cpu() for p in own.parameters()] for own in (model, plain)))

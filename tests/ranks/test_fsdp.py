@@ -62,9 +62,11 @@ def assert_trains_as_one_process(model, plain, device, wrap=None):
         ("branches", "root", {"static": True}),
         ("branches", "middle", {"strategy": "threads"}),
         ("branches", "layers", {"strategy": "streams"}),
+        ("branches", "each", {"chunks": 2}),
         ("branches", "each", CapturedStep),
         ("graph", "each", {"strategy": "streams"}),
         ("graph", "root", {"static": True}),
+        ("graph", "root", {"chunks": 2}),
         ("graph", "root", CapturedStep),
         ("parallelized", "each", {"static": True}),
     ],
@@ -84,24 +86,26 @@ def test_weights_are_those_of_one_process(kind, sharded, options, device, shard)
     assert bool(reasons) == bool(device.type != "cpu" and (wrap or "static" in options))
 
 
-@pytest.mark.parametrize("strategy", ["streams", "threads"])
-def test_branches_run_where_their_caller_does(strategy, device, shard):
+@pytest.mark.parametrize(("strategy", "chunks"), [("streams", 2), ("threads", 1)])
+def test_branches_run_where_their_caller_does(strategy, chunks, device, shard):
     def place():
         stream = device.type != "cpu" and torch.accelerator.current_stream(device)
         return threading.get_ident(), stream
 
     places = Unseen()
     branches = [Apply(lambda self, x: places.append(place()) or self.linear(x)) for _ in "abc"]
-    model = shard(ParallelBranches(branches, device, strategy=strategy))
+    model = shard(ParallelBranches(branches, device, strategy=strategy, chunks=chunks))
     with torch.no_grad():
         for _ in range(3):
             model(torch.ones(5, 4, device=device))
-    assert places == [place()] * 9
+    assert places == [place()] * 9 * chunks
 
 
 def test_branches_as_the_root_are_built_on_meta_and_offloaded(device, shard):
     plain = Loop([mlp() for _ in range(4)], [device] * 4, "cat")
-    model = ParallelBranches(list(copy.deepcopy(plain).to("meta")), device, merge="cat", home=device)
+    model = ParallelBranches(
+        list(copy.deepcopy(plain).to("meta")), device, merge="cat", home=device
+    )
     policy = CPUOffloadPolicy(pin_memory=False)
     for part in (*model, model):
         shard(part, offload_policy=policy)
@@ -114,9 +118,10 @@ def test_branches_as_the_root_are_built_on_meta_and_offloaded(device, shard):
 
 
 @pytest.mark.accelerators(1)
-def test_a_ranks_branches_on_several_devices_are_an_error(device, shard):
+@pytest.mark.parametrize("is_spread", [False, pytest.param(True, marks=pytest.mark.gpus(2))])
+def test_a_ranks_branches_on_several_devices_are_an_error(is_spread, device, shard):
     other = next((own for own in visible_accelerators() if own != device), "cpu")
-    model = ParallelBranches([mlp(), mlp()], [device, other])
+    model = ParallelBranches([mlp(), mlp()], [device, [device, other] if is_spread else other])
     for part in (*model, model):
         shard(part)
     with pytest.raises(ValueError, match=f"FSDP keeps .* on one device.* {device} and {other}"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import FallbackWarning
+from branchpar import FallbackWarning, ParallelBranches
 from branchpar.core.placement import visible_accelerators
 from tests.loop import assert_close, mlp, state_of
 from tests.replicas import CASES, SMALL, Case, Run, assert_acts_as_the_loop, batches, models, usual
@@ -44,6 +44,17 @@ def test_weights_are_those_of_one_process_on_the_whole_batch(name, devices, rank
 @pytest.mark.parametrize("name", ["no_sync around", "branching"])
 def test_branches_on_two_devices_act_as_the_loop(name, devices, rank):
     assert_acts_as_the_loop(CASES[name], devices, is_captured=rank != 1)
+
+
+@pytest.mark.accelerators(2)
+@pytest.mark.parametrize("devices", [2], indirect=True)
+def test_a_spread_branch_in_chunks_acts_as_the_loop(devices, rank):
+    def pipelined(model):
+        if isinstance(model[1], ParallelBranches):
+            model[1].place([devices, devices[1]]).chunks = 2
+        return model
+
+    assert_acts_as_the_loop(Case(wrap=pipelined), devices[:1], is_captured=rank != 1)
 
 
 def test_a_forward_without_a_backward_between_steps(device, rank):

@@ -93,8 +93,8 @@ def order_buckets(
         is_parameters = hasattr(node, "variable") and node.variable.device == caller.device
         if is_parameters and _ORDERED not in node.metadata:
             node.metadata[_ORDERED] = True
-            node.register_prehook(before)
-            node.register_hook(after)
+            node.register_prehook(internals.OwnHook(before))
+            node.register_hook(internals.OwnHook(after))
     quietly(outputs)  # It is intended that those nodes have another stream than the task.
 
 

@@ -77,7 +77,8 @@ class SideStreams:
         if stream and self.plan.takes_turns:
             handover.wait_in_backward(outputs, stream, self.of_task[index:])
         if stream and internals.under_data_parallel():
-            handover.order_buckets(outputs, inputs, first_node, self.callers(stream.device))
+            for device in dict.fromkeys([stream.device, *self.plan.tasks[index].stages]):
+                handover.order_buckets(outputs, inputs, first_node, self.callers(device))
 
     def guard_output(self, output: Any) -> Any:
         return handover.guard_entries(output) if self.holds_gradients else output

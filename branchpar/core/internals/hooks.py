@@ -149,7 +149,7 @@ def accumulation_hooks(tensors: list[Tensor]) -> Iterator[Any]:
 
 
 class OwnHook(partial[None]):
-    """A post-accumulate hook of the library's, which is no reason to leave a fast path."""
+    """A hook of the library's on a leaf or its node, which is no reason to leave a fast path."""
 
 
 def _has_users_hook(table: dict[int, Any]) -> bool:
@@ -178,4 +178,4 @@ def accumulator_hooks(leaves: list[Tensor]) -> list[dict[int, Any]]:
             names = (getattr(hook, "__qualname__", "") for hook in (of_leaf or {}).values())
             if of_leaf and any(name.startswith("register_multi_grad_hook") for name in names):
                 tables.append(of_leaf)
-    return tables
+    return list(filter(_has_users_hook, tables))
