@@ -21,8 +21,9 @@ pytestmark = pytest.mark.real_devices
 
 @pytest.fixture
 def shard(device, last):
-    mesh = init_device_mesh(device.type, (last + 1,))
-    return lambda module, **options: fully_shard(module, mesh=mesh, **options)
+    with torch.accelerator.device_index(device.index):  # FSDP takes the current one.
+        mesh = init_device_mesh(device.type, (last + 1,))
+        yield lambda module, **options: fully_shard(module, mesh=mesh, **options)
 
 
 def whole(model):
