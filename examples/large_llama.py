@@ -26,13 +26,13 @@ def towers(width, depth):
 
 def matching_loss(outputs, digits):
     """Each image picks among the captions of the whole batch, whatever chunk they were in."""
-    images = normalize(outputs["vision"].last_hidden_state[:, 0, :FEATURES])
-    captions = normalize(outputs["language"].last_hidden_state[:, -1, :FEATURES])
+    states = outputs["vision"].last_hidden_state[:, 0], outputs["language"].last_hidden_state[:, -1]
+    images, captions = (normalize((state - state.mean(0))[:, :FEATURES]) for state in states)
     matches = (digits[:, None] == digits).float()
     return cross_entropy(10 * images @ captions.T, matches / matches.sum(1, keepdim=True))
 
 
-def main(steps=60):
+def main(steps=80):
     torch.manual_seed(0)
     gpus, home = torch.cuda.device_count(), "cuda" if torch.cuda.is_available() else "cpu"
     for index in range(gpus if gpus > 1 else 0):

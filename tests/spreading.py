@@ -24,7 +24,12 @@ def stack(depth, *between):
 class Block(nn.Module):
     def __init__(self, dropout=0.0):
         super().__init__()
-        self.norm, self.linear, self.dropout = nn.LayerNorm(4), nn.Linear(4, 4), nn.Dropout(dropout)
+        # With the usual eps, a norm over four values magnifies rounding from step to step.
+        self.norm, self.linear, self.dropout = (
+            nn.LayerNorm(4, eps=0.5),
+            nn.Linear(4, 4),
+            nn.Dropout(dropout),
+        )
 
     def forward(self, x, angles):
         return x + self.dropout(self.linear(self.norm(x.sin()) * angles))

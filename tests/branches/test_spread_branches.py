@@ -102,11 +102,11 @@ def test_under_a_compiler(device):
     assert_same_values(model, loop, training(device), 2)
 
 
-@pytest.mark.gpus(2)
+@two
 def test_under_a_transform(device):
     model, loop = spread_pair(Decoder(), device)
     x = torch.randn(3, 4).to(device)
-    assert_close(*(torch.func.grad(lambda x, m=m: m(x).square().sum())(x) for m in (model, loop)))
+    assert_close(torch.vmap(model)(x[:, None]), loop(x)[:, None])
 
 
 @two
