@@ -134,7 +134,7 @@ CASES = {
     "no_sync around": Case(only_backward, normalised, accumulates=3, calls=21),
     "bucket views": Case(clipped, options=VIEWS | SMALL, calls=11),
     "bucket views, no_sync": Case(no_sync_inside, options=VIEWS, calls=11),
-    "static_graph": Case(options={"static_graph": True}, calls=11),
+    "static_graph": Case(options={"static_graph": True}, eager="static_graph"),
     "clipping": Case(clipped),
     "evaluation": Case(evaluating, normalised),
     "scaler": Case(scaled, normalised, calls=12),
@@ -150,11 +150,6 @@ CASES = {
         branches=lambda: [mlp(), Apply(lambda _, x: x * 2)],
         options={"find_unused_parameters": True},
         eager="find_unused_parameters",
-    ),
-    "static_graph, unused": Case(
-        branches=lambda: [mlp(), Apply(lambda _, x: x * 2)],
-        options={"static_graph": True},
-        eager="gets no gradient",
     ),
 }
 

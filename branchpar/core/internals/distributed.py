@@ -39,7 +39,9 @@ def unusual_option(module: Any, trains: bool) -> str | None:
         "a hook for its buffers": hasattr(module, "buffer_hook"),
         "a reducer in Python": module._use_python_reducer,
         "delay_all_reduce_named_params": module._delay_all_reduce_params,
-        "find_unused_parameters": trains and module.find_unused_parameters > module.static_graph,
+        "find_unused_parameters": trains and module.find_unused_parameters,
+        # Nothing then shows whether an earlier forward has left its reducer waiting.
+        "static_graph": trains and module.static_graph,
         "complex parameters": trains and any(map(Tensor.is_complex, module.parameters())),
         # Any other may read a gradient, step an optimizer or draw random numbers.
         "a communication hook that is not one of torch's default_hooks": trains
