@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..core.placement import is_accelerator, plan_placement
+from ..core.placement import is_accelerator, plan_placement, spread_of, weights_of
 from ..core.runtime import streams
 from .options import Options
 
@@ -30,7 +30,10 @@ def assigned(
             place = late("spread.entries").cuts_for(*how, was_spread=name in options.cuts)
             place = place[""] if list(place) == [""] else place
         elif entry is None and name in options.cuts:
-            place = options.cuts[name]  # It stays, so its tensors have to go on following.
+            # It stays where it is, and its tensors go on following.
+            weights = weights_of(branches[name])
+            is_planned = any(weight.is_meta for weight in weights)
+            place = options.cuts[name] if is_planned else {} if spread_of(weights) else None
         (cuts if isinstance(place, dict) else whole)[name] = place
     chosen, lanes = plan_placement(whole, {name: branches[name] for name in whole}, noun)
     devices = {name: d for name, d in zip(whole, chosen, strict=True) if d is not None}

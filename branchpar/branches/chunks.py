@@ -1,8 +1,9 @@
 """Split a batch into chunks and join their outputs, or say why that would change the results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,19 +12,18 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..core import arrays, objects, trees
 from ..core.dispatch.modes import FunctionTracer
-from ..core.dispatch.ops import written_by
-from ..core.each import Call, NoChunk
-from ..core.fallback import users_line
+from ..core.each import Call, Common, NoChunk
 from ..core.runtime import streams
 from ..core.runtime.observation import current_observer
+from .batch_watch import HeldTensors, NeedsWholeBatch, SampleAxes, normalises
 from .execution.executor import execute
 from .execution.history import CallHistory
 from .execution.pipeline import pipelined, shifted
 from .execution.plan import Plan
+from .execution.stand_ins import counting
 
-_WHOLE = "Wrap it in NoChunk, if every chunk is to get all of it"
+_LONGEST_SIZE = 3  # A tuple of up to this many numbers is taken for a size.
 _NORMS: Any = tuple(kind for name, kind in vars(nn).items() if "BatchNorm" in name)
-_RECURRENT = "lstm", "gru", "rnn_tanh", "rnn_relu"
 
 
 class Chunks:
@@ -35,12 +35,12 @@ class Chunks:
 
     def __init__(self, count: int, modules: Mapping[str, nn.Module]) -> None:
         self.count = count
-        self._inside = [
-            (f"{path!r} in {title}" if path else title, inner)
+        self._inside = {
+            f"{path!r} in {title}" if path else title: inner
             for title, module in modules.items()
             for path, inner in module.named_modules()
-        ]
-        self._norms = [pair for pair in self._inside if isinstance(pair[1], _NORMS)]
+        }
+        self._norms = [pair for pair in self._inside.items() if isinstance(pair[1], _NORMS)]
 
     def pipeline(self, plan: Plan) -> Plan:
         return pipelined(plan, self.count)
@@ -51,20 +51,49 @@ class Chunks:
         history: CallHistory,
         home: torch.device | None,
         calls: list[Call],
+        common: Common,
         wire: Callable[[list[Call]], list[Call]] = list,
     ) -> list[Any]:
         """Return each output for the whole batch. ``wire`` gives one chunk's tasks their calls."""
         for title, norm in self._norms:
             if norm.training or norm.running_mean is None:
-                raise ValueError(self._normalises(title))
-        sizes, by_chunk = self._split(calls)
-        step = len(plan.tasks) // self.count
-        wired = [shifted(c, n * step) for n, chunk in enumerate(by_chunk) for c in wire(chunk)]
+                raise normalises(title)
+        leaves = trees.leaves(list({id(c): c for c in calls}.values()), (NoChunk, PackedSequence))
+        tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
+        rows = self._rows_of(list(tensors.values()))
+        sizes = [rows // self.count + (n < rows % self.count) for n in range(self.count)]
+        pieces = {key: tensor.split(sizes) for key, tensor in tensors.items()}
+        # The caller sees writes to these. Views would have one version counter for all chunks.
+        own = [] if common == "all" else [key for key in tensors if key not in common]
+        pieces |= {key: tuple(counting(piece.clone()) for piece in pieces[key]) for key in own}
+        versions = {key: list(map(objects.writes_to, pieces[key])) for key in own}
+
+        step, wired = len(plan.tasks) // self.count, list[Call]()
+        for number in range(self.count):
+            split = partial(trees.map_parts, function=partial(self._piece, pieces, rows, number))
+            by_id = {id(call): split(call) for call in {id(c): c for c in calls}.values()}
+            wired += [shifted(c, number * step) for c in wire([by_id[id(c)] for c in calls])]
+        run = partial(
+            execute,
+            calls=wired,
+            history=history,
+            home=home,
+            common=common if common == "all" else set(),
+        )
         # A compiler would compile again for the mode, and a traced call has had an eager one.
         is_seen = not history.is_new or current_observer() or streams.is_capturing()
-        is_watched = not is_seen and not any(task.traits.is_compiled for task in plan.tasks)
-        with self._watch(set(sizes)) if is_watched else nullcontext():
-            outputs = execute(plan, wired, history, home=home)
+        if is_seen or any(task.traits.is_compiled for task in plan.tasks):
+            outputs = run(plan)
+        else:
+            try:
+                outputs = self._watched(run, plan, wired, list(chain(*pieces.values())))
+            except NeedsWholeBatch:
+                history.is_new = True  # So that the next call is refused too.
+                raise
+
+        for key in own:
+            if versions[key] != list(map(objects.writes_to, pieces[key])):
+                tensors[key].copy_(torch.cat(pieces[key]))
         count = len(outputs) // self.count
         titles = [plan.tasks[index] for index in plan.outputs[:count]]
         return [
@@ -72,32 +101,46 @@ class Chunks:
             for i, t in enumerate(titles)
         ]
 
-    def _split(self, calls: list[Call]) -> tuple[list[int], list[list[Call]]]:
-        """Return the chunks' sizes, as ``tensor_split`` has them, and each chunk's calls."""
-        distinct = {id(call): call for call in calls}
-        leaves = trees.leaves(list(distinct.values()), (NoChunk, PackedSequence))
-        tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-        rows = self._rows_of(list(tensors.values()))
-        sizes = [rows // self.count + (n < rows % self.count) for n in range(self.count)]
-        pieces = {key: tensor.split(sizes) for key, tensor in tensors.items()}
+    def _piece(
+        self, pieces: Mapping[int, Sequence[Tensor]], rows: int, number: int, part: Any
+    ) -> Any:
+        if isinstance(part, NoChunk):
+            return part.value
+        if id(part) in pieces:
+            return pieces[id(part)][number]
+        if not number and (what := _cannot_split(part, rows)):
+            raise TypeError(
+                f"chunks={self.count} splits only tensors, but an argument is {what}.\n"
+                "Pass tensors with a row for each sample, or wrap what all chunks get in NoChunk."
+            )
+        return part
 
-        def piece(number: int, part: Any) -> Any:
-            if isinstance(part, NoChunk):
-                return part.value
-            if id(part) in pieces:
-                return pieces[id(part)][number]
-            if not number and (what := _cannot_split(part, rows)):
-                raise TypeError(
-                    f"chunks={self.count} splits only tensors, but an argument is {what}.\n"
-                    f"{_WHOLE}, or pass tensors with one row for each sample."
-                )
-            return part
+    def _watched(
+        self, run: Callable[[Plan], list[Any]], plan: Plan, calls: list[Call], pieces: list[Tensor]
+    ) -> list[Any]:
+        """Run the plan, and raise if it does something that needs the whole batch."""
+        axes, held, leaves = SampleAxes(pieces), [HeldTensors(self._inside)], trees.leaves(calls)
+        tasks, second = list(plan.tasks), len(plan.tasks) // self.count
 
-        by_chunk = []
-        for number in range(self.count):
-            split = {key: trees.map_parts(c, partial(piece, number)) for key, c in distinct.items()}
-            by_chunk.append([split[id(call)] for call in calls])
-        return sizes, by_chunk
+        def after_first_chunk(*args: Any, **kwargs: Any) -> Any:
+            held.append(HeldTensors(self._inside))  # It may have filled a cache.
+            return plan.tasks[second].run(*args, **kwargs)
+
+        tasks[second] = replace(tasks[second], run=after_first_chunk)
+        try:
+            with FunctionTracer(axes):
+                outputs = run(replace(plan, tasks=tuple(tasks)))
+            if what := held[-1].first_change():
+                raise NeedsWholeBatch(f"{what} changes with each chunk", "Put it in eval mode")
+            if list(map(id, leaves)) != list(map(id, trees.leaves(calls))):
+                what = "a list or dict among the arguments is changed"
+                raise NeedsWholeBatch(what, "Change a copy of it and return that")
+            if any(axes.axes.get(tensor) for tensor in trees.tensors_in(outputs)):
+                raise NeedsWholeBatch("an output has its samples on a later axis", "Transpose it")
+        except NeedsWholeBatch:
+            held[0].restore()
+            raise
+        return outputs
 
     def _rows_of(self, tensors: list[Tensor]) -> int:
         subject = f"chunks={self.count} splits every tensor argument along its first axis"
@@ -106,7 +149,8 @@ class Chunks:
         if len(rows := {tensor.shape[:1] for tensor in tensors}) > 1 or () in rows:
             shapes = ", ".join(dict.fromkeys(str(tuple(tensor.shape)) for tensor in tensors))
             raise ValueError(
-                f"{subject}, but their shapes are {shapes}.\nOne is no batch. {_WHOLE}."
+                f"{subject}, but their shapes are {shapes}.\n"
+                "Give them one number of samples, or wrap what is no batch in NoChunk."
             )
         if (count := len(tensors[0])) < self.count:
             raise ValueError(
@@ -122,6 +166,8 @@ class Chunks:
             if shapes == [(size, *first.shape[1:]) for size in sizes]:
                 return torch.cat(list(values))
             what = f"has the shapes {shapes} for chunks of {sizes} samples"
+        elif isinstance(first, list) and len(first) == sizes[0] and not trees.tensors_in(first):
+            what = "is a list of values that is as long as a chunk"
         elif (opened := trees.unpack(first)) and not isinstance(first, PackedSequence):
             parts = [trees.unpack(value) or ((), None) for value in values]
             if all((len(c), context) == (len(opened[0]), opened[1]) for c, context in parts):
@@ -137,51 +183,9 @@ class Chunks:
             what = f"is {first!r} for one chunk only"
         raise ValueError(
             f"chunks={self.count} joins outputs along their first axis, but one{whose} {what}.\n"
-            "Return tensors with one row for each sample, and compute a loss from those."
+            "Return tensors with one row for each sample. Compute a loss outside, and turn off a "
+            "model's cache."
         )
-
-    # Work that a chunk would do otherwise than the whole batch
-
-    def _normalises(self, what: str) -> str:
-        return (
-            f"{what} normalises with the statistics of the batch, which chunks={self.count} would "
-            "change.\nPut it in eval mode, use another norm such as GroupNorm, or use no chunks."
-        )
-
-    def _watch(self, sizes: set[int]) -> FunctionTracer:
-        """Return a mode that raises before such work is done."""
-        buffers = {
-            id(buffer): f"the buffer {name!r} of {title}"
-            for title, module in self._inside
-            for name, buffer in module.named_buffers(recurse=False)
-        }
-
-        def check(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            name = getattr(function, "__name__", "")
-            if name in ("batch_norm", "instance_norm"):
-                # In both forms of both functions, this flag asks for the input's own statistics.
-                flags = kwargs.get("training"), kwargs.get("use_input_stats"), *args[5:6]
-                if any(flags) and name == "batch_norm":
-                    raise ValueError(self._normalises(f"batch_norm{users_line()}"))
-                if not any(flags):
-                    return function(*args, **kwargs)
-            for tensor in written_by(name, args, kwargs):
-                if id(tensor) in buffers:
-                    raise ValueError(
-                        f"{buffers[id(tensor)]} is updated{users_line()}, which would happen once "
-                        f"for each of chunks={self.count}.\nPut it in eval mode, or use no chunks."
-                    )
-            is_time_first = name in _RECURRENT and args[-1] is False
-            if is_time_first or name == "multi_head_attention_forward":
-                steps, *others = args[0].shape[:-1]
-                if steps in sizes and not any(n % size == 0 for n in others for size in sizes):
-                    raise ValueError(
-                        f"chunks={self.count} has split a sequence along its time axis, "
-                        f"for {name}{users_line()}.\nPut the samples first, with batch_first=True."
-                    )
-            return function(*args, **kwargs)
-
-        return FunctionTracer(check)
 
 
 def _cannot_split(part: Any, rows: int) -> str | None:
@@ -190,6 +194,7 @@ def _cannot_split(part: Any, rows: int) -> str | None:
         return f"a {type(part).__name__}"
     if objects.is_plain_object(part) and not trees.unpack(part) and objects.tensors_inside([part]):
         return f"a {type(part).__name__} that holds tensors"
-    if isinstance(part, list) and len(part) == rows and not trees.tensors_in(part):
-        return f"a list of {rows} values"
+    is_long = isinstance(part, list) or (type(part) is tuple and rows > _LONGEST_SIZE)
+    if is_long and len(part) == rows and not trees.tensors_in(part):
+        return f"a {type(part).__name__} of {rows} values"
     return None

@@ -146,7 +146,7 @@ def _states(graph: TaskGraph, info: RunInfo) -> Iterator[tuple[str, FallbackReas
         if layout.capturing:
             yield "replay", None, task
         elif static is None:
-            will_record = graph.options.static and can_capture(task.device)
+            will_record = graph.options.static and can_capture(task.device) and not task.stages
             yield "warm-up" if will_record else "eager", None, task
         else:
             runs_as, reason, stand_in = static.state_of(index)

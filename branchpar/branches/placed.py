@@ -203,12 +203,13 @@ class Placed(nn.Module):
         """Each branch's current device or devices, as ``place`` takes them, or else None."""
         branches = self._branches()
         by_name: dict[str, Any] = dict.fromkeys(branches)
-        for name, device, *_, stages in self._runner().graph.placements():
+        for place in self._runner().graph.placements():
+            name, cuts = place.name, self._options.cuts.get(place.name)
+            is_planned = place.device is not None and place.device.type == "meta"
+            device = (is_planned and self._options.device_of(name)) or place.device
             by_name[name] = device and str(device)
-            if stages:
-                by_name[name] = late("spread.entries").entry_of(
-                    branches[name], self._options.cuts[name]
-                )
+            if place.stages or (is_planned and cuts and not self._options.parked):
+                by_name[name] = late("spread.entries").entry_of(branches[name], cuts)
         return by_name if self._named else list(by_name.values())
 
     def place(self, devices: Devices) -> Self:

@@ -226,7 +226,7 @@ class TaskGraph(abc.ABC):
         common: Common,
     ) -> list[Any]:
         if self.chunks is not None:
-            return self.chunks.run(plan, history, home, calls, self.wire)
+            return self.chunks.run(plan, history, home, calls, common, self.wire)
         return execute(plan, self.wire(calls), history, home=home, common=common)
 
     def run(

@@ -56,6 +56,12 @@ def test_only_what_fits_nowhere_is_spread(rooms, device):
     assert_same_values(model, loop, training(device))
 
 
+def test_devices_are_taken_in_another_order_if_only_that_fits(rooms):
+    rooms[:] = 9, 3
+    branch = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 36))
+    assert layers_on(ParallelBranches([branch], "auto")) == [1, 1, 0]
+
+
 def test_the_weights_own_memory_counts_as_room(rooms):
     rooms[:] = (3,)
     assert ParallelBranches([stack(4).to(gpus(0)[0])], "auto").devices == gpus(0)

@@ -271,6 +271,7 @@ def test_a_bad_count(chunks):
     [
         (torch.ones(4, 4), r"shapes are \(6, 4\), \(4, 4\)"),
         (torch.ones(()), r"shapes are \(6, 4\), \(\)"),
+        ((1,) * 6, "is a tuple of 6 values"),
         (np.ones(6), "is a ndarray"),
         ([1] * 6, "is a list of 6 values"),
         (SimpleNamespace(x=torch.ones(6)), "is a SimpleNamespace that holds tensors"),
@@ -290,9 +291,9 @@ def test_arguments_that_cannot_be_split(other, message):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.sum(), r"shapes \[\(\), \(\)\]"),
-        (lambda x: x.T, r"shapes \[\(4, 3\), \(4, 2\)\]"),
-        (lambda x: x @ x.T, r"shapes \[\(3, 3\), \(2, 2\)\]"),
+        (lambda x: x[0, 0], r"shapes \[\(\), \(\)\]"),
+        (lambda x: torch.ones(len(x), len(x)), r"shapes \[\(3, 3\), \(2, 2\)\]"),
+        (lambda x: [4] * len(x), "is a list of values"),
         (lambda x: (x, len(x)), "is 3 for one chunk only"),
         (list, "has another form"),
         (lambda x: SimpleNamespace(x=x), "is a SimpleNamespace"),
@@ -316,8 +317,8 @@ def test_outputs_that_cannot_be_joined(function, message):
             ),
             "batch_norm at test_chunks.py",
         ),
-        (lambda: nn.InstanceNorm1d(5, track_running_stats=True), "buffer 'running_mean' of '1'"),
-        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), "buffer '_u'"),
+        (lambda: nn.InstanceNorm1d(5, track_running_stats=True), "'running_mean' of '1'"),
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), "tensor '_u'"),
     ],
 )
 def test_work_that_depends_on_the_whole_batch(make, message):
@@ -345,7 +346,106 @@ def test_sequences_with_time_first(kind):
         layer = kind(4, 2, batch_first=batch_first).eval()
         return Apply(lambda s, x: s.layer(x)[0] if kind is nn.GRU else s.layer(x), layer=layer)
 
-    x = torch.randn(6, 5, 4)
-    with pytest.raises(ValueError, match="along its time axis"):
+    x = torch.randn(6, 3, 4)  # A chunk has as many rows as the second axis.
+    with pytest.raises(ValueError, match="the axis that is split for time"):
         parallelize(model(False), chunks=2)(x)
     assert_close(parallelize(right := model(True), chunks=2)(x), right(x))
+
+
+def assigning(self, x):
+    self.table = self.table + x.detach()[0]
+    return x
+
+
+NEEDS_THE_WHOLE = {
+    "linear.* combines pairs": lambda s, x: functional.linear(s.linear(x), x.tanh()),
+    "matmul.* combines pairs": lambda s, x: s.linear(x) @ x.T,
+    "mean.* goes over the samples": lambda s, x: x - s.linear(x).mean(0),
+    "softmax.* goes over the samples": lambda s, x: s.linear(x).T.softmax(dim=-1).T,
+    "std.* goes over the samples": lambda s, x: x / x.std(),
+    "an output has its samples on a later": lambda s, x: s.lstm(x.view(4, 2, 2))[1],
+    "an output has its samples on a later axis": lambda s, x: s.linear(x).T,
+    "'table' of branch '0' changes": assigning,
+    "'table' of branch '0' changes with": lambda s, x: x + s.table.data[:4].lerp_(x[0], 0.1),
+    "'latest' of branch '0'": lambda s, x: setattr(s, "latest", x * 2) or x,
+}
+
+
+@pytest.mark.parametrize("message", NEEDS_THE_WHOLE)
+def test_square_chunks_do_not_hide_what_needs_the_whole_batch(message, static, device):
+    branch = Apply(NEEDS_THE_WHOLE[message], lstm=nn.LSTM(2, 4, 4, batch_first=True))
+    branch.register_buffer("table", torch.zeros(4))
+    place = "cpu" if device.type == "sim" and "later" in message else device
+    model = ParallelBranches([branch], place, chunks=2, static=static)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=message):
+            model(torch.randn(8, 4).to(place))
+    assert not branch.table.any()
+
+
+def caching(self, x):
+    if not hasattr(self, "table"):
+        self.table = torch.arange(4.0)
+    return x * self.table
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        caching,
+        lambda s, x: torch.stack([x, x * 2, x * 3, x * 4]).sum(0),
+        lambda s, x: (x[:, :, None] @ x[:, None]).softmax(1).mean(2),
+        lambda s, x: (s.linear.weight.to(x).sum(0)[:, None] * x.T).sum(0),
+        lambda s, x: s.gru(x.T[:, :, None].contiguous())[0].transpose(0, 1),
+    ],
+)
+def test_square_chunks_raise_no_false_alarm(function):
+    module, x = Apply(function, gru=nn.GRU(1, 4)), torch.randn(8, 4)
+    assert_close(parallelize(module, chunks=2)(x), module(x))
+
+
+def test_a_static_module_is_watched_again_once_it_trains(device):
+    branch = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    model, x = ParallelBranches([branch], device, chunks=2, static=True), torch.ones(4, 4)
+    for _ in range(3):
+        model.eval()(x.to(device))
+    with pytest.raises(ValueError, match="changes with each chunk"):
+        model.train()(x.to(device))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_caller_sees_writes_to_arguments_that_are_not_shared(mode, device):
+    module = Apply(lambda _, x, out: out.add_(x.neg_()) * 1).to(device)
+    with mode():
+        x, out = torch.ones(2, 5, 4).to(device).unbind()
+        parallelize(module, chunks=2)(x, out)
+        assert (x == -1).all() and not out.any()
+        ParallelBranches([module], chunks=2)(x, Each([out]))
+        assert (x == -1).all() and (out == 1).all()
+
+
+def test_a_change_to_a_container_is_refused():
+    model = parallelize(Apply(lambda _, batch: batch.setdefault("y", batch["x"] * 2)), chunks=2)
+    with pytest.raises(ValueError, match="dict among the arguments is changed"):
+        model({"x": torch.ones(4, 4)})
+
+
+@pytest.mark.accelerators(3)
+@pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.parametrize("kind", ["spread", "unused output", "node"])
+def test_a_step_waits_for_weights_that_only_a_reentrant_checkpoint_sees(kind, is_captured, device):
+    def with_unused(self, x):
+        return checkpoint(lambda h: (self.far(h), h * 2), x, use_reentrant=True)[0]
+
+    middle = {
+        "spread": Decoder(6, is_reentrant=True),
+        "unused output": Apply(with_unused, far=nn.Linear(4, 4)),
+        "node": Apply(lambda self, x: checkpoint(self.linear, x, use_reentrant=True)),
+    }[kind]
+    place = {"spread": gpus(0, 1, 2), "unused output": {"": device, "far": 1}, "node": 1}[kind]
+    oracle = nn.Sequential(mlp(), middle, mlp())
+    nodes = {f"n{i}": Node(m, f"n{i - 1}") for i, m in enumerate(copy.deepcopy(oracle), 1)}
+    model = BranchGraph(nodes, inputs=["n0"], outputs="n3", devices=[0, place, 2], chunks=2)
+    steps = steps_of(model, oracle.to(device))
+    steps[model] = steps[model] if is_captured else steps[model].step
+    assert_same_values(model, oracle, lambda m: steps[m](torch.randn(5, 4).to(device)), 6)

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from branchpar import BranchGraph, CapturedStep, Node, ParallelBranches, describe
+from branchpar import BranchGraph, CapturedStep, Node, ParallelBranches, describe, parallelize
 from branchpar.branches.spread.layers import balanced_cuts
-from tests.loop import CALLS, assert_close, mlp, training
+from tests.loop import CALLS, assert_close, mlp, runs_as, training
 from tests.spreading import Decoder, assert_same_values, gpus, places, stack, whole_loop
 
 two, three = pytest.mark.accelerators(2), pytest.mark.accelerators(3)
@@ -218,3 +218,31 @@ def test_a_weight_tied_to_another_branch(device):
         ParallelBranches(branches, [gpus(0, 1), device])
     model = ParallelBranches(branches, [gpus(0, 1), gpus(1)], merge="cat", chunks=2)
     assert_same_values(model, loop, training(device))
+
+
+@two
+@pytest.mark.parametrize("wrap", ["branches", "parallelize"])
+def test_a_plan_on_the_meta_device_outlasts_place_and_assignment(wrap):
+    with torch.device("meta"):
+        branch = Decoder()
+    if wrap == "branches":
+        model, values = ParallelBranches([branch], [gpus(0, 1)]), nn.ModuleList([Decoder()])
+        model.place(model.devices).place(None)
+    else:
+        model, values = parallelize(branch, devices=gpus(0, 1), chunks=2), Decoder()
+    model.load_state_dict(values.state_dict(), assign=True)
+    assert set(places(model)) == {0, 1}
+
+
+@three
+def test_none_leaves_a_spread_branch_where_the_user_has_moved_it(device):
+    model, _ = spread_pair(stack(4), device)
+    model[0].to(gpus(2)[0])
+    assert set(places(model.place([None, device]).float()[0])) == {2}
+
+
+@two
+def test_a_static_module_says_that_a_spread_branch_is_eager(device):
+    model = ParallelBranches([stack(4)], [gpus(0, 1)], static=True)
+    model(torch.ones(2, 4).to(device))
+    assert runs_as(model) == ["eager"]

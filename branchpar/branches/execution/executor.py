@@ -192,7 +192,7 @@ class Execution:
             outputs = objects.all_tensors(result)
             if blame.mark_backward(outputs, delivered, first_node, task.note):
                 history.python_backward.add(index)
-        if self.sides and self.sides.holds_gradients:
+        if self.sides and self.sides.has_backward:
             self.sides.guard_backward(index, result, delivered, first_node)
         return result
 

@@ -5,7 +5,7 @@ nothing else refers to, though a kernel on another stream may only have been lau
 gradient that changes streams is held until the end of its backward.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...core import internals, trees
 from ...core.dispatch.memory import overlapping
+from ...core.placement import is_accelerator
 from ...core.runtime import blame, observation, streams
 from .transfer import quietly
 
@@ -29,8 +30,8 @@ def _hold(gradients: Any, *_: Any) -> None:
     internals.after_backward(lambda: gradients)
 
 
-def guard_exits(outputs: list[Tensor], inputs: list[Tensor], first_node: int) -> None:
-    """Keep the gradients that leave a task's autograd nodes alive until the backward ends."""
+def guard_exits(outputs: list[Tensor], inputs: list[Tensor], first_node: int) -> list[Any]:
+    """Keep the gradients that leave a task's nodes alive until backward ends. Return the nodes."""
     outside = {tensor.grad_fn for tensor in inputs}
     heads: set[Any] = {tensor.grad_fn for tensor in outputs} - outside - {None}
     pending = [node for node in heads if internals.node_number(node) >= first_node]
@@ -46,6 +47,33 @@ def guard_exits(outputs: list[Tensor], inputs: list[Tensor], first_node: int) ->
                 pending.append(earlier)
     for node in exits:
         node.register_hook(_hold)
+    return pending
+
+
+def join_inner_backwards(nodes: Iterable[Any]) -> None:
+    """Make the caller wait for the stream of each node that may run a backward of its own.
+
+    Autograd joins only its leaves' streams, and a reentrant checkpoint hides its weights from it.
+    """
+    for node in filter(internals.is_python_node, nodes):
+        node.register_prehook(_join_present_stream)
+
+
+def _join_present_stream(gradients: Any) -> None:
+    for device in {gradient.device for gradient in gradients if gradient is not None}:
+        if is_accelerator(device):
+            join_after_backward(torch.accelerator.current_stream(device.index))
+
+
+def join_after_backward(stream: torch.Stream) -> None:
+    """Make the caller of the running backward wait for a stream, or it could step too early."""
+
+    def join() -> None:
+        if (caller := torch.accelerator.current_stream(stream.device_index)) != stream:
+            with streams.on_device(stream.device):
+                caller.wait_stream(stream)
+
+    internals.after_backward(join)
 
 
 def wait_in_backward(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core import internals, objects
-from ...core.runtime import streams
+from ...core.runtime import blame, streams
 from . import handover
 from .plan import Plan
 from .schedule import Record, Schedule, StreamName, Wait
@@ -19,7 +19,8 @@ class SideStreams:
 
     Attributes:
         of_task: The stream that each task runs on, if it runs on one accelerator.
-        holds_gradients: Whether backward needs the hooks of ``handover.py``.
+        has_backward: Whether a backward may run on side streams.
+        holds_gradients: Whether that needs all the hooks of ``handover.py``.
     """
 
     def __init__(self, plan: Plan, schedule: Schedule, pool: streams.StreamPool) -> None:
@@ -38,6 +39,7 @@ class SideStreams:
                 self.holds_gradients = True
                 if pool.priority:  # A capture also has to know the user's own streams.
                     pool.include(stream)
+        self.has_backward = self.holds_gradients and torch.is_grad_enabled()
         self.holds_gradients &= handover.is_needed()
         self.of_task = list(map(self.named.get, schedule.task_streams))
 
@@ -73,7 +75,9 @@ class SideStreams:
     ) -> None:
         """Hook a task's new autograd nodes, to prevent races between streams in backward."""
         outputs, stream = objects.all_tensors(result), self.of_task[index]
-        handover.guard_exits(outputs, inputs, first_node)
+        if not self.holds_gradients:
+            return handover.join_inner_backwards(blame.nodes_between(outputs, inputs, first_node))
+        handover.join_inner_backwards(handover.guard_exits(outputs, inputs, first_node))
         if stream and self.plan.takes_turns:
             handover.wait_in_backward(outputs, stream, self.of_task[index:])
         if stream and internals.under_data_parallel():

@@ -133,7 +133,7 @@ class _StandIns:
     def __init__(self, leaves: Sequence[Any], device: torch.device, copies: Mapping[int, Any]):
         holders, away = objects.Holders(leaves), objects.tensors_away(leaves, device)
         tensors = {key: copies[key] if key in copies else away[key].to(device) for key in away}
-        tensors = {key: _counting(tensor) for key, tensor in tensors.items()}
+        tensors = {key: counting(tensor) for key, tensor in tensors.items()}
         self.moved = [(away[key], new, internals.version(new)) for key, new in tensors.items()]
         self.unmoved = [tensor for key, tensor in holders.tensors.items() if key not in away]
         pairs = holders.copies_with(tensors)
@@ -164,7 +164,7 @@ class _StandIns:
                 objects.fill(holder, after, before)
 
 
-def _counting(tensor: Tensor) -> Tensor:
+def counting(tensor: Tensor) -> Tensor:
     """Return the tensor, or for an inference tensor a clone, which has a version counter."""
     if not tensor.is_inference():
         return tensor

@@ -79,7 +79,7 @@ def _cuts_at(module: nn.Module, prefix: str, devices: Mapping[str, torch.device]
 
 def entry_of(module: nn.Module, cuts: Cuts) -> Any:
     """Return a spread module's entry as strings: a list, if that would give the same cuts."""
-    devices = list(dict.fromkeys(stages_of(module)))
+    devices = list(dict.fromkeys(cuts.values() or stages_of(module)))
     if not cuts or cuts == balanced_cuts(module, devices):
         return list(map(str, devices))
     return {path: str(device) for path, device in cuts.items()}

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from ...core import internals, trees
 from ...core.dispatch.modes import FunctionTracer
-from ...core.dispatch.ops import tensors_among, written_by
+from ...core.dispatch.ops import is_in_place, tensors_among
 from ...core.each import Call
 from ...core.objects import all_tensors, substitute, writes_to
 from ...core.placement import CPU, is_accelerator, weights_of
 from ...core.runtime import streams
 from ...core.runtime.observation import current_observer, note_draws_out_of_reach
 from ..checkpoints import moved_since, rewound_to, states_of
+from ..execution.handover import join_after_backward
 from .crossing import cross
 from .early_copies import EarlyCopies, Route, counted_copy
 
@@ -121,7 +122,7 @@ class _TensorMover:
         if self._sees_checkpoints and internals.may_be_checkpointed():
             self._join_checkpoints()
         name = getattr(function, "__name__", "")
-        written = written_by(name, args, kwargs)
+        written = _written_by(name, args, kwargs)
         if self._early is not None:
             self._early.drop_if_exposed(function, args, written)
         if name in _CROSSING:
@@ -207,6 +208,10 @@ class _Repeat:
             return self._copy(tensor, device)
 
         mover.copy = copy
+        for lane, own in zip(self._lanes, present, strict=True):
+            if lane != own and internals.in_backward():
+                lane.wait_stream(own)  # Autograd makes the zeros for an unused output there.
+                join_after_backward(lane)
         try:
             # A reentrant checkpoint makes leaves of its inputs, which may be on another lane.
             quiet = internals.no_stream_mismatch_warning() if self._lanes else nullcontext()
@@ -237,6 +242,16 @@ def _backward_of(node: weakref.ref[Any], *gradients: Any) -> Any:
 
 def _running_functions() -> list[tuple[Any, int | None]]:
     return internals.running_checkpoints() if internals.in_custom_function() else []
+
+
+def _written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors that a function of torch writes to, as far as its name tells."""
+    if is_in_place(name) or kwargs.get("inplace"):
+        return tensors_among(args[:1])
+    if "batch_norm" in name or "instance_norm" in name:
+        others = tensors_among([*args[1:], *kwargs.values()])
+        return [tensor for tensor in others if tensor.dim() == 1 and not tensor.requires_grad]
+    return tensors_among([kwargs["out"]]) if "out" in kwargs else []
 
 
 def _call_with_copies(

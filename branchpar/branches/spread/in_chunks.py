@@ -25,7 +25,7 @@ class ModelInChunks:
             self._prepare()
         calls = [(args, kwargs)]
         history = self._histories.of(calls, self._index and self._index.switches())
-        return self._chunks.run(self._plan, history, None, calls)[0]
+        return self._chunks.run(self._plan, history, None, calls, set())[0]
 
     def _prepare(self) -> None:
         model, options = self._parts[""], self._options

@@ -126,7 +126,12 @@ def fewest_cuts(
             break
         parts = [b if cut else [w] for b, w, cut in zip(branches, wholes, may_cut, strict=True)]
         loads, sizes = zip(*chain(*parts), strict=True)
-        slots = partition(loads, sizes, rooms)
+        by_room = sorted(rooms, key=rooms.__getitem__)
+        tries = (
+            partition(loads, sizes, {s: rooms[s] for s in order})
+            for order in (rooms, by_room, by_room[::-1])
+        )
+        slots = next(filter(None, tries), None)
         if slots and (most := max(loads_of(loads, slots).values())) * _WORTH_A_CUT < least:
             rest, least = iter(slots), most
             pairs = zip(branches, may_cut, strict=True)

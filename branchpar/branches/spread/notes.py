@@ -72,9 +72,8 @@ def pipeline_notes(chunks: int, tasks: Sequence[Task], noun: str) -> Iterator[st
     elif stages < 2:
         yield f"A batch is split into {chunks} chunks, but none passes from one GPU to another."
     else:
-        yield (
-            f"A batch is split into {chunks} chunks, which flow through {stages} stages. Equal "
-            f"stages idle for {(stages - 1) / (chunks + stages - 1):.0%} of a call, at its ends."
-        )
+        yield f"A batch is split into {chunks} chunks, which flow through {stages} stages."
         if any(len(set(task.stages)) < len(task.stages) for task in tasks):
             yield "Tied weights take a chunk back to an earlier device, where the next one waits."
+        else:
+            yield f"Equal stages idle for {(stages - 1) / (chunks + stages - 1):.0%} of a call."

@@ -14,9 +14,11 @@ from ...core.each import Call, unchunked
 from ...core.fallback import warn
 from ...core.pickles import public
 from ...core.placement import (
+    CPU,
     DeviceLike,
     by_name,
     free_memory,
+    location_of,
     named_weights,
     own_weights,
     parse_device,
@@ -241,9 +243,10 @@ class Parallelized(nn.Module):
         return self._model.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        is_parked = location_of(weights_of(self._model)) == CPU
         outcome = self._model.load_state_dict(*args, **kwargs)
         if self._scratch.options.devices:  # With assign=True, weights may come from anywhere.
-            self._convert(lambda tensor: tensor, always=False)
+            self._convert(lambda tensor: tensor, always=not is_parked)
         return outcome
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:

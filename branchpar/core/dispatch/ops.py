@@ -278,13 +278,3 @@ def is_in_place(name: str) -> bool:
     if name.endswith("__"):
         return name == "__setitem__" or (name.startswith("__i") and name[3:-2] in _OPERATORS)
     return name.endswith("_")
-
-
-def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """Return the tensors that a function of torch writes to, as far as its name tells."""
-    if is_in_place(name) or kwargs.get("inplace"):
-        return tensors_among(args[:1])
-    if "batch_norm" in name or "instance_norm" in name:
-        others = tensors_among([*args[1:], *kwargs.values()])
-        return [tensor for tensor in others if tensor.dim() == 1 and not tensor.requires_grad]
-    return tensors_among([kwargs["out"]]) if "out" in kwargs else []

@@ -154,7 +154,8 @@ class TaskReplayers:
         with self._fallbacks.lock:
             graph, parts, is_whole = self._graph, self._parts, self.is_whole
             has_groups = any(part.is_group for part in parts)
-            switches = None if self.plan.host == "listed" else graph.module_index.switches()
+            is_plain = self.plan.host == "listed" and graph.chunks is None
+            switches = None if is_plain else graph.module_index.switches()
             history = self._histories.of(calls, switches)
             if has_groups:
                 calls = [calls[part.members[0]] for part in parts]
