@@ -17,6 +17,7 @@ _RECURRENT = "lstm", "gru", "rnn_tanh", "rnn_relu"
 _PRODUCTS = "matmul", "__matmul__", "mm", "linear", "cdist"
 _REDUCTIONS = "sum", "mean", "logsumexp", "softmax", "log_softmax", "cumsum"
 _REDUCTIONS += ("var", "std", "var_mean", "std_mean")  # type: ignore[assignment]
+_RESHAPING = "view", "reshape", "flatten"
 _REORDERING = "stack", "einsum", "tensordot"
 _TEMPLATED = "to", "type_as", "expand_as", "view_as"  # A second tensor gives them no values.
 
@@ -85,17 +86,18 @@ class SampleAxes:
         axis = self.axes[source]
         if not is_plain(made) or not is_plain(source) or name.startswith("new_"):
             return None
-        if memory_of(made) == memory_of(source):
-            wanted, layout = (
-                (source.shape[axis], source.stride(axis)),
-                zip(made.shape, made.stride(), strict=True),
-            )
-            found = [position for position, pair in enumerate(layout) if pair == wanted]
-            return found[0] if len(found) == 1 else None
-        is_lookup = name in ("embedding", "one_hot")
-        is_kept = made.dim() == source.dim() or is_lookup or (not axis and name in _REDUCTIONS)
-        is_kept &= made.shape[axis : axis + 1] == source.shape[axis : axis + 1]
-        return axis if is_kept and name not in _REORDERING else None
+        is_view = memory_of(made) == memory_of(source)
+        is_there = made.shape[axis : axis + 1] == source.shape[axis : axis + 1]
+        if not axis and is_there and name in (*_RESHAPING, *_REDUCTIONS, "embedding", "one_hot"):
+            return 0
+        if is_view:
+            layout = list(zip(made.shape, made.stride(), strict=True))
+            wanted = source.shape[axis], source.stride(axis)
+            if layout.count(wanted) == 1 or (is_there and made.dim() < source.dim()):
+                return layout.index(wanted) if wanted in layout else None
+            return axis if made.shape == source.shape and made.stride() == source.stride() else None
+        is_kept = made.dim() == source.dim() or (not axis and name == "__getitem__")
+        return axis if is_there and is_kept and name not in _REORDERING else None
 
 
 class HeldTensors:
