@@ -58,7 +58,8 @@ class Chunks:
         for title, norm in self._norms:
             if norm.training or norm.running_mean is None:
                 raise normalises(title)
-        leaves = trees.leaves(list({id(c): c for c in calls}.values()), (NoChunk, PackedSequence))
+        distinct = {id(call): call for call in calls}
+        leaves = trees.leaves(list(distinct.values()), (NoChunk, PackedSequence))
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
         rows = self._rows_of(list(tensors.values()))
         sizes = [rows // self.count + (n < rows % self.count) for n in range(self.count)]
@@ -70,16 +71,11 @@ class Chunks:
 
         step, wired = len(plan.tasks) // self.count, list[Call]()
         for number in range(self.count):
-            split = partial(trees.map_parts, function=partial(self._piece, pieces, rows, number))
-            by_id = {id(call): split(call) for call in {id(c): c for c in calls}.values()}
+            piece = partial(self._piece, pieces, rows, number)
+            by_id = {key: trees.map_parts(call, piece) for key, call in distinct.items()}
             wired += [shifted(c, number * step) for c in wire([by_id[id(c)] for c in calls])]
-        run = partial(
-            execute,
-            calls=wired,
-            history=history,
-            home=home,
-            common=common if common == "all" else set(),
-        )
+        shared: Common = "all" if common == "all" else set()  # Their memory shows the others.
+        run = partial(execute, calls=wired, history=history, home=home, common=shared)
         # A compiler would compile again for the mode, and a traced call has had an eager one.
         is_seen = not history.is_new or current_observer() or streams.is_capturing()
         if is_seen or any(task.traits.is_compiled for task in plan.tasks):
@@ -95,10 +91,10 @@ class Chunks:
             if versions[key] != list(map(objects.writes_to, pieces[key])):
                 tensors[key].copy_(torch.cat(pieces[key]))
         count = len(outputs) // self.count
-        titles = [plan.tasks[index] for index in plan.outputs[:count]]
+        makers = [plan.tasks[index] for index in plan.outputs[:count]]
         return [
             self._joined(outputs[i::count], sizes, f" of {t.noun} {t.name!r}" if t.name else "")
-            for i, t in enumerate(titles)
+            for i, t in enumerate(makers)
         ]
 
     def _piece(
