@@ -197,3 +197,17 @@ def test_what_on_epoch_switches_on_happens_once_for_each_real_step(device, kind)
         trainer.fit(batches, 2, on_epoch=partial(on_epoch, models))
         states.append([state_of(model)["state"] for model in models])
     assert_close(*states, **CLOSE)
+
+
+@pytest.mark.accelerators(1)
+@pytest.mark.parametrize("front_end", ["static", "captured", "trainer"])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(torch.nn.functional, "gelu"), (torch.nn.GELU, "forward")],
+    ids=["F", "class"],
+)
+def test_a_patch_of_torchs_own_layer_counts_at_once(owner, name, front_end, device, monkeypatch):
+    twins = Twins(lambda _: mlp(torch.nn.GELU()), front_end, device)
+    twins.run(WARM)
+    monkeypatch.setattr(owner, name, lambda *args, **_: args[-1].sin())
+    twins.run(2)

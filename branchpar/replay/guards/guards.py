@@ -11,18 +11,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ...core import internals, trees
 from ...core.placement import is_plain
 from ...core.reasons import Cause, FallbackReason
 from ...core.runtime.observation import current_observer
+from ...core.state.kinds import is_users
 from ...core.state.reads import Reads
 from ...core.state.snapshot import Snapshot
-from ...core.state.tables import Entries, Items
+from ...core.state.tables import ClassEntries, Entries, Items
 from ...core.state.walker import Found, Place, Walk, name_of
 from . import keys
 
 _ELSEWHERE = Place(None, "its modules or optimizers")
+_FUNCTIONS = frozenset(name for name in vars(functional) if not name.startswith("_"))
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -66,7 +69,8 @@ class Guards:
         self._walked_with = self.reads.size
         walk = Walk(self._roots, self.reads, others=self._others, left_out=self._unguarded)
         self._reached = set(walk.objects)
-        self._state_tables, self._weight_tables = walk.state, walk.weights
+        self._state_tables = [*walk.state, *_torchs_layers(walk)]
+        self._weight_tables = walk.weights
         for module, place in walk.modules:
             if self._is_new(module, place):
                 self._watch_module(module, place)
@@ -267,6 +271,15 @@ class Guards:
         place = self.changed_place()
         where = self._line_of(place, is_write=True)
         return Cause.CHANGES_ITSELF(place.path, where, branch=place.branch, lasting=True)
+
+
+def _torchs_layers(walk: Walk) -> Iterator[Found]:
+    """Yield the tables through which torch's own layers may be patched, where the walk stops."""
+    kinds = {type(module) for module, _ in walk.modules}
+    for base in {base for kind in kinds for base in kind.__mro__ if "forward" in vars(base)}:
+        if not is_users(base):
+            yield Found(ClassEntries(base, frozenset({"forward"})), Place(None, base.__name__))
+    yield Found(Entries(vars(functional), _FUNCTIONS, is_quiet=True), Place(None, "functional"))
 
 
 def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
