@@ -12,15 +12,17 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..core import arrays, objects, trees
 from ..core.dispatch.modes import FunctionTracer
-from ..core.each import Call, Common, NoChunk
+from ..core.each import Call, Common, NoChunk, unchunked
+from ..core.fallback import WarnOnce
 from ..core.runtime import streams
 from ..core.runtime.observation import current_observer
 from .batch_watch import HeldTensors, NeedsWholeBatch, SampleAxes, normalises
 from .execution.executor import execute
 from .execution.history import CallHistory
 from .execution.pipeline import pipelined, shifted
-from .execution.plan import Plan
+from .execution.plan import Plan, Task
 from .execution.stand_ins import counting
+from .spread.notes import UNWATCHABLE
 
 _LONGEST_SIZE = 3  # A tuple of up to this many numbers is taken for a size.
 _NORMS: Any = tuple(kind for name, kind in vars(nn).items() if "BatchNorm" in name)
@@ -34,7 +36,7 @@ class Chunks:
     """
 
     def __init__(self, count: int, modules: Mapping[str, nn.Module]) -> None:
-        self.count = count
+        self.count, self._warn = count, WarnOnce()
         self._inside = {
             f"{path!r} in {title}" if path else title: inner
             for title, module in modules.items()
@@ -42,8 +44,12 @@ class Chunks:
         }
         self._norms = [pair for pair in self._inside.items() if isinstance(pair[1], _NORMS)]
 
+    def count_for(self, tasks: Sequence[Task]) -> int:
+        """Return how many chunks these tasks get: one, if their work cannot be watched."""
+        return 1 if any(task.traits.is_compiled for task in tasks) else self.count
+
     def pipeline(self, plan: Plan) -> Plan:
-        return pipelined(plan, self.count)
+        return pipelined(plan, self.count) if self.count_for(plan.tasks) > 1 else plan
 
     def run(
         self,
@@ -55,6 +61,11 @@ class Chunks:
         wire: Callable[[list[Call]], list[Call]] = list,
     ) -> list[Any]:
         """Return each output for the whole batch. ``wire`` gives one chunk's tasks their calls."""
+        if self.count_for(plan.tasks) == 1:
+            self._warn(UNWATCHABLE)
+            return execute(
+                plan, wire(list(map(unchunked, calls))), history, home=home, common=common
+            )
         for title, norm in self._norms:
             if norm.training or norm.running_mean is None:
                 raise normalises(title)
@@ -76,9 +87,8 @@ class Chunks:
             wired += [shifted(c, number * step) for c in wire([by_id[id(c)] for c in calls])]
         shared: Common = "all" if common == "all" else set()  # Their memory shows the others.
         run = partial(execute, calls=wired, history=history, home=home, common=shared)
-        # A compiler would compile again for the mode, and a traced call has had an eager one.
-        is_seen = not history.is_new or current_observer() or streams.is_capturing()
-        if is_seen or any(task.traits.is_compiled for task in plan.tasks):
+        # A traced call has had an eager one before it.
+        if not history.is_new or current_observer() or streams.is_capturing():
             outputs = run(plan)
         else:
             try:

@@ -19,6 +19,7 @@ from branchpar import (
     BranchGraph,
     CapturedStep,
     Each,
+    FallbackWarning,
     NoChunk,
     Node,
     ParallelBranches,
@@ -449,3 +450,20 @@ def test_a_step_waits_for_weights_that_only_a_reentrant_checkpoint_sees(kind, is
     steps = steps_of(model, oracle.to(device))
     steps[model] = steps[model] if is_captured else steps[model].step
     assert_same_values(model, oracle, lambda m: steps[m](torch.randn(5, 4).to(device)), 6)
+
+
+@pytest.mark.parametrize("front_end", ["branches", "parallelize"])
+def test_compiled_code_gets_the_whole_batch(front_end, static, device):
+    branch = Apply(lambda self, x, matrix: (self.linear(x) - x.mean(0)) @ matrix).to(device)
+    x, matrix = torch.randn(8, 4).to(device), torch.randn(4, 4).to(device)
+    expected, options = branch(x, matrix), {"chunks": 2, "static": static}
+    branch.compile(backend="eager")
+    if front_end == "branches":
+        model = ParallelBranches([branch], merge="sum", **options)
+    else:
+        model = parallelize(branch, **options)
+    with pytest.warns(FallbackWarning, match="The batch stays whole"):
+        assert_close(model(x, NoChunk(matrix)), expected)
+    for _ in range(CALLS):
+        assert_close(model(x, NoChunk(matrix)), expected)
+    assert "The batch stays whole" in str(describe(model))

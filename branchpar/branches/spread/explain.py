@@ -10,6 +10,7 @@ from ...core.summary import BranchSummary, Summary, plural, size_of
 from ..execution.history import Pace
 from ..execution.plan import Task
 from ..options import Options
+from ..traits import traits_of
 from .notes import pipeline_notes, planned, totals
 
 _BY_HAND = (
@@ -48,11 +49,9 @@ def summarize(
         notes.append(pace.advice("static=True or CapturedStep"))
     if options.chunks > 1:
         stages = stages_of(model) if options.devices else ()
-        notes += pipeline_notes(
-            options.chunks,
-            [Task(model, name, devices[0] if devices else None, stages=stages)],
-            "model",
-        )
+        device, traits = devices[0] if devices else None, traits_of(model.modules())
+        task = Task(model, name, device, traits=traits, stages=stages)
+        notes += pipeline_notes(options.chunks, [task], "model")
     headline = f"{plural(len(rows), 'part')} on {words_for(devices)}"
     return Summary(
         name,

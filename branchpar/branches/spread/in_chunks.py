@@ -21,21 +21,22 @@ class ModelInChunks:
         self._index: ModuleIndex | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._index is None or not self._index.is_of(self._parts) or self._index.refresh():
-            self._prepare()
+        if self._index is None or not self._index.is_of(self._parts):
+            self._index, self._histories = ModuleIndex(self._parts), HistoryByMode()
+            self._chunks = Chunks(self._options.chunks, {self.__name__: self._parts[""]})
+            self._make_plan(self._index)
+        elif self._index.refresh():
+            self._make_plan(self._index)
         calls = [(args, kwargs)]
-        history = self._histories.of(calls, self._index and self._index.switches())
+        history = self._histories.of(calls, (self._index.switches(), self._place))
         return self._chunks.run(self._plan, history, None, calls, set())[0]
 
-    def _prepare(self) -> None:
+    def _make_plan(self, index: ModuleIndex) -> None:
         model, options = self._parts[""], self._options
-        self._index = known = ModuleIndex(self._parts)
-        stages = stages_of(model) if options.devices else ()
-        place = BranchPlacement("", None, False, None, known.traits[0], known.spreads[0], stages)
+        how = index.traits[0], index.spreads[0], stages_of(model) if options.devices else ()
+        self._place = BranchPlacement("", None, False, None, *how)
         strategy: Any = "sequential" if options.strategy == "sequential" else "streams"
-        self._chunks = Chunks(options.chunks, {self.__name__: model})
-        self._plan = self._chunks.pipeline(Layout((place,), ((0,),), strategy).plan([model]))
-        self._histories = HistoryByMode()
+        self._plan = self._chunks.pipeline(Layout((self._place,), ((0,),), strategy).plan([model]))
 
     def _users_state(self) -> tuple[Any, ...]:
         return tuple(self._parts.values())

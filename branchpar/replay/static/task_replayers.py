@@ -99,7 +99,7 @@ class TaskReplayers:
             plan = graph.plan(layout)
         tasks, previous, self.replayers = list(plan.tasks), self.replayers, {}
         lanes = list(dict.fromkeys((task.device, task.lane) for task in tasks[: len(parts)]))
-        chunks = range(graph.options.chunks)
+        chunks = range(graph.chunks.count_for(tasks) if graph.chunks else 1)
         for chunk, (index, first_chunk) in product(chunks, enumerate(parts)):
             position, part = (
                 chunk * len(tasks) // len(chunks) + index,
