@@ -12,6 +12,7 @@ from ..core.dispatch.ops import tensors_among
 from ..core.fallback import users_line
 from ..core.placement import is_accelerator, is_plain, memory_of
 from ..core.runtime import streams
+from .execution.stand_ins import is_equal
 
 _RECURRENT = "lstm", "gru", "rnn_tanh", "rnn_relu"
 _PRODUCTS = "matmul", "__matmul__", "mm", "linear", "cdist"
@@ -31,13 +32,13 @@ class NeedsWholeBatch(ValueError):
         )
 
 
-def normalises(what: str) -> NeedsWholeBatch:
+def batch_norm_error(what: str) -> NeedsWholeBatch:
     remedy = "Put it in eval mode, take another norm such as GroupNorm"
     return NeedsWholeBatch(f"{what} normalises with the statistics of the batch", remedy)
 
 
 class SampleAxes:
-    """The callback of a function mode, which raises before an operation mixes the samples.
+    """Raises before an operation mixes the samples, as the callback of a function mode.
 
     It follows the axis of the samples through each operation that clearly keeps it.
     """
@@ -48,16 +49,18 @@ class SampleAxes:
     def __call__(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, tensors = getattr(function, "__name__", ""), tensors_among([*args, *kwargs.values()])
         if name == "batch_norm" and (kwargs.get("training") or any(args[5:6])):
-            raise normalises(f"batch_norm{users_line()}")
+            raise batch_norm_error(f"batch_norm{users_line()}")
         known = [t for t in (tensors[:1] if name in _TEMPLATED else tensors) if t in self.axes]
         if known:
             self._check(name, args, kwargs)
         result = function(*args, **kwargs)
-        for position, made in enumerate(trees.tensors_in(result) if known else ()):
+        for position, output in enumerate(trees.tensors_in(result) if known else ()):
             if name in _RECURRENT and position:  # A state has its layers first.
-                self.axes[made] = 1
-            elif made not in self.axes and (axis := self._axis(name, known[0], made)) is not None:
-                self.axes[made] = axis
+                self.axes[output] = 1
+            elif (
+                output not in self.axes and (axis := self._axis(name, known[0], output)) is not None
+            ):
+                self.axes[output] = axis
         return result
 
     def _check(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
@@ -81,22 +84,26 @@ class SampleAxes:
             if first in (dim % args[0].dim() for dim in dims):
                 raise NeedsWholeBatch(f"{name}{users_line()} goes over the samples")
 
-    def _axis(self, name: str, source: Tensor, made: Tensor) -> int | None:
+    def _axis(self, name: str, source: Tensor, output: Tensor) -> int | None:
         """Return the axis of a result that has the source's samples, or None if that is unclear."""
         axis = self.axes[source]
-        if not is_plain(made) or not is_plain(source) or name.startswith("new_"):
+        if not is_plain(output) or not is_plain(source) or name.startswith("new_"):
             return None
-        is_view = memory_of(made) == memory_of(source)
-        is_there = made.shape[axis : axis + 1] == source.shape[axis : axis + 1]
+        is_view = memory_of(output) == memory_of(source)
+        is_there = output.shape[axis : axis + 1] == source.shape[axis : axis + 1]
         if not axis and is_there and name in (*_RESHAPING, *_REDUCTIONS, "embedding", "one_hot"):
             return 0
         if is_view:
-            layout = list(zip(made.shape, made.stride(), strict=True))
+            layout = list(zip(output.shape, output.stride(), strict=True))
             wanted = source.shape[axis], source.stride(axis)
-            if layout.count(wanted) == 1 or (is_there and made.dim() < source.dim()):
+            if layout.count(wanted) == 1 or (is_there and output.dim() < source.dim()):
                 return layout.index(wanted) if wanted in layout else None
-            return axis if made.shape == source.shape and made.stride() == source.stride() else None
-        is_kept = made.dim() == source.dim() or (not axis and name == "__getitem__")
+            return (
+                axis
+                if output.shape == source.shape and output.stride() == source.stride()
+                else None
+            )
+        is_kept = output.dim() == source.dim() or (not axis and name == "__getitem__")
         return axis if is_there and is_kept and name not in _REORDERING else None
 
 
@@ -128,8 +135,7 @@ class HeldTensors:
         """Name a tensor whose values differ from the copy's."""
         for (title, name), (_, now) in self._read().items():
             _, then = self._copies.get((title, name), (None, None))
-            is_alike = then is not None and (then.shape, then.dtype) == (now.shape, now.dtype)
-            if not is_alike or not ((now == then) | ((now != now) & (then != then))).all():
+            if then is None or not is_equal(now, then):
                 return f"the tensor {name!r} of {title}"
         return None
 

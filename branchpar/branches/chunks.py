@@ -16,7 +16,7 @@ from ..core.each import Call, Common, NoChunk, unchunked
 from ..core.fallback import WarnOnce
 from ..core.runtime import streams
 from ..core.runtime.observation import current_observer
-from .batch_watch import HeldTensors, NeedsWholeBatch, SampleAxes, normalises
+from .batch_watch import HeldTensors, NeedsWholeBatch, SampleAxes, batch_norm_error
 from .execution.executor import execute
 from .execution.history import CallHistory
 from .execution.pipeline import pipelined, shifted
@@ -68,7 +68,7 @@ class Chunks:
             )
         for title, norm in self._norms:
             if norm.training or norm.running_mean is None:
-                raise normalises(title)
+                raise batch_norm_error(title)
         distinct = {id(call): call for call in calls}
         leaves = trees.leaves(list(distinct.values()), (NoChunk, PackedSequence))
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
@@ -76,9 +76,9 @@ class Chunks:
         sizes = [rows // self.count + (n < rows % self.count) for n in range(self.count)]
         pieces = {key: tensor.split(sizes) for key, tensor in tensors.items()}
         # The caller sees writes to these. Views would have one version counter for all chunks.
-        own = [] if common == "all" else [key for key in tensors if key not in common]
-        pieces |= {key: tuple(counting(piece.clone()) for piece in pieces[key]) for key in own}
-        versions = {key: list(map(objects.writes_to, pieces[key])) for key in own}
+        private = [] if common == "all" else [key for key in tensors if key not in common]
+        pieces |= {key: tuple(counting(piece.clone()) for piece in pieces[key]) for key in private}
+        versions = {key: list(map(objects.writes_to, pieces[key])) for key in private}
 
         step, wired = len(plan.tasks) // self.count, list[Call]()
         for number in range(self.count):
@@ -97,7 +97,7 @@ class Chunks:
                 history.is_new = True  # So that the next call is refused too.
                 raise
 
-        for key in own:
+        for key in private:
             if versions[key] != list(map(objects.writes_to, pieces[key])):
                 tensors[key].copy_(torch.cat(pieces[key]))
         count = len(outputs) // self.count

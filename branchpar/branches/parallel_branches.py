@@ -174,7 +174,7 @@ class ParallelBranches(Placed):
             call_on(
                 devices[i],
                 home,
-                self._callable(name),
+                self._callable(name, branches[name]),
                 call_for(args, kwargs, names, i, torch.clone),
             )
             for i, name in enumerate(names)

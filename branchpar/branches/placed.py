@@ -116,9 +116,8 @@ class Placed(nn.Module):
             for name, held in weights.items()
         ]
 
-    def _callable(self, name: str) -> Callable[..., Any]:
+    def _callable(self, name: str, branch: nn.Module) -> Callable[..., Any]:
         """Return the branch for a plain loop: if it is spread, with its tensors following."""
-        branch = self._branches()[name]
         is_spread = name in self._options.cuts and spread_of(weights_of(branch))
         return following(branch) if is_spread else branch
 

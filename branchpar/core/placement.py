@@ -100,20 +100,15 @@ def plan_placement(
     devices: Devices,
     branches: Mapping[str, nn.Module],
     noun: str = "branch",
-    *,
-    in_runs: bool = False,
 ) -> tuple[list[torch.device | None], list[torch.Stream | None]]:
-    """Return a device and a stream for each branch. None leaves that choice open.
-
-    With ``in_runs``, "auto" puts adjacent branches of equal size together, and not round-robin.
-    """
+    """Return a device and a stream for each branch. None leaves that choice open."""
     names, modules = list(branches), list(branches.values())
     ties = find_ties(modules)
     entries: Sequence[Any]
     if isinstance(devices, str) and devices == "auto":
         kept = placed_by_hand(modules)
         free = [module for index, module in enumerate(modules) if index not in kept]
-        slots = iter(spread_over(free, usable_devices(), in_runs=in_runs))
+        slots = iter(spread_over(free, usable_devices()))
         entries = [None if index in kept else next(slots) for index in range(len(modules))]
     else:
         entries = one_device_each(devices, names, noun)
@@ -198,14 +193,15 @@ def one_device_each(devices: Devices, names: list[str], noun: str) -> Sequence[A
     return [devices] * len(names)
 
 
-def spread_over(
-    modules: Sequence[nn.Module], places: Sequence[Slot], *, in_runs: bool
-) -> list[Slot]:
-    """Assign modules to ``places``, balanced by parameter bytes. Tied modules stay together."""
+def spread_over(modules: Sequence[nn.Module], places: Sequence[Slot]) -> list[Slot]:
+    """Assign modules to ``places``, balanced by parameter bytes.
+
+    Tied modules stay together, and adjacent ones of equal size go in runs, not round-robin.
+    """
     groups = tied_groups(modules)
     sizes = [size_in_bytes(p for i in group for p in modules[i].parameters()) for group in groups]
     slots = balance(sizes, places)
-    for size in set(sizes) if in_runs else ():
+    for size in set(sizes):
         alike = [index for index, other in enumerate(sizes) if other == size]
         in_order = sorted((slots[index] for index in alike), key=places.index)
         for index, slot in zip(alike, in_order, strict=True):

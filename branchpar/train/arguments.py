@@ -140,7 +140,7 @@ def _devices_for(
     if isinstance(devices, list | tuple) and 0 < len(devices) < len(models):
         local = [model for model, is_own in zip(models.values(), shard.own, strict=True) if is_own]
         places = [parse_device(device, "devices has") for device in devices]
-        shares = iter(spread_over(local, places, in_runs=True))
+        shares = iter(spread_over(local, places))
         devices = [next(shares) if is_own else CPU for is_own in shard.own]
     if shard.ranks.size > 1:
         entries = one_device_each(devices, list(models), "model")
@@ -149,7 +149,7 @@ def _devices_for(
         devices = [
             entry if is_own else CPU for entry, is_own in zip(entries, shard.own, strict=True)
         ]
-    return plan_placement(devices, models, "model", in_runs=True)[0]
+    return plan_placement(devices, models, "model")[0]
 
 
 def _check_optimizers(models: dict[str, nn.Module], optimizers: list[Any], recipe: Recipe) -> None:

@@ -39,7 +39,7 @@ class Shard:
                 nn.ModuleList([model, nn.ParameterList(parameters_of(optimizer))])
                 for model, optimizer in zip(models, optimizers, strict=True)
             ]
-            self.owners = spread_over(wholes, range(ranks.size), in_runs=True)
+            self.owners = spread_over(wholes, range(ranks.size))
         self.own = np.array(self.owners) == ranks.rank
         if (busy := len(set(self.owners))) < min(ranks.size, len(models)):
             fallback.warn(

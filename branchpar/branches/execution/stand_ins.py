@@ -101,7 +101,7 @@ class ArgumentMover:
         with _unobserved():
             for tensor, writes, values in before:
                 if writes is not None and writes == writes_to(tensor):
-                    self._are_unchanged.append(_is_equal(tensor, values))
+                    self._are_unchanged.append(is_equal(tensor, values))
 
     def raise_if_write_was_lost(self) -> None:
         """Raise if a copied tensor changed with no version bump. It syncs, so call it last."""
@@ -179,7 +179,7 @@ def _unobserved() -> Iterator[None]:
         yield
 
 
-def _is_equal(now: Tensor, before: Tensor) -> Tensor:
+def is_equal(now: Tensor, before: Tensor) -> Tensor:
     if (now.shape, now.dtype, now.device) != (before.shape, before.dtype, before.device):
         return torch.tensor(False, device="cpu")
     return ((now == before) | ((now != now) & (before != before))).all()  # NaN stays NaN.

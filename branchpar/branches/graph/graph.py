@@ -126,7 +126,7 @@ class BranchGraph(Placed):
             call = tuple(map(copy_of, args)), {key: copy_of(wire) for key, wire in kwargs.items()}
             device = devices[index] or (None if weights_of(part) else first_device(call))
             by_name[name] = call_on(
-                device, home if is_at_home else None, self._callable(name), call
+                device, home if is_at_home else None, self._callable(name, part), call
             )
         outputs = [wire.select(by_name[wire.source]) for wire in wiring.outputs]
         return brought_to(home, outputs, devices)

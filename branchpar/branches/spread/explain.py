@@ -1,17 +1,17 @@
 """Put into words where a parallelized model's parts are, how it runs, and what would be faster."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
-from ...core.placement import location_of, own_weights, stages_of, weights_of, words_for
+from ...core.placement import location_of, stages_of, weights_of, words_for
 from ...core.runtime.streams import can_capture
 from ...core.summary import BranchSummary, Summary, plural, size_of
 from ..execution.history import Pace
 from ..execution.plan import Task
 from ..options import Options
 from ..traits import traits_of
-from .notes import pipeline_notes, planned, totals
+from .notes import largest_parts, pipeline_notes, planned, totals
 
 _BY_HAND = (
     "Each .to() in its forward runs where it is written, and waits for all earlier work on both "
@@ -36,7 +36,7 @@ def summarize(
     has_gpu = any(map(can_capture, devices))
     runs_as, reasons = state or ("warm-up" if options.static and has_gpu else "eager", ())
     rows = []
-    for path, module, held in _parts("", model):
+    for path, module, held in largest_parts("", model, {id(w): w.device for w in weights}):
         device, lane = location_of(held), "by data flow" if runs_as == "replay" else "in line"
         place = str(device) if device else None, lane, runs_as
         rows.append(BranchSummary(path or name, type(module).__name__, *place, *size_of(held)))
@@ -61,13 +61,3 @@ def summarize(
         tuple(notes),
         "part",
     )
-
-
-def _parts(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, list[Tensor]]]:
-    """Yield the largest modules that lie on one device, each with its name and its weights."""
-    weights = weights_of(module)
-    is_whole = not weights or location_of(weights) is not None
-    if held := weights if is_whole else own_weights(module):
-        yield path, module, held
-    for name, child in () if is_whole else module.named_children():
-        yield from _parts(f"{path}.{name}" if path else name, child)

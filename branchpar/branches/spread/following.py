@@ -208,9 +208,9 @@ class _Repeat:
             return self._copy(tensor, device)
 
         mover.copy = copy
-        for lane, own in zip(self._lanes, present, strict=True):
-            if lane != own and internals.in_backward():
-                lane.wait_stream(own)  # Autograd makes the zeros for an unused output there.
+        for lane, current in zip(self._lanes, present, strict=True):
+            if lane != current and internals.in_backward():
+                lane.wait_stream(current)  # Autograd makes the zeros for an unused output there.
                 join_after_backward(lane)
         try:
             # A reentrant checkpoint makes leaves of its inputs, which may be on another lane.
@@ -219,9 +219,11 @@ class _Repeat:
                 yield
         finally:
             # Autograd takes all that a node returns to be ready once its own stream is.
-            for own in set(present).intersection(self._lanes):
-                for lane in (lane for lane in self._lanes if lane.device in used and lane != own):
-                    own.wait_stream(lane)
+            for current in set(present).intersection(self._lanes):
+                for lane in (
+                    lane for lane in self._lanes if lane.device in used and lane != current
+                ):
+                    current.wait_stream(lane)
 
     @contextmanager
     def _first_runs_draws(self, mover: _TensorMover) -> Iterator[None]:

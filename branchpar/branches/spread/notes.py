@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from ...core.placement import device_at, named_weights, training_bytes
+from ...core.placement import device_at, named_weights, own_weights, training_bytes, weights_of
 from ...core.summary import DeviceSummary, device_totals, listed
 from ..execution.pipeline import crossings_before
 from ..execution.plan import Task
@@ -40,29 +40,29 @@ def totals(weights: Planned, options: Options) -> tuple[DeviceSummary, ...]:
 
 def layers_note(name: str, module: nn.Module, cuts: Mapping[str, torch.device]) -> str:
     """Say which layers of a spread branch are on which device."""
-    weights = zip(named_weights(module), planned(module, cuts), strict=True)
-    places = {path: device for (path, _), (_, device) in weights}
+    devices = {id(weight): device for weight, device in planned(module, cuts)}
+    parts = [(path, devices[id(held[0])]) for path, _, held in largest_parts("", module, devices)]
     runs: dict[torch.device, list[str]] = {}
-    for device, run in groupby(_parts("", module, places), lambda part: part[1]):
+    for device, run in groupby(parts, lambda part: part[1]):
         first, *others = (path or "its own weights" for path, _ in run)
         words = [f"{first} to {others[-1]}"] if len(others) > 1 else [first, *others]
         runs.setdefault(device, []).extend(words)
     return f"{name} has " + "; ".join(f"{listed(r)} on {d}" for d, r in runs.items()) + "."
 
 
-def _parts(
-    path: str, module: nn.Module, places: Mapping[str, torch.device]
-) -> Iterator[tuple[str, torch.device]]:
-    """Yield the largest submodules that have one device, in order."""
-    prefix = f"{path}." * bool(path)
-    names = [name for name, _ in named_weights(module)]
-    devices = [places[prefix + name] for name in names]
-    if len(set(devices)) == 1:
-        yield path, devices[0]
-        return
-    yield from [(path, d) for name, d in zip(names, devices, strict=True) if "." not in name][:1]
-    for name, child in module.named_children():
-        yield from _parts(prefix + name, child, places)
+def largest_parts(
+    path: str, module: nn.Module, devices: Mapping[int, torch.device]
+) -> Iterator[tuple[str, nn.Module, list[Tensor]]]:
+    """Yield the largest modules that lie on one device, each with its name and its weights.
+
+    ``devices`` has each weight's device, by its id.
+    """
+    weights = weights_of(module)
+    is_whole = len({devices[id(weight)] for weight in weights}) < 2
+    if held := weights if is_whole else own_weights(module):
+        yield path, module, held
+    for name, child in () if is_whole else module.named_children():
+        yield from largest_parts(f"{path}.{name}" if path else name, child, devices)
 
 
 def pipeline_notes(chunks: int, tasks: Sequence[Task], noun: str) -> Iterator[str]:

@@ -147,7 +147,8 @@ def _layers(
 
     def shares(counts: Counter[int]) -> list[float]:
         sums = [1 + sum(counts[i] for i in set(map(id, layer.weights))) for layer in layers]
-        return [part / total for total in [sum(sums)] for part in sums]
+        total = sum(sums)
+        return [part / total for part in sums]
 
     rows = zip(
         layers, shares(inspection.work[key]), shares(inspection.activations[key]), strict=True
