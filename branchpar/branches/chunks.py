@@ -3,26 +3,27 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..core import arrays, objects, trees
-from ..core.dispatch.modes import FunctionTracer
+from ..core import arrays, internals, objects, trees
+from ..core.dispatch.memory import overlapping
+from ..core.dispatch.tracer import traced_by
 from ..core.each import Call, Common, NoChunk, unchunked
 from ..core.fallback import WarnOnce
 from ..core.runtime import streams
-from ..core.runtime.observation import current_observer
-from .batch_watch import HeldTensors, NeedsWholeBatch, SampleAxes, batch_norm_error
+from ..core.runtime.observation import current_observer, traces_only_forward
+from .batch_watch import HeldTensors, NeedsWholeBatch
 from .execution.executor import execute
 from .execution.history import CallHistory
-from .execution.pipeline import pipelined, shifted
+from .execution.pipeline import pipelined, shifted, without_last_chunk
 from .execution.plan import Plan, Task
 from .execution.stand_ins import counting
-from .spread.notes import UNWATCHABLE
+from .mixing import MixingWatch
+from .spread.notes import STAYS_WHOLE
 
 _LONGEST_SIZE = 3  # A tuple of up to this many numbers is taken for a size.
 _NORMS: Any = tuple(kind for name, kind in vars(nn).items() if "BatchNorm" in name)
@@ -45,8 +46,9 @@ class Chunks:
         self._norms = [pair for pair in self._inside.items() if isinstance(pair[1], _NORMS)]
 
     def count_for(self, tasks: Sequence[Task]) -> int:
-        """Return how many chunks these tasks get: one, if their work cannot be watched."""
-        return 1 if any(task.traits.is_compiled for task in tasks) else self.count
+        """Return how many chunks these tasks get: one, if chunks would not be safe."""
+        has_graphs = any(task.traits.replays_graphs for task in tasks)
+        return self.count if internals.can_trace() and not has_graphs else 1
 
     def pipeline(self, plan: Plan) -> Plan:
         return pipelined(plan, self.count) if self.count_for(plan.tasks) > 1 else plan
@@ -62,48 +64,62 @@ class Chunks:
     ) -> list[Any]:
         """Return each output for the whole batch. ``wire`` gives one chunk's tasks their calls."""
         if self.count_for(plan.tasks) == 1:
-            self._warn(UNWATCHABLE)
+            if internals.can_trace():  # Otherwise that has given its own warning.
+                self._warn(STAYS_WHOLE)
             return execute(
                 plan, wire(list(map(unchunked, calls))), history, home=home, common=common
             )
         for title, norm in self._norms:
             if norm.training or norm.running_mean is None:
-                raise batch_norm_error(title)
+                remedy = "Put it in eval mode, take another norm such as GroupNorm"
+                raise NeedsWholeBatch(
+                    f"{title} normalises with the statistics of the batch", remedy
+                )
         distinct = {id(call): call for call in calls}
         leaves = trees.leaves(list(distinct.values()), (NoChunk, PackedSequence))
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
         rows = self._rows_of(list(tensors.values()))
-        sizes = [rows // self.count + (n < rows % self.count) for n in range(self.count)]
-        pieces = {key: tensor.split(sizes) for key, tensor in tensors.items()}
+        # A traced call has had an eager one before it.
+        is_watched = history.is_new and not current_observer() and not streams.is_capturing()
+        count, step = self.count, len(plan.tasks) // self.count
+        # One sample alone shows no mixing. A checkpoint's repeat needs the first run's chunks.
+        is_first = is_watched and not history.was_paired
+        if rows == count and (is_first or internals.may_be_checkpointed()):
+            plan, count = without_last_chunk(plan, count), count - 1
+        sizes = [rows // count + (n < rows % count) for n in range(count)]
+        pieces = {key: list(tensor.split(sizes)) for key, tensor in tensors.items()}
+        marked = _copy_first_chunk(pieces) if is_watched else []
         # The caller sees writes to these. Views would have one version counter for all chunks.
         private = [] if common == "all" else [key for key in tensors if key not in common]
-        pieces |= {key: tuple(counting(piece.clone()) for piece in pieces[key]) for key in private}
+        pieces |= {key: [counting(piece.clone()) for piece in pieces[key]] for key in private}
         versions = {key: list(map(objects.writes_to, pieces[key])) for key in private}
 
-        step, wired = len(plan.tasks) // self.count, list[Call]()
-        for number in range(self.count):
+        wired = list[Call]()
+        for number in range(count):
             piece = partial(self._piece, pieces, rows, number)
             by_id = {key: trees.map_parts(call, piece) for key, call in distinct.items()}
             wired += [shifted(c, number * step) for c in wire([by_id[id(c)] for c in calls])]
-        shared: Common = "all" if common == "all" else set()  # Their memory shows the others.
-        run = partial(execute, calls=wired, history=history, home=home, common=shared)
-        # A traced call has had an eager one before it.
-        if not history.is_new or current_observer() or streams.is_capturing():
-            outputs = run(plan)
-        else:
+        if common != "all":
+            common = common | {id(piece) for key in common for piece in pieces.get(key, ())}
+        run = partial(execute, calls=wired, history=history, home=home, common=common)
+        if is_watched:
             try:
-                outputs = self._watched(run, plan, wired, list(chain(*pieces.values())))
+                outputs = self._watched(run, plan, count, wired, [pieces[k][0] for k in marked])
             except NeedsWholeBatch:
                 history.is_new = True  # So that the next call is refused too.
                 raise
+            if count == 1 and is_first:  # It takes two chunks to see what each one changes.
+                history.is_new = history.was_paired = True
+        else:
+            outputs = run(plan)
 
         for key in private:
             if versions[key] != list(map(objects.writes_to, pieces[key])):
                 tensors[key].copy_(torch.cat(pieces[key]))
-        count = len(outputs) // self.count
-        makers = [plan.tasks[index] for index in plan.outputs[:count]]
+        width = len(outputs) // count
+        makers = [plan.tasks[index] for index in plan.outputs[:width]]
         return [
-            self._joined(outputs[i::count], sizes, f" of {t.noun} {t.name!r}" if t.name else "")
+            self._joined(outputs[i::width], sizes, f" of {t.noun} {t.name!r}" if t.name else "")
             for i, t in enumerate(makers)
         ]
 
@@ -122,27 +138,35 @@ class Chunks:
         return part
 
     def _watched(
-        self, run: Callable[[Plan], list[Any]], plan: Plan, calls: list[Call], pieces: list[Tensor]
+        self,
+        run: Callable[[Plan], list[Any]],
+        plan: Plan,
+        count: int,
+        calls: list[Call],
+        first_chunk: list[Tensor],
     ) -> list[Any]:
         """Run the plan, and raise if it does something that needs the whole batch."""
-        axes, held, leaves = SampleAxes(pieces), [HeldTensors(self._inside)], trees.leaves(calls)
-        tasks, second = list(plan.tasks), len(plan.tasks) // self.count
+        # A checkpoint's repeat has been watched before, and its backward may overwrite inputs.
+        mixing = MixingWatch([] if internals.in_backward() else first_chunk)
+        held, leaves = [HeldTensors(self._inside)], trees.leaves(calls)
+        tasks, second = list(plan.tasks), len(plan.tasks) // count
 
         def after_first_chunk(*args: Any, **kwargs: Any) -> Any:
-            held.append(HeldTensors(self._inside))  # It may have filled a cache.
+            with internals.without_dispatch_modes():
+                held.append(HeldTensors(self._inside))  # It may have filled a cache.
             return plan.tasks[second].run(*args, **kwargs)
 
-        tasks[second] = replace(tasks[second], run=after_first_chunk)
+        if count > 1:
+            tasks[second] = replace(tasks[second], run=after_first_chunk)
         try:
-            with FunctionTracer(axes):
+            with traces_only_forward.set_to(True), traced_by(mixing):
                 outputs = run(replace(plan, tasks=tuple(tasks)))
-            if what := held[-1].first_change():
+            if count > 1 and (what := held[-1].first_change()):
                 raise NeedsWholeBatch(f"{what} changes with each chunk", "Put it in eval mode")
             if list(map(id, leaves)) != list(map(id, trees.leaves(calls))):
                 what = "a list or dict among the arguments is changed"
                 raise NeedsWholeBatch(what, "Change a copy of it and return that")
-            if any(axes.axes.get(tensor) for tensor in trees.tensors_in(outputs)):
-                raise NeedsWholeBatch("an output has its samples on a later axis", "Transpose it")
+            mixing.check_outputs(trees.tensors_in(outputs[: len(outputs) // count]))
         except NeedsWholeBatch:
             held[0].restore()
             raise
@@ -192,6 +216,18 @@ class Chunks:
             "Return tensors with one row for each sample. Compute a loss outside, and turn off a "
             "model's cache."
         )
+
+
+def _copy_first_chunk(pieces: dict[int, list[Tensor]]) -> list[int]:
+    """Give each tensor's first piece its own storage, and return their keys.
+
+    Tensors that overlap stay as they are, since a write to one has to show in the other.
+    """
+    aliases = set().union(*overlapping([chunks[0] for chunks in pieces.values()]))
+    keys = [key for index, key in enumerate(pieces) if index not in aliases]
+    for key in keys:
+        pieces[key][0] = pieces[key][0].clone()
+    return keys
 
 
 def _cannot_split(part: Any, rows: int) -> str | None:

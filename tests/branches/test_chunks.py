@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 from torch.utils.checkpoint import checkpoint
 
 from branchpar import (
@@ -318,7 +319,7 @@ def test_outputs_that_cannot_be_joined(function, message):
             ),
             "batch_norm at test_chunks.py",
         ),
-        (lambda: nn.InstanceNorm1d(5, track_running_stats=True), "'running_mean' of '1'"),
+        (lambda: nn.InstanceNorm1d(5, track_running_stats=True), "mean.* mixes the samples"),
         (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), "tensor '_u'"),
     ],
 )
@@ -342,15 +343,20 @@ def test_a_norm_that_begins_to_train_later():
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.TransformerEncoderLayer])
-def test_sequences_with_time_first(kind):
+def test_sequences_with_time_first(kind, device):
+    place = "cpu" if device.type == "sim" else device
+
     def model(batch_first):
-        layer = kind(4, 2, batch_first=batch_first).eval()
+        more = {"num_layers": 2, "dropout": 0.5} if kind is nn.GRU else {}
+        layer = kind(4, 2, batch_first=batch_first, **more).to(place)
         return Apply(lambda s, x: s.layer(x)[0] if kind is nn.GRU else s.layer(x), layer=layer)
 
-    x = torch.randn(6, 3, 4)  # A chunk has as many rows as the second axis.
-    with pytest.raises(ValueError, match="the axis that is split for time"):
+    x = torch.randn(6, 3, 4).to(place)  # A chunk has as many rows as the second axis.
+    with pytest.raises(ValueError, match=r"(?s)mixes the samples.*batch_first=True"):
         parallelize(model(False), chunks=2)(x)
-    assert_close(parallelize(right := model(True), chunks=2)(x), right(x))
+    right = parallelize(layer := model(True), chunks=2)
+    assert len(right(x)) == 6
+    assert_close(right.eval()(x), layer(x), rtol=1e-3, atol=1e-3)
 
 
 def assigning(self, x):
@@ -359,15 +365,24 @@ def assigning(self, x):
 
 
 NEEDS_THE_WHOLE = {
-    "linear.* combines pairs": lambda s, x: functional.linear(s.linear(x), x.tanh()),
-    "matmul.* combines pairs": lambda s, x: s.linear(x) @ x.T,
-    "mean.* goes over the samples": lambda s, x: x - s.linear(x).mean(0),
-    "softmax.* goes over the samples": lambda s, x: s.linear(x).T.softmax(dim=-1).T,
-    "std.* goes over the samples": lambda s, x: x / x.std(),
-    "an output has its samples on a later": lambda s, x: s.lstm(x.view(4, 2, 2))[1],
-    "an output has its samples on a later axis": lambda s, x: s.linear(x).T,
+    "mm at test_chunks.py.* mixes": lambda s, x: functional.linear(s.linear(x), x.tanh()),
+    "bmm.* mixes": lambda s, x: torch.einsum("id,jd->ij", s.linear(x), x),
+    "mean.* mixes": lambda s, x: x - s.linear(x).mean(0),
+    "softmax.* mixes": lambda s, x: s.linear(x).T.softmax(dim=-1).T,
+    "std.* mixes": lambda s, x: x / x.std(),
+    "norm.* mixes": lambda s, x: functional.normalize(x, dim=0),
+    "cumprod.* mixes": lambda s, x: x.cumprod(0),
+    "max.* mixes": lambda s, x: x / x.abs().max().item(),
+    "(amax|sub).* mixes": lambda s, x: x - x.amax(0),
+    "sub.* mixes": lambda s, x: x - x[:1],
+    "sum.* mixes": lambda s, x: x if (x > 0).float().sum() > 9 else -x,
+    "convolution.* mixes": lambda s, x: functional.conv1d(x.T, x.new_ones(4, 4, 3), padding=1).T,
+    "(sort|rows).*": lambda s, x: x.sort(0).values,
+    "rows are not": lambda s, x: s.lstm(x.view(4, 2, 2))[1],
+    "rows are not the samples": lambda s, x: s.linear(x).T,
+    "in their order": lambda s, x: x.roll(1, 0),
     "'table' of branch '0' changes": assigning,
-    "'table' of branch '0' changes with": lambda s, x: x + s.table.data[:4].lerp_(x[0], 0.1),
+    "'table' of branch '0' changes with": lambda s, x: x + s.table.data[:4].add_(0.1),
     "'latest' of branch '0'": lambda s, x: setattr(s, "latest", x * 2) or x,
 }
 
@@ -376,7 +391,7 @@ NEEDS_THE_WHOLE = {
 def test_square_chunks_do_not_hide_what_needs_the_whole_batch(message, static, device):
     branch = Apply(NEEDS_THE_WHOLE[message], lstm=nn.LSTM(2, 4, 4, batch_first=True))
     branch.register_buffer("table", torch.zeros(4))
-    place = "cpu" if device.type == "sim" and "later" in message else device
+    place = "cpu" if device.type == "sim" and "rows" in message else device
     model = ParallelBranches([branch], place, chunks=2, static=static)
     for _ in range(2):
         with pytest.raises(ValueError, match=message):
@@ -384,9 +399,68 @@ def test_square_chunks_do_not_hide_what_needs_the_whole_batch(message, static, d
     assert not branch.table.any()
 
 
+@pytest.mark.parametrize(
+    "batch",
+    [
+        torch.ones(8, 4),
+        torch.randn(2, 4),
+        torch.randn(8, 4).bfloat16(),
+        torch.randn(4).expand(8, 4),
+        torch.randn(11).unfold(0, 4, 1),
+        torch.arange(32).view(8, 4),
+    ],
+)
+def test_mixing_shows_in_any_batch(batch, device):
+    def forward(self, x):
+        x = x if x.is_floating_point() else self.table(x)
+        return functional.dropout(x) - (x.mean(0) if self.training else 0)
+
+    model = ParallelBranches([Apply(forward, table=nn.Embedding(32, 4))], device, chunks=2)
+    with pytest.raises(ValueError, match="mixes the samples"):
+        model(batch.to(device))
+    assert len(model.eval()(batch.to(device))[0]) == len(batch)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_chunks_of_one_sample(count, device):
+    sizes, x = [], torch.randn(count, 4).to(device)
+    branch = Apply(lambda self, x: sizes.append(len(x)) or self.linear(x)).to(device)
+    model, expected = parallelize(branch, chunks=count), branch.linear(x)
+    assert_close([model(x), model(x)], [expected] * 2)
+    assert sizes == [2] + [1] * (2 * count - 2)
+    model = parallelize(nn.utils.parametrizations.spectral_norm(branch.linear), chunks=count)
+    with pytest.raises(ValueError, match="changes with each chunk"):
+        model(x), model(x)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_repeats_chunks_of_one_sample(is_reentrant, device):
+    model = parallelize(nn.Dropout(), chunks=3)
+    for _ in range(2):
+        x = torch.ones(3, 64).to(device).requires_grad_()
+        (y := checkpoint(model, x, use_reentrant=is_reentrant)).sum().backward()
+        assert_close(x.grad, y)
+
+
+def routing(self, x):
+    """Sort the samples by their expert, as a mixture of experts does."""
+    weights, experts = self.linear(x).softmax(1).topk(2)
+    experts, order = experts.flatten().sort()
+    counts = experts.float().histc(4, 0, 3).long().tolist()
+    parts = [part * (n + 1) for n, part in enumerate(x[order // 2].split(counts))]
+    scaled = torch.cat(parts) * weights.flatten()[order, None] + self.linear.weight[experts]
+    return torch.zeros_like(x).index_add_(0, order // 2, scaled)
+
+
+def packing(self, x):
+    lengths = (x > 0).sum(1).clamp(min=1).cpu()
+    packed = pack_padded_sequence(x[:, :, None], lengths, batch_first=True, enforce_sorted=False)
+    return self.gru(packed)[1][0]
+
+
 def caching(self, x):
     if not hasattr(self, "table"):
-        self.table = torch.arange(4.0)
+        self.table = torch.arange(4.0, device=x.device)
     return x * self.table
 
 
@@ -394,14 +468,21 @@ def caching(self, x):
     "function",
     [
         caching,
+        routing,
+        packing,
+        lambda s, x: torch.stack([row.cumsum(0) for row in x]),
+        lambda s, x: x.masked_scatter(x > 0, x[x > 0].sin()),
+        lambda s, x: x.clamp(max=torch.where(x.isinf().any(), 1, 9)),
+        lambda s, x: torch.view_as_real(torch.fft.rfft(x)).flatten(1),
         lambda s, x: torch.stack([x, x * 2, x * 3, x * 4]).sum(0),
         lambda s, x: (x[:, :, None] @ x[:, None]).softmax(1).mean(2),
         lambda s, x: (s.linear.weight.to(x).sum(0)[:, None] * x.T).sum(0),
         lambda s, x: s.gru(x.T[:, :, None].contiguous())[0].transpose(0, 1),
     ],
 )
-def test_square_chunks_raise_no_false_alarm(function):
-    module, x = Apply(function, gru=nn.GRU(1, 4)), torch.randn(8, 4)
+def test_square_chunks_raise_no_false_alarm(function, device):
+    place = "cpu" if device.type == "sim" else device
+    module, x = Apply(function, gru=nn.GRU(1, 4)).to(place), torch.randn(8, 4).to(place)
     assert_close(parallelize(module, chunks=2)(x), module(x))
 
 
@@ -453,7 +534,7 @@ def test_a_step_waits_for_weights_that_only_a_reentrant_checkpoint_sees(kind, is
 
 
 @pytest.mark.parametrize("front_end", ["branches", "parallelize"])
-def test_compiled_code_gets_the_whole_batch(front_end, static, device):
+def test_code_that_may_have_cuda_graphs_gets_the_whole_batch(front_end, static, device):
     branch = Apply(lambda self, x, matrix: (self.linear(x) - x.mean(0)) @ matrix).to(device)
     x, matrix = torch.randn(8, 4).to(device), torch.randn(4, 4).to(device)
     expected, options = branch(x, matrix), {"chunks": 2, "static": static}
@@ -467,3 +548,48 @@ def test_compiled_code_gets_the_whole_batch(front_end, static, device):
     for _ in range(CALLS):
         assert_close(model(x, NoChunk(matrix)), expected)
     assert "The batch stays whole" in str(describe(model))
+
+
+def last_token(self, tokens, mask):
+    hidden = functional.dropout(self.table(tokens), 0.5, self.training).cumsum(1)
+    last = (mask.sum(1) - 1)[:, None, None].expand(-1, 1, 4)
+    return self.linear(hidden.gather(1, last)[:, 0]) - (hidden.mean() if self.mixes else 0)
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_compiled_code_is_checked_and_pipelined(mixes, device):
+    if device.type == "sim":
+        pytest.skip("the compiler has no kernels for the simulator")
+    plain = Apply(last_token, table=nn.Embedding(9, 4)).to(device)
+    plain.mixes = mixes
+    compiled = torch.compile(copy.deepcopy(plain))
+    model = ParallelBranches([compiled], merge="sum", chunks=2)
+    tokens, mask = torch.randint(9, (8, 5)), torch.arange(5) < torch.randint(1, 6, (8, 1))
+    batch = tokens.to(device), mask.to(device)
+    if mixes:
+        with pytest.raises(ValueError, match=r"compiled code.* mixes the samples"):
+            model(*batch)
+        return
+
+    def step(module):
+        (output := module(*batch)).square().sum().backward()
+        return output
+
+    def loop_over_chunks(tokens, mask):
+        return torch.cat(
+            [other(*chunk) for chunk in zip(tokens.chunk(2), mask.chunk(2), strict=True)]
+        )
+
+    other = torch.compile(copy.deepcopy(plain))
+    oracle = nn.ModuleList([other])
+    oracle.forward = loop_over_chunks
+    assert_same_values(model, oracle, step)
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_static_module_inside(mixes, device):
+    oracle = Apply(lambda self, x: self.linear(x) - (x.mean(0) if mixes else 0)).to(device)
+    inner = ParallelBranches([copy.deepcopy(oracle)], merge="sum", static=True)
+    model = parallelize(inner, chunks=2)
+    with pytest.raises(ValueError, match="mixes the samples") if mixes else nullcontext():
+        assert_same_values(model, oracle, training(device, (8, 4)), 2 * CALLS)

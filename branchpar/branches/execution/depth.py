@@ -38,7 +38,7 @@ class Workload:
     def measure(self, work: Callable[[], Any]) -> Any:
         self._settings = _process_wide_settings()
         with (
-            observation.is_counting.set_to(True),
+            observation.traces_only_forward.set_to(True),
             traced_by(self._count, compiled="inside"),
             self.reads.watching(),
         ):

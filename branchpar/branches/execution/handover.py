@@ -22,7 +22,7 @@ _ORDERED = "branchpar orders its bucket"
 
 def is_needed() -> bool:
     """Tell whether backward needs these hooks. Under a dispatch mode it never adds in place."""
-    is_traced = internals.under_dispatch_mode() and not observation.is_counting.value
+    is_traced = internals.under_dispatch_mode() and not observation.traces_only_forward.value
     return torch.is_grad_enabled() and not is_traced
 
 

@@ -45,6 +45,7 @@ class CallHistory:
 
     Attributes:
         is_new: Whether no call has ended yet.
+        was_paired: Whether a call has joined two chunks of one sample, to watch them.
         python_backward: The tasks whose backward runs Python code.
         draws: The random generators that each task advances. None until that matters.
         calls: How many calls could have used threads.
@@ -56,6 +57,7 @@ class CallHistory:
     """
 
     is_new: bool = True
+    was_paired: bool = False
     python_backward: set[int] = field(default_factory=set)
     draws: dict[int, set[Hashable]] | None = None
     calls: int = 0

@@ -28,6 +28,13 @@ def pipelined(plan: Plan, chunks: int) -> Plan:
     return Plan(tuple(tasks), outputs, plan.host)
 
 
+def without_last_chunk(plan: Plan, chunks: int) -> Plan:
+    tasks, outputs = plan.tasks, plan.outputs
+    return replace(
+        plan, tasks=tasks[: -len(tasks) // chunks], outputs=outputs[: -len(outputs) // chunks]
+    )
+
+
 def crossings_before(tasks: Sequence[Task]) -> list[int]:
     """Return for each task the most changes of device on the way to it."""
     counts: list[int] = []

@@ -14,9 +14,7 @@ from ..execution.plan import Task
 from ..options import Options
 
 Planned = list[tuple[Tensor, torch.device]]
-UNWATCHABLE = (
-    "The batch stays whole: compiled or static code cannot be checked for work that mixes samples."
-)
+STAYS_WHOLE = "The batch stays whole: a CUDA graph inside may overwrite an earlier chunk's output."
 
 
 def planned(module: nn.Module, devices: Mapping[str, torch.device]) -> Planned:
@@ -72,8 +70,8 @@ def pipeline_notes(chunks: int, tasks: Sequence[Task], noun: str) -> Iterator[st
     if chunks == 1:
         if any(task.stages for task in tasks):
             yield f"A spread {noun} uses one device at a time. Faster: chunks=8, for a pipeline."
-    elif any(task.traits.is_compiled for task in tasks):
-        yield UNWATCHABLE
+    elif any(task.traits.replays_graphs for task in tasks):
+        yield STAYS_WHOLE
     elif stages < 2:
         yield f"A batch is split into {chunks} chunks, but none passes from one GPU to another."
     else:

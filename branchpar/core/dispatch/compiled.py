@@ -51,6 +51,10 @@ class CompiledOp(Op):
     def run(self) -> Any:
         return _run_graph(self._original, self.operator, self._inputs)
 
+    def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> "CompiledOp":
+        inputs = [replace(x) if isinstance(x, Tensor) else x for x in self._inputs]
+        return CompiledOp(self._original, self.operator, inputs)
+
     @property
     def written(self) -> list[tuple[str, Tensor]]:
         return [("inputs", tensor) for tensor in self._written]

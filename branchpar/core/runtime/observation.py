@@ -16,7 +16,7 @@ class CallObserver(Protocol):
 
 
 observer: PerThread[CallObserver | None] = PerThread(None)
-is_counting = PerThread(False)  # Whether a forward is traced, but its backward will not be.
+traces_only_forward = PerThread(False)  # Whether the backward will run outside the tracer.
 _UNOBSERVED = nullcontext()
 
 
