@@ -222,7 +222,8 @@ def test_a_weight_tied_to_another_branch(device):
 
 @two
 @pytest.mark.parametrize("wrap", ["branches", "parallelize"])
-def test_a_plan_on_the_meta_device_outlasts_place_and_assignment(wrap):
+@pytest.mark.parametrize("has_parent", [False, True])
+def test_a_plan_on_the_meta_device_outlasts_place_and_assignment(wrap, has_parent):
     with torch.device("meta"):
         branch = Decoder()
     if wrap == "branches":
@@ -230,8 +231,10 @@ def test_a_plan_on_the_meta_device_outlasts_place_and_assignment(wrap):
         model.place(model.devices).place(None)
     else:
         model, values = parallelize(branch, devices=gpus(0, 1), chunks=2), Decoder()
-    model.load_state_dict(values.state_dict(), assign=True)
-    assert set(places(model)) == {0, 1}
+    loader, values = (nn.Sequential(m) if has_parent else m for m in (model, values))
+    loader.load_state_dict(saved := values.state_dict(), assign=True)
+    assert set(places(model)) == {0, 1} and all(value.is_cpu for value in saved.values())
+    assert_close([weight.cpu() for weight in model.parameters()], list(values.parameters()))
 
 
 @three

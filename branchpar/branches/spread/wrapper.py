@@ -249,8 +249,18 @@ class Parallelized(nn.Module):
             self._convert(lambda tensor: tensor, always=not is_parked)
         return outcome
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._model._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """Load as part of a parent, whose ``assign=True`` has to keep the weights' devices."""
+        is_parked = location_of(weights_of(self._model)) == CPU
+        if local_metadata.get("assign_to_params_buffers") and not is_parked:
+            for name, device in self._scratch.options.devices.items():
+                value = state_dict.get(prefix + name)  # The dict is torch's copy of the user's.
+                if isinstance(value, Tensor) and not value.is_meta and value.device != device:
+                    state_dict[prefix + name] = value.detach().to(device)
+            self._scratch.reset(self._model)
+        self._model._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
