@@ -1,5 +1,7 @@
 """``CapturedStep`` under ``DistributedDataParallel``, in a group of one process."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -112,3 +114,61 @@ def test_a_public_model_is_replayed(alone, device):
 
     case = Case(branches=lambda: [mlp(), Apply(encode, bert=transformers.BertModel(config))])
     assert_acts_as_the_loop(case, [device])
+
+
+def with_buffer_hook(model):
+    wrapped = DistributedDataParallel(model)
+    wrapped._register_buffer_comm_hook(None, lambda _, buffers: [])
+    return wrapped
+
+
+def with_delay(model):
+    delayed, last = list(model[0].named_parameters("0")), model[0].bias
+    return DistributedDataParallel(
+        model, [last.device], delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=last
+    )
+
+
+def with_complex(model):
+    model[2] = Apply(lambda self, x: (self.linear(x) * self.phase).real).to(model[0].bias.device)
+    model[2].phase = nn.Parameter(torch.ones_like(model[0].bias, dtype=torch.complex64))
+    return DistributedDataParallel(model)
+
+
+def with_mixed_precision(model):
+    precision = torch.nn.parallel.distributed._MixedPrecision(*[torch.bfloat16] * 3)
+    return DistributedDataParallel(model, mixed_precision=precision)
+
+
+def joining(model):
+    wrapped = DistributedDataParallel(model)
+    wrapped.join()
+    return wrapped
+
+
+RARE = {
+    "join": joining,
+    "a hook for its buffers": with_buffer_hook,
+    "delay_all_reduce_named_params": with_delay,
+    "complex parameters": with_complex,
+    "mixed_precision": with_mixed_precision,
+}
+
+
+@pytest.mark.parametrize("option", RARE)
+def test_rare_options_run_eagerly(alone, device, option):
+    if device.type == "sim" and option in ("mixed_precision", "complex parameters"):
+        pytest.skip("DDP itself cannot do that on a simulated device")
+
+    def train(wrap):
+        seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)).to(device)
+        wrapped = RARE[option](model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        run = SimpleNamespace(wrapped=wrapped, optimizer=optimizer)
+        step = wrap(lambda x: usual(run, x), optimizer)
+        return [step(x) for x in torch.randn(CALLS, 6, 4).to(device)], state_of(model)
+
+    expected = train(lambda step, _: step)
+    with pytest.warns(FallbackWarning, match=option):
+        assert_close(train(CapturedStep), expected)
