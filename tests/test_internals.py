@@ -202,6 +202,8 @@ def test_operators():
     aten = torch.ops.aten
     assert internals.composite_kernel(aten.item.default)(torch.tensor(3)) == 3
     assert internals.composite_kernel(aten.add.Tensor) is None
+    assert internals.has_autocast_kernel(aten.mm.default, "cuda")
+    assert not internals.has_autocast_kernel(aten.add.Tensor, "cpu")
     assert internals.written_parameters(aten.add_.Tensor) == [(0, "self")]
     written = internals.written_parameters(aten.native_batch_norm.default)
     assert [name for _, name in written] == ["running_mean", "running_var"]

@@ -1,14 +1,20 @@
 """The dispatch mode and the function mode that pass torch's operations to a listener."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch.overrides import TorchFunctionMode
+import torch
+from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from .. import internals
+from ..per_thread import PerThread
 from ..state.reads import is_watched
 from ..state.suspension import without_hooks
 from .ops import Op, info_of
+
+# The device types for which an operation around this one has had its arguments cast.
+_already_cast = PerThread(frozenset[str]())
 
 
 class Tracer(internals.DispatchMode):
@@ -40,11 +46,27 @@ class Tracer(internals.DispatchMode):
             op = Op(func, args, kwargs)
             if op.info.composite is not None and not types:
                 # Inference mode does not decompose these, which would hide a sync inside them.
-                with internals.pushed(self):
+                with _autocast_inside(func), internals.pushed(self):
                     return op.info.composite(*args, **op.kwargs)
             if getattr(func, "namespace", None) == "profiler":
                 return op.run()
-            return self.listener(op)
+            if not op.info.has_inner_casts:
+                return self.listener(op)
+            with _autocast_inside(func):
+                return self.listener(op)
+
+
+@contextmanager
+def _autocast_inside(operator: Any) -> Iterator[None]:
+    """Let autocast reach the operations that this one calls. Torch turns it off inside a mode."""
+    with enable_reentrant_dispatch():
+        kinds = set(filter(torch.is_autocast_enabled, ("cpu", "cuda"))) - _already_cast.value
+    cast = {kind for kind in kinds if internals.has_autocast_kernel(operator, kind)}
+    with ExitStack() as stack, _already_cast.set_to(_already_cast.value | cast):
+        for kind in kinds - cast:
+            stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            torch.set_autocast_enabled(kind, True)
+        yield
 
 
 class FunctionTracer(TorchFunctionMode):

@@ -51,6 +51,8 @@ _PRODUCTS = re.compile(
 )
 # Their libraries keep plans and workspaces that all streams share.
 _KEEPS_STATE = re.compile(r"linalg_(?!vector_norm|cross)|fft|sparse|cholesky|_solve|geqrf|ormqr")
+# Torch's few kernels that multiply matrices by calling other operators, which autocast casts.
+_INNER_CASTS = re.compile(r"affine_grid_generator$|_sparse_addmm|_transformer_e|_native_multi_head")
 OWN_NAMESPACE = __package__.partition(".")[0]
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 
@@ -85,6 +87,7 @@ class OpInfo(NamedTuple):
     has_unknown_effects: bool = True  # It may touch memory that is none of its arguments.
     products: int = 0  # Of matrices. They need the workspace that cuBLAS has for their stream.
     is_aten: bool = False
+    has_inner_casts: bool = False  # It may call operators that autocast acts on.
 
 
 @cache
@@ -97,7 +100,7 @@ def info_of(operator: Any) -> OpInfo:
         wait = HostWait.TRUTH
     elif torch.Tag.dynamic_output_shape in operator.tags and name not in _INDEXING:
         wait = HostWait.SIZE
-    is_collective = "c10d" in operator.namespace
+    is_aten, is_collective = operator.namespace == "aten", "c10d" in operator.namespace
     return OpInfo(
         str(operator) if is_collective else name,
         internals.parameter_names(operator),
@@ -110,7 +113,8 @@ def info_of(operator: Any) -> OpInfo:
         is_collective,
         operator.namespace not in ("aten", OWN_NAMESPACE) or bool(_KEEPS_STATE.search(name)),
         int(bool(_PRODUCTS.search(name))),
-        operator.namespace == "aten",
+        is_aten,
+        bool(_INNER_CASTS.match(name)) if is_aten else not is_collective,
     )
 
 

@@ -56,6 +56,7 @@ def check_tracing() -> bool:
     tensors.running_node_number()
     scalers.running_scalers()
     operators.composite_kernel(torch.ops.aten.add_.Tensor)
+    operators.has_autocast_kernel(torch.ops.aten.add_.Tensor, "cpu")
     operators.written_parameters(torch.ops.aten.add_.Tensor)
     hooks.module_call()
     hooks.step_code()

@@ -34,6 +34,12 @@ def composite_kernel(operator: OpOverload) -> Callable[..., Any] | None:
     return lambda *args, **kwargs: operator._op_dk(composite, *args, **kwargs)
 
 
+def has_autocast_kernel(operator: OpOverload, device_type: str) -> bool:
+    """Tell whether autocast casts the operator's arguments, and then stays off inside it."""
+    key = f"Autocast{device_type.upper()}"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
 def written_parameters(operator: OpOverload) -> list[tuple[int, str]]:
     """Return the position and name of each argument that the operator writes to."""
     arguments = operator._schema.arguments
