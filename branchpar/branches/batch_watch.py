@@ -1,4 +1,4 @@
-"""Watch one call in chunks for work that a chunk does otherwise than the whole batch would."""
+"""Notice when a module's tensors change with each chunk, and refuse work that needs the batch."""
 
 from collections.abc import Mapping
 

@@ -88,7 +88,8 @@ class Chunks:
             plan, count = without_last_chunk(plan, count), count - 1
         sizes = [rows // count + (n < rows % count) for n in range(count)]
         pieces = {key: list(tensor.split(sizes)) for key, tensor in tensors.items()}
-        marked = _copy_first_chunk(pieces) if is_watched else []
+        if is_watched:
+            _copy_first_chunk(list(pieces.values()))
         # The caller sees writes to these. Views would have one version counter for all chunks.
         private = [] if common == "all" else [key for key in tensors if key not in common]
         pieces |= {key: [counting(piece.clone()) for piece in pieces[key]] for key in private}
@@ -104,7 +105,7 @@ class Chunks:
         run = partial(execute, calls=wired, history=history, home=home, common=common)
         if is_watched:
             try:
-                outputs = self._watched(run, plan, count, wired, [pieces[k][0] for k in marked])
+                outputs = self._watched(run, plan, count, wired, [p[0] for p in pieces.values()])
             except NeedsWholeBatch:
                 history.is_new = True  # So that the next call is refused too.
                 raise
@@ -218,16 +219,15 @@ class Chunks:
         )
 
 
-def _copy_first_chunk(pieces: dict[int, list[Tensor]]) -> list[int]:
-    """Give each tensor's first piece its own storage, and return their keys.
+def _copy_first_chunk(pieces: list[list[Tensor]]) -> None:
+    """Give each tensor's first piece a storage of its own, so that its marks take little memory.
 
     Tensors that overlap stay as they are, since a write to one has to show in the other.
     """
-    aliases = set().union(*overlapping([chunks[0] for chunks in pieces.values()]))
-    keys = [key for index, key in enumerate(pieces) if index not in aliases]
-    for key in keys:
-        pieces[key][0] = pieces[key][0].clone()
-    return keys
+    aliases = set().union(*overlapping([chunks[0] for chunks in pieces]))
+    for index, chunks in enumerate(pieces):
+        if index not in aliases:
+            chunks[0] = chunks[0].clone()
 
 
 def _cannot_split(part: Any, rows: int) -> str | None:

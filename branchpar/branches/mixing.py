@@ -1,8 +1,9 @@
 """Find work that lets one sample of a chunk affect another.
 
-Each element that is computed from the chunk has a mark: it depends on the first sample, on the
-others, or on both. An elementwise operation passes the marks on. Any other is tried with the inputs
-of each mark altered, so none needs a rule, and a compiled graph is checked in the same way.
+Each element that is computed from the chunk has a mark: it depends on the early samples, on the
+late ones, or on both. An elementwise operation and a look-up pass the marks on. Any other is tried
+with the inputs of each mark altered, so it needs no rule. No trial may get a bad index, which a GPU
+answers by ending the process.
 """
 
 from collections.abc import Callable
@@ -18,15 +19,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core import internals, trees
 from ..core.dispatch.compiled import CompiledOp
 from ..core.dispatch.memory import extent_of
-from ..core.dispatch.ops import FILLS, Op
+from ..core.dispatch.ops import FILLS, Op, tensors_among
 from ..core.fallback import users_line
 from ..core.placement import is_plain
 from ..core.runtime.generators import TorchGenerators
 from .batch_watch import NeedsWholeBatch
 
-_FIRST, _OTHERS, _BOTH = 1, 2, 3
+_EARLY, _LATE, _BOTH = 1, 2, 3
 _ALIGNMENT = 256  # A copy keeps its place in such a block, or it might get another kernel.
+_UNORDERED_SUMS = "index_add", "index_put", "index_reduce", "scatter", "put", "_embedding_bag"
 _MarksFor = Callable[[int, Tensor], Tensor]  # Takes one of an operation's outputs, with its index.
+_Alter = Callable[[Tensor, int], Tensor]  # Copies a tensor, and alters what has the given mark.
 
 
 @dataclass
@@ -38,16 +41,19 @@ class _Marks:
 
 
 class MixingWatch:
-    """A tracer's listener that raises when a value that mixes samples is used.
+    """A tracer's listener that raises when a float that mixes samples is used.
 
     Args:
-        chunks: The tensors of one chunk. Each needs a storage of its own.
+        chunk: The tensors of one chunk.
     """
 
-    def __init__(self, chunks: list[Tensor]) -> None:
-        self._marks, self._rows = WeakIdKeyDictionary(), {chunk.shape[:1] for chunk in chunks}
-        for chunk in filter(is_plain, chunks):
-            self._set(chunk, _own_marks(chunk))
+    def __init__(self, chunk: list[Tensor]) -> None:
+        self._marks, self._rows = WeakIdKeyDictionary(), len(chunk[0]) if chunk else 0
+        for tensor in filter(is_plain, chunk):
+            self._set(tensor, _own_marks(tensor))
+        for tensor in chunk:  # Where tensors overlap, an element may belong to two samples.
+            if (marks := self._of(tensor)) is not None:
+                self._set(tensor, marks * (marks == _own_marks(tensor)))
 
     def __call__(self, op: Op) -> object:
         marked = [tensor for tensor in op.tensors if self._of(tensor) is not None]
@@ -55,9 +61,8 @@ class MixingWatch:
         if not marked or op.name in FILLS or (op.info.is_view and "view_as_" not in op.name):
             return op.run()
         with internals.without_dispatch_modes():
-            self._refuse_mixed(marked)
-            is_elementwise = op.is_copy or torch.Tag.pointwise in getattr(op.operator, "tags", ())
-            marks_for = (self._passed_on if is_elementwise else self._tried)(op, marked)
+            self._refuse_mixed(list(filter(_is_float, marked)))
+            marks_for = self._marks_of_results(op, marked)
         result = op.run()
         with internals.without_dispatch_modes():
             for index, output in enumerate(_outputs(op, result)):
@@ -68,7 +73,7 @@ class MixingWatch:
         """Raise unless each row of the chunk's outputs depends on its own sample alone."""
         self._refuse_mixed(outputs)
         for output in outputs:
-            marks = self._of(output) if output.shape[:1] in self._rows else None
+            marks = self._of(output) if output.shape[:1] == (self._rows,) else None
             if marks is not None and (marks & ~_own_marks(output)).any():
                 what = "an output's rows are not the samples, in their order"
                 raise NeedsWholeBatch(what, "Put the samples first")
@@ -78,57 +83,70 @@ class MixingWatch:
             marks = self._of(tensor)
             mixer = marks is not None and self._marks[tensor.untyped_storage()].mixer
             if marks is not None and mixer and (marks == _BOTH).any():
-                remedy = "Do that outside, give a sequence layer batch_first=True"
+                remedy = "Do that outside (a sequence layer needs batch_first=True)"
                 raise NeedsWholeBatch(f"{mixer} mixes the samples", remedy)
 
-    def _passed_on(self, op: Op, marked: list[Tensor]) -> _MarksFor:
-        """Give each element of an elementwise result the marks of all its inputs."""
-        target = op.args[0] if op.name == "copy_" else op.named.get("out")
-        inputs: list[Any] = [self._of(tensor) for tensor in marked if tensor is not target]
-        return lambda _, output: reduce(
-            torch.bitwise_or, (m.to(output.device) for m in inputs), _no_marks(output)
-        )
+    def _marks_of_results(self, op: Op, marked: list[Tensor]) -> _MarksFor:
+        """Work out, before an operation writes to anything, how to mark its outputs."""
+        if isinstance(op, CompiledOp):  # It may turn any number into an index.
+            is_safe = not op.replays_graphs and all(map(self._has_samples_first, marked))
+            return self._tried(op, marked, self._swapped) if is_safe else _unmarked
+        if not op.info.is_aten:
+            return _unmarked
+        if _is_elementwise(op):
+            target = op.args[0] if op.name == "copy_" else op.named.get("out")
+            inputs: list[Any] = [self._of(tensor) for tensor in marked if tensor is not target]
+            return lambda _, output: reduce(
+                torch.bitwise_or, (marks.to(output.device) for marks in inputs), _no_marks(output)
+            )
+        # The first argument is data. Integers elsewhere may be indices.
+        data = set(map(id, tensors_among(op.args[:1])))
+        if altered := list(filter(_is_float, marked)) or [t for t in marked if id(t) in data]:
+            return self._tried(op, altered, self._shifted)
+        index: Any = self._of(marked[0])
+        return lambda _, output: _looked_up(index, output)
 
-    def _tried(self, op: Op, marked: list[Tensor]) -> _MarksFor:
+    def _tried(self, op: Op, altered: list[Tensor], alter: _Alter) -> _MarksFor:
         """Give each element of a result the marks whose inputs change it."""
-        floats = list(filter(_is_float, marked))
-        # Beside numbers, an integer may say where they go, and so stands for no sample.
-        altered = marked if isinstance(op, CompiledOp) else floats or marked
-        trials = self._trials(op, altered) if _can_try(op, bool(floats)) else []
+        trials = _trials(op, altered, alter)
 
         def marks_for(index: int, output: Tensor) -> Tensor:
             others = [trial[index] for trial in trials if index < len(trial)]
-            # Indices found from numbers, as by a router, are choices and no values.
-            is_choice = bool(floats) and not _is_float(output)
-            if is_choice or len(others) < 2 or any(x.shape != output.shape for x in others):
+            if len(others) < 2 or any(other.shape != output.shape for other in others):
                 return _no_marks(output)
-            if output.numel() == len(op.tensors) == 1 < marked[0].numel():
-                marks: Any = self._of(marked[0])  # A maximum would show only one of them.
-                return (marks & _FIRST).max() | (marks & _OTHERS).max()
-            return _changes(output, others)
+            if not _is_float(others[0]):  # An index, as a router's, is a choice and no value.
+                return _no_marks(output)
+            if output.numel() == len(op.tensors) == 1 < altered[0].numel():
+                marks: Any = self._of(altered[0])  # A maximum would show only one of them.
+                return (marks & _EARLY).max() | (marks & _LATE).max()
+            marks = _changes(output, others, is_unordered=op.name.startswith(_UNORDERED_SUMS))
+            # Code sorts and counts a batch's integers to plan its work.
+            return marks if _is_float(output) or (marks != _BOTH).all() else _no_marks(output)
 
         return marks_for
 
-    def _trials(self, op: Op, altered: list[Tensor]) -> list[list[Tensor]]:
-        """Return the operation's outputs with each mark's inputs altered, and leave no trace."""
-        generators, trials = TorchGenerators(op.devices), []
-        marks = {id(tensor): self._marks[tensor.untyped_storage()].values for tensor in altered}
-        written = {id(tensor) for _, tensor in op.written}
-        for mark in (_FIRST, _OTHERS):
+    def _shifted(self, tensor: Tensor, mark: int) -> Tensor:
+        """Alter the numbers, as floats. What is positive or a probability stays so."""
+        marks: Any = self._of(tensor)
+        noise = torch.arange(1009, device=tensor.device).mul(0.618).frac()
+        noise = noise.repeat(tensor.numel() // len(noise) + 1)[: tensor.numel()]
+        values = tensor.detach() if _is_float(tensor) else tensor.double()
+        values = values.where(marks != mark, (values + noise.view_as(values).to(values.dtype)) / 4)
+        return _copy_of(tensor, values) if _is_float(tensor) else values
 
-            def stand_in(tensor: Tensor, mark: int = mark) -> Tensor:
-                # cuDNN's dropout advances its state, a tensor of bytes, without saying so.
-                is_kept = _is_float(tensor) and id(tensor) not in (*marks, *written)
-                return tensor if is_kept else _copy_of(tensor, marks.get(id(tensor)), mark)
+    def _swapped(self, tensor: Tensor, mark: int) -> Tensor:
+        """Put the samples that have the other mark in the place of those that have this one."""
+        rows, early = torch.arange(self._rows, device=tensor.device), _early_rows(self._rows)
+        others = rows % early if mark == _LATE else early + rows % (self._rows - early)
+        rows = rows.where((rows < early) != (mark == _EARLY), others)
+        return _copy_of(tensor, tensor.detach().unflatten(0, (self._rows, -1))[rows].flatten(0, 1))
 
-            try:
-                trial = op.with_tensors(stand_in)
-                trials.append(_outputs(trial, trial.run()))
-            except Exception:  # It refuses such inputs, or there is no memory for them.
-                return []
-            finally:
-                generators.restore()
-        return trials
+    def _has_samples_first(self, tensor: Tensor) -> bool:
+        if not tensor.dim() or not tensor.numel() or len(tensor) % self._rows:
+            return False
+        marks: Any = self._of(tensor)
+        by_sample = marks.reshape(self._rows, -1)
+        return not (by_sample & ~_own_marks(by_sample)).any()
 
     def _of(self, tensor: Tensor) -> Tensor | None:
         """Return a view of the tensor's marks, with its shape, or None if it has none."""
@@ -138,26 +156,47 @@ class MixingWatch:
         return marks.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _set(self, tensor: Tensor, marks: Tensor, op: Op | None = None) -> None:
-        if not _is_float(tensor) and (marks == _BOTH).any():
-            marks = _no_marks(tensor)  # Code sorts and counts a batch's integers to plan its work.
         if self._of(tensor) is None and marks.any():
             self._marks[tensor.untyped_storage()] = _Marks(marks.new_zeros(_storage_size(tensor)))
         if (view := self._of(tensor)) is None:
             return
-        with suppress(RuntimeError):  # An expanded result cannot be written.
-            view.copy_(marks)
+        with suppress(RuntimeError):  # A sampler's result may have another shape than its input.
+            _assign(view, marks)
         # This read also ends the write, before another stream can come to these marks.
         if (view == _BOTH).any() and op is not None:
             self._marks[tensor.untyped_storage()].mixer = op.name + users_line()
 
 
-def _can_try(op: Op, has_floats: bool) -> bool:
-    """Tell whether it is harmless to run an operation again, on altered inputs."""
-    if isinstance(op, CompiledOp):
-        return not op.replays_graphs
-    # Other integers may give another shape, which a GPU would assert against.
-    keeps_shapes = has_floats or not (op.info.wait or op.has_mask)
-    return op.info.is_aten and keeps_shapes and op.named.get("generator") is None
+def _is_elementwise(op: Op) -> bool:
+    # A sampler may draw more often for other inputs, and so shift the later rows' numbers.
+    is_sampler = op.draws and not any("dropout" in name for name in op.named)
+    return op.is_copy or is_sampler or torch.Tag.pointwise in op.operator.tags
+
+
+def _looked_up(index: Tensor, output: Tensor) -> Tensor:
+    """Give the entries of a table the marks of their indices, if those have the leading axes."""
+    shape = index.shape[:-1] if index.shape[-1:] == (1,) else index.shape
+    if output.shape[: len(shape)] != shape:
+        return _no_marks(output)
+    return index.reshape(shape + (1,) * (output.dim() - len(shape))).to(output.device)
+
+
+def _trials(op: Op, altered: list[Tensor], alter: _Alter) -> list[list[Tensor]]:
+    """Return the operation's outputs with each mark's inputs altered, and leave no trace."""
+    # cuDNN advances the state of its dropout without saying so.
+    written = {id(op.named.get("dropout_state")), *(id(tensor) for _, tensor in op.written)}
+    generators, trials = TorchGenerators(op.devices), []
+    for mark in (_EARLY, _LATE):
+        try:
+            copies = {id(tensor): alter(tensor, mark) for tensor in altered}
+            copies = {id(t): _copy_of(t, t) for t in op.tensors if id(t) in written} | copies
+            trial = op.with_tensors(lambda t, copies=copies: copies.get(id(t), t))  # type: ignore[misc]
+            trials.append(_outputs(trial, trial.run()))
+        except Exception:  # It refuses such inputs, or there is no memory for them.
+            return []
+        finally:
+            generators.restore()
+    return trials
 
 
 def _outputs(op: Op, result: object) -> list[Tensor]:
@@ -165,49 +204,50 @@ def _outputs(op: Op, result: object) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors if is_plain(tensor)}.values())
 
 
-def _copy_of(tensor: Tensor, marks: Tensor | None, mark: int) -> Tensor:
-    """Copy a tensor with its strides, and alter the elements that have this mark."""
-    offset, stop = extent_of(tensor)
-    start = offset - offset % _ALIGNMENT
-    if not tensor.numel():
-        return tensor.clone()
-    values = tensor.detach().as_strided((stop - start,), (1,), start).clone()
-    if marks is not None:
-        is_chosen = (marks := marks[start:stop]) == mark
-        if _is_float(values):  # A probability stays one, and what is positive stays so.
-            noise = torch.arange(1009, device=values.device).mul(0.618).frac().to(values.dtype)
-            values = values.where(~is_chosen, values / 2 + _cycled(noise, values) / 2)
-        elif len(others := values[marks == _BOTH - mark]):  # Another sample's are valid indices.
-            values[is_chosen] = _cycled(others, values[is_chosen])
-    return values.as_strided(tensor.shape, tensor.stride(), offset - start)
+def _copy_of(like: Tensor, values: Tensor) -> Tensor:
+    """Return a new tensor with these values, which lies in memory as ``like`` does."""
+    start, stop = extent_of(like)
+    memory = like.new_empty(start % _ALIGNMENT + max(stop - start, 0))
+    copy = memory.as_strided(like.shape, like.stride(), start % _ALIGNMENT)
+    _assign(copy, values.detach())
+    return copy
 
 
-def _cycled(values: Tensor, like: Tensor) -> Tensor:
-    return values.repeat(len(like) // len(values) + 1)[: len(like)]
+def _assign(target: Tensor, values: Tensor) -> None:
+    """Copy values to a tensor, which may be expanded."""
+    first = tuple(slice(None if stride else 1) for stride in target.stride())
+    target[first].copy_(values.expand_as(target)[first])
 
 
-def _changes(output: Tensor, trials: list[Tensor]) -> Tensor:
-    """Mark the elements that each trial has changed, by more than the order of a sum could."""
-    if _is_float(output := output.detach()):
-        if output.element_size() == 1:  # Torch has no arithmetic for such floats.
-            output, *trials = (tensor.float() for tensor in (output, *trials))
-        size = output.abs().nan_to_num(0, 0)
-        rounding = (size + size.mean()) * torch.finfo(output.dtype).eps ** 0.5
-        first, others = ((trial - output).abs() > rounding for trial in trials)
-    else:
-        first, others = (trial != output for trial in trials)
-    return first.byte() * _FIRST + others.byte() * _OTHERS
+def _changes(output: Tensor, trials: list[Tensor], *, is_unordered: bool) -> Tensor:
+    """Mark the elements that each trial has changed by more than rounding could."""
+    step = torch.finfo(trials[0].dtype).eps
+    if trials[0].element_size() == 1:  # Torch has no arithmetic for such floats.
+        trials = [trial.float() for trial in trials]
+    output = output.detach().to(trials[0].dtype)
+    size = output.abs().nan_to_num(0, 0)
+    rounding = (size + size.mean()) * (step**0.5 if is_unordered else min(step**0.5, step + 3e-4))
+    early, late = ((trial - output).abs() > rounding for trial in trials)
+    return early.byte() * _EARLY + late.byte() * _LATE
+
+
+def _early_rows(rows: int) -> int:
+    return rows // 2 | 1  # An odd number, so that mixing within pairs crosses the border too.
 
 
 def _own_marks(tensor: Tensor) -> Tensor:
     """Return the marks of a tensor whose rows each depend on their own sample."""
-    marks = torch.full(tensor.shape, _OTHERS, dtype=torch.uint8, device=tensor.device)
-    marks[:1] = _FIRST
+    marks = torch.full(tensor.shape, _LATE, dtype=torch.uint8, device=tensor.device)
+    marks[: _early_rows(len(tensor))] = _EARLY
     return marks
 
 
 def _no_marks(tensor: Tensor) -> Tensor:
     return torch.zeros((), dtype=torch.uint8, device=tensor.device)
+
+
+def _unmarked(_: int, output: Tensor) -> Tensor:
+    return _no_marks(output)
 
 
 def _is_float(tensor: Tensor) -> bool:

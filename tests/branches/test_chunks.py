@@ -27,6 +27,8 @@ from branchpar import (
     describe,
     parallelize,
 )
+from branchpar.core.dispatch.compiled import CompiledOp
+from branchpar.core.dispatch.ops import Op
 from branchpar.core.placement import visible_accelerators
 from tests.loop import CALLS, Apply, Unseen, assert_close, mlp, pair, runs_as, training
 from tests.spreading import Decoder, assert_same_values, gpus, moved, stack, whole_loop
@@ -404,7 +406,8 @@ def test_square_chunks_do_not_hide_what_needs_the_whole_batch(message, static, d
     [
         torch.ones(8, 4),
         torch.randn(2, 4),
-        torch.randn(8, 4).bfloat16(),
+        torch.rand(512, 4).bfloat16(),
+        torch.ones(8, 4, dtype=torch.long),
         torch.randn(4).expand(8, 4),
         torch.randn(11).unfold(0, 4, 1),
         torch.arange(32).view(8, 4),
@@ -419,6 +422,70 @@ def test_mixing_shows_in_any_batch(batch, device):
     with pytest.raises(ValueError, match="mixes the samples"):
         model(batch.to(device))
     assert len(model.eval()(batch.to(device))[0]) == len(batch)
+
+
+def test_mixing_shows_in_arguments_that_overlap(device):
+    def forward(self, before, after):
+        return before + after - (before.mean(0) if self.training else 0)
+
+    series = torch.randn(9, 5).to(device)
+    for batch in (series[:, :-1], series[:, 1:]), (series[:-1], series[1:]):
+        model = parallelize(Apply(forward), chunks=2)
+        with pytest.raises(ValueError, match="mixes the samples"):
+            model(*batch)
+        assert_close(model.eval()(*batch), sum(batch))
+
+
+def test_integers_mix_too(device):
+    images = torch.arange(32, dtype=torch.uint8).view(8, 4).to(device)
+    with pytest.raises(ValueError, match="mixes the samples"):
+        parallelize(Apply(lambda _, x: x / x.max()), chunks=2)(images)
+
+
+def by_columns(self, x):
+    """Any value but the column's own would be out of range."""
+    years = (x[:, 2].float() - 2000).long()
+    return self.few(x[:, 0]) + self.many(x[:, 1]) + self.few(years)
+
+
+def in_bags(self, x):
+    lengths = x[:, 0] + 1
+    ids = x[:, 1:2].expand(-1, 3)[torch.arange(3, device=x.device) < lengths[:, None]]
+    return functional.embedding_bag(ids, self.many.weight, lengths.cumsum(0) - lengths)
+
+
+def scattering(self, x):
+    mask = x[:, :2] % 2 == 0
+    zeros = torch.zeros(len(x), 2, 4, device=x.device)
+    return zeros.masked_scatter(mask[..., None], self.many(x[:, :2][mask]))
+
+
+@pytest.mark.parametrize("function", [by_columns, "compiled", in_bags, scattering])
+def test_the_watch_tries_no_bad_index(function, device, monkeypatch):
+    """On a GPU, that would end the process."""
+    if device.type == "sim":
+        pytest.skip("the run on the CPU covers it")
+    errors, is_compiled = [], function == "compiled"
+
+    def noting(run):
+        def noted(op):
+            try:
+                return run(op)
+            except Exception as error:
+                errors.append(error)
+                raise
+
+        return noted
+
+    for kind in (Op, CompiledOp):
+        monkeypatch.setattr(kind, "run", noting(kind.run))
+    tables = {"few": nn.Embedding(3, 4), "many": nn.Embedding(99, 4)}
+    module = Apply(by_columns if is_compiled else function, **tables).to(device)
+    columns = torch.randint(3, (8,)), torch.randint(50, 99, (8,)), torch.randint(2000, 2003, (8,))
+    x = torch.stack(columns).T.to(device)
+    model = parallelize(torch.compile(module) if is_compiled else module, chunks=2)
+    assert_close(model(x), module(x))
+    assert not errors
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -470,6 +537,8 @@ def caching(self, x):
         caching,
         routing,
         packing,
+        lambda s, x: functional.rrelu(x, training=True).isfinite() * x,
+        lambda s, x: torch.poisson(x.abs() * 9).isfinite() * x,
         lambda s, x: torch.stack([row.cumsum(0) for row in x]),
         lambda s, x: x.masked_scatter(x > 0, x[x > 0].sin()),
         lambda s, x: x.clamp(max=torch.where(x.isinf().any(), 1, 9)),

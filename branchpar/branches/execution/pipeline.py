@@ -29,6 +29,7 @@ def pipelined(plan: Plan, chunks: int) -> Plan:
 
 
 def without_last_chunk(plan: Plan, chunks: int) -> Plan:
+    """Return a pipelined plan for one chunk fewer."""
     tasks, outputs = plan.tasks, plan.outputs
     return replace(
         plan, tasks=tasks[: -len(tasks) // chunks], outputs=outputs[: -len(outputs) // chunks]
