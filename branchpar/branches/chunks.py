@@ -22,6 +22,7 @@ from .execution.history import CallHistory
 from .execution.pipeline import pipelined, shifted, without_last_chunk
 from .execution.plan import Plan, Task
 from .execution.stand_ins import counting
+from .execution.transfer import anchor, gather
 from .mixing import MixingWatch
 from .spread.notes import STAYS_WHOLE
 
@@ -69,12 +70,7 @@ class Chunks:
             return execute(
                 plan, wire(list(map(unchunked, calls))), history, home=home, common=common
             )
-        for title, norm in self._norms:
-            if norm.training or norm.running_mean is None:
-                remedy = "Put it in eval mode, take another norm such as GroupNorm"
-                raise NeedsWholeBatch(
-                    f"{title} normalises with the statistics of the batch", remedy
-                )
+        self._refuse_batch_norms()
         distinct = {id(call): call for call in calls}
         leaves = trees.leaves(list(distinct.values()), (NoChunk, PackedSequence))
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
@@ -102,7 +98,9 @@ class Chunks:
             wired += [shifted(c, number * step) for c in wire([by_id[id(c)] for c in calls])]
         if common != "all":
             common = common | {id(piece) for key in common for piece in pieces.get(key, ())}
-        run = partial(execute, calls=wired, history=history, home=home, common=common)
+        run = partial(
+            execute, calls=wired, history=history, home=home, common=common, gathers=False
+        )
         if is_watched:
             try:
                 outputs = self._watched(run, plan, count, wired, [p[0] for p in pieces.values()])
@@ -119,10 +117,20 @@ class Chunks:
                 tensors[key].copy_(torch.cat(pieces[key]))
         width = len(outputs) // count
         makers = [plan.tasks[index] for index in plan.outputs[:width]]
-        return [
+        joined = [
             self._joined(outputs[i::width], sizes, f" of {t.noun} {t.name!r}" if t.name else "")
             for i, t in enumerate(makers)
         ]
+        # Copied one by one, a chunk's gradient could have to wait for another's whole backward.
+        joined = [gather(output, home) for output in joined]
+        is_anchored = internals.under_users_saved_tensor_hooks() and len(plan.devices) > 1
+        return anchor(joined) if is_anchored else joined
+
+    def _refuse_batch_norms(self) -> None:
+        for title, norm in self._norms:
+            if norm.training or norm.running_mean is None:
+                what = f"{title} normalises with the statistics of the batch"
+                raise NeedsWholeBatch(what, "Put it in eval mode, take a norm such as GroupNorm")
 
     def _piece(
         self, pieces: Mapping[int, Sequence[Tensor]], rows: int, number: int, part: Any

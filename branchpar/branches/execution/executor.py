@@ -26,16 +26,19 @@ def execute(
     *,
     home: torch.device | None,
     common: Common = "all",
+    gathers: bool = True,
 ) -> list[Any]:
     """Call each task with its arguments, and return the plan's outputs on the home device.
 
     In-place writes to a tensor stay private to the task, if several tasks use that tensor or it is
-    among the ``common`` ones.
+    among the ``common`` ones. Without ``gathers``, the caller brings the outputs home itself.
     """
     internals.check_scheduling()
     if executor_hook.way() == "turns":
         plan = plan.one_by_one
     execution = Execution(plan, calls, history or CallHistory(is_new=False), home, common)
+    if not gathers:  # A profile has been told of the home device, and still counts those copies.
+        execution.home = None
     if not execution.schedule.streams:
         return execution.go_through_schedule()
     from .side_streams import side_streams  # Loaded late, since most calls have none.
