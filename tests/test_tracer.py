@@ -34,3 +34,9 @@ def test_autocast_reaches_the_same_operations(name, mode, device):
             result = CASTS_INSIDE[name](x)
         assert torch.is_autocast_enabled(device.type)
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+def test_a_subclass_answers_its_own_queries():
+    nested = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged)
+    with torch.autocast("cpu"), traced_by(Op.run):
+        assert nested.layout is torch.jagged and nested.sin().values().shape == (5, 4)

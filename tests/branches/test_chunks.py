@@ -625,14 +625,14 @@ def last_token(self, tokens, mask):
     return self.linear(hidden.gather(1, last)[:, 0]) - (hidden.mean() if self.mixes else 0)
 
 
-@pytest.mark.parametrize("mixes", [False, True])
-def test_compiled_code_is_checked_and_pipelined(mixes, device):
+@pytest.mark.parametrize(("mixes", "is_static"), [(False, False), (False, True), (True, False)])
+def test_compiled_code_is_checked_and_pipelined(mixes, is_static, device):
     if device.type == "sim":
         pytest.skip("the compiler has no kernels for the simulator")
     plain = Apply(last_token, table=nn.Embedding(9, 4)).to(device)
     plain.mixes = mixes
     compiled = torch.compile(copy.deepcopy(plain))
-    model = ParallelBranches([compiled], merge="sum", chunks=2)
+    model = ParallelBranches([compiled], merge="sum", chunks=2, static=is_static)
     tokens, mask = torch.randint(9, (8, 5)), torch.arange(5) < torch.randint(1, 6, (8, 1))
     batch = tokens.to(device), mask.to(device)
     if mixes:
@@ -652,7 +652,7 @@ def test_compiled_code_is_checked_and_pipelined(mixes, device):
     other = torch.compile(copy.deepcopy(plain))
     oracle = nn.ModuleList([other])
     oracle.forward = loop_over_chunks
-    assert_same_values(model, oracle, step)
+    assert_same_values(model, oracle, step, CALLS + 2)
 
 
 @pytest.mark.parametrize("mixes", [False, True])

@@ -156,9 +156,12 @@ RARE = {
 
 
 @pytest.mark.parametrize("option", RARE)
-def test_rare_options_run_eagerly(alone, device, option):
+def test_rare_options_run_eagerly(alone, device, option, monkeypatch):
     if device.type == "sim" and option in ("mixed_precision", "complex parameters"):
         pytest.skip("DDP itself cannot do that on a simulated device")
+    if option == "delay_all_reduce_named_params":  # DDP never waits for it, so no two runs agree.
+        reduce = torch.distributed.all_reduce
+        monkeypatch.setattr(torch.distributed, "all_reduce", lambda x, **_: reduce(x))
 
     def train(wrap):
         seed(0)
@@ -167,8 +170,9 @@ def test_rare_options_run_eagerly(alone, device, option):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         run = SimpleNamespace(wrapped=wrapped, optimizer=optimizer)
         step = wrap(lambda x: usual(run, x), optimizer)
-        return [step(x) for x in torch.randn(CALLS, 6, 4).to(device)], state_of(model)
+        return [step(x) for x in torch.randn(2 * CALLS, 6, 4).to(device)], state_of(model)
 
     expected = train(lambda step, _: step)
-    with pytest.warns(FallbackWarning, match=option):
+    # Mixed precision replaces each weight's memory on every call, which shows first.
+    with pytest.warns(FallbackWarning, match=None if option == "mixed_precision" else option):
         assert_close(train(CapturedStep), expected)

@@ -50,7 +50,7 @@ class Tracer(internals.DispatchMode):
                     return op.info.composite(*args, **op.kwargs)
             if getattr(func, "namespace", None) == "profiler":
                 return op.run()
-            if not op.info.has_inner_casts:
+            if types or not op.info.has_inner_casts:  # A subclass's queries pass no dispatcher.
                 return self.listener(op)
             with _autocast_inside(func):
                 return self.listener(op)
