@@ -170,7 +170,8 @@ def test_rare_options_run_eagerly(alone, device, option, monkeypatch):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         run = SimpleNamespace(wrapped=wrapped, optimizer=optimizer)
         step = wrap(lambda x: usual(run, x), optimizer)
-        return [step(x) for x in torch.randn(2 * CALLS, 6, 4).to(device)], state_of(model)
+        # Each loss is awaited, since DDP casts the weights without waiting for their update.
+        return [step(x).item() for x in torch.randn(2 * CALLS, 6, 4).to(device)], state_of(model)
 
     expected = train(lambda step, _: step)
     # Mixed precision replaces each weight's memory on every call, which shows first.
