@@ -1,5 +1,6 @@
 """``CapturedStep`` under ``DistributedDataParallel``, in a group of one process."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -135,11 +136,6 @@ def with_complex(model):
     return DistributedDataParallel(model)
 
 
-def with_mixed_precision(model):
-    precision = torch.nn.parallel.distributed._MixedPrecision(*[torch.bfloat16] * 3)
-    return DistributedDataParallel(model, mixed_precision=precision)
-
-
 def joining(model):
     wrapped = DistributedDataParallel(model)
     wrapped.join()
@@ -151,29 +147,33 @@ RARE = {
     "a hook for its buffers": with_buffer_hook,
     "delay_all_reduce_named_params": with_delay,
     "complex parameters": with_complex,
-    "mixed_precision": with_mixed_precision,
 }
+
+
+def trained(distribute, wrap, device):
+    seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)).to(device)
+    wrapped = distribute(model)
+    run = SimpleNamespace(wrapped=wrapped, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    step = wrap(lambda x: usual(run, x), run.optimizer)
+    return [step(x).item() for x in torch.randn(2 * CALLS, 6, 4).to(device)], state_of(model)
 
 
 @pytest.mark.parametrize("option", RARE)
 def test_rare_options_run_eagerly(alone, device, option, monkeypatch):
-    if device.type == "sim" and option in ("mixed_precision", "complex parameters"):
+    if device.type == "sim" and option == "complex parameters":
         pytest.skip("DDP itself cannot do that on a simulated device")
     if option == "delay_all_reduce_named_params":  # DDP never waits for it, so no two runs agree.
         reduce = torch.distributed.all_reduce
         monkeypatch.setattr(torch.distributed, "all_reduce", lambda x, **_: reduce(x))
+    expected = trained(RARE[option], lambda step, _: step, device)
+    with pytest.warns(FallbackWarning, match=option):
+        assert_close(trained(RARE[option], CapturedStep, device), expected)
 
-    def train(wrap):
-        seed(0)
-        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)).to(device)
-        wrapped = RARE[option](model)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        run = SimpleNamespace(wrapped=wrapped, optimizer=optimizer)
-        step = wrap(lambda x: usual(run, x), optimizer)
-        # Each loss is awaited, since DDP casts the weights without waiting for their update.
-        return [step(x).item() for x in torch.randn(2 * CALLS, 6, 4).to(device)], state_of(model)
 
-    expected = train(lambda step, _: step)
-    # Mixed precision replaces each weight's memory on every call, which shows first.
-    with pytest.warns(FallbackWarning, match=None if option == "mixed_precision" else option):
-        assert_close(train(CapturedStep), expected)
+@pytest.mark.gpus(1)
+def test_mixed_precision_runs_eagerly(alone, device):
+    """There is no oracle: on a busy GPU, two plain runs with that option differ."""
+    precision = torch.nn.parallel.distributed._MixedPrecision(*[torch.bfloat16] * 3)
+    with pytest.warns(FallbackWarning, match="runs eagerly: it changes DistributedDataParallel"):
+        trained(partial(DistributedDataParallel, mixed_precision=precision), CapturedStep, device)
