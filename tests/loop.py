@@ -86,17 +86,21 @@ def loss_of(outputs):
     return sum(x.float().pow(2).mean() for x in tree_leaves(outputs) if isinstance(x, Tensor))
 
 
+def seeded_calls(module, scenario, calls):
+    """Return the results of ``scenario(module)``, with each call's number as its seed."""
+    results = []
+    for call in range(calls):
+        seed(call)
+        results.append(scenario(module))
+    return results
+
+
 def assert_acts_alike(model, loop, scenario, calls=CALLS, **tolerances):
     """Run ``scenario(module)`` on both under one seed, and compare all that it returns or leaves.
 
     Results are compared at the end, so one that a later call overwrites is found too.
     """
-    results = []
-    for module in (model, loop):
-        results.append([])
-        for call in range(calls):
-            seed(call)
-            results[-1].append(scenario(module))
+    results = [seeded_calls(module, scenario, calls) for module in (model, loop)]
     assert_close(*results, **tolerances)
     assert_close(state_of(model), state_of(loop), **tolerances)
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from branchpar.core.placement import visible_accelerators
-from tests.loop import Loop, on_cpu, seed, state_of
+from tests.loop import Loop, on_cpu, seeded_calls, state_of
 
 
 def gpus(*indices):
@@ -85,10 +85,7 @@ def assert_same_values(model, oracle, scenario, calls=3, **tolerances):
     """As ``assert_acts_alike``, for an oracle that may be on other devices."""
     results = []
     for module in (model, oracle):
-        results.append([])
-        for call in range(calls):
-            seed(call)
-            results[-1].append(scenario(module))
+        results.append(seeded_calls(module, scenario, calls))
         state = state_of(module)
         results[-1] += [list(state["state"].values()), list(state["gradients"].values())]
     torch.testing.assert_close(*on_cpu(results), **{"rtol": 1e-4, "atol": 1e-5} | tolerances)

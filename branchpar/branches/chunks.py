@@ -17,12 +17,12 @@ from ..core.fallback import WarnOnce
 from ..core.runtime import streams
 from ..core.runtime.observation import current_observer, traces_only_forward
 from .batch_watch import HeldTensors, NeedsWholeBatch
-from .execution.executor import execute
+from .execution.executor import anchored, execute
 from .execution.history import CallHistory
 from .execution.pipeline import pipelined, shifted, without_last_chunk
 from .execution.plan import Plan, Task
 from .execution.stand_ins import counting
-from .execution.transfer import anchor, gather
+from .execution.transfer import gather
 from .mixing import MixingWatch
 from .spread.notes import STAYS_WHOLE
 
@@ -122,9 +122,7 @@ class Chunks:
             for i, t in enumerate(makers)
         ]
         # Copied one by one, a chunk's gradient could have to wait for another's whole backward.
-        joined = [gather(output, home) for output in joined]
-        is_anchored = internals.under_users_saved_tensor_hooks() and len(plan.devices) > 1
-        return anchor(joined) if is_anchored else joined
+        return anchored([gather(output, home) for output in joined], plan)
 
     def _refuse_batch_norms(self) -> None:
         for title, norm in self._norms:

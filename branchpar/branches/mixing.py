@@ -48,15 +48,15 @@ class MixingWatch:
     """
 
     def __init__(self, chunk: list[Tensor]) -> None:
-        self._marks, self._rows = WeakIdKeyDictionary(), len(chunk[0]) if chunk else 0
+        self._by_storage, self._rows = WeakIdKeyDictionary(), len(chunk[0]) if chunk else 0
         for tensor in filter(is_plain, chunk):
-            self._set(tensor, _own_marks(tensor))
+            self._mark(tensor, _own_marks(tensor))
         for tensor in chunk:  # Where tensors overlap, an element may belong to two samples.
-            if (marks := self._of(tensor)) is not None:
-                self._set(tensor, marks * (marks == _own_marks(tensor)))
+            if (marks := self._marks_of(tensor)) is not None:
+                self._mark(tensor, marks * (marks == _own_marks(tensor)))
 
     def __call__(self, op: Op) -> object:
-        marked = [tensor for tensor in op.tensors if self._of(tensor) is not None]
+        marked = [tensor for tensor in op.tensors if self._marks_of(tensor) is not None]
         # A view has the marks of its storage, unless its elements have another size.
         if not marked or op.name in FILLS or (op.info.is_view and "view_as_" not in op.name):
             return op.run()
@@ -66,22 +66,22 @@ class MixingWatch:
         result = op.run()
         with internals.without_dispatch_modes():
             for index, output in enumerate(_outputs(op, result)):
-                self._set(output, marks_for(index, output), op)
+                self._mark(output, marks_for(index, output), op)
         return result
 
     def check_outputs(self, outputs: list[Tensor]) -> None:
         """Raise unless each row of the chunk's outputs depends on its own sample alone."""
         self._refuse_mixed(outputs)
         for output in outputs:
-            marks = self._of(output) if output.shape[:1] == (self._rows,) else None
+            marks = self._marks_of(output) if output.shape[:1] == (self._rows,) else None
             if marks is not None and (marks & ~_own_marks(output)).any():
                 what = "an output's rows are not the samples, in their order"
                 raise NeedsWholeBatch(what, "Put the samples first")
 
     def _refuse_mixed(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            marks = self._of(tensor)
-            mixer = marks is not None and self._marks[tensor.untyped_storage()].mixer
+            marks = self._marks_of(tensor)
+            mixer = marks is not None and self._by_storage[tensor.untyped_storage()].mixer
             if marks is not None and mixer and (marks == _BOTH).any():
                 remedy = "Do that outside (a sequence layer needs batch_first=True)"
                 raise NeedsWholeBatch(f"{mixer} mixes the samples", remedy)
@@ -90,44 +90,46 @@ class MixingWatch:
         """Work out, before an operation writes to anything, how to mark its outputs."""
         if isinstance(op, CompiledOp):  # It may turn any number into an index.
             is_safe = not op.replays_graphs and all(map(self._has_samples_first, marked))
-            return self._tried(op, marked, self._swapped) if is_safe else _unmarked
+            return self._by_trials(op, marked, self._swapped) if is_safe else _unmarked
         if not op.info.is_aten:
             return _unmarked
         if _is_elementwise(op):
             target = op.args[0] if op.name == "copy_" else op.named.get("out")
-            inputs: list[Any] = [self._of(tensor) for tensor in marked if tensor is not target]
+            inputs: list[Any] = [
+                self._marks_of(tensor) for tensor in marked if tensor is not target
+            ]
             return lambda _, output: reduce(
                 torch.bitwise_or, (marks.to(output.device) for marks in inputs), _no_marks(output)
             )
         # The first argument is data. Integers elsewhere may be indices.
         data = set(map(id, tensors_among(op.args[:1])))
         if altered := list(filter(_is_float, marked)) or [t for t in marked if id(t) in data]:
-            return self._tried(op, altered, self._shifted)
-        index: Any = self._of(marked[0])
+            return self._by_trials(op, altered, self._perturbed)
+        index: Any = self._marks_of(marked[0])
         return lambda _, output: _looked_up(index, output)
 
-    def _tried(self, op: Op, altered: list[Tensor], alter: _Alter) -> _MarksFor:
+    def _by_trials(self, op: Op, altered: list[Tensor], alter: _Alter) -> _MarksFor:
         """Give each element of a result the marks whose inputs change it."""
         trials = _trials(op, altered, alter)
 
         def marks_for(index: int, output: Tensor) -> Tensor:
-            others = [trial[index] for trial in trials if index < len(trial)]
-            if len(others) < 2 or any(other.shape != output.shape for other in others):
+            tried = [trial[index] for trial in trials if index < len(trial)]
+            if len(tried) < 2 or any(x.shape != output.shape for x in tried):
                 return _no_marks(output)
-            if not _is_float(others[0]):  # An index, as a router's, is a choice and no value.
+            if not _is_float(tried[0]):  # An index, as a router's, is a choice and no value.
                 return _no_marks(output)
             if output.numel() == len(op.tensors) == 1 < altered[0].numel():
-                marks: Any = self._of(altered[0])  # A maximum would show only one of them.
+                marks: Any = self._marks_of(altered[0])  # A maximum would show only one of them.
                 return (marks & _EARLY).max() | (marks & _LATE).max()
-            marks = _changes(output, others, is_unordered=op.name.startswith(_UNORDERED_SUMS))
+            marks = _changes(output, tried, is_unordered=op.name.startswith(_UNORDERED_SUMS))
             # Code sorts and counts a batch's integers to plan its work.
             return marks if _is_float(output) or (marks != _BOTH).all() else _no_marks(output)
 
         return marks_for
 
-    def _shifted(self, tensor: Tensor, mark: int) -> Tensor:
-        """Alter the numbers, as floats. What is positive or a probability stays so."""
-        marks: Any = self._of(tensor)
+    def _perturbed(self, tensor: Tensor, mark: int) -> Tensor:
+        """Return a copy in floats, with other values at this mark. Probabilities stay valid."""
+        marks: Any = self._marks_of(tensor)
         noise = torch.arange(1009, device=tensor.device).mul(0.618).frac()
         noise = noise.repeat(tensor.numel() // len(noise) + 1)[: tensor.numel()]
         values = tensor.detach() if _is_float(tensor) else tensor.double()
@@ -135,36 +137,38 @@ class MixingWatch:
         return _copy_of(tensor, values) if _is_float(tensor) else values
 
     def _swapped(self, tensor: Tensor, mark: int) -> Tensor:
-        """Put the samples that have the other mark in the place of those that have this one."""
+        """Return a copy in which the other mark's samples replace those with this mark."""
         rows, early = torch.arange(self._rows, device=tensor.device), _early_rows(self._rows)
-        others = rows % early if mark == _LATE else early + rows % (self._rows - early)
-        rows = rows.where((rows < early) != (mark == _EARLY), others)
+        substitutes = rows % early if mark == _LATE else early + rows % (self._rows - early)
+        rows = rows.where((rows < early) != (mark == _EARLY), substitutes)
         return _copy_of(tensor, tensor.detach().unflatten(0, (self._rows, -1))[rows].flatten(0, 1))
 
     def _has_samples_first(self, tensor: Tensor) -> bool:
         if not tensor.dim() or not tensor.numel() or len(tensor) % self._rows:
             return False
-        marks: Any = self._of(tensor)
+        marks: Any = self._marks_of(tensor)
         by_sample = marks.reshape(self._rows, -1)
         return not (by_sample & ~_own_marks(by_sample)).any()
 
-    def _of(self, tensor: Tensor) -> Tensor | None:
+    def _marks_of(self, tensor: Tensor) -> Tensor | None:
         """Return a view of the tensor's marks, with its shape, or None if it has none."""
-        marks = self._marks.get(tensor.untyped_storage()) if is_plain(tensor) else None
+        marks = self._by_storage.get(tensor.untyped_storage()) if is_plain(tensor) else None
         if marks is None or len(marks.values) != _storage_size(tensor):
             return None
         return marks.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    def _set(self, tensor: Tensor, marks: Tensor, op: Op | None = None) -> None:
-        if self._of(tensor) is None and marks.any():
-            self._marks[tensor.untyped_storage()] = _Marks(marks.new_zeros(_storage_size(tensor)))
-        if (view := self._of(tensor)) is None:
+    def _mark(self, tensor: Tensor, marks: Tensor, op: Op | None = None) -> None:
+        if self._marks_of(tensor) is None and marks.any():
+            self._by_storage[tensor.untyped_storage()] = _Marks(
+                marks.new_zeros(_storage_size(tensor))
+            )
+        if (view := self._marks_of(tensor)) is None:
             return
         with suppress(RuntimeError):  # A sampler's result may have another shape than its input.
             _assign(view, marks)
         # This read also ends the write, before another stream can come to these marks.
         if (view == _BOTH).any() and op is not None:
-            self._marks[tensor.untyped_storage()].mixer = op.name + users_line()
+            self._by_storage[tensor.untyped_storage()].mixer = op.name + users_line()
 
 
 def _is_elementwise(op: Op) -> bool:
@@ -189,7 +193,7 @@ def _trials(op: Op, altered: list[Tensor], alter: _Alter) -> list[list[Tensor]]:
     for mark in (_EARLY, _LATE):
         try:
             copies = {id(tensor): alter(tensor, mark) for tensor in altered}
-            copies = {id(t): _copy_of(t, t) for t in op.tensors if id(t) in written} | copies
+            copies |= {id(t): _copy_of(t, t) for t in op.tensors if id(t) in written - set(copies)}
             trial = op.with_tensors(lambda t, copies=copies: copies.get(id(t), t))  # type: ignore[misc]
             trials.append(_outputs(trial, trial.run()))
         except Exception:  # It refuses such inputs, or there is no memory for them.
@@ -221,12 +225,12 @@ def _assign(target: Tensor, values: Tensor) -> None:
 
 def _changes(output: Tensor, trials: list[Tensor], *, is_unordered: bool) -> Tensor:
     """Mark the elements that each trial has changed by more than rounding could."""
-    step = torch.finfo(trials[0].dtype).eps
+    eps = torch.finfo(trials[0].dtype).eps
     if trials[0].element_size() == 1:  # Torch has no arithmetic for such floats.
         trials = [trial.float() for trial in trials]
     output = output.detach().to(trials[0].dtype)
     size = output.abs().nan_to_num(0, 0)
-    rounding = (size + size.mean()) * (step**0.5 if is_unordered else min(step**0.5, step + 3e-4))
+    rounding = (size + size.mean()) * (eps**0.5 if is_unordered else min(eps**0.5, eps + 3e-4))
     early, late = ((trial - output).abs() > rounding for trial in trials)
     return early.byte() * _EARLY + late.byte() * _LATE
 

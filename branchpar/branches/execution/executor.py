@@ -36,15 +36,19 @@ def execute(
     internals.check_scheduling()
     if executor_hook.way() == "turns":
         plan = plan.one_by_one
-    execution = Execution(plan, calls, history or CallHistory(is_new=False), home, common)
-    if not gathers:  # A profile has been told of the home device, and still counts those copies.
-        execution.home = None
+    execution = Execution(plan, calls, history or CallHistory(is_new=False), home, common, gathers)
     if not execution.schedule.streams:
         return execution.go_through_schedule()
     from .side_streams import side_streams  # Loaded late, since most calls have none.
 
     with side_streams(plan, execution.schedule) as execution.sides:
         return execution.go_through_schedule()
+
+
+def anchored(outputs: list[Any], plan: Plan) -> list[Any]:
+    """Return a plan's gathered outputs, made safe for a checkpoint around several devices."""
+    is_due = len(plan.devices) > 1 and internals.under_users_saved_tensor_hooks()
+    return anchor(outputs) if is_due else outputs
 
 
 class Execution:
@@ -57,9 +61,10 @@ class Execution:
         history: CallHistory,
         home: torch.device | None,
         common: Common,
+        gathers: bool,
     ) -> None:
         self.plan, self.calls, self.history = plan, calls, history
-        self.home, self.common = home, common
+        self.home, self.common, self.gathers = home, common, gathers
         # A checkpoint repeats this call inside backward, where nothing would order the side
         # streams of the repeat with those of the nodes that read its tensors.
         self.under_hooks = internals.under_users_saved_tensor_hooks()
@@ -93,7 +98,7 @@ class Execution:
         self.go_through(schedule.gather)
         self.mover.raise_if_write_was_lost()
         self.history.is_new = False
-        return anchor(self.outputs) if self.under_hooks and len(plan.devices) > 1 else self.outputs
+        return anchored(self.outputs, plan) if self.gathers else self.outputs
 
     def go_through(self, actions: Iterable[Action]) -> None:
         for action in actions:
@@ -148,7 +153,7 @@ class Execution:
             # The side stream would reuse an output's memory while the caller's still reads it.
             caller = self.sides.callers(action.stream.device)
             streams.record_use(objects.all_tensors(result), caller)
-        result = gather(result, self.home)
+        result = gather(result, self.home) if self.gathers else result
         self.outputs.append(self.sides.guard_output(result) if self.sides else result)
 
     def send(self, action: Send) -> None:
