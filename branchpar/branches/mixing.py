@@ -83,8 +83,7 @@ class MixingWatch:
             marks = self._marks_of(tensor)
             mixer = marks is not None and self._by_storage[tensor.untyped_storage()].mixer
             if marks is not None and mixer and (marks == _BOTH).any():
-                remedy = "Do that outside (a sequence layer needs batch_first=True)"
-                raise NeedsWholeBatch(f"{mixer} mixes the samples", remedy)
+                raise _mixing_error(mixer)
 
     def _marks_of_results(self, op: Op, marked: list[Tensor]) -> _MarksFor:
         """Work out, before an operation writes to anything, how to mark its outputs."""
@@ -113,6 +112,8 @@ class MixingWatch:
         trials = _trials(op, altered, alter)
 
         def marks_for(index: int, output: Tensor) -> Tensor:
+            if output.dtype is torch.long and self._compares_samples(op):
+                raise _mixing_error(op.name + users_line())
             tried = [trial[index] for trial in trials if index < len(trial)]
             if len(tried) < 2 or any(x.shape != output.shape for x in tried):
                 return _no_marks(output)
@@ -120,12 +121,32 @@ class MixingWatch:
                 return _no_marks(output)
             if output.numel() == len(op.tensors) == 1 < altered[0].numel():
                 marks: Any = self._marks_of(altered[0])  # A maximum would show only one of them.
-                return (marks & _EARLY).max() | (marks & _LATE).max()
+                return _joint(marks, ())
             marks = _changes(output, tried, is_unordered=op.name.startswith(_UNORDERED_SUMS))
+            has_weights = len(op.tensors) > len(altered) and not op.written
+            if has_weights and _is_float(output) and not marks.any():
+                return self._marks_by_row(altered[0], output)
             # Code sorts and counts a batch's integers to plan its work.
             return marks if _is_float(output) or (marks != _BOTH).all() else _no_marks(output)
 
         return marks_for
+
+    def _compares_samples(self, op: Op) -> bool:
+        """Tell whether an operation goes along an axis of floats that has several samples."""
+        if "dim" not in op.info.parameters or not _is_float(op.tensors[0]):
+            return False
+        if (marks := self._marks_of(op.tensors[0])) is None or not marks.numel():
+            return False
+        dim = (internals.default_arguments(op.operator) | op.named)["dim"]
+        return bool((_joint(marks, () if dim is None else dim) == _BOTH).any())
+
+    def _marks_by_row(self, source: Tensor, output: Tensor) -> Tensor:
+        """Pass each row's mark on to a result that no input has changed, as under zero weights."""
+        marks: Any = self._marks_of(source)
+        if not source.dim() or not source.numel():
+            return _no_marks(output)
+        rows = _joint(marks.reshape(len(source), -1), 1)
+        return _no_marks(output) if (rows == _BOTH).any() else _looked_up(rows, output)
 
     def _perturbed(self, tensor: Tensor, mark: int) -> Tensor:
         """Return a copy in floats, with other values at this mark. Probabilities stay valid."""
@@ -169,6 +190,16 @@ class MixingWatch:
         # This read also ends the write, before another stream can come to these marks.
         if (view == _BOTH).any() and op is not None:
             self._by_storage[tensor.untyped_storage()].mixer = op.name + users_line()
+
+
+def _mixing_error(what: str) -> NeedsWholeBatch:
+    remedy = "Do that outside (a sequence layer needs batch_first=True)"
+    return NeedsWholeBatch(f"{what} mixes the samples", remedy)
+
+
+def _joint(marks: Tensor, dim: Any) -> Tensor:
+    """Return all the marks that occur along some axes. An empty tuple stands for every axis."""
+    return (marks & _EARLY).amax(dim) | (marks & _LATE).amax(dim)
 
 
 def _is_elementwise(op: Op) -> bool:
